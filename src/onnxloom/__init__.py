@@ -1,0 +1,42 @@
+"""onnxloom: the ONNX runtime you can see into. The names in `__all__` are the public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxloom.errors import FeedError, GradientError, ModelError, OnnxLoomError, RunError, ShapeError
+from onnxloom.version import __version__
+
+if TYPE_CHECKING:
+    from onnxloom.runtime.metadata import SessionOptions
+    from onnxloom.runtime.session import InferenceSession
+
+# Imported on first use, so that a program pays only for what it calls.
+_HOMES = {
+    "InferenceSession": "runtime.session",
+    "SessionOptions": "runtime.metadata",
+}
+
+__all__ = [
+    "FeedError",
+    "GradientError",
+    "InferenceSession",
+    "ModelError",
+    "OnnxLoomError",
+    "RunError",
+    "SessionOptions",
+    "ShapeError",
+    "__version__",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("backend", "estimators"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

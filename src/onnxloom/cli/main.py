@@ -1,0 +1,45 @@
+"""The `onnxloom` command."""
+
+import importlib
+import pkgutil
+import sys
+from typing import Annotated
+
+import typer
+
+from onnxloom.cli import commands
+from onnxloom.errors import OnnxLoomError
+from onnxloom.version import __version__
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"onnxloom {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """The ONNX runtime you can see into."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_options)
+    for module in pkgutil.iter_modules(commands.__path__):
+        app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="onnxloom")
+    except OnnxLoomError as error:
+        sys.exit(f"onnxloom: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Native code: the only user of Numba and llvmlite."""

@@ -1,0 +1,1 @@
+"""Symbolic sizes and constraints. Knows nothing of ONNX."""

@@ -1,0 +1,55 @@
+"""The exception family."""
+
+from collections.abc import Iterable
+
+_LONGEST_NAME = 120
+
+
+class OnnxLoomError(Exception):
+    """Base of every refusal. `node`, `operator` and `input_types` are set when one node is at fault."""
+
+    def __init__(
+        self, message: str, *, node: str | None = None, operator: str | None = None, input_types: tuple[str, ...] = ()
+    ) -> None:
+        super().__init__(message)
+        self.node = node
+        self.operator = operator
+        self.input_types = input_types
+
+
+class ModelError(OnnxLoomError):
+    """The model is damaged, invalid or past a limit."""
+
+
+class FeedError(OnnxLoomError):
+    """The data does not fit the model's inputs."""
+
+
+class ShapeError(OnnxLoomError):
+    """Sizes contradict one another."""
+
+
+class RunError(OnnxLoomError):
+    """A node failed on the values that reached it."""
+
+
+class GradientError(OnnxLoomError):
+    """The model cannot be differentiated as asked."""
+
+
+def printable(text: str) -> str:
+    """Text from a model with its control characters escaped, so that it cannot drive a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def quoted(name: object) -> str:
+    """A name from a model or a user, short and safe enough for a message."""
+    text = str(name)
+    return repr(text if len(text) <= _LONGEST_NAME else text[:_LONGEST_NAME] + "...")
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """The first few of `names`, quoted."""
+    items = list(names)
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(quoted, items[:most])) + rest

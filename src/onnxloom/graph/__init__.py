@@ -1,0 +1,1 @@
+"""The immutable in-memory graph, and protobuf in and out."""

@@ -1,0 +1,1 @@
+"""NumPy operators, a file per family."""

@@ -1,0 +1,1 @@
+"""What operators mean at each version: schemas, registries and function bodies."""

@@ -1,0 +1,51 @@
+"""A plan for one choice of outputs, with the checks on the way in and out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxloom.errors import FeedError, listed
+from onnxloom.graph.model import Graph, ValueInfo
+from onnxloom.graph.types import OptionalType, Value
+from onnxloom.passes.prune import prune
+from onnxloom.runtime.feeds import checked_feed
+from onnxloom.runtime.plan import Observer
+from onnxloom.runtime.planner import Planner
+from onnxloom.runtime.results import owned
+
+
+def select(graph: Graph, outputs: Sequence[str], overridden: frozenset[str]) -> Graph:
+    """What `outputs` need of `graph`. Inputs with a default become constants, unless they are `overridden`."""
+    chosen = prune(
+        replace(
+            graph,
+            inputs=(),
+            outputs=tuple(ValueInfo(name, graph.declared_types.get(name)) for name in outputs),
+            initializers={name: tensor for name, tensor in graph.initializers.items() if name not in overridden},
+        )
+    )
+    needed = set(chosen.outer_names)
+    return replace(chosen, inputs=tuple(info for info in graph.inputs if info.name in needed))
+
+
+class Program:
+    """Runs a closed graph as it is written."""
+
+    def __init__(self, graph: Graph, planner: Planner) -> None:
+        self.graph = graph
+        self.plan = planner.plan(graph)
+
+    def inputs_from(self, feeds: Mapping[str, Value]) -> list[Value]:
+        inputs = self.graph.inputs
+        missing = [info for info in inputs if info.name not in feeds and not isinstance(info.type, OptionalType)]
+        if missing:
+            names = listed(info.name for info in missing)
+            expects = f"; it expects {missing[0].type}" if len(missing) == 1 else ""
+            raise FeedError(f"No value is fed for the input{'s' * (len(missing) > 1)} {names}{expects}.")
+        return [checked_feed(info, feeds.get(info.name)) for info in inputs]
+
+    def run(self, feeds: Mapping[str, Value], observer: Observer | None = None) -> list[Value]:
+        inputs = self.inputs_from(feeds)
+        with np.errstate(all="ignore"):
+            return owned(self.plan.run(inputs, observer), inputs)

@@ -1,0 +1,135 @@
+"""InferenceSession."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
+from onnxloom.graph.load import ModelSource
+from onnxloom.graph.model import Model
+from onnxloom.graph.save import from_portable, to_portable
+from onnxloom.graph.types import Value
+from onnxloom.opset.prepare import prepare_model
+from onnxloom.opset.schemas import newest_opsets
+from onnxloom.passes.zipmap import strip_zipmaps
+from onnxloom.runtime.metadata import ModelMetadata, NodeArg, SessionOptions, model_metadata, node_arg
+from onnxloom.runtime.planner import Operators, Planner
+from onnxloom.runtime.program import Program, select
+
+_CPU = "CPUExecutionProvider"
+_ENGINES = ("compiled", "numpy")
+_PICKLE_FORMAT = 1
+_MOST_CACHED_PROGRAMS = 32
+
+
+class InferenceSession:
+    """A model, ready to run. One session serves several threads at once.
+
+    `engine` is "compiled" or "numpy". `threads=None` uses the cores available to the process. `zipmap=False`
+    returns class probabilities as an array. `operators` maps (domain, operator) to a kernel of your own.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource | Model,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, Any]] | None = None,
+        provider_options: Any = None,
+        *,
+        engine: str = "compiled",
+        threads: int | None = None,
+        zipmap: bool = True,
+        operators: Operators | None = None,
+    ) -> None:
+        if engine not in _ENGINES:
+            raise OnnxLoomError(f"The engine must be 'compiled' or 'numpy', not {quoted(engine)}.")
+        _check_providers(providers)
+        if threads is None:
+            threads = getattr(sess_options, "intra_op_num_threads", 0) or None
+        if threads is not None and not (hasattr(threads, "__index__") and threads >= 1):
+            raise OnnxLoomError(f"threads must be a positive integer or None, not {threads!r}.")
+        self._engine, self._requested_threads, self._zipmap = engine, threads, zipmap
+        self._threads = int(threads or _available_cores())
+        self._operators = _checked_operators(operators or {})
+        self._model = prepare_model(model, self._operators)
+        self._graph = self._model.graph
+        if not zipmap:
+            self._graph = strip_zipmaps(self._graph, self._model.opsets.get("", newest_opsets()[""]))
+        Planner(self._operators).check_supported(self._graph)
+        self._plain_inputs = frozenset(self._graph.input_names).difference(self._graph.initializers)
+        self._programs: dict[tuple[tuple[str, ...], frozenset[str]], Program] = {}
+        self._main = self._program(self._graph.output_names, frozenset())
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Value], run_options: Any = None
+    ) -> list[Value]:
+        """The values named, which may be any of the main graph's; None gives the model's outputs."""
+        return self._program_for(output_names, input_feed).run(input_feed)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [node_arg(info) for info in self._graph.inputs if info.name in self._plain_inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [node_arg(info) for info in self._graph.outputs]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [node_arg(info) for info in self._graph.inputs if info.name not in self._plain_inputs]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return model_metadata(self._model)
+
+    def get_providers(self) -> list[str]:
+        return [_CPU]
+
+    def __repr__(self) -> str:
+        return f"InferenceSession({quoted(self._graph.name)}, engine={self._engine!r}, threads={self._threads})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = {"engine": self._engine, "threads": self._requested_threads, "zipmap": self._zipmap}
+        return {"format": _PICKLE_FORMAT, "model": to_portable(self._model), "operators": self._operators, **options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise OnnxLoomError("This session was pickled by a newer onnxloom. Upgrade onnxloom to open it.")
+        options = {key: state[key] for key in ("engine", "threads", "zipmap", "operators")}
+        InferenceSession.__init__(self, from_portable(*state["model"]), **options)
+
+    def _program_for(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> Program:
+        if not isinstance(feeds, Mapping):
+            raise FeedError(f"Feeds are a dict from input names to values, not a {type(feeds).__name__}.")
+        if isinstance(output_names, str):
+            raise FeedError(f"The outputs are a list of names: write [{quoted(output_names)}].")
+        overridden = frozenset(feeds.keys() - self._plain_inputs)
+        if unknown := overridden.difference(self._graph.input_names):
+            inputs = listed(arg.name for arg in self.get_inputs()) or "none"
+            raise FeedError(f"The model has no input {listed(sorted(unknown, key=str))}. Its inputs are {inputs}.")
+        return self._program(tuple(output_names or ()) or self._graph.output_names, overridden)
+
+    def _program(self, outputs: tuple[str, ...], overridden: frozenset[str]) -> Program:
+        program = self._programs.get((outputs, overridden))
+        if program is None:
+            if unknown := [name for name in outputs if name not in self._graph.local_names]:
+                known = listed(self._graph.output_names)
+                raise FeedError(f"The model has no value {listed(unknown)}. Its outputs are {known}.")
+            if len(self._programs) >= _MOST_CACHED_PROGRAMS:
+                self._programs = {(self._graph.output_names, frozenset()): self._main}
+            program = Program(select(self._graph, outputs, overridden), Planner(self._operators))
+            self._programs[outputs, overridden] = program
+        return program
+
+
+def _check_providers(providers: Sequence[str | tuple[str, Any]] | None) -> None:
+    names = [provider if isinstance(provider, str) else provider[0] for provider in providers or [_CPU]]
+    if _CPU not in names:
+        raise OnnxLoomError(f"Sessions run on the CPU, so providers must include {_CPU!r}; got {listed(names)}.")
+
+
+def _checked_operators(operators: Operators) -> Operators:
+    for key, function in operators.items():
+        if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
+            raise OnnxLoomError(f"operators maps (domain, operator) to a function; {quoted(key)} does not.")
+    return {("" if domain == "ai.onnx" else domain, name): function for (domain, name), function in operators.items()}
+
+
+def _available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

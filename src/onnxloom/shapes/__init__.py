@@ -1,0 +1,1 @@
+"""Shape rules, a file per family, and their propagation."""
