@@ -52,7 +52,7 @@ def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
     attributes = standard.attributes
     return Schema(
         standard.since_version,
-        {name: attribute.type.value for name, attribute in attributes.items()},
+        {name: a.type.value for name, a in attributes.items()},  # type: ignore[attr-defined]
         {name: Reader({}).attribute(a.default_value) for name, a in attributes.items() if a.default_value.type},
         frozenset(name for name, attribute in attributes.items() if attribute.required),
         range(standard.min_input, standard.max_input + 1),
