@@ -1,8 +1,11 @@
 """InferenceSession."""
 
+from __future__ import annotations
+
+import copy
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
 from onnxloom.graph.load import ModelSource
@@ -13,8 +16,13 @@ from onnxloom.opset.prepare import prepare_model
 from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.metadata import ModelMetadata, NodeArg, SessionOptions, model_metadata, node_arg
+from onnxloom.runtime.plan import Observer
 from onnxloom.runtime.planner import Operators, Planner
 from onnxloom.runtime.program import Program, select
+
+if TYPE_CHECKING:
+    from onnxloom.inspection.profile import Profile
+    from onnxloom.inspection.trace import Trace
 
 _CPU = "CPUExecutionProvider"
 _ENGINES = ("compiled", "numpy")
@@ -66,6 +74,35 @@ class InferenceSession:
         """The values named, which may be any of the main graph's; None gives the model's outputs."""
         return self._program_for(output_names, input_feed).run(input_feed)
 
+    def trace(
+        self,
+        feeds: Mapping[str, Value],
+        *,
+        names: str | Iterable[str] | None = None,
+        operators: str | Iterable[str] | None = None,
+        iterations: int | Container[int] | None = None,
+        values: bool = True,
+        partial: bool = False,
+    ) -> Trace:
+        """Every value of a run of the graph as it is written, those of each branch and iteration included.
+
+        `names` and `operators` keep the values that match, where * stands for any text. `iterations` keeps the
+        first few iterations of each loop, or those listed. `values=False` keeps summaries only. With `partial=True`
+        a node that fails ends the trace, and its error is `trace.error`.
+        """
+        from onnxloom.inspection.trace import record_trace
+
+        # The trace outlives the call, so it must not share memory with the caller's arrays.
+        own = {name: copy.deepcopy(value) for name, value in feeds.items()} if isinstance(feeds, Mapping) else feeds
+        filters = names, operators, iterations, values, partial
+        return record_trace(self._graph, lambda observer: self._observe(own, observer, as_written=True), *filters)
+
+    def profile(self, feeds: Mapping[str, Value], *, runs: int = 3) -> Profile:
+        """The time and bytes of each step that this session's engine takes: the mean of `runs`, after a warm-up."""
+        from onnxloom.inspection.profile import record_profile
+
+        return record_profile(lambda observer: self._observe(feeds, observer, as_written=False), runs)
+
     def get_inputs(self) -> list[NodeArg]:
         return [node_arg(info) for info in self._graph.inputs if info.name in self._plain_inputs]
 
@@ -93,6 +130,17 @@ class InferenceSession:
             raise OnnxLoomError("This session was pickled by a newer onnxloom. Upgrade onnxloom to open it.")
         options = {key: state[key] for key in ("engine", "threads", "zipmap", "operators")}
         InferenceSession.__init__(self, from_portable(*state["model"]), **options)
+
+    def _observe(self, feeds: Mapping[str, Value], observer: Observer, as_written: bool) -> dict[str, Value]:
+        """Runs under `observer`, and gives the outputs. As written, every node runs alone, the unneeded ones too."""
+        program = self._program_for(None, feeds)
+        if as_written:
+            graph = self._graph
+            read = {name for node in graph.nodes for name in node.reads}
+            unread = (name for name in (*feeds, *graph.producers) if name not in read)
+            ends = tuple(dict.fromkeys((*graph.output_names, *unread)))
+            program = Program(select(graph, ends, frozenset(feeds)), Planner(self._operators))
+        return dict(zip(program.graph.output_names, program.run(feeds, observer), strict=True))
 
     def _program_for(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> Program:
         if not isinstance(feeds, Mapping):

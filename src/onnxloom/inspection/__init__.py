@@ -1,0 +1,1 @@
+"""Reports on a model and its runs, and the public editing functions."""

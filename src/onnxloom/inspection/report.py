@@ -1,0 +1,132 @@
+"""What all reports share: one description of their content, printed as text, HTML or JSON."""
+
+import html
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxloom.errors import printable
+
+_WIDEST_CELL = 64
+# How many rows of a table a report prints, unless it is asked for more.
+DEFAULT_ROWS = 40
+
+
+@dataclass(frozen=True)
+class Table:
+    """A header that starts with ">" marks a right-aligned column. With no headers, the rows are names and values."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    left_out: int = 0
+
+    def text(self) -> str:
+        rows = [[printable(cell) for cell in row] for row in self.rows]
+        if self.headers:
+            rows = [[header.removeprefix(">") for header in self.headers], *([*map(_cut, row)] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(
+                cell.rjust(width) if self._right_aligned(column) else cell.ljust(width)
+                for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+            ).rstrip()
+            for row in rows
+        ]
+        return "\n".join(lines + [f"... and {self.left_out:,} more"] * bool(self.left_out))
+
+    def html(self) -> str:
+        def row(tag: str, cells: Iterable[str]) -> str:
+            sides = ("left", "right")
+            return "<tr>{}</tr>".format(
+                "".join(
+                    f'<{tag} style="text-align:{sides[self._right_aligned(column)]}">{escaped(cell)}</{tag}>'
+                    for column, cell in enumerate(cells)
+                )
+            )
+
+        head = row("th", (header.removeprefix(">") for header in self.headers)) if self.headers else ""
+        rest = f"<p>... and {self.left_out:,} more</p>" if self.left_out else ""
+        return f"<table>{head}{''.join(row('td', cells) for cells in self.rows)}</table>{rest}"
+
+    def _right_aligned(self, column: int) -> bool:
+        return bool(self.headers) and self.headers[column].startswith(">")
+
+
+Block = str | Table
+
+
+class Report(ABC):
+    """Prints as text, renders in Jupyter, and converts to plain data."""
+
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """The whole report as lists, dicts, strings and finite numbers."""
+
+    @abstractmethod
+    def _blocks(self, rows: int | None) -> Iterable[Block]:
+        """Paragraphs and tables, each table cut to `rows`."""
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1, allow_nan=False)
+
+    def to_text(self, rows: int | None = DEFAULT_ROWS) -> str:
+        """The report for a terminal. `rows=None` cuts no table short."""
+        return "\n\n".join(printable(b) if isinstance(b, str) else b.text() for b in self._blocks(rows))
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+    def _repr_html_(self) -> str:
+        blocks = self._blocks(DEFAULT_ROWS)
+        return "".join(f"<p>{escaped(block)}</p>" if isinstance(block, str) else block.html() for block in blocks)
+
+
+def escaped(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _cut(text: str) -> str:
+    # Exporters' names share long prefixes and differ at the end.
+    return text if len(text) <= _WIDEST_CELL else f"{text[:20]}...{text[23 - _WIDEST_CELL :]}"
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON can hold it. NaN and the infinities become the strings "nan", "inf" and "-inf"."""
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value) if field.repr}
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
+    return value
+
+
+def number(value: Any, digits: int = 6) -> str:
+    """A number or a string, short enough for a table."""
+    if isinstance(value, str):
+        return repr(value if len(value) <= 24 else value[:21] + "...")
+    return "" if value is None else f"{value:.{digits}g}" if isinstance(value, float | complex) else str(value)
+
+
+def byte_size(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3f} ms"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
