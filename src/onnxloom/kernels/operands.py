@@ -1,0 +1,74 @@
+"""Reading and checking what a kernel is given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, TypeAlias, TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from onnxloom.errors import listed, quoted
+from onnxloom.graph.types import STRING, DType, Tensor, dtype_name
+
+T = TypeVar("T")
+# An input in newer opsets, and an attribute in older ones.
+Integers: TypeAlias = Tensor | Sequence[int] | None
+
+HALF_FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+
+
+def integers(values: Integers) -> tuple[int, ...]:
+    if values is None or isinstance(values, Sequence):
+        return tuple(values or ())
+    if values.dtype.kind not in "iu" and values.size:
+        raise ValueError(f"sizes, axes and positions must be integers, not {dtype_name(values.dtype)}")
+    return tuple(values.ravel().tolist())
+
+
+def single(tensor: Tensor | float, role: str) -> Any:
+    """The one value that `tensor` holds, as a Python object."""
+    return tensor if isinstance(tensor, int | float) else as_scalar(tensor, role).item()
+
+
+def as_scalar(tensor: Tensor, role: str) -> Tensor:
+    if tensor.size != 1:
+        raise ValueError(f"the {role} must be one value, and has shape {list(tensor.shape)}")
+    return tensor.reshape(())
+
+
+def chosen(options: Mapping[str, T], name: str, role: str) -> T:
+    if name not in options:
+        raise ValueError(f"the {role} {quoted(name)} is not one of {listed(options, most=30)}")
+    return options[name]
+
+
+def check_same_dtype(first: Tensor, *others: Tensor) -> None:
+    for other in others:
+        if other.dtype != first.dtype:
+            raise ValueError(f"the element types {dtype_name(first.dtype)} and {dtype_name(other.dtype)} differ")
+
+
+def check_broadcasts_to(tensor: Tensor, shape: tuple[int, ...], role: str) -> None:
+    aligned = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.ndim > len(shape) or any(size not in (1, target) for size, target in aligned):
+        raise ValueError(f"the {role} of shape {list(tensor.shape)} does not broadcast to {list(shape)}")
+
+
+def zero_of(dtype: DType) -> Any:
+    return "" if dtype == STRING else 0
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half-precision floats as float32, and anything else as it is."""
+    return x.astype(np.float32) if x.dtype in HALF_FLOATS else x
+
+
+def rounded_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Runs `function` on its widened first input, and gives the result that input's element type."""
+
+    @wraps(function)
+    def run(x: Tensor, *others: Any, **attributes: Any) -> Tensor:
+        result = function(widened(x), *others, **attributes)
+        return result if result.dtype == x.dtype else result.astype(x.dtype)
+
+    return run
