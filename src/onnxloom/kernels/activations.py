@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from onnxloom.graph.types import Tensor
-from onnxloom.kernels.operands import check_broadcasts_to, check_same_dtype, chosen, rounded_once
+from onnxloom.kernels.operands import check_broadcasts_to, check_same_dtype, chosen
 from onnxloom.kernels.registry import kernel
+from onnxloom.kernels.widening import widened
 
 
 @kernel("Relu")
@@ -15,7 +16,7 @@ def relu(x: Tensor) -> Tensor:
 
 
 @kernel("LeakyRelu")
-@rounded_once
+@widened
 def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
     return np.where(x < 0, x * alpha, x)
 
@@ -34,68 +35,68 @@ def prelu_by_channel(x: Tensor, slope: Tensor) -> Tensor:
 
 
 @kernel("ThresholdedRelu")
-@rounded_once
+@widened
 def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
     return np.where(x > alpha, x, 0)
 
 
 @kernel("Elu")
-@rounded_once
+@widened
 def elu(x: Tensor, *, alpha: float) -> Tensor:
     return np.where(x < 0, alpha * np.expm1(x), x)
 
 
 @kernel("Selu")
-@rounded_once
+@widened
 def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
     return gamma * elu(x, alpha=alpha)
 
 
 @kernel("Celu")
-@rounded_once
+@widened
 def celu(x: Tensor, *, alpha: float) -> Tensor:
     return np.where(x < 0, alpha * np.expm1(x / alpha), x)
 
 
 @kernel("Sigmoid")
-@rounded_once
+@widened
 def sigmoid(x: Tensor) -> Tensor:
     # Neither exponential can overflow, and the smallest results keep their precision.
     return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
 
 @kernel("HardSigmoid")
-@rounded_once
+@widened
 def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
     return np.clip(alpha * x + beta, 0, 1)
 
 
 @kernel("HardSwish")
-@rounded_once
+@widened
 def hard_swish(x: Tensor) -> Tensor:
     return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
 
 
 @kernel("Swish")
-@rounded_once
+@widened
 def swish(x: Tensor, *, alpha: float) -> Tensor:
     return x * sigmoid(alpha * x)
 
 
 @kernel("Softplus")
-@rounded_once
+@widened
 def softplus(x: Tensor) -> Tensor:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
 @kernel("Softsign")
-@rounded_once
+@widened
 def softsign(x: Tensor) -> Tensor:
     return x / (1 + np.abs(x))
 
 
 @kernel("Mish")
-@rounded_once
+@widened
 def mish(x: Tensor) -> Tensor:
     return x * np.tanh(softplus(x))
 
@@ -111,15 +112,15 @@ def _normal_cdf_by_tanh(x: Tensor) -> Tensor:
 
 
 @kernel("Gelu")
-@rounded_once
+@widened
 def gelu(x: Tensor, *, approximate: str) -> Tensor:
     return x * chosen({"none": _normal_cdf, "tanh": _normal_cdf_by_tanh}, approximate, "approximation")(x)
 
 
 @kernel("Shrink")
-@rounded_once
+@widened
 def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
     if x.dtype.kind in "iu" and bias == int(bias):
         # Arithmetic in floats would lose the low bits of large integers.
         bias = np.int64(bias).astype(x.dtype)
-    return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
+    return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0)).astype(x.dtype, copy=False)

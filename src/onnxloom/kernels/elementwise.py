@@ -7,8 +7,9 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxloom.graph.types import Tensor
-from onnxloom.kernels.operands import as_scalar, check_same_dtype, chosen, rounded_once, widened
+from onnxloom.kernels.operands import as_scalar, check_same_dtype, chosen
 from onnxloom.kernels.registry import Kernel, kernel
+from onnxloom.kernels.widening import widen, widened
 from onnxloom.opset.axes import positive_axis
 
 Binary: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -56,14 +57,13 @@ def _divisor(a: Tensor, b: Tensor) -> Tensor:
     return b
 
 
-@rounded_once
+@widened
 def power(base: Tensor, exponent: Tensor) -> Tensor:
-    exponent = widened(exponent)
-    if base.dtype.kind == "f" or exponent.dtype.kind == "f":
-        return np.power(base, exponent)
+    if base.dtype.kind not in "iu" or exponent.dtype.kind not in "iu":
+        return np.power(base, widen(exponent)).astype(base.dtype, copy=False)
     # Unsigned 64-bit products wrap to the right signed result. Only 1 and -1 have whole negative powers.
     magnitude = np.power(base.astype(np.uint64), exponent.astype(np.uint64))
-    return np.where((exponent < 0) & (np.abs(base) != 1), np.uint64(0), magnitude)
+    return np.where((exponent < 0) & (np.abs(base) != 1), np.uint64(0), magnitude).astype(base.dtype)
 
 
 _BINARY: dict[str, Binary] = {
@@ -124,11 +124,11 @@ _register_families()
 
 
 @kernel("Erf")
-@rounded_once
+@widened
 def erf(x: Tensor) -> Tensor:
     from scipy import special
 
-    return special.erf(x)
+    return special.erf(x).astype(x.dtype, copy=False)
 
 
 @kernel("IsNaN")
@@ -145,7 +145,7 @@ def is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
 def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     check_same_dtype(a, b)
     remainder = np.fmod if fmod else np.remainder
-    return remainder(widened(a), widened(_divisor(a, b))).astype(a.dtype, copy=False)
+    return remainder(widen(a), widen(_divisor(a, b))).astype(a.dtype, copy=False)
 
 
 @kernel("BitShift")
@@ -182,7 +182,7 @@ def minimum(*inputs: Tensor) -> Tensor:
 
 def _wide_sum(inputs: tuple[Tensor, ...]) -> Tensor:
     check_same_dtype(*inputs)
-    return reduce(np.add, map(widened, inputs))
+    return reduce(np.add, map(widen, inputs))
 
 
 @kernel("Sum")

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from onnxloom.graph.types import Tensor, dtype_of
-from onnxloom.kernels.operands import HALF_FLOATS, as_scalar, check_same_dtype, integers, single
+from onnxloom.kernels.operands import as_scalar, check_same_dtype, integers, single
 from onnxloom.kernels.registry import kernel
+from onnxloom.kernels.widening import is_narrow
 from onnxloom.limits import check_tensor_size
 
 
@@ -32,6 +33,6 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     if start.dtype.kind in "iu":
         (count,) = check_tensor_size([max(-((first - last) // step), 0)], start.dtype)
         return (first + step * np.arange(count, dtype=np.int64)).astype(start.dtype, copy=False)
-    working = (dtype_of(stash_type) if start.dtype in HALF_FLOATS else start.dtype).type
+    working = (dtype_of(stash_type) if is_narrow(start) else start.dtype).type
     (count,) = check_tensor_size([max(math.ceil(float(working(last) - working(first)) / step), 0)], start.dtype)
     return (first + step * np.arange(count, dtype=np.float64)).astype(start.dtype, copy=False)

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from onnxloom.graph.types import Tensor, dtype_name
-from onnxloom.kernels.operands import check_same_dtype, chosen, single, widened, zero_of
+from onnxloom.kernels.operands import check_same_dtype, chosen, single, zero_of
 from onnxloom.kernels.registry import kernel
+from onnxloom.kernels.widening import widen
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axis
 
@@ -119,8 +120,8 @@ def _scattered(x: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Te
     elif reduction == "mean":
         result = _scattered_mean(x, places, updates)
     else:
-        result = widened(x).copy()
-        combine.at(result, places, widened(updates))
+        result = widen(x).copy()
+        combine.at(result, places, widen(updates))
     return result.astype(x.dtype, copy=False)
 
 
@@ -186,7 +187,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None) -> Tensor:
 @kernel("Unique")
 def unique(x: Tensor, *, axis: int | None, sorted: int) -> tuple[Tensor, ...]:
     x, axis = (x.ravel(), 0) if axis is None else (x, positive_axis(axis, x.ndim))
-    keys = widened(x)
+    keys = widen(x)
     if x.ndim > 1:
         # Ranks order the slices as their values do, and unlike strings they can be compared row by row.
         keys = np.moveaxis(np.unique(keys, return_inverse=True)[1].reshape(x.shape), axis, 0)

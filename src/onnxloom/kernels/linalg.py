@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from onnxloom.graph.types import Tensor
-from onnxloom.kernels.operands import check_broadcasts_to, check_same_dtype, rounded_once, widened
+from onnxloom.kernels.operands import check_broadcasts_to, check_same_dtype
 from onnxloom.kernels.registry import kernel
+from onnxloom.kernels.widening import widen, widened
 
 
 @kernel("MatMul")
@@ -22,7 +23,7 @@ def wide_product(a: Tensor, b: Tensor) -> Tensor:
     columns, rows = a.shape[-1], b.shape[max(b.ndim - 2, 0)]
     if columns != rows:
         raise ValueError(f"cannot multiply {columns} columns against {rows} rows")
-    a, b = widened(a), widened(b)
+    a, b = widen(a), widen(b)
     if a.ndim > 2 and b.ndim == 2:
         # One large product is faster than one for each batch.
         return (a.reshape(math.prod(a.shape[:-1]), columns) @ b).reshape(*a.shape[:-1], b.shape[1])
@@ -41,7 +42,7 @@ def gemm(
     y = _scaled(wide_product(a.swapaxes(-1, -2) if transA and a.ndim > 1 else a, b.T if transB else b), alpha)
     if c is not None and beta != 0:
         check_broadcasts_to(c, y.shape, "bias")
-        y = y + _scaled(widened(c), beta)
+        y = y + _scaled(widen(c), beta)
     return y.astype(a.dtype, copy=False)
 
 
@@ -67,7 +68,7 @@ def grouped_matmul(x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | No
     for group in np.unique(groups).tolist():
         rows, slots = np.nonzero(groups == group)
         product = wide_product(x[rows], weights[group])
-        result[rows, slots] = product if bias is None else product + widened(bias[group])
+        result[rows, slots] = product if bias is None else product + widen(bias[group])
     return result
 
 
@@ -77,14 +78,14 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
     terms, arrow, output = equation.replace(" ", "").partition("->")
     # NumPy will not sum over an ellipsis, so it is kept and summed afterwards.
     dropped = "..." if arrow and "..." in terms and "..." not in output else ""
-    result = np.einsum(terms + arrow + dropped + output, *map(widened, operands), optimize=len(operands) > 1)
+    result = np.einsum(terms + arrow + dropped + output, *map(widen, operands), optimize=len(operands) > 1)
     if dropped:
         result = result.sum(tuple(range(result.ndim - len(output))))
     return result.astype(operands[0].dtype, copy=False)
 
 
 @kernel("Det")
-@rounded_once
+@widened
 def determinant(x: Tensor) -> Tensor:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ValueError("it needs square matrices")

@@ -1,11 +1,7 @@
 """Reading and checking what a kernel is given."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
-
-import ml_dtypes
-import numpy as np
 
 from onnxloom.errors import listed, quoted
 from onnxloom.graph.types import STRING, DType, Tensor, dtype_name
@@ -13,8 +9,6 @@ from onnxloom.graph.types import STRING, DType, Tensor, dtype_name
 T = TypeVar("T")
 # An input in newer opsets, and an attribute in older ones.
 Integers: TypeAlias = Tensor | Sequence[int] | None
-
-HALF_FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
 
 def integers(values: Integers) -> tuple[int, ...]:
@@ -56,19 +50,3 @@ def check_broadcasts_to(tensor: Tensor, shape: tuple[int, ...], role: str) -> No
 
 def zero_of(dtype: DType) -> Any:
     return "" if dtype == STRING else 0
-
-
-def widened(x: Tensor) -> Tensor:
-    """Half-precision floats as float32, and anything else as it is."""
-    return x.astype(np.float32) if x.dtype in HALF_FLOATS else x
-
-
-def rounded_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Runs `function` on its widened first input, and gives the result that input's element type."""
-
-    @wraps(function)
-    def run(x: Tensor, *others: Any, **attributes: Any) -> Tensor:
-        result = function(widened(x), *others, **attributes)
-        return result if result.dtype == x.dtype else result.astype(x.dtype)
-
-    return run

@@ -8,8 +8,9 @@ import numpy as np
 
 from onnxloom.graph.types import DType, Tensor
 from onnxloom.kernels.elementwise import divide
-from onnxloom.kernels.operands import Integers, integers, rounded_once, single, widened
+from onnxloom.kernels.operands import Integers, integers, single
 from onnxloom.kernels.registry import kernel
+from onnxloom.kernels.widening import widen, widened
 from onnxloom.opset.axes import positive_axis
 
 Axes: TypeAlias = tuple[int, ...]
@@ -25,7 +26,7 @@ def _reduction(op_type: str) -> Callable[[Reduction], Reduction]:
         def reduce(x: Tensor, axes: Integers = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
             listed = integers(axes) or (() if noop_with_empty_axes else range(x.ndim))
             reduced = tuple({positive_axis(axis, x.ndim) for axis in listed})
-            result = function(widened(x), reduced).astype(x.dtype, copy=False)
+            result = function(widen(x), reduced).astype(x.dtype, copy=False)
             return result if keepdims else result.squeeze(reduced)
 
         reduce.__name__ = function.__name__
@@ -103,7 +104,7 @@ def _position_of(find: Callable[..., Tensor], x: Tensor, axis: int, keepdims: in
     axis = positive_axis(axis, x.ndim)
     if x.shape[axis] == 0:
         raise ValueError(f"axis {axis} is empty")
-    found = find(widened(np.flip(x, axis) if last else x), axis, keepdims=bool(keepdims))
+    found = find(widen(np.flip(x, axis) if last else x), axis, keepdims=bool(keepdims))
     return (x.shape[axis] - 1 - found if last else found).astype(np.int64, copy=False)
 
 
@@ -128,21 +129,21 @@ def _running(
 
 
 @kernel("CumSum")
-@rounded_once
+@widened
 def cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
     return _running(np.cumsum, 0, x, axis, exclusive, reverse)
 
 
 @kernel("CumProd")
-@rounded_once
+@widened
 def cumulative_product(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
     return _running(np.cumprod, 1, x, axis, exclusive, reverse)
 
 
 @kernel("LogCumSumExp")
-@rounded_once
+@widened
 def log_cumulative_sum_exp(x: Tensor, *, axis: int) -> Tensor:
-    return np.logaddexp.accumulate(x.astype(np.float64), positive_axis(axis, x.ndim))
+    return np.logaddexp.accumulate(x.astype(np.float64), positive_axis(axis, x.ndim)).astype(x.dtype)
 
 
 @kernel("TopK")
@@ -151,7 +152,7 @@ def top_k(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1) -> tuple[T
     axis, count = positive_axis(axis, x.ndim), single(k, "k")
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"k is {count}, and axis {axis} has {x.shape[axis]} elements")
-    rows = widened(x).swapaxes(axis, -1)
+    rows = widen(x).swapaxes(axis, -1)
     keys = rows if not largest else -rows if rows.dtype.kind == "f" else ~rows
     if rows.dtype.kind == "f" and (missing := np.isnan(rows)).any():
         order = np.lexsort(np.stack([keys, ~missing if largest else missing]))[..., :count]

@@ -1,0 +1,94 @@
+"""Random operators. A session keeps no state, so a node with a seed draws the same values each time it runs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxloom.graph.types import DType, Tensor, dtype_name, dtype_of, is_float
+from onnxloom.kernels.cast import convert
+from onnxloom.kernels.operands import single
+from onnxloom.kernels.reduce import reduce_log_sum_exp
+from onnxloom.kernels.registry import kernel
+from onnxloom.kernels.widening import widen
+from onnxloom.limits import check_tensor_size
+
+
+def _generator(seed: float | None) -> "np.random.Generator":
+    return np.random.default_rng(None if seed is None else np.float64(seed).view(np.uint64))
+
+
+def _float_type(code: int | None, like: Tensor | None) -> DType:
+    dtype = like.dtype if like is not None and code is None else dtype_of(code or 0)
+    if not is_float(dtype):
+        raise ValueError(f"it draws floats, not {dtype_name(dtype)}")
+    return dtype
+
+
+@kernel("RandomNormal", "RandomNormalLike")
+def random_normal(
+    like: Tensor | None = None,
+    *,
+    shape: Sequence[int],
+    dtype: int | None,
+    mean: float,
+    scale: float,
+    seed: float | None,
+) -> Tensor:
+    drawn = _float_type(dtype, like)
+    sizes = check_tensor_size(shape if like is None else like.shape, drawn)
+    return np.asarray(mean + scale * _generator(seed).standard_normal(sizes), drawn)
+
+
+@kernel("RandomUniform", "RandomUniformLike")
+def random_uniform(
+    like: Tensor | None = None, *, shape: Sequence[int], dtype: int | None, low: float, high: float, seed: float | None
+) -> Tensor:
+    drawn = _float_type(dtype, like)
+    sizes = check_tensor_size(shape if like is None else like.shape, drawn)
+    values = np.asarray(low + (high - low) * _generator(seed).random(sizes), drawn)
+    # Rounding must not reach the open end of the interval.
+    return np.where(values == drawn.type(high), np.nextafter(drawn.type(high), drawn.type(low)), values)
+
+
+@kernel("Bernoulli")
+def bernoulli(chances: Tensor, *, dtype: int | None, seed: float | None) -> Tensor:
+    drawn = _generator(seed).random(chances.shape) < widen(chances)
+    return drawn.astype(chances.dtype if dtype is None else dtype_of(dtype))
+
+
+@kernel("Multinomial")
+def multinomial(logits: Tensor, *, dtype: int, sample_size: int, seed: float | None) -> Tensor:
+    if logits.ndim != 2 or logits.shape[1] == 0:
+        raise ValueError("it needs a matrix with a column for each class")
+    logits = logits.astype(np.float64)
+    chances = np.exp(logits - reduce_log_sum_exp(logits, (1,)))
+    if not np.isfinite(chances).all():
+        raise ValueError("a row of log-probabilities has no finite total")
+    batch, classes = chances.shape
+    draws = _generator(seed).random(check_tensor_size((batch, sample_size), np.float64))
+    # Row i covers the interval from i to i + 1, so that one search serves all rows.
+    rows, totals = np.arange(batch)[:, None], chances.cumsum(1)
+    ends = rows + totals / totals[:, -1:]
+    found = np.searchsorted(ends.ravel(), np.minimum(rows + draws, np.nextafter(rows + 1.0, 0)), "right")
+    return (found - rows * classes).astype(dtype_of(dtype))
+
+
+@kernel("Dropout", since=10)
+def dropout(
+    x: Tensor, ratio: Tensor | float | None = None, training: Tensor | None = None, *, seed: int | None, n_outputs: int
+) -> tuple[Tensor, ...]:
+    if training is None or not single(training, "training mode"):
+        return (x,) if n_outputs == 1 else (x, np.ones_like(x, bool))
+    rate = 0.5 if ratio is None else float(single(ratio, "ratio"))
+    if not 0 <= rate < 1:
+        raise ValueError(f"the ratio must be at least 0 and less than 1, not {rate}")
+    # ONNX's test data fixes the seeded stream as that of NumPy's older generator.
+    generator = np.random.default_rng() if seed is None else np.random.RandomState(seed % 2**32)
+    kept = np.asarray(generator.random(x.shape) >= rate, like=x)
+    return convert(widen(x) * kept * (1 / (1 - rate)), x.dtype), kept
+
+
+@kernel("Dropout")
+def dropout_with_float_mask(x: Tensor, *, ratio: float, is_test: int = 1, n_outputs: int) -> tuple[Tensor, ...]:
+    y, *mask = dropout(x, ratio, np.array(not is_test), seed=None, n_outputs=n_outputs)
+    return y, *(kept.astype(x.dtype) for kept in mask)
