@@ -1,0 +1,42 @@
+"""The options that say how a data file is read, for every command that takes one."""
+
+import csv
+from typing import Annotated
+
+import typer
+
+
+def _split(values: list[str] | None) -> list[str] | None:
+    return [name.strip() for row in csv.reader(values or (), skipinitialspace=True) for name in row] or None
+
+
+def _separator(value: str | None) -> str | None:
+    return "\t" if value in ("tab", "\\t") else value
+
+
+DATA_HELP = "A .csv, .tsv, .parquet, .npy or .npz file, or a test_data_set folder."
+
+Keep = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--keep",
+        metavar="NAMES",
+        callback=_split,
+        help="Columns that are not part of a matrix input, such as an id. Separate names by commas, or repeat.",
+    ),
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--columns", metavar="NAMES", callback=_split, help="The columns that the model takes, in its order."),
+]
+Encoding = Annotated[
+    str, typer.Option("--encoding", metavar="NAME", help="The encoding of a CSV file, such as cp1252.")
+]
+Separator = Annotated[
+    str | None,
+    typer.Option("--separator", metavar="CHAR", callback=_separator, help="The CSV separator, if it is misjudged."),
+]
+Decimal = Annotated[str | None, typer.Option("--decimal", metavar="MARK", help="The decimal mark: '.' or ','.")]
+Header = Annotated[
+    bool | None, typer.Option("--header/--no-header", help="Whether the CSV file has a header, if that is misjudged.")
+]

@@ -1,0 +1,146 @@
+"""Casts one Arrow column to the element type of an input."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from onnxloom.graph.types import STRING, DType, Tensor, dtype_name, is_float
+
+# What R, spreadsheets, databases and pandas write for a missing number.
+MISSING_MARKS = ("", "NA", "#N/A", "NULL", "null", "None", "<NA>", "\\N")
+_TRUTH = ("false", "true")
+_LARGEST_EXACT_INTEGER = 2**53
+
+
+class CellError(ValueError):
+    """The cell at `row` does not fit. The text finishes the sentence "The cell ..."."""
+
+    def __init__(self, row: int, reason: str) -> None:
+        super().__init__(reason)
+        self.row = row
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array of a type that every Arrow function takes."""
+    if pa.types.is_dictionary(column.type):
+        chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+        values = [plain(chunk.dictionary).take(chunk.indices) for chunk in chunks]
+        return pa.concat_arrays(values) if values else plain(pa.array([], column.type.value_type))
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column.cast(pa.large_string()) if column.type == pa.string_view() else column
+
+
+def cast_column(column: pa.Array, dtype: DType, decimal: str = ".") -> Tensor:
+    """Raises CellError for the first cell that `dtype` cannot hold. `decimal` is the decimal mark in text."""
+    if dtype == STRING:
+        return _text(column)
+    numbers = _numbers(column, dtype, decimal)
+    if is_float(dtype):
+        values = numbers.to_numpy(zero_copy_only=False)
+        try:
+            with np.errstate(over="raise"):
+                return values.astype(dtype, copy=False)
+        except FloatingPointError:
+            with np.errstate(over="ignore"):
+                overflows = np.isfinite(values) & np.isinf(values.astype(dtype))
+            raise CellError(int(overflows.argmax()), f"is too large for {dtype_name(dtype)}") from None
+    return _whole_numbers(numbers, dtype)
+
+
+def _text(column: pa.Array) -> Tensor:
+    if pa.types.is_boolean(column.type):
+        # As Python spelled them when the model was fitted.
+        column = pc.if_else(column, "True", "False")
+    elif pa.types.is_floating(column.type):
+        column = pc.if_else(pc.is_nan(column), None, column)
+    if not is_text(column.type):
+        column = _converted(column, lambda part: part.cast(pa.large_string()), "is not text")
+    return column.fill_null("").to_numpy(zero_copy_only=False)
+
+
+def _numbers(column: pa.Array, dtype: DType, decimal: str) -> pa.Array:
+    kind = column.type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return column
+    if pa.types.is_boolean(kind) or pa.types.is_null(kind):
+        return column.cast(pa.int8())
+    if pa.types.is_decimal(kind):
+        return _parsed(column.cast(pa.string()), dtype, ".")
+    if is_text(kind):
+        return _parsed(column, dtype, decimal)
+    if column.null_count < len(column):
+        raise CellError(pc.index(column.is_valid(), True).as_py(), f"is of type {kind}, not a number")
+    return pa.nulls(len(column), pa.int8())
+
+
+def _parsed(text: pa.Array, dtype: DType, decimal: str) -> pa.Array:
+    exact = pa.float64() if is_float(dtype) else pa.uint64() if dtype == np.uint64 else pa.int64()
+    if decimal == ",":
+        # The marks change places, so that a point, which may stand for thousands here, is refused.
+        for old, new in ((".", "'"), (",", ".")):
+            text = pc.replace_substring(text, old, new)
+    try:
+        return text.cast(exact)
+    except pa.ArrowInvalid:
+        text = _tidied(text)
+    if exact != pa.float64():
+        try:
+            return pc.replace_substring_regex(text, r"^\+?(-?\d+)(\.0*)?$", r"\1").cast(exact)
+        except pa.ArrowInvalid:
+            pass  # Read as floats, the cells show which of them is no whole number.
+    reason = "is not a number" + " with a decimal comma" * (decimal == ",")
+    numbers = _converted(text, lambda part: part.cast(pa.float64()), reason)
+    if exact != pa.float64():
+        _refuse(np.abs(numbers.to_numpy(zero_copy_only=False)) >= _LARGEST_EXACT_INTEGER, "is too large to be exact")
+    return numbers
+
+
+def _tidied(text: pa.Array) -> pa.Array:
+    text = pc.replace_substring(pc.utf8_trim_whitespace(text), "\N{MINUS SIGN}", "-")
+    truth = pc.index_in(pc.ascii_lower(text), value_set=pa.array(_TRUTH)).cast(text.type)
+    return pc.if_else(pc.is_in(text, value_set=pa.array(MISSING_MARKS)), None, pc.coalesce(truth, text))
+
+
+def _converted(column: pa.Array, convert: Callable[[pa.Array], pa.Array], reason: str) -> pa.Array:
+    """Arrow does not say which cell failed, so the column is halved until one is left."""
+    try:
+        return convert(column)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        start, stop = 0, len(column)
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        try:
+            convert(column[start:middle])
+            start = middle
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            stop = middle
+    raise CellError(start, reason)
+
+
+def _whole_numbers(numbers: pa.Array, dtype: DType) -> Tensor:
+    name = dtype_name(dtype)
+    missing = numbers.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    _refuse(missing, f"is missing, and {name} has no NaN")
+    values = numbers.to_numpy(zero_copy_only=False)
+    if values.dtype == dtype:
+        return values
+    with np.errstate(invalid="ignore"):
+        cast = values.astype(dtype)
+    _refuse(cast != values, "is neither true nor false" if dtype.kind == "b" else f"does not fit {name}")
+    return cast
+
+
+def _refuse(faulty: Tensor, reason: str) -> None:
+    if faulty.any():
+        raise CellError(int(faulty.argmax()), reason)

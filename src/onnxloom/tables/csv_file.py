@@ -1,0 +1,171 @@
+"""Streams a CSV file through Arrow's reader, with every cell as text."""
+
+import codecs
+import csv
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from onnxloom.errors import FeedError, printable, quoted
+from onnxloom.graph.types import STRING
+from onnxloom.tables.csv_layout import CsvOptions, find_layout
+from onnxloom.tables.matching import Request, bind
+from onnxloom.tables.rows import Rows
+
+_SAMPLE_CHARACTERS = 1 << 16
+_FEWEST_SAMPLE_LINES = 20
+# Arrow reads up to 32 blocks ahead, so small blocks keep memory flat. A row must fit in one.
+_BLOCK_BYTES = 1 << 20
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+
+
+def uncompressed_suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in _CODECS else path).suffix.lower()
+
+
+class CsvFile:
+    """`done` is the share of the file that has been read."""
+
+    def __init__(self, path: Path, request: Request, options: CsvOptions) -> None:
+        self.done = 0.0
+        self._path, self._label, self._options = path, quoted(path), options
+        self._encoding = codecs.lookup(options.encoding).name.removesuffix("-sig")
+        with self._text() as text:
+            lines = text.readlines(_SAMPLE_CHARACTERS)
+            lines += islice(text, max(_FEWEST_SAMPLE_LINES - len(lines), 0))
+        if any("\0" in line for line in lines):
+            raise self._encoding_error()
+        layout = find_layout(lines, request.header_names, options)
+        if layout is None:
+            raise FeedError(f"{self._label} is empty.")
+        self._layout, self._block_bytes = layout, max(_BLOCK_BYTES, 16 * max(map(len, lines)))
+        try:
+            self.binding = bind(request, layout.names, spare=layout.empty_columns)
+        except FeedError as error:
+            note = "" if layout.has_header else " has no header, so its columns go by number"
+            raise FeedError(f"{self._label}{note}: {error}") from None
+        numeric = [p for info, ps in self.binding.inputs if getattr(info.type, "dtype", None) != STRING for p in ps]
+        self._decimal = options.decimal or layout.decimal_mark(numeric)
+
+    def batches(self, size: int) -> Iterator[Rows]:
+        """Runs of about `size` rows; always one at least."""
+        pending, count, first = [], 0, 0
+        for block in self._blocks():
+            pending.append(block)
+            count += len(block)
+            if count >= size:
+                yield self._rows(pending, first)
+                pending, count, first = [], 0, first + count
+        if count or not first:
+            yield self._rows(pending, first)
+
+    def _rows(self, blocks: list[pa.RecordBatch], first: int) -> Rows:
+        columns = {p: pa.chunked_array([block.column(p) for block in blocks], pa.string()) for p in self.binding.used}
+        if self._layout.padded:
+            columns = {position: pc.utf8_ltrim(column, " ") for position, column in columns.items()}
+        return Rows(self.binding, columns, self._place, first, self._decimal)
+
+    def _blocks(self) -> Iterator[pa.RecordBatch]:
+        layout, last_cell = self._layout, ""
+        # Arrow refuses a file that ends with its header.
+        if not layout.sample and next(self._records(), None) is None:
+            return
+        names, blanks = [str(position) for position in range(len(layout.names))], f" \t\x1a{layout.separator}"
+        reading = pyarrow.csv.ReadOptions(
+            use_threads=False,
+            block_size=self._block_bytes,
+            skip_rows=layout.skipped_lines,
+            column_names=names,
+            encoding=self._encoding,
+        )
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=layout.separator,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip(blanks) else "skip",
+        )
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
+        )
+        with self._bytes() as (raw, stream):
+            try:
+                for block in pyarrow.csv.open_csv(stream, reading, parsing, converting):
+                    self.done = raw.tell() / raw.size()
+                    if len(block):
+                        last_cell = block.columns[-1][-1].as_py() or ""
+                        yield _without_blank_rows(block)
+            except pa.ArrowInvalid as error:
+                self._check_rows()
+                raise FeedError(f"Cannot read {self._label}: {printable(str(error))[:300]}.") from None
+        # Arrow lets a quote that never closes swallow the rest of the file.
+        if "\n" in last_cell or "\r" in last_cell:
+            self._check_rows()
+
+    @contextmanager
+    def _bytes(self) -> Iterator[tuple[pa.NativeFile, pa.NativeFile]]:
+        try:
+            with pa.OSFile(str(self._path)) as raw:
+                yield raw, pa.input_stream(raw, compression=_CODECS.get(self._path.suffix.lower()))
+        except UnicodeError:
+            raise self._encoding_error() from None
+        except OSError as error:
+            raise FeedError(f"Cannot read {self._label}: {printable(str(error))}.") from None
+
+    @contextmanager
+    def _text(self) -> Iterator[TextIO]:
+        encoding = "utf-8-sig" if self._encoding == "utf-8" else self._encoding
+        with self._bytes() as (_, stream):
+            yield io.TextIOWrapper(stream, encoding, newline="")
+
+    def _encoding_error(self) -> FeedError:
+        return FeedError(
+            f"{self._label} is not {self._options.encoding} text. Name its encoding with --encoding: "
+            "spreadsheets often save cp1252, or utf-16 as 'Unicode text'."
+        )
+
+    def _records(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Each row of data with its line. Arrow counts no lines, so a message reads the file again for them."""
+        with self._text() as text:
+            skipped = self._layout.skipped_lines
+            reader = csv.reader(islice(text, skipped, None), delimiter=self._layout.separator, strict=strict)
+            line = skipped + 1
+            try:
+                for cells in reader:
+                    if any(map(str.strip, cells)) or (len(cells) == len(self._layout.names) == 1):
+                        yield line, cells
+                    line = skipped + reader.line_num + 1
+            except csv.Error:
+                if strict:
+                    raise FeedError(f"In {self._label}, line {line}: a quoted cell is not closed properly.") from None
+
+    def _check_rows(self) -> None:
+        width = len(self._layout.names)
+        for line, cells in self._records(strict=True):
+            if len(cells) != width:
+                raise FeedError(
+                    f"In {self._label}, line {line}: {len(cells)} cell{'s' * (len(cells) != 1)} where the table has "
+                    f"{width} column{'s' * (width != 1)}: {quoted(self._layout.separator.join(cells))}."
+                )
+
+    def _place(self, row: int) -> str:
+        line, _ = next(islice(self._records(), row, None), (None, None))
+        return f"{self._label}, row {row + 1}" + (f" (line {line})" if line else "")
+
+
+def _without_blank_rows(block: pa.RecordBatch) -> pa.RecordBatch:
+    """In a table of one column, a row that is not an empty line is an empty cell, and stays."""
+    if block.num_columns == 1:
+        return block
+    blank = None
+    for column in block.columns:
+        empty = pc.utf8_is_space(column).fill_null(True)
+        blank = empty if blank is None else pc.and_(blank, empty)
+        if not blank.true_count:
+            return block
+    return block.filter(pc.invert(blank))

@@ -1,0 +1,187 @@
+"""Where the table stands in the first lines of a CSV file, as the model's inputs tell it."""
+
+import codecs
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnxloom.errors import FeedError, quoted
+from onnxloom.tables.cells import MISSING_MARKS
+from onnxloom.tables.names import NameIndex
+
+# The comma is last, because it is also the decimal mark of files that use the others.
+_SEPARATORS = "\t;|,"
+_MOST_TITLE_ROWS = 50
+_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d[\d.,]*|[.,]\d+|inf|infinity|nan)(e[-+]?\d+)?|true|false", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    """None leaves a setting to the file."""
+
+    encoding: str = "utf-8"
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            codecs.lookup(self.encoding)
+            "".encode(self.encoding)
+        except LookupError:
+            raise FeedError(f"{quoted(self.encoding)} is not an encoding. Try cp1252, latin-1 or utf-16.") from None
+        if self.separator is not None and not re.fullmatch(r'[\x01-\x7f](?<![\r\n"])', self.separator):
+            raise FeedError(f"The separator must be one ASCII character, not {quoted(self.separator)}.")
+        if self.decimal not in (None, ".", ","):
+            raise FeedError(f"The decimal mark must be '.' or ',', not {quoted(self.decimal)}.")
+
+
+class _Record(NamedTuple):
+    lines_before: int
+    last_line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        return [text for cell in self.cells if (text := cell.strip())]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`sample` is the first rows of data. `padded` says that a space follows each separator."""
+
+    separator: str
+    skipped_lines: int
+    has_header: bool
+    names: tuple[str, ...]
+    empty_columns: frozenset[int]
+    padded: bool
+    sample: Sequence[Sequence[str]]
+
+    def decimal_mark(self, numeric: Collection[int]) -> str:
+        """The mark that the `numeric` columns use. A comma that may stand for thousands is not taken for one."""
+        cells = [row[position].strip() for row in self.sample for position in numeric if position < len(row)]
+        commas, points = [cell for cell in cells if "," in cell], sum("." in cell for cell in cells)
+        if self.separator == ";":
+            return "," if len(commas) >= points else "."
+        return "," if len(commas) > points and not all(map(_THOUSANDS.fullmatch, commas)) else "."
+
+
+def find_layout(lines: Sequence[str], wanted: Sequence[str], options: CsvOptions) -> Layout | None:
+    """`wanted` are names that the header should hold. None if the lines hold nothing."""
+    readings = {separator: _records(lines, separator) for separator in options.separator or _SEPARATORS}
+    if not all(readings.values()):
+        return None
+    wanted = () if options.header is False else wanted
+    named = {separator: _named_row(records, wanted) for separator, records in readings.items()}
+    separator = max(readings, key=lambda key: (named[key][0], _regularity(readings[key])))
+    records, (found, top) = readings[separator], named[separator]
+    first = _first_table_row(records)
+    # Rows of data above the names are never passed over as a title.
+    if not found or any(_is_data(record, len(records[top].filled)) for record in records[first:top]):
+        found, top = 0, first
+    has_header = options.header if options.header is not None else bool(found) or _is_header(records[top:])
+    head, body = records[top], records[top + has_header :]
+    titles = [cell.strip() for cell in head.cells] if has_header else []
+    width = _usual_width(body or [head])
+    if has_header and not _only_blanks_differ(titles, body, width):
+        width = len(titles)
+    titles = (titles + [""] * width)[:width]
+    empty = [p for p in range(width) if not titles[p] and not any("".join(row.cells[p : p + 1]) for row in body)]
+    return Layout(
+        separator,
+        head.last_line if has_header else head.lines_before,
+        has_header,
+        tuple(title or f"column_{position + 1}" for position, title in enumerate(titles)),
+        frozenset(empty if has_header else _trailing(empty, width)),
+        width > 1 and all(cell.startswith(" ") for row in [head, *body[:1]] for cell in row.cells[1:] if cell),
+        [row.cells for row in body],
+    )
+
+
+def _records(lines: Sequence[str], separator: str) -> list[_Record]:
+    """The rows that are not blank."""
+    reader, records, before = csv.reader(lines, delimiter=separator), [], 0
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                records.append(_Record(before, reader.line_num, cells))
+            before = reader.line_num
+    except csv.Error:
+        # A cell past the csv module's limit, which with the wrong separator is any long line.
+        return records or [_Record(0, 1, [lines[0]])]
+    return records
+
+
+def _named_row(records: Sequence[_Record], wanted: Sequence[str]) -> tuple[int, int]:
+    """How many of the wanted names the best row holds, and which row it is."""
+    best = (0, 0)
+    for position, record in enumerate(records[:_MOST_TITLE_ROWS] if wanted else ()):
+        found = NameIndex(record.filled).count_found(wanted)
+        best = max(best, (found, position), key=lambda pair: pair[0])
+        if found == len(wanted):
+            break
+    return best
+
+
+def _usual_width(records: Sequence[_Record]) -> int:
+    counts = Counter(len(record.cells) for record in records)
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _regularity(records: Sequence[_Record]) -> tuple[bool, float]:
+    """Whether a separator splits the rows, and how many of them it splits alike."""
+    split = [record for record in records if len(record.cells) > 1]
+    # A few rows that split are a table under its title only if they are the last ones.
+    if split and (2 * len(split) > len(records) or (len(split) > 1 and split == records[-len(split) :])):
+        width = _usual_width(split)
+        return True, sum(len(record.cells) == width for record in split) / len(records)
+    return False, -len(split)
+
+
+def _first_table_row(records: Sequence[_Record]) -> int:
+    """A title fills few cells of its row, and not with numbers alone."""
+    usual = _usual_width(records)
+    width = max(len(record.filled) for record in records if len(record.cells) == usual)
+    for position, record in enumerate(records):
+        if 2 * len(record.filled) > width or all(map(_NUMBER.fullmatch, record.filled)):
+            return position
+    return 0
+
+
+def _is_data(record: _Record, width: int) -> bool:
+    filled = record.filled
+    return len(filled) >= width and 2 * sum(map(_is_number, filled)) > len(filled)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip()))
+
+
+def _is_header(records: Sequence[_Record]) -> bool:
+    """A header has words above the columns of numbers. With no such columns, the first row is taken for one."""
+    head, body = [cell.strip() for cell in records[0].cells], records[1:_MOST_TITLE_ROWS]
+    if not body:
+        return not any(map(_is_number, head))
+    numbered = [cell for cell in head if cell] == [str(position) for position in range(len(records[0].filled))]
+    if numbered and len(head) > 2 and not all(cell.isdigit() for row in body for cell in row.filled):
+        return True  # The names that pandas gives to the columns of an array.
+    votes = [
+        not _is_number(cell)
+        for position, cell in enumerate(head)
+        if cell not in MISSING_MARKS and any(_is_number("".join(row.cells[position : position + 1])) for row in body)
+    ]
+    return 2 * sum(votes) > len(votes) if votes else not all(map(_is_number, records[0].filled))
+
+
+def _only_blanks_differ(titles: Sequence[str], body: Sequence[_Record], width: int) -> bool:
+    """Whether the header and the rows differ in length only by separators at their ends."""
+    return not any(titles[width:]) and not any(any(row.cells[len(titles) :]) for row in body)
+
+
+def _trailing(empty: Sequence[int], width: int) -> list[int]:
+    return [position for rank, position in enumerate(reversed(empty), 1) if position == width - rank]

@@ -1,0 +1,121 @@
+"""pandas, Polars and Arrow tables, seen through one interface. Neither pandas nor Polars is imported for another."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from onnxloom.errors import FeedError, quoted
+from onnxloom.tables.cells import is_list
+from onnxloom.tables.matching import Request, bind
+from onnxloom.tables.rows import Rows
+
+
+class Frame(ABC):
+    def __init__(self, native: Any, names: Sequence[object]) -> None:
+        self.native = native
+        self.names = [str(name) for name in names]
+
+    @abstractmethod
+    def column(self, position: int) -> pa.Array | pa.ChunkedArray: ...
+
+    @abstractmethod
+    def holds_lists(self, position: int) -> bool: ...
+
+    @abstractmethod
+    def joined(self, kept: Sequence[int], results: pa.Table) -> Any:
+        """A table of the native kind: the `kept` columns, untouched, and then `results`."""
+
+    def place(self, row: int) -> str:
+        return f"row {row} (counting from 0)"
+
+    def rows(self, request: Request) -> Rows:
+        binding = bind(request, self.names, [p for p in range(len(self.names)) if self.holds_lists(p)])
+        return Rows(binding, {position: self.column(position) for position in binding.fed}, self.place)
+
+
+class ArrowFrame(Frame):
+    def __init__(self, native: pa.Table | pa.RecordBatch) -> None:
+        super().__init__(native, native.schema.names)
+
+    def column(self, position: int) -> pa.Array | pa.ChunkedArray:
+        return self.native.column(position)
+
+    def holds_lists(self, position: int) -> bool:
+        return is_list(self.native.field(position).type)
+
+    def joined(self, kept: Sequence[int], results: pa.Table) -> pa.Table | pa.RecordBatch:
+        schema = pa.schema([*map(self.native.field, kept), *results.schema])
+        batch = isinstance(self.native, pa.RecordBatch)
+        added = [column.combine_chunks() if batch else column for column in results.columns]
+        return type(self.native).from_arrays([*map(self.column, kept), *added], schema=schema)
+
+
+class PandasFrame(Frame):
+    def __init__(self, native: Any) -> None:
+        super().__init__(native, native.columns)
+        self._dtypes = list(native.dtypes)
+
+    def column(self, position: int) -> pa.Array | pa.ChunkedArray:
+        series = self.native.iloc[:, position]
+        if hasattr(series, "sparse"):
+            series = series.sparse.to_dense()
+        try:
+            return pa.array(series, from_pandas=True)
+        except (pa.ArrowException, OverflowError, TypeError):
+            # Cells of mixed types go by their text, which the input's type then casts or refuses.
+            return pa.array([str(cell) for cell in series], pa.string(), mask=series.isna().to_numpy())
+
+    def holds_lists(self, position: int) -> bool:
+        dtype = self._dtypes[position]
+        if hasattr(dtype, "pyarrow_dtype"):
+            return is_list(dtype.pyarrow_dtype)
+        first = self.native.iat[0, position] if dtype.name == "object" and len(self.native) else None
+        return isinstance(first, list | tuple) or getattr(first, "ndim", 0) == 1
+
+    def joined(self, kept: Sequence[int], results: pa.Table) -> Any:
+        # Joined by position, because an index may repeat its labels.
+        parts = [self.native.iloc[:, list(kept)].reset_index(drop=True), results.to_pandas()]
+        return sys.modules["pandas"].concat(parts if kept else parts[1:], axis=1).set_axis(self.native.index)
+
+    def place(self, row: int) -> str:
+        (label,) = self.native.index[row : row + 1].tolist()
+        return super().place(row) if str(label) == str(row) else f"row {row} (index {quoted(label)})"
+
+
+class PolarsFrame(Frame):
+    def __init__(self, native: Any) -> None:
+        super().__init__(native, native.columns)
+
+    def column(self, position: int) -> pa.Array:
+        return self.native.to_series(position).to_arrow()
+
+    def holds_lists(self, position: int) -> bool:
+        return hasattr(self.native.to_series(position).dtype, "inner")
+
+    def joined(self, kept: Sequence[int], results: pa.Table) -> Any:
+        polars = sys.modules["polars"]
+        return polars.DataFrame([*map(self.native.to_series, kept), *polars.from_arrow(results).get_columns()])
+
+
+def is_instance(value: object, module: str, *kinds: str) -> bool:
+    """`isinstance`, for a library that is imported already if `value` comes from it."""
+    return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], kind) for kind in kinds))
+
+
+def frame_of(table: Any) -> Frame:
+    if is_instance(table, "pandas", "DataFrame"):
+        return PandasFrame(table)
+    if is_instance(table, "polars", "DataFrame"):
+        return PolarsFrame(table)
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        return ArrowFrame(table)
+    if isinstance(table, Mapping) or hasattr(table, "__arrow_c_stream__"):
+        try:
+            return ArrowFrame(pa.table(dict(table) if isinstance(table, Mapping) else table))
+        except (pa.ArrowException, TypeError, ValueError) as error:
+            raise FeedError(f"The {type(table).__name__} does not hold a table's columns: {error}.") from None
+    advice = " Call its collect() first." if hasattr(table, "collect") else ""
+    raise FeedError(f"A table is a pandas, Polars or Arrow data frame, not a {type(table).__name__}.{advice}")

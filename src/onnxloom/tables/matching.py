@@ -1,0 +1,172 @@
+"""Decides which columns of a table go to which input of a model."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from onnxloom.errors import FeedError, listed, quoted
+from onnxloom.graph.model import ValueInfo
+from onnxloom.graph.types import STRING, MapType, OptionalType, TensorType
+from onnxloom.tables.names import NameIndex
+
+# One column's name, or several. pandas also names columns by numbers.
+ColumnNames: TypeAlias = str | Iterable[object]
+_MOST_LISTED = 60
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is wanted of a table: the model's inputs, the columns to pass through, and those the model may use."""
+
+    inputs: tuple[ValueInfo, ...]
+    keep: tuple[str, ...] = ()
+    columns: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, inputs: Iterable[ValueInfo], keep: ColumnNames | None, columns: ColumnNames | None) -> "Request":
+        tabular = tuple(map(_as_tabular, inputs))
+        if not tabular:
+            raise FeedError("The model has no inputs, so it cannot take a table.")
+        return cls(tabular, () if keep is None else _texts(keep), None if columns is None else _texts(columns))
+
+    @property
+    def header_names(self) -> tuple[str, ...]:
+        """The names that a header is expected to hold."""
+        by_name = [info.name for info in self.inputs] if len(self.inputs) > 1 else []
+        return (*self.keep, *(self.columns or by_name))
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A request met by one table. Columns are given by their positions in `names`."""
+
+    names: tuple[str, ...]
+    inputs: tuple[tuple[ValueInfo, tuple[int, ...]], ...]
+    kept: tuple[int, ...]
+
+    @property
+    def fed(self) -> list[int]:
+        return list(dict.fromkeys(position for _, positions in self.inputs for position in positions))
+
+    @property
+    def used(self) -> list[int]:
+        return sorted({*self.fed, *self.kept})
+
+
+def row_shape(info: ValueInfo) -> tuple[int | None, ...]:
+    """The sizes of one row of an input; None where the model leaves a size open."""
+    if not isinstance(info.type, TensorType) or info.type.shape is None:
+        return (None,)
+    return tuple(size if isinstance(size, int) and size >= 0 else None for size in info.type.shape[1:])
+
+
+def width_of(info: ValueInfo) -> int | None:
+    """How many columns an input takes, if the model says."""
+    sizes = row_shape(info)
+    return None if None in sizes else math.prod(filter(None, sizes))
+
+
+def bind(request: Request, names: Sequence[str], lists: Collection[int] = (), spare: Collection[int] = ()) -> Binding:
+    """`lists` are the columns whose cells are lists. `spare` columns, such as an index, are used only by name."""
+    index = NameIndex(names)
+    kept = tuple(dict.fromkeys(_position(index, name, "keep") for name in request.keep))
+    if request.columns is None:
+        offered = list(range(len(names)))
+        in_order = [position for position in offered if position not in kept and position not in spare]
+    else:
+        offered = in_order = [_position(index, name, "columns") for name in request.columns]
+    found = _by_name(request.inputs, index, set(offered), kept, lists)
+    missing = [info for info in request.inputs if info.name not in found]
+    if len(request.inputs) == 1:
+        if missing or request.columns is not None:
+            found[request.inputs[0].name] = _all_of(request.inputs[0], in_order, names, lists)
+    elif len(missing) == 1 and width_of(missing[0]) not in (1, None):
+        taken = {position for positions in found.values() for position in positions}
+        found[missing[0].name] = _all_of(missing[0], [p for p in in_order if p not in taken], names, lists)
+    elif missing:
+        dealt = _dealt_in_order(request.inputs, in_order) if request.columns is not None else {}
+        if not dealt or any(dealt[name] != positions for name, positions in found.items()):
+            raise FeedError(
+                f"No column fits the input{'s' * (len(missing) > 1)} {listed(info.name for info in missing)}. "
+                f"The columns are {listed((names[position] for position in offered), _MOST_LISTED) or 'none'}."
+            )
+        found = dealt
+    return Binding(tuple(names), tuple((info, found[info.name]) for info in request.inputs), kept)
+
+
+def _texts(names: ColumnNames) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(map(str, names))
+
+
+def _as_tabular(info: ValueInfo) -> ValueInfo:
+    inner = info.type.element if isinstance(info.type, OptionalType) else info.type
+    tensor = isinstance(inner, TensorType) and inner.dtype is not None and inner.dtype.kind != "c" and inner.shape != ()
+    if not (tensor or (isinstance(inner, MapType) and inner.key == STRING)):
+        raise FeedError(f"The input {quoted(info.name)} is of type {info.type}, which a table's rows cannot fill.")
+    return ValueInfo(info.name, inner)
+
+
+def _position(index: NameIndex, name: str, option: str) -> int:
+    positions = index.exactly(name) or index.fitting(name)
+    if not positions:
+        known = listed(index.names, _MOST_LISTED) or "none"
+        raise FeedError(f"There is no column {quoted(name)}, which `{option}` names. The columns are {known}.")
+    if len(positions) > 1:
+        rivals = listed(index.names[position] for position in positions)
+        raise FeedError(f"More than one column fits {quoted(name)}, which `{option}` names: {rivals}.")
+    return positions[0]
+
+
+def _by_name(
+    inputs: Sequence[ValueInfo], index: NameIndex, offered: set[int], kept: Collection[int], lists: Collection[int]
+) -> dict[str, tuple[int, ...]]:
+    input_names = {info.name for info in inputs}
+    owners: dict[int, str] = {}
+
+    def only_fit(name: str, among: Collection[int]) -> int | None:
+        # A column that bears exactly another input's name is that input's.
+        fits = [p for p in index.fitting(name) if p in among and index.names[p] not in input_names - {name}]
+        fits = [position for position in fits if position not in kept] or fits
+        if len(fits) > 1:
+            raise FeedError(
+                f"More than one column fits the input {quoted(name)}: {listed(index.names[p] for p in fits)}. "
+                "Drop or rename the others, or name the columns to use with `columns`."
+            )
+        if fits and owners.setdefault(fits[0], name) != name:
+            rivals = listed([owners[fits[0]], name])
+            raise FeedError(f"The column {quoted(index.names[fits[0]])} fits more than one input: {rivals}.")
+        return fits[0] if fits else None
+
+    found: dict[str, tuple[int, ...]] = {}
+    for info in inputs:
+        width, several = width_of(info), len(inputs) > 1
+        whole = offered if width == 1 or (several and width is None) else offered.intersection(lists)
+        if (position := only_fit(info.name, whole)) is not None:
+            found[info.name] = (position,)
+        elif several and width and width <= len(offered):
+            parts = [only_fit(f"{info.name}_{part}", offered) for part in range(width)]
+            if None not in parts:
+                found[info.name] = tuple(part for part in parts if part is not None)
+    return found
+
+
+def _all_of(info: ValueInfo, positions: list[int], names: Sequence[str], lists: Collection[int]) -> tuple[int, ...]:
+    width, count = width_of(info), len(positions)
+    step = math.prod(filter(None, row_shape(info)))
+    fits = count == width if width else count > 0 and count % step == 0
+    if fits or (count == 1 and positions[0] in lists):
+        return tuple(positions)
+    wanted = f"{width} column{'s' * (width != 1)}" if width else f"columns in groups of {step}"
+    surplus = count > (width or count)
+    advice = " Set the others aside with `keep`, or name the model's with `columns`." if surplus else ""
+    found = f"{count}: {listed((names[position] for position in positions), _MOST_LISTED)}" if count else "none"
+    raise FeedError(f"The input {quoted(info.name)} takes {wanted}, and the table offers {found}.{advice}")
+
+
+def _dealt_in_order(inputs: Sequence[ValueInfo], positions: list[int]) -> dict[str, tuple[int, ...]]:
+    widths = {info.name: width_of(info) or 1 for info in inputs}
+    if sum(widths.values()) != len(positions):
+        return {}
+    remaining = iter(positions)
+    return {name: tuple(next(remaining) for _ in range(width)) for name, width in widths.items()}

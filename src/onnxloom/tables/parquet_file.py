@@ -1,0 +1,73 @@
+"""Streams the wanted columns of a Parquet file."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from onnxloom.errors import FeedError, printable, quoted
+from onnxloom.tables.cells import is_list
+from onnxloom.tables.matching import Request, bind
+from onnxloom.tables.rows import Rows
+
+_BUFFER_BYTES = 1 << 18
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+class ParquetFile:
+    """`done` is the share of the file that has been read. Folders named `key=value` add a column of text."""
+
+    def __init__(self, path: Path, request: Request) -> None:
+        self.done = 0.0
+        self._path, self._label = path, quoted(path)
+        with self._opened() as file:
+            self._schema = file.schema_arrow
+            self.group_sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+        pairs = [part.split("=", 1) for part in path.parent.parts if "=" in part]
+        self._partitions = {unquote(key): unquote(text) for key, text in pairs if key not in self._schema.names}
+        names = [*self._schema.names, *self._partitions]
+        index = (self._schema.pandas_metadata or {}).get("index_columns", [])
+        spare = [position for position, name in enumerate(names) if name in index or name in self._partitions]
+        lists = [position for position, field in enumerate(self._schema) if is_list(field.type)]
+        try:
+            self.binding = bind(request, names, lists, spare)
+        except FeedError as error:
+            raise FeedError(f"{self._label}: {error}") from None
+
+    def batches(self, size: int, groups: Sequence[int] | None = None) -> Iterator[Rows]:
+        """Runs of up to `size` rows, from consecutive row `groups` or from all; always one at least."""
+        stored = [self.binding.names[position] for position in self.binding.used if position < len(self._schema)]
+        first = start = sum(self.group_sizes[: groups[0]]) if groups else 0
+        with self._opened() as file:
+            for group in range(len(self.group_sizes)) if groups is None else groups:
+                for batch in file.iter_batches(size, [group], stored, use_threads=False):
+                    self.done = (first + len(batch)) / sum(self.group_sizes)
+                    yield self._rows(batch, first)
+                    first += len(batch)
+        if first == start:
+            yield self._rows(self._schema.empty_table(), first)
+
+    def _rows(self, batch: pa.RecordBatch | pa.Table, first: int) -> Rows:
+        def column(name: str) -> pa.Array:
+            if name not in self._partitions:
+                return batch.column(name)
+            text = self._partitions[name]
+            return pa.repeat(pa.scalar(None if text == _NULL_PARTITION else text, pa.string()), len(batch))
+
+        columns = {position: column(self.binding.names[position]) for position in self.binding.used}
+        return Rows(self.binding, columns, lambda row: f"{self._label}, row {row + 1}", first)
+
+    @contextmanager
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        try:
+            # Buffered reads hold a page of each column, not a whole row group.
+            with (
+                pa.OSFile(str(self._path)) as raw,
+                pq.ParquetFile(raw, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file,
+            ):
+                yield file
+        except (pa.ArrowException, OSError) as error:
+            raise FeedError(f"Cannot read {self._label} as Parquet: {printable(str(error)).rstrip('.')}.") from None

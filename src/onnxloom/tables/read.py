@@ -1,0 +1,125 @@
+"""A whole data file as a model's feeds."""
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from onnxloom.errors import FeedError, quoted
+from onnxloom.graph.model import ValueInfo
+from onnxloom.graph.types import Tensor, Value
+from onnxloom.tables.arrays import holds_arrays, read_arrays
+from onnxloom.tables.cells import is_text, plain
+from onnxloom.tables.csv_layout import CsvOptions
+from onnxloom.tables.matching import ColumnNames, Request
+from onnxloom.tables.rows import Rows
+from onnxloom.tables.sources import DataPath, open_tables, table_paths
+
+_BATCH_ROWS = 1 << 16
+
+
+def array_path(data: DataPath | Sequence[DataPath]) -> Path | None:
+    """The one .npy, .npz or test_data_set folder that `data` names; None for tables."""
+    paths = [data] if isinstance(data, str | os.PathLike) else data
+    return Path(paths[0]) if len(paths) == 1 and holds_arrays(Path(paths[0])) else None
+
+
+def read_feeds(
+    inputs: Iterable[ValueInfo],
+    path: DataPath | Sequence[DataPath],
+    *,
+    keep: ColumnNames | None = (),
+    columns: ColumnNames | None = None,
+    encoding: str = "utf-8",
+    separator: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    optional: Collection[str] = (),
+) -> dict[str, Value]:
+    """Reads CSV or Parquet (a file, folder or glob), .npy, .npz or a test_data_set folder. Raises FeedError.
+
+    `optional` names the inputs that have defaults, which a file of arrays may override.
+    """
+    if arrays := array_path(path):
+        if keep or columns:
+            raise FeedError(f"{quoted(arrays)} holds arrays, so it has no columns for --keep or --columns to name.")
+        return read_arrays(list(inputs), arrays, optional)
+    request = Request.of(inputs, keep, columns)
+    return _feeds(_all_rows(request, path, CsvOptions(encoding, separator, decimal, header)))
+
+
+def read_labelled(
+    inputs: Iterable[ValueInfo],
+    path: DataPath | Sequence[DataPath],
+    target: ColumnNames,
+    *,
+    keep: ColumnNames | None = (),
+    columns: ColumnNames | None = None,
+    encoding: str = "utf-8",
+    separator: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+) -> tuple[dict[str, Value], Tensor]:
+    """The feeds and the target of a table, or of a .npz file that holds the target under its name.
+
+    One target gives a vector and several a matrix: int64 or float64 if every cell is such a number, or else text.
+    """
+    targets = [target] if isinstance(target, str) else list(dict.fromkeys(map(str, target)))
+    if arrays := array_path(path):
+        feeds = read_arrays(list(inputs), arrays, targets)
+        if missing := [name for name in targets if name not in feeds]:
+            raise FeedError(f"{quoted(arrays)} holds no array named {quoted(missing[0])} for the target.")
+        values = [feeds.pop(name) for name in targets]
+    else:
+        request = Request.of(inputs, keep, columns)
+        request = replace(request, keep=(*targets, *request.keep))
+        runs = _all_rows(request, path, CsvOptions(encoding, separator, decimal, header))
+        feeds, values = _feeds(runs), [_target(runs, number) for number in range(len(targets))]
+    return feeds, values[0] if len(values) == 1 else np.column_stack(values)
+
+
+def _all_rows(request: Request, path: DataPath | Sequence[DataPath], options: CsvOptions) -> list[Rows]:
+    runs = [rows for file in open_tables(table_paths(path), request, options) for rows in file.batches(_BATCH_ROWS)]
+    return [rows for rows in runs if len(rows)] or runs[:1]
+
+
+def _feeds(runs: Sequence[Rows]) -> dict[str, Value]:
+    parts = [rows.feeds() for rows in runs]
+    return {name: _joined(name, [part[name] for part in parts]) for name in parts[0]}
+
+
+def _joined(name: str, values: list[Value]) -> Value:
+    if isinstance(values[0], list):
+        return [row for value in values for row in value]
+    if len({value.shape[1:] for value in values}) > 1:
+        raise FeedError(f"The rows for the input {quoted(name)} are not all of one length.")
+    return np.concatenate(values)
+
+
+def _target(runs: Sequence[Rows], number: int) -> Tensor:
+    def cast(dtype: type) -> Tensor:
+        return np.concatenate([rows.cast(rows.binding.kept[number], np.dtype(dtype)) for rows in runs])
+
+    cells = [plain(rows.columns[rows.binding.kept[number]]) for rows in runs]
+    for rows, column in zip(runs, cells, strict=True):
+        if (row := pc.index(column.is_null(nan_is_null=True), True).as_py()) >= 0:
+            name = rows.binding.names[rows.binding.kept[number]]
+            raise FeedError(f"In {rows.place(rows.first + row)}, column {quoted(name)}: the target is empty.")
+    texts = [column for column in cells if is_text(column.type)]
+    if not texts:
+        whole = all(pa.types.is_integer(column.type) or pa.types.is_boolean(column.type) for column in cells)
+        return cast(np.int64 if whole else np.float64)
+    # Codes such as 007 are labels, not numbers.
+    if not any(pc.match_substring_regex(column, r"^\s*0\d").true_count for column in texts):
+        whole = all(pc.match_substring_regex(column, r"^\s*[-+]?\d+\s*$").false_count == 0 for column in texts)
+        try:
+            numbers = cast(np.int64 if whole else np.float64)
+            if not np.isnan(numbers).any():
+                return numbers
+        except FeedError:
+            pass
+    return cast(object)

@@ -1,0 +1,74 @@
+"""The table files that a path, a folder or a glob names, read one after another."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+from onnxloom.errors import FeedError, quoted
+from onnxloom.tables.csv_file import CsvFile, uncompressed_suffix
+from onnxloom.tables.csv_layout import CsvOptions
+from onnxloom.tables.matching import Request, width_of
+from onnxloom.tables.parquet_file import ParquetFile
+
+DataPath: TypeAlias = str | os.PathLike[str]
+TableFile: TypeAlias = CsvFile | ParquetFile
+
+PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
+_CSV_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in PARQUET_SUFFIXES
+
+
+def table_paths(data: DataPath | Sequence[DataPath]) -> list[Path]:
+    """The files, in the order given. Those of a glob or a folder are sorted, with `part.2` before `part.10`."""
+    paths = [path for item in ([data] if isinstance(data, str | os.PathLike) else data) for path in _expanded(item)]
+    for path in paths:
+        if not path.is_file():
+            raise FeedError(f"{quoted(path)} is not a regular file. Save the data to a file first.")
+        if not _is_table(path):
+            raise FeedError(
+                f"Cannot tell the format of {quoted(path)} from its name. "
+                "Data is .csv, .tsv (also as .gz), .parquet, or alone a .npy, .npz or test_data_set folder."
+            )
+    return paths
+
+
+def open_tables(paths: Sequence[Path], request: Request, options: CsvOptions) -> Iterator[TableFile]:
+    for number, path in enumerate(paths):
+        file = ParquetFile(path, request) if is_parquet(path) else CsvFile(path, request, options)
+        if number == 0 and len(request.inputs) == 1 and width_of(request.inputs[0]) != 1:
+            # A matrix takes its columns by order, so later files are held to the first one's.
+            request = replace(request, columns=tuple(file.binding.names[position] for position in file.binding.fed))
+        yield file
+
+
+def _is_table(path: Path) -> bool:
+    return is_parquet(path) or uncompressed_suffix(path) in _CSV_SUFFIXES
+
+
+def _expanded(item: DataPath) -> list[Path]:
+    path = Path(item)
+    if path.is_dir():
+        # Spark and Dask keep their notes and unfinished parts under names that start with a dot or an underscore.
+        visible = [p for p in path.rglob("*") if not any(part[0] in "._" for part in p.relative_to(path).parts)]
+        found = [p for p in visible if is_parquet(p) and p.is_file()] or [p for p in visible if _is_table(p)]
+        if not found:
+            raise FeedError(f"The folder {quoted(item)} holds no Parquet or CSV file, and no input_0.pb.")
+    elif path.exists():
+        return [path]
+    else:
+        found = [Path(name) for name in glob.glob(os.fspath(item), recursive=True)]  # noqa: PTH207
+        found = [file for match in found for file in _expanded(match)] if path not in found else []
+        if not found:
+            raise FeedError(f"No file {'matches' if glob.has_magic(os.fspath(item)) else 'is named'} {quoted(item)}.")
+    return sorted(set(found), key=_natural_order)
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", str(path)))], str(path)
