@@ -20,6 +20,8 @@ from onnxloom.limits import check_tensor_size
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
+# Operators that exist only in rewritten graphs.
+PRIVATE = "onnxloom"
 _ARRAY_KINDS = (AttributeProto.INTS, AttributeProto.FLOATS)
 
 

@@ -62,11 +62,13 @@ class ScoreHead:
     labels: Tensor | None = None
     pair_total: float | None = None
 
-    def finish(self, raw: Tensor, dtype: DType) -> tuple[Tensor, ...]:
-        """The node's outputs, from scores of shape [rows, targets]."""
+    def finish(self, raw: Tensor, dtype: DType, ranking: Tensor | None = None) -> tuple[Tensor, ...]:
+        """The node's outputs, from scores of shape [rows, targets]. `ranking`, if given, picks the label."""
         # Rounding comes before the label is chosen, so that the float32 weights of a split vote tie again.
         z = (raw if self.base is None else raw + self.base).astype(dtype, copy=False)
         if self.pair_total is not None:
             z = np.concatenate([self.pair_total - z, z], axis=1)
         scores = TRANSFORMS[self.transform](z)
-        return (scores,) if self.labels is None else (self.labels[z.argmax(axis=1)], scores)
+        if self.labels is None:
+            return (scores,)
+        return self.labels[(z if ranking is None else ranking).argmax(axis=1)], scores

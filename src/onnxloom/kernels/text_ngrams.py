@@ -1,0 +1,90 @@
+"""TfIdfVectorizer."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from onnxloom.graph.model import Node
+from onnxloom.graph.types import Tensor
+from onnxloom.kernels.ml.attributes import FLOAT32, INT64, check_lengths, read_choice, read_keys, read_list
+from onnxloom.kernels.ml.encoders import KeyIndex
+from onnxloom.kernels.registry import Kernel, kernel_factory
+from onnxloom.limits import check_tensor_size
+
+
+class _Grams:
+    """The pool's n-grams of one length, as a trie with a sorted array for each level. Tokens are below `radix`."""
+
+    def __init__(self, grams: Tensor, first: int, radix: int) -> None:
+        self.length, self._radix = grams.shape[1], radix
+        self._levels = []
+        prefix = np.zeros(len(grams), INT64)
+        for column in grams.T:
+            level, prefix = np.unique(prefix * radix + column, return_inverse=True)
+            self._levels.append(level)
+        self._pool_index = np.empty(len(grams), INT64)
+        self._pool_index[prefix] = first + np.arange(len(grams))
+
+    def find(self, tokens: Tensor, rows: Tensor, columns: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+        """The row and the pool index of each n-gram that starts at one of (`rows`, `columns`)."""
+        fits = columns < tokens.shape[1] - (self.length - 1) * stride
+        rows, columns = rows[fits], columns[fits]
+        prefix = np.zeros(rows.size, INT64)
+        for level in self._levels:
+            keys = prefix * self._radix + tokens[rows, columns]
+            prefix = np.searchsorted(level, keys)
+            found = level.take(prefix, mode="clip") == keys
+            rows, columns, prefix = rows[found], columns[found] + stride, prefix[found]
+        return rows, self._pool_index[prefix]
+
+
+def ngram_columns(node: Node) -> Tensor:
+    """The output column of each n-gram in the pool."""
+    columns = read_list(node, "ngram_indexes", INT64)
+    if not columns.size or columns.min() < 0:
+        raise ValueError("ngram_indexes is empty or holds a negative index")
+    return columns
+
+
+def _decode_pool(node: Node, lengths: range) -> tuple[KeyIndex, list[_Grams]]:
+    pool = read_keys(node, "pool_strings", "pool_int64s")
+    index = KeyIndex(pool)
+    tokens, tables, total = index.find(pool), [], 0
+    for length, (start, stop) in enumerate(pairwise([*read_list(node, "ngram_counts", INT64).tolist(), pool.size]), 1):
+        if not 0 <= start <= stop <= pool.size or (stop - start) % length:
+            raise ValueError(f"ngram_counts does not divide the pool into whole {length}-grams")
+        if stop > start and length in lengths:
+            tables.append(_Grams(tokens[start:stop].reshape(-1, length), total, pool.size + 1))
+        total += (stop - start) // length
+    check_lengths(ngram_indexes=ngram_columns(node), **{"the pool": range(total)})
+    return index, tables
+
+
+@kernel_factory("TfIdfVectorizer")
+def tf_idf_vectorizer(*, node: Node, min_gram_length: int, max_gram_length: int, max_skip_count: int) -> Kernel:
+    if not 0 < min_gram_length <= max_gram_length or max_skip_count < 0:
+        raise ValueError("it needs 0 < min_gram_length <= max_gram_length, and max_skip_count >= 0")
+    mode, columns = read_choice(node, "mode", ("TF", "IDF", "TFIDF")), ngram_columns(node)
+    index, tables = _decode_pool(node, range(min_gram_length, max_gram_length + 1))
+    weights, width = read_list(node, "weights", FLOAT32), int(columns.max()) + 1
+    if mode == "TF" or not weights.size:
+        weights = np.ones(columns.size, FLOAT32)
+    check_lengths(ngram_indexes=columns, weights=weights)
+
+    def run(x: Tensor) -> Tensor:
+        if x.ndim not in (1, 2):
+            raise ValueError("it takes a vector or a matrix of tokens")
+        tokens = np.atleast_2d(index.find(x).reshape(x.shape))
+        starts = np.nonzero(tokens != index.miss)
+        hits = [np.empty(0, INT64)]
+        for table in tables:
+            for skip in range(1 if table.length == 1 else min(max_skip_count + 1, tokens.shape[1])):
+                rows, grams = table.find(tokens, starts[0], starts[1], skip + 1)
+                hits.append(rows * columns.size + grams)
+        distinct, counts = np.unique(np.concatenate(hits), return_counts=True)
+        rows, grams = np.divmod(distinct, columns.size)
+        result = np.zeros(check_tensor_size((len(tokens), width), FLOAT32), FLOAT32)
+        np.add.at(result, (rows, columns[grams]), weights[grams] * (1 if mode == "IDF" else counts.astype(FLOAT32)))
+        return result.reshape(*x.shape[:-1], width)
+
+    return run
