@@ -25,13 +25,14 @@ def parameters_of(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]
         return ()
 
 
-def keywords_for(function: Callable[..., Any], node: Node, *, arrays: bool = False) -> dict[str, Any]:
+def keywords_for(function: Callable[..., Any], node: Node, *, arrays: bool = False, **offered: Any) -> dict[str, Any]:
     """The keyword arguments of `function` for `node`.
 
     A parameter takes the attribute of its name, or the schema's default. A positional one does so only if no
     input fills it, so one function serves the opsets before and after an attribute became an input. A
     keyword-only parameter with no value and no default of its own gets None. `**rest` takes all other attributes.
-    Lists of numbers are tuples, or read-only arrays if `arrays` is set.
+    Lists of numbers are tuples, or read-only arrays if `arrays` is set. `offered` values go to the keyword-only
+    parameters of their names.
     """
     attributes, schema = attributes_of(node), schema_of(node)
     keywords: dict[str, Any] = {}
@@ -45,6 +46,8 @@ def keywords_for(function: Callable[..., Any], node: Node, *, arrays: bool = Fal
         elif parameter.kind is parameter.KEYWORD_ONLY:
             if name in _NODE_FACTS:
                 keywords[name] = _NODE_FACTS[name](node)
+            elif name in offered:
+                keywords[name] = offered[name]
             elif parameter.default is parameter.empty:
                 if schema is None:
                     raise ValueError(f"it lacks the attribute {name!r} that its kernel requires")
