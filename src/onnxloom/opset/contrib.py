@@ -77,6 +77,7 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
             "tokenexp": _STRING,
         },
     ),
+    (PRIVATE, "Probit"): (_ONE, _ONE, {}),
     (PRIVATE, "PairwiseCoupling"): (_ONE, _ONE, {"classes": _NEEDED_INT}),
     # onnxruntime's optimizer writes this into models whose opset is older than the standard operator.
     ("", "LayerNormalization"): (_between(2, 3), _between(1, 3), {"axis": -1, "epsilon": 1e-5, "stash_type": 1}),

@@ -17,6 +17,8 @@ from onnxloom.opset.schemas import attribute_value
 _LIST_DTYPES = {"string": STRING, "int64": INT64, "float": FLOAT32}
 # Up to this many categories, one-hot rows are copied out of an identity matrix.
 _LARGEST_EYE = 256
+# Stands in for NaN and huge floats, whose cast to an integer is undefined, and gives zero on some processors.
+NO_CATEGORY = -(2.0**63)
 
 
 class KeyIndex:
@@ -134,8 +136,7 @@ def one_hot_encoder(*, node: Node, zeros: int) -> Kernel:
     eye = frozen(np.eye(count + 1, count, dtype=dtype)) if count <= _LARGEST_EYE else None
 
     def run(x: Tensor) -> Tensor:
-        # The cast of NaN is undefined, and gives zero on some processors.
-        keys = np.where(np.isfinite(x), x, -(2.0**63)).astype(INT64) if x.dtype.kind == "f" else x
+        keys = np.where(np.abs(x) < -NO_CATEGORY, x, NO_CATEGORY).astype(INT64) if x.dtype.kind == "f" else x
         if x.size == 1 and eye is not None and ((position := index.find_one(keys)) < count or zeros):
             return eye[position].reshape(*x.shape, count)
         positions = index.find(keys)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxloom.graph.model import Node
+from onnxloom.graph.model import PRIVATE, Node
 from onnxloom.graph.types import DType, Tensor
 from onnxloom.kernels.ml.attributes import read_choice
+from onnxloom.kernels.registry import kernel
 
 # SOFTMAX_ZERO takes a score this close to zero for "no vote".
 ZERO_SCORE = 1e-7
@@ -29,7 +30,8 @@ def _softmax_zero(z: Tensor) -> Tensor:
     return np.where(zero, 0, _softmax(np.where(zero, np.finfo(z.dtype).min, z)))
 
 
-def _probit(z: Tensor) -> Tensor:
+@kernel("Probit", domain=PRIVATE)
+def probit(z: Tensor) -> Tensor:
     from scipy.special import ndtri
 
     return ndtri(z).astype(z.dtype, copy=False)
@@ -41,7 +43,7 @@ TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "SOFTMAX": _softmax,
     "LOGISTIC": logistic,
     "SOFTMAX_ZERO": _softmax_zero,
-    "PROBIT": _probit,
+    "PROBIT": probit,
 }
 
 

@@ -1,0 +1,90 @@
+"""The ai.onnx.ml operators that prepare features, as standard operators."""
+
+import math
+
+import numpy as np
+
+from onnxloom.graph.model import ML
+from onnxloom.graph.types import STRING, code_of
+from onnxloom.kernels.ml.attributes import FLOAT32, FLOAT64, INT64, read_choice, read_list, score_dtype
+from onnxloom.kernels.ml.encoders import NO_CATEGORY, decode_categories
+from onnxloom.kernels.ml.preprocessing import NORMS, decode_imputer, decode_scaler, decode_widths
+from onnxloom.opset.schemas import attribute_value
+from onnxloom.passes.expansion import Expansion, NoExpansionError
+
+
+def scaler(e: Expansion) -> tuple[str, ...]:
+    width = max(values.size for values in decode_scaler(e.node))
+    x = e.features(width if width > 1 else None)
+    for name, op_type in (("offset", "Sub"), ("scale", "Mul")):
+        if size := read_list(e.node, name, FLOAT32).size:
+            x = e.op(op_type, x, e.weight(name, np.array(0) if size == 1 and not e.input_shape() else None))
+    return (e.result(x),)
+
+
+def normalizer(e: Expansion) -> tuple[str, ...]:
+    norm, x, rank = read_choice(e.node, "norm", NORMS), e.features(), len(e.input_shape())
+    if rank not in (1, 2):
+        raise NoExpansionError
+    if norm == "L1":
+        size = e.reduce("ReduceSum", e.op("Abs", x), rank - 1, keepdims=1)
+    else:
+        size = e.reduce("ReduceMax" if norm == "MAX" else "ReduceSumSquare", x, rank - 1, keepdims=1)
+    # The root comes after the guard, so that a row of zeros has a finite gradient.
+    size = e.op("Where", e.op("Equal", size, e.number(0)), e.number(1), size)
+    return (e.result(e.op("Div", x, e.op("Sqrt", size) if norm == "L2" else size)),)
+
+
+def binarizer(e: Expansion) -> tuple[str, ...]:
+    given = e.input_dtype()
+    dtype = given if given.kind == "f" else FLOAT64
+    above = e.op("Greater", e.features(dtype=dtype), e.number(attribute_value(e.node, "threshold"), dtype))
+    return (e.op("Cast", above, to=code_of(given)),)
+
+
+def imputer(e: Expansion) -> tuple[str, ...]:
+    (replaced, imputed), dtype = decode_imputer(e.node), e.input_dtype()
+    if imputed.dtype.kind != dtype.kind or (dtype.kind == "i" and np.array(replaced).astype(dtype) != replaced):
+        raise NoExpansionError
+    x = e.features(imputed.size if imputed.ndim else None, dtype)
+    missing = e.op("IsNaN", x) if math.isnan(replaced) else e.op("Equal", x, e.number(replaced, dtype))
+    return (e.op("Where", missing, e.number(imputed, dtype), x),)
+
+
+def array_feature_extractor(e: Expansion) -> tuple[str, ...]:
+    (x, indices), rank = e.node.inputs, len(e.input_shape())
+    if not rank:
+        raise NoExpansionError
+    if len(e.input_types[1].shape or ()) != 1:
+        indices = e.op("Reshape", indices, e.integers([-1]))
+    picked = e.op("Gather", x, indices, axis=rank - 1)
+    return (picked if rank > 1 else e.op("Unsqueeze", picked, e.integers([0])),)
+
+
+def feature_vectorizer(e: Expansion) -> tuple[str, ...]:
+    parts = []
+    for position, width in enumerate(decode_widths(e.node)):
+        part, given = e.rows(dtype=score_dtype(e.node), position=position), e.input_shape(position)[-1]
+        if given is None or given < width:
+            raise NoExpansionError
+        parts.append(part if given == width else e.op("Slice", part, *(e.integers([n]) for n in (0, width, 1))))
+    return (e.op("Concat", *parts, axis=1),)
+
+
+def one_hot_encoder(e: Expansion) -> tuple[str, ...]:
+    categories, given, x = decode_categories(e.node), e.input_dtype(), e.node.inputs[0]
+    listed, is_text = categories.tolist(), categories.dtype == STRING
+    if not attribute_value(e.node, "zeros") or len(set(listed)) < len(listed) or is_text != (given == STRING):
+        raise NoExpansionError
+    if is_text:
+        categories = np.arange(len(listed))
+        table = {"keys_strings": listed, "values_int64s": categories.tolist()}
+        table = table if e.node.version > 1 else {"classes_strings": listed}
+        x = e.foreign_op("LabelEncoder", x, ML, e.node.version, **table)
+    elif given.kind == "f":
+        in_range = e.op("Less", e.op("Abs", x), e.number(-NO_CATEGORY, given))
+        x = e.cast(e.op("Where", in_range, x, e.number(NO_CATEGORY, given)), given, INT64)
+    else:
+        x = e.cast(x, given, INT64)
+    matches = e.op("Equal", e.op("Unsqueeze", x, e.integers([len(e.input_shape())])), e.integers(categories))
+    return (e.op("Cast", matches, to=code_of(score_dtype(e.node))),)

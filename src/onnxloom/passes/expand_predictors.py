@@ -1,0 +1,91 @@
+"""Linear models, support vector machines, tree ensembles and CDist as standard operators."""
+
+import numpy as np
+
+from onnxloom.graph.model import PRIVATE
+from onnxloom.graph.types import code_of
+from onnxloom.kernels.ml.attributes import FLOAT32, FLOAT64, score_dtype
+from onnxloom.kernels.ml.distances import read_metric
+from onnxloom.kernels.ml.linear import decode_linear
+from onnxloom.kernels.ml.svm import SvmTable, decode_svm
+from onnxloom.kernels.ml.trees import base_positions, tree_dtype, tree_head
+from onnxloom.passes.expansion import Expansion, NoExpansionError
+
+# Higher powers of a polynomial kernel use Pow, and lower ones Mul.
+_HIGHEST_PRODUCT = 8
+
+
+def linear_model(e: Expansion) -> tuple[str, ...]:
+    table = decode_linear(e.node)
+    positions = np.arange(table.coefficients.size).reshape(table.coefficients.shape).T
+    z = e.op("MatMul", e.rows(len(positions)), e.weight("coefficients", positions))
+    if table.intercepts.size:
+        z = e.op("Add", z, e.weight("intercepts"))
+    return e.finish(table.head, e.result(z), score_dtype(e.node))
+
+
+def tree_ensemble(e: Expansion) -> tuple[str, ...]:
+    head, dtype = tree_head(e.node), tree_dtype(e.node, e.input_dtype())
+    z = e.tree_scores(e.builder, e.node, e.rows(dtype=e.input_dtype()))
+    if head.base is not None:
+        z = e.op("Add", z, e.weight("base_values", base_positions(e.node), FLOAT64))
+    wide = np.promote_types(dtype, FLOAT32)
+    *label, scores = e.finish(head, e.cast(z, FLOAT64, wide), wide)
+    return *label, e.cast(scores, wide, dtype)
+
+
+def support_vector_machine(e: Expansion) -> tuple[str, ...]:
+    table = decode_svm(e.node)
+    z, votes = e.op("Add", _weighted_similarities(e, table, e.rows(table.width)), e.weight("rho")), None
+    if table.one_class:
+        z = e.op("Where", e.op("Greater", z, e.number(0)), e.number(1), e.number(-1))
+    if table.class_sizes.size:
+        wins = e.op("Cast", e.op("Greater", z, e.number(0)), to=code_of(e.dtype))
+        votes = e.op("Add", e.op("MatMul", wins, e.number(table.ballots[0])), e.number(table.ballots[1]))
+    if table.prob_a.size:
+        chances = e.op("Sigmoid", e.op("Sub", e.op("Mul", z, e.number(-table.prob_a)), e.number(table.prob_b)))
+        z = e.foreign_op("PairwiseCoupling", chances, PRIVATE, 1, classes=table.class_sizes.size)
+    return e.finish(table.head, e.result(z), score_dtype(e.node), votes)
+
+
+def _weighted_similarities(e: Expansion, table: SvmTable, x: str) -> str:
+    if table.vectors is not None and table.kernel == "LINEAR" and e.supply_weight is None:
+        return e.op("MatMul", x, e.number(table.vectors.T @ table.weights))
+    return e.op("MatMul", _similarities(e, table, x), e.weight("coefficients", table.weight_positions))
+
+
+def _similarities(e: Expansion, table: SvmTable, x: str) -> str:
+    if table.vectors is None:
+        return x
+    if table.kernel == "RBF":
+        squares = e.reduce("ReduceSumSquare", _differences(e, x, e.number(table.vectors)), 2, keepdims=0)
+        return e.op("Exp", e.op("Mul", squares, e.number(-table.gamma)))
+    products = e.op("MatMul", x, e.number(table.vectors.T))
+    if table.kernel == "LINEAR":
+        return products
+    power = shifted = e.op("Add", e.op("Mul", products, e.number(table.gamma)), e.number(table.coef0))
+    if table.kernel == "SIGMOID":
+        return e.op("Tanh", shifted)
+    if table.degree not in range(1, _HIGHEST_PRODUCT + 1):
+        return e.op("Pow", shifted, e.number(table.degree))
+    for _ in range(int(table.degree) - 1):
+        power = e.op("Mul", power, shifted)
+    return power
+
+
+def _differences(e: Expansion, rows: str, points: str) -> str:
+    """Each row less each point, as [rows, points, features]."""
+    return e.op("Sub", e.op("Unsqueeze", rows, e.integers([1])), points)
+
+
+def pairwise_distances(e: Expansion) -> tuple[str, ...]:
+    metric = read_metric(e.node)
+    if len(e.input_shape(0)) != 2 or len(e.input_shape(1)) != 2:
+        raise NoExpansionError
+    differences = _differences(e, e.features(e.input_shape(1)[1], e.input_dtype()), e.node.inputs[1])
+    if metric in ("sqeuclidean", "euclidean"):
+        squares = e.reduce("ReduceSumSquare", differences, 2, keepdims=0)
+        return (e.op("Sqrt", squares) if metric == "euclidean" else squares,)
+    if metric in ("cityblock", "chebyshev"):
+        return (e.reduce("ReduceSum" if metric == "cityblock" else "ReduceMax", e.op("Abs", differences), 2, 0),)
+    raise NoExpansionError
