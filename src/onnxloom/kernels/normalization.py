@@ -114,12 +114,14 @@ def layer_normalization(
     return y.astype(x.dtype, copy=False), mean.astype(stash, copy=False), inverse.astype(stash, copy=False)
 
 
-@kernel("RMSNormalization")
-def rms_normalization(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) -> Tensor:
+@kernel("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The result, and the inverse of the root mean square, which only onnxruntime's operator gives."""
     x = widen(x)
-    y = x / np.sqrt(_mean(x * x, _trailing_axes(axis, x.ndim)) + epsilon)
+    inverse = 1 / np.sqrt(_mean(x * x, _trailing_axes(axis, x.ndim)) + epsilon)
+    y = x * inverse
     y *= widen(scale)
-    return y.astype(scale.dtype, copy=False)
+    return y.astype(scale.dtype, copy=False), inverse.astype(np.float32, copy=False)
 
 
 @kernel("MeanVarianceNormalization")

@@ -62,10 +62,11 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     (MICROSOFT, "MatMulNBits"): (
         _between(3, 6),
         _ONE,
-        {"K": _NEEDED_INT, "N": _NEEDED_INT, "bits": 4, "block_size": _NEEDED_INT, "accuracy_level": 0},
+        {"bits": 4, "accuracy_level": 0, "weight_prepacked": 0, **dict.fromkeys(("K", "N", "block_size"), _NEEDED_INT)},
     ),
     (MICROSOFT, "QuickGelu"): (_ONE, _ONE, {"alpha": 1.702}),
     (MICROSOFT, "SkipLayerNormalization"): (_between(3, 5), _between(1, 4), {"epsilon": 1e-12}),
+    (MICROSOFT, "SkipSimplifiedLayerNormalization"): (_between(3, 4), _between(1, 4), {"epsilon": 1e-12}),
     (MICROSOFT, "Tokenizer"): (
         _ONE,
         _ONE,
@@ -79,6 +80,7 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     ),
     (PRIVATE, "Probit"): (_ONE, _ONE, {}),
     (PRIVATE, "PairwiseCoupling"): (_ONE, _ONE, {"classes": _NEEDED_INT}),
-    # onnxruntime's optimizer writes this into models whose opset is older than the standard operator.
+    # onnxruntime's optimizer writes these into the default domain, the first where the opset is too old to have it.
     ("", "LayerNormalization"): (_between(2, 3), _between(1, 3), {"axis": -1, "epsilon": 1e-5, "stash_type": 1}),
+    ("", "SimplifiedLayerNormalization"): (_TWO, _between(1, 2), {"axis": -1, "epsilon": 1e-5, "stash_type": 1}),
 }
