@@ -9,11 +9,15 @@ from onnxloom.version import __version__
 if TYPE_CHECKING:
     from onnxloom.runtime.metadata import SessionOptions
     from onnxloom.runtime.session import InferenceSession
+    from onnxloom.tables.score import score, score_batches, score_schema
 
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
     "InferenceSession": "runtime.session",
     "SessionOptions": "runtime.metadata",
+    "score": "tables.score",
+    "score_batches": "tables.score",
+    "score_schema": "tables.score",
 }
 
 __all__ = [
@@ -26,6 +30,9 @@ __all__ = [
     "SessionOptions",
     "ShapeError",
     "__version__",
+    "score",
+    "score_batches",
+    "score_schema",
 ]
 
 

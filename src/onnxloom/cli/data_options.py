@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 
-def _split(values: list[str] | None) -> list[str] | None:
+def split_names(values: list[str] | None) -> list[str] | None:
     return [name.strip() for row in csv.reader(values or (), skipinitialspace=True) for name in row] or None
 
 
@@ -21,13 +21,15 @@ Keep = Annotated[
     typer.Option(
         "--keep",
         metavar="NAMES",
-        callback=_split,
-        help="Columns that are not part of a matrix input, such as an id. Separate names by commas, or repeat.",
+        callback=split_names,
+        help="Columns to set aside from a matrix input, such as an id. Separate names by commas, or repeat.",
     ),
 ]
 Columns = Annotated[
     list[str] | None,
-    typer.Option("--columns", metavar="NAMES", callback=_split, help="The columns that the model takes, in its order."),
+    typer.Option(
+        "--columns", metavar="NAMES", callback=split_names, help="The columns that the model takes, in its order."
+    ),
 ]
 Encoding = Annotated[
     str, typer.Option("--encoding", metavar="NAME", help="The encoding of a CSV file, such as cp1252.")

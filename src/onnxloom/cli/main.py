@@ -2,13 +2,12 @@
 
 import importlib
 import pkgutil
-import sys
 from typing import Annotated
 
 import typer
 
 from onnxloom.cli import commands
-from onnxloom.errors import OnnxLoomError
+from onnxloom.cli.failures import guarded, unwind_on_termination
 from onnxloom.version import __version__
 
 
@@ -30,15 +29,13 @@ def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_options)
     for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+        app.command(module.name)(guarded(importlib.import_module(f"{commands.__name__}.{module.name}").command))
     return app
 
 
 def main() -> None:
-    try:
-        build_app()(prog_name="onnxloom")
-    except OnnxLoomError as error:
-        sys.exit(f"onnxloom: {error}")
+    unwind_on_termination()
+    build_app()(prog_name="onnxloom")
 
 
 if __name__ == "__main__":

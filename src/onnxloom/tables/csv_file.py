@@ -26,8 +26,12 @@ _BLOCK_BYTES = 1 << 20
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
+def codec_of(path: Path) -> str | None:
+    return _CODECS.get(path.suffix.lower())
+
+
 def uncompressed_suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in _CODECS else path).suffix.lower()
+    return (path.with_suffix("") if codec_of(path) else path).suffix.lower()
 
 
 class CsvFile:
@@ -111,7 +115,7 @@ class CsvFile:
     def _bytes(self) -> Iterator[tuple[pa.NativeFile, pa.NativeFile]]:
         try:
             with pa.OSFile(str(self._path)) as raw:
-                yield raw, pa.input_stream(raw, compression=_CODECS.get(self._path.suffix.lower()))
+                yield raw, pa.input_stream(raw, compression=codec_of(self._path))
         except UnicodeError:
             raise self._encoding_error() from None
         except OSError as error:

@@ -72,7 +72,10 @@ class PandasFrame(Frame):
         dtype = self._dtypes[position]
         if hasattr(dtype, "pyarrow_dtype"):
             return is_list(dtype.pyarrow_dtype)
-        first = self.native.iat[0, position] if dtype.name == "object" and len(self.native) else None
+        if dtype.name != "object":
+            return False
+        # With no rows to tell, as in Dask's description of a frame, they may be lists.
+        first = self.native.iat[0, position] if len(self.native) else ()
         return isinstance(first, list | tuple) or getattr(first, "ndim", 0) == 1
 
     def joined(self, kept: Sequence[int], results: pa.Table) -> Any:

@@ -22,7 +22,7 @@ class ParquetFile:
 
     def __init__(self, path: Path, request: Request) -> None:
         self.done = 0.0
-        self._path, self._label = path, quoted(path)
+        self.path, self.request, self._label = path, request, quoted(path)
         with self._opened() as file:
             self._schema = file.schema_arrow
             self.group_sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
@@ -65,7 +65,7 @@ class ParquetFile:
         try:
             # Buffered reads hold a page of each column, not a whole row group.
             with (
-                pa.OSFile(str(self._path)) as raw,
+                pa.OSFile(str(self.path)) as raw,
                 pq.ParquetFile(raw, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file,
             ):
                 yield file

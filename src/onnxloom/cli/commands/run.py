@@ -1,0 +1,64 @@
+"""`onnxloom run`."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxloom.cli.data_options import Columns, Decimal, Encoding, Header, Keep, Separator, split_names
+from onnxloom.cli.progress import row_progress
+
+_DATA = "CSV, TSV or Parquet files, folders or globs; or one .npy, .npz or test_data_set folder."
+_OUTPUT = "A .csv, .tsv, .parquet, .npy or .npz file, or a folder of Parquet parts. By default CSV is printed."
+_OUTPUTS = "The values to compute, which may be inner ones. By default the model's outputs."
+_FORMULAS = "Put an apostrophe before text that a spreadsheet would run as a formula."
+
+
+class Engine(StrEnum):
+    compiled = "compiled"
+    numpy = "numpy"
+
+
+def command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    data: Annotated[list[str], typer.Argument(metavar="DATA", help=_DATA)],
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help=_OUTPUT)] = None,
+    keep: Keep = None,
+    columns: Columns = None,
+    outputs: Annotated[list[str] | None, typer.Option(metavar="NAMES", callback=split_names, help=_OUTPUTS)] = None,
+    prefix: Annotated[str, typer.Option(metavar="TEXT", help="Text to put before the name of each result.")] = "",
+    encoding: Encoding = "utf-8",
+    separator: Separator = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    escape_formulas: Annotated[bool, typer.Option("--escape-formulas", help=_FORMULAS)] = False,
+    engine: Annotated[Engine, typer.Option(help="How the model runs.")] = Engine.compiled,
+    threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, every core.")] = None,
+    batch_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Rows that run at a time.")] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Score Parquet on a Dask cluster.")] = None,
+) -> None:
+    """Score a table of any size, or run a model on arrays.
+
+    Columns go to the model's inputs by name. A single matrix input takes them in order, less those that --keep
+    copies to the result.
+
+    \b
+    Examples:
+      onnxloom run model.onnx data.csv --keep id
+      onnxloom run model.onnx 'days/*.parquet' -o scores.parquet
+      onnxloom run model.onnx images.npy -o results.npz
+    """
+    from onnxloom.runtime.session import InferenceSession
+    from onnxloom.tables.csv_layout import CsvOptions
+    from onnxloom.tables.job import Job
+    from onnxloom.tables.write import Destination
+
+    options = CsvOptions(encoding, separator, decimal, header)
+    destination = Destination(None if output == Path("-") else output, escape_formulas)
+    # A cluster already runs a task on each core.
+    session = InferenceSession(model, engine=engine.value, threads=threads or (1 if scheduler else None), zipmap=False)
+    job = Job(session, data, options, destination, keep, columns, outputs, prefix, batch_rows, scheduler)
+    with row_progress(wanted=destination.path is not None or not sys.stdout.isatty()) as progress:
+        job.run(progress)

@@ -1,0 +1,80 @@
+"""One `onnxloom run`: from data files to a result."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from onnxloom.errors import OnnxLoomError, quoted
+from onnxloom.runtime.session import InferenceSession
+from onnxloom.tables.array_results import deliver, save_arrays
+from onnxloom.tables.arrays import ARRAY_SUFFIXES
+from onnxloom.tables.csv_layout import CsvOptions
+from onnxloom.tables.feeds import required_inputs
+from onnxloom.tables.labels import class_labels
+from onnxloom.tables.read import array_path, read_feeds
+from onnxloom.tables.scorer import Scorer, output_names
+from onnxloom.tables.sessions import parts_of
+from onnxloom.tables.sources import table_paths
+from onnxloom.tables.stream import Progress, score_files
+from onnxloom.tables.write import Destination
+
+
+@dataclass(frozen=True)
+class Job:
+    """`session` returns no dict per row. The other fields are as in `score`."""
+
+    session: InferenceSession
+    data: Sequence[str]
+    options: CsvOptions
+    destination: Destination
+    keep: Sequence[str] | None = None
+    columns: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+    prefix: str = ""
+    batch_rows: int | None = None
+    scheduler: str | None = None
+
+    def run(self, progress: Progress) -> None:
+        arrays, target = array_path(self.data), self.destination.path
+        paths = [arrays] if arrays else table_paths(self.data)
+        if target is not None and target.exists():
+            _check_not_replaced(paths, target)
+        to_arrays = target if target is not None and target.suffix.lower() in ARRAY_SUFFIXES else None
+        if arrays or to_arrays:
+            self._run_whole(to_arrays)
+            return
+        scorer = Scorer(
+            self.session,
+            keep=self.keep,
+            columns=self.columns,
+            outputs=self.outputs,
+            prefix=self.prefix,
+            batch_rows=self.batch_rows,
+        )
+        if self.scheduler is None:
+            score_files(scorer, paths, self.options, self.destination, progress)
+        else:
+            from onnxloom.tables.cluster import score_on_cluster
+
+            score_on_cluster(scorer, paths, self.destination, self.scheduler, progress)
+
+    def _run_whole(self, array_file: Path | None) -> None:
+        if self.scheduler is not None:
+            raise OnnxLoomError("A cluster reads Parquet and writes Parquet or CSV, not arrays.")
+        graph = parts_of(self.session).graph
+        defaults = [name for name in graph.input_names if name in graph.initializers]
+        inputs, names = required_inputs(graph), output_names(graph, self.outputs)
+        feeds = read_feeds(
+            inputs, self.data, keep=self.keep, columns=self.columns, optional=defaults, **asdict(self.options)
+        )
+        results = dict(zip(names, self.session.run(names, feeds), strict=True))
+        if array_file:
+            save_arrays({self.prefix + name: value for name, value in results.items()}, array_file)
+        else:
+            deliver(results, class_labels(graph), self.prefix, self.destination)
+
+
+def _check_not_replaced(paths: Sequence[Path], target: Path) -> None:
+    for path in paths:
+        if path.resolve().is_relative_to(target.resolve()):
+            raise OnnxLoomError(f"The result would replace the data {quoted(path)}. Write it somewhere else.")
