@@ -82,6 +82,14 @@ class Context:
             self.at_most(size, high)
         return size
 
+    def sizes_in(self, shape: ShapeResult) -> tuple[Size, ...]:
+        """The entries of a tensor that must hold sizes, with a new symbol for each that is unknown."""
+        sizes = tuple(self.data_dependent() if entry is None else entry for entry in shape.entries)
+        for size in sizes:
+            if not self.is_nonnegative(size):
+                self.at_most(0, size)
+        return sizes
+
     def is_nonnegative(self, size: Size) -> bool:
         """True if that is certain. A formula such as H - 2 is, once it is the size of some tensor."""
         if is_nonnegative(size):

@@ -30,10 +30,10 @@ def _keeping_sign(context: Context, result: Size, *operands: Size) -> Size:
 
 
 def _divide(context: Context, a: Size, b: Size) -> Size | None:
-    """Integer division rounds toward zero. A kernel may answer a division by zero, so the divisor must be safe."""
+    """Integer division rounds toward zero."""
     if context.is_nonnegative(-b - 1):
         a, b = -a, -b
-    if not context.is_nonnegative(b - 1):
+    if b == 0 or not context.is_nonnegative(b):
         return None
     return _keeping_sign(context, a // b, a) if context.is_nonnegative(a) else maximum(a, 0) // b - maximum(-a, 0) // b
 
@@ -52,6 +52,11 @@ def _less(context: Context, a: Size, b: Size) -> int | None:
 
 def _equal(context: Context, a: Size, b: Size) -> int | None:
     return 1 if a == b else 0 if _less(context, a, b) or _less(context, b, a) else None
+
+
+def is_nonzero(context: Context, a: Size) -> int | None:
+    zero = _equal(context, a, 0)
+    return None if zero is None else 1 - zero
 
 
 def _larger(context: Context, a: Size, b: Size) -> Size:

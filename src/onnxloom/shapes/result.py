@@ -220,6 +220,10 @@ class ShapeResult:
     def without_contents(self) -> ShapeResult:
         return self if self.array is None and self.formulas is None else replace(self, array=None, formulas=None)
 
+    def without_shape(self) -> ShapeResult:
+        """Only the kind and the dtypes."""
+        return ShapeResult(self.kind, self.dtype, element=self.element and self.element.without_shape(), key=self.key)
+
     def with_values(self, values: Any) -> ShapeResult:
         """This tensor holding `values` (ints, Dims and Nones), if it is one whose contents are followed."""
         if self.dtype is None or self.dtype.kind not in "iub" or not self.is_small:

@@ -49,7 +49,7 @@ class Walk:
     def new_symbol(self, stem: str) -> Dim:
         while (name := f"{stem}{self._counts[stem]}") in self.taken or name in self.made:
             self._counts[stem] += 1
-        self.made[name] = len(self.made)
+        self.made[name], self.undecided = len(self.made), True
         return symbol(name)
 
 
@@ -111,7 +111,6 @@ class Scope:
             return result
         if not any(map(_is_unknown, result.shape)):
             return result
-        self.walk.undecided = True
         return replace(result, shape=tuple(self.new_symbol(node) if _is_unknown(s) else s for s in result.shape))
 
     def infer(self, node: Node, inputs: Sequence[ShapeResult | None]) -> list[ShapeResult]:
@@ -195,8 +194,4 @@ def _with_declared_dtype(result: ShapeResult, graph: Graph, name: str) -> ShapeR
     declared = ShapeResult.from_type(graph.declared_types.get(name))
     if declared.kind is OnnxKind.TENSOR and result.kind in (OnnxKind.TENSOR, OnnxKind.UNKNOWN):
         return result.astype(declared.dtype)
-    return _without_shapes(declared) if result.kind is OnnxKind.UNKNOWN else result
-
-
-def _without_shapes(result: ShapeResult) -> ShapeResult:
-    return replace(result, shape=None, element=result.element and _without_shapes(result.element))
+    return declared.without_shape() if result.kind is OnnxKind.UNKNOWN else result
