@@ -20,6 +20,7 @@ def identity(x: Value) -> Value:
 
 @kernel_factory("Constant")
 def constant(**attributes: Any) -> Callable[[], Tensor]:
+    attributes = {name: value for name, value in attributes.items() if not name.startswith("__")}
     if len(attributes) != 1:
         raise ValueError(f"it needs exactly one value attribute, and has {len(attributes)}")
     ((name, value),) = attributes.items()

@@ -5,7 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from onnxloom.graph.types import STRING, Tensor, TensorType, Value, ValueType, type_of
+from onnxloom.graph.types import Tensor, TensorType, Value, ValueType, type_of
+from onnxloom.kernels.operands import single, zero_of
 from onnxloom.kernels.registry import kernel
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axis
@@ -25,31 +26,32 @@ class Body(Protocol):
 
 @kernel("If")
 def if_(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Value, ...]:
-    return tuple((then_branch if _single(condition, "condition") else else_branch)())
-
-
-def _single(tensor: Tensor, role: str) -> int:
-    if tensor.size != 1:
-        raise ValueError(f"the {role} must be one value, and has shape {list(tensor.shape)}")
-    return tensor.item()
+    return tuple((then_branch if single(condition, "condition") else else_branch)())
 
 
 @kernel("Loop")
 def loop(count: Tensor | None = None, condition: Tensor | None = None, *states: Value, body: Body) -> tuple[Value, ...]:
-    limit = np.inf if count is None else _single(count, "trip count")
+    limit = np.inf if count is None else single(count, "trip count")
     going = _TRUE if condition is None else condition
     turns: list[list[Value]] = []
     carried, turn = list(states), 0
     # With no condition given, the specification ignores the one that the body computes.
-    while turn < limit and (condition is None or _single(going, "condition")):
+    while turn < limit and (condition is None or single(going, "condition")):
         going, *results = body(np.array(turn, np.int64), going, *carried)
         carried, turn = results[: len(states)], turn + 1
         if len(results) > len(states):
             turns.append(results[len(states) :])
+            for first, latest in zip(turns[0], turns[-1], strict=True):
+                if latest.shape != first.shape:
+                    raise _changed_shape(first.shape, latest.shape)
     if turn == 0:
         types = [TensorType(np.dtype(np.int64), ()), *map(type_of, (going, *states))]
         return (*states, *body.empty_stacks(types, 1 + len(states)))
     return (*carried, *(np.stack(column) for column in zip(*turns, strict=True)))
+
+
+def _changed_shape(before: tuple[int, ...], after: tuple[int, ...]) -> ValueError:
+    return ValueError(f"a scanned output changes shape from {list(before)} to {list(after)}")
 
 
 @kernel("Scan", since=9)
@@ -99,7 +101,7 @@ def _scan_first_axis(
             stacks = [np.empty(check_tensor_size((length, *r.shape), r.dtype), r.dtype) for r in results[kept:]]
         for stack, result in zip(stacks, results[kept:], strict=True):
             if result.shape != stack.shape[1:]:
-                raise ValueError(f"a scanned output changes shape from {list(stack.shape[1:])} to {list(result.shape)}")
+                raise _changed_shape(stack.shape[1:], result.shape)
             stack[step, ...] = result
     return states, stacks
 
@@ -109,6 +111,8 @@ def batched_scan(
     lengths: Tensor | None, *inputs: Tensor, body: Body, num_scan_inputs: int, directions: Sequence[int] | None
 ) -> tuple[Value, ...]:
     states, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
+    if any(tensor.ndim < 2 or tensor.shape[1] != scanned[0].shape[1] for tensor in scanned):
+        raise ValueError("the scanned inputs must have a batch axis, then a sequence axis of one length")
     batch, longest = scanned[0].shape[:2]
     lengths = np.full(batch, longest) if lengths is None else lengths
     if lengths.shape != (batch,) or (lengths < 0).any() or (lengths > longest).any():
@@ -127,7 +131,7 @@ def batched_scan(
 
 
 def _padded(stack: Tensor, length: int) -> Tensor:
-    padded = np.full((length, *stack.shape[1:]), "" if stack.dtype == STRING else 0, stack.dtype)
+    padded = np.full((length, *stack.shape[1:]), zero_of(stack.dtype), stack.dtype)
     padded[: len(stack)] = stack
     return padded
 

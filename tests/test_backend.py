@@ -1,0 +1,68 @@
+"""onnxloom.backend, and ONNX's own operator cases through it."""
+
+import re
+import unittest
+import warnings
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxloom
+from onnxloom import backend
+from support.models import assert_same, parse
+
+# No faithful run matches these by value: Bernoulli's are one random draw, and the expanded LogSoftmax graphs round
+# to zero, in their own type, the tiny results that they expect.
+UNMATCHABLE = re.compile(r"test_bernoulli|test_logsoftmax_small_log_probability.*_expanded")
+X = np.float32([[1, -2]])
+
+
+def test_onnx_node_cases_pass_on_both_engines():
+    from onnx.backend.test import BackendTest
+
+    faults = []
+    for engine in ("numpy", "compiled"):
+        chosen = SimpleNamespace(
+            prepare=partial(backend.prepare, engine=engine), supports_device=backend.supports_device
+        )
+        with warnings.catch_warnings(action="ignore"):
+            cases = BackendTest(chosen, __name__).test_cases["OnnxBackendNodeModelTest"]
+        names = [name for name in vars(cases) if name.endswith("_cpu") and not UNMATCHABLE.match(name)]
+        result = unittest.TestSuite(map(cases, names)).run(unittest.TestResult())
+        assert result.testsRun > 2000
+        for case, report in (*result.failures, *result.errors, *result.skipped):
+            faults.append(f"{case.id().rpartition('.')[2]} [{engine}] {' '.join(report.split())[-200:]}")
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("inputs", [X, [X], {"x": X}], ids=["array", "list", "dict"])
+def test_outputs_are_read_by_position_or_name(inputs):
+    outputs = backend.run_model(parse('g (float[1,2] x) => (y, "z/0") { y = Neg(x) "z/0" = Abs(x) }'), inputs)
+    assert_same([outputs[0], outputs["z/0"], outputs.y], [-X, abs(X), -X])
+
+
+def test_run_node():
+    assert_same(list(backend.run_node(onnx.helper.make_node("Add", ["x", "x"], ["y"]), [X, X])), [2 * X])
+    clip = onnx.helper.make_node("Clip", ["x", "", "high"], ["y"])
+    assert_same(backend.run_node(clip, [X, np.float32(0)])[0], np.float32([[0, -2]]))
+    old_clip = onnx.helper.make_node("Clip", ["x"], ["y"], min=0.0)
+    assert_same(backend.run_node(old_clip, [X], opset_version=6)[0], np.float32([[1, 0]]))
+
+
+def test_own_kernel_makes_a_model_compatible():
+    model, operators = parse("g (float[1,2] x) => (y) { y = local.Twice(x) }"), {("local", "Twice"): lambda x: 2 * x}
+    assert not backend.is_compatible(model)
+    assert backend.is_compatible(model, operators=operators)
+    assert_same(backend.prepare(model, operators=operators).run([X])[0], 2 * X)
+
+
+def test_refusals():
+    model = parse("g (float[1,2] x) => (y) { y = Neg(x) }")
+    assert backend.supports_device("CPU") and not backend.supports_device("CUDA:0")
+    with pytest.raises(onnxloom.OnnxLoomError, match="CUDA"):
+        backend.prepare(model, "CUDA")
+    with pytest.raises(onnxloom.FeedError, match="given 2"):
+        backend.run_model(model, [X, X])
