@@ -3,13 +3,15 @@
 A decoder takes a vector of blocks, as records, and gives a row of float32 values for each.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
 from onnxloom.graph.types import DType, Tensor
+from onnxloom.kernels.operands import chosen
 
 Decoder: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -29,6 +31,14 @@ class Layout(NamedTuple):
 
 
 FORMATS: dict[str, Layout] = {}
+
+
+def format_for(name: str, shape: Sequence[int]) -> tuple[Layout, int]:
+    """The format's layout, and the bytes that a tensor of `shape` takes in it."""
+    layout = chosen(FORMATS, name, "format")
+    if not shape or shape[-1] % layout.elements:
+        raise ValueError(f"the shape {list(shape)} must end in a multiple of {layout.elements}")
+    return layout, math.prod(shape) // layout.elements * layout.size
 
 
 def _format(name: str, elements: int, **fields: str) -> Callable[[Decoder], Decoder]:

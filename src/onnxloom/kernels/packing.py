@@ -1,14 +1,13 @@
 """Codes of a few bits, packed into words."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from onnxloom.graph.types import Tensor, dtype_name, dtype_of
 from onnxloom.kernels.cast import convert
-from onnxloom.kernels.gguf_blocks import FORMATS
-from onnxloom.kernels.operands import chosen, single
+from onnxloom.kernels.gguf_blocks import format_for
+from onnxloom.kernels.operands import single
 from onnxloom.kernels.registry import kernel, kernel_factory
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axis
@@ -68,16 +67,14 @@ def unpack(
 
 @kernel_factory("DequantizePacked")
 def dequantize_packed(*, format: str, shape: Sequence[int], output_dtype: int) -> Callable[[Tensor], Tensor]:
-    layout, dtype = chosen(FORMATS, format, "format"), dtype_of(output_dtype)
+    dtype = dtype_of(output_dtype)
     sizes = check_tensor_size(shape, dtype)
-    if not sizes or sizes[-1] % layout.elements:
-        raise ValueError(f"the shape {list(sizes)} must end in a multiple of {layout.elements}")
-    blocks = math.prod(sizes) // layout.elements
+    layout, stored = format_for(format, sizes)
 
     def decode(x: Tensor) -> Tensor:
-        if x.dtype != np.uint8 or x.shape != (blocks * layout.size,):
-            raise ValueError(f"the shape {list(sizes)} needs a vector of {blocks * layout.size} bytes")
-        if blocks == 0:
+        if x.dtype != np.uint8 or x.shape != (stored,):
+            raise ValueError(f"the shape {list(sizes)} needs a vector of {stored} bytes")
+        if stored == 0:
             return np.empty(sizes, dtype)
         return convert(layout.decode(np.ascontiguousarray(x).view(layout.fields)), dtype).reshape(sizes)
 

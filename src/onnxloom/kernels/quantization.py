@@ -28,9 +28,9 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     return parameter.reshape(length, *(1,) * (x.ndim - axis - 1))
 
 
-def _arithmetic_type(scale: Tensor) -> DType:
+def arithmetic_type(scale: DType) -> DType:
     """The scale's own type, unless it holds only integers or powers of two."""
-    return scale.dtype if scale.itemsize > 1 and is_float(scale.dtype) else _FLOAT32
+    return scale if scale.itemsize > 1 and is_float(scale) else _FLOAT32
 
 
 def quantized(steps: Tensor, zero_point: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor:
@@ -58,7 +58,7 @@ def quantize_linear(
     dtype = dtype_of(output_dtype) if output_dtype else _UINT8 if zero_point is None else zero_point.dtype
     if zero_point is not None and zero_point.dtype != dtype:
         raise ValueError(f"output_dtype is {dtype_name(dtype)}, and the zero point is {dtype_name(zero_point.dtype)}")
-    working = dtype_of(precision) if precision else _arithmetic_type(scale)
+    working = dtype_of(precision) if precision else arithmetic_type(scale.dtype)
     steps = convert(x, working) / _spread(convert(scale, working), x, axis, block_size)
     zero = None if zero_point is None else _spread(zero_point, x, axis, block_size)
     return quantized(steps.astype(np.float32) if working.itemsize < 4 else steps, zero, dtype, saturate)
@@ -79,7 +79,7 @@ def dequantize_linear(
     if zero_point is not None:
         steps -= _spread(zero_point.astype(working), x, axis, block_size)
     steps *= _spread(scale.astype(working), x, axis, block_size)
-    return convert(steps, dtype_of(output_dtype) if output_dtype else _arithmetic_type(scale))
+    return convert(steps, dtype_of(output_dtype) if output_dtype else arithmetic_type(scale.dtype))
 
 
 @kernel("DynamicQuantizeLinear")
