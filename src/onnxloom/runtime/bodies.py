@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from onnxloom.graph.model import Graph, Node
-from onnxloom.graph.types import Tensor, TensorType, Value, ValueType
+from onnxloom.graph.types import Tensor, Value, ValueType
 from onnxloom.kernels.registry import Kernel
 from onnxloom.runtime.plan import Observer, Plan
+from onnxloom.shapes.inference import infer_graph
+from onnxloom.shapes.result import ShapeResult
 
 
 @dataclass(slots=True)
@@ -30,12 +32,19 @@ class _Body:
         return results
 
     def empty_stacks(self, input_types: Sequence[ValueType | None], first: int) -> list[Tensor]:
-        stacks = []
-        for info in self.graph.outputs[first:]:
-            declared = info.type if isinstance(info.type, TensorType) else TensorType(None)
-            shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
-            stacks.append(np.empty((0, *shape), declared.dtype or np.float32))
-        return stacks
+        known = dict(zip(self.graph.input_names, map(ShapeResult.from_type, input_types), strict=True))
+        known |= zip(self.graph.outer_names, map(ShapeResult.from_value, self.outer_values), strict=True)
+        inferred = infer_graph(self.graph, known, lenient=True)
+        return [_empty_stack(inferred[i.name], ShapeResult.from_type(i.type)) for i in self.graph.outputs[first:]]
+
+
+def _empty_stack(inferred: ShapeResult, declared: ShapeResult) -> Tensor:
+    """The declared type fills in what inference leaves open. A size that neither tells is 0."""
+    dtype = next((result.dtype for result in (inferred, declared) if result.dtype is not None), np.float32)
+    shape = declared.shape or () if inferred.shape is None else inferred.shape
+    hints = declared.shape if declared.shape is not None and len(declared.shape) == len(shape) else shape
+    sizes = (next((size for size in pair if isinstance(size, int)), 0) for pair in zip(shape, hints, strict=True))
+    return np.empty((0, *sizes), dtype)
 
 
 def with_bodies(kernel: Kernel, node: Node, bodies: Mapping[str, tuple[Graph, Plan]]) -> Kernel:
