@@ -23,13 +23,22 @@ X = np.float32([[1, -2]])
 def test_onnx_node_cases_pass_on_both_engines():
     from onnx.backend.test import BackendTest
 
+    class Runner(BackendTest):
+        @classmethod
+        def assert_similar_outputs(cls, ref_outputs, outputs, *args, **kwargs):
+            # ONNX's own comparison takes the length of each tensor in a sequence, and so fails on a scalar.
+            for want, got in zip(ref_outputs, outputs, strict=True):
+                pair = (want, got) if isinstance(want, list) else ([want], [got])
+                assert isinstance(pair[1], list)
+                super().assert_similar_outputs(*pair, *args, **kwargs)
+
     faults = []
     for engine in ("numpy", "compiled"):
         chosen = SimpleNamespace(
             prepare=partial(backend.prepare, engine=engine), supports_device=backend.supports_device
         )
         with warnings.catch_warnings(action="ignore"):
-            cases = BackendTest(chosen, __name__).test_cases["OnnxBackendNodeModelTest"]
+            cases = Runner(chosen, __name__).test_cases["OnnxBackendNodeModelTest"]
         names = [name for name in vars(cases) if name.endswith("_cpu") and not UNMATCHABLE.match(name)]
         result = unittest.TestSuite(map(cases, names)).run(unittest.TestResult())
         assert result.testsRun > 2000
