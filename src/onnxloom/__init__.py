@@ -7,12 +7,20 @@ from onnxloom.errors import FeedError, GradientError, ModelError, OnnxLoomError,
 from onnxloom.version import __version__
 
 if TYPE_CHECKING:
+    from onnxloom.dims import Dim, ShapeConstraint
+    from onnxloom.inspection.shapes import infer_shapes
     from onnxloom.runtime.metadata import SessionOptions
     from onnxloom.runtime.session import InferenceSession
+    from onnxloom.shapes.result import OnnxKind, ShapeResult
     from onnxloom.tables.score import score, score_batches, score_schema
 
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
+    "Dim": "dims",
+    "OnnxKind": "shapes.result",
+    "ShapeConstraint": "dims",
+    "ShapeResult": "shapes.result",
+    "infer_shapes": "inspection.shapes",
     "InferenceSession": "runtime.session",
     "SessionOptions": "runtime.metadata",
     "score": "tables.score",
@@ -21,15 +29,20 @@ _HOMES = {
 }
 
 __all__ = [
+    "Dim",
     "FeedError",
     "GradientError",
     "InferenceSession",
     "ModelError",
+    "OnnxKind",
     "OnnxLoomError",
     "RunError",
     "SessionOptions",
+    "ShapeConstraint",
     "ShapeError",
+    "ShapeResult",
     "__version__",
+    "infer_shapes",
     "score",
     "score_batches",
     "score_schema",

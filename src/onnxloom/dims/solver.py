@@ -48,6 +48,15 @@ class Solver:
                     pending.extend(self._watchers.pop(name, ()))
         self.constraints[constraint] = None
 
+    def copy(self) -> "Solver":
+        twin = Solver(self._inputs)
+        twin.constraints, twin.bindings = dict(self.constraints), dict(self.bindings)
+        twin.ranges, twin._sets = dict(self.ranges), dict(self._sets)
+        twin._reasons.update((name, dict(found)) for name, found in self._reasons.items())
+        twin._watchers.update((name, dict(found)) for name, found in self._watchers.items())
+        twin._bound_to.update((name, set(found)) for name, found in self._bound_to.items())
+        return twin
+
     def simplify(self, size: Size) -> Size:
         """Raises as `substitute` does."""
         return substitute(size, self.bindings, self.ranges)
@@ -63,6 +72,18 @@ class Solver:
             return frozenset(size for size in sizes if isinstance(size, int)) or None
         except (ValueError, ArithmeticError):
             return None
+
+    def summary(self, name: str) -> str:
+        """The symbol with all that is known of it alone, such as "1 <= S <= 512"."""
+        (low, high), values = self.ranges.get(name, ANY_SIZE), sorted(self._sets.get(name, ()))
+        if name in self.bindings:
+            return f"{name} = {self.bindings[name]}"
+        if values and len(values) <= high - low:
+            shown = [*map(str, values)] if len(values) <= 8 else [*map(str, values[:3]), "...", str(values[-1])]
+            return f"{name} in {{{', '.join(shown)}}}"
+        if high < inf:
+            return f"{low} <= {name} <= {high}" if low else f"{name} <= {high}"
+        return f"{name} >= {low}" if low else name
 
     def _candidates(self, name: str) -> frozenset[int] | None:
         low, high = self.ranges.get(name, ANY_SIZE)
@@ -177,6 +198,6 @@ class Solver:
                 seen |= reason.symbols
         first, *others = sorted(list(found)[: _MOST_REASONS + 1], key=lambda constraint: not constraint.origin)
         causes = " and ".join(f"the {c.origin} needs {c.condition}" if c.origin else c.condition for c in others)
-        subject = f"The {first.origin} needs {first.condition}" if first.origin else f"It is asked that {first}"
+        subject = f"The {first.origin} needs {first.condition}" if first.origin else f"It is given that {first}"
         message = f"{subject}, but {causes}." if causes else f"{subject}, which no size satisfies."
         return ShapeError(message, node=first.node or None, operator=first.operator or None)

@@ -11,7 +11,7 @@ from onnxloom.graph.types import Tensor, Value, ValueType
 from onnxloom.kernels.registry import Kernel
 from onnxloom.runtime.plan import Observer, Plan
 from onnxloom.shapes.inference import infer_graph
-from onnxloom.shapes.result import ShapeResult
+from onnxloom.shapes.result import OnnxKind, ShapeResult
 
 
 @dataclass(slots=True)
@@ -32,10 +32,16 @@ class _Body:
         return results
 
     def empty_stacks(self, input_types: Sequence[ValueType | None], first: int) -> list[Tensor]:
-        known = dict(zip(self.graph.input_names, map(ShapeResult.from_type, input_types), strict=True))
+        known = dict(zip(self.graph.input_names, map(_described, input_types), strict=True))
         known |= zip(self.graph.outer_names, map(ShapeResult.from_value, self.outer_values), strict=True)
         inferred = infer_graph(self.graph, known, lenient=True)
         return [_empty_stack(inferred[i.name], ShapeResult.from_type(i.type)) for i in self.graph.outputs[first:]]
+
+
+def _described(value_type: ValueType | None) -> ShapeResult:
+    """A sequence has the type of its first item, which says nothing of the other items' shapes."""
+    result = ShapeResult.from_type(value_type)
+    return result if result.kind is OnnxKind.TENSOR else result.without_shape()
 
 
 def _empty_stack(inferred: ShapeResult, declared: ShapeResult) -> Tensor:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from onnxloom.dims import Dim, ShapeConstraint, Size, Solver, symbol, symbols_of
 from onnxloom.errors import ShapeError, printable, quoted
@@ -38,19 +38,21 @@ def infer_graph(
     lenient: bool = False,
     *,
     rules: Rules | None = None,
-    given: Sequence[ShapeConstraint] = (),
 ) -> GraphShapes:
     """The results of a graph whose local functions are inlined. Raises ShapeError if it can run at no size.
 
     `known` describes inputs, in place of their declared types, and outer names. An input with a default is not taken
     for a constant. If `lenient`, nothing is raised: failures become notes, and leave the node's outputs unknown.
-    A rule in `rules` that returns None makes its operator opaque. `given` are further constraints on the symbols.
+    A rule in `rules` that returns None makes its operator opaque.
     """
-    return GraphShapes(graph, dict(known or {}), lenient, rules or {}, tuple(given))
+    return GraphShapes(graph, dict(known or {}), lenient, rules or {})
 
 
 class GraphShapes(Mapping[str, ShapeResult]):
-    """A result for each value of a graph, simplified by all that its constraints imply."""
+    """A result for each value of a graph, simplified by all that its constraints imply.
+
+    `inputs` and `unsolved` hold results as they were before that, with every symbol still in place.
+    """
 
     def __init__(
         self,
@@ -58,9 +60,8 @@ class GraphShapes(Mapping[str, ShapeResult]):
         known: Mapping[str, ShapeResult],
         lenient: bool,
         rules: Rules,
-        given: tuple[ShapeConstraint, ...],
     ) -> None:
-        self.graph, self.rules, self.given, self._lenient = graph, rules, given, lenient
+        self.graph, self.rules, self._lenient = graph, rules, lenient
         self.inputs = _input_results(graph, known)
         sizes = (size for result in self.inputs.values() for size in (*(result.shape or ()), result.length or 0))
         named = (name for size in sizes for name in sorted(symbols_of(size)))
@@ -68,10 +69,11 @@ class GraphShapes(Mapping[str, ShapeResult]):
         self.solver = Solver(self.input_symbols)
         self._walk = Walk(rules, set(self.input_symbols))
         self.failures: list[ShapeError] = []
-        self._raw = self._pass(self.inputs)
-        self._solve(given)
+        self.unsolved = self._pass(self.inputs)
+        self._inputs_of_last_pass = self.inputs
+        self._assumed: dict[str, Size] = {}
         self._refine()
-        self._results = self._final(self._raw)
+        self._results = self._final(self.unsolved)
 
     def __getitem__(self, name: str) -> ShapeResult:
         return self._results[name]
@@ -87,11 +89,25 @@ class GraphShapes(Mapping[str, ShapeResult]):
         scope = self._walk.bodies.get(subgraph)
         return self._final(scope.results) if scope else {}
 
-    @cached_property
+    def assuming(self, given: Sequence[ShapeConstraint]) -> GraphShapes:
+        """The results when the symbols also meet `given`. Raises ShapeError if they cannot."""
+        twin = copy.copy(self)
+        twin.solver, twin._walk = self.solver.copy(), self._walk.copy()
+        twin.unsolved, twin.failures, own = dict(self.unsolved), list(self.failures), Solver()
+        for constraint in given:
+            twin.solver.add(constraint)
+            own.add(constraint)
+        twin._assumed = self._assumed | own.bindings
+        twin._refine()
+        twin._results = twin._final(twin.unsolved)
+        return twin
+
+    @property
     def constraints(self) -> tuple[ShapeConstraint, ...]:
-        """What the nodes require, less what concerns only symbols that no result shows."""
-        shown = set(self.input_symbols).union(*(result.symbols for result in self._raw.values()))
-        return tuple(c for c in self.solver.constraints if c.origin and c.symbols <= shown)
+        """What the nodes require, less what the assumed sizes meet, and what concerns symbols that no result shows."""
+        shown = set(self.input_symbols).union(*(result.symbols for result in self.unsolved.values()))
+        imposed = (c for c in self.solver.constraints if c.origin and c.symbols <= shown)
+        return tuple(c for c in imposed if not (self._assumed and c.holds(self._assumed)))
 
     @property
     def notes(self) -> tuple[Note, ...]:
@@ -119,7 +135,7 @@ class GraphShapes(Mapping[str, ShapeResult]):
             known = self.inputs | {name: self.inputs[name].like(shape) for name, shape in shapes.items()}
             return next(map(str, infer_graph(self.graph, known, lenient=True, rules=self.rules).failures), None)
         for constraint in self.solver.constraints:
-            if constraint.holds(sizes) is False:
+            if constraint.origin and constraint.holds(sizes) is False:
                 names = sorted(constraint.symbols & sizes.keys())
                 facts = " and ".join(f"{printable(name)} = {sizes[name]} ({places[name]})" for name in names)
                 return f"The {constraint.origin} needs {constraint.condition}, but the feeds have {facts}."
@@ -147,13 +163,13 @@ class GraphShapes(Mapping[str, ShapeResult]):
 
     def _refine(self) -> None:
         """Goes over the graph again while that can settle what a rule left unknown, such as the rank of a Squeeze."""
-        inputs = self.inputs
         for _ in range(_MOST_PASSES):
-            previous, inputs = inputs, self._final(self.inputs)
-            if inputs == previous or not self._walk.undecided or self.failures:
+            inputs = self._final(self.inputs)
+            if inputs == self._inputs_of_last_pass or not self._walk.undecided or self.failures:
                 return
+            self._inputs_of_last_pass = inputs
             for name, result in self._pass(inputs).items():
-                self._raw[name] = self._refined(self._raw[name], result)
+                self.unsolved[name] = self._refined(self.unsolved[name], result)
 
     def _refined(self, old: ShapeResult, new: ShapeResult) -> ShapeResult:
         """Symbols keep their names from pass to pass, so the new pass only adds what it has settled."""

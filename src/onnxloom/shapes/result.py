@@ -6,12 +6,13 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnxloom.dims import Dim, ShapeConstraint, Size, Solver, broadcast, parse_formula, substitute, symbol
+from onnxloom.dims import Dim, Size, parse_formula, substitute, symbol
 from onnxloom.dims.dim import as_size
 from onnxloom.errors import ShapeError, printable
 from onnxloom.graph.types import (
@@ -268,88 +269,22 @@ class ShapeResult:
 
     def either(self, other: ShapeResult) -> ShapeResult:
         """What is certain of a value that is this one or `other`."""
-        if OnnxKind.OPTIONAL in (self.kind, other.kind):
-            a, b = (r if r.kind is OnnxKind.OPTIONAL else ShapeResult.optional(r, True) for r in (self, other))
-            return ShapeResult.optional(_either_element(a, b), a.present if a.present == b.present else None)
-        if self.kind is not other.kind or self.kind is OnnxKind.UNKNOWN:
-            return self if self.kind is other.kind else ShapeResult()
-        if self.kind is OnnxKind.SEQUENCE:
-            return ShapeResult.sequence(
-                _either_element(self, other), self.length if self.length == other.length else None
-            )
-        if self.kind is OnnxKind.MAP:
-            return ShapeResult.map(self.key, _either_element(self, other))
-        dtype = self.dtype if _same_dtype(self.dtype, other.dtype) else None
-        if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
-            return ShapeResult.tensor(dtype)
-        shape = (a if a == b else None for a, b in zip(self.shape, other.shape, strict=True))
-        result = ShapeResult.tensor(dtype, shape, sparse=self.sparse and other.sparse)
-        mine, theirs = self.values, other.values
-        if mine is None or theirs is None or mine.shape != theirs.shape:
-            return result
-        return result.with_values([a if a == b else None for a, b in zip(mine.flat, theirs.flat, strict=True)])
+        return _relations().either(self, other)
 
     def merge(self, other: ShapeResult) -> ShapeResult:
         """What two descriptions of one value say together. Raises ShapeError if they disagree."""
-        solver = Solver(sorted(self.symbols) + sorted(other.symbols - self.symbols))
-        try:
-            return self._merged(other, solver).map_sizes(solver.simplify)
-        except (ShapeError, ValueError, ZeroDivisionError):
-            raise ShapeError(f"One value cannot be both {self} and {other}.") from None
-
-    def _merged(self, other: ShapeResult, solver: Solver) -> ShapeResult:
-        def size(a: Any, b: Any) -> Any:
-            if a is None or b is None or UNKNOWN in (a, b):
-                return b if a is None or a == UNKNOWN else a
-            solver.add(ShapeConstraint("equal", (a, b)))
-            return b if isinstance(b, int) else a
-
-        if OnnxKind.UNKNOWN in (self.kind, other.kind):
-            return other if self.kind is OnnxKind.UNKNOWN else self
-        if self.kind is not other.kind:
-            raise ValueError
-        dtype, key = _known_dtype(self.dtype, other.dtype), _known_dtype(self.key, other.key)
-        element = self.element._merged(other.element, solver) if self.element and other.element else None
-        shape = other.shape if self.shape is None else self.shape
-        if self.shape is not None and other.shape is not None:
-            shape = tuple(size(a, b) for a, b in zip(self.shape, other.shape, strict=True))
-        element, length = element or self.element or other.element, size(self.length, other.length)
-        return replace(self, dtype=dtype, shape=shape, element=element, length=length, key=key)
+        return _relations().merge(self, other)
 
     def is_compatible(self, other: Any) -> bool:
         """Whether some choice of sizes makes this describe `other`: a value, a shape, or another result.
 
         A shape is a tuple or list of ints, Dims, formulas as text and Nones. A symbol has one value throughout.
         """
-        if self.kind is OnnxKind.OPTIONAL and getattr(other, "kind", None) is not OnnxKind.OPTIONAL:
-            return other is None or self.element is None or self.element.is_compatible(other)
-        sizes = isinstance(other, tuple | list) and all(
-            s is None or isinstance(s, int | np.integer | str | Dim) for s in other
-        )
-        if sizes and (other or self.kind is not OnnxKind.SEQUENCE):
-            other = ShapeResult.tensor(None, other)
-        elif not isinstance(other, ShapeResult):
-            other = ShapeResult.from_value(other)
-        try:
-            solver = Solver()
-            self._merged(other, solver)
-            for item in other.items or ():
-                (self.element or ShapeResult())._merged(item, solver)
-        except (ShapeError, ValueError):
-            return False
-        return True
+        return _relations().is_compatible(self, other)
 
     def broadcast(self, *others: ShapeResult) -> ShapeResult:
         """The tensor that an elementwise operator makes of this and `others`. Raises ShapeError if none can."""
-        shapes = [result.shape for result in (self, *others) if result.shape is not None]
-        if len(shapes) <= len(others):
-            return self.like(None)
-        columns = ([s[-axis] for s in shapes if len(s) >= axis] for axis in range(max(map(len, shapes)), 0, -1))
-        try:
-            sizes = [broadcast(*column) for column in columns]
-        except ValueError as error:
-            raise ShapeError(f"{', '.join(map(str, (self, *others)))} do not fit: {error}.") from None
-        return self.like(None if isinstance(size, Dim) and "?" in size.symbols else size for size in sizes)
+        return _relations().broadcast_all(self, *others)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ShapeResult) and self._identity() == other._identity()
@@ -390,19 +325,7 @@ def _dtype(dtype: DTypeLike | None) -> DType | None:
     return STRING if dtype.kind in "SUT" else dtype
 
 
-def _same_dtype(a: DType | None, b: DType | None) -> bool:
-    return a is not None and b is not None and a == b
+def _relations() -> ModuleType:
+    from onnxloom.shapes import relations  # It builds on this module.
 
-
-def _known_dtype(a: DType | None, b: DType | None) -> DType | None:
-    if a is not None and b is not None and a != b:
-        raise ValueError
-    return b if a is None else a
-
-
-def _either_element(a: ShapeResult, b: ShapeResult) -> ShapeResult | None:
-    """An empty container has no say in what its elements are like."""
-    for empty, other in ((a, b), (b, a)):
-        if empty.length == 0 or empty.present is False:
-            return other.element
-    return a.element.either(b.element) if a.element and b.element else None
+    return relations

@@ -46,6 +46,9 @@ class Walk:
     stem_of: Callable[[Node], str] = lambda node: re.sub(r"\W", "_", node.op_type[:40].lower(), flags=re.ASCII) + "_"
     _counts: Counter[str] = field(default_factory=Counter)
 
+    def copy(self) -> Walk:
+        return replace(self, made={**self.made}, notes={**self.notes}, bodies={**self.bodies}, _counts=+self._counts)
+
     def new_symbol(self, stem: str) -> Dim:
         while (name := f"{stem}{self._counts[stem]}") in self.taken or name in self.made:
             self._counts[stem] += 1
