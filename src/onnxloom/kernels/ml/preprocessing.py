@@ -112,6 +112,9 @@ def imputer(*, node: Node) -> Kernel:
 def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     if not x.ndim:
         raise ValueError("a scalar has no features")
+    # NumPy checks no index when there are no rows.
+    if not x.size and indices.size and not -x.shape[-1] <= indices.min() <= indices.max() < x.shape[-1]:
+        raise ValueError(f"an index is out of bounds for {x.shape[-1]} columns")
     return (x if x.ndim > 1 else x[None]).take(indices.reshape(-1), axis=-1)
 
 

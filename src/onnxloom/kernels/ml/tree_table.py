@@ -120,6 +120,18 @@ def count_targets(node: Node) -> int:
     return count
 
 
+def count_features(node: Node) -> int:
+    """The table's `width`, without the cost of decoding it."""
+    feature = read_list(node, "nodes_featureids", INT64)
+    if node.op_type != "TreeEnsemble" and feature.size:
+        modes = attribute_value(node, "nodes_modes", ())
+        check_lengths(nodes_featureids=feature, nodes_modes=modes)
+        # A leaf's feature means nothing.
+        if modes[feature.argmax()] == "LEAF":
+            feature = feature[_named_modes(node) != _LEAF]
+    return int(feature.max(initial=-1)) + 1
+
+
 def _decode(node: Node) -> TreeTable:
     n_targets = count_targets(node)
     feature, missing = (read_list(node, f"nodes_{name}", INT64) for name in ("featureids", "missing_value_tracks_true"))
@@ -158,7 +170,7 @@ def _decode(node: Node) -> TreeTable:
         vote_weight=frozen(layout.vote_weight),
         n_targets=n_targets,
         aggregate="SUM" if is_classifier else read_choice(node, "aggregate_function", _AGGREGATES),
-        width=int(feature.max(initial=-1)) + 1,
+        width=count_features(node),
     )
 
 

@@ -1,0 +1,1 @@
+"""Shape rules of the ai.onnx.ml operators."""
