@@ -7,20 +7,24 @@ import numpy as np
 
 from onnxloom.graph.types import Tensor
 from onnxloom.kernels.registry import kernel
-from onnxloom.kernels.widening import widened
+from onnxloom.kernels.widening import widen, widened
 from onnxloom.opset.axes import positive_axis
 
 
 @kernel("Softmax", since=13)
-@widened
 def softmax(x: Tensor, *, axis: int) -> Tensor:
     axis = positive_axis(axis, x.ndim)
     if not x.size:
         return x
-    y = x - x.max(axis, keepdims=True)
+    # ONNX's test data holds float16 to the rounding of each step in the operator's function body.
+    y = x if x.dtype == np.float16 else widen(x)
+    y = y - y.max(axis, keepdims=True)
     np.exp(y, out=y)
-    y /= y.sum(axis, keepdims=True)
-    return y
+    total = widen(y).sum(axis, keepdims=True)
+    if y.dtype == np.float16:
+        total = np.where(total < np.finfo(np.float16).max, total.astype(np.float16), total)
+    y /= total
+    return y.astype(x.dtype, copy=False)
 
 
 @kernel("LogSoftmax", since=13)
