@@ -58,7 +58,7 @@ def named(value):
         (svm.SVR(), "float64", "amount"),
         (svm.OneClassSVM(), "float32", "two"),
         (linear_model.RidgeClassifier(), "float32", "two"),
-        (make_pipeline(impute.SimpleImputer(), preprocessing.RobustScaler(), svm.LinearSVC()), "gappy", "names"),
+        (make_pipeline(impute.SimpleImputer(), preprocessing.RobustScaler(), svm.NuSVC(nu=0.3)), "gappy", "names"),
         (make_pipeline(preprocessing.Normalizer("l1"), linear_model.LogisticRegression()), "float32", "four"),
         # An even number of trees makes tied votes.
         (ensemble.RandomForestClassifier(10, random_state=0), "float32", "two"),
