@@ -1,7 +1,5 @@
 """Scan, Loop, If and SequenceMap."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -18,7 +16,7 @@ def floats(*shape):
 
 
 @pytest.mark.parametrize(("source", "target"), [(0, 0), (1, 2), (-1, 0), (2, -2), (-3, -1)])
-@pytest.mark.parametrize(("read_back", "write_back"), itertools.product([0, 1], repeat=2))
+@pytest.mark.parametrize(("read_back", "write_back"), [(0, 0), (0, 1), (1, 0), (1, 1)])
 def test_scan_along_any_axes_in_either_direction(source, target, read_back, write_back, engine):
     model = parse(f"""g (float[A,B] start, float[C,D,E] xs) => (last, ys) {{
         last, ys = Scan <num_scan_inputs = 1, scan_input_axes = [{source}], scan_output_axes = [{target}],
