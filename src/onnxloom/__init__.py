@@ -8,7 +8,17 @@ from onnxloom.version import __version__
 
 if TYPE_CHECKING:
     from onnxloom.dims import Dim, ShapeConstraint
+    from onnxloom.inspection.compare import compare
+    from onnxloom.inspection.dot import to_dot
+    from onnxloom.inspection.editing import extract, to_float64
+    from onnxloom.inspection.overview import show
+    from onnxloom.inspection.page import to_html
+    from onnxloom.inspection.precision import check_precision
+    from onnxloom.inspection.protos import describe, from_bytes, to_bytes
+    from onnxloom.inspection.python import to_python
     from onnxloom.inspection.shapes import infer_shapes
+    from onnxloom.inspection.text import to_text
+    from onnxloom.inspection.values import summarize
     from onnxloom.runtime.metadata import SessionOptions
     from onnxloom.runtime.session import InferenceSession
     from onnxloom.shapes.result import OnnxKind, ShapeResult
@@ -23,6 +33,19 @@ _HOMES = {
     "infer_shapes": "inspection.shapes",
     "InferenceSession": "runtime.session",
     "SessionOptions": "runtime.metadata",
+    "check_precision": "inspection.precision",
+    "compare": "inspection.compare",
+    "describe": "inspection.protos",
+    "extract": "inspection.editing",
+    "from_bytes": "inspection.protos",
+    "show": "inspection.overview",
+    "summarize": "inspection.values",
+    "to_bytes": "inspection.protos",
+    "to_dot": "inspection.dot",
+    "to_float64": "inspection.editing",
+    "to_html": "inspection.page",
+    "to_python": "inspection.python",
+    "to_text": "inspection.text",
     "score": "tables.score",
     "score_batches": "tables.score",
     "score_schema": "tables.score",
@@ -42,10 +65,23 @@ __all__ = [
     "ShapeError",
     "ShapeResult",
     "__version__",
+    "check_precision",
+    "compare",
+    "describe",
+    "extract",
+    "from_bytes",
     "infer_shapes",
     "score",
     "score_batches",
     "score_schema",
+    "show",
+    "summarize",
+    "to_bytes",
+    "to_dot",
+    "to_float64",
+    "to_html",
+    "to_python",
+    "to_text",
 ]
 
 

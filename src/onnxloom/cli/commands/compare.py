@@ -1,0 +1,60 @@
+"""`onnxloom compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxloom.cli.data_options import split_names
+from onnxloom.cli.reports import AllRows, AsJson, Data, ModelPath, print_report, takes_data
+
+_ENGINES = "Two of compiled, numpy and onnxruntime. By default compiled,onnxruntime; with --other, compiled twice."
+_EXPECTED = "Saved answers: a .npy or table for the first output, or a .npz or test_data_set folder for several."
+_ANSWERS = "The outputs that --expected answers, if not the first."
+
+
+@takes_data
+def command(
+    model: ModelPath,
+    data: Data,
+    other: Annotated[Path | None, typer.Option(metavar="MODEL", help="A second model to compare with.")] = None,
+    engines: Annotated[list[str] | None, typer.Option(metavar="A,B", callback=split_names, help=_ENGINES)] = None,
+    expected: Annotated[Path | None, typer.Option(metavar="FILE", help=_EXPECTED)] = None,
+    outputs: Annotated[list[str] | None, typer.Option(metavar="NAMES", callback=split_names, help=_ANSWERS)] = None,
+    rtol: Annotated[float | None, typer.Option(min=0, metavar="X", help="Relative tolerance; 1e-4 by default.")] = None,
+    atol: Annotated[float, typer.Option(min=0, metavar="X", help="Absolute tolerance.")] = 1e-6,
+    outputs_only: Annotated[bool, typer.Option("--outputs-only", help="Leave the inner values out.")] = False,
+    as_json: AsJson = False,
+    all_rows: AllRows = False,
+) -> None:
+    """Compare two engines, two models, or a model and saved answers, and name the first node that parts.
+
+    The exit status is 0 if all values agree, and 1 if not.
+
+    \b
+    Examples:
+      onnxloom compare model.onnx data.csv
+      onnxloom compare model.onnx data.csv --other quantized.onnx --rtol 0.05
+      onnxloom compare model.onnx data.csv --expected predictions.npy
+    """
+    from onnxloom.graph.load import load_model
+    from onnxloom.inspection.answers import read_answers
+    from onnxloom.inspection.compare import compare
+
+    if outputs and not expected:
+        raise typer.BadParameter("--outputs says what --expected answers, so it needs that option.")
+    loaded = load_model(model)
+    answers = read_answers(loaded.graph, expected, outputs) if expected else None
+    report = compare(
+        loaded,
+        data.feeds_for(loaded),
+        other,
+        engines,
+        expected=answers,
+        rtol=rtol,
+        atol=atol,
+        outputs_only=outputs_only,
+    )
+    print_report(report, as_json, all_rows)
+    if not report.ok:
+        raise typer.Exit(1)

@@ -1,0 +1,224 @@
+"""Finds the rows whose result depends on float32 rounding, from the model and its feeds alone.
+
+The model runs as it is, in float64, and in float64 with its rounded numbers moved within their rounding. Forests
+keep the float32 run's input throughout, and are judged apart: a split counts if the row lies within reach of its
+threshold, and moving the value across changes an output.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from onnxloom.errors import ModelError, OnnxLoomError
+from onnxloom.graph.builder import Names
+from onnxloom.graph.load import ModelSource
+from onnxloom.graph.model import Model, Node, ValueInfo
+from onnxloom.graph.types import Tensor, TensorType, Value
+from onnxloom.inspection.close_splits import CloseSplit, Features, close_splits
+from onnxloom.inspection.editing import widened
+from onnxloom.inspection.precision_report import Finding, GrowthFinding, PrecisionReport, SplitFinding
+from onnxloom.inspection.rounding import wide_runs
+from onnxloom.inspection.row_errors import count_rows, row_errors, row_of
+from onnxloom.inspection.scopes import node_label
+from onnxloom.inspection.trees import SIGNS, forests_in, table_of
+from onnxloom.inspection.view import is_forest
+from onnxloom.kernels.ml.tree_table import Mode, TreeTable
+from onnxloom.opset.prepare import prepare_model
+from onnxloom.opset.schemas import newest_opsets
+from onnxloom.passes.prune import prune
+from onnxloom.passes.zipmap import strip_zipmaps
+from onnxloom.runtime.feeds import checked_feed
+from onnxloom.runtime.session import InferenceSession
+
+_ONE_ROUNDING = 2.0**-24
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+_Split = tuple[Node, CloseSplit]
+
+
+def check_precision(
+    model: ModelSource | Model, feeds: Mapping[str, Value], *, tolerance: float = 1e-4
+) -> PrecisionReport:
+    """The rows whose result float32 rounding changes, each with its cause. Feed float64 data if you have it.
+
+    A row counts if it could take another side of a tree's split and get another result, or if rounding moves an
+    output by more than `tolerance` of its size.
+    """
+    if not tolerance >= 0:
+        raise OnnxLoomError(f"The tolerance must be zero or more, not {tolerance}.")
+    prepared = prepare_model(model)
+    graph = prune(strip_zipmaps(prepared.graph, prepared.opsets.get("", newest_opsets()[""])))
+    for node in (node for inner in graph.walk() for node in inner.nodes if node.is_op(*_RANDOM)):
+        raise ModelError(f"The {node} draws random numbers, which hide what rounding does. Extract a part without it.")
+    study = _Study(replace(prepared, graph=graph), feeds)
+    findings = [*study.split_findings(), *study.growth_findings(tolerance)] if study.n_rows else []
+    return PrecisionReport(sorted(findings, key=lambda finding: finding.row), study.n_rows, tolerance)
+
+
+class _Study:
+    def __init__(self, model: Model, feeds: Mapping[str, Value]) -> None:
+        self._model, self._feeds, graph = model, feeds, model.graph
+        self._outputs = list(dict.fromkeys(graph.output_names))
+        self._session = InferenceSession(model, engine="numpy")
+        read = list(dict.fromkeys(node.inputs[0] for node in graph.nodes if is_forest(node)))
+        self._actual = self._run([*self._outputs, *read])
+        self._forest_inputs = [name for name in read if self._actual[name].dtype.kind == "f"]
+        names = Names(graph)
+        self._stand_ins = {name: names.fresh(f"{name}_as_fed") for name in self._forest_inputs}
+        inputs = (info for info in graph.inputs if info.name in feeds)
+        self.n_rows = count_rows(checked_feed(info, feeds[info.name]) for info in inputs)
+
+    def _run(self, names: Sequence[str]) -> dict[str, Value]:
+        return dict(zip(names, self._session.run(names, self._feeds), strict=True))
+
+    def _with_stand_ins(self, names: Sequence[str]) -> Model:
+        """The model with a new input for each of `names`, which its forests read instead."""
+        graph, chosen = self._model.graph, {name: self._stand_ins[name] for name in names}
+        nodes = tuple(
+            replace(node, inputs=(chosen[node.inputs[0]],)) if is_forest(node) and node.inputs[0] in chosen else node
+            for node in graph.nodes
+        )
+        added = (
+            ValueInfo(chosen[name], TensorType(self._actual[name].dtype, self._actual[name].shape)) for name in names
+        )
+        return replace(self._model, graph=replace(graph, nodes=nodes, inputs=(*graph.inputs, *added)))
+
+    def _wide_runs(self, names: Sequence[str]) -> Iterator[dict[str, Value]]:
+        model = widened(self._with_stand_ins(self._forest_inputs))
+        inputs = (info for info in model.graph.inputs if info.name in self._feeds)
+        feeds = {info.name: checked_feed(info, self._feeds[info.name]) for info in inputs}
+        fixed = {stand_in: self._actual[name] for name, stand_in in self._stand_ins.items()}
+        return (dict(zip(names, values, strict=True)) for values in wide_runs(model, names, feeds, fixed))
+
+    @cached_property
+    def _trials(self) -> tuple[dict[str, Value], dict[str, Tensor], dict[str, Tensor]]:
+        """The float64 values, each output's error by row, and how far each forest's input moves between trials."""
+        runs = self._wide_runs(list(self._actual))
+        wide = next(runs)
+        errors = {name: row_errors(self._actual[name], wide[name], self.n_rows) for name in self._outputs}
+        spreads = {name: np.zeros(self._actual[name].shape) for name in self._forest_inputs}
+        for trial in runs:
+            for name in errors:
+                errors[name] = np.maximum(errors[name], row_errors(trial[name], wide[name], self.n_rows))
+            for name in spreads:
+                if trial[name].shape == wide[name].shape == spreads[name].shape:
+                    with np.errstate(invalid="ignore"):
+                        spreads[name] = np.fmax(spreads[name], np.abs(trial[name] - wide[name]))
+        return wide, errors, spreads
+
+    def split_findings(self) -> Iterator[Finding]:
+        wide, _, spreads = self._trials
+        for name in self._forest_inputs:
+            actual = self._actual[name]
+            exact = wide[name] if wide[name].shape == actual.shape else actual
+            features = Features(*map(np.atleast_2d, (actual, exact, spreads[name])))
+            forests = (node for node in self._model.graph.nodes if is_forest(node) and node.inputs[0] == name)
+            splits = [(node, split) for node in forests for split in close_splits(self._tables[node], features)]
+            if splits:
+                yield from self._tried(name, features, splits)
+
+    @cached_property
+    def _tables(self) -> dict[Node, TreeTable]:
+        return {node: table_of(node) for node in forests_in(self._model.graph)}
+
+    @cached_property
+    def _first_trees(self) -> dict[Node, int]:
+        counts = [table.roots.size for table in self._tables.values()]
+        return dict(zip(self._tables, np.cumsum([0, *counts]).tolist(), strict=False))
+
+    def _tried(self, name: str, features: Features, splits: list[_Split]) -> Iterator[Finding]:
+        """Moves one value of each row across its threshold at a time, and keeps the splits where an output follows."""
+        session, shape = InferenceSession(self._with_stand_ins([name]), engine="numpy"), self._actual[name].shape
+        # Trees that share a threshold change sides together, and the first of them stands for all.
+        by_row: dict[int, dict[tuple[int, float], _Split]] = defaultdict(dict)
+        for node, split in splits:
+            by_row[split.row].setdefault((split.feature, split.across), (node, split))
+        queues = [list(moves.values()) for moves in by_row.values()]
+        for turn in range(max(map(len, queues))):
+            moves, x = [queue[turn] for queue in queues if turn < len(queue)], features.actual.copy()
+            for _, split in moves:
+                x[split.row, split.feature] = split.across
+            results = session.run(self._outputs, {**self._feeds, self._stand_ins[name]: x.reshape(shape)})
+            other = dict(zip(self._outputs, results, strict=True))
+            changes = {output: row_errors(other[output], self._actual[output], self.n_rows) for output in other}
+            for node, split in moves:
+                # A forest may see several lines for each row of the feeds.
+                row = split.row * self.n_rows // len(x)
+                if output := next((output for output in changes if changes[output][row] > 0), None):
+                    yield self._split_finding(node, split, features, row, output, other[output])
+
+    def _split_finding(
+        self, node: Node, split: CloseSplit, features: Features, row: int, output: str, other: Value
+    ) -> SplitFinding:
+        table = self._tables[node]
+        return SplitFinding(
+            row=row,
+            node=node_label(node),
+            operator=node.op_type,
+            output=output,
+            prediction=row_of(self._actual[output], self.n_rows, row),
+            other_prediction=row_of(other, self.n_rows, row),
+            tree=self._first_trees[node] + int(table.tree[split.branch]),
+            split=split.branch,
+            feature=split.feature,
+            comparison=SIGNS[Mode(table.mode[split.branch])],
+            threshold=float(table.threshold[split.branch]),
+            value=float(features.actual[split.row, split.feature]),
+            float64_value=float(features.wide[split.row, split.feature]),
+        )
+
+    def growth_findings(self, tolerance: float) -> Iterator[Finding]:
+        _, errors, _ = self._trials
+        explained = np.zeros(self.n_rows, bool)
+        for output in self._outputs:
+            rows = np.flatnonzero((errors[output] > tolerance) & ~explained)
+            explained[rows] = True
+            if rows.size:
+                yield from self._explained(output, rows)
+
+    def _explained(self, output: str, rows: Tensor) -> Iterator[Finding]:
+        """For each row, the node before `output` whose result is the most times less exact than its inputs."""
+        errors, others = self._all_errors
+        nodes = prune(replace(self._model.graph, outputs=(ValueInfo(output),))).nodes
+        written = [(node, name) for node in nodes for name in node.outputs if name]
+        if not written:
+            return
+        floor = np.full(rows.size, _ONE_ROUNDING)
+        before = [np.max([floor, *(errors[n][rows] for n in node.reads if n in errors)], axis=0) for node, _ in written]
+        growth = [errors[name][rows] / error for (_, name), error in zip(written, before, strict=True)]
+        for place, (row, worst) in enumerate(zip(rows.tolist(), np.argmax(growth, axis=0).tolist(), strict=True)):
+            node, name = written[worst]
+            yield GrowthFinding(
+                row=row,
+                node=node_label(node),
+                operator=node.op_type,
+                output=output,
+                prediction=row_of(self._actual[output], self.n_rows, row),
+                other_prediction=row_of(self._farthest(output, others, row), self.n_rows, row),
+                name=name,
+                error_before=float(before[worst][place]),
+                error_after=float(errors[name][row]),
+            )
+
+    def _farthest(self, output: str, others: Mapping[str, list[tuple[Value, Tensor]]], row: int) -> Value:
+        return max(others[output], key=lambda other: other[1][row])[0]
+
+    @cached_property
+    def _all_errors(self) -> tuple[dict[str, Tensor], dict[str, list[tuple[Value, Tensor]]]]:
+        """Every value's error by row; and each output in every float64 run, with its distance from the model's."""
+        names = list(dict.fromkeys((*self._model.graph.producers, *self._outputs)))
+        runs = self._wide_runs(names)
+        wide = next(runs)
+        errors = {name: row_errors(value, wide[name], self.n_rows) for name, value in self._run(names).items()}
+        values = {name: [wide[name]] for name in self._outputs}
+        for trial in runs:
+            for name in names:
+                errors[name] = np.maximum(errors[name], row_errors(trial[name], wide[name], self.n_rows))
+            for name in values:
+                values[name].append(trial[name])
+        return errors, {
+            name: [(value, row_errors(value, self._actual[name], self.n_rows)) for value in tried]
+            for name, tried in values.items()
+        }

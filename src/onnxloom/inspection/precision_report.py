@@ -1,0 +1,130 @@
+"""What `check_precision` finds, and how it reads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxloom.errors import quoted
+from onnxloom.inspection.report import Block, Report, Table, counted, number, plain
+from onnxloom.inspection.trees import exact_number
+
+_MOST_SHOWN_ITEMS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """The model gives `prediction` in this row of `output`; rounded otherwise, it would give `other_prediction`."""
+
+    row: int
+    node: str
+    operator: str
+    output: str
+    prediction: Any
+    other_prediction: Any
+
+    def predictions(self) -> tuple[str, str]:
+        """Both as text; of a long row, only the element that moves most."""
+        first, second = np.asarray(self.prediction), np.asarray(self.other_prediction)
+        if first.size <= _MOST_SHOWN_ITEMS or first.shape != second.shape:
+            return _items_text(first), _items_text(second)
+        at = np.argmax(np.abs(first - second) if first.dtype.kind == "f" else first != second)
+        place = list(map(int, np.unravel_index(at, first.shape)))
+        return f"{number(first.item(at), 7)} at {place}", number(second.item(at), 7)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitFinding(Finding):
+    """At `split` of `tree`, `value` of `feature` lies within rounding of `threshold`.
+
+    `value` is what the model computes, and `float64_value` what the same steps give in float64. Trees and splits
+    are numbered as `to_text(model, tree=...)` prints them.
+    """
+
+    kind: str = "threshold"
+    tree: int
+    split: int
+    feature: int
+    comparison: str
+    threshold: float
+    value: float
+    float64_value: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrowthFinding(Finding):
+    """The node's inputs are off by `error_before`, relative to their size, and its result `name` by `error_after`."""
+
+    kind: str = "growth"
+    name: str
+    error_before: float
+    error_after: float
+
+
+@dataclass(frozen=True, repr=False)
+class PrecisionReport(Report):
+    """`rows` are the rows whose result depends on float32 rounding, and `findings` say why."""
+
+    findings: list[Finding]
+    n_rows: int
+    tolerance: float
+
+    @property
+    def rows(self) -> list[int]:
+        return sorted({finding.row for finding in self.findings})
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, "rows": self.rows, **plain(self)}
+
+    def _blocks(self, rows: int | None) -> Iterator[Block]:
+        total = counted(self.n_rows, "row")
+        if self.ok:
+            yield f"Float32 rounding changes the result of none of the {total} by over {self.tolerance:g} of its size."
+            return
+        yield f"The result of {len(self.rows):,} of {total} depends on float32 rounding."
+        if splits := [finding for finding in self.findings if isinstance(finding, SplitFinding)]:
+            yield f"A value lies within rounding of a threshold, in {_nodes_text(splits)}:"
+            headers = (
+                ">row",
+                ">tree",
+                ">split",
+                ">feature",
+                ">value",
+                "",
+                ">threshold",
+                "output",
+                ">gives",
+                ">other side",
+            )
+            cells = [
+                (
+                    *map(str, (f.row, f.tree, f.split, f.feature)),
+                    *(exact_number(f.value), f.comparison, exact_number(f.threshold), f.output, *f.predictions()),
+                )
+                for f in splits[:rows]
+            ]
+            yield Table(headers, cells, len(splits) - len(cells))
+        if growths := [finding for finding in self.findings if isinstance(finding, GrowthFinding)]:
+            yield f"The error grows in {_nodes_text(growths)}:"
+            columns = (">row", "node", ">error before", ">error after", "output", ">gives", ">could give")
+            cells = [
+                (str(f.row), f.node, f"{f.error_before:.1e}", f"{f.error_after:.1e}", f.output, *f.predictions())
+                for f in growths[:rows]
+            ]
+            yield Table(columns, cells, len(growths) - len(cells))
+        yield "The file holds its weights already rounded. To match the source library, export from it in float64."
+
+
+def _nodes_text(findings: list[SplitFinding] | list[GrowthFinding]) -> str:
+    nodes = list(dict.fromkeys(f"{finding.operator} node {quoted(finding.node)}" for finding in findings))
+    return ", ".join(nodes[:3]) + f" and {len(nodes) - 3} more" * (len(nodes) > 3)
+
+
+def _items_text(array: np.ndarray[Any, Any]) -> str:
+    items = [number(item, 7) for item in array.ravel()[:_MOST_SHOWN_ITEMS].tolist()]
+    return items[0] if array.size == 1 else f"[{', '.join(items)}{', ...' * (array.size > _MOST_SHOWN_ITEMS)}]"

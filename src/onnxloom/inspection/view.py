@@ -1,0 +1,94 @@
+"""A model as the text, DOT and HTML views take it, and the short forms of its parts that they share."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto
+
+from onnxloom.errors import OnnxLoomError
+from onnxloom.graph.load import ModelSource, load_model
+from onnxloom.graph.model import ML, Attribute, Graph, Model, Node, SparseTensor
+from onnxloom.graph.types import TensorType, ValueType, type_of
+from onnxloom.inspection.report import number
+from onnxloom.kernels.ml.tree_table import TREE_OPERATORS
+from onnxloom.opset.prepare import prepare_model
+from onnxloom.passes.annotate import with_types
+
+_MOST_ITEMS = 8
+_LONGEST_STRING = 60
+
+
+@dataclass(frozen=True)
+class View:
+    """`model` has its functions inlined and its types inferred, unless it is invalid: then `problem` says why."""
+
+    model: Model
+    n_functions: int
+    file_bytes: int | None
+    problem: str | None = None
+
+
+def view_of(source: ModelSource | Model | View) -> View:
+    if isinstance(source, View):
+        return source
+    model = load_model(source)
+    on_disk = Path(source).stat().st_size if isinstance(source, str | os.PathLike) else None
+    sizes = len(model.functions), len(source) if isinstance(source, bytes) else on_disk
+    try:
+        prepared = prepare_model(model)
+        return View(replace(prepared, graph=with_types(prepared.graph)), *sizes)
+    except OnnxLoomError as error:
+        # A model that cannot run is one that people most need to read.
+        return View(model, *sizes, str(error))
+
+
+def is_forest(node: Node) -> bool:
+    return node.is_op(*TREE_OPERATORS, domain=ML)
+
+
+def operator_name(node: Node) -> str:
+    """With its domain, unless that is one of ONNX's two."""
+    return node.op_type if node.domain in ("", ML) else f"{node.domain}.{node.op_type}"
+
+
+def stored_type(tensor: Any) -> ValueType:
+    return TensorType(tensor.dtype, tensor.shape, True) if isinstance(tensor, SparseTensor) else type_of(tensor)
+
+
+def type_text(graph: Graph, name: str) -> str:
+    """The type of a value that `graph` defines, or "?"."""
+    if name in graph.initializers and name not in graph.declared_types:
+        return str(stored_type(graph.initializers[name]))
+    return str(graph.declared_types.get(name, "?"))
+
+
+def tensor_text(tensor: Any) -> str:
+    """A stored tensor's type and its first few elements."""
+    if isinstance(tensor, SparseTensor):
+        return f"{stored_type(tensor)} with {tensor.values.size:,} stored"
+    first = tensor.flat[: _MOST_ITEMS + 1].tolist()
+    items = ", ".join(map(_item_text, first[:_MOST_ITEMS])) + ", ..." * (len(first) > _MOST_ITEMS)
+    return f"{type_of(tensor)} {{{items}}}"
+
+
+def attribute_text(attribute: Attribute) -> str:
+    """The value, cut short if it is long."""
+    if attribute.reference:
+        return f"@{attribute.reference}"
+    value = attribute.value
+    if attribute.kind not in (AttributeProto.INTS, AttributeProto.FLOATS) and not isinstance(value, tuple):
+        return _item_text(value)
+    first = value if len(value) <= _MOST_ITEMS else value[:3]
+    items = ", ".join(map(_item_text, first.tolist() if isinstance(first, np.ndarray) else first))
+    return f"[{items}]" if len(first) == len(value) else f"[{items}, ... {len(value):,} in all]"
+
+
+def _item_text(item: Any) -> str:
+    if isinstance(item, np.ndarray | SparseTensor):
+        return tensor_text(item)
+    if isinstance(item, str):
+        return repr(item[:_LONGEST_STRING]) + "..." * (len(item) > _LONGEST_STRING)
+    return f"graph {item.name!r}" if isinstance(item, Graph) else number(item, 7)
