@@ -1,0 +1,1 @@
+"""From formulas to loop nests: fusing, choosing layouts and tiles, and writing the loops."""

@@ -1,0 +1,1 @@
+"""From ONNX nodes to formulas over indices. A file holds the rules of one family."""

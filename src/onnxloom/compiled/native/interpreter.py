@@ -1,0 +1,137 @@
+"""The native loop that runs a tape of kernel calls, so that Python makes one call however many kernels there are.
+
+A tape is int64s: a header, then instructions. An instruction is a kernel's address, the instruction's length, a jump
+target, then a (slot, offset) pair for each argument. An argument's value is `frame[slot] + offset`. The frame stands
+at the start of the arena: slot 0 holds zero, slot 1 the arena's address, and the rest the addresses of the arrays.
+
+Each entry point takes a Python tuple of arrays: the tape, the arena, then the inputs and outputs.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+
+from onnxloom.compiled.native.values import INT64, POINTER, Value
+from onnxloom.compiled.native.writer import Writer
+
+# What a kernel returns, and then what a run does.
+GO_ON, JUMP, FAULT = 0, 1, 2
+DONE, PAUSED = GO_ON, JUMP
+# The header: how many arrays follow the arena, how many jumps or blocks one call may take before Python gets a turn
+# to notice Ctrl-C, where the instructions start, then for each array the bytes from one block of rows to the next.
+N_ARRAYS, FUEL, START, HEADER = 0, 1, 2, 3
+ZERO_SLOT, ARENA_SLOT, FIRST_ARRAY_SLOT = 0, 1, 2
+INSTRUCTION_HEAD = 3
+# The arena's first int64 is the position of a paused run, and the frame follows.
+FRAME_START = 1
+
+# CPython keeps a tuple's items, and NumPy an array's data pointer, right after the object's header.
+_TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__ // 8, object.__basicsize__ // 8
+Entry = Callable[..., int]
+
+
+def argument(writer: Writer, position: int) -> Value:
+    """An argument of the kernel being written, which takes pointers to its pairs and to the frame."""
+    pairs, frame = writer.parameters
+    slot, offset = (writer.load(pairs, INT64, 2 * position + part) for part in range(2))
+    return writer.load(frame, INT64, slot) + offset
+
+
+@cache
+def start() -> Entry:
+    """Runs a tape from its first instruction. Gives DONE, PAUSED or FAULT."""
+    writer = Writer("start", [POINTER])
+    tape, arena = _fill_frame(writer, writer.integer(0))
+    writer.give(writer.call("run", [tape, arena, writer.load(tape, INT64, START)]))
+    return _callable(writer)
+
+
+@cache
+def resume() -> Entry:
+    writer = Writer("resume", [POINTER])
+    tape, arena = _data(writer, 0), _data(writer, 1)
+    writer.give(writer.call("run", [tape, arena, writer.load(arena, INT64)]))
+    return _callable(writer)
+
+
+@cache
+def run_blocks() -> Entry:
+    """Runs a tape on block after block of rows. Its second argument is a tuple of one array that the threads share:
+    the number of the next free block, and how many there are."""
+    writer = Writer("run_blocks", [POINTER, POINTER])
+    queue = _data(writer, 0, parameter=1)
+    with writer.loop(0, writer.load(_data(writer, 0), INT64, FUEL)):
+        block = writer.take_number(queue)
+        with writer.when(~(block < writer.load(queue, INT64, 1))):
+            writer.give(DONE)
+        tape, arena = _fill_frame(writer, block)
+        with writer.when(writer.call("run", [tape, arena, writer.load(tape, INT64, START)]).binary("eq", FAULT)):
+            writer.give(FAULT)
+    writer.give(PAUSED)
+    return _callable(writer)
+
+
+@cache
+def next_turn() -> int:
+    """The kernel at the foot of a loop. Its arguments point to the turn's number, their count and the condition."""
+    writer = Writer("next_turn", [POINTER, POINTER])
+    turn, count, condition = (writer.pointer(argument(writer, position)) for position in range(3))
+    following = writer.load(turn, INT64) + 1
+    writer.store(following, turn)
+    going = (following < writer.load(count, INT64)) & (writer.load(condition, INT64) > 0)
+    writer.give(going.select(writer.integer(JUMP), GO_ON))
+    return writer.compile()
+
+
+@cache
+def enter_loop() -> int:
+    """The kernel at the head of a loop, which jumps to its foot. Its argument points to the turn's number."""
+    writer = Writer("enter_loop", [POINTER, POINTER])
+    writer.store(writer.integer(-1), writer.pointer(argument(writer, 0)))
+    writer.give(JUMP)
+    return writer.compile()
+
+
+def _callable(writer: Writer) -> Entry:
+    # ctypes releases the interpreter's lock for the call.
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * len(writer.parameters))(writer.compile(_run()))
+
+
+def _data(writer: Writer, position: Value | int, parameter: int = 0) -> Value:
+    array = writer.load(writer.parameters[parameter], POINTER, position + _TUPLE_ITEMS)
+    return writer.load(array, POINTER, _ARRAY_DATA)
+
+
+def _fill_frame(writer: Writer, block: Value) -> tuple[Value, Value]:
+    tape, arena = _data(writer, 0), _data(writer, 1)
+    frame = writer.element(arena, INT64, FRAME_START)
+    writer.store(writer.integer(0), frame, ZERO_SLOT)
+    writer.store(arena, frame, ARENA_SLOT)
+    with writer.loop(0, writer.load(tape, INT64, N_ARRAYS)) as position:
+        address = writer.assign(f"ptrtoint {_data(writer, position + 2)} to i64", INT64)
+        step = writer.load(tape, INT64, position + HEADER)
+        writer.store(address + block * step, frame, position + FIRST_ARRAY_SLOT)
+    return tape, arena
+
+
+def _run() -> Writer:
+    writer = Writer("run", [POINTER, POINTER, INT64])
+    tape, arena, first = writer.parameters
+    position, fuel = writer.variable(first), writer.variable(writer.load(tape, INT64, FUEL))
+    with writer.forever():
+        instruction = writer.element(tape, INT64, position.get())
+        kernel = writer.load(instruction, INT64)
+        with writer.when(kernel.binary("eq", 0)):
+            writer.give(DONE)
+        arguments = [writer.element(instruction, INT64, INSTRUCTION_HEAD), writer.element(arena, INT64, FRAME_START)]
+        status = writer.call(writer.pointer(kernel), arguments)
+        position.set(position.get() + writer.load(instruction, INT64, 1))
+        with writer.when(status > GO_ON):
+            with writer.when(status.binary("eq", FAULT)):
+                writer.give(FAULT)
+            position.set(writer.load(instruction, INT64, 2))
+            fuel.set(fuel.get() - 1)
+            with writer.when(fuel.get() < 1):
+                writer.store(position.get(), arena)
+                writer.give(PAUSED)
+    return writer

@@ -1,0 +1,173 @@
+"""Writes one LLVM function as text: its memory accesses, variables and control flow."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxloom.compiled.native.machine_code import function_address
+from onnxloom.compiled.native.values import BOOL, INT64, POINTER, Operand, Value, literal_text, type_name, type_suffix
+from onnxloom.graph.types import DType
+
+Integer: TypeAlias = Value | int
+_BYTE = np.dtype(np.uint8)
+
+
+class Writer:
+    """Every function returns an int64. Booleans are bytes in memory, and no access assumes alignment."""
+
+    def __init__(self, name: str, parameters: Sequence[DType], *, disjoint_pointers: bool = False) -> None:
+        self.name = name
+        self._numbers = count()
+        self.parameters = [Value(self, self._fresh("%p"), dtype) for dtype in parameters]
+        pointer = "ptr noalias" if disjoint_pointers else "ptr"
+        self._signature = ", ".join(f"{pointer} {p.name}" if p.dtype == POINTER else str(p) for p in self.parameters)
+        self._allocations: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, str] = {}
+
+    def text(self) -> str:
+        body = "\n".join((*self._allocations, *self._lines))
+        definition = f"define i64 @{self.name}({self._signature}) nounwind {{\n{body}\nunreachable\n}}\n"
+        return definition + "".join(self._declarations.values())
+
+    def compile(self, *helpers: "Writer") -> int:
+        """The function's address. `helpers` define the functions that it calls."""
+        text = "".join(writer.text() for writer in (self, *helpers))
+        return function_address(text, lambda: (text, self.name))
+
+    def _fresh(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    def assign(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
+        value = Value(self, self._fresh("%v"), dtype, lanes)
+        self._lines.append(f"{value.name} = {instruction}")
+        return value
+
+    def constant(self, number: float, dtype: DType) -> Value:
+        return Value(self, literal_text(number, dtype), dtype)
+
+    def integer(self, number: Integer) -> Value:
+        return number if isinstance(number, Value) else self.constant(number, INT64)
+
+    def vector(self, numbers: Sequence[int], dtype: DType) -> Value:
+        items = ", ".join(str(self.constant(number, dtype)) for number in numbers)
+        return Value(self, f"<{items}>", dtype, len(numbers))
+
+    def call(self, function: str | Value, arguments: Sequence[Value], dtype: DType = INT64, lanes: int = 1) -> Value:
+        target = function.name if isinstance(function, Value) else f"@{function}"
+        result = type_name(dtype, lanes)
+        if target.startswith("@llvm."):
+            self._declare(result, target, arguments)
+        return self.assign(f"call {result} {target}({', '.join(map(str, arguments))})", dtype, lanes)
+
+    def _declare(self, result: str, target: str, arguments: Sequence[Value]) -> None:
+        self._declarations[target] = f"declare {result} {target}({', '.join(a.type for a in arguments)})\n"
+
+    def pointer(self, address: Value) -> Value:
+        return self.assign(f"inttoptr {address} to ptr", POINTER)
+
+    def element(self, base: Value, dtype: DType, index: Integer) -> Value:
+        """A pointer to one element, or a vector of pointers if `index` is a vector."""
+        position = self.integer(index)
+        return self.assign(f"getelementptr {type_name(_stored(dtype))}, {base}, {position}", POINTER, position.lanes)
+
+    def load(self, base: Value, dtype: DType, index: Integer = 0, lanes: int = 1, mask: Value | None = None) -> Value:
+        """`lanes` neighbours from `index` on, or one element for each lane of `index`. Masked lanes are zero."""
+        pointer, stored = self.element(base, dtype, index), _stored(dtype)
+        if pointer.lanes == 1 and (mask is None or lanes == 1):
+            return self.assign(f"load {type_name(stored, lanes)}, {pointer}, align 1", stored, lanes).cast(dtype)
+        name = f"llvm.masked.{'load' if pointer.lanes == 1 else 'gather'}.{_suffixes(stored, lanes, pointer)}"
+        arguments = [pointer, self._mask(mask, lanes), self.constant(0, stored).spread(lanes)]
+        return self.call(name, arguments, stored, lanes).cast(dtype)
+
+    def store(self, value: Value, base: Value, index: Integer = 0, mask: Value | None = None) -> None:
+        pointer, stored = self.element(base, value.dtype, index), value.cast(_stored(value.dtype))
+        if pointer.lanes == 1 and (mask is None or value.lanes == 1):
+            self._lines.append(f"store {stored}, {pointer}, align 1")
+            return
+        kind = "store" if pointer.lanes == 1 else "scatter"
+        target = f"@llvm.masked.{kind}.{_suffixes(stored.dtype, value.lanes, pointer)}"
+        arguments = [stored, pointer, self._mask(mask, value.lanes)]
+        self._declare("void", target, arguments)
+        self._lines.append(f"call void {target}({', '.join(map(str, arguments))})")
+
+    def prefetch(self, base: Value, dtype: DType, index: Integer) -> None:
+        """Asks for an element in the second-level cache. Any address will do."""
+        self._declarations["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)\n"
+        self._lines.append(f"call void @llvm.prefetch.p0({self.element(base, dtype, index)}, i32 0, i32 2, i32 1)")
+
+    def take_number(self, counter: Value) -> Value:
+        """Adds one to an int64 that threads share, and gives what it held."""
+        return self.assign(f"atomicrmw add {counter}, i64 1 monotonic", INT64)
+
+    def _mask(self, mask: Value | None, lanes: int) -> Value:
+        return mask or self.constant(1, BOOL).spread(lanes)
+
+    def scratch(self, dtype: DType, size: int) -> Value:
+        pointer = Value(self, self._fresh("%s"), POINTER)
+        self._allocations.append(f"{pointer.name} = alloca [{size} x {type_name(_stored(dtype))}], align 64")
+        return pointer
+
+    def variable(self, initial: Value) -> "Variable":
+        variable = Variable(self.scratch(initial.dtype, initial.lanes), initial.dtype, initial.lanes)
+        variable.set(initial)
+        return variable
+
+    def give(self, result: Integer) -> None:
+        self._lines += [f"ret {self.integer(result)}", f"{self._fresh('after')}:"]
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        then, end = self._fresh("then"), self._fresh("end")
+        self._lines += [f"br {condition}, label %{then}, label %{end}", f"{then}:"]
+        yield
+        self._lines += [f"br label %{end}", f"{end}:"]
+
+    @contextmanager
+    def forever(self) -> Iterator[None]:
+        top = self._fresh("top")
+        self._lines += [f"br label %{top}", f"{top}:"]
+        yield
+        self._lines += [f"br label %{top}", f"{self._fresh('after')}:"]
+
+    @contextmanager
+    def loop(self, start: Integer, stop: Integer, step: int = 1) -> Iterator[Integer]:
+        if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
+            yield start
+            return
+        counter, top = self.variable(self.integer(start)), self._fresh("loop")
+        self._lines += [f"br label %{top}", f"{top}:"]
+        index = counter.get()
+        with self.when(index < stop):
+            yield index
+            counter.set(self.assign(f"add nsw {index}, {step}", INT64))
+            self._lines += [f"br label %{top}", f"{self._fresh('after')}:"]
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    """A local that LLVM keeps in a register."""
+
+    pointer: Value
+    dtype: DType
+    lanes: int
+
+    def get(self) -> Value:
+        return self.pointer.writer.load(self.pointer, self.dtype, 0, self.lanes)
+
+    def set(self, value: Operand) -> None:
+        writer = self.pointer.writer
+        value = value if isinstance(value, Value) else writer.constant(value, self.dtype)
+        writer.store(value.spread(self.lanes), self.pointer)
+
+
+def _stored(dtype: DType) -> DType:
+    return _BYTE if dtype == BOOL else dtype
+
+
+def _suffixes(dtype: DType, lanes: int, pointer: Value) -> str:
+    return f"{type_suffix(dtype, lanes)}.{type_suffix(POINTER, pointer.lanes)}"

@@ -1,0 +1,1 @@
+"""Tree ensembles: the model stays data, and the kernels are fixed."""
