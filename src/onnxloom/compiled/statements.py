@@ -66,7 +66,9 @@ def all_statements(statements: Iterable[Statement]) -> Iterator[Statement]:
 def stages_read(statement: Statement) -> list[Stage]:
     if isinstance(statement, Write):
         place = read(statement.target, statement.indices)
-        return [part.detail.stage for part in parts_of(statement.value, place) if part.op == "read" and part is not place]
+        return [
+            part.detail.stage for part in parts_of(statement.value, place) if part.op == "read" and part is not place
+        ]
     if isinstance(statement, Invoke):
         return [item for item in statement.arguments if isinstance(item, Stage) and item not in statement.targets]
     return [statement.count, statement.going, *(stage for inner in statement.body for stage in stages_read(inner))]

@@ -181,7 +181,9 @@ class _Loops:
                         with writer.loop(0, rows) as row:
                             sum_tile(first + row, 1, row)
             with writer.loop(0, rows) as row:
-                for vector, _ in self._vectors(place.at(tiling.row_axis, first + row), tiling.vector_axis, start, columns):
+                for vector, _ in self._vectors(
+                    place.at(tiling.row_axis, first + row), tiling.vector_axis, start, columns
+                ):
                     column = 0 if vector.axis is None else vector.position[vector.axis] - start
                     self.evaluator.store(vector, writer.load(spilled, dtype, row * width + column, tiling.lanes))
 

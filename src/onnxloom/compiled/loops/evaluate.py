@@ -103,7 +103,9 @@ class Evaluator:
         args = [self.value(number, place) for number in op.args]
         if op.name == "cast":
             return args[0].cast(op.dtype)
-        return self._checked(args[0], self.size(op.detail), place) if op.name == "checked" else OPERATIONS[op.name](*args)
+        return (
+            self._checked(args[0], self.size(op.detail), place) if op.name == "checked" else OPERATIONS[op.name](*args)
+        )
 
     def _checked(self, index: Value, size: Integer, place: Place) -> Value:
         """An index counted from the front. One out of range becomes 0, and makes the kernel report a fault."""

@@ -130,7 +130,10 @@ class _Chooser:
 
         def tile_cycles(tile: tuple[int, int]) -> float:
             return sum(
-                row_count * column_count * max(r * v * step, (r + v) / 2, 1.5 * v, _ADD_LATENCY) * (1 + 0.3 / r + 0.1 / v)
+                row_count
+                * column_count
+                * max(r * v * step, (r + v) / 2, 1.5 * v, _ADD_LATENCY)
+                * (1 + 0.3 / r + 0.1 / v)
                 for r, row_count in _pieces(rows, tile[0])
                 for v, column_count in _pieces(vectors, tile[1])
             )
