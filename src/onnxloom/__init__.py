@@ -8,6 +8,7 @@ from onnxloom.version import __version__
 
 if TYPE_CHECKING:
     from onnxloom.dims import Dim, ShapeConstraint
+    from onnxloom.gradients.sweep import gradient
     from onnxloom.inspection.compare import compare
     from onnxloom.inspection.dot import to_dot
     from onnxloom.inspection.editing import extract, to_float64
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
+    "gradient": "gradients.sweep",
     "Dim": "dims",
     "OnnxKind": "shapes.result",
     "ShapeConstraint": "dims",
@@ -70,6 +72,7 @@ __all__ = [
     "describe",
     "extract",
     "from_bytes",
+    "gradient",
     "infer_shapes",
     "score",
     "score_batches",

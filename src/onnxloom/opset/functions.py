@@ -67,7 +67,11 @@ def schema_body(node: Node, input_types: Sequence[ValueType | None]) -> Graph | 
         return None
     if not data:
         return None
-    return bound_body(read_function(onnx.FunctionProto.FromString(data), newest_opsets()), node)
+    proto = onnx.FunctionProto.FromString(data)
+    # A body made for one node lists every output of the operator, but computes only those that the node asks for.
+    written = {*proto.input, *(name for inner in proto.node for name in inner.output)}
+    proto.output[:] = [name if name in written else "" for name in proto.output]
+    return bound_body(read_function(proto, newest_opsets()), node)
 
 
 def _nearest(versions: Sequence[int], version: int) -> int:

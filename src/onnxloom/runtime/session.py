@@ -12,6 +12,7 @@ from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Model
 from onnxloom.graph.save import from_portable, to_portable
 from onnxloom.graph.types import Value
+from onnxloom.kernels.optimizers import TRAINING
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.zipmap import strip_zipmaps
@@ -59,7 +60,7 @@ class InferenceSession:
         self._engine, self._requested_threads, self._zipmap = engine, threads, zipmap
         self._threads = int(threads or _available_cores())
         self._operators = _checked_operators(operators or {})
-        self._model = prepare_model(model, self._operators)
+        self._model = _without_gradient_nodes(prepare_model(model, self._operators), self._operators)
         self._graph = self._model.graph
         if not zipmap:
             self._graph = strip_zipmaps(self._graph, self._model.opsets.get("", newest_opsets()[""]))
@@ -164,6 +165,15 @@ class InferenceSession:
             program = Program(select(self._graph, outputs, overridden), Planner(self._operators))
             self._programs[outputs, overridden] = program
         return program
+
+
+def _without_gradient_nodes(model: Model, operators: Operators) -> Model:
+    nodes = (node for graph in model.graph.walk() for node in graph.nodes) if TRAINING in model.opsets else ()
+    if (TRAINING, "Gradient") in operators or not any(node.is_op("Gradient", domain=TRAINING) for node in nodes):
+        return model
+    from onnxloom.gradients.operator import expand_gradient_nodes
+
+    return expand_gradient_nodes(model)
 
 
 def _check_providers(providers: Sequence[str | tuple[str, Any]] | None) -> None:

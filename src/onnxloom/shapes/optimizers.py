@@ -1,4 +1,4 @@
-"""The optimizer steps of the training preview domain."""
+"""The optimizer steps and the Gradient operator of the training preview domain."""
 
 from onnxloom.kernels.optimizers import TRAINING
 from onnxloom.shapes.context import Context
@@ -17,3 +17,8 @@ def step(rate: ShapeResult, turn: ShapeResult, *tensors: ShapeResult, context: C
         groups = [(x, gradient, *states), *((x, gradient, state) for state in states)]
         updated.append([broadcast_together(x.dtype, group, context) for group in groups])
     return [result for kind in zip(*updated, strict=True) for result in kind]
+
+
+@rule("Gradient", domain=TRAINING)
+def gradient(*point: ShapeResult, n_outputs: int) -> list[ShapeResult]:
+    return [x.like(x.shape) for x in point[:n_outputs]]

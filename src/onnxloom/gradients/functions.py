@@ -1,0 +1,13 @@
+"""Operators that are differentiated through the function body in their schema."""
+
+from onnxloom.gradients.registry import Expansion, Step
+from onnxloom.gradients.upgrade import raised_graph
+from onnxloom.opset.functions import schema_body
+
+
+def expand_schema_body(step: Step) -> Expansion:
+    tape, node = step.tape, step.node
+    body = schema_body(node, [tape.facts.declared_type(name) if name else None for name in node.inputs])
+    if body is None:
+        raise ValueError("its function body needs input types that are unknown")
+    return Expansion(tape.inline(raised_graph(body, tape.opset), step.inputs))

@@ -1,0 +1,187 @@
+"""RNN, GRU and LSTM, each restated as one Scan for each direction."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+from onnxloom.gradients.registry import Gradients, expansion
+from onnxloom.gradients.values import Var, arange, concat, where
+
+Activation: TypeAlias = Callable[[Var], Var]
+# From one step's projected input and the states (hidden first) to the next states. The first operand of each
+# operation comes from these, which puts the operation in the Scan's body.
+Cell: TypeAlias = Callable[..., Sequence[Var]]
+
+_PASSES = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+# Each function, with the defaults of the parameters that it takes from activation_alpha and activation_beta.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Var], dict[str, float]]] = {
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
+    "scaledtanh": (lambda x, alpha, beta: (x * beta).op("Tanh") * alpha, {"alpha": 1.0, "beta": 1.0}),
+    **{
+        op_type.lower(): (partial(Var.op, op_type=op_type), defaults)
+        for op_type, defaults in {
+            **{op_type: dict[str, float]() for op_type in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
+            "LeakyRelu": {"alpha": 0.01},
+            "ThresholdedRelu": {"alpha": 1.0},
+            "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+            "Elu": {"alpha": 1.0},
+        }.items()
+    },
+}
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """The parameters of one direction. `r` is transposed, to multiply the hidden state from the right."""
+
+    number: int
+    r: Var
+    input_bias: Var
+    hidden_bias: Var
+    activations: Sequence[Activation]
+    limit: float | None
+
+    def activate(self, which: int, x: Var) -> Var:
+        return self.activations[which](x if self.limit is None else x.op("Clip", -self.limit, self.limit))
+
+
+def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
+    if unknown := [name for name in names if name.lower() not in _ACTIVATIONS]:
+        raise ValueError(f"{unknown[0]!r} is not an activation")
+    supplies = {"alpha": iter(alphas), "beta": iter(betas)}
+    return [
+        partial(function, **{name: next(supplies[name], default) for name, default in defaults.items()})
+        for function, defaults in (_ACTIVATIONS[name.lower()] for name in names)
+    ]
+
+
+def _recur(
+    make_cell: Callable[[_Pass], tuple[Var, Cell]],
+    usual_activations: tuple[str, ...],
+    inputs: tuple[Var, Var, Var, Var | None, Var | None],
+    initial: Sequence[Var | None],
+    *,
+    direction: str,
+    layout: int,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    **_other_attributes: Any,
+) -> Gradients:
+    """All the hidden states, then the last value of each state. `make_cell` also gives the projection's bias."""
+    x, w, r, bias, lengths = inputs
+    passes, each = _PASSES.get(direction, ()), len(usual_activations)
+    chain = _activations(activations or usual_activations * len(passes), activation_alpha, activation_beta)
+    if not passes or len(chain) < each * len(passes):
+        raise ValueError(f"the direction {direction!r} does not go with {len(chain)} activations")
+    x = x.transpose(1, 0, 2) if layout else x
+    zeros = x.like(0).op("Expand", concat([x.sizes([1]), r.sizes([2])]))
+    running = lengths and arange(x.size(0)).unsqueeze(1, 2) < lengths.cast("int64").unsqueeze(1)
+    results = []
+    for number, backwards in enumerate(passes):
+        biases = bias.take(number).split(2, 0) if bias else [x.like(0).op("Expand", r.sizes([1]))] * 2
+        offset, cell = make_cell(
+            _Pass(number, r.take(number).swap(), biases[0], biases[1], chain[number * each :], clip)
+        )
+        states = [state.take(number, axis=layout).shaped_as(zeros) if state else zeros for state in initial]
+        *states, y = _scan(cell, x @ w.take(number).swap() + offset, states, running, backwards)
+        if lengths:  # An empty sequence has no last output.
+            states = [where(lengths.unsqueeze(1) > 0, state, 0) for state in states]
+        results.append([y.unsqueeze(1), *(state.unsqueeze(layout) for state in states)])
+    outputs, *last = zip(*results, strict=True)
+    y = concat(outputs, 1)
+    return y.transpose(2, 0, 1, 3) if layout else y, *(concat(parts, layout) for parts in last)
+
+
+def _scan(cell: Cell, projected: Var, initial: Sequence[Var], running: Var | None, backwards: bool) -> list[Var]:
+    """The last states, then every hidden state. Where it is not `running`, a row holds its states and gives zeros."""
+    tape, scanned = projected.tape, [projected, running] if running else [projected]
+    body = tape.subgraph()
+    states = [body.input(state, state.shape) for state in initial]
+    rows = [body.input(sequence, sequence.shape[1:]) for sequence in scanned]
+    following = [new.shaped_as(old) for new, old in zip(cell(rows[0], *states), states, strict=True)]
+    output = following[0]
+    if running:
+        output = where(rows[1], output, 0)
+        following = [where(rows[1], new, old) for new, old in zip(following, states, strict=True)]
+    return tape.emit(
+        "Scan",
+        [*initial, *scanned],
+        len(states) + 1,
+        body=body.body([*states, *rows], [*following, output]),
+        num_scan_inputs=len(scanned),
+        scan_input_directions=[backwards] * len(scanned),
+        scan_output_directions=[backwards],
+    )
+
+
+@expansion("RNN")
+def rnn(
+    x: Var, w: Var, r: Var, bias: Var | None = None, lengths: Var | None = None, h0: Var | None = None, **settings: Any
+) -> Gradients:
+    def make_cell(p: _Pass) -> tuple[Var, Cell]:
+        return p.input_bias + p.hidden_bias, lambda projected, h: [p.activate(0, projected + h @ p.r)]
+
+    return _recur(make_cell, ("Tanh",), (x, w, r, bias, lengths), [h0], **settings)
+
+
+@expansion("GRU")
+def gru(
+    x: Var,
+    w: Var,
+    r: Var,
+    bias: Var | None = None,
+    lengths: Var | None = None,
+    h0: Var | None = None,
+    *,
+    linear_before_reset: int,
+    **settings: Any,
+) -> Gradients:
+    def make_cell(p: _Pass) -> tuple[Var, Cell]:
+        (update_r, reset_r, candidate_r), biases = p.r.split(3, 1), p.hidden_bias.split(3, 0)
+
+        def cell(projected: Var, h: Var) -> Sequence[Var]:
+            update, reset, candidate = projected.split(3, 1)
+            update = p.activate(0, update + h @ update_r + biases[0])
+            reset = p.activate(0, reset + h @ reset_r + biases[1])
+            if linear_before_reset:
+                recalled = reset * (h @ candidate_r + biases[2])
+            else:
+                recalled = (reset * h) @ candidate_r + biases[2]
+            return [(1 - update) * p.activate(1, candidate + recalled) + update * h]
+
+        return p.input_bias, cell
+
+    return _recur(make_cell, ("Sigmoid", "Tanh"), (x, w, r, bias, lengths), [h0], **settings)
+
+
+@expansion("LSTM")
+def lstm(
+    x: Var,
+    w: Var,
+    r: Var,
+    bias: Var | None = None,
+    lengths: Var | None = None,
+    h0: Var | None = None,
+    c0: Var | None = None,
+    peepholes: Var | None = None,
+    *,
+    input_forget: int,
+    **settings: Any,
+) -> Gradients:
+    def make_cell(p: _Pass) -> tuple[Var, Cell]:
+        peep = peepholes.take(p.number).split(3, 0) if peepholes else None
+
+        def cell(projected: Var, h: Var, c: Var) -> Sequence[Var]:
+            write, read, forget, candidate = (projected + h @ p.r).split(4, 1)
+            if peep:
+                write, forget = write + c * peep[0], forget + c * peep[2]
+            write = p.activate(0, write)
+            c = (1 - write if input_forget else p.activate(0, forget)) * c + write * p.activate(1, candidate)
+            return p.activate(0, read + c * peep[1] if peep else read) * p.activations[2](c), c
+
+        return p.input_bias + p.hidden_bias, cell
+
+    return _recur(make_cell, ("Sigmoid", "Tanh", "Tanh"), (x, w, r, bias, lengths), [h0, c0], **settings)

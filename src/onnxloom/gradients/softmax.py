@@ -1,0 +1,14 @@
+"""Softmax and LogSoftmax."""
+
+from onnxloom.gradients.registry import rule
+from onnxloom.gradients.values import Var
+
+
+@rule("Softmax")
+def softmax(g: Var, y: Var, x: Var, *, axis: int) -> Var:
+    return y * (g - (g * y).sum([axis], keep=True))
+
+
+@rule("LogSoftmax")
+def log_softmax(g: Var, y: Var, x: Var, *, axis: int) -> Var:
+    return g - y.op("Exp") * g.sum([axis], keep=True)

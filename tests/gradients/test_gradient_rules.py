@@ -1,0 +1,33 @@
+"""Every rule against finite differences, and every result in onnxruntime."""
+
+import numpy as np
+import pytest
+
+from support.finite_differences import check_gradient, differentiated
+from support.gradient_table import CASES
+from support.models import assert_same, run, run_onnxruntime
+
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.name}-{case.opset}-")
+
+
+@each_case
+def test_first_derivatives_with_static_sizes(case):
+    check_gradient(*case.build())
+
+
+@each_case
+def test_first_and_second_derivatives_with_symbolic_sizes(case):
+    check_gradient(*case.build(sizes="symbolic"), order=case.order)
+
+
+@each_case
+def test_onnxruntime_gives_the_same_gradients(case):
+    model, feeds, wrt = case.build(np.float32, "symbolic")
+    if case.unlike_onnxruntime:
+        pytest.skip(case.unlike_onnxruntime)
+    try:
+        run_onnxruntime(model, feeds)
+    except Exception:
+        pytest.skip("onnxruntime cannot run the model itself.")
+    result, seeded, _ = differentiated(model, feeds, wrt)
+    assert_same(run_onnxruntime(result, seeded), run(result, seeded), rtol=1e-3, atol=1e-4)

@@ -1,0 +1,102 @@
+"""Small models that exercise each gradient rule. Float inputs are the variables; other arrays are initializers."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+_RNG = np.random.default_rng(0)
+ML, MS = "ai.onnx.ml", "com.microsoft"
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """An array that is stored in the model, with its own dtype."""
+
+    array: np.ndarray
+
+
+@dataclass(frozen=True)
+class Fed:
+    """An array that is fed, and is no variable."""
+
+    array: np.ndarray
+
+
+@dataclass(frozen=True)
+class Case:
+    """`text` holds nodes in ONNX's syntax, with T for the float type and CODE for its number."""
+
+    name: str
+    inputs: dict
+    outputs: tuple
+    opset: int = 21
+    text: str = ""
+    node: onnx.NodeProto | None = None
+    order: int = 2
+    # Why onnxruntime is no judge of this case, although it runs the model.
+    unlike_onnxruntime: str = field(default="")
+
+    def build(self, dtype=np.float64, sizes="static"):
+        """The model, its feeds and its variables. `sizes` is "static", or "symbolic" for a new symbol on each axis."""
+        feeds, stored, wrt = {}, [], []
+        for name, value in self.inputs.items():
+            array = np.asarray(value.array if isinstance(value, Fixed | Fed) else value)
+            array = array.astype(dtype) if array.dtype == np.float64 else array
+            if isinstance(value, Fixed) or (array.dtype.kind != "f" and not isinstance(value, Fed)):
+                stored.append(numpy_helper.from_array(array, name))
+            else:
+                feeds[name] = array
+                wrt += [] if isinstance(value, Fed) else [name]
+        inputs = [
+            helper.make_tensor_value_info(
+                name,
+                helper.np_dtype_to_tensor_dtype(array.dtype),
+                [f"{name}_{axis}" for axis in range(array.ndim)]
+                if sizes == "symbolic" and name in wrt
+                else array.shape,
+            )
+            for name, array in feeds.items()
+        ]
+        outputs = list(map(helper.make_empty_tensor_value_info, self.outputs))
+        graph = helper.make_graph(self.nodes(dtype), self.name, inputs, outputs, stored)
+        imports = [helper.make_opsetid(*pair) for pair in (("", self.opset), (ML, 3), (MS, 1))]
+        return helper.make_model(graph, opset_imports=imports, ir_version=10), feeds, wrt
+
+    def nodes(self, dtype=np.float64):
+        if self.node:
+            return [self.node]
+        word, code = ("double", "11") if dtype == np.float64 else ("float", "1")
+        text = self.text.replace("T[", f"{word}[").replace("T ", f"{word} ").replace("CODE", code)
+        return onnx.parser.parse_graph(f"g () => () {{ {text} }}").node
+
+
+def normal(*shape):
+    return _RNG.normal(size=shape)
+
+
+def between(low, high, *shape):
+    return _RNG.uniform(low, high, shape)
+
+
+def f32(*values):
+    return Fixed(np.array(values, np.float32))
+
+
+def i32(*values):
+    return np.array(values, np.int32)
+
+
+def op(op_type, *inputs, opset=21, domain="", outputs=1, order=2, unlike_onnxruntime="", **attributes):
+    """One node. A tuple stands for normal noise of that shape, and None for an omitted input."""
+    given = {f"x{k}": normal(*v) if isinstance(v, tuple) else v for k, v in enumerate(inputs) if v is not None}
+    names = ["" if value is None else f"x{k}" for k, value in enumerate(inputs)]
+    results = tuple(f"y{k}" for k in range(outputs))
+    node = helper.make_node(op_type, names, results, domain=domain, **attributes)
+    return Case(op_type, given, results, opset, node=node, order=order, unlike_onnxruntime=unlike_onnxruntime)
+
+
+def graph(name, text, outputs="y", opset=21, order=2, unlike_onnxruntime="", **inputs):
+    given = {key: normal(*value) if isinstance(value, tuple) else value for key, value in inputs.items()}
+    return Case(name, given, tuple(outputs.split()), opset, text, order=order, unlike_onnxruntime=unlike_onnxruntime)
