@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -34,6 +35,13 @@ def unwind_on_termination() -> None:
         raise _TerminatedError
 
     signal.signal(signal.SIGTERM, terminate)
+
+
+def show_warnings_plainly() -> None:
+    def plain(message: Warning | str, *_: object, **__: object) -> str:
+        return f"onnxloom: warning: {printable(str(message))}\n"
+
+    warnings.formatwarning = plain
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from onnxloom.cli import commands
-from onnxloom.cli.failures import guarded, unwind_on_termination
+from onnxloom.cli.failures import guarded, show_warnings_plainly, unwind_on_termination
 from onnxloom.version import __version__
 
 
@@ -35,6 +35,7 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     unwind_on_termination()
+    show_warnings_plainly()
     build_app()(prog_name="onnxloom")
 
 

@@ -1,6 +1,8 @@
 """Casts one Arrow column to the element type of an input."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +12,9 @@ from onnxloom.graph.types import STRING, DType, Tensor, dtype_name, is_float
 
 # What R, spreadsheets, databases and pandas write for a missing number.
 MISSING_MARKS = ("", "NA", "#N/A", "NULL", "null", "None", "<NA>", "\\N")
+# Thousands are taken as such only where they cannot be decimals: before a fraction, or set off by spaces.
+_GROUPED = "^[-+]?\\d{1,3}(([,' \xa0\u202f]\\d{3})+\\.\\d+|([ \xa0\u202f]\\d{3})+)$"
+_TRIAL_CELLS = 64
 _TRUTH = ("false", "true")
 _LARGEST_EXACT_INTEGER = 2**53
 
@@ -87,20 +92,25 @@ def _numbers(column: pa.Array, dtype: DType, decimal: str) -> pa.Array:
 def _parsed(text: pa.Array, dtype: DType, decimal: str) -> pa.Array:
     exact = pa.float64() if is_float(dtype) else pa.uint64() if dtype == np.uint64 else pa.int64()
     if decimal == ",":
-        # The marks change places, so that a point, which may stand for thousands here, is refused.
+        # A point stands for thousands here, so it becomes another mark for them.
         for old, new in ((".", "'"), (",", ".")):
             text = pc.replace_substring(text, old, new)
-    try:
+    # Arrow is slow to fail on many cells, so a few are tried first.
+    with suppress(pa.ArrowInvalid):
+        text[:_TRIAL_CELLS].cast(exact)
         return text.cast(exact)
-    except pa.ArrowInvalid:
-        text = _tidied(text)
+    text = _tidied(text)
     if exact != pa.float64():
-        try:
+        # If this fails, the cells read as floats show which of them is no whole number.
+        with suppress(pa.ArrowInvalid):
             return pc.replace_substring_regex(text, r"^\+?(-?\d+)(\.0*)?$", r"\1").cast(exact)
-        except pa.ArrowInvalid:
-            pass  # Read as floats, the cells show which of them is no whole number.
-    reason = "is not a number" + " with a decimal comma" * (decimal == ",")
-    numbers = _converted(text, lambda part: part.cast(pa.float64()), reason)
+    try:
+        numbers = _converted(text, lambda part: part.cast(pa.float64()), "is not a number")
+    except CellError as error:
+        if re.fullmatch(r"[-+]?\d*[,']\d+", text[error.row].as_py()):
+            mark = "comma" if decimal == "," else "point"
+            raise CellError(error.row, f"is not a number with a decimal {mark} and no thousands mark") from None
+        raise
     if exact != pa.float64():
         _refuse(np.abs(numbers.to_numpy(zero_copy_only=False)) >= _LARGEST_EXACT_INTEGER, "is too large to be exact")
     return numbers
@@ -108,6 +118,8 @@ def _parsed(text: pa.Array, dtype: DType, decimal: str) -> pa.Array:
 
 def _tidied(text: pa.Array) -> pa.Array:
     text = pc.replace_substring(pc.utf8_trim_whitespace(text), "\N{MINUS SIGN}", "-")
+    if (grouped := pc.match_substring_regex(text, _GROUPED)).true_count:
+        text = pc.if_else(grouped, pc.replace_substring_regex(text, r"[^-+.\d]", ""), text)
     truth = pc.index_in(pc.ascii_lower(text), value_set=pa.array(_TRUTH)).cast(text.type)
     return pc.if_else(pc.is_in(text, value_set=pa.array(MISSING_MARKS)), None, pc.coalesce(truth, text))
 

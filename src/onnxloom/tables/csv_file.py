@@ -3,18 +3,21 @@
 import codecs
 import csv
 import io
+import string
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from onnxloom.errors import FeedError, printable, quoted
 from onnxloom.graph.types import STRING
+from onnxloom.tables.cells import plain
 from onnxloom.tables.csv_layout import CsvOptions, find_layout
 from onnxloom.tables.matching import Request, bind
 from onnxloom.tables.rows import Rows
@@ -44,7 +47,7 @@ class CsvFile:
         with self._text() as text:
             lines = text.readlines(_SAMPLE_CHARACTERS)
             lines += islice(text, max(_FEWEST_SAMPLE_LINES - len(lines), 0))
-        if any("\0" in line for line in lines):
+        if lines and "\0" in lines[0]:
             raise self._encoding_error()
         layout = find_layout(lines, request.header_names, options)
         if layout is None:
@@ -71,13 +74,23 @@ class CsvFile:
             yield self._rows(pending, first)
 
     def _rows(self, blocks: list[pa.RecordBatch], first: int) -> Rows:
-        columns = {p: pa.chunked_array([block.column(p) for block in blocks], pa.string()) for p in self.binding.used}
+        columns = {p: self._joined([block.column(p) for block in blocks]) for p in self.binding.used}
         if self._layout.padded:
-            columns = {position: pc.utf8_ltrim(column, " ") for position, column in columns.items()}
+            columns = {position: pc.ascii_ltrim(column, " ") for position, column in columns.items()}
         return Rows(self.binding, columns, self._place, first, self._decimal)
 
+    def _joined(self, parts: list[pa.Array]) -> pa.Array:
+        column = plain(pa.chunked_array(parts, pa.string()))
+        # Arrow checks UTF-8 cell by cell, which is a third of its time. Most columns are ASCII throughout.
+        if np.frombuffer(column.buffers()[2] or b"", np.int8).min(initial=0) < 0:
+            try:
+                column.validate(full=True)
+            except pa.ArrowInvalid:
+                raise self._encoding_error() from None
+        return column
+
     def _blocks(self) -> Iterator[pa.RecordBatch]:
-        layout, last_cell = self._layout, ""
+        layout, last_cell = self._layout, b""
         # Arrow refuses a file that ends with its header.
         if not layout.sample and next(self._records(), None) is None:
             return
@@ -95,20 +108,20 @@ class CsvFile:
             invalid_row_handler=lambda row: "error" if row.text.strip(blanks) else "skip",
         )
         converting = pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
+            column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True, check_utf8=False
         )
         with self._bytes() as (raw, stream):
             try:
                 for block in pyarrow.csv.open_csv(stream, reading, parsing, converting):
                     self.done = raw.tell() / raw.size()
                     if len(block):
-                        last_cell = block.columns[-1][-1].as_py() or ""
+                        last_cell = block.columns[-1].view(pa.binary())[-1].as_py() or b""
                         yield _without_blank_rows(block)
             except pa.ArrowInvalid as error:
                 self._check_rows()
                 raise FeedError(f"Cannot read {self._label}: {printable(str(error))[:300]}.") from None
         # Arrow lets a quote that never closes swallow the rest of the file.
-        if "\n" in last_cell or "\r" in last_cell:
+        if b"\n" in last_cell or b"\r" in last_cell:
             self._check_rows()
 
     @contextmanager
@@ -141,7 +154,9 @@ class CsvFile:
             line = skipped + 1
             try:
                 for cells in reader:
-                    if any(map(str.strip, cells)) or (len(cells) == len(self._layout.names) == 1):
+                    if any(cell.strip(string.whitespace) for cell in cells) or (
+                        len(cells) == len(self._layout.names) == 1
+                    ):
                         yield line, cells
                     line = skipped + reader.line_num + 1
             except csv.Error:
@@ -168,7 +183,7 @@ def _without_blank_rows(block: pa.RecordBatch) -> pa.RecordBatch:
         return block
     blank = None
     for column in block.columns:
-        empty = pc.utf8_is_space(column).fill_null(True)
+        empty = pc.ascii_is_space(column).fill_null(True)
         blank = empty if blank is None else pc.and_(blank, empty)
         if not blank.true_count:
             return block

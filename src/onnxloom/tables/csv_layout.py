@@ -15,7 +15,9 @@ from onnxloom.tables.names import NameIndex
 # The comma is last, because it is also the decimal mark of files that use the others.
 _SEPARATORS = "\t;|,"
 _MOST_TITLE_ROWS = 50
-_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d[\d.,]*|[.,]\d+|inf|infinity|nan)(e[-+]?\d+)?|true|false", re.IGNORECASE)
+_NUMBER = re.compile(
+    r"[-+\N{MINUS SIGN}]?(\d[\d.,'\xa0\u202f]*|[.,]\d+|inf|infinity|nan)(e[-+]?\d+)?|true|false", re.IGNORECASE
+)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 
 
@@ -65,7 +67,9 @@ class Layout:
     def decimal_mark(self, numeric: Collection[int]) -> str:
         """The mark that the `numeric` columns use. A comma that may stand for thousands is not taken for one."""
         cells = [row[position].strip() for row in self.sample for position in numeric if position < len(row)]
-        commas, points = [cell for cell in cells if "," in cell], sum("." in cell for cell in cells)
+        # In 1.234,5 the last mark is the decimal one.
+        commas = [cell for cell in cells if cell.rfind(",") > cell.rfind(".")]
+        points = sum(cell.rfind(".") > cell.rfind(",") for cell in cells)
         if self.separator == ";":
             return "," if len(commas) >= points else "."
         return "," if len(commas) > points and not all(map(_THOUSANDS.fullmatch, commas)) else "."

@@ -11,6 +11,7 @@ from onnxloom.errors import FeedError, OnnxLoomError, RunError, quoted
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.graph.types import STRING, Tensor, TensorType, Value
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.tables.categories import CategoryCheck
 from onnxloom.tables.feeds import required_inputs
 from onnxloom.tables.frames import frame_of
 from onnxloom.tables.labels import class_labels
@@ -19,7 +20,8 @@ from onnxloom.tables.results import as_rows, check_distinct, result_table
 from onnxloom.tables.rows import Rows
 from onnxloom.tables.sessions import parts_of
 
-_MOST_ROWS = 1 << 14
+# Not a power of two, at which the columns of a batch would compete for the same lines of the cache.
+_MOST_ROWS = 16_000
 _FEWEST_ROWS = 1 << 8
 _MOST_CELLS = 1 << 25
 
@@ -45,6 +47,7 @@ class Scorer:
         self.batch_rows = int(batch_rows or _rows_that_fit(graph, self.request.inputs))
         self._outputs = output_names(graph, outputs)
         self._labels, self._prefix = class_labels(graph), prefix
+        self._categories = CategoryCheck(graph)
         self._declared = {name: graph.declared_types.get(name) for name in self._outputs}
         self._fixed_rows = next(filter(None, map(_fixed_rows, self.request.inputs)), None)
 
@@ -62,13 +65,41 @@ class Scorer:
 
     def _results(self, rows: Rows) -> pa.Table:
         if len(rows):
-            runs = [run for part in rows.split(self.batch_rows) for run in self._runs(part.feeds(), len(part))]
+            runs = [run for part in rows.split(self.batch_rows) for run in self._checked_runs(part)]
             matrices = {name: _stacked(name, [run[name] for run in runs]) for name in self._outputs}
         else:
             matrices = self._no_rows(rows.feeds())
         results = result_table(matrices, self._labels, self._prefix)
         check_distinct([rows.binding.names[position] for position in rows.binding.kept], results.column_names)
         return results
+
+    def _checked_runs(self, rows: Rows) -> list[dict[str, Tensor]]:
+        feeds = rows.feeds()
+        self._categories.check(rows)
+        try:
+            return self._runs(feeds, len(rows))
+        except RunError as error:
+            if error.operator is None or (row := self._faulty_row(feeds, len(rows))) is None:
+                raise
+            error.args = (f"In {rows.place(rows.first + row)}: {error}",)
+            raise
+
+    def _faulty_row(self, feeds: dict[str, Value], count: int) -> int | None:
+        """The first row that makes a node fail, as an unknown category does. None if no one row is to blame."""
+
+        def fails(start: int, stop: int) -> bool:
+            try:
+                self._runs({name: value[start:stop] for name, value in feeds.items()}, stop - start)
+            except RunError:
+                return True
+            return False
+
+        start, stop = 0, count
+        while stop - start > 1:
+            middle = (start + stop) // 2
+            start, stop = (start, middle) if fails(start, middle) else (middle, stop)
+        others_pass = start > 0 or (count > 1 and not fails(count - 1, count))
+        return start if others_pass and fails(start, stop) else None
 
     def _runs(self, feeds: dict[str, Value], count: int) -> list[dict[str, Tensor]]:
         size = self._fixed_rows
