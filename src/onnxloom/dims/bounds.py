@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from math import inf
+from math import inf, prod
 from typing import TypeAlias
 
 from onnxloom.dims.dim import Atom, Size, TooComplexError, from_terms, terms_of
@@ -90,4 +90,17 @@ def _proved(size: Size, ranges: tuple[tuple[str, Interval], ...], depth: int = _
                 return _proved(divisor * rest + coefficient * worst + divisor - 1, ranges, depth - 1)
         except TooComplexError:
             break
-    return False
+    return _has_no_negative_term(size, dict(ranges))
+
+
+def _has_no_negative_term(size: Size, ranges: Ranges) -> bool:
+    """Counts each atom from its least value: `N*N - N` with N >= 1 is `n*n + n` with n >= 0."""
+    lows = {atom: _atom_bounds(atom, ranges)[0] for monomial, _ in terms_of(size) for atom in monomial}
+    if not any(lows.values()) or -inf in lows.values():
+        return False
+    shifted = {atom: from_terms([((atom,), 1), ((), int(low))]) for atom, low in lows.items()}
+    try:
+        total = sum(prod(map(shifted.__getitem__, monomial), start=c) for monomial, c in terms_of(size))
+    except TooComplexError:
+        return False
+    return all(coefficient > 0 for _, coefficient in terms_of(total))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from onnxloom.dims.algebra import broadcast_parts, is_never_one, substitute
 from onnxloom.dims.bounds import Ranges, bounds_of, is_nonnegative
-from onnxloom.dims.dim import Dim, Size, TooComplexError, symbols_of
+from onnxloom.dims.dim import Dim, Size, TooComplexError, constant_of, symbols_of, terms_of
 from onnxloom.errors import printable
 
 Kind: TypeAlias = Literal["equal", "one_of", "broadcast", "divisible", "at_most"]
@@ -55,7 +56,7 @@ class ShapeConstraint:
     def holds(self, sizes: Mapping[str, Size] | None = None, ranges: Ranges | None = None) -> bool | None:
         """Whether the condition is met when symbols have these `sizes`; None if that leaves it open."""
         try:
-            return _decide(self.kind, [substitute(size, sizes or {}) for size in self.sizes], ranges)
+            return _decide(self.kind, [substitute(size, sizes or {}, ranges) for size in self.sizes], ranges)
         except (ValueError, ZeroDivisionError, TooComplexError):
             return None
 
@@ -64,6 +65,7 @@ def simplified(constraint: ShapeConstraint) -> ShapeConstraint:
     """The plainest way to say the same, so that repeats are recognised."""
     kind, sizes = constraint.kind, constraint.sizes
     if kind in ("equal", "broadcast"):
+        sizes = _reduced(*sizes) if kind == "equal" else sizes
         a, b = sizes = tuple(sorted(sizes, key=lambda size: (isinstance(size, int), len(str(size)), str(size))))
         limit = _limit_on(a, b)
         if limit is not None and (kind == "equal" or limit > 1):
@@ -73,9 +75,20 @@ def simplified(constraint: ShapeConstraint) -> ShapeConstraint:
         elif kind == "broadcast" and is_never_one(a) and is_never_one(b):
             kind = "equal"
     elif kind == "at_most" and isinstance(sizes[0], int) and isinstance(sizes[1], Dim):
-        monomial, shift = sizes[1].terms[-1]
-        sizes = sizes if monomial else (sizes[0] - shift, sizes[1] - shift)
+        low, rest = sizes[0] - constant_of(sizes[1]), sizes[1] - constant_of(sizes[1])
+        step = _content(rest)
+        sizes = (-(-low // step), rest // step) if terms_of(rest)[0][1] > 0 else (-rest // step, -low // step)
+    elif kind == "divisible":
+        sizes = _reduced(*sizes)
     return replace(constraint, kind=kind, sizes=sizes)
+
+
+def _content(*sizes: Size) -> int:
+    return math.gcd(*(coefficient for size in sizes for _, coefficient in terms_of(size))) or 1
+
+
+def _reduced(*sizes: Size) -> tuple[Size, ...]:
+    return tuple(size // _content(*sizes) for size in sizes)
 
 
 def _limit_on(size: Size, clipped: Size) -> int | None:

@@ -25,7 +25,9 @@ class Solver:
     """
 
     def __init__(self, inputs: Iterable[str] = ()) -> None:
-        self.constraints: dict[ShapeConstraint, None] = {}
+        # Those added, less any that the earlier ones imply.
+        self.constraints: list[ShapeConstraint] = []
+        self._seen: set[ShapeConstraint] = set()
         self.bindings: dict[str, Size] = {}
         self.ranges: dict[str, Interval] = {}
         self._inputs = {name: index for index, name in enumerate(inputs)}
@@ -36,8 +38,9 @@ class Solver:
 
     def add(self, constraint: ShapeConstraint) -> None:
         """Raises ShapeError, which names the nodes on both sides, if `constraint` contradicts the others."""
-        if constraint in self.constraints:
+        if constraint in self._seen:
             return
+        implied = constraint.holds(self.bindings, self.ranges)
         pending, visits = deque([constraint]), dict[ShapeConstraint, int]()
         while pending:
             current = pending.popleft()
@@ -46,11 +49,13 @@ class Solver:
             if visits[current] <= _MOST_VISITS:
                 for name in self._learn(current):
                     pending.extend(self._watchers.pop(name, ()))
-        self.constraints[constraint] = None
+        self._seen.add(constraint)
+        if not implied:
+            self.constraints.append(constraint)
 
     def copy(self) -> "Solver":
         twin = Solver(self._inputs)
-        twin.constraints, twin.bindings = dict(self.constraints), dict(self.bindings)
+        twin.constraints, twin._seen, twin.bindings = list(self.constraints), set(self._seen), dict(self.bindings)
         twin.ranges, twin._sets = dict(self.ranges), dict(self._sets)
         twin._reasons.update((name, dict(found)) for name, found in self._reasons.items())
         twin._watchers.update((name, dict(found)) for name, found in self._watchers.items())
@@ -164,7 +169,7 @@ class Solver:
 
         low, high = known
         top = int(min(high, _LARGEST_SIZE))
-        if impossible(low, low):
+        if low <= top and impossible(low, low):
             reach = next((step for step in (2, 16, 4096) if not impossible(low, low + step)), top - int(low))
             ends = range(int(low), min(int(low) + reach, top) + 1)
             # Bisection stops beside a point that it has tested, so the cut is sound for any test.

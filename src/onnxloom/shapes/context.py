@@ -92,7 +92,7 @@ class Context:
 
     def is_nonnegative(self, size: Size) -> bool:
         """True if that is certain. A formula such as H - 2 is, once it is the size of some tensor."""
-        if is_nonnegative(size):
+        if is_nonnegative(size, self.scope.ranges):
             return True
         shift = constant_of(size)
         if shift >= self.scope.least_shifts.get(size - shift, shift + 1):
@@ -108,7 +108,7 @@ class Context:
 
     def clipped(self, size: Size) -> Size:
         """`max(size, 0)`."""
-        return size if self.is_nonnegative(size) else maximum(size, 0)
+        return size if self.is_nonnegative(size) else maximum(size, 0, ranges=self.scope.ranges)
 
     def _obscurity(self, size: Size) -> tuple[bool, bool, int]:
         invented = any(name in self.scope.walk.made for name in symbols_of(size))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from onnxloom.dims import Dim, Size, bounds_of, nonzero_or
+from onnxloom.dims.bounds import Ranges
 from onnxloom.dims.dim import from_terms
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.operands import Integers, entries_of
@@ -34,7 +35,7 @@ def reshape(x: ShapeResult, shape: Integers = None, *, allowzero: int = 0, conte
         if isinstance(total, int) and isinstance(known, int) and total != known:
             raise ValueError(f"{total} elements do not fit the shape {list(asked)}")
         context.equal(total, known)
-    elif sizes.count(None) == 1 and (-1 in asked or bounds_of(known)[0] > 0):
+    elif sizes.count(None) == 1 and (-1 in asked or context.is_nonnegative(known - 1)):
         context.at_most(1, known)
         sizes[sizes.index(None)] = context.divisible(total, known)
     return x.like(sizes)
@@ -48,21 +49,24 @@ def _with_zeros_copied(
     for size in sizes[len(old) :]:
         if size is not None:
             context.at_most(1, size)
+    ranges = context.scope.ranges
     sizes = [old[axis] if size == 0 else size for axis, size in enumerate(sizes)]
-    copied = [None if size is None else nonzero_or(size, before) for size, before in zip(sizes, old, strict=False)]
+    copied = [
+        None if size is None else nonzero_or(size, before, ranges) for size, before in zip(sizes, old, strict=False)
+    ]
     copied += sizes[len(old) :]
     if copied == sizes or sizes.count(None) > has_rest:
         return copied
-    copying = _axes_that_can_copy(sizes, old, has_rest)
+    copying = _axes_that_can_copy(sizes, old, has_rest, ranges)
     return [copied[axis] if axis in copying else size for axis, size in enumerate(sizes)]
 
 
-def _axes_that_can_copy(sizes: Sequence[Size | None], old: Sequence[Size], has_rest: bool) -> set[int]:
+def _axes_that_can_copy(sizes: Sequence[Size | None], old: Sequence[Size], has_rest: bool, ranges: Ranges) -> set[int]:
     """Mostly, a 0 that copied another size would make the counts of elements differ, so no run gets that far.
 
     This tries every choice of factors that are 0, and gives the axes that change in a choice that can run.
     """
-    new_factors, old_factors = ([_zero_factors(size) for size in shape] for shape in (sizes, old))
+    new_factors, old_factors = ([_zero_factors(size, ranges) for size in shape] for shape in (sizes, old))
     factors = set[Hashable]().union(*new_factors, *old_factors)
     if len(factors) > _MOST_FACTORS:
         return set(range(len(sizes)))
@@ -78,9 +82,9 @@ def _axes_that_can_copy(sizes: Sequence[Size | None], old: Sequence[Size], has_r
     return copying
 
 
-def _zero_factors(size: Size | None) -> set[Hashable]:
+def _zero_factors(size: Size | None, ranges: Ranges) -> set[Hashable]:
     """What must be 0 for `size` to be."""
     if not isinstance(size, Dim):
         return {0} if size == 0 else set()
     factors = [from_terms([((atom,), 1)]) for atom in size.terms[0][0]] if len(size.terms) == 1 else [size]
-    return {factor for factor in factors if bounds_of(factor)[0] <= 0}
+    return {factor for factor in factors if bounds_of(factor, ranges)[0] <= 0}

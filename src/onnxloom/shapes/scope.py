@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from onnxloom.dims import Dim, ShapeConstraint, Size, TooComplexError, symbol
+from onnxloom.dims.bounds import ANY_SIZE, Interval
+from onnxloom.dims.dim import terms_of
 from onnxloom.errors import OnnxLoomError, ShapeError, printable, quoted
 from onnxloom.graph.model import Graph, Node, SparseTensor
 from onnxloom.opset.binding import keywords_for
@@ -70,6 +72,8 @@ class Scope:
         self.failures: list[ShapeError] = []
         # For formulas f, the least c for which f + c is known not to be negative.
         self.least_shifts: MutableMapping[Size, int] = ChainMap({}, parent.least_shifts) if parent else {}
+        # The least value of symbols that earlier nodes have bounded.
+        self.ranges: MutableMapping[str, Interval] = ChainMap({}, parent.ranges) if parent else {}
         self._producers: Mapping[str, Node] = {}
 
     def run(self, graph: Graph, known: Mapping[str, ShapeResult]) -> Scope:
@@ -138,8 +142,19 @@ class Scope:
         for size in (size for output in outputs for size in output.shape or ()):
             if isinstance(size, int) and size < 0:
                 raise self._failure(node, inputs, f"an output would have the size {size}")
-        self.constraints.update(dict.fromkeys(context.constraints))
+        for constraint in context.constraints:
+            self._adopt(constraint)
         return [self.named(output, node) for output in outputs]
+
+    def _adopt(self, constraint: ShapeConstraint) -> None:
+        """Later nodes may rely on a lower bound at once, which keeps their formulas short."""
+        self.constraints[constraint] = None
+        low, high = constraint.sizes[:2]
+        if constraint.kind == "at_most" and isinstance(low, int) and low > 0 and len(terms_of(high)) == 1:
+            ((factors, coefficient),) = terms_of(high)
+            least = low if len(factors) == coefficient == 1 else 1
+            for name in filter(None, (factor.name for factor in factors)):
+                self.ranges[name] = max(least, self.ranges.get(name, ANY_SIZE)[0]), ANY_SIZE[1]
 
     def _through_body(self, context: Context, inputs: Sequence[ShapeResult | None]) -> list[ShapeResult]:
         node = context.node

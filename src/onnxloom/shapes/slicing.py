@@ -37,7 +37,7 @@ def _length(size: Size, start: Size, end: Size, step: Size, context: Context) ->
     first, last = _position(start, size, context), _position(end, size, context)
     if context.is_nonnegative(step):
         lows = [first] if context.is_nonnegative(first) else [first, 0]
-        distance = minimum(*(high - low for high in (last, size) for low in lows))
+        distance = minimum(*(high - low for high in (last, size) for low in lows), ranges=context.scope.ranges)
     elif context.is_nonnegative(-step):
         high = minimum(context.clipped(first), size - 1)
         distance, step = minimum(high - last, high + 1), -step
