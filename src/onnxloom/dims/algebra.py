@@ -165,7 +165,7 @@ def nonzero_or(size: Size, other: Size, ranges: Ranges | None = None) -> Size:
     """Python's `size or other`: Reshape copies the old size where the new one is 0."""
     if isinstance(size, int):
         return size or other
-    if other == 0 or bounds_of(size, ranges)[0] > 0 or exact_quotient(other, size) is not None:
+    if other == 0 or is_nonnegative(size - 1, ranges) or exact_quotient(other, size) is not None:
         return size
     return Atom.of("or", size, other)
 

@@ -68,7 +68,9 @@ def simplified(constraint: ShapeConstraint) -> ShapeConstraint:
         sizes = _reduced(*sizes) if kind == "equal" else sizes
         a, b = sizes = tuple(sorted(sizes, key=lambda size: (isinstance(size, int), len(str(size)), str(size))))
         limit = _limit_on(a, b)
-        if limit is not None and (kind == "equal" or limit > 1):
+        if kind == "equal" and (divisor := _rounds_down(a, b)):
+            kind, sizes = "divisible", (a, divisor)
+        elif limit is not None and (kind == "equal" or limit > 1):
             kind, sizes = "at_most", (a, limit)
         elif kind == "broadcast" and isinstance(b, int) and b != 1:
             kind, sizes = ("equal", sizes) if is_never_one(a) else ("one_of", (a, *sorted((1, b))))
@@ -78,6 +80,8 @@ def simplified(constraint: ShapeConstraint) -> ShapeConstraint:
         low, rest = sizes[0] - constant_of(sizes[1]), sizes[1] - constant_of(sizes[1])
         step = _content(rest)
         sizes = (-(-low // step), rest // step) if terms_of(rest)[0][1] > 0 else (-rest // step, -low // step)
+        if isinstance(sizes[1], Dim) and (atom := sizes[1].atom) and atom.op == "//" and isinstance(atom.args[1], int):
+            return simplified(replace(constraint, sizes=(sizes[0] * atom.args[1], atom.args[0])))
     elif kind == "divisible":
         sizes = _reduced(*sizes)
     return replace(constraint, kind=kind, sizes=sizes)
@@ -89,6 +93,12 @@ def _content(*sizes: Size) -> int:
 
 def _reduced(*sizes: Size) -> tuple[Size, ...]:
     return tuple(size // _content(*sizes) for size in sizes)
+
+
+def _rounds_down(size: Size, rounded: Size) -> int | None:
+    """The constant d, if `rounded` is `d*(size//d)`: an image that was pooled and enlarged again."""
+    divisor = _content(rounded)
+    return divisor if divisor > 1 and rounded == size // divisor * divisor else None
 
 
 def _limit_on(size: Size, clipped: Size) -> int | None:

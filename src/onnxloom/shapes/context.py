@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from onnxloom.dims import Dim, ShapeConstraint, Size, broadcast, is_nonnegative, maximum, symbols_of
+from onnxloom.dims import Dim, ShapeConstraint, Size, broadcast, exact_quotient, is_nonnegative, maximum, symbols_of
 from onnxloom.dims.constraints import Kind, simplified
 from onnxloom.dims.dim import as_size, constant_of
 from onnxloom.graph.model import Node
@@ -109,6 +109,12 @@ class Context:
     def clipped(self, size: Size) -> Size:
         """`max(size, 0)`."""
         return size if self.is_nonnegative(size) else maximum(size, 0, ranges=self.scope.ranges)
+
+    def steps(self, distance: Size, step: Size) -> Size:
+        """How many positive steps start before `distance` is covered."""
+        distance = self.clipped(distance)
+        whole = exact_quotient(distance, step)
+        return (distance + step - 1) // step if whole is None else whole
 
     def _obscurity(self, size: Size) -> tuple[bool, bool, int]:
         invented = any(name in self.scope.walk.made for name in symbols_of(size))

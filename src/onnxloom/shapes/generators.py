@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from onnxloom.dims import Size
 from onnxloom.graph.types import Tensor, dtype_of
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.registry import rule
@@ -30,19 +29,15 @@ def range_(start: ShapeResult, limit: ShapeResult, delta: ShapeResult, *, contex
     if step == 0:
         raise ValueError("the step is 0")
     if context.is_nonnegative(step):
-        count = _steps(last - first, step, context)
+        count = context.steps(last - first, step)
     elif context.is_nonnegative(-step):
-        count = _steps(first - last, -step, context)
+        count = context.steps(first - last, -step)
     else:
         return start.like([None])
     result = start.like([count])
     if isinstance(count, int) and count <= MOST_VALUES:
         return result.with_values([first + index * step for index in range(count)])
     return result
-
-
-def _steps(distance: Size, step: Size, context: Context) -> Size:
-    return (context.clipped(distance) + step - 1) // step
 
 
 def _float_count(start: Tensor | None, limit: Tensor | None, delta: Tensor | None) -> int | None:

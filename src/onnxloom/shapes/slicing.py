@@ -43,7 +43,7 @@ def _length(size: Size, start: Size, end: Size, step: Size, context: Context) ->
         distance, step = minimum(high - last, high + 1), -step
     else:
         return None
-    return (context.clipped(distance) + step - 1) // step
+    return context.steps(distance, step)
 
 
 def _position(index: Size, size: Size, context: Context) -> Size:
