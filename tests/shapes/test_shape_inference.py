@@ -169,7 +169,8 @@ def test_an_input_with_a_default_is_no_constant():
 def test_declared_shapes_are_hints():
     shapes = infer_shapes(
         parse(
-            "g (float[N, 3] x) => (int64[1] label, float[batch, 3] p) { label = ArgMax<axis=1, keepdims=0>(x) p = Relu(x) }"
+            "g (float[N, 3] x) => (int64[1] label, float[batch, 3] p) "
+            "{ label = ArgMax<axis=1, keepdims=0>(x) p = Relu(x) }"
         )
     )
     assert shapes["label"].shape == (N,) and not shapes.constraints
@@ -232,6 +233,13 @@ def test_formulas_and_graphs_of_any_length_are_survived():
             ]
         )
     assert len(infer_shapes(model)["v1500"].shape) == 1
+
+
+@pytest.mark.parametrize("node", ["Gather({0}, {0})", "SequenceConstruct({0}, {0})", "Concat<axis=0>({0}, {0})"])
+def test_growth_that_doubles_with_each_node_is_cut_off(node):
+    nodes = " ".join(f"v{index + 1} = {node.format(f'v{index}')}" for index in range(1200))
+    shapes = infer_shapes(model_of("int64[2, N] v0", nodes + " y = Identity(v1200)"), strict=False)
+    assert len(repr(shapes["y"])) < 200
 
 
 def test_one_node_alone():

@@ -80,7 +80,9 @@ def test_containers_and_sparse_tensors():
         => (float[] y) { y = Neg(x) }"""
     )
     shapes = infer_shapes(model)
-    assert [shapes[name].kind for name in ("items", "table", "maybe", "x")] == list(OnnxKind)[1:4] + [OnnxKind.TENSOR]
+    assert [shapes[name].kind for name in ("items", "table", "maybe", "x")] == [
+        OnnxKind(kind) for kind in ("sequence", "map", "optional", "tensor")
+    ]
     assert [str(result) for result in shapes.values()] == [
         "sequence(float32[?, 2])",
         "map(string, float32[])",

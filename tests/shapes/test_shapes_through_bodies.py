@@ -45,7 +45,8 @@ def test_a_branch_that_cannot_run_is_only_noted():
 def loop(body, count="n", condition="", outputs="y, stack"):
     text = f"""g (float[N] x, float[M] z, int64 limit, bool go) => (float[?] y, float[?, ?] stack) {{
         n = Size(z)
-        [loop] {outputs} = Loop({count}, {condition}, x) <body = b (int64 i, bool on, float[?] s) => (bool more, float[?] next, float[?] row) {{
+        [loop] {outputs} = Loop({count}, {condition}, x) <body =
+            b (int64 i, bool on, float[?] s) => (bool more, float[?] next, float[?] row) {{
             more = Identity(on) {body} }}> }}"""
     return parse(text, five=FIVE, twice=2, yes=True)
 
@@ -90,8 +91,9 @@ def test_only_a_loop_that_must_run_binds_the_model():
 def test_scan_with_axes_and_outer_names():
     model = parse(
         """g (float[3, N] x, float[M] z, float[3] start) => (float[3] total, float[?, ?] y) {
-        total, y = Scan<num_scan_inputs=1, scan_input_axes=[-1], scan_output_axes=[1], body = b (float[] s, float[] item)
-            => (float[] next, float[] row) { next = Add(s, item) row = Concat<axis=0>(item, z) }>(start, x) }"""
+        total, y = Scan<num_scan_inputs=1, scan_input_axes=[-1], scan_output_axes=[1], body =
+            b (float[] s, float[] item) => (float[] next, float[] row) {
+            next = Add(s, item) row = Concat<axis=0>(item, z) }>(start, x) }"""
     )
     for info in (*model.graph.node[0].attribute[-1].g.input, *model.graph.node[0].attribute[-1].g.output):
         info.ClearField("type")
@@ -114,7 +116,8 @@ def test_items_of_a_sequence_need_not_be_alike():
 def test_deeply_nested_loops_whose_states_change():
     nodes = "s0_next = Concat<axis=0>(s0, s0)"
     for depth in range(14):
-        body = f"b (int64 i{depth}, bool c{depth}, float[?] s{depth}) => (bool c{depth}, float[?] s{depth}_next) {{ {nodes} }}"
+        takes = f"int64 i{depth}, bool c{depth}, float[?] s{depth}"
+        body = f"b ({takes}) => (bool c{depth}, float[?] s{depth}_next) {{ {nodes} }}"
         nodes = f"s{depth + 1}_next = Loop(n, , s{depth + 1}) <body = {body}>"
     shapes = infer_shapes(parse(f"g (int64 n, float[N] s14) => (float[?] s14_next) {{ {nodes} }}"))
     assert shapes["s14_next"].dtype == np.float32 and shapes["s14_next"].is_compatible((8,))

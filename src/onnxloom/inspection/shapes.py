@@ -12,7 +12,7 @@ from typing import Any
 
 import onnx
 
-from onnxloom.dims import Dim, ShapeConstraint, Size
+from onnxloom.dims import Dim, ShapeConstraint, Size, symbols_of
 from onnxloom.errors import OnnxLoomError, ShapeError, listed, quoted
 from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Graph, Model
@@ -81,10 +81,11 @@ class Shapes(Report, Mapping[str, ShapeResult]):
         places: dict[str, str] = {}
         for name, result in (*self._inferred.inputs.items(), *self._inferred.unsolved.items()):
             for axis, size in enumerate(result.shape or ()):
-                for symbol in sorted(size.symbols - places.keys()) if isinstance(size, Dim) else ():
-                    places[symbol] = f"{'' if str(size) == symbol else 'in '}axis {axis} of {quoted(name)}"
-            if result.element:
-                places |= dict.fromkeys(sorted(result.symbols - places.keys()), f"in {quoted(name)}")
+                for symbol in sorted(symbols_of(size)):
+                    if symbol not in places:
+                        places[symbol] = f"{'' if str(size) == symbol else 'in '}axis {axis} of {quoted(name)}"
+            for symbol in sorted(result.symbols) if result.element else ():
+                places.setdefault(symbol, f"in {quoted(name)}")
         return places
 
     @cached_property

@@ -76,7 +76,7 @@ class Context:
         """A new symbol for a size that only the data decides, between these bounds."""
         if low == high:
             return low
-        size = self.scope.new_symbol(self.node)
+        size = self.scope.walk.new_symbol(self.node)
         self.at_most(low, size)
         if high is not None:
             self.at_most(size, high)

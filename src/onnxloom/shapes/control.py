@@ -58,7 +58,7 @@ class _Iteration:
         self._states = slice(first_state, first_state + len(initial))
         self._walk = context.scope.walk
         self._outer_symbols = len(self._walk.made)
-        searching = context.scope.depth < _DEEPEST_SEARCH
+        searching = context.scope.loop_depth < _DEEPEST_SEARCH
         general = [_carried(state) if searching else state.without_shape() for state in initial]
         self._first = self._turn(general)
         for round_ in range(_MOST_ROUNDS if searching and not self._first.failures else 0):
@@ -74,7 +74,7 @@ class _Iteration:
         before, self._entering, after = (
             [scope.named(result, node) for result in part] for part in (self._around[0], states, self._around[1])
         )
-        self.body = scope.body(self._graph, (*before, *self._entering, *after))
+        self.body = scope.body(self._graph, (*before, *self._entering, *after), repeats=True)
         return self.body
 
     def finish(self, count: Size | None, *, runs: bool = False) -> tuple[list[ShapeResult], list[ShapeResult]]:

@@ -6,6 +6,7 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -95,7 +96,7 @@ class ShapeResult:
         element = items[0] if items else ShapeResult.tensor(dtype)
         for item in items[1:]:
             element = element.either(item)
-        kept = tuple(items) if len(items) <= MOST_VALUES else None
+        kept = tuple(items) if len(items) <= MOST_VALUES and not any(item.items for item in items) else None
         return replace(ShapeResult.sequence(element, len(items)), items=kept)
 
     @staticmethod
@@ -230,11 +231,12 @@ class ShapeResult:
         if self.dtype is None or self.dtype.kind not in "iub" or not self.is_small:
             return self
         formulas = np.array(values, object).reshape(self.static_shape or ())
+        low, high = _integer_range(self.dtype)
+        for index, item in enumerate(formulas.flat):
+            if isinstance(item, int) and not low <= item <= high:
+                formulas.flat[index] = None  # It wraps around.
         if all(isinstance(item, int) for item in formulas.flat):
-            try:
-                return replace(self, array=formulas.astype(self.dtype), formulas=None)
-            except OverflowError:
-                return self.without_contents()
+            return replace(self, array=formulas.astype(self.dtype), formulas=None)
         return replace(self, array=None, formulas=formulas)
 
     def map_sizes(self, change: Callable[[Dim], Size]) -> ShapeResult:
@@ -323,6 +325,11 @@ def _dtype(dtype: DTypeLike | None) -> DType | None:
         return None
     dtype = np.dtype(dtype)
     return STRING if dtype.kind in "SUT" else dtype
+
+
+@cache
+def _integer_range(dtype: DType) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def _relations() -> ModuleType:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from onnxloom.dims import Dim, ShapeConstraint, Size, TooComplexError, symbol
 from onnxloom.dims.bounds import ANY_SIZE, Interval
 from onnxloom.dims.dim import terms_of
-from onnxloom.errors import OnnxLoomError, ShapeError, printable, quoted
+from onnxloom.errors import ShapeError, printable, quoted
 from onnxloom.graph.model import Graph, Node, SparseTensor
 from onnxloom.opset.binding import keywords_for
 from onnxloom.opset.functions import has_schema_body, schema_body
@@ -24,6 +24,8 @@ from onnxloom.shapes.result import UNKNOWN, OnnxKind, ShapeResult, UndecidedErro
 from onnxloom.shapes.signature import outputs_by_schema
 
 _LARGEST_SIZE = 2**63 - 1
+_HIGHEST_RANK = 64
+_DEEPEST_CONTAINER = 8
 _NOTHING_KNOWN = ShapeResult()
 
 
@@ -45,13 +47,18 @@ class Walk:
     bodies: dict[Graph, Scope] = field(default_factory=dict)
     # Some size or rank was left unknown that more knowledge of the inputs might settle.
     undecided: bool = False
-    stem_of: Callable[[Node], str] = lambda node: re.sub(r"\W", "_", node.op_type[:40].lower(), flags=re.ASCII) + "_"
+    # Names symbols after a node's output, not its operator, so that separate walks cannot clash.
+    by_output: bool = False
     _counts: Counter[str] = field(default_factory=Counter)
 
     def copy(self) -> Walk:
         return replace(self, made={**self.made}, notes={**self.notes}, bodies={**self.bodies}, _counts=+self._counts)
 
-    def new_symbol(self, stem: str) -> Dim:
+    def new_symbol(self, node: Node) -> Dim:
+        if self.by_output:
+            stem = next(filter(None, node.outputs), "") + "#"
+        else:
+            stem = re.sub(r"\W", "_", node.op_type[:40].lower(), flags=re.ASCII) + "_"
         while (name := f"{stem}{self._counts[stem]}") in self.taken or name in self.made:
             self._counts[stem] += 1
         self.made[name], self.undecided = len(self.made), True
@@ -65,7 +72,7 @@ class Scope:
         self.walk = walk
         # The operator whose function body this is: it answers for the body's constraints.
         self.caller: Node | None = (parent and parent.caller) or caller
-        self.depth: int = parent.depth + 1 if parent else 0
+        self.loop_depth: int = parent.loop_depth if parent else 0
         self.results: dict[str, ShapeResult] = {}
         self.outputs: list[ShapeResult] = []
         self.constraints: dict[ShapeConstraint, None] = {}
@@ -98,16 +105,14 @@ class Scope:
         self.outputs = [self.results.get(name, _NOTHING_KNOWN) for name in graph.output_names]
         return self
 
-    def body(self, graph: Graph, inputs: Iterable[ShapeResult]) -> Scope:
+    def body(self, graph: Graph, inputs: Iterable[ShapeResult], *, repeats: bool = False) -> Scope:
         """Infers a subgraph. What it requires stays in the scope returned, for the caller to adopt or not."""
         known = {name: self.results.get(name, _NOTHING_KNOWN) for name in graph.outer_names}
         for name, result in zip(graph.input_names, inputs, strict=True):
             known[name] = _with_declared_dtype(result, graph, name) if result.dtype is None else result
         self.walk.bodies[graph] = scope = Scope(self.walk, self)
+        scope.loop_depth += repeats
         return scope.run(graph, known)
-
-    def new_symbol(self, node: Node) -> Dim:
-        return self.walk.new_symbol(self.walk.stem_of(node))
 
     def named(self, result: ShapeResult, node: Node) -> ShapeResult:
         """`result` with a symbol of its own for each unknown size."""
@@ -118,7 +123,7 @@ class Scope:
             return result
         if not any(map(_is_unknown, result.shape)):
             return result
-        return replace(result, shape=tuple(self.new_symbol(node) if _is_unknown(s) else s for s in result.shape))
+        return replace(result, shape=tuple(self.walk.new_symbol(node) if _is_unknown(s) else s for s in result.shape))
 
     def infer(self, node: Node, inputs: Sequence[ShapeResult | None]) -> list[ShapeResult]:
         """The node's outputs. Raises ShapeError if it can never run on such inputs."""
@@ -131,7 +136,7 @@ class Scope:
             outputs = []
         except ShapeError:
             raise
-        except (OnnxLoomError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+        except Exception as error:
             raise self._failure(node, inputs, error) from error
         if len(outputs) < len(node.outputs):
             outputs += outputs_by_schema(node, inputs)[len(outputs) :]
@@ -144,7 +149,7 @@ class Scope:
                 raise self._failure(node, inputs, f"an output would have the size {size}")
         for constraint in context.constraints:
             self._adopt(constraint)
-        return [self.named(output, node) for output in outputs]
+        return [self.named(_within_reason(output), node) for output in outputs]
 
     def _adopt(self, constraint: ShapeConstraint) -> None:
         """Later nodes may rely on a lower bound at once, which keeps their formulas short."""
@@ -201,6 +206,17 @@ def _apply(function: Rule, context: Context, inputs: Sequence[ShapeResult | None
                 replace(output.without_contents(), sparse=False) if output.sparse else output.without_contents()
             )
     return outputs[: len(node.outputs)]
+
+
+def _within_reason(result: ShapeResult) -> ShapeResult:
+    """A few nodes can double a rank, or nest a container, again and again."""
+    if len(result.shape or ()) > _HIGHEST_RANK:
+        return result.without_shape()
+    inner: ShapeResult | None = result
+    for _ in range(_DEEPEST_CONTAINER):
+        if not (inner := inner and inner.element):
+            return result
+    return ShapeResult(result.kind)
 
 
 def _is_unknown(size: Size) -> bool:
