@@ -23,11 +23,10 @@ def test_first_and_second_derivatives_with_symbolic_sizes(case):
 @each_case
 def test_onnxruntime_gives_the_same_gradients(case):
     model, feeds, wrt = case.build(np.float32, "symbolic")
-    if case.unlike_onnxruntime:
-        pytest.skip(case.unlike_onnxruntime)
+    expected = run(model, feeds)
     try:
-        run_onnxruntime(model, feeds)
-    except Exception:
-        pytest.skip("onnxruntime cannot run the model itself.")
+        assert_same(run_onnxruntime(model, feeds), expected, rtol=1e-3, atol=1e-4)
+    except Exception as error:
+        pytest.skip(f"onnxruntime refuses {case.name} itself, or runs it otherwise: {str(error)[:100]!r}")
     result, seeded, _ = differentiated(model, feeds, wrt)
     assert_same(run_onnxruntime(result, seeded), run(result, seeded), rtol=1e-3, atol=1e-4)

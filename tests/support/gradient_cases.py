@@ -1,6 +1,6 @@
 """Small models that exercise each gradient rule. Float inputs are the variables; other arrays are initializers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -35,8 +35,8 @@ class Case:
     text: str = ""
     node: onnx.NodeProto | None = None
     order: int = 2
-    # Why onnxruntime is no judge of this case, although it runs the model.
-    unlike_onnxruntime: str = field(default="")
+    # The operator is only differentiated where the model states the inputs' sizes.
+    static: bool = False
 
     def build(self, dtype=np.float64, sizes="static"):
         """The model, its feeds and its variables. `sizes` is "static", or "symbolic" for a new symbol on each axis."""
@@ -49,13 +49,12 @@ class Case:
             else:
                 feeds[name] = array
                 wrt += [] if isinstance(value, Fed) else [name]
+        symbolic = wrt if sizes == "symbolic" and not self.static else ()
         inputs = [
             helper.make_tensor_value_info(
                 name,
                 helper.np_dtype_to_tensor_dtype(array.dtype),
-                [f"{name}_{axis}" for axis in range(array.ndim)]
-                if sizes == "symbolic" and name in wrt
-                else array.shape,
+                [f"{name}_{axis}" for axis in range(array.ndim)] if name in symbolic else array.shape,
             )
             for name, array in feeds.items()
         ]
@@ -88,15 +87,15 @@ def i32(*values):
     return np.array(values, np.int32)
 
 
-def op(op_type, *inputs, opset=21, domain="", outputs=1, order=2, unlike_onnxruntime="", **attributes):
+def op(op_type, *inputs, opset=21, domain="", outputs=1, order=2, static=False, **attributes):
     """One node. A tuple stands for normal noise of that shape, and None for an omitted input."""
     given = {f"x{k}": normal(*v) if isinstance(v, tuple) else v for k, v in enumerate(inputs) if v is not None}
     names = ["" if value is None else f"x{k}" for k, value in enumerate(inputs)]
     results = tuple(f"y{k}" for k in range(outputs))
     node = helper.make_node(op_type, names, results, domain=domain, **attributes)
-    return Case(op_type, given, results, opset, node=node, order=order, unlike_onnxruntime=unlike_onnxruntime)
+    return Case(op_type, given, results, opset, node=node, order=order, static=static)
 
 
-def graph(name, text, outputs="y", opset=21, order=2, unlike_onnxruntime="", **inputs):
+def graph(name, text, outputs="y", opset=21, order=2, static=False, **inputs):
     given = {key: normal(*value) if isinstance(value, tuple) else value for key, value in inputs.items()}
-    return Case(name, given, tuple(outputs.split()), opset, text, order=order, unlike_onnxruntime=unlike_onnxruntime)
+    return Case(name, given, tuple(outputs.split()), opset, text, order=order, static=static)

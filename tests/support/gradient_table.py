@@ -34,7 +34,7 @@ ELEMENTWISE = [
     graph("Cast", "y = Cast <to = CODE> (x)", x=(3,)),
     op("Dropout", (3, 4), outputs=2),
     op("Dropout", (3, 4), f32(0.3), Fed(np.array(False))),
-    op("Dropout", (3, 4), Fixed(np.float32(0.3)), True, seed=3, unlike_onnxruntime="It draws other numbers."),
+    op("Dropout", (3, 4), Fixed(np.float32(0.3)), True, seed=3),
 ]
 
 REDUCE = [
@@ -160,7 +160,7 @@ RESIZE = [
     op("Resize", _PLANE, None, None, [7, 7], axes=[2, 3], mode="linear", keep_aspect_ratio_policy="not_larger"),
     op(
         "Resize",
-        *(_PLANE, f32(0, 0, 0.2, 0.3, 1, 1, 1.3, 0.8), None, [1, 2, 4, 3]),
+        *(_PLANE, f32(0, 0, 0.2, 0.3, 1, 1, 1.3, 0.8), None, [1, 2, 5, 3]),
         mode="linear",
         coordinate_transformation_mode="tf_crop_and_resize",
         extrapolation_value=2.0,
@@ -207,8 +207,48 @@ FUNCTION_BODIES = [
     op("Attention", (2, 3, 8), (2, 4, 4), (2, 4, 4), (3, 4), q_num_heads=4, kv_num_heads=2, softcap=2.0, opset=23),
     op("Attention", _HEADS, _HEADS, _HEADS, None, _HEADS, _HEADS, outputs=4, scale=0.3, opset=24),
     op("Attention", _HEADS, _HEADS, _HEADS, Fed(np.tri(3, k=-1, dtype=bool)), opset=25),
+    op("Attention", *[_HEADS] * 3, (3, 2), None, None, [2, 1], left_window_size=1, is_causal=1, opset=25),
     op("RotaryEmbedding", (2, 2, 3, 4), (5, 2), (5, 2), [[0, 1, 2], [4, 1, 1]], opset=23),
     op("RotaryEmbedding", (2, 3, 8), (2, 3, 2), (2, 3, 2), num_heads=2, interleaved=1, opset=23),
+    *(op(name, (2, 3), (2, 3), opset=29) for name in ("GeGLU", "SwiGLU")),
+    op("GroupedMatMul", (3, 2), (2, 2, 4), [[0, 1], [1, 1], [1, 0]], (2, 4), opset=29),
+    op("LogCumSumExp", (2, 4), axis=1, opset=29),
+    op(
+        "CausalConvWithState",
+        (2, 3, 4),
+        (3, 1, 2),
+        (3,),
+        (2, 3, 1),
+        activation="silu",
+        outputs=2,
+        static=True,
+        opset=27,
+    ),
+    op(
+        "LinearAttention",
+        *[(1, 3, 4)] * 3,
+        q_num_heads=2,
+        kv_num_heads=2,
+        update_rule="linear",
+        order=1,
+        outputs=2,
+        opset=27,
+    ),
+]
+
+SAMPLING = [
+    *(
+        op("GridSample", (2, 2, 3, 4), between(-1.5, 1.5, 2, 2, 3, 2), mode=mode, padding_mode=pad, align_corners=k)
+        for mode, pad, k in (("linear", "zeros", 0), ("linear", "border", 1), ("linear", "reflection", 0))
+    ),
+    op("GridSample", (1, 2, 3, 4), between(-1, 1, 1, 2, 3, 2), mode="bicubic", order=1, opset=16),
+    op("GridSample", (1, 2, 3, 2, 2), between(-2, 2, 1, 2, 1, 2, 3), mode="nearest", order=1),
+    op("AffineGrid", (2, 2, 3), [2, 1, 3, 4]),
+    op("DFT", (2, 5, 2), 4, inverse=1),
+    op("DFT", (2, 5, 3, 1), 6, onesided=1, opset=17),
+    *(op("DFT", (2, 3, 2), length, 1, inverse=1, onesided=1) for length in (None, 5)),
+    op("STFT", (2, 9, 1), 2, (4,)),
+    op("STFT", (1, 9, 2), 3, None, 4, onesided=0),
 ]
 
 VENDOR = [
@@ -241,7 +281,7 @@ CLASSICAL = [
     *(_ml("Normalizer", f'norm = "{norm}"') for norm in ("L1", "L2", "MAX")),
     _ml("Imputer", "imputed_value_floats = [1.0], replaced_value_float = 9.0"),
     _ml("ArrayFeatureExtractor", "", also=", columns", columns=[1, 1, 0]),
-    _ml("FeatureVectorizer", "inputdimensions = [2, 1]", also=", other", other=(3, 1)),
+    _ml("FeatureVectorizer", "inputdimensions = [2, 1]", also=", other", other=(3, 1), static=True),
     _ml("LinearRegressor", f"{_LINEAR}, targets = 2"),
     _ml("LinearClassifier", f'{_LINEAR}, classlabels_ints = [0, 1], post_transform = "SOFTMAX"', outputs="label, z"),
     *(_ml("SVMRegressor", f"{_VECTORS}, n_supports = 2, {_KERNEL.format(k)}") for k in ("RBF", "POLY", "SIGMOID")),
@@ -365,5 +405,5 @@ CONTROL = [
 
 CASES = [
     *(*ELEMENTWISE, *REDUCE, *LINALG, *MOVEMENT, *INDEXING, *WINDOWS, *RESIZE, *NORMALIZATION),
-    *(*RECURRENT, *FUNCTION_BODIES, *VENDOR, *CLASSICAL, *OLD_OPSETS, *CONTROL),
+    *(*RECURRENT, *FUNCTION_BODIES, *SAMPLING, *VENDOR, *CLASSICAL, *OLD_OPSETS, *CONTROL),
 ]

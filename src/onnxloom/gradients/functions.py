@@ -9,5 +9,5 @@ def expand_schema_body(step: Step) -> Expansion:
     tape, node = step.tape, step.node
     body = schema_body(node, [tape.facts.declared_type(name) if name else None for name in node.inputs])
     if body is None:
-        raise ValueError("its function body needs input types that are unknown")
+        raise ValueError("its function body needs element types or sizes that the model does not declare")
     return Expansion(tape.inline(raised_graph(body, tape.opset), step.inputs))

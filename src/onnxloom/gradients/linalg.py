@@ -71,7 +71,8 @@ def _einsum_operand(labels: str, x: Var, others: list[tuple[str, Var]], spare: l
         g = g.sum(range(start, start + g.rank - (len(target) - 1) - own))
     # A label that only this operand has was summed over.
     missing = [axis for axis, label in enumerate(_spelled_out(labels, x.rank)) if label not in available]
-    return unbroadcast(g.unsqueeze(*missing), x).expand_like(x)
+    g = g.unsqueeze(*missing)
+    return g if g.shape == x.shape else unbroadcast(g.op("Expand", x.sizes()), x)
 
 
 def _spelled_out(labels: str, rank: int) -> str:

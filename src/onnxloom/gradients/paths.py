@@ -10,15 +10,20 @@ _FIRST_UNREAD = {
     "OptionalHasElement": 0,
     "CastLike": 1,
 }
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN")
 # These answer with a decision, which a small change of the inputs leaves as it is.
 DECISIONS = frozenset(
     {
-        *(("", name) for name in ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN")),
-        *(("", name) for name in ("ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression")),
+        *(("", name) for name in (*_COMPARISONS, "ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression")),
         *((ML, name) for name in ("Binarizer", "OneHotEncoder", "LabelEncoder")),
     }
 )
 Reads = Callable[[Node], Sequence[str]]
+
+
+def is_mask(node: Node) -> bool:
+    """Whether the node's discrete results are of the kinds with which rules pick where a gradient goes."""
+    return node.is_op(*_COMPARISONS, "Dropout", "MaxPool", "TopK") or any(node.subgraphs)
 
 
 def numbers_read(node: Node) -> Sequence[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxloom.gradients.registry import rule
-from onnxloom.gradients.values import Var, identity_matrix
+from onnxloom.gradients.values import Var, concat, identity_matrix
 from onnxloom.opset.axes import positive_axes
 
 
@@ -26,22 +26,40 @@ def resize(
     settings["extrapolation_value"] = 0.0
     stretching = sizes is None or settings["keep_aspect_ratio_policy"] == "stretch"
     for position, axis in enumerate(resized):
-        probe = identity_matrix(x.size(axis), g)
         if not stretching:
-            # The one scale follows from all the resized axes, so the probe needs them all.
-            others = [other for other in range(len(resized)) if other != position]
-            probe = probe.unsqueeze(0, *(other + 2 for other in others))
-            probe = probe.op("Expand", x.tape.vector(1, 1, x.sizes(resized)))
-            weights = probe.op("Resize", roi, None, sizes, axes=list(range(2, len(resized) + 2)), **settings)
-            weights = _middle(weights, [0, *(other + 2 for other in others)])
+            weights = _weights_at_common_scale(x, resized, position, roi, sizes, settings)
         elif roi or _may_change(x, y, axis, scales, position):
-            chosen = (v and v.op("Gather", [position]) for v in (scales, sizes))
-            region = roi and roi.op("Gather", [position, position + len(resized)])
-            weights = probe.op("Resize", region, *chosen, axes=[1], **settings)
+            weights = _weights(x, axis, position, roi, scales, sizes, settings)
         else:
             continue
         g = (g.swap(axis, -1) @ weights.transpose(1, 0)).swap(axis, -1)
     return g
+
+
+def _weights(
+    x: Var, axis: int, position: int, roi: Var | None, scales: Var | None, sizes: Var | None, settings: dict[str, Any]
+) -> Var:
+    """What each element along `axis` gives to each of the output's."""
+    # A last axis of one element is doubled as well, for onnxruntime leaves a tensor alone if its shape would stay.
+    probe = identity_matrix(x.size(axis), x).unsqueeze(0, 3)
+    targets = (v and concat([v.op("Gather", [position]), v.like(2).unsqueeze(0)]) for v in (scales, sizes))
+    region = roi and roi.reshape(2, -1).op("Gather", [position], axis=1).op("Pad", [0, 0, 0, 1]).reshape(4)
+    return probe.op("Resize", region, *targets, axes=[2, 3], **settings).take(0, axis=3).take(0)
+
+
+def _weights_at_common_scale(
+    x: Var, resized: Sequence[int], position: int, roi: Var | None, sizes: Var | None, settings: dict[str, Any]
+) -> Var:
+    """The one scale follows from all the resized axes, so the probe has them all."""
+    axes = list(range(2, len(resized) + 2))
+    others = [0, *axes[:position], *axes[position + 1 :]]
+    probe = identity_matrix(x.size(resized[position]), x).unsqueeze(*others)
+    weights = probe.op("Expand", x.tape.vector(1, 1, x.sizes(resized))).op(
+        "Resize", roi, None, sizes, axes=axes, **settings
+    )
+    for axis in reversed(others):  # The middle is read, since a crop may leave the edges empty.
+        weights = weights.op("Gather", weights.size(axis) / 2, axis=axis)
+    return weights
 
 
 def _may_change(x: Var, y: Var, axis: int, scales: Var | None, position: int) -> bool:
@@ -50,10 +68,3 @@ def _may_change(x: Var, y: Var, axis: int, scales: Var | None, position: int) ->
         return y.known_shape is None or x.shape[axis] != y.shape[axis]
     stored = x.tape.facts.contents(scales.name)
     return stored is None or stored[position] != 1
-
-
-def _middle(x: Var, axes: Sequence[int]) -> Var:
-    """`x` without `axes`, at the middle of each, away from the edges that a crop may leave empty."""
-    for axis in reversed(axes):
-        x = x.op("Gather", x.size(axis) / 2, axis=axis)
-    return x

@@ -9,7 +9,7 @@ import onnx
 from onnxloom.errors import GradientError, listed, quoted
 from onnxloom.gradients.backward import no_gradient, pull_back
 from onnxloom.gradients.facts import Facts
-from onnxloom.gradients.paths import carriers, numbers_read
+from onnxloom.gradients.paths import carriers, is_mask, numbers_read, upstream
 from onnxloom.gradients.tape import Tape
 from onnxloom.gradients.upgrade import raised_model
 from onnxloom.gradients.values import Var, zeros_like
@@ -57,7 +57,8 @@ def differentiate(model: Model, wrt: Sequence[str], of: Sequence[str] | None) ->
     for name, info in zip(of, inputs, strict=True):
         tape.facts.share_shape(info.name, name)
     seeds = list(zip(tape.vars(of), tape.vars(info.name for info in inputs), strict=True))
-    for value, info in zip(gradients_on(tape, seeds, tape.vars(wrt)), outputs, strict=True):
+    piecewise = not upstream(graph.nodes, of).isdisjoint((*graph.input_names, *wrt))
+    for value, info in zip(gradients_on(tape, seeds, tape.vars(wrt), allow_masks=piecewise), outputs, strict=True):
         tape.alias(value, info.name)
     result = tape.finish(replace(graph, inputs=(*graph.inputs, *inputs), outputs=(*graph.outputs, *outputs)))
     return replace(model, graph=replace(result, initializers={**graph.initializers, **result.initializers}))
@@ -70,12 +71,17 @@ def tape_of(graph: Graph, opset: int, variables: Iterable[str] = ()) -> Tape:
     return tape
 
 
-def gradients_on(tape: Tape, seeds: Sequence[tuple[Var, Var]], wrt: Sequence[Var]) -> list[Var]:
-    """`pull_back`, with zeros for the variables that do not matter and an error for those cut off by a decision."""
+def gradients_on(
+    tape: Tape, seeds: Sequence[tuple[Var, Var]], wrt: Sequence[Var], *, allow_masks: bool = True
+) -> list[Var]:
+    """`pull_back`, with zeros for the variables that do not matter and an error for those cut off by a decision.
+
+    A mask only picks among the pieces of a function, as in the gradient of Relu, whose own slope is truly zero.
+    """
     barriers = _barriers(tape, [value.name for value, _ in seeds])
     gradients = pull_back(tape, seeds, wrt)
     for value, found in zip(wrt, gradients, strict=True):
-        if found is None and (node := barriers.get(value.name)):
+        if found is None and (node := barriers.get(value.name)) and not (allow_masks and is_mask(node)):
             raise no_gradient(node, f"its result is discrete, and {quoted(value.name)} has an effect in no other way")
     return [found or zeros_like(value) for value, found in zip(wrt, gradients, strict=True)]
 
