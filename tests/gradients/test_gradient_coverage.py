@@ -9,7 +9,20 @@ from onnxloom.opset.contrib import CONTRIB
 from onnxloom.opset.schemas import newest_opsets
 from support.gradient_table import CASES
 
-NO_GRADIENT = {}
+NO_GRADIENT = {
+    "It rounds to integers, or multiplies rounded ones.": """QuantizeLinear DynamicQuantizeLinear QLinearConv
+        QLinearMatMul DynamicQuantizeMatMul MatMulIntegerToFloat""",
+    "Its data is quantized, and no rule is written for its scale.": "DequantizeLinear",
+    "It is a step function of its input.": "TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor",
+    "It draws discrete samples.": "Bernoulli Multinomial",
+    "It reads bits, text or settings, not magnitudes.": "BitCast Tokenizer MelWeightMatrix",
+    "A small change can merge or part its results.": "Unique",
+    "Maps and optionals have no gradient.": "CastMap DictVectorizer ZipMap Optional OptionalGetElement",
+    "It is a step of training, not of a model.": "Adagrad Adam Momentum",
+    "It is replaced by standard nodes before the sweep.": "Gradient",
+    "It is private, so a standard model cannot hold it.": "PairwiseCoupling Probit",
+    "It is differentiable, but no rule is written.": "DeformConv MaxRoiPool RoiAlign",
+}
 
 
 def _operators_with_cases():

@@ -42,7 +42,7 @@ def differentiated(model, feeds, wrt, of=None):
     return result, feeds | {seed: noise_like(values[name], rng) for seed, name in zip(names, of, strict=True)}, of
 
 
-def check_gradient(model, feeds, wrt, of=None, order=1):
+def check_gradient(model, feeds, wrt, of=None, order=1, tolerance=1e-6):
     """Asserts that derivatives up to `order` match finite differences, and that the model's outputs are kept."""
     result, seeded, of = differentiated(model, feeds, wrt, of)
     if all(info.type.HasField("sequence_type") or info.type.tensor_type.HasField("shape") for info in _ends(result)):
@@ -52,7 +52,7 @@ def check_gradient(model, feeds, wrt, of=None, order=1):
     outputs = onnxloom.InferenceSession(result, engine="numpy").run(None, seeded)
     for got, want in zip(outputs, forward.run(None, feeds), strict=False):
         for got_item, want_item in zip(got, want, strict=True) if isinstance(want, list) else [(got, want)]:
-            np.testing.assert_allclose(got_item, want_item, rtol=1e-6, atol=1e-9, strict=True)
+            np.testing.assert_allclose(got_item, want_item, rtol=tolerance, atol=1e-9, strict=True)
     rng = np.random.default_rng(2)
     for name, gradient in zip(wrt, outputs[-len(wrt) :], strict=True):
         direction = noise_like(feeds[name], rng)
@@ -61,10 +61,12 @@ def check_gradient(model, feeds, wrt, of=None, order=1):
             for step in (STEP, -STEP)
         )
         slope = (ahead - behind) / (2 * STEP)
-        np.testing.assert_allclose(_dot(gradient, direction), slope, rtol=1e-5, atol=1e-7, err_msg=f"By {name}")
+        np.testing.assert_allclose(
+            _dot(gradient, direction), slope, rtol=10 * tolerance, atol=1e-7, err_msg=f"By {name}"
+        )
     if order > 1:
         gradients = [info.name for info in result.graph.output[-len(wrt) :]]
-        check_gradient(result, seeded, [*wrt, *seeds], gradients, order - 1)
+        check_gradient(result, seeded, [*wrt, *seeds], gradients, order - 1, tolerance)
 
 
 def _ends(model):

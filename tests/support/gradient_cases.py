@@ -37,6 +37,7 @@ class Case:
     order: int = 2
     # The operator is only differentiated where the model states the inputs' sizes.
     static: bool = False
+    tolerance: float = 1e-6
 
     def build(self, dtype=np.float64, sizes="static"):
         """The model, its feeds and its variables. `sizes` is "static", or "symbolic" for a new symbol on each axis."""
@@ -60,7 +61,7 @@ class Case:
         ]
         outputs = list(map(helper.make_empty_tensor_value_info, self.outputs))
         graph = helper.make_graph(self.nodes(dtype), self.name, inputs, outputs, stored)
-        imports = [helper.make_opsetid(*pair) for pair in (("", self.opset), (ML, 3), (MS, 1))]
+        imports = [helper.make_opsetid(*pair) for pair in (("", self.opset), (ML, 3), (MS, 1), ("ai.onnx.preview", 1))]
         return helper.make_model(graph, opset_imports=imports, ir_version=10), feeds, wrt
 
     def nodes(self, dtype=np.float64):
@@ -87,15 +88,23 @@ def i32(*values):
     return np.array(values, np.int32)
 
 
-def op(op_type, *inputs, opset=21, domain="", outputs=1, order=2, static=False, **attributes):
-    """One node. A tuple stands for normal noise of that shape, and None for an omitted input."""
-    given = {f"x{k}": normal(*v) if isinstance(v, tuple) else v for k, v in enumerate(inputs) if v is not None}
+def _settings(arguments):
+    return {key: arguments.pop(key) for key in ("opset", "order", "static", "tolerance") if key in arguments}
+
+
+def _drawn(value):
+    """A tuple stands for normal noise of that shape."""
+    return normal(*value) if isinstance(value, tuple) else value
+
+
+def op(op_type, *inputs, outputs=1, **attributes):
+    """One node. An input of None is omitted."""
+    settings, results = _settings(attributes), tuple(f"y{k}" for k in range(outputs))
     names = ["" if value is None else f"x{k}" for k, value in enumerate(inputs)]
-    results = tuple(f"y{k}" for k in range(outputs))
-    node = helper.make_node(op_type, names, results, domain=domain, **attributes)
-    return Case(op_type, given, results, opset, node=node, order=order, static=static)
+    given = {name: _drawn(value) for name, value in zip(names, inputs, strict=True) if name}
+    return Case(op_type, given, results, node=helper.make_node(op_type, names, results, **attributes), **settings)
 
 
-def graph(name, text, outputs="y", opset=21, order=2, static=False, **inputs):
-    given = {key: normal(*value) if isinstance(value, tuple) else value for key, value in inputs.items()}
-    return Case(name, given, tuple(outputs.split()), opset, text, order=order, static=static)
+def graph(name, text, outputs="y", **inputs):
+    settings = _settings(inputs)
+    return Case(name, {key: _drawn(v) for key, v in inputs.items()}, tuple(outputs.split()), text=text, **settings)

@@ -30,10 +30,11 @@ ELEMENTWISE = [
     op("Clip", (9,), np.array(-0.5), np.array(0.4)),
     op("Clip", (9,), np.array(0.5), np.array(-0.4)),
     op("Clip", (9,), None, np.array(0.4)),
+    op("Range", np.array(0.3), np.array(2.0), np.array(0.4)),
     op("CastLike", (3,), (2,)),
     graph("Cast", "y = Cast <to = CODE> (x)", x=(3,)),
     op("Dropout", (3, 4), outputs=2),
-    op("Dropout", (3, 4), f32(0.3), Fed(np.array(False))),
+    op("Dropout", (3, 4), Fixed(np.float32(0.3)), Fed(np.array(False))),
     op("Dropout", (3, 4), Fixed(np.float32(0.3)), True, seed=3),
 ]
 
@@ -78,6 +79,9 @@ LINALG = [
     op("Gemm", (2, 3), (4, 3), (4,), transB=1),
     op("Gemm", (3, 2), (4, 3), (), transA=1, transB=1),
     *(op("Einsum", *shapes, equation=equation) for equation, shapes in _EQUATIONS.items()),
+    op("Gemm", (2, 2, 3), (4, 3), (4,), transB=1, alpha=0.5, opset=29),
+    op("Gemm", (2, 3, 2), (3, 4), (2, 1), transA=1, opset=29),
+    op("Gemm", (3,), (3, 4), (4,), opset=29),
     op("Det", (2, 3, 3)),
     op("Det", np.ones((2, 2))),
 ]
@@ -201,6 +205,8 @@ RECURRENT = [
     _recurrent("GRU", activations=["HardSigmoid", "Elu"], activation_alpha=[0.3, 0.5], activation_beta=[0.4], order=1),
 ]
 
+# The bodies of these compute in float32, as the operators are not defined for float64.
+_NARROW = {"opset": 27, "order": 1, "tolerance": 1e-4}
 _HEADS = (2, 2, 3, 2)
 FUNCTION_BODIES = [
     op("Attention", _HEADS, _HEADS, _HEADS, is_causal=1, opset=23),
@@ -211,6 +217,7 @@ FUNCTION_BODIES = [
     op("RotaryEmbedding", (2, 2, 3, 4), (5, 2), (5, 2), [[0, 1, 2], [4, 1, 1]], opset=23),
     op("RotaryEmbedding", (2, 3, 8), (2, 3, 2), (2, 3, 2), num_heads=2, interleaved=1, opset=23),
     *(op(name, (2, 3), (2, 3), opset=29) for name in ("GeGLU", "SwiGLU")),
+    op("FlexAttention", _HEADS, _HEADS, _HEADS, domain="ai.onnx.preview", opset=26),
     op("GroupedMatMul", (3, 2), (2, 2, 4), [[0, 1], [1, 1], [1, 0]], (2, 4), opset=29),
     op("LogCumSumExp", (2, 4), axis=1, opset=29),
     op(
@@ -222,18 +229,9 @@ FUNCTION_BODIES = [
         activation="silu",
         outputs=2,
         static=True,
-        opset=27,
+        **_NARROW,
     ),
-    op(
-        "LinearAttention",
-        *[(1, 3, 4)] * 3,
-        q_num_heads=2,
-        kv_num_heads=2,
-        update_rule="linear",
-        order=1,
-        outputs=2,
-        opset=27,
-    ),
+    op("LinearAttention", *[(1, 3, 4)] * 3, q_num_heads=2, kv_num_heads=2, update_rule="linear", outputs=2, **_NARROW),
 ]
 
 SAMPLING = [
@@ -247,6 +245,7 @@ SAMPLING = [
     op("DFT", (2, 5, 2), 4, inverse=1),
     op("DFT", (2, 5, 3, 1), 6, onesided=1, opset=17),
     *(op("DFT", (2, 3, 2), length, 1, inverse=1, onesided=1) for length in (None, 5)),
+    op("DFT", (2, 3, 4, 2), None, Fed(np.array(-3)), inverse=1, onesided=1),
     op("STFT", (2, 9, 1), 2, (4,)),
     op("STFT", (1, 9, 2), 3, None, 4, onesided=0),
 ]
@@ -258,6 +257,8 @@ VENDOR = [
     op("FusedConv", (1, 2, 4), (3, 2, 2), (3,), (1, 3, 3), activation="Clip", activation_params=[-1.0, 1.0], domain=MS),
     op("FusedMatMul", (3, 2, 4), (2, 5, 3), alpha=0.5, transA=1, transB=1, transBatchA=1, domain=MS),
     op("SkipLayerNormalization", (2, 3, 4), (3, 4), (4,), (4,), (4,), domain=MS),
+    op("SkipSimplifiedLayerNormalization", (2, 3, 4), (2, 3, 4), (4,), (4,), domain=MS),
+    op("SimplifiedLayerNormalization", (2, 4), (4,)),
     *(op("CDist", (3, 2), (4, 2), metric=metric, domain=MS) for metric in ("euclidean", "sqeuclidean")),
     op(
         "MatMulNBits",

@@ -50,7 +50,7 @@ class _Sweep:
             if any(name in self.gradients for name in node.outputs):
                 try:
                     self._visit(node)
-                except ValueError as error:
+                except (ValueError, TypeError, LookupError) as error:
                     outer = self._origins.get(node, node)
                     cause = error if outer is node else f"in the {node.op_type} that it comes down to, {error}"
                     raise no_gradient(outer, cause) from None
@@ -73,7 +73,9 @@ class _Sweep:
         reads = carriers(node)
         for name in filter(self._quantized.__contains__, reads):
             raise no_gradient(self._quantized[name], "it rounds to integers. Use the model from before quantization")
-        entry = rules.find(node) or (expand_schema_body if has_schema_body(node) else None)
+        # The body of Bernoulli is a comparison, which would pass for a gradient of zero.
+        has_body = has_schema_body(node) and not node.is_op("Bernoulli")
+        entry = rules.find(node) or (expand_schema_body if has_body else None)
         if entry is None:
             raise ValueError("the operator has no gradient")
         seeds = [self.gradients.get(name) for name in node.outputs]

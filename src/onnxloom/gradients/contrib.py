@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnxloom.gradients.normalization import layer_normalization
+from onnxloom.gradients.normalization import layer_normalization, rms_normalization
 from onnxloom.gradients.registry import Gradients, Step, expansion, rules
-from onnxloom.gradients.values import Var, identity_matrix
+from onnxloom.gradients.values import Var, identity_matrix, zeros_like
 from onnxloom.graph.model import MICROSOFT
 from onnxloom.graph.types import code_of
 
@@ -66,6 +66,13 @@ def skip_layer_normalization(
 ) -> Gradients:
     summed = x + skip + (bias or 0)
     return *layer_normalization(summed, scale, offset, axis=-1, epsilon=epsilon, stash_type=code_of("float32")), summed
+
+
+@expansion("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_rms_normalization(x: Var, skip: Var, scale: Var, bias: Var | None = None, *, epsilon: float) -> Gradients:
+    summed = x + skip + (bias or 0)
+    y, inverse = rms_normalization(summed, scale, axis=-1, epsilon=epsilon)
+    return y, zeros_like(inverse), inverse, summed
 
 
 @expansion("CDist", domain=MICROSOFT)

@@ -17,7 +17,7 @@ def matmul(g: Var, y: Var, a: Var, b: Var) -> Gradients:
         return column * b, unbroadcast(column * a, b)
     if b.rank == 2:
         # One product over all the rows, however they are batched.
-        return g @ b.swap(), _rows(a).swap() @ _rows(g)
+        return g @ b.swap(), _rows(a).transpose(1, 0) @ _rows(g)
     if a.rank == 1:
         row = g.unsqueeze(-2)
         return unbroadcast((row * b).sum([-1]), a), a.unsqueeze(-1) * row
@@ -32,13 +32,11 @@ def _rows(x: Var) -> Var:
 def gemm(
     g: Var, y: Var, a: Var, b: Var, c: Var | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Gradients:
-    def product(left: Var, flip_left: int, right: Var, flip_right: int) -> Var:
-        return (left.transpose(1, 0) if flip_left else left) @ (right.transpose(1, 0) if flip_right else right)
-
-    scaled = g * alpha
-    by_a = product(b, transB, scaled, True) if transA else product(scaled, False, b, not transB)
-    by_b = product(scaled, True, a, transA) if transB else product(a, not transA, scaled, False)
-    return by_a, by_b, c and unbroadcast(g, c) * beta
+    flip = transA and a.rank > 1
+    scaled, rows = g * alpha, _rows(a.swap() if flip else a)
+    by_a = scaled @ (b if transB else b.transpose(1, 0))
+    by_b = _rows(scaled).transpose(1, 0) @ rows if transB else rows.transpose(1, 0) @ _rows(scaled)
+    return by_a.swap() if flip else by_a, by_b, c and unbroadcast(g, c) * beta
 
 
 @rule("Einsum")

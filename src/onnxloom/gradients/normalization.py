@@ -66,11 +66,12 @@ def layer_normalization(
     return (y + bias).shaped_as(x) if bias else y, *(value.cast(dtype_of(stash_type)) for value in statistics)
 
 
-@expansion("RMSNormalization")
-def rms_normalization(x: Var, scale: Var, *, axis: int, epsilon: float) -> Var:
+@expansion("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(x: Var, scale: Var, *, axis: int, epsilon: float) -> tuple[Var, Var]:
     wide = x.widened()
     power = (wide * wide).reduce("ReduceMean", _trailing_axes(x, axis), keep=True)
-    return (wide / (power + epsilon).op("Sqrt")).cast_like(scale) * scale
+    inverse = 1 / (power + epsilon).op("Sqrt")
+    return (wide * inverse).cast_like(scale) * scale, inverse.cast("float32")
 
 
 @expansion("MeanVarianceNormalization")

@@ -2,30 +2,31 @@
 
 from onnxloom.gradients.registry import expansion, rule
 from onnxloom.gradients.values import Var, arange, where
-from onnxloom.opset.axes import positive_axis
 
 
-def _resized(x: Var, axis: int, length: Var) -> Var:
-    """`x` cut or filled with zeros at the end of `axis`."""
-    return x.op("Pad", x.tape.vector(0, length - x.sizes([axis])), None, [axis])
+def _size(x: Var, axes: Var) -> Var:
+    return x.sizes().op("Gather", axes)
+
+
+def _resized(x: Var, axes: Var, length: Var) -> Var:
+    """`x` cut or filled with zeros at the end of its one axis in `axes`."""
+    return x.op("Pad", x.tape.vector(0, length - _size(x, axes)), None, axes)
 
 
 @rule("DFT")
 def dft(
     g: Var, y: Var, x: Var, dft_length: Var | None = None, axis: Var | None = None, *, inverse: int, onesided: int
 ) -> Var:
-    if axis and axis.value is None:
-        raise ValueError("its axis must be a constant")
-    along = positive_axis(axis.value.item() if axis and axis.value is not None else -2, x.rank)
-    length = (y if inverse else x).sizes([along]) if dft_length is None else dft_length.cast("int64").reshape(1)
-    back = _resized(g, along, length).op(
-        "DFT", None, x.tape.constant(along, "int64"), inverse=not inverse, onesided=onesided and inverse
-    )
+    axis = axis or x.tape.constant(-2, "int64")
+    along, parts = axis.reshape(1), x.tape.integers([-1])
+    length = _size(y if inverse else x, along) if dft_length is None else dft_length.cast("int64").reshape(1)
+    back = _resized(g, along, length).op("DFT", None, axis, inverse=not inverse, onesided=onesided and inverse)
     back = back / length.cast_like(g) if inverse else back * length.cast_like(g)
     if inverse and onesided:  # Each bin but the first and the middle one stands for its mirror image too.
-        bins = arange(back.size(along)).unsqueeze(*range(1, x.rank - along))
+        shape = along.like([1] * x.rank).op("ScatterElements", along, [-1])
+        bins = arange(_size(back, along).reshape()).op("Reshape", shape)
         back = where((bins * 2).op("Mod", length).equals(0), back, back * 2)
-    return _resized(_resized(back, along, x.sizes([along])), -1, x.sizes([-1]))
+    return _resized(_resized(back, along, _size(x, along)), parts, x.sizes([-1]))
 
 
 @expansion("STFT")

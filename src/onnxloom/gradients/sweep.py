@@ -103,7 +103,7 @@ def _without_names(graph: Graph, reserved: set[str]) -> Graph:
     clashing = {name for inner in graph.walk() for name in inner.local_names & reserved}
     clashing -= {*graph.input_names, *graph.output_names, *graph.initializers}
     names = Names(graph)
-    return rename(graph, lambda name: names.fresh(name) if name in clashing else name) if clashing else graph
+    return rename(graph, lambda name: names.fresh(f"{name}_inner") if name in clashing else name) if clashing else graph
 
 
 def _can_vary(value: Var) -> bool:
@@ -122,8 +122,9 @@ def _check_names(graph: Graph, tape: Tape, wrt: Sequence[str], of: Sequence[str]
         raise GradientError(f"{listed(repeated)} is named more than once.")
     for value in tape.vars((*wrt, *of)):
         if not _can_vary(value):
-            held = dtype_name(value.dtype) if tape.facts.holds_tensors(value.name) else "maps"
-            source = f" It comes from the {node}." if (node := graph.producers.get(value.name)) else ""
+            held = dtype_name(value.dtype) if tape.facts.holds_tensors(value.name) else "maps or an optional"
+            node = graph.producers.get(value.name)
+            source = f" It comes from the {node}, which reads {listed(node.reads) or 'nothing'}." if node else ""
             raise GradientError(f"{quoted(value.name)} holds {held}, and only float tensors have gradients.{source}")
 
 

@@ -1,6 +1,6 @@
 """A graph under construction, which knows the type and shape of each of its values."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from onnxloom.gradients.values import Var, concat
 from onnxloom.graph.builder import Names, frozen, make_node
 from onnxloom.graph.model import Graph, Node, SparseTensor, ValueInfo
 from onnxloom.graph.order import ordered
-from onnxloom.graph.rewrite import rename
+from onnxloom.graph.rewrite import map_subgraphs, redirect, rename
 from onnxloom.graph.types import Tensor
 from onnxloom.passes.prune import prune
 
@@ -27,6 +27,9 @@ class Tape:
         self.nodes: list[Node] = []
         self.initializers: dict[str, Tensor | SparseTensor] = {}
         self._replaced: set[Node] = set()
+        self._emitted: set[str] = set()
+        # The first Identity that gives another name to each emitted value.
+        self._aliases: dict[str, Node] = {}
         self._literals: dict[tuple[Any, ...], Var] = {}
 
     def subgraph(self) -> "Tape":
@@ -74,6 +77,7 @@ class Tape:
         outputs = [self.names.fresh(op_type.lower()) for _ in range(count)]
         node = make_node(op_type, names, outputs, self.opset, **attributes)
         self.add(node)
+        self._emitted.update(outputs)
         if count == 1 and (folded := self.facts.integers(outputs[0])) is not None:
             return [self.constant(folded, folded.dtype)]
         return self.vars(outputs)
@@ -99,7 +103,9 @@ class Tape:
             self.add(node)
 
     def alias(self, source: Var, name: str) -> None:
-        self.nodes.append(make_node("Identity", [source.name], [name], self.opset))
+        self.nodes.append(node := make_node("Identity", [source.name], [name], self.opset))
+        if source.name in self._emitted:
+            self._aliases.setdefault(source.name, node)
 
     def replace(self, node: Node, values: Sequence[Var | None]) -> None:
         """Drops `node`, and gives the names of its outputs to `values`."""
@@ -129,6 +135,24 @@ class Tape:
 
     def finish(self, frame: Graph) -> Graph:
         """`frame` with those of the tape's nodes and constants that its outputs need."""
-        nodes = tuple(node for node in self.nodes if node not in self._replaced)
-        initializers: Mapping[str, Tensor | SparseTensor] = {**frame.initializers, **self.initializers}
-        return prune(ordered(replace(frame, nodes=nodes, initializers=initializers)))
+        nodes = [node for node in self.nodes if node not in self._replaced]
+        initializers = {**frame.initializers, **self.initializers}
+        graph = replace(frame, nodes=self._without_aliases(nodes), initializers=initializers)
+        return _with_distinct_node_names(prune(ordered(graph)))
+
+    def _without_aliases(self, nodes: Sequence[Node]) -> tuple[Node, ...]:
+        """Has emitted nodes write their aliases. onnxruntime's own removal of an Identity can break its fusions."""
+        new_names = {source: node.outputs[0] for source, node in self._aliases.items()}
+        dropped = set(self._aliases.values())
+
+        def renamed(node: Node) -> Node:
+            return replace(redirect(node, new_names), outputs=tuple(new_names.get(name, name) for name in node.outputs))
+
+        return tuple(renamed(node) for node in nodes if node not in dropped)
+
+
+def _with_distinct_node_names(graph: Graph) -> Graph:
+    """Copies of a function's body repeat its nodes' names, which onnxruntime refuses."""
+    names = Names()
+    nodes = (map_subgraphs(node, _with_distinct_node_names) for node in graph.nodes)
+    return replace(graph, nodes=tuple(replace(n, name=names.fresh(n.name)) if n.name else n for n in nodes))
