@@ -84,6 +84,12 @@ def test_text_stays_as_typed(file):
     assert texts.ravel().tolist() == ["007", "NA", ' a, "b"\nc', "", "#1; 2"]
 
 
+def test_a_lone_inputs_name_tells_the_header_from_a_title(file):
+    inputs = load_model(echo_model(review="STRING")).graph.inputs
+    assert read_feeds(inputs, file("From March\n\nReview\ngood\n"))["review"].tolist() == [["good"]]
+    assert read_feeds(TEXT, file("letter\nw\nx\ny\n"))["X"].ravel().tolist() == ["w", "x", "y"]
+
+
 def test_options_settle_what_a_file_cannot(file):
     assert read_feeds(TEXT, file("good\nbad\n"), header=False)["X"].tolist() == [["good"], ["bad"]]
     assert read_feeds(MATRIX, file("1,2,3\n4,5,6\n"), header=True)["X"].tolist() == [[4, 5, 6]]
@@ -169,8 +175,9 @@ def test_parquet_leaves_out_a_pandas_index_and_adds_partition_keys(tmp_path):
     table = pa.table({"a": [1, 2], "b": [3, 4], "city": ["São Paulo", "007"]})
     pq.write_to_dataset(table, tmp_path / "set", partition_cols=["city"])
     (tmp_path / "set" / "_SUCCESS").touch()
-    feeds = read_feeds(NAMED, tmp_path / "set")
-    assert (feeds["a"].tolist(), feeds["city"].tolist()) == ([[2], [1]], [["007"], ["São Paulo"]])
+    for path in (tmp_path / "set", tmp_path / "set" / "*"):
+        feeds = read_feeds(NAMED, path)
+        assert (feeds["a"].tolist(), feeds["city"].tolist()) == ([[2], [1]], [["007"], ["São Paulo"]])
 
 
 def test_arrays_go_by_name_and_are_never_unpickled(tmp_path):

@@ -15,6 +15,8 @@ from onnxloom.tables.names import NameIndex
 # The comma is last, because it is also the decimal mark of files that use the others.
 _SEPARATORS = "\t;|,"
 _MOST_TITLE_ROWS = 50
+# One name alone may turn up as a cell, so it is trusted only near the top.
+_MOST_TITLE_ROWS_FOR_ONE_NAME = 4
 _NUMBER = re.compile(
     r"[-+\N{MINUS SIGN}]?(\d[\d.,'\xa0\u202f]*|[.,]\d+|inf|infinity|nan)(e[-+]?\d+)?|true|false", re.IGNORECASE
 )
@@ -123,8 +125,8 @@ def _records(lines: Sequence[str], separator: str) -> list[_Record]:
 
 def _named_row(records: Sequence[_Record], wanted: Sequence[str]) -> tuple[int, int]:
     """How many of the wanted names the best row holds, and which row it is."""
-    best = (0, 0)
-    for position, record in enumerate(records[:_MOST_TITLE_ROWS] if wanted else ()):
+    best, depth = (0, 0), _MOST_TITLE_ROWS if len(wanted) > 1 else _MOST_TITLE_ROWS_FOR_ONE_NAME
+    for position, record in enumerate(records[:depth] if wanted else ()):
         found = NameIndex(record.filled).count_found(wanted)
         best = max(best, (found, position), key=lambda pair: pair[0])
         if found == len(wanted):

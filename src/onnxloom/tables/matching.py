@@ -33,7 +33,9 @@ class Request:
     @property
     def header_names(self) -> tuple[str, ...]:
         """The names that a header is expected to hold."""
-        by_name = [info.name for info in self.inputs] if len(self.inputs) > 1 else []
+        # A lone input named like X says nothing of the table, and its name may well be the text of a cell.
+        several = len(self.inputs) > 1
+        by_name = [info.name for info in self.inputs if several or (width_of(info) == 1 and len(info.name) > 1)]
         return (*self.keep, *(self.columns or by_name))
 
 

@@ -64,7 +64,8 @@ def _expanded(item: DataPath) -> list[Path]:
         return [path]
     else:
         found = [Path(name) for name in glob.glob(os.fspath(item), recursive=True)]  # noqa: PTH207
-        found = [file for match in found for file in _expanded(match)] if path not in found else []
+        matches = [match for match in found if match.exists() and (_is_table(match) or not match.name.startswith("_"))]
+        found = [file for match in matches for file in _expanded(match)]
         if not found:
             raise FeedError(f"No file {'matches' if glob.has_magic(os.fspath(item)) else 'is named'} {quoted(item)}.")
     return sorted(set(found), key=_natural_order)
