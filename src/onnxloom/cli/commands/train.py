@@ -1,0 +1,116 @@
+"""`onnxloom train`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from onnxloom.cli.data_options import Columns, Decimal, Encoding, Header, Keep, Separator, split_names
+from onnxloom.errors import printable
+
+_DATA = "A .csv, .tsv or .parquet table, or a .npz file with an array for each input and for the target."
+_TARGET = "The column to predict. A regressor may have several."
+_WEIGHTS = "A name or pattern of the weights to train; repeat for more. By default all that are weights."
+_LOSS = "squared_error, absolute_error, elastic, huber, log_loss, or a value of the model. By default as the task asks."
+_TASK = "By default classify, if the model has labels or the target is text, or is integers for several scores."
+_PATIENCE = "Stop after this many epochs with no gain above --tol."
+
+
+def command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    data: Annotated[str | None, typer.Argument(metavar="DATA", help=_DATA)] = None,
+    target: Annotated[list[str] | None, typer.Option(metavar="COLUMN", callback=split_names, help=_TARGET)] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="The tuned ONNX file.")] = None,
+    list_only: Annotated[bool, typer.Option("--list-weights", help="Print what could be trained, and stop.")] = False,
+    weights: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_WEIGHTS)] = None,
+    output_name: Annotated[str | None, typer.Option(metavar="NAME", help="The value to fit to the target.")] = None,
+    task: Annotated[Literal["classify", "regress"] | None, typer.Option(help=_TASK)] = None,
+    loss: Annotated[str | None, typer.Option(metavar="NAME", help=_LOSS)] = None,
+    penalty: Annotated[Literal["l1", "l2", "elasticnet"] | None, typer.Option(help="By default none.")] = None,
+    alpha: Annotated[float, typer.Option(help="The strength of the penalty.")] = 1e-4,
+    optimizer: Annotated[Literal["sgd", "momentum", "nesterov", "adam", "adamw"], typer.Option()] = "adam",
+    learning_rate: Annotated[float, typer.Option(help="The rate of the first step.")] = 1e-3,
+    schedule: Annotated[Literal["constant", "invscaling", "optimal", "cosine"], typer.Option()] = "constant",
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N")] = 32,
+    epochs: Annotated[int, typer.Option("--epochs", "--max-iter", min=1, metavar="N", help="At most so many.")] = 100,
+    tol: Annotated[float, typer.Option(help="The least fall in the loss that counts as a gain.")] = 1e-4,
+    patience: Annotated[int, typer.Option(min=1, metavar="N", help=_PATIENCE)] = 10,
+    validation: Annotated[str | None, typer.Option(metavar="DATA", help="Samples to measure the loss on.")] = None,
+    early_stopping: Annotated[
+        bool,
+        typer.Option("--early-stopping", help="Keep the weights that do best on --validation, or a tenth of DATA."),
+    ] = False,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the order of the samples.")] = 0,
+    checkpoint: Annotated[Path | None, typer.Option(metavar="FILE", help="Written after each epoch.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from --checkpoint.")] = False,
+    device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")] = "cpu",
+    engine: Annotated[Literal["compiled", "numpy"], typer.Option(help="How the model runs.")] = "compiled",
+    threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, every core.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="A .png, .svg or .pdf plot of the loss.")] = None,
+    keep: Keep = None,
+    columns: Columns = None,
+    encoding: Encoding = "utf-8",
+    separator: Separator = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Fine-tune a model's weights on labelled data, and write the same graph with the new weights.
+
+    Ctrl-C stops early and still writes the model.
+
+    \b
+    Examples:
+      onnxloom train model.onnx data.csv --target species --keep id -o tuned.onnx
+      onnxloom train model.onnx --list-weights
+      onnxloom train model.onnx data.npz --target y --weights 'head.*' --early-stopping -o tuned.onnx
+    """
+    if list_only:
+        return _print_weights(model, output_name, as_json)
+    if data is None or output is None or not (target or loss):
+        raise typer.BadParameter("Training needs DATA, --target and -o.")
+    if resume and checkpoint is None:
+        raise typer.BadParameter("--resume needs --checkpoint.")
+    from onnxloom.training.job import Job
+
+    settings = {
+        **{"weights_to_train": weights, "output_name": output_name, "penalty": penalty, "alpha": alpha},
+        **{"optimizer": optimizer, "learning_rate": schedule, "learning_rate_init": learning_rate},
+        **{"batch_size": batch_size, "max_iter": epochs, "tol": tol, "n_iter_no_change": patience},
+        **{"early_stopping": early_stopping, "checkpoint": checkpoint, "device": device, "engine": engine},
+        **{"threads": threads, "verbose": int(not quiet)},
+    }
+    reading = {"encoding": encoding, "separator": separator, "decimal": decimal, "header": header}
+    job = Job(model, data, validation, target or (), {"keep": keep, "columns": columns, **reading}, output, plot)
+    report = job.run(task, loss, settings, seed=seed, resume=resume)
+    print(json.dumps(report, indent=2) if as_json else _summary(report), file=sys.stdout if as_json else sys.stderr)
+    if report["stop_reason"] == "interrupted":
+        raise KeyboardInterrupt
+
+
+def _summary(report: dict[str, Any]) -> str:
+    curve, sizes = report["loss_curve"], report["weights"]
+    losses = f" The loss went from {curve[0]:.5g} to {curve[-1]:.5g}." if curve else ""
+    return (
+        f"Trained {len(sizes)} weights ({sum(sizes.values()):,} numbers) for {len(curve)} epochs "
+        f"({report['stop_reason']}).{losses} Wrote {printable(report['output'])}."
+    )
+
+
+def _print_weights(model: Path, output_name: str | None, as_json: bool) -> None:
+    from onnxloom.training.weights import list_weights
+
+    found = list_weights(model, output_name)
+    if as_json:
+        print(json.dumps([vars(weight) | {"dtype": weight.dtype.name} for weight in found], indent=2))
+        return
+    rows = [("name", "type", "stored as", "trained", "role")] + [
+        (printable(w.name), f"{w.dtype.name}{list(w.shape)}", w.place, "yes" if w.trained_by_default else "no", w.role)
+        for w in found
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

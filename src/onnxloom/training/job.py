@@ -1,0 +1,96 @@
+"""Training from files to a file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxloom.errors import quoted
+from onnxloom.graph.model import ValueInfo
+from onnxloom.graph.types import STRING, Tensor
+from onnxloom.opset.prepare import prepare_model
+from onnxloom.tables.read import read_feeds, read_labelled
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.original import Original
+from onnxloom.training.plot import loss_plotter
+from onnxloom.training.rows import rows_from, take_rows
+from onnxloom.training.runner import Runner
+from onnxloom.training.settings import Settings
+from onnxloom.training.state import read_checkpoint
+from onnxloom.training.tuner import Samples, Tuner
+
+
+@dataclass(frozen=True)
+class Job:
+    """`reading` holds the keywords of `read_labelled`."""
+
+    model: Path
+    data: str
+    validation: str | None
+    target: Sequence[str]
+    reading: Mapping[str, Any]
+    output: Path
+    plot: Path | None
+
+    def run(
+        self, task: str | None, loss: str | None, settings: Mapping[str, Any], *, seed: int, resume: bool
+    ) -> dict[str, Any]:
+        """Trains, writes the files, and gives a report of plain data."""
+        self._check_destinations(settings["checkpoint"])
+        plotter = self.plot and loss_plotter(self.plot)
+        model = Original.load(self.model)
+        tuner = Tuner(model, Settings(loss or "squared_error", **settings), classifier=False)
+        inputs = tuner.sample_inputs if self.target else tuner.inputs
+        samples = [self._read(inputs, path) for path in (self.data, self.validation) if path]
+        if task == "classify" or (task is None and _looks_like_classes(tuner, samples[0])):
+            tuner = Tuner(model, Settings(loss or "log_loss", **settings), classifier=True)
+            samples = [s._replace(y=_as_labels(s.y, tuner.outputs.classes)) for s in samples]
+        start = read_checkpoint(settings["checkpoint"]) if resume else None
+        tuner.fit(*samples, start=start, mode="resume" if resume else "fit", seed=seed)
+        state = tuner.state
+        assert state is not None
+        model.save_tuned(state.weights, self.output)
+        if plotter:
+            plotter(state)
+        return {
+            "output": str(self.output),
+            "weights": {name: value.size for name, value in state.weights.items()},
+            "classes": None if state.classes is None else state.classes.tolist(),
+            "stop_reason": state.stop_reason,
+            "loss_curve": state.loss_curve,
+            "validation_loss_curve": state.validation_loss_curve,
+        }
+
+    def _read(self, inputs: Sequence[ValueInfo], path: str) -> Samples:
+        if self.target:
+            return Samples(*read_labelled(inputs, path, self.target, **self.reading))
+        return Samples(read_feeds(inputs, path, **self.reading))
+
+    def _check_destinations(self, checkpoint: Path | None) -> None:
+        """Before the work, and not after it. Only the tuned model may take the place of the model."""
+        taken = {Path(path).resolve() for path in (self.data, self.validation) if path}
+        for path in filter(None, (self.output, checkpoint, self.plot)):
+            if path.is_dir() or not path.resolve().parent.is_dir():
+                raise TrainingError(f"Cannot write {quoted(path)}: it is a folder, or its folder does not exist.")
+            if path.resolve() in taken:
+                raise TrainingError(f"Writing {quoted(path)} would replace another file of this run.")
+            taken |= {path.resolve(), self.model.resolve()}
+
+
+def _looks_like_classes(tuner: Tuner, samples: Samples) -> bool:
+    if tuner.settings.own_loss or samples.y is None:
+        return False
+    if tuner.outputs.classes is not None or samples.y.dtype.kind in "OSU":
+        return True
+    if samples.y.ndim > 1 or samples.y.dtype.kind == "f":
+        return False
+    runner = Runner(prepare_model(tuner.original.model), [tuner.outputs.scores], "numpy")
+    return runner.run(take_rows(rows_from(runner.inputs, samples.x), slice(1)))[0].size > 1
+
+
+def _as_labels(y: Tensor | None, classes: Tensor | None) -> Tensor | None:
+    """A file cannot tell the label "1" from the number."""
+    is_text = classes is not None and classes.dtype == STRING
+    return np.asarray(y).astype(str) if y is not None and is_text else y

@@ -1,0 +1,97 @@
+"""Finds the raw scores behind a classifier's probabilities, so that the loss never takes the log of a rounded 0."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxloom.graph.builder import GraphBuilder
+from onnxloom.graph.model import PRIVATE, Graph, Node
+from onnxloom.graph.types import code_of
+from onnxloom.opset.schemas import attribute_value
+from onnxloom.training.outputs import constant_value
+from onnxloom.training.svm import pair_logits
+
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_MOST_LEVELS = 12
+
+
+class Logits(NamedTuple):
+    """`link` is "softmax", "sigmoid" or "exp": what makes probabilities of the value `name`."""
+
+    name: str
+    link: str
+
+
+def find_logits(graph: Graph, scores: str, builder: GraphBuilder) -> Logits | None:
+    """None if `scores` is not seen to be probabilities. New nodes go to `builder`."""
+    return _Search(graph, builder).behind(scores, _MOST_LEVELS)
+
+
+class _Search:
+    def __init__(self, graph: Graph, builder: GraphBuilder) -> None:
+        self._graph, self._builder = graph, builder
+
+    def behind(self, name: str, levels: int) -> Logits | None:
+        node = self._producer(name)
+        if node is None or not levels:
+            return None
+        first = node.inputs[0] if node.inputs else ""
+        if node.is_op("Sigmoid"):
+            return Logits(first, "sigmoid")
+        if node.is_op("Softmax") and attribute_value(node, "axis") != 0:
+            return Logits(first, "softmax")
+        if node.is_op("Exp") and self._is_log_softmax(first):
+            return Logits(first, "softmax")
+        if node.is_op("PairwiseCoupling", domain=PRIVATE) and (pairs := self.behind(first, levels - 1)):
+            return Logits(pair_logits(self._builder, pairs.name, attribute_value(node, "classes")), "exp")
+        if self._divides_by_row_sums(node):
+            powers = self._producer(first)
+            return (
+                Logits(powers.inputs[0], "softmax")
+                if powers and powers.is_op("Exp")
+                else self.behind(first, levels - 1)
+            )
+        if node.is_op("Sub") and self._is_one(first):
+            other = self.behind(node.inputs[1], levels - 1)
+            return Logits(self._builder.op("Neg", other.name), "sigmoid") if other and other.link == "sigmoid" else None
+        if node.is_op("Concat", "Slice", "Gather", *_RESHAPES) or node.op_type == "ArrayFeatureExtractor":
+            return self._rearranged(node, levels - 1)
+        return None
+
+    def _rearranged(self, node: Node, levels: int) -> Logits | None:
+        """Moving probabilities about is moving their logits about."""
+        count = len(node.inputs) if node.is_op("Concat") else 1
+        parts = [found for name in node.inputs[:count] if (found := self.behind(name, levels))]
+        if len(parts) < count or not (node.op_type in _RESHAPES or all(part.link == "sigmoid" for part in parts)):
+            return None
+        # Casts were stepped over, so the parts may differ in type.
+        names = [self._builder.op("Cast", p.name, to=code_of(np.float32)) if count > 1 else p.name for p in parts]
+        moved = self._builder.names.fresh("logits")
+        inputs = (*names, *node.inputs[count:])
+        self._builder.nodes.append(replace(node, inputs=inputs, outputs=(moved,)))
+        return Logits(moved, parts[0].link)
+
+    def _producer(self, name: str, through: tuple[str, ...] = ()) -> Node | None:
+        """The node that computes `name`, past those that change nothing."""
+        while node := self._graph.producers.get(name):
+            if node.is_op("Identity", "Cast", *through) or (node.is_op("Mul") and self._is_one(node.inputs[1])):
+                name = node.inputs[0]
+            else:
+                break
+        return node
+
+    def _is_one(self, name: str) -> bool:
+        value = constant_value(self._graph, name)
+        return value is not None and bool((value == 1).all())
+
+    def _is_log_softmax(self, name: str) -> bool:
+        node = self._producer(name)
+        total = self._producer(node.inputs[1], _RESHAPES) if node and node.is_op("Sub") else None
+        return bool((node and node.is_op("LogSoftmax")) or (total and total.is_op("ReduceLogSumExp")))
+
+    def _divides_by_row_sums(self, node: Node) -> bool:
+        if node.op_type == "Normalizer":
+            return attribute_value(node, "norm") == "L1"
+        total = self._producer(node.inputs[1], _RESHAPES) if node.is_op("Div") else None
+        return bool(total and total.is_op("ReduceSum") and total.inputs[0] == node.inputs[0])

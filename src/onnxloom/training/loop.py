@@ -1,0 +1,159 @@
+"""Epochs: shuffling, stretches of steps, validation, stopping and checkpoints."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxloom.graph.types import Tensor
+from onnxloom.training.errors import DivergenceError, TrainingError
+from onnxloom.training.optimizers import SLOTS, step_scalars
+from onnxloom.training.progress import Report, progress
+from onnxloom.training.rows import Rows, count_rows, take_rows
+from onnxloom.training.settings import Settings
+from onnxloom.training.state import TrainingState, write_checkpoint
+from onnxloom.training.stepper import Stepper
+
+# A stretch of steps is one call. It is kept this short for Ctrl-C and the progress bar, and its data this small.
+_STRETCH_SECONDS = 0.2
+_STRETCH_BYTES = 32 << 20
+
+
+class Loop:
+    """Trains `state` in place. However `run` ends, the state is left with finite weights."""
+
+    def __init__(
+        self, stepper: Stepper, settings: Settings, state: TrainingState, examples: Rows, validation: Rows | None
+    ) -> None:
+        self._stepper, self._settings, self._state = stepper, settings, state
+        self._examples, self._validation, self._count = examples, validation, count_rows(examples)
+        self._batch = stepper.objective.fixed_batch or min(settings.batch_size, self._count)
+        self._steps_an_epoch = -(-self._count // self._batch)
+        self._schedule, self._slots = settings.schedule, SLOTS[settings.optimizer]
+        batch_bytes = sum(values[:1].nbytes for values in examples.values()) * self._batch
+        self._stretch, self._longest_stretch = 1, max(1, _STRETCH_BYTES // max(1, batch_bytes))
+        # Each weight followed by its slots, on the device.
+        self._arrays: list[Tensor] = []
+        with stepper.device.active(), np.errstate(all="ignore"):
+            self._load()
+            self._check_data()
+
+    def run(self, last_epoch: int, *, may_stop: bool) -> None:
+        state, device = self._state, self._stepper.device
+        with device.active(), np.errstate(all="ignore"):
+            state.stop_reason = None
+            try:
+                self._run_epochs(last_epoch, may_stop)
+            except KeyboardInterrupt:
+                state.stop_reason = "interrupted"
+            finally:
+                self._store()
+        if may_stop and state.best_weights and state.stop_reason != "interrupted":
+            state.weights = dict(state.best_weights)
+
+    def _run_epochs(self, last_epoch: int, may_stop: bool) -> None:
+        state, settings, first = self._state, self._settings, len(self._state.loss_curve)
+        with progress(state, last_epoch, settings.verbose) as report:
+
+            def report_epoch(done: float) -> None:
+                report((len(state.loss_curve) - first + done) / (last_epoch - first))
+
+            while len(state.loss_curve) < last_epoch and not (may_stop and self._has_stalled()):
+                self._finish_epoch(self._run_epoch(report_epoch))
+                report_epoch(0)
+        stalled = "early_stopping" if settings.early_stopping else "converged"
+        state.stop_reason = stalled if may_stop and self._has_stalled() else "max_iter"
+
+    def _has_stalled(self) -> bool:
+        watching = self._settings.early_stopping or self._settings.tol is not None
+        return watching and self._state.stale_epochs >= self._settings.n_iter_no_change
+
+    def _run_epoch(self, report: Report) -> float:
+        state, losses = self._state, np.empty(self._steps_an_epoch)
+        scalars, done = self._scalars(), 0
+        for batches in self._stretches():
+            started, these = time.perf_counter(), slice(done, done + len(batches))
+            arrays, losses[these] = self._stepper.take_steps(
+                self._arrays, self._examples, batches, [values[these] for values in scalars]
+            )
+            if not all(np.isfinite(values).all() for values in (losses[these], *arrays)):
+                raise self._diverged()
+            self._arrays, state.step, done = arrays, state.step + len(batches), these.stop
+            if len(batches) == self._stretch and 4 * (time.perf_counter() - started) < _STRETCH_SECONDS:
+                self._stretch = min(4 * self._stretch, self._longest_stretch)
+            report(done / self._steps_an_epoch)
+        last_batch = self._count - self._batch * (self._steps_an_epoch - 1)
+        return float(losses[:-1].sum() * self._batch + losses[-1] * last_batch) / self._count
+
+    def _scalars(self) -> list[Tensor]:
+        steps = self._state.step + np.arange(self._steps_an_epoch)
+        rates = np.asarray(self._schedule.rates(steps, self._settings.max_iter * self._steps_an_epoch), np.float64)
+        if rates.shape != steps.shape or not (rates >= 0).all():
+            raise TrainingError(f"The schedule {self._schedule} must give a rate from 0 up for each step.")
+        return [values.astype(self._stepper.objective.dtype) for values in step_scalars(self._settings, rates, steps)]
+
+    def _stretches(self) -> Iterator[Tensor]:
+        """The samples of each step of an epoch, in matrices with a row for each step."""
+        # The order follows from the seed and the epoch alone, so a resumed fit needs no generator's state.
+        seed = (self._state.seed, len(self._state.loss_curve) + 1)
+        order = np.random.default_rng(seed).permutation(self._count) if self._settings.shuffle else np.r_[: self._count]
+        if self._stepper.objective.fixed_batch:
+            order = np.resize(order, self._steps_an_epoch * self._batch)
+        whole = len(order) - len(order) % self._batch
+        batches = order[:whole].reshape(-1, self._batch)
+        while len(batches):
+            stretch, batches = batches[: self._stretch], batches[self._stretch :]
+            yield stretch
+        if whole < len(order):
+            yield order[None, whole:]
+
+    def _finish_epoch(self, loss: float) -> None:
+        state, settings, watched = self._state, self._settings, loss
+        if self._validation is not None:
+            state.validation_loss_curve.append(self._stepper.mean_loss(self._weights(), self._validation))
+            watched = state.validation_loss_curve[-1] if settings.early_stopping else loss
+        state.loss_curve.append(loss)
+        best = np.inf if state.best_loss is None else state.best_loss
+        state.stale_epochs = 0 if watched < best - (settings.tol or 0) else state.stale_epochs + 1
+        if watched < best:
+            state.best_loss = watched
+            if settings.early_stopping:
+                state.best_weights = dict(
+                    zip(state.weights, map(self._stepper.device.get, self._weights()), strict=True)
+                )
+        if settings.checkpoint is not None:
+            self._store()
+            write_checkpoint(state, settings.checkpoint)
+
+    def _check_data(self) -> None:
+        """Infinities are at home in an attention mask, so only those that spoil the loss are refused."""
+        for examples in filter(None, (self._examples, self._validation)):
+            floats = (values.reshape(len(values), -1) for values in examples.values() if values.dtype.kind == "f")
+            suspects = np.flatnonzero(np.any([~np.isfinite(values).all(axis=1) for values in floats], axis=0))
+            if suspects.size and not np.isfinite(
+                self._stepper.mean_loss(self._weights(), take_rows(examples, suspects))
+            ):
+                raise TrainingError("Input X contains NaN or infinity, which the model passes on to the loss.")
+
+    def _diverged(self) -> DivergenceError:
+        self._state.stop_reason = "diverged"
+        return DivergenceError(
+            f"Training diverged in epoch {len(self._state.loss_curve) + 1}: the loss or a weight is no longer finite. "
+            f"The last finite weights, of step {self._state.step}, are kept. Lower the learning rate or scale the data."
+        )
+
+    def _weights(self) -> list[Tensor]:
+        return self._arrays[:: 1 + len(self._slots)]
+
+    def _load(self) -> None:
+        state = self._state
+        if state.optimizer.keys() != set(self._slots):
+            zeros = {name: np.zeros_like(value) for name, value in state.weights.items()}
+            state.optimizer, state.step = {slot: dict(zeros) for slot in self._slots}, 0
+        groups = (state.weights, *(state.optimizer[slot] for slot in self._slots))
+        self._arrays = [self._stepper.device.put(group[name]) for name in state.weights for group in groups]
+
+    def _store(self) -> None:
+        state, arrays, stride = self._state, list(map(self._stepper.device.get, self._arrays)), 1 + len(self._slots)
+        state.weights, *slots = (dict(zip(state.weights, arrays[at::stride], strict=True)) for at in range(stride))
+        state.optimizer = dict(zip(self._slots, slots, strict=True))

@@ -1,0 +1,78 @@
+"""A model made ready for training: its weights lifted to initializers, and the nodes that held them opened up."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+from onnxloom.errors import GradientError
+from onnxloom.graph.builder import GraphBuilder
+from onnxloom.graph.model import ML, Model, Node
+from onnxloom.graph.types import Tensor, TensorType
+from onnxloom.kernels.ml.tree_table import TREE_OPERATORS
+from onnxloom.kernels.registry import Kernel
+from onnxloom.passes.expand_ml import expand_ml_node
+from onnxloom.training.arithmetic import builder_beside
+from onnxloom.training.flow import downstream
+from onnxloom.training.rows import Rows
+from onnxloom.training.runner import Runner, part_for
+from onnxloom.training.storage import TRAINABLE_ATTRIBUTES, lift, lifted_attributes
+from onnxloom.training.trees import Projection, leaf_scores, share_projection
+
+_LEAF_ATTRIBUTES = ("target_weights", "class_weights", "leaf_weights")
+
+
+@dataclass
+class Network:
+    """`homes` names the initializer of each weight, and `projections` is keyed by those."""
+
+    model: Model
+    homes: dict[str, str]
+    operators: dict[tuple[str, str], Kernel] = field(default_factory=dict)
+    projections: dict[str, Projection] = field(default_factory=dict)
+
+
+def open_network(model: Model, chosen: Collection[str], output: str, sample: Rows) -> Network:
+    """The part of `model` that computes `output`. `sample` is a batch that it runs on."""
+    lifted, homes = lift(model, chosen)
+    graph = part_for(lifted.graph, [output])
+    graph = replace(graph, initializers={**graph.initializers, **{h: lifted.graph.constant(h) for h in homes.values()}})
+    network = Network(replace(lifted, graph=graph), homes)
+    moving = downstream(graph.nodes, homes.values())
+    opened = [n for n in graph.nodes if n.domain == ML and n.op_type in TRAINABLE_ATTRIBUTES and moving & {*n.outputs}]
+    if not opened:
+        return network
+    values = Runner(network.model, [node.inputs[0] for node in opened], "numpy").run_once(sample)
+    types = {node: TensorType(x.dtype, (None, *x.shape[1:])) for node, x in zip(opened, values, strict=True)}
+    builder = builder_beside(graph)
+    for node in graph.nodes:
+        if node not in types:
+            builder.nodes.append(node)
+        elif node.op_type in TREE_OPERATORS and node.inputs[0] in moving:
+            raise _no_gradient(node, "a trained weight moves its input, and splits have no gradient")
+        else:
+            _open_node(node, types[node], builder, network)
+    graph = replace(graph, nodes=tuple(builder.nodes), initializers={**graph.initializers, **builder.initializers})
+    return replace(network, model=replace(lifted, graph=part_for(graph, [output])))
+
+
+def _open_node(node: Node, input_type: TensorType, builder: GraphBuilder, network: Network) -> None:
+    homes = lifted_attributes(node)
+    votes = next((homes[key] for key in _LEAF_ATTRIBUTES if key in homes), None)
+    if votes and (projection := share_projection(node)):
+        network.projections[votes] = projection
+
+    def weight(attribute: str, stored: Tensor) -> str:
+        return homes.get(attribute.removesuffix("_as_tensor")) or builder.constant(stored)
+
+    def tree_scores(builder: GraphBuilder, node: Node, x: str) -> str:
+        return leaf_scores(builder, node, x, votes, network.operators)
+
+    results = expand_ml_node(node, builder, [input_type], tree_scores=tree_scores, weight=weight)
+    if results is None:
+        raise _no_gradient(node, "with these attributes it cannot be written in operators that have one")
+    for result, name in zip(results, node.outputs, strict=False):
+        if name:
+            builder.alias(result, name)
+
+
+def _no_gradient(node: Node, reason: str) -> GradientError:
+    return GradientError(f"The {node} has no gradient: {reason}.", node=node.name, operator=node.op_type)

@@ -1,0 +1,158 @@
+"""The loss of a batch, as a graph of the trained weights and of what the frozen front computes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxloom.errors import quoted
+from onnxloom.graph.builder import GraphBuilder, make_node
+from onnxloom.graph.model import Graph, Model, ValueInfo
+from onnxloom.graph.types import Tensor, TensorType, code_of
+from onnxloom.passes.prune import prune
+from onnxloom.training.arithmetic import OPSETS, Arithmetic, builder_beside, working_dtype
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.front import behind, per_row_values
+from onnxloom.training.logits import Logits, find_logits
+from onnxloom.training.losses import class_loss, error_loss, log_of_probabilities, penalty_of
+from onnxloom.training.network import open_network
+from onnxloom.training.roles import Role
+from onnxloom.training.rows import Rows, count_rows, take_rows
+from onnxloom.training.runner import Runner
+from onnxloom.training.settings import Settings
+from onnxloom.training.trees import Projection
+
+_SAMPLE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A trained weight. `info` is its input of the loss graph."""
+
+    info: ValueInfo
+    is_bias: bool
+    projection: Projection | None
+
+
+class Objective:
+    """`task` is "regress", "classify" or "multilabel". `output` is the scores, or the model's own loss."""
+
+    def __init__(
+        self, model: Model, roles: Mapping[str, Role], output: str, task: str, settings: Settings, rows: Rows
+    ) -> None:
+        self._settings, self._task, self._output = settings, task, output
+        probe = Runner(model, [output], "numpy")
+        self.fixed_batch = probe.fixed_batch(rows)
+        count = self.fixed_batch or min(_SAMPLE_ROWS, max(2, count_rows(rows)))
+        sample = take_rows(rows, np.linspace(0, count_rows(rows) - 1, count).astype(int))
+        scores = np.asarray(probe.run_once(sample)[0])
+        self._is_per_row = scores.shape[:1] == (count,)
+        if not (self._is_per_row or (settings.own_loss and scores.size == 1)):
+            raise TrainingError(
+                f"The value {quoted(output)} has shape {list(scores.shape)} for {count} samples. "
+                "It needs a row for each sample, unless it is the loss itself and a single number."
+            )
+        self.n_columns, self.dtype = scores[0].size if self._is_per_row else 1, working_dtype(scores.dtype)
+        self.raw_scores = False
+
+        network = open_network(model, roles, output, sample)
+        graph = network.model.graph
+        builder = builder_beside(graph)
+        self._target, self._sample_weight = builder.names.fresh("target"), builder.names.fresh("sample_weight")
+        self.parameters = {
+            name: Parameter(
+                self._weight_input(builder, home, graph.constant(home)),
+                roles[name] is Role.BIAS,
+                network.projections.get(home),
+            )
+            for name, home in network.homes.items()
+        }
+        loss = self._loss(graph, Arithmetic(builder, self.dtype), scores)
+        homes = set(network.homes.values())
+        cuts = set() if self.fixed_batch else per_row_values(network.model, homes, sample, network.operators)
+        # The builder's first nodes make the weights from their inputs.
+        whole = Graph(
+            (*builder.nodes[: len(homes)], *graph.nodes, *builder.nodes[len(homes) :]),
+            (),
+            (ValueInfo(loss, TensorType(self.dtype, ())),),
+            {name: t for name, t in {**graph.initializers, **builder.initializers}.items() if name not in homes},
+        )
+        self._model = replace(network.model, graph=behind(whole, cuts), opsets={**OPSETS, **network.model.opsets})
+        read = self._model.graph.input_names
+        self._passed = [name for name in read if name in graph.input_names]
+        computed = [name for name in read if name in cuts]
+        options = (settings.engine, settings.threads, network.operators)
+        self._front = Runner(network.model, computed, *options) if computed else None
+
+    def examples(self, rows: Rows, target: Tensor | None, sample_weight: Tensor | None) -> Rows:
+        """What the loss graph reads of each sample. This is where the frozen front runs."""
+        examples = {name: rows[name] for name in self._passed}
+        if self._front:
+            examples |= zip(self._front.outputs, self._front.run(rows), strict=True)
+        if target is not None:
+            examples[self._target] = target.astype(self.dtype)
+        if self._is_per_row:
+            weights = np.ones(count_rows(rows)) if sample_weight is None else sample_weight / sample_weight.mean()
+            examples[self._sample_weight] = weights.astype(self.dtype)[:, None]
+        elif sample_weight is not None:
+            raise TrainingError(
+                f"The loss {quoted(self._output)} is one number a batch, so samples cannot be weighted."
+            )
+        return examples
+
+    def model(self, examples: Rows, batch: int, *, penalised: bool) -> Model:
+        """Takes the weights, then a batch of `examples`, and gives the mean loss."""
+        graph, weights = self._model.graph, [parameter.info for parameter in self.parameters.values()]
+        data = (ValueInfo(name, TensorType(v.dtype, (batch, *v.shape[1:]))) for name, v in examples.items())
+        graph = replace(graph, inputs=(*weights, *data))
+        if penalised and self._settings.penalty:
+            calc = Arithmetic(builder_beside(graph), self.dtype)
+            shrunk = (
+                calc("Cast", p.info.name, to=code_of(self.dtype)) for p in self.parameters.values() if not p.is_bias
+            )
+            total = calc("Sum", graph.outputs[0].name, *(penalty_of(calc, name, self._settings) for name in shrunk))
+            graph = replace(
+                graph,
+                nodes=(*graph.nodes, *calc.builder.nodes),
+                outputs=(replace(graph.outputs[0], name=total),),
+                initializers={**graph.initializers, **calc.builder.initializers},
+            )
+        return replace(self._model, graph=prune(graph))
+
+    @staticmethod
+    def _weight_input(builder: GraphBuilder, home: str, stored: Tensor) -> ValueInfo:
+        info = ValueInfo(builder.names.fresh(f"{home}:trained"), TensorType(working_dtype(stored.dtype), stored.shape))
+        builder.nodes.append(make_node("Cast", [info.name], [home], OPSETS[""], to=code_of(stored.dtype)))
+        return info
+
+    def _loss(self, graph: Graph, calc: Arithmetic, scores: Tensor) -> str:
+        settings = self._settings
+        logits = None if settings.own_loss else self._logits(graph, calc, scores)
+        if settings.own_loss:
+            losses = self._matrix(calc, self._output)
+        elif logits is None:
+            losses = error_loss(calc, self._matrix(calc, self._output), self._target, settings)
+        else:
+            indexed = self.n_columns if self._task == "classify" and self.n_columns > 1 else None
+            losses = class_loss(calc, logits.name, logits.link, self._target, indexed, settings)
+        return calc("ReduceMean", calc("Mul", losses, self._sample_weight) if self._is_per_row else losses, keepdims=0)
+
+    def _matrix(self, calc: Arithmetic, value: str) -> str:
+        return calc("Reshape", calc("Cast", value, to=code_of(self.dtype)), calc.integers([-1, self.n_columns]))
+
+    def _logits(self, graph: Graph, calc: Arithmetic, scores: Tensor) -> Logits | None:
+        """The logits as a matrix, or None if the loss compares the scores themselves."""
+        if self._task == "regress" and self._settings.loss != "log_loss":
+            return None
+        exclusive = self._task == "classify" and self.n_columns > 1
+        found = find_logits(graph, self._output, calc.builder)
+        if found and found.link != "sigmoid" and not exclusive:
+            raise TrainingError("The model ends in a softmax, so y must hold one class label for each sample.")
+        if found:
+            return found._replace(name=self._matrix(calc, found.name))
+        matrix, values = self._matrix(calc, self._output), scores.reshape(len(scores), -1).astype(np.float64)
+        values = values[np.isfinite(values).all(axis=1)]
+        if exclusive and len(values) and (values >= -1e-6).all() and np.allclose(values.sum(axis=1), 1, atol=1e-3):
+            return Logits(log_of_probabilities(calc, matrix), "softmax")
+        self.raw_scores = True
+        return Logits(matrix, "softmax" if exclusive else "sigmoid")

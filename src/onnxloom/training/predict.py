@@ -1,0 +1,63 @@
+"""What a tuned model says of new samples. It runs the graph that `get_trained_onnx` returns."""
+
+from typing import Any
+
+import numpy as np
+
+from onnxloom.graph.model import Model
+from onnxloom.graph.types import Tensor
+from onnxloom.opset.prepare import prepare_model
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.outputs import Outputs
+from onnxloom.training.rows import rows_from
+from onnxloom.training.runner import Runner
+from onnxloom.training.settings import Settings
+from onnxloom.training.state import TrainingState
+from onnxloom.training.storage import with_weights
+
+
+class Predictor:
+    def __init__(self, model: Model, outputs: Outputs, state: TrainingState, settings: Settings) -> None:
+        self._state = state
+        names = [outputs.scores, *filter(None, [outputs.label])]
+        self._runner = Runner(
+            prepare_model(with_weights(model, state.weights)), names, settings.engine, settings.threads
+        )
+
+    def values(self, data: Any) -> Tensor:
+        """A regressor's predictions, as a vector if it was trained on one."""
+        scores = self._run(data)[0]
+        return scores.reshape(-1) if self._state.flat_target and scores.size == len(scores) else scores
+
+    def probabilities(self, data: Any) -> Tensor:
+        return self._probabilities(self._run(data)[0])
+
+    def labels(self, data: Any) -> Tensor:
+        scores, *label = self._run(data)
+        if self._state.multilabel:
+            return (self._probabilities(scores) > 0.5).astype(np.int64)
+        assert self._state.classes is not None
+        if label:
+            return label[0].reshape(-1)
+        return self._state.classes[self._probabilities(scores).argmax(axis=1)]
+
+    def _probabilities(self, scores: Tensor) -> Tensor:
+        from scipy.special import expit, softmax
+
+        scores = scores.reshape(len(scores), -1).astype(np.float64)
+        if self._state.multilabel or scores.shape[1] == 1:
+            chances = expit(scores) if self._state.raw_scores else scores
+            return chances if self._state.multilabel else np.hstack([1 - chances, chances])
+        if self._state.raw_scores:
+            return softmax(scores, axis=1)
+        # One-against-the-rest sigmoids do not sum to 1, and all of them may round to 0.
+        scores = np.maximum(scores, np.finfo(np.float64).tiny)
+        return scores / scores.sum(axis=1, keepdims=True)
+
+    def _run(self, data: Any) -> list[Tensor]:
+        rows = rows_from(self._runner.inputs, data)
+        results = self._runner.run(rows)
+        floats = [values for values in rows.values() if values.dtype.kind == "f"]
+        if not np.isfinite(results[0]).all() and not all(np.isfinite(values).all() for values in floats):
+            raise TrainingError("Input X contains NaN or infinity, which the model passes on to its output.")
+        return results

@@ -1,0 +1,115 @@
+"""Data as feeds whose first axis counts the samples."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxloom.errors import FeedError, listed, quoted
+from onnxloom.graph.model import ValueInfo
+from onnxloom.graph.types import STRING, Tensor, TensorType
+from onnxloom.runtime.feeds import checked_feed
+from onnxloom.training.errors import TrainingError
+
+Rows: TypeAlias = dict[str, Tensor]
+
+_CHUNK_ELEMENTS = 1 << 16
+_MOST_CHUNK_ROWS = 4096
+
+
+def count_rows(rows: Rows) -> int:
+    return len(next(iter(rows.values())))
+
+
+def take_rows(rows: Rows, which: Tensor | slice) -> Rows:
+    return {name: values[which] for name, values in rows.items()}
+
+
+def chunk_size(rows: Rows) -> int:
+    """How many rows to run at once. Large rows make large activations, so fewer of them go together."""
+    elements = sum(math.prod(values.shape[1:]) for values in rows.values())
+    return min(max(1, _CHUNK_ELEMENTS // max(1, elements)), _MOST_CHUNK_ROWS)
+
+
+def slices(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def with_any_batch(info: ValueInfo) -> ValueInfo:
+    """`info` with a first axis of any length."""
+    if isinstance(info.type, TensorType) and info.type.shape and isinstance(info.type.shape[0], int):
+        return replace(info, type=replace(info.type, shape=(None, *info.type.shape[1:])))
+    return info
+
+
+def is_frame(data: Any) -> bool:
+    return hasattr(data, "columns") and not isinstance(data, np.ndarray)
+
+
+def rows_from(inputs: Sequence[ValueInfo], data: Any) -> Rows:
+    """An array, a data frame or a dict of feeds, checked and cast for `inputs`. A dict may hold other names too."""
+    if not inputs:
+        raise TrainingError("The value to train or predict does not depend on any input of the model.")
+    inputs = [with_any_batch(info) for info in inputs]
+    try:
+        feeds = data if isinstance(data, Mapping) else _feeds_from_table(inputs, data)
+        if missing := [info.name for info in inputs if info.name not in feeds]:
+            raise FeedError(f"X has no value for the input {listed(missing)}; it holds {listed(feeds) or 'nothing'}.")
+        rows = {info.name: _as_array(checked_feed(info, _shaped(info, feeds[info.name]))) for info in inputs}
+    except FeedError as error:
+        raise TrainingError(str(error)) from None
+    lengths = {name: len(values) if values.ndim else None for name, values in rows.items()}
+    if None in lengths.values() or len(set(lengths.values())) > 1:
+        shapes = ", ".join(f"{quoted(name)} has shape {list(values.shape)}" for name, values in rows.items())
+        raise TrainingError(f"Each input needs one entry for each sample along its first axis: {shapes}.")
+    if not count_rows(rows):
+        raise TrainingError("X has 0 samples.")
+    return rows
+
+
+def _feeds_from_table(inputs: Sequence[ValueInfo], data: Any) -> Mapping[str, Any]:
+    if is_frame(data):
+        from onnxloom.tables.feeds import table_feeds
+
+        return table_feeds(inputs, data)
+    if len(inputs) == 1:
+        return {inputs[0].name: data}
+    # Several inputs take an array's columns in order.
+    widths = [math.prod(_row_shape(info) or ()) for info in inputs]
+    table = data.toarray() if hasattr(data, "toarray") else np.asarray(data, None if hasattr(data, "dtype") else object)
+    if table.ndim != 2 or table.shape[1] != sum(widths):
+        raise FeedError(
+            f"The model has the inputs {listed(info.name for info in inputs)}, so X must be a dict of feeds, a data "
+            f"frame, or an array with a column for each of their elements. Its shape is {list(table.shape)}."
+        )
+    return {info.name: part for info, part in zip(inputs, np.split(table, np.cumsum(widths)[:-1], axis=1), strict=True)}
+
+
+def _row_shape(info: ValueInfo) -> tuple[int, ...] | None:
+    """The shape of one sample, if the model fixes it."""
+    if not (isinstance(info.type, TensorType) and info.type.shape):
+        return None
+    sizes = tuple(size for size in info.type.shape[1:] if isinstance(size, int) and size >= 0)
+    return sizes if len(sizes) == len(info.type.shape) - 1 else None
+
+
+def _shaped(info: ValueInfo, value: Any) -> Any:
+    """Flat rows become images and the like, and a vector becomes the single column that the input takes."""
+    shape = _row_shape(info)
+    if shape is None or hasattr(value, "toarray") or not isinstance(info.type, TensorType):
+        return value
+    try:
+        array = np.asanyarray(value, STRING if info.type.dtype == STRING else None)
+    except ValueError as error:
+        raise FeedError(f"The rows for the input {quoted(info.name)} are not all of one shape: {error}") from None
+    fits = array.ndim in (1, 2) and math.prod(array.shape[1:]) == math.prod(shape)
+    return array.reshape(len(array), *shape) if fits else array
+
+
+def _as_array(value: Any) -> Tensor:
+    if isinstance(value, np.ndarray):
+        return value
+    # The rows of a map input are dicts.
+    return np.fromiter(value if isinstance(value, list) else [value], object)

@@ -1,0 +1,76 @@
+"""Runs a model over any number of rows, a chunk at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxloom.errors import RunError, quoted
+from onnxloom.graph.model import Graph, Model
+from onnxloom.graph.types import Tensor, TensorType, Value
+from onnxloom.passes.zipmap import strip_zipmaps
+from onnxloom.runtime.planner import Operators
+from onnxloom.runtime.program import select
+from onnxloom.runtime.session import InferenceSession
+from onnxloom.training.arithmetic import OPSETS
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.rows import Rows, chunk_size, count_rows, slices, take_rows, with_any_batch
+
+
+def part_for(graph: Graph, outputs: Sequence[str]) -> Graph:
+    """What `outputs` need of `graph`, with no ZipMap and none of the sizes that it declares for inner values."""
+    part = select(strip_zipmaps(graph, OPSETS[""]), outputs, frozenset())
+    infos = (replace(i, type=TensorType(i.type.dtype)) if isinstance(i.type, TensorType) else i for i in part.outputs)
+    return replace(part, outputs=tuple(infos), value_info=())
+
+
+class Runner:
+    """Computes some values of a prepared model."""
+
+    def __init__(
+        self,
+        model: Model,
+        outputs: Sequence[str],
+        engine: str,
+        threads: int | None = None,
+        operators: Operators | None = None,
+    ) -> None:
+        graph = part_for(model.graph, outputs)
+        self.inputs, self.outputs = graph.inputs, tuple(outputs)
+        graph = replace(graph, inputs=tuple(map(with_any_batch, graph.inputs)))
+        self._session = InferenceSession(
+            replace(model, graph=graph), engine=engine, threads=threads, operators=operators
+        )
+        sizes = (info.type.shape[0] for info in self.inputs if isinstance(info.type, TensorType) and info.type.shape)
+        self._fixed_batch = next((size for size in sizes if isinstance(size, int) and size > 0), None)
+        self._tried = False
+
+    def fixed_batch(self, rows: Rows) -> int | None:
+        """The only number of rows that the model runs on, if any. Many that declare one run on any number."""
+        if self._fixed_batch and not self._tried:
+            count = self._fixed_batch + 1
+            try:
+                results = self.run_once(take_rows(rows, np.arange(count) % count_rows(rows)))
+                if all(np.shape(result)[:1] in ((), (count,)) for result in results):
+                    self._fixed_batch = None
+            except RunError:
+                pass
+            self._tried = True
+        return self._fixed_batch
+
+    def run_once(self, rows: Rows) -> list[Value]:
+        return self._session.run(None, {info.name: rows[info.name] for info in self.inputs})
+
+    def run(self, rows: Rows) -> list[Tensor]:
+        fixed, parts = self.fixed_batch(rows), []
+        for chunk in slices(count_rows(rows), fixed or chunk_size(rows)):
+            count = chunk.stop - chunk.start
+            results = self.run_once(take_rows(rows, np.resize(np.r_[chunk], fixed) if fixed else chunk))
+            for name, result in zip(self.outputs, results, strict=True):
+                if not isinstance(result, np.ndarray) or result.shape[:1] != (fixed or count,):
+                    raise TrainingError(f"The value {quoted(name)} does not have one row for each sample.")
+            parts.append([result[:count] for result in results])
+        for name, pieces in zip(self.outputs, zip(*parts, strict=True), strict=True):
+            if len({piece.shape[1:] for piece in pieces}) > 1:
+                raise TrainingError(f"The rows of the value {quoted(name)} are not all of one shape.")
+        return [np.concatenate(pieces) if len(pieces) > 1 else pieces[0] for pieces in zip(*parts, strict=True)]

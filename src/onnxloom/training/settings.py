@@ -1,0 +1,90 @@
+"""What a fit is asked to do. docs/training.md describes each setting."""
+
+import math
+import os
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from onnxloom.errors import listed
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.schedules import Schedule, make_schedule
+
+LOSSES = ("squared_error", "absolute_error", "elastic", "huber", "log_loss")
+OPTIMIZERS = ("sgd", "momentum", "nesterov", "adam", "adamw")
+PENALTIES = ("l1", "l2", "elasticnet")
+
+# Each kind of number: its type, its test, the test in words, and the settings of that kind.
+_NUMBERS: tuple[tuple[type, Callable[[float], bool], str, str], ...] = (
+    (Integral, lambda n: n >= 1, "a positive integer", "batch_size max_iter n_iter_no_change threads"),
+    (Real, lambda n: 0 < n < math.inf, "a positive number", "learning_rate_init huber_delta epsilon"),
+    (Real, lambda n: 0 <= n < math.inf, "a number from 0 up", "alpha weight_decay tol"),
+    (Real, lambda n: 0 <= n <= 1, "a number from 0 to 1", "l1_ratio loss_l1_ratio"),
+    (Real, lambda n: 0 <= n < 1, "a number from 0 to below 1", "momentum beta_1 beta_2"),
+    (Real, lambda n: 0 < n < 1, "a number between 0 and 1", "validation_fraction"),
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    loss: str
+    weights_to_train: str | Iterable[str] | None = None
+    output_name: str | None = None
+    huber_delta: float = 1.0
+    loss_l1_ratio: float = 0.5
+    penalty: str | None = None
+    alpha: float = 1e-4
+    l1_ratio: float = 0.15
+    optimizer: str = "adam"
+    learning_rate: float | str | Schedule = 1e-3
+    learning_rate_init: float = 1e-3
+    momentum: float = 0.9
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 0.01
+    batch_size: int = 32
+    shuffle: bool = True
+    max_iter: int = 100
+    tol: float | None = 1e-4
+    n_iter_no_change: int = 10
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    checkpoint: str | os.PathLike[str] | None = None
+    device: str = "cpu"
+    engine: str = "compiled"
+    threads: int | None = None
+    verbose: int = 0
+
+    def __post_init__(self) -> None:
+        for kind, holds, wanted, names in _NUMBERS:
+            for name in names.split():
+                value = getattr(self, name)
+                is_valid = isinstance(value, kind) and not isinstance(value, bool) and holds(value)  # type: ignore[arg-type]
+                if not (is_valid or (name in ("tol", "threads") and value is None)):
+                    raise TrainingError(f"{name} must be {wanted}, not {value!r:.60}.")
+        self._check_choice("optimizer", OPTIMIZERS)
+        self._check_choice("engine", ("compiled", "numpy"))
+        if self.penalty is not None:
+            self._check_choice("penalty", PENALTIES)
+        rate = self.schedule.rate
+        if not (isinstance(rate, Real) and 0 < float(rate) < math.inf):
+            raise TrainingError(f"learning_rate must be a positive number, a name or a schedule, not {rate!r:.60}.")
+        if not isinstance(self.loss, str):
+            self._check_choice("loss", LOSSES)
+        if not isinstance(self.weights_to_train, Iterable | None):
+            raise TrainingError(f"weights_to_train holds names and patterns, not {self.weights_to_train!r:.60}.")
+
+    @property
+    def schedule(self) -> Schedule:
+        return make_schedule(self.learning_rate, self.learning_rate_init, self.alpha)
+
+    @property
+    def own_loss(self) -> bool:
+        """Whether the loss is a value of the graph itself."""
+        return self.loss not in LOSSES
+
+    def _check_choice(self, name: str, choices: Collection[str]) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, str) or value not in choices:
+            raise TrainingError(f"{name} must be one of {listed(choices)}, not {value!r:.60}.")

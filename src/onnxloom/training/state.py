@@ -1,0 +1,114 @@
+"""Everything that training has learnt and needs to go on, and its two stored forms: a dict and a checkpoint file."""
+
+import copy
+import json
+import os
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from onnxloom.errors import quoted
+from onnxloom.graph.files import replacing
+from onnxloom.graph.types import STRING, Tensor
+from onnxloom.training.errors import TrainingError
+
+FORMAT = 1
+_HEADER = "header.json"
+
+
+@dataclass
+class TrainingState:
+    """The fields are the keys of format 1: add to them, with a default, and never rename one."""
+
+    weights: dict[str, Tensor]
+    seed: int = 0
+    # By slot, then by weight.
+    optimizer: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    step: int = 0
+    loss_curve: list[float] = field(default_factory=list)
+    validation_loss_curve: list[float] = field(default_factory=list)
+    best_loss: float | None = None
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+    stale_epochs: int = 0
+    stop_reason: str | None = None
+    classes: Tensor | None = None
+    multilabel: bool = False
+    # Whether the model's scores are logits, and not yet probabilities.
+    raw_scores: bool = False
+    flat_target: bool = True
+    n_features: int | None = None
+    feature_names: list[str] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """A deep copy, of plain Python data and arrays."""
+        return {"format": FORMAT, **copy.deepcopy(vars(self))}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "TrainingState":
+        if not isinstance(stored, Mapping) or not isinstance(stored.get("weights"), Mapping):
+            raise TrainingError("A state is a dict with 'format' and 'weights', as get_state() returns it.")
+        _check_format(stored.get("format"), "The state")
+        state = cls(**{key.name: copy.deepcopy(stored[key.name]) for key in fields(cls) if key.name in stored})
+        state.weights = {name: np.asarray(value) for name, value in state.weights.items()}
+        for group in (state.weights, state.best_weights, *state.optimizer.values()):
+            for name, value in group.items():
+                fits = name in state.weights and value.shape == state.weights[name].shape
+                if not (fits and value.dtype.kind in "fiu" and np.isfinite(value).all()):
+                    raise TrainingError(f"The state of {quoted(name)} is not finite numbers of the weight's shape.")
+        return state
+
+
+def _check_format(version: object, subject: str) -> None:
+    if not isinstance(version, int):
+        raise TrainingError(f"{subject} has no format version.")
+    if version > FORMAT:
+        raise TrainingError(
+            f"{subject} has format {version}, and this onnxloom reads up to {FORMAT}. Upgrade onnxloom."
+        )
+
+
+def write_checkpoint(state: TrainingState, path: str | os.PathLike[str]) -> None:
+    """A zip archive of a JSON header and .npy files, which the header names where the state has weights."""
+    arrays: dict[str, Tensor] = {}
+
+    def store(value: Tensor) -> dict[str, str]:
+        arrays[member := f"{len(arrays)}.npy"] = value
+        return {"npy": member}
+
+    classes = None if state.classes is None else state.classes.tolist()
+    header = json.dumps({"format": FORMAT, **vars(state), "classes": classes}, default=store, indent=1)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_HEADER, header)
+            for member, value in arrays.items():
+                with archive.open(member, "w", force_zip64=True) as stream:
+                    np.lib.format.write_array(stream, value, allow_pickle=False)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> TrainingState:
+    try:
+        with zipfile.ZipFile(path) as archive:
+
+            def load(entry: dict[str, Any]) -> Any:
+                if not isinstance(entry.get("npy"), str):
+                    return entry
+                with archive.open(entry["npy"]) as stream:
+                    return np.lib.format.read_array(stream, allow_pickle=False)
+
+            header = archive.read(_HEADER)
+            _check_format(json.loads(header).get("format"), f"The checkpoint {quoted(path)}")
+            stored = json.loads(header, object_hook=load)
+        if labels := stored.get("classes"):
+            stored["classes"] = np.array(labels, STRING if isinstance(labels[0], str) else None)
+        return TrainingState.from_dict(stored)
+    except TrainingError:
+        raise
+    except OSError as error:
+        raise TrainingError(f"Cannot read the checkpoint {quoted(path)}: {error.strerror or error}.") from None
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, AttributeError, EOFError, MemoryError) as error:
+        raise TrainingError(f"{quoted(path)} is not a checkpoint, or is damaged: {quoted(error)}.") from None

@@ -1,0 +1,57 @@
+"""Takes steps and measures losses, with graphs that are made once for each batch size."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnxloom.graph.types import Tensor
+from onnxloom.training.devices import Function, open_device
+from onnxloom.training.objective import Objective
+from onnxloom.training.rows import Rows, chunk_size, count_rows, slices
+from onnxloom.training.settings import Settings
+from onnxloom.training.step import step_model
+
+_MOST_CACHED_FUNCTIONS = 16
+
+
+class Stepper:
+    def __init__(self, objective: Objective, settings: Settings) -> None:
+        self.objective, self._settings = objective, settings
+        self.device = open_device(settings)
+        self._functions: dict[tuple[object, ...], Function] = {}
+
+    def take_steps(
+        self, state: Sequence[Tensor], examples: Rows, batches: Tensor, scalars: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Tensor]:
+        """A step for each row of `batches`, which index `examples`. Gives the new state and the loss of each."""
+        size = batches.shape[1]
+
+        def make() -> Function:
+            return self.device.steps(step_model(self.objective, self._settings, examples, size, len(scalars)))
+
+        data = (values.take(batches, axis=0) for values in examples.values())
+        *new_state, losses = self._function("steps", size, examples, make)([*state, *data, *scalars])
+        return new_state, self.device.get(losses)
+
+    def mean_loss(self, weights: Sequence[Tensor], examples: Rows) -> float:
+        """The loss with no penalty."""
+        fixed, total = self.objective.fixed_batch, 0.0
+        for chunk in slices(count_rows(examples), fixed or chunk_size(examples)):
+            count = chunk.stop - chunk.start
+            total += count * self._batch_loss(weights, examples, np.resize(np.r_[chunk], fixed or count))
+        return total / count_rows(examples)
+
+    def _batch_loss(self, weights: Sequence[Tensor], examples: Rows, batch: Tensor) -> float:
+        def make() -> Function:
+            return self.device.function(self.objective.model(examples, len(batch), penalised=False))
+
+        data = (self.device.put(values[batch]) for values in examples.values())
+        return float(self._function("loss", len(batch), examples, make)([*weights, *data])[0])
+
+    def _function(self, kind: str, size: int, examples: Rows, make: Callable[[], Function]) -> Function:
+        key = (kind, size, *(values.shape[1:] for values in examples.values()))
+        if key not in self._functions:
+            if len(self._functions) >= _MOST_CACHED_FUNCTIONS:
+                del self._functions[next(reversed(self._functions))]
+            self._functions[key] = make()
+        return self._functions[key]

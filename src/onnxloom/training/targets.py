@@ -1,0 +1,88 @@
+"""Targets and sample weights as the loss takes them."""
+
+from typing import Any
+
+import numpy as np
+
+from onnxloom.errors import listed
+from onnxloom.graph.types import STRING, Tensor
+from onnxloom.training.errors import TrainingError
+
+
+def checked_target(y: Any, count: int) -> Tensor:
+    if y is None:
+        raise TrainingError("This loss requires y to be passed, but the target y is None.")
+    target = np.asarray(y.toarray() if hasattr(y, "toarray") else y)
+    if target.shape[:1] != (count,):
+        raise TrainingError(f"X has {count} samples, and y has shape {list(target.shape)}: inconsistent numbers.")
+    return target
+
+
+def number_targets(y: Tensor, n_columns: int, *, probabilities: bool) -> Tensor:
+    target = _numbers(y, "y").reshape(len(y), -1)
+    if target.shape[1] != n_columns:
+        raise TrainingError(f"The model gives {n_columns} values for each sample, and y has {target.shape[1]}.")
+    if probabilities and not ((target >= 0) & (target <= 1)).all():
+        raise TrainingError("y must hold probabilities, from 0 to 1, for this loss.")
+    return target
+
+
+def choose_classes(own: Tensor | None, given: Any, y: Tensor, n_columns: int) -> Tensor:
+    """The label of each column of the scores: the model's own, else those `given`, else what `y` implies."""
+    n_classes = max(2, n_columns)
+    if own is not None:
+        classes = own
+    elif given is not None:
+        classes = np.asarray(given)
+    else:
+        classes = _distinct(y)
+        if len(classes) < n_classes and set(classes.tolist()) <= set(range(n_classes)):
+            classes = np.arange(n_classes)
+    if len(classes) != n_classes:
+        source = "Its labels are" if own is not None else "y holds" if given is None else "The classes given are"
+        raise TrainingError(
+            f"The model has scores for {n_classes} classes. {source} {len(classes)}: {listed(classes)}."
+        )
+    if given is not None:
+        class_indices(np.asarray(given), classes)
+    return classes.astype(STRING) if classes.dtype.kind in "SUT" else classes
+
+
+def class_indices(y: Tensor, classes: Tensor) -> Tensor:
+    """A column with the position of each label among `classes`."""
+    positions, labels = {label: at for at, label in enumerate(classes.tolist())}, y.reshape(-1).tolist()
+    if unknown := [label for label in dict.fromkeys(labels) if label not in positions]:
+        shown = ", ".join(f"{label!r:.40}" for label in unknown[:8])
+        known = ", ".join(f"{label!r:.40}" for label in list(positions)[:12]) + (", ..." if len(positions) > 12 else "")
+        raise TrainingError(f"y holds labels that the model lacks: {shown}. Its classes are {known}.")
+    return np.array([positions[label] for label in labels])[:, None]
+
+
+def checked_sample_weight(sample_weight: Any, count: int) -> Tensor | None:
+    if sample_weight is None:
+        return None
+    weights = _numbers(np.asarray(sample_weight), "sample_weight")
+    if weights.shape not in ((), (count,)):
+        raise TrainingError(f"X has {count} samples, and sample_weight has shape {list(weights.shape)}.")
+    if (weights < 0).any() or not weights.any():
+        raise TrainingError("Sample weights may not be negative, and must contain at least one non-zero number.")
+    return np.broadcast_to(weights, count)
+
+
+def _distinct(y: Tensor) -> Tensor:
+    try:
+        return np.unique(y)
+    except TypeError:
+        raise TrainingError("The labels in y must all be text or all be numbers, with none missing.") from None
+
+
+def _numbers(values: Tensor, name: str) -> Tensor:
+    if values.dtype.kind == "c":
+        raise TrainingError(f"Complex data not supported in {name}.")
+    try:
+        numbers = values.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise TrainingError(f"{name} must hold numbers: {error}.") from None
+    if not np.isfinite(numbers).all():
+        raise TrainingError(f"Input {name} contains NaN or infinity.")
+    return numbers

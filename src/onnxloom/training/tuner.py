@@ -1,0 +1,207 @@
+"""Fine-tunes one model. The estimators and the command line are thin layers over this."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxloom.errors import listed, quoted
+from onnxloom.graph.model import ValueInfo
+from onnxloom.graph.types import Tensor
+from onnxloom.opset.prepare import prepare_model
+from onnxloom.training.arithmetic import working_dtype
+from onnxloom.training.devices import open_device
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.loop import Loop
+from onnxloom.training.objective import Objective
+from onnxloom.training.original import Original
+from onnxloom.training.outputs import Outputs, find_outputs
+from onnxloom.training.predict import Predictor
+from onnxloom.training.roles import Role
+from onnxloom.training.rows import Rows, count_rows, rows_from, take_rows
+from onnxloom.training.runner import part_for
+from onnxloom.training.settings import LOSSES, Settings
+from onnxloom.training.state import TrainingState
+from onnxloom.training.stepper import Stepper
+from onnxloom.training.storage import stored_floats, with_weights
+from onnxloom.training.svm import with_pair_probabilities
+from onnxloom.training.targets import (
+    checked_sample_weight,
+    checked_target,
+    choose_classes,
+    class_indices,
+    number_targets,
+)
+from onnxloom.training.weights import choose_weights, weight_roles
+
+
+class Samples(NamedTuple):
+    """`x` is an array, a data frame or a dict of feeds."""
+
+    x: Any
+    y: Any = None
+    weight: Any = None
+
+
+@dataclass(frozen=True)
+class _Checked:
+    rows: Rows
+    y: Tensor | None
+    weight: Tensor | None
+
+    def take(self, which: Tensor) -> "_Checked":
+        y, weight = (None if values is None else values[which] for values in (self.y, self.weight))
+        return _Checked(take_rows(self.rows, which), y, checked_sample_weight(weight, len(which)))
+
+
+class Tuner:
+    """Keeps a model's analysis and its compiled steps from one fit to the next. `state` is None until a fit starts."""
+
+    def __init__(self, original: Original, settings: Settings, *, classifier: bool) -> None:
+        self.original, self.settings, self._classifier = original, settings, classifier
+        model = original.model
+        self._working = with_pair_probabilities(model) if classifier else model
+        graph = prepare_model(self._working).graph
+        if settings.own_loss and settings.loss not in graph.local_names:
+            raise TrainingError(
+                f"loss must be one of {listed(LOSSES)}, or a value of the model, not {quoted(settings.loss)}. "
+                f"The model's outputs are {listed(graph.output_names)}."
+            )
+        others = tuple(info for info in graph.outputs if not settings.own_loss or info.name != settings.loss)
+        self.outputs: Outputs = find_outputs(replace(graph, outputs=others or graph.outputs), settings.output_name)
+        self._goal = settings.loss if settings.own_loss else self.outputs.scores
+        self.inputs: tuple[ValueInfo, ...] = part_for(graph, [self._goal]).inputs
+        # The inputs that X feeds. A model's own loss takes y as the input that predictions do without, or its last.
+        self.sample_inputs = self.inputs
+        if settings.own_loss and len(self.inputs) > 1:
+            needed = part_for(graph, [self.outputs.scores]).input_names
+            target = next((info for info in self.inputs if info.name not in needed), self.inputs[-1])
+            self.sample_inputs = tuple(info for info in self.inputs if info is not target)
+        self.state: TrainingState | None = None
+        self._roles: dict[str, Role] = {}
+        self._steppers: dict[tuple[object, ...], Stepper] = {}
+        self._predictor: Predictor | None = None
+
+    def adopt(self, state: TrainingState) -> None:
+        with_weights(self._working, state.weights)
+        if self._classifier and state.classes is None:
+            raise TrainingError("The state has no classes, so it is not that of a classifier.")
+        self.state, self._predictor = state, None
+
+    def predictor(self) -> Predictor:
+        assert self.state is not None
+        if self._predictor is None:
+            self._predictor = Predictor(self._working, self.outputs, self.state, self.settings)
+        return self._predictor
+
+    def fit(
+        self,
+        samples: Samples,
+        validation: Samples | None = None,
+        *,
+        start: TrainingState | None = None,
+        mode: str = "fit",
+        seed: int | None = None,
+        classes: Any = None,
+    ) -> None:
+        """Trains from `start`, or from the model's own weights. A refusal leaves `state` as it was.
+
+        `mode` is "fit" for `max_iter` more epochs, "resume" for `max_iter` in all, or "partial" for one.
+        """
+        settings = self.settings
+        open_device(settings)
+        if mode == "partial" and settings.early_stopping:
+            raise TrainingError("partial_fit does not stop early: set early_stopping=False.")
+        data, held_out = self._checked(samples), validation and self._checked(validation)
+        multilabel = self._classifier and data.y is not None and data.y.size > len(data.y)
+        stepper = self._stepper(data.rows, multilabel)
+        objective = stepper.objective
+        state = self._first_state(start, seed, mode)
+        state.multilabel, state.raw_scores = multilabel, objective.raw_scores
+        state.flat_target = data.y is None or data.y.ndim == 1
+        if self._classifier:
+            state.classes = self._classes(state, classes, data.y, objective)
+        if settings.early_stopping and held_out is None:
+            data, held_out = _split(data, settings.validation_fraction, state.seed)
+        examples = self._examples(objective, state, data)
+        held_examples = None if held_out is None else self._examples(objective, state, held_out)
+        loop = Loop(stepper, settings, state, examples, held_examples)
+        more = {"fit": settings.max_iter, "partial": 1, "resume": settings.max_iter - len(state.loss_curve)}[mode]
+        self.state, self._predictor = state, None
+        loop.run(len(state.loss_curve) + more, may_stop=mode != "partial")
+
+    def _checked(self, samples: Samples) -> _Checked:
+        rows = self._own_loss_rows(samples) if self.settings.own_loss else rows_from(self.inputs, samples.x)
+        y = None if self.settings.own_loss else checked_target(samples.y, count_rows(rows))
+        return _Checked(rows, y, checked_sample_weight(samples.weight, count_rows(rows)))
+
+    def _own_loss_rows(self, samples: Samples) -> Rows:
+        """y feeds the one input that X does not."""
+        if samples.y is None or len(self.sample_inputs) == len(self.inputs):
+            return rows_from(self.inputs, samples.x)
+        rows = samples.x if isinstance(samples.x, Mapping) else rows_from(self.sample_inputs, samples.x)
+        missing = [info.name for info in self.inputs if info.name not in rows]
+        return rows_from(self.inputs, {**rows, **dict.fromkeys(missing[-1:], samples.y)})
+
+    def _chosen(self) -> dict[str, Role]:
+        if not self._roles:
+            roles = weight_roles(self._working, self._goal)
+            self._roles = {name: roles[name] for name in choose_weights(roles, self.settings.weights_to_train)}
+        return self._roles
+
+    def _stepper(self, rows: Rows, multilabel: bool) -> Stepper:
+        key = (multilabel, *(values.shape[1:] for values in rows.values()))
+        if key not in self._steppers:
+            task = "multilabel" if multilabel else "classify" if self._classifier else "regress"
+            objective = Objective(self._working, self._chosen(), self._goal, task, self.settings, rows)
+            self._steppers = {key: Stepper(objective, self.settings)}
+        return self._steppers[key]
+
+    def _first_state(self, start: TrainingState | None, seed: int | None, mode: str) -> TrainingState:
+        chosen = self._chosen()
+        if start is None:
+            stored = stored_floats(self._working)
+            weights = {name: stored[name].value.astype(working_dtype(stored[name].value.dtype)) for name in chosen}
+            return TrainingState(weights, secrets.randbits(32) if seed is None else seed)
+        if start.weights.keys() != chosen.keys():
+            raise TrainingError(
+                f"The earlier training was of {listed(start.weights)}, and this one is of {listed(chosen)}. "
+                "To train other weights, start a new fit on the tuned model."
+            )
+        if start is not self.state:
+            with_weights(self._working, start.weights)
+        curves = {"loss_curve": [*start.loss_curve], "validation_loss_curve": [*start.validation_loss_curve]}
+        state = replace(start, weights={name: start.weights[name] for name in chosen}, **curves)  # type: ignore[arg-type]
+        # New data has its own best loss.
+        return state if mode == "resume" else replace(state, best_loss=None, best_weights={}, stale_epochs=0)
+
+    def _classes(self, state: TrainingState, given: Any, y: Tensor | None, objective: Objective) -> Tensor:
+        if y is None:
+            raise TrainingError(
+                "A classifier takes one of the built-in losses. Train a model's own loss as a regressor."
+            )
+        if state.multilabel:
+            return np.arange(objective.n_columns)
+        own = self.outputs.classes if state.classes is None else state.classes
+        return choose_classes(own, given, y, objective.n_columns)
+
+    def _examples(self, objective: Objective, state: TrainingState, data: _Checked) -> Rows:
+        if data.y is None:
+            target = None
+        elif self._classifier and not state.multilabel and state.classes is not None:
+            target = class_indices(data.y, state.classes)
+        else:
+            probabilities = state.multilabel or self.settings.loss == "log_loss"
+            target = number_targets(data.y, objective.n_columns, probabilities=probabilities)
+        return objective.examples(data.rows, target, data.weight)
+
+
+def _split(data: _Checked, fraction: float, seed: int) -> tuple[_Checked, _Checked]:
+    count = count_rows(data.rows)
+    held = max(1, round(count * fraction))
+    if held >= count:
+        raise TrainingError(f"{count} samples are too few to hold {fraction:.0%} out for validation.")
+    order = np.random.default_rng((seed, 0)).permutation(count)
+    return data.take(np.sort(order[held:])), data.take(np.sort(order[:held]))
