@@ -1,0 +1,55 @@
+"""OnnxClassifier."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils import assert_all_finite, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from onnxloom.estimators.trainable import TrainableEstimator
+from onnxloom.graph.types import Tensor
+from onnxloom.training.tuner import Samples, Tuner
+
+
+@dataclass(repr=False, eq=False)
+class OnnxClassifier(ClassifierMixin, TrainableEstimator):  # type: ignore[misc]
+    """Fine-tunes an ONNX classifier on the scores behind its probabilities, with its own labels.
+
+    `model_onnx` is a path, bytes or a ModelProto. `weights_to_train` holds names or patterns; see `list_weights`.
+    `max_iter` counts epochs, and `tol=None` runs all of them. docs/training.md describes every parameter.
+    """
+
+    loss: str = "log_loss"
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """One more epoch, on these samples. `classes` labels the columns of a model that has no labels itself."""
+        return self._partial_fit(Samples(X, y, sample_weight), classes)
+
+    def predict(self, X: Any) -> Tensor:
+        predictor, X = self._predictor_and_x(X)
+        return predictor.labels(X)
+
+    def predict_proba(self, X: Any) -> Tensor:
+        """A column for each of `classes_`."""
+        predictor, X = self._predictor_and_x(X)
+        return predictor.probabilities(X)[:, self._column_order()]
+
+    @property
+    def classes_(self) -> Tensor:
+        """Sorted, as scikit-learn's metrics assume, whatever the order of the model's columns."""
+        return np.asarray(self._state.classes)[self._column_order()]
+
+    def _column_order(self) -> Tensor:
+        return np.argsort(np.asarray(self._state.classes), kind="stable")
+
+    def _checked(self, samples: Samples, tuner: Tuner, *, reset: bool) -> Samples:
+        samples = super()._checked(samples, tuner, reset=reset)
+        if samples.y is None or hasattr(samples.y, "toarray"):
+            return samples
+        y = np.asarray(samples.y)
+        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+        assert_all_finite(y, input_name="y")
+        check_classification_targets(y)
+        return samples._replace(y=y)

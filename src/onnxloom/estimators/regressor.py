@@ -1,0 +1,31 @@
+"""OnnxRegressor."""
+
+from typing import Any, Self
+
+from sklearn.base import RegressorMixin
+
+from onnxloom.estimators.trainable import TrainableEstimator
+from onnxloom.graph.types import Tensor
+from onnxloom.training.tuner import Samples
+
+
+class OnnxRegressor(RegressorMixin, TrainableEstimator):  # type: ignore[misc]
+    """Fine-tunes an ONNX model so that its output matches numbers, or so that a loss of its own falls.
+
+    `model_onnx` is a path, bytes or a ModelProto. `weights_to_train` holds names or patterns; see `list_weights`.
+    `loss` is "squared_error", "absolute_error", "elastic", "huber", "log_loss", or the name of a value of the model.
+    `max_iter` counts epochs, and `tol=None` runs all of them. docs/training.md describes every parameter.
+    """
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """One more epoch, on these samples."""
+        return self._partial_fit(Samples(X, y, sample_weight))
+
+    def predict(self, X: Any) -> Tensor:
+        predictor, X = self._predictor_and_x(X)
+        return predictor.values(X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

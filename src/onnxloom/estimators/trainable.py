@@ -1,0 +1,212 @@
+"""What the classifier and the regressor share: the parameters, fitting, and the trained state."""
+
+import copy
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Integral
+from typing import Any, Self
+
+import onnx
+from sklearn.base import is_classifier
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from onnxloom.estimators.base import OnnxEstimator
+from onnxloom.graph.load import ModelSource
+from onnxloom.graph.types import Tensor
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.original import Original
+from onnxloom.training.plot import plot_loss
+from onnxloom.training.predict import Predictor
+from onnxloom.training.schedules import Schedule
+from onnxloom.training.settings import Settings
+from onnxloom.training.state import TrainingState, read_checkpoint, write_checkpoint
+from onnxloom.training.tuner import Samples, Tuner
+
+Path = str | os.PathLike[str]
+
+
+# A dataclass writes the long __init__ that scikit-learn reads the parameters from.
+@dataclass(repr=False, eq=False)
+class TrainableEstimator(OnnxEstimator):
+    model_onnx: ModelSource
+    weights_to_train: str | Iterable[str] | None = None
+    loss: str = "squared_error"
+    penalty: str | None = None
+    optimizer: str = Settings.optimizer
+    learning_rate: float | str | Schedule = Settings.learning_rate
+    batch_size: int = Settings.batch_size
+    max_iter: int = Settings.max_iter
+    tol: float | None = Settings.tol
+    early_stopping: bool = False
+    warm_start: bool = False
+    device: str = Settings.device
+    random_state: Any = None
+    verbose: int = 0
+    _: KW_ONLY
+    output_name: str | None = None
+    huber_delta: float = Settings.huber_delta
+    loss_l1_ratio: float = Settings.loss_l1_ratio
+    alpha: float = Settings.alpha
+    l1_ratio: float = Settings.l1_ratio
+    learning_rate_init: float = Settings.learning_rate_init
+    momentum: float = Settings.momentum
+    beta_1: float = Settings.beta_1
+    beta_2: float = Settings.beta_2
+    epsilon: float = Settings.epsilon
+    weight_decay: float = Settings.weight_decay
+    shuffle: bool = True
+    n_iter_no_change: int = Settings.n_iter_no_change
+    validation_fraction: float = Settings.validation_fraction
+    checkpoint: Path | None = None
+    engine: str = Settings.engine
+    threads: int | None = None
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        *,
+        resume_from: Path | None = None,
+    ) -> Self:
+        """Trains for up to `max_iter` epochs. X is an array, a data frame or a dict of feeds.
+
+        `resume_from` is a checkpoint of this same fit, which then goes on to the result that it would have had.
+        """
+        if X_val is None and y_val is not None:
+            raise TrainingError("y_val is given without X_val.")
+        validation = None if X_val is None else Samples(X_val, y_val)
+        if resume_from is not None:
+            return self._train(Samples(X, y, sample_weight), validation, read_checkpoint(resume_from), "resume")
+        start = self._state if self.warm_start and self.__sklearn_is_fitted__() else None
+        return self._train(Samples(X, y, sample_weight), validation, start, "fit")
+
+    def get_trained_onnx(self, model: ModelSource | None = None) -> onnx.ModelProto:
+        """The model with only its weights replaced, or else `model` with those of them that it shares by name."""
+        weights = self._state.weights
+        if model is None:
+            return self._tuner.original.tuned(weights)
+        return Original.load(model).tuned(weights, partly=True)
+
+    def save_onnx(self, path: Path) -> None:
+        """Writes the tuned model atomically. Past protobuf's limit its tensors go to a file beside it."""
+        weights = self._state.weights
+        self._tuner.original.save_tuned(weights, path)
+
+    def get_state(self) -> dict[str, Any]:
+        """A copy of the weights, the optimizer's memory and the history, as plain data and arrays."""
+        return self._state.to_dict()
+
+    def set_state(self, state: Mapping[str, Any]) -> Self:
+        """Makes the estimator what it was at `get_state`. It need not have been fitted."""
+        return self._adopt(Original.load(self.model_onnx), TrainingState.from_dict(state))
+
+    def save_checkpoint(self, path: Path) -> None:
+        write_checkpoint(self._state, path)
+
+    def load_checkpoint(self, path: Path) -> Self:
+        return self._adopt(Original.load(self.model_onnx), read_checkpoint(path))
+
+    def plot_loss(self, ax: Any = None) -> Any:
+        """Draws the loss of each epoch on Matplotlib axes, and returns them."""
+        return plot_loss(self._state, ax)
+
+    @property
+    def trained_coef_(self) -> dict[str, Tensor]:
+        return {name: value.copy() for name, value in self._state.weights.items()}
+
+    @property
+    def loss_curve_(self) -> list[float]:
+        return list(self._state.loss_curve)
+
+    @property
+    def validation_loss_curve_(self) -> list[float]:
+        return list(self._state.validation_loss_curve)
+
+    @property
+    def n_iter_(self) -> int:
+        return len(self._state.loss_curve)
+
+    @property
+    def stop_reason_(self) -> str | None:
+        return self._state.stop_reason
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_tuner" in vars(self)
+
+    @property
+    def _state(self) -> TrainingState:
+        check_is_fitted(self)
+        assert self._tuner.state is not None
+        return self._tuner.state
+
+    def _settings(self) -> Settings:
+        # A copy, so that a later change to a schedule or a list of names is seen as a change.
+        params = {field.name: getattr(self, field.name) for field in fields(Settings)}
+        if isinstance(names := self.weights_to_train, Iterable) and not isinstance(names, str):
+            params["weights_to_train"] = tuple(names)
+        params["learning_rate"] = copy.copy(self.learning_rate)
+        return Settings(**params)
+
+    def _partial_fit(self, samples: Samples, classes: Any = None) -> Self:
+        return self._train(samples, None, self._state if self.__sklearn_is_fitted__() else None, "partial", classes)
+
+    def _train(
+        self, samples: Samples, validation: Samples | None, start: TrainingState | None, mode: str, classes: Any = None
+    ) -> Self:
+        settings, going_on = self._settings(), start is not None and mode != "resume"
+        if going_on and self._tuner.settings == settings:
+            tuner = self._tuner
+        else:
+            model = self._tuner.original if going_on else Original.load(self.model_onnx)
+            tuner = Tuner(model, settings, classifier=is_classifier(self))
+        before, features = tuner.state, self._features()
+        try:
+            samples = self._checked(samples, tuner, reset=not going_on)
+            validation = validation and self._checked(validation, tuner, reset=False)
+            tuner.fit(
+                samples, validation, start=start, mode=mode, seed=None if start else self._seed(), classes=classes
+            )
+        finally:
+            if tuner.state is before or tuner.state is None:
+                self._set_features(*features)
+            else:
+                tuner.state.n_features, tuner.state.feature_names = self._features()
+                self._tuner: Tuner = tuner
+        if self.stop_reason_ == "interrupted":
+            warnings.warn(f"Training was interrupted after {self.n_iter_} epochs; the weights are kept.", stacklevel=3)
+        return self
+
+    def _checked(self, samples: Samples, tuner: Tuner, *, reset: bool) -> Samples:
+        return samples._replace(x=self._checked_x(samples.x, tuner.sample_inputs, reset=reset))
+
+    def _seed(self) -> int:
+        generator = check_random_state(self.random_state)
+        return int(self.random_state if isinstance(self.random_state, Integral) else generator.randint(2**31))
+
+    def _predictor_and_x(self, X: Any) -> tuple[Predictor, Any]:
+        check_is_fitted(self)
+        return self._tuner.predictor(), self._checked_x(X, self._tuner.sample_inputs, reset=False)
+
+    def _adopt(self, model: Original, state: TrainingState, settings: Settings | None = None) -> Self:
+        tuner = Tuner(model, settings or self._settings(), classifier=is_classifier(self))
+        tuner.adopt(state)
+        self._tuner = tuner
+        self._set_features(state.n_features, state.feature_names)
+        return self
+
+    def _fitted_data(self) -> dict[str, Any] | None:
+        if not self.__sklearn_is_fitted__():
+            return None
+        # The model and the settings that predictions depend on are those of the fit, whatever was set since.
+        settings = {name: getattr(self._tuner.settings, name) for name in ("loss", "output_name", "engine", "threads")}
+        return {"model": self._tuner.original.to_plain(), "settings": settings, "state": self.get_state()}
+
+    def _restore(self, fitted: dict[str, Any]) -> None:
+        state = TrainingState.from_dict(fitted["state"])
+        self._adopt(Original.from_plain(*fitted["model"]), state, Settings(**fitted["settings"]))
