@@ -1,6 +1,5 @@
 """A model on one screen."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from onnxloom.inspection.trees import ForestSize, forest_size, forests_in
 from onnxloom.inspection.view import View, operator_name, view_of
 
 _MOST_ROWS = 12
-_LINE_WIDTH = 96
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +58,7 @@ class Overview(Report):
             *_labelled("inputs", [f"{name}: {type_}" for name, type_ in self.inputs.items()], most),
             *_labelled("outputs", [f"{name}: {type_}" for name, type_ in self.outputs.items()], most),
             ("graph", ", ".join(parts)),
-            *_labelled("operators", textwrap.wrap(operators, _LINE_WIDTH), None),
+            ("operators", operators or "none"),
             ("parameters", f"{self.parameters:,} in {byte_size(self.stored_bytes)}"),
         ]
         yield Table((), facts + ([("file", byte_size(self.file_bytes))] if self.file_bytes else []))

@@ -122,7 +122,7 @@ class _Boxes:
         box: Data = {
             "kind": "node",
             "title": printable(operator_name(node)),
-            "name": printable(node.name),
+            "name": "" if node.name == node.op_type else printable(node.name),
             "type": printable(", ".join(texts[name] for name in outputs)),
             "bodies": [
                 {"title": printable(name), "boxes": self.graph(body, inner, texts)}
@@ -145,7 +145,7 @@ class _Boxes:
         _, low, high, _, note = (odd or summaries[-1]).cells() if summaries else ("",) * 5
         return {
             "details": details,
-            "trace": printable(", ".join(filter(None, (note, low and f"{low} to {high}")))),
+            "trace": printable(", ".join(filter(None, (note, low if low == high else f"{low} to {high}")))),
             "nonFinite": odd is not None,
             "warning": next((self._warnings[path, name] for name in names if (path, name) in self._warnings), ""),
         }

@@ -51,6 +51,11 @@ class SplitFinding(Finding):
     value: float
     float64_value: float
 
+    @property
+    def relation(self) -> str:
+        """How the value stands to the threshold; `comparison` is the split's own test."""
+        return "<" if self.value < self.threshold else ">" if self.value > self.threshold else "="
+
 
 @dataclass(frozen=True, kw_only=True)
 class GrowthFinding(Finding):
@@ -104,7 +109,7 @@ class PrecisionReport(Report):
             cells = [
                 (
                     *map(str, (f.row, f.tree, f.split, f.feature)),
-                    *(exact_number(f.value), f.comparison, exact_number(f.threshold), f.output, *f.predictions()),
+                    *(exact_number(f.value), f.relation, exact_number(f.threshold), f.output, *f.predictions()),
                 )
                 for f in splits[:rows]
             ]

@@ -3,6 +3,7 @@
 import html
 import json
 import math
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -13,6 +14,7 @@ import numpy as np
 from onnxloom.errors import printable
 
 _WIDEST_CELL = 64
+_WIDEST_FACT = 100
 # How many rows of a table a report prints, unless it is asked for more.
 DEFAULT_ROWS = 40
 
@@ -29,6 +31,9 @@ class Table:
         rows = [[printable(cell) for cell in row] for row in self.rows]
         if self.headers:
             rows = [[header.removeprefix(">") for header in self.headers], *([*map(_cut, row)] for row in rows)]
+        else:
+            wrapped = ((name, textwrap.wrap(text, _WIDEST_FACT) or [""]) for name, text in rows)
+            rows = [["" if index else name, line] for name, lines in wrapped for index, line in enumerate(lines)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join(

@@ -55,7 +55,7 @@ def spliced(body: Graph, call: Node, names: Names, opset: int) -> list[Node]:
             given[formal] = actual
     # The body's own names are renamed first, so a subgraph that shadows one of them gets a fresh name.
     renamed = rename(body, lambda name: given.pop(name) if name in given else names.fresh(f"{prefix}/{name}"))
-    nodes = [replace(node, name=f"{prefix}/{node.name or node.op_type}") for node in renamed.nodes]
+    nodes = [replace(node, name=names.fresh(f"{prefix}/{node.name or node.op_type}")) for node in renamed.nodes]
     for source, actual in zip(renamed.output_names, call.outputs, strict=True):
         if actual and source != actual:
             nodes.append(make_node("Identity", [source], [actual], opset))

@@ -24,8 +24,9 @@ from onnxloom.passes.expansion import NoExpansionError
 FLOAT64 = np.dtype(np.float64)
 _NARROW_CODES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _NARROW = frozenset(map(dtype_of, _NARROW_CODES))
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype")
-_FLOAT32_UNLESS_TOLD = ("RandomNormal", "RandomUniform", "SequenceEmpty")
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+# Attributes that mean float32 when they are left out, although the schema gives them no such default.
+_FLOAT32_UNLESS_TOLD = {("SequenceEmpty", "dtype"), ("DequantizePacked", "output_dtype")}
 # Their schemas list float64, but their tables, maps or bit patterns fix the type.
 _FIXED_TYPES = {(ML, "LabelEncoder"), (ML, "DictVectorizer"), ("", "BitCast")}
 # Operators with no schema of onnx's that take any float.
@@ -84,8 +85,8 @@ def _wide_attributes(node: Node) -> dict[str, Attribute]:
     elif node.is_op("ConstantOfShape"):
         attributes.setdefault("value", make_attribute(np.zeros(1, FLOAT64)))
     for name in _TYPE_ATTRIBUTES:
-        unsaid = TensorProto.FLOAT if name == "dtype" and node.is_op(*_FLOAT32_UNLESS_TOLD) else None
-        if attribute_value(node, name, unsaid) in _NARROW_CODES:
+        code = attribute_value(node, name)
+        if code in _NARROW_CODES or (not code and (node.op_type, name) in _FLOAT32_UNLESS_TOLD):
             attributes[name] = make_attribute(TensorProto.DOUBLE)
     # A list of floats is float32 by definition.
     return {
