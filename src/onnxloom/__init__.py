@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from onnxloom.gradients.sweep import gradient
     from onnxloom.inspection.compare import compare
     from onnxloom.inspection.dot import to_dot
-    from onnxloom.inspection.editing import extract, to_float64
+    from onnxloom.inspection.editing import extract, optimize, to_float64
     from onnxloom.inspection.overview import show
     from onnxloom.inspection.page import to_html
     from onnxloom.inspection.precision import check_precision
@@ -40,6 +40,7 @@ _HOMES = {
     "describe": "inspection.protos",
     "extract": "inspection.editing",
     "from_bytes": "inspection.protos",
+    "optimize": "inspection.editing",
     "show": "inspection.overview",
     "summarize": "inspection.values",
     "to_bytes": "inspection.protos",
@@ -74,6 +75,7 @@ __all__ = [
     "from_bytes",
     "gradient",
     "infer_shapes",
+    "optimize",
     "score",
     "score_batches",
     "score_schema",

@@ -1,17 +1,18 @@
 """New models from old: a part, a simpler form, a wider one. Each has its local functions inlined."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 import onnx
 
 from onnxloom.errors import ModelError
 from onnxloom.graph.load import ModelSource
-from onnxloom.graph.model import Graph, Model
+from onnxloom.graph.model import Model
 from onnxloom.graph.save import to_proto
 from onnxloom.opset.prepare import prepare_model
-from onnxloom.passes.extract import extract_graph
+from onnxloom.passes.extract import extract_graph, with_double_outputs_declared
 from onnxloom.passes.float64 import widen_graph
+from onnxloom.passes.simplify import simplify
 
 Names = str | Iterable[str] | None
 # For the standard nodes that an edit adds to a model that has only ai.onnx.ml ones.
@@ -26,6 +27,11 @@ def extract(model: ModelSource, inputs: Names = None, outputs: Names = None) -> 
     Types are inferred. Those of the model's inputs that the part still needs follow `inputs`.
     """
     return to_proto(extracted(model, inputs, outputs))
+
+
+def optimize(model: ModelSource) -> onnx.ModelProto:
+    """`model` with constants and fixed shapes folded, and no repeated or dead node. The result is standard ONNX."""
+    return to_proto(optimized(model))
 
 
 def to_float64(model: ModelSource) -> onnx.ModelProto:
@@ -45,6 +51,11 @@ def extracted(source: ModelSource | Model, inputs: Names, outputs: Names) -> Mod
     return replace(model, graph=extract_graph(model.graph, _listed(inputs or ()), ends))
 
 
+def optimized(source: ModelSource | Model) -> Model:
+    model = _ready_for_new_nodes(prepare_model(source))
+    return replace(model, graph=with_double_outputs_declared(simplify(model.graph, model.opsets)))
+
+
 def widened(source: ModelSource | Model) -> Model:
     model = _ready_for_new_nodes(prepare_model(source))
     return replace(model, graph=widen_graph(model.graph, model.opsets[""]))
@@ -55,9 +66,9 @@ def _listed(names: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _ready_for_new_nodes(model: Model) -> Model:
-    opsets: Mapping[str, int] = {"": _ADDED_OPSET, **model.opsets}
+    opsets = {"": _ADDED_OPSET, **model.opsets}
     if model.ir_version >= _FIRST_IR_WITH_CONSTANTS:
         return replace(model, opsets=opsets)
-    graph: Graph = model.graph
+    graph = model.graph
     graph = replace(graph, inputs=tuple(info for info in graph.inputs if info.name not in graph.initializers))
     return replace(model, graph=graph, opsets=opsets, ir_version=_FIRST_IR_WITH_CONSTANTS)

@@ -5,10 +5,9 @@ keep the float32 run's input throughout, and are judged apart: a split counts if
 threshold, and moving the value across changes an output.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from onnxloom.graph.builder import Names
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Model, Node, ValueInfo
 from onnxloom.graph.types import Tensor, TensorType, Value
-from onnxloom.inspection.close_splits import CloseSplit, Features, close_splits
+from onnxloom.inspection.close_splits import Features, Route, Routes
 from onnxloom.inspection.editing import widened
 from onnxloom.inspection.precision_report import Finding, GrowthFinding, PrecisionReport, SplitFinding
 from onnxloom.inspection.rounding import wide_runs
@@ -35,7 +34,6 @@ from onnxloom.runtime.session import InferenceSession
 
 _ONE_ROUNDING = 2.0**-24
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
-_Split = tuple[Node, CloseSplit]
 
 
 def check_precision(
@@ -114,10 +112,7 @@ class _Study:
             actual = self._actual[name]
             exact = wide[name] if wide[name].shape == actual.shape else actual
             features = Features(*map(np.atleast_2d, (actual, exact, spreads[name])))
-            forests = (node for node in self._model.graph.nodes if is_forest(node) and node.inputs[0] == name)
-            splits = [(node, split) for node in forests for split in close_splits(self._tables[node], features)]
-            if splits:
-                yield from self._tried(name, features, splits)
+            yield from self._tried(name, features)
 
     @cached_property
     def _tables(self) -> dict[Node, TreeTable]:
@@ -128,30 +123,25 @@ class _Study:
         counts = [table.roots.size for table in self._tables.values()]
         return dict(zip(self._tables, np.cumsum([0, *counts]).tolist(), strict=False))
 
-    def _tried(self, name: str, features: Features, splits: list[_Split]) -> Iterator[Finding]:
-        """Moves one value of each row across its threshold at a time, and keeps the splits where an output follows."""
-        session, shape = InferenceSession(self._with_stand_ins([name]), engine="numpy"), self._actual[name].shape
-        # Trees that share a threshold change sides together, and the first of them stands for all.
-        by_row: dict[int, dict[tuple[int, float], _Split]] = defaultdict(dict)
-        for node, split in splits:
-            by_row[split.row].setdefault((split.feature, split.across), (node, split))
-        queues = [list(moves.values()) for moves in by_row.values()]
-        for turn in range(max(map(len, queues))):
-            moves, x = [queue[turn] for queue in queues if turn < len(queue)], features.actual.copy()
-            for _, split in moves:
-                x[split.row, split.feature] = split.across
+    def _tried(self, name: str, features: Features) -> Iterator[Finding]:
+        """Takes each row across one close split at a time, and keeps the splits where an output follows."""
+        forests = [node for node in self._model.graph.nodes if is_forest(node) and node.inputs[0] == name]
+        routes = Routes({node: self._tables[node] for node in forests}, features)
+        session, shape = None, self._actual[name].shape
+        for x, taken in routes:
+            session = session or InferenceSession(self._with_stand_ins([name]), engine="numpy")
             results = session.run(self._outputs, {**self._feeds, self._stand_ins[name]: x.reshape(shape)})
             other = dict(zip(self._outputs, results, strict=True))
             changes = {output: row_errors(other[output], self._actual[output], self.n_rows) for output in other}
-            for node, split in moves:
+            for route in taken:
                 # A forest may see several lines for each row of the feeds.
-                row = split.row * self.n_rows // len(x)
+                row = route[-1].row * self.n_rows // len(x)
                 if output := next((output for output in changes if changes[output][row] > 0), None):
-                    yield self._split_finding(node, split, features, row, output, other[output])
+                    yield self._split_finding(route, features, row, output, other[output])
 
-    def _split_finding(
-        self, node: Node, split: CloseSplit, features: Features, row: int, output: str, other: Value
-    ) -> SplitFinding:
+    def _split_finding(self, route: Route, features: Features, row: int, output: str, other: Value) -> SplitFinding:
+        *earlier, split = route
+        node = split.node
         table = self._tables[node]
         return SplitFinding(
             row=row,
@@ -162,6 +152,7 @@ class _Study:
             other_prediction=row_of(other, self.n_rows, row),
             tree=self._first_trees[node] + int(table.tree[split.branch]),
             split=split.branch,
+            after=tuple(crossed.branch for crossed in earlier),
             feature=split.feature,
             comparison=SIGNS[Mode(table.mode[split.branch])],
             threshold=float(table.threshold[split.branch]),
@@ -211,11 +202,13 @@ class _Study:
         names = list(dict.fromkeys((*self._model.graph.producers, *self._outputs)))
         runs = self._wide_runs(names)
         wide = next(runs)
-        errors = {name: row_errors(value, wide[name], self.n_rows) for name, value in self._run(names).items()}
+        # A row that cancels is small beside the others, and its error counts against its own size.
+        error_of = partial(row_errors, n_rows=self.n_rows, alone=True)
+        errors = {name: error_of(value, wide[name]) for name, value in self._run(names).items()}
         values = {name: [wide[name]] for name in self._outputs}
         for trial in runs:
             for name in names:
-                errors[name] = np.maximum(errors[name], row_errors(trial[name], wide[name], self.n_rows))
+                errors[name] = np.maximum(errors[name], error_of(trial[name], wide[name]))
             for name in values:
                 values[name].append(trial[name])
         return errors, {

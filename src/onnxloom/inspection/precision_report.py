@@ -39,12 +39,14 @@ class SplitFinding(Finding):
     """At `split` of `tree`, `value` of `feature` lies within rounding of `threshold`.
 
     `value` is what the model computes, and `float64_value` what the same steps give in float64. Trees and splits
-    are numbered as `to_text(model, tree=...)` prints them.
+    are numbered as `to_text(model, tree=...)` prints them. The row meets this split only if it first crosses
+    those in `after`.
     """
 
     kind: str = "threshold"
     tree: int
     split: int
+    after: tuple[int, ...]
     feature: int
     comparison: str
     threshold: float
@@ -108,7 +110,7 @@ class PrecisionReport(Report):
             )
             cells = [
                 (
-                    *map(str, (f.row, f.tree, f.split, f.feature)),
+                    *map(str, (f.row, f.tree, " then ".join(map(str, (*f.after, f.split))), f.feature)),
                     *(exact_number(f.value), f.relation, exact_number(f.threshold), f.output, *f.predictions()),
                 )
                 for f in splits[:rows]
@@ -122,7 +124,7 @@ class PrecisionReport(Report):
                 for f in growths[:rows]
             ]
             yield Table(columns, cells, len(growths) - len(cells))
-        yield "The file holds its weights already rounded. To match the source library, export from it in float64."
+            yield "The file's weights are already rounded, so only an export in float64 removes the error."
 
 
 def _nodes_text(findings: list[SplitFinding] | list[GrowthFinding]) -> str:

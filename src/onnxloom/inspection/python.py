@@ -5,6 +5,7 @@ import builtins
 import keyword
 import math
 import re
+import zlib
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -55,8 +56,8 @@ def to_python(model: ModelSource | Model) -> str:
             *opsets,
             "\n\ndef run(feeds):",
             *_indented(body),
-            "\n\n# The model's inputs and large constants, as a GraphProto in base64.",
-            f'stored = Stored({FORMAT}, """\n{base64.encodebytes(data).decode()}""")',
+            "\n\n# The model's inputs and large constants, as a compressed GraphProto in base64.",
+            f'stored = Stored({FORMAT}, """\n{base64.encodebytes(zlib.compress(data, level=1)).decode()}""")',
             '\nif __name__ == "__main__":\n    stored.main(run)\n',
         ]
     )

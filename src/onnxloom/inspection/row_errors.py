@@ -29,8 +29,8 @@ def row_of(value: Value, n_rows: int, row: int) -> Any:
     return part.item() if part.size == 1 else part.tolist()
 
 
-def row_errors(value: Value, reference: Value, n_rows: int) -> Tensor:
-    """The largest error in each row, relative to the row's size or, if larger, a typical element's.
+def row_errors(value: Value, reference: Value, n_rows: int, alone: bool = False) -> Tensor:
+    """The largest error in each row, relative to the row's size or, if larger and unless `alone`, a typical element's.
 
     Integers and text are off by 1 if they differ at all, and so is a value of another shape.
     """
@@ -48,5 +48,5 @@ def row_errors(value: Value, reference: Value, n_rows: int) -> Tensor:
         return largest(np.asarray(value != reference))
     reference = reference.astype(np.float64, copy=False)
     errors = largest(absolute_errors(value.astype(np.float64, copy=False), reference))
-    sizes = np.maximum(largest(np.nan_to_num(np.abs(reference), posinf=0)), typical_size(reference))
+    sizes = np.maximum(largest(np.nan_to_num(np.abs(reference), posinf=0)), 0 if alone else typical_size(reference))
     return np.minimum(errors / np.where(sizes > 0, sizes, 1), 1)

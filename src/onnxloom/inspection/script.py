@@ -2,6 +2,7 @@
 
 import base64
 import sys
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -75,7 +76,7 @@ class Stored:
     def __init__(self, script_format: int, text: str) -> None:
         if script_format > FORMAT:
             raise OnnxLoomError("This script was written by a newer onnxloom. Upgrade onnxloom to run it.")
-        self._graph = Reader({}).graph(onnx.GraphProto.FromString(base64.b64decode(text)))
+        self._graph = Reader({}).graph(onnx.GraphProto.FromString(zlib.decompress(base64.b64decode(text))))
 
     def __getitem__(self, name: str) -> Tensor:
         return self._graph.constant(name)

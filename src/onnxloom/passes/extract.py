@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 
 from onnxloom.errors import ModelError, listed, quoted
 from onnxloom.graph.builder import Names
@@ -41,12 +42,12 @@ def extract_graph(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -
             inputs=(),
             outputs=tuple(map(info_of, dict.fromkeys(outputs))),
             initializers={name: tensor for name, tensor in graph.initializers.items() if name not in cut},
-            value_info=tuple(info for info in with_double_outputs_declared(graph).value_info if info.name not in ends),
+            value_info=tuple(info for info in graph.value_info if info.name not in ends),
         )
     )
     needed = {*part.outer_names, *part.initializers}
     kept = (info for info in graph.inputs if info.name in needed and info.name not in cut)
-    return replace(part, inputs=(*map(info_of, dict.fromkeys(inputs)), *kept))
+    return with_double_outputs_declared(replace(part, inputs=(*map(info_of, dict.fromkeys(inputs)), *kept)))
 
 
 def with_double_outputs_declared(graph: Graph) -> Graph:
@@ -55,8 +56,7 @@ def with_double_outputs_declared(graph: Graph) -> Graph:
     if not names:
         return graph
     added = tuple(info for info in with_types(graph).value_info if info.name in names)
-    doubles = tuple(info for info in graph.outputs if info.name in names)
-    return replace(graph, value_info=(*(info for info in graph.value_info if info.name not in names), *added, *doubles))
+    return replace(graph, value_info=(*(info for info in graph.value_info if info.name not in names), *added))
 
 
 def _check_names(graph: Graph, names: Sequence[str]) -> None:
@@ -65,8 +65,6 @@ def _check_names(graph: Graph, names: Sequence[str]) -> None:
             continue
         if any(name in inner.local_names for inner in graph.walk()):
             raise ModelError(f"{quoted(name)} lies inside a subgraph, and a cut must be at values of the main graph.")
-        from difflib import get_close_matches
-
         close = get_close_matches(str(name), sorted(graph.local_names), 3)
         hint = f"Close names: {listed(close)}." if close else "`onnxloom show --graph` lists them."
         raise ModelError(f"The model has no value {quoted(name)}. {hint}")
