@@ -81,3 +81,13 @@ def test_piper_voice():
     # The rest depend on the data: the durations that the model predicts, and its masks.
     assert counts["exact"] > 0.8 * counts.total()
     assert all(result.shape is not None for result in onnxloom.infer_shapes(model).values())
+
+
+@pytest.mark.parametrize("folder", case_folders("broken"), ids=lambda folder: folder.name)
+def test_a_broken_model_is_refused_or_described(folder):
+    try:
+        shapes = onnxloom.infer_shapes(folder / "model.onnx")
+    except onnxloom.OnnxLoomError as error:
+        assert "Error" not in str(error)
+    else:
+        assert shapes.to_dict()["values"].keys() == shapes.keys() and repr(shapes)

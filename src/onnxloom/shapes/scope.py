@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnxloom.dims import Dim, ShapeConstraint, Size, TooComplexError, symbol
 from onnxloom.dims.bounds import ANY_SIZE, Interval
-from onnxloom.dims.dim import terms_of
+from onnxloom.dims.dim import MAX_WEIGHT, terms_of
 from onnxloom.errors import ShapeError, printable, quoted
 from onnxloom.graph.model import Graph, Node, SparseTensor
 from onnxloom.opset.binding import keywords_for
@@ -220,7 +220,10 @@ def _within_reason(result: ShapeResult) -> ShapeResult:
 
 
 def _is_unknown(size: Size) -> bool:
-    return UNKNOWN.symbols <= size.symbols if isinstance(size, Dim) else size > _LARGEST_SIZE
+    if isinstance(size, int):
+        return size > _LARGEST_SIZE
+    # A long formula gives way to a symbol while the next rule still has room to compute with it.
+    return UNKNOWN.symbols <= size.symbols or size.weight > MAX_WEIGHT // 3
 
 
 def _with_declared_dtype(result: ShapeResult, graph: Graph, name: str) -> ShapeResult:
