@@ -24,6 +24,7 @@ from onnxloom.inspection.view import View, attribute_text, is_forest, operator_n
 
 _MOST_ITERATIONS = 20
 _MOST_RULES = 200
+_MOST_FUSED = 20
 Data = dict[str, Any]
 
 
@@ -80,7 +81,10 @@ class _Boxes:
             for what, found in (("infinity", trace.first_non_finite), ("NaN", trace.first_nan)):
                 if found:
                     self._warnings[found.value.path, found.value.name] = f"first {what}"
-        self._costs = {(cost.path, name): cost for cost in (profile.nodes if profile else ()) for name in cost.outputs}
+        costs = profile.nodes if profile else []
+        self._costs = {(cost.path, name): cost for cost in costs for name in cost.outputs}
+        # A pass may give a node other outputs, but leaves it its name.
+        self._named_costs = {name: cost for cost in reversed(costs) for name in (cost.node, *cost.fused)}
         self._seconds = profile.seconds if profile else 0.0
         self._rows: dict[str, set[int]] = defaultdict(set)
         for finding in precision.findings if precision else ():
@@ -130,7 +134,7 @@ class _Boxes:
             ],
         }
         box |= self._traced(outputs, path, details)
-        if cost := self._costs.get((path, first_output(node))):
+        if cost := self._costs.get((path, first_output(node))) or self._named_costs.get(node.name):
             box |= self._timed(cost, details)
         if rows := None if path else self._rows.get(node_label(node)):
             box["warning"] = f"rounding decides {counted(len(rows), 'row')}"
@@ -154,7 +158,7 @@ class _Boxes:
         share = cost.total_seconds / (self._seconds or 1)
         facts = {
             "kernel": cost.kernel,
-            "fused": ", ".join(cost.fused),
+            "fused": cost.fused_text(_MOST_FUSED),
             "calls": f"{cost.calls:,.0f}",
             "own": f"{duration(cost.own_seconds)}, {byte_size(cost.own_bytes)}",
             "total": f"{duration(cost.total_seconds)}, {byte_size(cost.total_bytes)}",

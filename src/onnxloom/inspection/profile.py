@@ -42,6 +42,10 @@ class NodeCost(Cost):
     outputs: tuple[str, ...] = field(repr=False)
     path: Path = field(repr=False)
 
+    def fused_text(self, most: int | None) -> str:
+        shown = self.fused[:most]
+        return ", ".join(shown) + f" and {len(self.fused) - len(shown):,} more" * (shown != self.fused)
+
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
@@ -85,7 +89,7 @@ class Profile(Report):
         yield Table(("operator", *headers), cells, len(self.operators) - len(cells))
         cells = [("/".join((*c.inside, c.node)), c.operator, *amounts(c), c.kernel) for c in self.nodes[:rows]]
         yield Table(("node", "operator", *headers, "kernel"), cells, len(self.nodes) - len(cells))
-        if fused := [(cost.node, ", ".join(cost.fused)) for cost in self.nodes if cost.fused]:
+        if fused := [(cost.node, cost.fused_text(rows)) for cost in self.nodes if cost.fused]:
             yield "Fused steps:"
             yield Table((), fused[:rows], len(fused) - len(fused[:rows]))
 
