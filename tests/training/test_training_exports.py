@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from sklearn.datasets import load_diabetes, load_digits
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
@@ -131,3 +131,20 @@ def test_support_vector_machines_without_probabilities(n_classes, shape):
     assert fitted.score(x, y) > 0.85
     assert np.mean(fitted.predict_proba(x).argmax(axis=1) == y) > 0.85
     assert run_onnxruntime(fitted.get_trained_onnx(), {"X": x})[0].tolist() == fitted.predict(x).tolist()
+
+
+@pytest.mark.parametrize("source", [RidgeClassifier(), LogisticRegression()])
+def test_the_two_rows_of_a_binary_linear_classifier_stay_mirrored(source):
+    x, y = class_data()
+    model = export(source.fit(x, np.sign(y)), x)
+    fitted = classifier(model, learning_rate=0.5, max_iter=30).fit(x, 1 - np.sign(y))
+    first, second = fitted.trained_coef_["LinearClassifier.coefficients"].reshape(2, 3)
+    np.testing.assert_array_equal(first, -second)
+    assert fitted.predict(x).tolist() == fitted.predict_proba(x).argmax(axis=1).tolist()
+    assert fitted.score(x, 1 - np.sign(y)) > 0.85
+
+
+def test_labels_that_come_as_one_row():
+    model, feeds = load_case("qda")
+    y = run(model, feeds)[0].reshape(-1)
+    assert classifier(model, learning_rate=1e-6, max_iter=1).fit(feeds, y).predict(feeds).tolist() == y.tolist()

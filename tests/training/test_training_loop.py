@@ -290,3 +290,15 @@ def test_a_stretch_of_steps_is_one_call_of_the_compiled_engine(monkeypatch):
     monkeypatch.setattr(devices, "InferenceSession", opening)
     OnnxRegressor(linear_model(), max_iter=3, threads=1).fit(X, Y)
     assert sessions == [("compiled", 1, ["Scan"])] * 2
+
+
+def test_a_model_that_squeezes_the_axis_of_a_single_row():
+    model = parse("g (float[N,3] x) => (float[N] y) { z = MatMul(x, w)\n y = Squeeze(z) }", w=normal(3, 1))
+    fitted = regressor(model, batch_size=69).fit(X, Y)
+    np.testing.assert_allclose(fitted.predict(X[:1]), fitted.predict(X)[:1], rtol=1e-6)
+
+
+def test_dropout_in_the_front_draws_anew_at_each_step():
+    text = "g (float[N,3] x) => (float[N,1] y) { d = Dropout(x, ratio, training)\n y = MatMul(d, w) }"
+    model = parse(text, w=normal(3, 1), ratio=np.float32(0.02), training=np.array(True))
+    assert len(set(regressor(model, learning_rate=1e-30, shuffle=False).fit(X, Y).loss_curve_)) > 1

@@ -163,3 +163,12 @@ def test_a_scalar_output_of_the_graph_is_a_loss(data):
     np.testing.assert_allclose(fitted.predict(data[0]), ONES @ expected, atol=1e-8)
     with pytest.raises(TrainingError, match="samples cannot be weighted"):
         fitted.fit(X, Y, np.ones(len(Y)))
+
+
+def test_a_classifier_with_a_loss_of_its_own():
+    text = "g (float[N,3] x, int64[N] t) => (float[N,3] z, float cost) {"
+    model = parse(text + "z = Gemm(x, w, b)\n cost = SoftmaxCrossEntropyLoss(z, t) }", **initializers(softmax_model()))
+    x, y = class_data()
+    own, built_in = classifier(model, loss="cost").fit(x, y), classifier().fit(x, y)
+    np.testing.assert_allclose(own.predict_proba(x), built_in.predict_proba(x), atol=1e-5)
+    assert own.predict(x).tolist() == built_in.predict(x).tolist()

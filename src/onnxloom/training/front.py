@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxloom.graph.model import Graph, Model, ValueInfo
+from onnxloom.graph.model import Graph, Model, Node, ValueInfo
 from onnxloom.graph.types import Value
 from onnxloom.passes.prune import prune
 from onnxloom.runtime.planner import Operators
 from onnxloom.training.flow import downstream
+from onnxloom.training.outputs import constant_value
 from onnxloom.training.rows import Rows, count_rows, take_rows
 from onnxloom.training.runner import Runner
 
@@ -24,7 +25,7 @@ def per_row_values(model: Model, weights: Collection[str], rows: Rows, operators
     It is found by trial on two overlapping batches, which works for any operator, whatever is known of its shapes.
     """
     graph = model.graph
-    draws = [name for node in graph.nodes if node.is_op(*_RANDOM) for name in node.outputs]
+    draws = [name for node in graph.nodes if _is_random(graph, node) for name in node.outputs]
     frozen = downstream(graph.nodes, graph.input_names) - downstream(graph.nodes, [*weights, *draws])
     names = [name for name in graph.producers if name in frozen]
     if not names:
@@ -35,6 +36,13 @@ def per_row_values(model: Model, weights: Collection[str], rows: Rows, operators
     )
     three, two = (runner.run_once(take_rows(rows, chosen)) for chosen in (picks, picks[1:]))
     return {name for name, *results in zip(names, three, two, strict=True) if _is_per_row(*results)}
+
+
+def _is_random(graph: Graph, node: Node) -> bool:
+    if node.is_op("Dropout") and any(node.inputs[2:]):
+        training = constant_value(graph, node.inputs[2])
+        return training is None or bool(training.any())
+    return node.is_op(*_RANDOM)
 
 
 def _is_per_row(three: Value, two: Value) -> bool:

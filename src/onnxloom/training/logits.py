@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxloom.graph.builder import GraphBuilder
 from onnxloom.graph.model import PRIVATE, Graph, Node
-from onnxloom.graph.types import code_of
+from onnxloom.graph.types import Tensor, code_of
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.training.outputs import constant_value
 from onnxloom.training.svm import pair_logits
@@ -26,6 +26,13 @@ class Logits(NamedTuple):
 def find_logits(graph: Graph, scores: str, builder: GraphBuilder) -> Logits | None:
     """None if `scores` is not seen to be probabilities. New nodes go to `builder`."""
     return _Search(graph, builder).behind(scores, _MOST_LEVELS)
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    """Whether each row is a distribution over several classes, however the graph made it one."""
+    rows = scores.reshape(len(scores), -1).astype(np.float64)
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    return bool(rows[:, 1:].size and (rows >= -1e-6).all() and np.allclose(rows.sum(axis=1), 1, atol=1e-3))
 
 
 class _Search:

@@ -3,14 +3,17 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from onnxloom.errors import GradientError
 from onnxloom.graph.builder import GraphBuilder
 from onnxloom.graph.model import ML, Model, Node
 from onnxloom.graph.types import Tensor, TensorType
+from onnxloom.kernels.ml.linear import decode_linear
 from onnxloom.kernels.ml.tree_table import TREE_OPERATORS
 from onnxloom.kernels.registry import Kernel
 from onnxloom.passes.expand_ml import expand_ml_node
-from onnxloom.training.arithmetic import builder_beside
+from onnxloom.training.arithmetic import Arithmetic, builder_beside
 from onnxloom.training.flow import downstream
 from onnxloom.training.rows import Rows
 from onnxloom.training.runner import Runner, part_for
@@ -59,6 +62,8 @@ def _open_node(node: Node, input_type: TensorType, builder: GraphBuilder, networ
     votes = next((homes[key] for key in _LEAF_ATTRIBUTES if key in homes), None)
     if votes and (projection := share_projection(node)):
         network.projections[votes] = projection
+    if _has_mirrored_rows(node):
+        network.projections |= dict.fromkeys(homes.values(), _mirrored)
 
     def weight(attribute: str, stored: Tensor) -> str:
         return homes.get(attribute.removesuffix("_as_tensor")) or builder.constant(stored)
@@ -72,6 +77,20 @@ def _open_node(node: Node, input_type: TensorType, builder: GraphBuilder, networ
     for result, name in zip(results, node.outputs, strict=False):
         if name:
             builder.alias(result, name)
+
+
+def _has_mirrored_rows(node: Node) -> bool:
+    """Exporters store one score of two classes as the rows -w and w. A loss may read only one, and the label both."""
+    if node.op_type != "LinearClassifier":
+        return False
+    table = decode_linear(node)
+    rows = (table.coefficients, table.intercepts)
+    return len(table.coefficients) == 2 and all(np.array_equal(values, -values[::-1]) for values in rows)
+
+
+def _mirrored(calc: Arithmetic, values: str) -> str:
+    rows = calc("Reshape", values, calc.integers([2, -1]))
+    return calc("Reshape", calc("MatMul", np.array([[0.5, -0.5], [-0.5, 0.5]]), rows), calc.integers([-1]))
 
 
 def _no_gradient(node: Node, reason: str) -> GradientError:

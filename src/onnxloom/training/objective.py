@@ -13,7 +13,7 @@ from onnxloom.passes.prune import prune
 from onnxloom.training.arithmetic import OPSETS, Arithmetic, builder_beside, working_dtype
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.front import behind, per_row_values
-from onnxloom.training.logits import Logits, find_logits
+from onnxloom.training.logits import Logits, are_probabilities, find_logits
 from onnxloom.training.losses import class_loss, error_loss, log_of_probabilities, penalty_of
 from onnxloom.training.network import open_network
 from onnxloom.training.roles import Role
@@ -150,9 +150,8 @@ class Objective:
             raise TrainingError("The model ends in a softmax, so y must hold one class label for each sample.")
         if found:
             return found._replace(name=self._matrix(calc, found.name))
-        matrix, values = self._matrix(calc, self._output), scores.reshape(len(scores), -1).astype(np.float64)
-        values = values[np.isfinite(values).all(axis=1)]
-        if exclusive and len(values) and (values >= -1e-6).all() and np.allclose(values.sum(axis=1), 1, atol=1e-3):
+        matrix = self._matrix(calc, self._output)
+        if exclusive and are_probabilities(scores):
             return Logits(log_of_probabilities(calc, matrix), "softmax")
         self.raw_scores = True
         return Logits(matrix, "softmax" if exclusive else "sigmoid")

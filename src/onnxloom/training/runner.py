@@ -66,11 +66,19 @@ class Runner:
         for chunk in slices(count_rows(rows), fixed or chunk_size(rows)):
             count = chunk.stop - chunk.start
             results = self.run_once(take_rows(rows, np.resize(np.r_[chunk], fixed) if fixed else chunk))
-            for name, result in zip(self.outputs, results, strict=True):
-                if not isinstance(result, np.ndarray) or result.shape[:1] != (fixed or count,):
-                    raise TrainingError(f"The value {quoted(name)} does not have one row for each sample.")
-            parts.append([result[:count] for result in results])
+            pairs = zip(self.outputs, results, strict=True)
+            parts.append([_by_row(name, result, fixed or count)[:count] for name, result in pairs])
         for name, pieces in zip(self.outputs, zip(*parts, strict=True), strict=True):
             if len({piece.shape[1:] for piece in pieces}) > 1:
                 raise TrainingError(f"The rows of the value {quoted(name)} are not all of one shape.")
         return [np.concatenate(pieces) if len(pieces) > 1 else pieces[0] for pieces in zip(*parts, strict=True)]
+
+
+def _by_row(name: str, result: Value, count: int) -> Tensor:
+    if isinstance(result, np.ndarray):
+        if result.shape[:1] == (count,):
+            return result
+        # A Squeeze takes the first axis of a single row, and some exports give their labels as one row.
+        if count == 1 or result.shape == (1, count):
+            return result[None] if count == 1 else result.T
+    raise TrainingError(f"The value {quoted(name)} does not have one row for each sample.")

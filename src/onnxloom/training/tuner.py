@@ -11,9 +11,10 @@ from onnxloom.errors import listed, quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.graph.types import Tensor
 from onnxloom.opset.prepare import prepare_model
-from onnxloom.training.arithmetic import working_dtype
+from onnxloom.training.arithmetic import builder_beside, working_dtype
 from onnxloom.training.devices import open_device
 from onnxloom.training.errors import TrainingError
+from onnxloom.training.logits import are_probabilities, find_logits
 from onnxloom.training.loop import Loop
 from onnxloom.training.objective import Objective
 from onnxloom.training.original import Original
@@ -21,7 +22,7 @@ from onnxloom.training.outputs import Outputs, find_outputs
 from onnxloom.training.predict import Predictor
 from onnxloom.training.roles import Role
 from onnxloom.training.rows import Rows, count_rows, rows_from, take_rows
-from onnxloom.training.runner import part_for
+from onnxloom.training.runner import Runner, part_for
 from onnxloom.training.settings import LOSSES, Settings
 from onnxloom.training.state import TrainingState
 from onnxloom.training.stepper import Stepper
@@ -121,7 +122,9 @@ class Tuner:
         state = self._first_state(start, seed, mode)
         state.multilabel, state.raw_scores = multilabel, objective.raw_scores
         state.flat_target = data.y is None or data.y.ndim == 1
-        if self._classifier:
+        if self._classifier and data.y is None:
+            state.classes, state.raw_scores = self._own_loss_classes(data.rows)
+        elif self._classifier and data.y is not None:
             state.classes = self._classes(state, classes, data.y, objective)
         if settings.early_stopping and held_out is None:
             data, held_out = _split(data, settings.validation_fraction, state.seed)
@@ -177,11 +180,14 @@ class Tuner:
         # New data has its own best loss.
         return state if mode == "resume" else replace(state, best_loss=None, best_weights={}, stale_epochs=0)
 
-    def _classes(self, state: TrainingState, given: Any, y: Tensor | None, objective: Objective) -> Tensor:
-        if y is None:
-            raise TrainingError(
-                "A classifier takes one of the built-in losses. Train a model's own loss as a regressor."
-            )
+    def _own_loss_classes(self, rows: Rows) -> tuple[Tensor, bool]:
+        """The classes and whether the scores are logits, where the loss says nothing of either."""
+        model, name = prepare_model(self._working), self.outputs.scores
+        scores = Runner(model, [name], "numpy").run(take_rows(rows, slice(8)))[0]
+        raw = not (find_logits(model.graph, name, builder_beside(model.graph)) or are_probabilities(scores))
+        return np.arange(max(2, scores[0].size)) if self.outputs.classes is None else self.outputs.classes, raw
+
+    def _classes(self, state: TrainingState, given: Any, y: Tensor, objective: Objective) -> Tensor:
         if state.multilabel:
             return np.arange(objective.n_columns)
         own = self.outputs.classes if state.classes is None else state.classes
