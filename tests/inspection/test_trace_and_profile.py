@@ -10,7 +10,8 @@ import onnxloom
 from onnxloom.graph.load import load_model
 from onnxloom.inspection.profile import record_profile
 from onnxloom.runtime.planner import Call, assemble
-from support.inspection import loop_feeds, looping
+from support.cases import CASES
+from support.inspection import case_model, loop_feeds, looping
 from support.models import assert_same, parse
 
 
@@ -136,3 +137,11 @@ def test_a_fused_step_names_its_nodes_and_kernel():
     assert (cost.operator, cost.fused, cost.kernel) == ("Neg+Abs", ("first", "second"), "native:abs")
     assert "first, second" in str(profile)
     assert onnxloom.to_html(model, profile=profile).count(", fused") == 2
+
+
+def test_a_profile_of_either_engine_covers_the_model(engine):
+    model, feeds, _ = case_model(CASES / "exports/svc_rbf_proba_multiclass")
+    profile = onnxloom.InferenceSession(model, engine=engine).profile(feeds, runs=1)
+    (machine,) = (node.name for node in model.graph.node if node.op_type == "SVMClassifier")
+    assert any(machine in (cost.node, *cost.fused) and cost.kernel and cost.own_bytes for cost in profile.nodes)
+    assert '"time":' in onnxloom.to_html(model, profile=profile)
