@@ -70,6 +70,11 @@ def test_a_size_that_turns_out_to_be_one_is_summed_over(rows, declared):
     check_gradient(model, {name: rng.normal(size=(n, 3)) for name, n in zip("ab", rows, strict=True)}, ["a", "b"])
 
 
+def test_an_initializer_may_be_overridden_by_another_shape():
+    model = parse("g (double[N] x, double[M] w) => (double[?] y) { y = Mul (x, w) }", w=np.ones(3))
+    check_gradient(model, {"x": np.arange(3.0), "w": np.ones(1)}, ["w"])
+
+
 def test_known_sizes_need_no_logic_at_run_time():
     nodes = "m = MatMul (x, w) a = Add (m, b) h = Relu (a) y = Softmax (h)"
     result = onnxloom.gradient(on_x(nodes, w=np.eye(3, dtype=np.float32), b=X[0]), ["w", "b"], ["y"])
@@ -100,6 +105,11 @@ def test_operators_off_the_path_need_no_gradient():
     result = onnxloom.gradient(model, ["w"], ["y"])
     session = onnxloom.InferenceSession(result, engine="numpy", operators={("local", "Mystery"): lambda x: x * x})
     assert_same(session.run(["w_grad"], {"x": X, "y_grad": ONES}), [(X * X).sum(0)])
+
+
+def test_a_branch_that_is_never_taken_needs_no_gradient():
+    model = on_x(_BRANCHES.format("a = Unique (x)"), on=False)
+    assert_same(run(onnxloom.gradient(model, ["x"], ["y"]), {"x": X, "y_grad": X})[-1], -X)
 
 
 def test_initializers_of_the_oldest_files_stay_constants():

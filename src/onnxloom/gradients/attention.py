@@ -70,7 +70,7 @@ def _mask_bias(mask: Var, scores: Var) -> Var:
     bias = where(mask, scores.like(0), -math.inf) if mask.dtype == np.bool_ else mask.cast_like(scores)
     if not bias.rank or bias.shape[-1] == scores.shape[-1]:
         return bias
-    return bias.op("Pad", bias.tape.vector(0, scores.sizes([-1]) - bias.sizes([-1])), -math.inf, [-1])
+    return bias.pad(bias.tape.vector(0, scores.sizes([-1]) - bias.sizes([-1])), [-1], -math.inf)
 
 
 def _hidden_keys(scores: Var, past_key: Var | None, lengths: Var | None, left: int, right: int) -> list[Var]:

@@ -32,14 +32,15 @@ class Recurrence:
         given = dict(zip(inputs, step.node.inputs[self._skipped[0] :], strict=True))
         states = [k for k in range(self.count) if step.tape.var(given[inputs[k]]).is_real]
         varied = {*self.captured, *(name for name in inputs if given[name] in step.wanted)}
-        while more := {inputs[k] for k in states if outputs[k] in downstream(body.nodes, varied)} - varied:
-            varied |= more
         useful = {k for k, seed in enumerate(step.seeds) if seed}
-        while True:
-            reached = upstream(body.nodes, (outputs[k] for k in useful))
-            if not (fresh := {k for k in states if inputs[k] in reached} - useful):
+        while True:  # Each round follows both kinds of dependence through one more turn.
+            changed, needed = downstream(body.nodes, varied), upstream(body.nodes, (outputs[k] for k in useful))
+            more_varied = {inputs[k] for k in states if outputs[k] in changed} - varied
+            more_useful = {k for k in states if inputs[k] in needed} - useful
+            if not (more_varied or more_useful):
                 return [k for k in states if k in useful and inputs[k] in varied]
-            useful |= fresh
+            varied |= more_varied
+            useful |= more_useful
 
     def initial_gradients(self) -> list[Var]:
         """What the backward pass carries at its start: the seeds of the live states, and empty sums."""

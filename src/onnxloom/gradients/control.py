@@ -17,6 +17,7 @@ from onnxloom.opset.axes import positive_axis
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.opset.subgraphs import check_subgraphs
 
+_BRANCHES = ("then_branch", "else_branch")
 _Shape = tuple[Any, ...] | None
 
 
@@ -24,15 +25,17 @@ _Shape = tuple[Any, ...] | None
 def if_(step: Step) -> Gradients:
     check_subgraphs(node := step.node)
     captured = [name for name in node.captured if name in step.wanted]
+    known = step.inputs[0].value
 
-    def backward(branch: Graph) -> Graph:
+    def backward(branch: Graph, taken_if: bool) -> Graph:
         tape = step.tape.subgraph()
-        pairs = zip(tape.inline(branch), step.seeds, strict=True)
         wrt = tape.vars(captured)
+        # A branch that is never taken may not even fit the shapes around it.
+        pairs = zip(tape.inline(branch), step.seeds, strict=True) if known is None or known == taken_if else ()
         found = pull_back(tape, [(output, tape.var(seed.name)) for output, seed in pairs if seed], wrt)
         return backward_body(tape, [], [g or zeros_like(value) for g, value in zip(found, wrt, strict=True)])
 
-    branches = {name: backward(node.attributes[name].value) for name in ("then_branch", "else_branch")}
+    branches = {name: backward(node.attributes[name].value, name == "then_branch") for name in _BRANCHES}
     by_name = dict(zip(captured, step.tape.emit("If", step.inputs, len(captured), **branches), strict=True))
     return None, *map(by_name.get, node.captured)
 

@@ -20,8 +20,10 @@ class Facts:
     """Starts from the values of `graph`. The contents of the initializers among `variables` may yet change."""
 
     def __init__(self, graph: Graph, variables: Iterable[str] = ()) -> None:
-        stored = {name: graph.initializers[name] for name in variables if name in graph.initializers}
-        known = {name: ShapeResult.tensor(tensor.dtype, tensor.shape) for name, tensor in stored.items()}
+        changing = set(variables).difference(graph.input_names)
+        known = {
+            name: ShapeResult.tensor(t.dtype, t.shape) for name, t in graph.initializers.items() if name in changing
+        }
         self._results = ChainMap(dict(infer_graph(graph, known, lenient=True)))
         for node in graph.nodes:
             if any(self.shape(name) is None and not self.is_sequence(name) for name in filter(None, node.outputs)):

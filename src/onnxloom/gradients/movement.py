@@ -50,7 +50,7 @@ def slice_(step: Step) -> Gradients:
     starts = starts.cast(np.int64)
     if starts.value is None or starts.value.any():
         starts = where(starts < 0, starts.op("Max", -whole) + whole, starts.op("Min", whole))
-    return (step.seed().op("Pad", concat([starts, whole - part - starts]), None, axes),)
+    return (step.seed().pad(concat([starts, whole - part - starts]), axes),)
 
 
 def _sizes_along(x: Var, axes: Var) -> Var:
@@ -63,8 +63,8 @@ def pad(step: Step) -> Gradients:
     if attribute_value(step.node, "mode") != "constant":
         return *trace_elements(replace(step, node=_without_filler(step))), None, None
     g = step.seed()
-    inner = g.op("Pad", -pads, None, axes)
-    return inner, None, filler and (g - inner.op("Pad", pads, None, axes)).sum().reshape_like(filler)
+    inner = g.pad(-pads, axes)
+    return inner, None, filler and (g - inner.pad(pads, axes)).sum().reshape_like(filler)
 
 
 def _without_filler(step: Step) -> Node:

@@ -88,5 +88,5 @@ def lp_normalization(x: Var, *, axis: int, p: int) -> Var:
 @expansion("LRN")
 def local_response_normalization(x: Var, *, alpha: float, beta: float, bias: float, size: int) -> Var:
     squares = x * x
-    shifted = [squares.op("Pad", [-shift, shift], None, [1]) for shift in range(-((size - 1) // 2), size // 2 + 1)]
+    shifted = [squares.pad([-shift, shift], [1]) for shift in range(-((size - 1) // 2), size // 2 + 1)]
     return x / (shifted[0].op("Sum", *shifted[1:]).shaped_as(x) * (alpha / size) + bias).op("Pow", beta)

@@ -10,7 +10,7 @@ def _size(x: Var, axes: Var) -> Var:
 
 def _resized(x: Var, axes: Var, length: Var) -> Var:
     """`x` cut or filled with zeros at the end of its one axis in `axes`."""
-    return x.op("Pad", x.tape.vector(0, length - _size(x, axes)), None, axes)
+    return x.pad(x.tape.vector(0, length - _size(x, axes)), axes)
 
 
 @rule("DFT")

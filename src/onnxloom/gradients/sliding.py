@@ -14,7 +14,7 @@ def spatial_sizes(x: Var) -> Var:
 def fit(x: Var, front: Var, length: Var) -> Var:
     """`x` placed at `front` among zeros of the spatial sizes `length`. What falls outside is cut off."""
     pads = concat([front, length - front - spatial_sizes(x)])
-    return x if pads.value is not None and not pads.value.any() else x.op("Pad", pads, None, range(2, x.rank))
+    return x if pads.value is not None and not pads.value.any() else x.pad(pads, range(2, x.rank))
 
 
 class Sliding:

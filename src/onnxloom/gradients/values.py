@@ -158,6 +158,15 @@ class Var:
     def sum(self, axes: Iterable[int] | None = None, keep: bool = False) -> Var:
         return self.reduce("ReduceSum", axes, keep)
 
+    def pad(self, pads: Operand, axes: Operand, filler: Operand = None) -> Var:
+        """Pad along `axes`, of which None means all."""
+        if axes is None or self.known_shape is None:
+            return self.op("Pad", pads, filler, axes)
+        # onnxruntime overlooks the axes of a Pad when it moves a Transpose through it, so all axes are spelled out.
+        places = self.like(axes).cast(np.int64).op("Mod", self.rank)
+        spelled = self.like([0] * 2 * self.rank).op("ScatterElements", concat([places, places + self.rank]), pads)
+        return self.op("Pad", spelled, filler)
+
     def split(self, count: int, axis: int) -> list[Var]:
         return self.multi_op("Split", count, axis=axis, num_outputs=count) if count > 1 else [self]
 
