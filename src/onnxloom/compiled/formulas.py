@@ -43,6 +43,10 @@ class Stage:
     array: Tensor | None = None
     strides: Shape | None = None
 
+    @property
+    def nbytes(self) -> Size:
+        return product(self.shape) * self.dtype.itemsize
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Index:

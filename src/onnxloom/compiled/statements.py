@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnxloom.compiled.formulas import Axis, Expr, Index, Stage, parts_of, read
+from onnxloom.compiled.formulas import Axis, Expr, Index, Stage, indices_of, parts_of, read
 from onnxloom.dims import Size
 from onnxloom.graph.model import Node
 
@@ -80,3 +80,18 @@ def stages_written(statement: Statement) -> list[Stage]:
     if isinstance(statement, Invoke):
         return list(statement.targets)
     return [statement.turn, *(stage for inner in statement.body for stage in stages_written(inner))]
+
+
+def sizes_in(statement: Statement) -> Iterator[Size]:
+    """Every size that running the statement needs the value of."""
+    for stage in (*stages_read(statement), *stages_written(statement)):
+        yield from stage.shape
+    for inner in all_statements([statement]):
+        if isinstance(inner, Invoke):
+            yield from (item for item in inner.arguments if not isinstance(item, Stage))
+        elif isinstance(inner, Write):
+            yield from (axis.size for axis in inner.axes)
+            for part in parts_of(inner.value, read(inner.target, inner.indices)):
+                yield from (size for index in indices_of(part) for size in (index.offset, *index.terms.values()))
+                yield from (axis.size for axis in part.detail.axes) if part.op == "reduce" else ()
+                yield from [part.detail] if part.op == "checked" else ()

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from onnxloom.compiled.formulas import Axis, Expr, Index, Read, Stage, Substitution, parts_of, product, typical
 from onnxloom.compiled.statements import Invoke, Repeat, Statement, Write, stages_read
+from onnxloom.graph.model import Node
 
 # Bounds the time to compile one kernel, and the depth of its expression.
 _MOST_OPERATIONS = 96
@@ -22,6 +23,7 @@ class Fused:
     """A write with others computed inside it. `inlined` gives the value that stands for a read."""
 
     write: Write
+    nodes: list[Node]
     indices: tuple[Index, ...] = ()
     value: Expr = field(init=False)
     inlined: dict[Expr, Expr] = field(default_factory=dict)
@@ -74,10 +76,11 @@ class _Fuser:
                 return None
             if len(uses) == 1 and uses[0].depth == depth and _fits(write, uses[0]):
                 kernel, read, in_reduction, _ = uses[0]
+                kernel.nodes.append(write.node)
                 positions = dict(zip(write.axes, read.detail.indices, strict=True))
                 kernel.inlined[read] = _Placing(positions, self, kernel, in_reduction, depth).expr(write.value)
                 return None
-        kernel = Fused(write)
+        kernel = Fused(write, [write.node])
         placing = _Placing({}, self, kernel, False, depth)
         kernel.indices, kernel.value = tuple(map(placing.index, write.indices)), placing.expr(write.value)
         return kernel

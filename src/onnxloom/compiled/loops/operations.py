@@ -24,6 +24,13 @@ def _absolute(x: Value) -> Value:
     return x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x)
 
 
+def _order_key(x: Value) -> Value:
+    """Adding zero makes -0.0 plain. Negative floats sort backwards by their bits."""
+    bits = (x + 0).bits_as(np.dtype(f"i{x.dtype.itemsize}"))
+    highest = int(np.iinfo(bits.dtype).max)
+    return x.is_nan().select(highest, (bits < 0).select(bits.binary("xor", highest), bits))
+
+
 OPERATIONS: dict[str, Callable[..., Value]] = {
     **{name: partial(lambda name, a, b: a.binary(name, b), name) for name in _BINARY},
     **{name: partial(lambda own, x, *rest: x.intrinsic(own, *rest), own) for name, own in _INTRINSICS.items()},
@@ -34,6 +41,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "neg": Value.__neg__,
     "not": Value.__invert__,
     "abs": _absolute,
+    "order_key": _order_key,
     "select": Value.select,
     "exp": functions.exp,
     "log": functions.log,

@@ -13,11 +13,18 @@ from onnxloom.compiled.loops.tiling import Tiling, can_repack, choose_tiling, is
 from onnxloom.dims import Size
 
 
+class Pointer(NamedTuple):
+    """The address of a stage's element."""
+
+    stage: Stage
+    offset: Size = 0
+
+
 class KernelCall(NamedTuple):
     """`work` is about the cycles that it takes."""
 
     address: int
-    arguments: tuple[Stage | Size, ...]
+    arguments: tuple[Pointer | Size, ...]
     work: Size = 0
 
 
@@ -72,13 +79,16 @@ def _calls(nest: Nest, buffers: list[Stage]) -> Iterator[KernelCall]:
 
 
 def _call(nest: Nest, buffers: list[Stage], tiling: Tiling) -> KernelCall:
-    numbers = {NO_BUFFER: NO_BUFFER, 0: 0}
+    """Offsets go into the pointers, so that kernels that differ in nothing else are one kernel."""
+    pointers: dict[Pointer, int] = {}
 
     def renumbered(address: Address) -> Address:
-        return address._replace(buffer=numbers.setdefault(address.buffer, len(numbers) - 1))
+        if address.buffer == NO_BUFFER:
+            return address
+        pointer = Pointer(buffers[address.buffer], address.offset)
+        return address._replace(buffer=pointers.setdefault(pointer, len(pointers)), offset=0)
 
     address, sizes = compile_nest(nest.with_addresses(renumbered), tiling)
-    used = [buffers[number] for number in numbers if number != NO_BUFFER]
     points = product(nest.sizes)
     sixty_fourths = max(round(64 * tiling.cycles / max(typical(points), 1)), 1)
-    return KernelCall(address, (*used, *sizes), points * sixty_fourths // 64)
+    return KernelCall(address, (*pointers, *sizes), points * sixty_fourths // 64)

@@ -1,0 +1,108 @@
+"""Runs a tape on arrays of given sizes: all at once, or in blocks of rows that stay in cache and go to threads."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxloom.compiled.arena import LARGEST_KEPT_ARENA, give_back, idle_arenas, take_arena
+from onnxloom.compiled.native import interpreter
+from onnxloom.compiled.native.interpreter import DONE, FAULT, HEADER, PAUSED
+from onnxloom.compiled.tape import Layout, Tape
+from onnxloom.compiled.workers import pool
+from onnxloom.dims import evaluate
+from onnxloom.graph.types import DType, Tensor
+
+Outputs: TypeAlias = Sequence[tuple[tuple[int, ...], DType]]
+# From dense arrays of the right types and sizes to new arrays.
+Launch: TypeAlias = Callable[..., list[Tensor]]
+
+# A block's stages should fit the second-level cache, unless larger weights would then be read for too few rows.
+_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 192 << 10, 4 << 20
+# Whole vectors and whole tiles of any common size.
+_ROW_MULTIPLES = (48, 12)
+_MOST_BLOCK_WORK = 1_000_000
+# Waking a thread takes tens of microseconds.
+_LEAST_SHARED_WORK = 600_000
+
+
+class AssumptionError(Exception):
+    """The values are not what the compiled code assumes. The graph as written then gives the answer, or the error."""
+
+
+def whole_launch(layout: Layout, outputs: Outputs) -> Launch:
+    """This is the path of a single row, so every step in it counts."""
+    words, size, start, empty = layout.words, layout.arena_bytes, interpreter.start(), np.empty
+    kept = size <= LARGEST_KEPT_ARENA
+    first = outputs[0] if len(outputs) == 1 else None
+
+    def launch(*inputs: Tensor) -> list[Tensor]:
+        results = [empty(*first)] if first else [empty(shape, dtype) for shape, dtype in outputs]
+        arena = take_arena(size)
+        arrays = (words, arena, *inputs, *results)
+        if status := start(arrays):
+            finish(status, arrays)
+        if kept:
+            idle_arenas.append(arena)
+        return results
+
+    return launch
+
+
+def finish(status: int, arrays: tuple[Tensor, ...]) -> None:
+    while status == PAUSED:
+        status = interpreter.resume()(arrays)
+    if status == FAULT:
+        raise AssumptionError
+
+
+def block_rows(tape: Tape, sizes: Mapping[str, int], symbol: str, threads: int) -> int:
+    """How many rows to take at a time."""
+    rows = sizes[symbol]
+    if rows == 1:
+        return 1
+    one, all_rows = tape.layout({**sizes, symbol: 1}), tape.layout(sizes)
+    room = min(max(_BLOCK_BYTES, tape.constant_bytes), _LARGEST_BLOCK_BYTES)
+    fitting = room * rows // max(all_rows.arena_bytes - one.arena_bytes, 1)
+    shared = threads > 1 and all_rows.work > _LEAST_SHARED_WORK
+    block = max(min(fitting, max(_MOST_BLOCK_WORK * rows // all_rows.work, _ROW_MULTIPLES[0])), 1)
+    if shared:
+        block = min(block, max(rows // (4 * threads), _ROW_MULTIPLES[-1]), -(-rows // threads))
+    if tape.best_rows > 1 and tape.best_rows <= 4 * max(fitting, _LARGEST_BLOCK_BYTES * rows // all_rows.arena_bytes):
+        block = max(block // tape.best_rows, 1) * tape.best_rows
+        # Too few blocks would leave a thread idle at the end.
+        return -(-rows // (threads * -(-rows // (threads * block)))) if shared and tape.best_rows > 512 else block
+    multiple = next((multiple for multiple in _ROW_MULTIPLES if multiple <= block), 1)
+    return block // multiple * multiple
+
+
+def blocked_launch(tape: Tape, sizes: Mapping[str, int], symbol: str, block: int, outputs: Outputs, threads: int) -> Launch:
+    n_blocks, rest = divmod(sizes[symbol], block)
+    row_bytes = [evaluate(stage.nbytes, {**sizes, symbol: 1}) - evaluate(stage.nbytes, {**sizes, symbol: 0}) for stage in tape.arrays]
+    full, last = (tape.layout({**sizes, symbol: rows}) for rows in (block, rest or 1))
+    # The short last block is block number 1 of a tape whose step is all the other rows.
+    for layout, rows in ((full, block), (last, block * n_blocks)):
+        layout.words[HEADER : HEADER + len(row_bytes)] = [size * rows for size in row_bytes]
+    threads = min(threads, n_blocks + bool(rest)) if full.work * n_blocks > _LEAST_SHARED_WORK else 1
+    run_blocks = interpreter.run_blocks()
+
+    def launch(*inputs: Tensor) -> list[Tensor]:
+        results = [np.empty(shape, dtype) for shape, dtype in outputs]
+        queues = [(full.words, np.array([0, n_blocks])), *([(last.words, np.array([1, 2]))] if rest else [])]
+
+        def work() -> None:
+            arena = take_arena(full.arena_bytes)
+            for words, queue in queues:
+                while (status := run_blocks((words, arena, *inputs, *results), (queue,))) != DONE:
+                    if status == FAULT:
+                        raise AssumptionError
+            give_back(arena)
+
+        def stop() -> None:
+            for _, queue in queues:
+                queue[1] = 0
+
+        pool.share(work, threads, stop)
+        return results
+
+    return launch

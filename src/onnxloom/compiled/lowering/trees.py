@@ -1,0 +1,35 @@
+"""The raw scores of a tree ensemble. What follows them is expanded into standard operators, and fused."""
+
+from dataclasses import replace
+
+from onnxloom.compiled.formulas import Stage
+from onnxloom.compiled.lowering.builder import Operand
+from onnxloom.compiled.lowering.elementwise import FLOAT32, FLOAT64
+from onnxloom.compiled.lowering.registry import expect, lowering
+from onnxloom.compiled.statements import Invoke
+from onnxloom.compiled.trees.forest import native_forest
+from onnxloom.graph.builder import GraphBuilder
+from onnxloom.graph.model import ML, PRIVATE, Node
+from onnxloom.kernels.ml.tree_table import TREE_OPERATORS, decode_trees
+
+
+def add_scores_node(builder: GraphBuilder, node: Node, x: str) -> str:
+    """In the private domain, a tree ensemble gives its raw scores."""
+    scores = builder.names.fresh("scores")
+    builder.nodes.append(replace(node, domain=PRIVATE, inputs=(x,), outputs=(scores,)))
+    return scores
+
+
+@lowering(*TREE_OPERATORS, domain=PRIVATE)
+def tree_scores(x: Operand, *, node: Node) -> Operand:
+    builder, table = x.builder, decode_trees(replace(node, domain=ML))
+    expect(not builder.hidden_axes(x))
+    forest = native_forest(table, FLOAT32 if x.dtype == FLOAT32 else FLOAT64)
+    builder.at_most(max(table.width, 1), x.shape[1])
+    rows = builder.dense(x if x.dtype == forest.dtype else x.map(lambda v: v.cast(forest.dtype)))
+    scores = Stage(FLOAT64, (x.shape[0], table.n_targets), rows.depth, dense=True)
+    arguments = (x.shape[0], x.shape[1], rows, scores, forest.scratch, *forest.arguments)
+    call = Invoke(builder.node, forest.label, forest.kernel, arguments, (scores, forest.scratch), forest.work, forest.best_rows)
+    builder.blocks[rows.depth].append(call)
+    result = builder.whole(scores)
+    return result.map(lambda v: v / table.roots.size) if table.aggregate == "AVERAGE" else result

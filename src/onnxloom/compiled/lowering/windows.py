@@ -1,0 +1,105 @@
+"""Convolution and pooling. A convolution is a matrix product whose rows are read in place, with no copy of patches."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxloom.compiled.formulas import Expr, Index, Position, index_value, reduced
+from onnxloom.compiled.lowering.builder import Operand
+from onnxloom.compiled.lowering.movement import padded
+from onnxloom.compiled.lowering.reduce import fold, mean
+from onnxloom.compiled.lowering.registry import along, expect, expect_float, lowering, pointwise
+from onnxloom.dims import Size, maximum
+from onnxloom.opset.windows import Window, make_windows
+
+
+def _slid_over(x: Operand, windows: Sequence[Window], fill: float) -> tuple[Operand, list[Size]]:
+    """`x` padded as far as the windows reach, and how many there are along each axis."""
+    expect_float(x)
+    counts, pads = [], [(0, 0), (0, 0)]
+    for window, size in zip(windows, x.shape[2:], strict=True):
+        before, after = window.padding(size)
+        counts.append(window.count(size))
+        overhangs = window.ceil_mode and window.stride > 1
+        pads.append((before, maximum(window.reach(counts[-1]) - size - before, 0) if overhangs else after))
+    return padded(x, pads, x.builder.constant(np.array(fill, x.dtype))), counts
+
+
+def _taps(windows: Sequence[Window], places: Position, taps: Position) -> list[Index]:
+    return [p * window.stride + t * window.dilation for window, p, t in zip(windows, places, taps, strict=True)]
+
+
+@lowering("Conv")
+def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **geometry: Any) -> Operand:
+    builder, (filters, depth, *kernel) = x.builder, w.shape
+    expect(list(geometry.get("kernel_shape") or kernel) == kernel and group > 0)
+    windows = make_windows(**(geometry | {"kernel_shape": kernel}))
+    per_group = filters // group
+    builder.equal(x.shape[1], depth * group)
+    builder.equal(filters, per_group * group)
+    source, counts = _slid_over(x, windows, 0)
+    shape = (x.shape[0], filters, *counts)
+
+    def element(row: Index, part: Index, channel: Index, places: Position) -> Expr:
+        def term(k: Position) -> Expr:
+            return source.at([row, part * depth + k[0], *_taps(windows, places, k[1:])]) * w.at([channel, *k])
+
+        return reduced("add", w.shape[1:], term)
+
+    if group == 1 or per_group == 1:
+        y = builder.compute(shape, lambda at: element(at[0], at[1] * int(group > 1), at[1], at[2:]))
+    else:
+        grouped = (x.shape[0], group, per_group, *counts)
+        parts = builder.compute(grouped, lambda at: element(at[0], at[1], at[1] * per_group + at[2], at[3:]))
+        y = builder.assemble(shape, [(parts, lambda at: [at[0], at[1] * per_group + at[2], *at[3:]])])
+    if bias is None:
+        return y
+    builder.equal(filters, *bias.shape)
+    return pointwise(Expr.__add__, y, along(bias, 1, y.rank))
+
+
+def _pooled(kind: str, x: Operand, windows: Sequence[Window], fill: float) -> Operand:
+    source, counts = _slid_over(x, windows, fill)
+    kernel = [window.kernel for window in windows]
+    return x.builder.compute(
+        (*x.shape[:2], *counts),
+        lambda at: reduced(kind, kernel, lambda k: source.at([*at[:2], *_taps(windows, at[2:], k)])),
+    )
+
+
+@lowering("MaxPool")
+def max_pool(x: Operand, **geometry: Any) -> Operand:
+    return _pooled("max", x, make_windows(**geometry), -math.inf)
+
+
+@lowering("AveragePool")
+def average_pool(x: Operand, *, count_include_pad: int = 0, **geometry: Any) -> Operand:
+    windows = make_windows(**geometry)
+    expect(all(window.dilation == 1 for window in windows))
+    sums = _pooled("add", x, windows, 0)
+
+    def counted(places: Position) -> Expr:
+        count = index_value(1)
+        for window, size, place in zip(windows, x.shape[2:], places, strict=True):
+            before, after = window.padding(size)
+            low, high = (-before, size + after) if count_include_pad else (0, size)
+            start = place * window.stride + -before
+            end = index_value(start + window.kernel).apply("min", index_value(high))
+            count *= (end - index_value(start).apply("max", index_value(low))).apply("max", 1)
+        return count.cast(x.dtype)
+
+    return pointwise(Expr.__truediv__, sums, x.builder.compute(sums.shape[2:], counted))
+
+
+@lowering("GlobalAveragePool")
+def global_average_pool(x: Operand) -> Operand:
+    expect(x.rank >= 2)
+    return mean(x, range(2, x.rank))
+
+
+@lowering("GlobalMaxPool")
+def global_max_pool(x: Operand) -> Operand:
+    expect(x.rank >= 2)
+    return fold("max", x, range(2, x.rank))
