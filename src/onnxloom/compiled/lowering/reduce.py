@@ -130,7 +130,7 @@ def top_k(x: Operand, k: Integers, *, axis: int, largest: int = 1) -> tuple[Oper
     leading = (*(hidden_axis.size for hidden_axis in hidden), *rows.shape[:-1])
     found = Stage(INT64, (*leading, count), keys.depth, dense=True)
     kernel = partial(numba_kernel, "ranking", "smallest_positions", keys.dtype.name)
-    arguments = (product(leading), x.shape[axis], count, keys, found, Stage(keys.dtype, (count,), dense=True))
+    arguments = (product(leading), x.shape[axis], count, keys, found, Stage(keys.dtype, (_LARGEST_K,), dense=True))
     work = x.shape[axis] // 4 + 100 * count
     builder.blocks[keys.depth].append(Invoke(builder.node, "top-k", kernel, arguments, arguments[4:], work))
     positions = replace(builder.whole(found, hidden).transposed(np.argsort(order).tolist()), limit=x.shape[axis])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from onnxloom.compiled.formulas import Stage
+from onnxloom.compiled.loops.packing import constant_stage
 from onnxloom.compiled.lowering.builder import Operand
 from onnxloom.compiled.lowering.elementwise import FLOAT32, FLOAT64
 from onnxloom.compiled.lowering.registry import expect, lowering
@@ -28,8 +29,9 @@ def tree_scores(x: Operand, *, node: Node) -> Operand:
     builder.at_most(max(table.width, 1), x.shape[1])
     rows = builder.dense(x if x.dtype == forest.dtype else x.map(lambda v: v.cast(forest.dtype)))
     scores = Stage(FLOAT64, (x.shape[0], table.n_targets), rows.depth, dense=True)
-    arguments = (x.shape[0], x.shape[1], rows, scores, forest.scratch, *forest.arguments)
-    call = Invoke(builder.node, forest.label, forest.kernel, arguments, (scores, forest.scratch), forest.work, forest.best_rows)
+    scratch = Stage(forest.memory.dtype, (forest.scratch_bytes,), dense=True)
+    arguments = (*x.shape, rows, scores, scratch, constant_stage(forest.memory))
+    call = Invoke(builder.node, forest.label, forest.kernel, arguments, (scores, scratch), forest.work, forest.best_rows)
     builder.blocks[rows.depth].append(call)
     result = builder.whole(scores)
     return result.map(lambda v: v / table.roots.size) if table.aggregate == "AVERAGE" else result

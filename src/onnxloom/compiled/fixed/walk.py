@@ -1,0 +1,106 @@
+"""Walks trees with no branch on the data, several walkers at a time so that their loads overlap.
+
+An item is one row in one tree. Many rows take one tree at a time, which then stays in cache; one row takes all trees.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onnxloom.compiled.fixed.keys import key_function
+from onnxloom.compiled.fixed.memory import Pointer, Record, bits_as, inlined, pointer, registers
+from onnxloom.compiled.fixed.records import MAX, ONE_WEIGHT, SUM, WALKERS
+
+
+def walk_function(real: Any) -> Callable[..., None]:
+    key, key_of = key_function(real)
+    key_size = np.dtype(key).itemsize
+
+    @inlined
+    def fill_keys(forest: Record, x: Pointer, first: int, rows: int, width: int, keys: Pointer) -> None:
+        columns, n_columns = pointer(forest.columns, np.int64), forest.n_columns
+        for row in range(rows):
+            source, target = (first + row) * width, row * (n_columns + 1)
+            keys[target] = 0
+            for number in range(n_columns):
+                keys[target + number + 1] = key_of(x[source + (columns[number] >> 1)], columns[number])
+
+    @inlined
+    def descend(forest: Record, keys: int, count: int, walking: Pointer, at: Pointer, row_of: Pointer) -> None:
+        """Moves `at[item]` to a leaf for the first `count` items. Item `count` is a spare, which fills a last group."""
+        slots, shift, steps = pointer(forest.slots, key), forest.shift, forest.first_steps
+        mask, spare = (1 << shift) - 1, count
+        slot, row_keys = registers(WALKERS), registers(WALKERS)
+        at[spare], row_of[spare] = 0, 0
+        while count:
+            for walker in range(WALKERS):
+                walking[count + walker] = spare
+            kept = 0
+            for group in range(0, count, WALKERS):
+                for walker in range(WALKERS):
+                    item = walking[group + walker]
+                    slot[walker], row_keys[walker] = at[item], keys + row_of[item]
+                for _ in range(steps):
+                    for walker in range(WALKERS):
+                        link = np.int64(slots[2 * slot[walker] + 1])
+                        above = pointer(row_keys[walker], key)[link & mask] > slots[2 * slot[walker]]
+                        slot[walker] = (link >> shift) + above
+                for walker in range(WALKERS):
+                    item = walking[group + walker]
+                    at[item], walking[kept] = slot[walker], item
+                    kept += np.int64(slots[2 * slot[walker] + 1]) & mask != 0
+            count, steps = kept, forest.later_steps
+
+    @inlined
+    def tally(forest: Record, at: Pointer, n_trees: int, rows: int, scores: Pointer) -> None:
+        slots, kind, n_targets = pointer(forest.slots, key), forest.tally, forest.n_targets
+        if kind == ONE_WEIGHT:
+            for row in range(rows):
+                total = scores[row]
+                for tree in range(n_trees):
+                    total += bits_as(slots[2 * np.int64(at[tree * rows + row])], real)
+                scores[row] = total
+            return
+        starts, targets = pointer(forest.vote_starts, np.int64), pointer(forest.vote_targets, np.int64)
+        weights = pointer(forest.vote_weights, np.float64)
+        for tree in range(n_trees):
+            for row in range(rows):
+                leaf = np.int64(slots[2 * np.int64(at[tree * rows + row])])
+                for vote in range(starts[leaf], starts[leaf + 1]):
+                    cell, weight = row * n_targets + targets[vote], weights[vote]
+                    if kind == SUM:
+                        scores[cell] += weight
+                    elif not (scores[cell] >= weight if kind == MAX else scores[cell] <= weight):
+                        scores[cell] = weight
+
+    @inlined
+    def walk(forest: Record, x: Pointer, first: int, stop: int, width: int, scores: int, scratch: int) -> None:
+        row_bytes, n_targets, n_items = (forest.n_columns + 1) * key_size, forest.n_targets, forest.walk_items
+        lists, list_bytes = scratch + forest.walk_rows * row_bytes, 4 * (n_items + 2 * WALKERS)
+        walking, at = pointer(lists, np.uint32), pointer(lists + list_bytes, np.uint32)
+        row_of, summed = pointer(lists + 2 * list_bytes, np.uint32), forest.tally <= SUM
+        for start in range(first, stop, forest.walk_rows):
+            rows, block = min(forest.walk_rows, stop - start), pointer(scores + 8 * start * n_targets, np.float64)
+            fill_keys(forest, x, start, rows, width, pointer(scratch, key))
+            # For a minimum or maximum, NaN marks a target with no vote so far.
+            for cell in range(rows * n_targets):
+                block[cell] = 0 if summed else np.nan
+            together = n_items // rows
+            for first_tree in range(0, forest.n_trees, together):
+                n_trees = min(together, forest.n_trees - first_tree)
+                if rows == 1:
+                    for item in range(n_trees):
+                        walking[item], at[item], row_of[item] = item, 1 + first_tree + item, 0
+                else:
+                    for tree in range(n_trees):
+                        for row in range(rows):
+                            item = tree * rows + row
+                            walking[item], at[item], row_of[item] = item, 1 + first_tree + tree, row * row_bytes
+                descend(forest, scratch, n_trees * rows, walking, at, row_of)
+                tally(forest, at, n_trees, rows, block)
+            for cell in range(0 if summed else rows * n_targets):
+                if block[cell] != block[cell]:
+                    block[cell] = 0
+
+    return walk
