@@ -131,7 +131,7 @@ def test_the_chrome_trace_nests_each_step_in_its_holder(session, tmp_path):
 def test_a_fused_step_names_its_nodes_and_kernel():
     model = parse("g (float[1] x) => (float[1] y) { [first] h = Neg(x) [second] y = Abs(h) }")
     graph = load_model(model).graph
-    plan = assemble(graph, [Call(np.abs, ("x",), ("y",), graph.nodes, "native:abs")])
+    plan = assemble(graph, graph.input_names, [Call(np.abs, ("x",), ("y",), graph.nodes, "native:abs")])
     profile = record_profile(lambda observer: plan.run([np.ones(1, np.float32)], observer), runs=1)
     (cost,) = profile.nodes
     assert (cost.operator, cost.fused, cost.kernel) == ("Neg+Abs", ("first", "second"), "native:abs")

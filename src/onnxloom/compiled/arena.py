@@ -24,7 +24,11 @@ def take_arena(size: int) -> Tensor:
         arena = idle_arenas.pop()
     except IndexError:
         arena = None
-    return arena if arena is not None and arena.size >= size else aligned_empty(max(size, _SMALLEST_ARENA), np.dtype(np.uint8))
+    return (
+        arena
+        if arena is not None and arena.size >= size
+        else aligned_empty(max(size, _SMALLEST_ARENA), np.dtype(np.uint8))
+    )
 
 
 def give_back(arena: Tensor) -> None:

@@ -11,6 +11,7 @@ from onnxloom.compiled.native.interpreter import DONE, FAULT, HEADER, PAUSED
 from onnxloom.compiled.tape import Layout, Tape
 from onnxloom.compiled.workers import pool
 from onnxloom.dims import evaluate
+from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.types import DType, Tensor
 
 Outputs: TypeAlias = Sequence[tuple[tuple[int, ...], DType]]
@@ -26,8 +27,15 @@ _MOST_BLOCK_WORK = 1_000_000
 _LEAST_SHARED_WORK = 600_000
 
 
-class AssumptionError(Exception):
+class AssumptionError(OnnxLoomError):
     """The values are not what the compiled code assumes. The graph as written then gives the answer, or the error."""
+
+    def __init__(self) -> None:
+        super().__init__("The compiled code does not apply to these values.")
+
+
+class IndexFaultError(AssumptionError):
+    """An index is out of range."""
 
 
 def whole_launch(layout: Layout, outputs: Outputs) -> Launch:
@@ -53,7 +61,7 @@ def finish(status: int, arrays: tuple[Tensor, ...]) -> None:
     while status == PAUSED:
         status = interpreter.resume()(arrays)
     if status == FAULT:
-        raise AssumptionError
+        raise IndexFaultError
 
 
 def block_rows(tape: Tape, sizes: Mapping[str, int], symbol: str, threads: int) -> int:
@@ -76,9 +84,14 @@ def block_rows(tape: Tape, sizes: Mapping[str, int], symbol: str, threads: int) 
     return block // multiple * multiple
 
 
-def blocked_launch(tape: Tape, sizes: Mapping[str, int], symbol: str, block: int, outputs: Outputs, threads: int) -> Launch:
+def blocked_launch(
+    tape: Tape, sizes: Mapping[str, int], symbol: str, block: int, outputs: Outputs, threads: int
+) -> Launch:
     n_blocks, rest = divmod(sizes[symbol], block)
-    row_bytes = [evaluate(stage.nbytes, {**sizes, symbol: 1}) - evaluate(stage.nbytes, {**sizes, symbol: 0}) for stage in tape.arrays]
+    row_bytes = [
+        evaluate(stage.nbytes, {**sizes, symbol: 1}) - evaluate(stage.nbytes, {**sizes, symbol: 0})
+        for stage in tape.arrays
+    ]
     full, last = (tape.layout({**sizes, symbol: rows}) for rows in (block, rest or 1))
     # The short last block is block number 1 of a tape whose step is all the other rows.
     for layout, rows in ((full, block), (last, block * n_blocks)):
@@ -95,7 +108,7 @@ def blocked_launch(tape: Tape, sizes: Mapping[str, int], symbol: str, block: int
             for words, queue in queues:
                 while (status := run_blocks((words, arena, *inputs, *results), (queue,))) != DONE:
                     if status == FAULT:
-                        raise AssumptionError
+                        raise IndexFaultError
             give_back(arena)
 
         def stop() -> None:

@@ -33,9 +33,6 @@ class Region:
         self.tape = Tape(part)
         self._launches: dict[Any, Launch] = {}
 
-    def __call__(self, *inputs: Value) -> tuple[Tensor, ...]:
-        return tuple(self.launch_for(inputs)(*inputs))
-
     def launch_for(self, inputs: Sequence[Value]) -> Launch:
         """A function that serves all inputs with the shapes, strides and dtypes of these."""
         try:
@@ -87,7 +84,10 @@ class Region:
             arena = take_arena(layout.arena_bytes)
             for section in self.tape.sections:
                 words = layout.words.copy()
-                words[interpreter.START], words[self.tape.positions[section.stop]] = self.tape.positions[section.first], 0
+                words[interpreter.START], words[self.tape.positions[section.stop]] = (
+                    self.tape.positions[section.first],
+                    0,
+                )
                 observe(section, evaluate(section.target.nbytes, own_sizes), partial(_run, (words, arena, *pieces)))
             give_back(arena)
         return tuple(arrays[len(self._inputs) :])

@@ -75,7 +75,9 @@ class Tape:
             for inner in item.body:
                 self._add(inner)
             foot = len(self.calls)
-            self.calls.append(KernelCall(interpreter.next_turn(), tuple(map(Pointer, (repeat.turn, repeat.count, repeat.going)))))
+            self.calls.append(
+                KernelCall(interpreter.next_turn(), tuple(map(Pointer, (repeat.turn, repeat.count, repeat.going))))
+            )
             self._jumps |= {head: foot, foot: head + 1}
             self._loops.append(range(head, foot + 1))
 
@@ -86,7 +88,11 @@ class Tape:
         no_slot = len(slot_sizes)
 
         def word(number: int = 0, size: Size = 0, slot: int = no_slot) -> tuple[int, int, int]:
-            return (number + size, 0, slot) if isinstance(size, int) else (number, formulas.setdefault(size, len(formulas)), slot)
+            return (
+                (number + size, 0, slot)
+                if isinstance(size, int)
+                else (number, formulas.setdefault(size, len(formulas)), slot)
+            )
 
         lengths = [INSTRUCTION_HEAD + 2 * len(call.arguments) for call in self.calls]
         self.positions: list[int] = np.cumsum([HEADER + len(self.arrays), *lengths]).tolist()

@@ -105,7 +105,9 @@ class _Translator:
 
     def _add_constants(self, constants: Mapping[str, Tensor | SparseTensor]) -> None:
         for name, tensor in constants.items():
-            self.known[name] = _Known(ShapeResult.constant(tensor.dense() if isinstance(tensor, SparseTensor) else tensor))
+            self.known[name] = _Known(
+                ShapeResult.constant(tensor.dense() if isinstance(tensor, SparseTensor) else tensor)
+            )
 
     def _add_array(self, name: str, result: ShapeResult) -> None:
         """A value that Python holds. Each of its sizes becomes a formula of symbols that some array shows."""
@@ -212,7 +214,9 @@ class _Translator:
         self._add_constants(body.initializers)
         for name, operand in zip(body.input_names, inputs, strict=True):
             exact = operand.known.shape == operand.shape and _is_fully_known(operand.known)
-            self.known[name] = _Known(operand.known if exact else ShapeResult.tensor(operand.dtype, operand.shape), operand)
+            self.known[name] = _Known(
+                operand.known if exact else ShapeResult.tensor(operand.dtype, operand.shape), operand
+            )
         for node in body.nodes:
             expect((node.domain, node.op_type) not in self.own_operators)
             if (node.domain, node.op_type) in EXPANSIONS:
@@ -287,7 +291,9 @@ class _Translator:
 
 
 def _is_fully_known(result: ShapeResult) -> bool:
-    return result.array is not None or (result.formulas is not None and all(v is not None for v in result.formulas.flat))
+    return result.array is not None or (
+        result.formulas is not None and all(v is not None for v in result.formulas.flat)
+    )
 
 
 def _tensor_type(result: ShapeResult) -> TensorType:

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from onnxloom.errors import OnnxLoomError
+from onnxloom.errors import OnnxLoomError, RunError
 from onnxloom.graph.model import Node
 from onnxloom.graph.types import Value
 from onnxloom.kernels.registry import Kernel, as_results, failed_node
@@ -21,7 +21,8 @@ ABSENT, DISCARD = 0, 1
 class Step:
     """One call. `nodes` is the node that it runs, or all those fused into it, and `label` names the kernel.
 
-    A `nested` step runs plans of its own, and its kernel takes the observer as a keyword.
+    A `nested` step runs plans of its own, and its kernel takes the observer as a keyword. If it has no
+    `nodes`, the observer sees only the steps inside it.
     """
 
     kernel: Kernel
@@ -66,7 +67,8 @@ class Plan:
                 if observer is None:
                     returned = step.kernel(*arguments)
                 else:
-                    observer.begin_step(step, arguments)
+                    if step.nodes:
+                        observer.begin_step(step, arguments)
                     returned = step.kernel(*arguments, observer=observer) if step.nested else step.kernel(*arguments)
                 if type(returned) is np.ndarray and len(step.outputs) == 1:
                     values[step.outputs[0]] = returned
@@ -75,8 +77,10 @@ class Plan:
             except OnnxLoomError:
                 raise
             except Exception as error:
+                if not step.nodes:
+                    raise RunError(f"Native code failed: {error!r:.200}.") from error
                 raise failed_node(step.nodes[0], arguments, error) from error
-            if observer is not None:
+            if observer is not None and step.nodes:
                 observer.end_step(step, [values[slot] for slot in step.outputs])
             for slot in step.released:
                 values[slot] = None

@@ -59,10 +59,7 @@ class Planner:
         return self.operators.get((node.domain, node.op_type)) or (kernel.find(node) if schema_of(node) else None)
 
     def plan(self, graph: Graph) -> Plan:
-        return assemble(graph, self.calls(graph))
-
-    def calls(self, graph: Graph) -> Iterable[Call]:
-        return map(self.call, graph.nodes)
+        return assemble(graph, (*graph.input_names, *graph.outer_names), map(self.call, graph.nodes))
 
     def call(self, node: Node) -> Call:
         function = self.function_for(node)
@@ -84,10 +81,9 @@ class Planner:
         return self.plan(body)
 
 
-def assemble(graph: Graph, calls: Iterable[Call]) -> Plan:
-    """Gives each name a slot, and frees it after its last use."""
+def assemble(graph: Graph, input_names: tuple[str, ...], calls: Iterable[Call]) -> Plan:
+    """Gives each name a slot, and frees it after its last use. `graph` supplies the constants and the outputs."""
     calls = list(calls)
-    input_names = (*graph.input_names, *graph.outer_names)
     slots = {name: index for index, name in enumerate(input_names, DISCARD + 1)}
     first_own = DISCARD + 1 + len(input_names)
     last_use = {name: index for index, call in enumerate(calls) for name in (*call.inputs, *call.outputs)}

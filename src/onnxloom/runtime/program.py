@@ -1,14 +1,16 @@
 """A plan for one choice of outputs, with the checks on the way in and out."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import numpy as np
 
-from onnxloom.errors import FeedError, listed
+from onnxloom.errors import FeedError, RunError, listed
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.graph.types import OptionalType, Value
 from onnxloom.passes.prune import prune
+from onnxloom.runtime.blas import blas_limit, needs_limit
 from onnxloom.runtime.feeds import checked_feed
 from onnxloom.runtime.plan import Observer
 from onnxloom.runtime.planner import Planner
@@ -32,9 +34,10 @@ def select(graph: Graph, outputs: Sequence[str], overridden: frozenset[str]) -> 
 class Program:
     """Runs a closed graph as it is written."""
 
-    def __init__(self, graph: Graph, planner: Planner) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, planner: Planner, threads: int) -> None:
+        self.graph, self.planner, self.threads = graph, planner, threads
         self.plan = planner.plan(graph)
+        self._needs_limit = needs_limit(graph.nodes, threads)
 
     def inputs_from(self, feeds: Mapping[str, Value]) -> list[Value]:
         inputs = self.graph.inputs
@@ -45,7 +48,25 @@ class Program:
             raise FeedError(f"No value is fed for the input{'s' * (len(missing) > 1)} {names}{expects}.")
         return [checked_feed(info, feeds.get(info.name)) for info in inputs]
 
-    def run(self, feeds: Mapping[str, Value], observer: Observer | None = None) -> list[Value]:
-        inputs = self.inputs_from(feeds)
-        with np.errstate(all="ignore"):
-            return owned(self.plan.run(inputs, observer), inputs)
+    def run(self, feeds: Mapping[str, Value]) -> list[Value]:
+        return self.execute(self.inputs_from(feeds))
+
+    def execute(self, inputs: list[Value], observer: Observer | None = None) -> list[Value]:
+        try:
+            with np.errstate(all="ignore"), self.limited():
+                return owned(self.plan.run(inputs, observer), inputs)
+        except RunError as error:
+            if observer is None and (violation := self._violation(inputs)):
+                raise FeedError(violation, node=error.node, operator=error.operator) from error
+            raise
+
+    def limited(self) -> AbstractContextManager[None]:
+        return blas_limit(self.threads) if self._needs_limit else nullcontext()
+
+    def _violation(self, inputs: list[Value]) -> str | None:
+        """The constraint on sizes that the feeds break. It is looked for after a failure, so it can stop no run."""
+        from onnxloom.shapes.inference import infer_graph
+
+        opaque = dict.fromkeys(self.planner.operators, lambda *_, **__: None)
+        shapes = {name: x.shape for name, x in zip(self.graph.input_names, inputs, strict=True) if hasattr(x, "shape")}
+        return infer_graph(self.graph, lenient=True, rules=opaque).violation(shapes)

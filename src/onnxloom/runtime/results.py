@@ -1,11 +1,13 @@
 """Makes results the caller's own: sharing memory with no feed, constant or other result."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from onnxloom.graph.types import Tensor, Value
 
 
-def owned(results: list[Value], feeds: list[Value]) -> list[Value]:
+def owned(results: list[Value], feeds: Sequence[Value]) -> list[Value]:
     taken: set[int] = set()
     _note_owners(feeds, taken)
     return [_own(result, taken) for result in results]
@@ -17,7 +19,7 @@ def _owner(array: Tensor) -> Tensor:
     return array
 
 
-def _note_owners(values: list[Value], taken: set[int]) -> None:
+def _note_owners(values: Sequence[Value], taken: set[int]) -> None:
     for value in values:
         if type(value) is np.ndarray:
             taken.add(id(_owner(value)))

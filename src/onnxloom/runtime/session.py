@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,8 @@ from onnxloom.kernels.optimizers import TRAINING
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.zipmap import strip_zipmaps
+from onnxloom.runtime.blas import available_cores
+from onnxloom.runtime.compiled_program import CompiledProgram
 from onnxloom.runtime.metadata import ModelMetadata, NodeArg, SessionOptions, model_metadata, node_arg
 from onnxloom.runtime.plan import Observer
 from onnxloom.runtime.planner import Operators, Planner
@@ -58,7 +59,7 @@ class InferenceSession:
         if threads is not None and not (hasattr(threads, "__index__") and threads >= 1):
             raise OnnxLoomError(f"threads must be a positive integer or None, not {threads!r}.")
         self._engine, self._requested_threads, self._zipmap = engine, threads, zipmap
-        self._threads = int(threads or _available_cores())
+        self._threads = int(threads or available_cores())
         self._operators = _checked_operators(operators or {})
         self._model = _without_gradient_nodes(prepare_model(model, self._operators), self._operators)
         self._graph = self._model.graph
@@ -73,6 +74,8 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Value], run_options: Any = None
     ) -> list[Value]:
         """The values named, which may be any of the main graph's; None gives the model's outputs."""
+        if type(input_feed) is dict and input_feed.keys() == self._plain_inputs and output_names is None:
+            return self._main.run(input_feed)
         return self._program_for(output_names, input_feed).run(input_feed)
 
     def trace(
@@ -140,8 +143,8 @@ class InferenceSession:
             read = {name for node in graph.nodes for name in node.reads}
             unread = (name for name in (*feeds, *graph.producers) if name not in read)
             ends = tuple(dict.fromkeys((*graph.output_names, *unread)))
-            program = Program(select(graph, ends, frozenset(feeds)), Planner(self._operators))
-        return dict(zip(program.graph.output_names, program.run(feeds, observer), strict=True))
+            program = Program(select(graph, ends, frozenset(feeds)), Planner(self._operators), self._threads)
+        return dict(zip(program.graph.output_names, program.execute(program.inputs_from(feeds), observer), strict=True))
 
     def _program_for(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> Program:
         if not isinstance(feeds, Mapping):
@@ -162,7 +165,8 @@ class InferenceSession:
                 raise FeedError(f"The model has no value {listed(unknown)}. Its outputs are {known}.")
             if len(self._programs) >= _MOST_CACHED_PROGRAMS:
                 self._programs = {(self._graph.output_names, frozenset()): self._main}
-            program = Program(select(self._graph, outputs, overridden), Planner(self._operators))
+            parts = select(self._graph, outputs, overridden), Planner(self._operators), self._threads
+            program = CompiledProgram(*parts, self._model.opsets) if self._engine == "compiled" else Program(*parts)
             self._programs[outputs, overridden] = program
         return program
 
@@ -187,7 +191,3 @@ def _checked_operators(operators: Operators) -> Operators:
         if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
             raise OnnxLoomError(f"operators maps (domain, operator) to a function; {quoted(key)} does not.")
     return {("" if domain == "ai.onnx" else domain, name): function for (domain, name), function in operators.items()}
-
-
-def _available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -37,7 +37,9 @@ def lanes_function(real: Any, weight: Any, block: int, chunk: int) -> Callable[.
                 column[row] = (ranks[row] & 1) << (bit & 7) if bit < CATEGORIES_PER_BYTE else 0
         else:
             for row in range(block):
-                column[row] = min(max(np.int32(ranks[row] - number * RANKS_PER_BYTE), np.int32(0)), np.int32(RANKS_PER_BYTE))
+                column[row] = min(
+                    max(np.int32(ranks[row] - number * RANKS_PER_BYTE), np.int32(0)), np.int32(RANKS_PER_BYTE)
+                )
 
     @inlined
     def fill_columns(forest: Record, x: Pointer, first: int, rows: int, width: int, byte_rows: int, work: int) -> None:
@@ -76,7 +78,9 @@ def lanes_function(real: Any, weight: Any, block: int, chunk: int) -> Callable[.
     add_leaves = add_by_permuting if chunk > 1 else add_one_by_one
 
     @inlined
-    def score_block(forest: Record, x: Pointer, first: int, rows: int, width: int, scores: Pointer, scratch: int) -> None:
+    def score_block(
+        forest: Record, x: Pointer, first: int, rows: int, width: int, scores: Pointer, scratch: int
+    ) -> None:
         n_targets, base = forest.n_targets, scratch
         totals = base + forest.n_lane_rows * block
         fill_columns(forest, x, first, rows, width, base, totals + 8 * n_targets * block)

@@ -14,16 +14,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 Pointer: TypeAlias = Any
 Record: TypeAlias = Any
 Typed: TypeAlias = tuple[Any, Callable[..., Any]]
+# Nothing may raise or allocate.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
 def inlined(function: F) -> F:
-    return numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    return numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
 
 
 def tape_kernel(function: Callable[[Pointer, Pointer], int]) -> Any:
     """Compiles a function that the tape's interpreter can call."""
     words = types.CPointer(types.int64)
-    return numba.cfunc(types.int64(words, words), error_model="numpy")(function)
+    return numba.cfunc(types.int64(words, words), **_OPTIONS)(function)
 
 
 def intrinsic(function: Callable[..., Typed]) -> Callable[..., Any]:

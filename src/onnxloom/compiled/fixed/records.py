@@ -22,5 +22,16 @@ FOREST = _record(
     *("n_trees", "n_targets", "tally", "walk_rows", "walk_items", "first_steps", "later_steps", "shift", "n_columns"),
     *("least_lane_rows", "n_searches", "n_lane_rows"),
     # Addresses of tables.
-    *("slots", "columns", "vote_starts", "vote_targets", "vote_weights", "searches", "bounds", "steps", "trees", "values"),
+    *(
+        "slots",
+        "columns",
+        "vote_starts",
+        "vote_targets",
+        "vote_weights",
+        "searches",
+        "bounds",
+        "steps",
+        "trees",
+        "values",
+    ),
 )

@@ -13,7 +13,9 @@ _PIECE_BYTES = 64
 
 
 def _at(builder: ir.IRBuilder, address: ir.Value, offset: int, vector: ir.VectorType) -> ir.Value:
-    return builder.bitcast(builder.gep(builder.inttoptr(address, _I8.as_pointer()), [_I64(offset)]), vector.as_pointer())
+    return builder.bitcast(
+        builder.gep(builder.inttoptr(address, _I8.as_pointer()), [_I64(offset)]), vector.as_pointer()
+    )
 
 
 def _load(builder: ir.IRBuilder, address: ir.Value, offset: int, element: ir.Type, lanes: int) -> ir.Value:
@@ -31,7 +33,9 @@ def _call(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
 
 
 @intrinsic
-def blend(_: Any, column: Any, low: Any, high: Any, out: Any, mask: Any, threshold: Any, offset: Any, size: Any) -> Typed:
+def blend(
+    _: Any, column: Any, low: Any, high: Any, out: Any, mask: Any, threshold: Any, offset: Any, size: Any
+) -> Typed:
     """For `size` bytes at each address: `out = (column & mask) > threshold ? high + offset : low`.
 
     The three numbers come with their byte four times over, which is the width that processors spread for free.
@@ -50,7 +54,9 @@ def blend(_: Any, column: Any, low: Any, high: Any, out: Any, mask: Any, thresho
     return types.void(*[types.int64] * 4, *[types.uint32] * 3, size), write
 
 
-def _compared(builder: ir.IRBuilder, operator: str, signed: bool, address: ir.Value, key: ir.Value, lanes: int) -> ir.Value:
+def _compared(
+    builder: ir.IRBuilder, operator: str, signed: bool, address: ir.Value, key: ir.Value, lanes: int
+) -> ir.Value:
     compare = builder.icmp_signed if signed else builder.icmp_unsigned
     holds = compare(operator, _load(builder, address, 0, key.type, lanes), _spread(builder, key, lanes))
     return builder.zext(builder.bitcast(holds, ir.IntType(lanes)), _I64)
@@ -90,13 +96,17 @@ def add_looked_up(_: Any, totals: Any, leaves: Any, values: Any, element: Any, n
 
     def write(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
         number, wide = context.get_value_type(element.instance_type), ir.VectorType(ir.DoubleType(), lanes)
-        tables = [_load(builder, args[2], _PIECE_BYTES * piece, number, lanes) for piece in range(2 * n_chunks.literal_value)]
+        tables = [
+            _load(builder, args[2], _PIECE_BYTES * piece, number, lanes) for piece in range(2 * n_chunks.literal_value)
+        ]
         with cgutils.for_range_slice(builder, _I64(0), _I64(rows.literal_value), _I64(lanes)) as (row, _):
             leaf = builder.zext(_load(builder, builder.add(args[1], row), 0, _I8, lanes), ir.VectorType(whole, lanes))
             found = [_call(builder, permute, a, leaf, b) for a, b in zip(tables[::2], tables[1::2], strict=True)]
             bit = 2 * lanes
             while len(found) > 1:
-                odd = builder.icmp_unsigned("!=", builder.and_(leaf, _spread(builder, whole(bit), lanes)), leaf.type(None))
+                odd = builder.icmp_unsigned(
+                    "!=", builder.and_(leaf, _spread(builder, whole(bit), lanes)), leaf.type(None)
+                )
                 found, bit = [builder.select(odd, b, a) for a, b in zip(found[::2], found[1::2], strict=True)], 2 * bit
             place = _at(builder, builder.add(args[0], builder.mul(row, _I64(8))), 0, wide)
             term = found[0] if size == 8 else builder.fpext(found[0], wide)

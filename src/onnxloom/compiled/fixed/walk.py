@@ -80,14 +80,17 @@ def walk_function(real: Any) -> Callable[..., None]:
         lists, list_bytes = scratch + forest.walk_rows * row_bytes, 4 * (n_items + 2 * WALKERS)
         walking, at = pointer(lists, np.uint32), pointer(lists + list_bytes, np.uint32)
         row_of, summed = pointer(lists + 2 * list_bytes, np.uint32), forest.tally <= SUM
-        for start in range(first, stop, forest.walk_rows):
+        # A range with a variable step could raise.
+        for number in range(-((first - stop) // forest.walk_rows)):
+            start = first + number * forest.walk_rows
             rows, block = min(forest.walk_rows, stop - start), pointer(scores + 8 * start * n_targets, np.float64)
             fill_keys(forest, x, start, rows, width, pointer(scratch, key))
             # For a minimum or maximum, NaN marks a target with no vote so far.
             for cell in range(rows * n_targets):
                 block[cell] = 0 if summed else np.nan
             together = n_items // rows
-            for first_tree in range(0, forest.n_trees, together):
+            for group in range(-(-forest.n_trees // together)):
+                first_tree = group * together
                 n_trees = min(together, forest.n_trees - first_tree)
                 if rows == 1:
                     for item in range(n_trees):

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import numpy as np
+
 from onnxloom.compiled.formulas import (
     Axis,
     Expr,
@@ -33,10 +35,11 @@ from onnxloom.shapes.result import ShapeResult
 
 Element: TypeAlias = Callable[[Position], Expr]
 _MOST_AXES = 12
+_NATIVE = frozenset(map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")))
 
 
 def is_native(dtype: DType | None) -> bool:
-    return dtype is not None and dtype.isbuiltin == 1 and (dtype.kind in "iub" or dtype.char in "fd")
+    return dtype in _NATIVE
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +175,9 @@ class Builder:
         self.write(stage, [Index.of(axis) for axis in axes], axes, operand.value, depth, whole=True)
         return stage
 
-    def assemble(self, shape: Iterable[Size], pieces: Sequence[tuple[Operand, Callable[[Position], Position]]]) -> Operand:
+    def assemble(
+        self, shape: Iterable[Size], pieces: Sequence[tuple[Operand, Callable[[Position], Position]]]
+    ) -> Operand:
         """A tensor filled piece by piece. Each comes with a function from its own positions to the result's."""
         operands = [piece for piece, _ in pieces]
         hidden, depth = self.hidden_axes(*operands), max(_depth_of(piece.value) for piece in operands)

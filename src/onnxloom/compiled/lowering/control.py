@@ -123,7 +123,9 @@ def _unchanged(body: Graph, first_input: int, first_output: int, count: int) -> 
     return [_source_of(body, output) == name for name, output in pairs]
 
 
-def _iterate(builder: Builder, states: Sequence[Operand], unchanged: Sequence[bool], count: Size, turn: Turn) -> list[Operand]:
+def _iterate(
+    builder: Builder, states: Sequence[Operand], unchanged: Sequence[bool], count: Size, turn: Turn
+) -> list[Operand]:
     if all(unchanged):
         with suppress(UnsupportedError), builder.attempt():
             return _all_at_once(builder, states, count, turn)
@@ -167,7 +169,9 @@ def _repeat(
     _update(builder, [*updates, *([(going, _as_number(results[0]))] if conditional else [])], inner)
     body = builder.blocks.pop()
     builder.blocks[-1].append(Repeat(node, number, limit, going, body))
-    finals = (x if stage is None else builder.whole(builder.copy(x, outer)) for x, stage in zip(current, stages, strict=True))
+    finals = (
+        x if stage is None else builder.whole(builder.copy(x, outer)) for x, stage in zip(current, stages, strict=True)
+    )
     return [*finals, *map(builder.whole, stacks)]
 
 

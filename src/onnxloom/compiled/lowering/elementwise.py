@@ -55,7 +55,11 @@ def is_nan(x: Expr) -> Expr:
 def log1p(x: Expr) -> Expr:
     """The rounding of 1 + x cancels between the logarithm and the quotient."""
     rounded = x + 1
-    return rounded.apply("eq", 1).apply("or", x.apply("eq", math.inf)).select(x, rounded.apply("log") * (x / (rounded - 1)))
+    return (
+        rounded.apply("eq", 1)
+        .apply("or", x.apply("eq", math.inf))
+        .select(x, rounded.apply("log") * (x / (rounded - 1)))
+    )
 
 
 def erf(x: Expr) -> Expr:
@@ -140,7 +144,9 @@ def _power(base: Expr, exponent: Expr) -> Expr:
         return base.apply("pow", number)
     # The power of minus infinity is that of plus infinity.
     base = base.apply("eq", -math.inf).select(math.inf, base)
-    return base.apply("sqrt") if number == 0.5 else (base.cast(FLOAT64).apply("log") * number).apply("exp").cast(FLOAT32)
+    return (
+        base.apply("sqrt") if number == 0.5 else (base.cast(FLOAT64).apply("log") * number).apply("exp").cast(FLOAT32)
+    )
 
 
 @lowering("Where")
@@ -188,7 +194,13 @@ def _scaling(
 
 @lowering("DequantizeLinear")
 def dequantize(
-    x: Operand, scale: Operand, zero: Operand | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    x: Operand,
+    scale: Operand,
+    zero: Operand | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Operand:
     expect(not block_size and not output_dtype)
     return _scaling(lambda v, step, origin: (v.cast(FLOAT32) - origin.cast(FLOAT32)) * step, x, scale, zero, axis)

@@ -71,4 +71,6 @@ def einsum(*inputs: Operand, equation: str, builder: Builder) -> Operand:
         return reduce(Expr.__mul__, (x.at([index[letter] for letter in letters]) for letters, x in pairs))
 
     extent = [sizes[letter] for letter in summed]
-    return builder.compute([sizes[letter] for letter in output], lambda at: reduced("add", extent, lambda k: term([*at, *k])))
+    return builder.compute(
+        [sizes[letter] for letter in output], lambda at: reduced("add", extent, lambda k: term([*at, *k]))
+    )

@@ -75,7 +75,13 @@ def _shift_along(axis: int, offset: Size) -> Callable[[Position], Position]:
 
 @lowering("Slice")
 def slice_(
-    x: Operand, starts: Integers, _ends: Integers = None, axes: Integers = None, steps: Integers = None, *, shapes: Shapes
+    x: Operand,
+    starts: Integers,
+    _ends: Integers = None,
+    axes: Integers = None,
+    steps: Integers = None,
+    *,
+    shapes: Shapes,
 ) -> Operand:
     firsts = sizes_in(starts)
     sliced = positive_axes(integers_in(axes) or range(len(firsts)), x.rank)
@@ -131,7 +137,9 @@ def padded(x: Operand, pads: Sequence[tuple[Size, Size]], fill: Operand) -> Oper
 
 
 @lowering("Pad", since=2)
-def pad(x: Operand, pads: Integers, value: Operand | float | None = None, axes: Integers = None, *, mode: str) -> Operand:
+def pad(
+    x: Operand, pads: Integers, value: Operand | float | None = None, axes: Integers = None, *, mode: str
+) -> Operand:
     amounts = pads_by_axis(integers_in(pads), None if axes is None else integers_in(axes), x.rank)
     expect(mode == "constant" and all(min(pair) >= 0 for pair in amounts))
     fill = value if isinstance(value, Operand) else x.builder.constant(np.array(value or 0, x.dtype))

@@ -72,7 +72,13 @@ def layer_normalization(
 
 @lowering("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(
-    x: Operand, skip: Operand, scale: Operand, shift: Operand | None = None, bias: Operand | None = None, *, epsilon: float
+    x: Operand,
+    skip: Operand,
+    scale: Operand,
+    shift: Operand | None = None,
+    bias: Operand | None = None,
+    *,
+    epsilon: float,
 ) -> Operand:
     x = pointwise(Expr.__add__, x, skip)
     x = x if bias is None else pointwise(Expr.__add__, x, bias)
@@ -114,5 +120,9 @@ def lp_normalization(x: Operand, *, axis: int, p: int) -> Operand:
     expect_float(x)
     expect(p in (1, 2))
     axes = [positive_axis(axis, x.rank)]
-    norm = total(x.map(lambda v: v.apply("abs")), axes) if p == 1 else sum_of_squares(x, axes).map(lambda v: v.apply("sqrt"))
+    norm = (
+        total(x.map(lambda v: v.apply("abs")), axes)
+        if p == 1
+        else sum_of_squares(x, axes).map(lambda v: v.apply("sqrt"))
+    )
     return pointwise(lambda v, n: n.apply("eq", 0).select(0, v / n), x, norm)

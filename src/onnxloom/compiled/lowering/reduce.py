@@ -11,7 +11,15 @@ import numpy as np
 from onnxloom.compiled.formulas import INT64, Expr, Index, Position, Stage, index_value, product, reduced
 from onnxloom.compiled.lowering.builder import Operand
 from onnxloom.compiled.lowering.elementwise import FLOAT32, FLOAT64, is_nan
-from onnxloom.compiled.lowering.registry import Integers, expect, expect_float, integers_in, lowering, pointwise, replaced
+from onnxloom.compiled.lowering.registry import (
+    Integers,
+    expect,
+    expect_float,
+    integers_in,
+    lowering,
+    pointwise,
+    replaced,
+)
 from onnxloom.compiled.native.numba_kernels import numba_kernel
 from onnxloom.compiled.statements import Invoke
 from onnxloom.opset.axes import positive_axis
@@ -102,7 +110,9 @@ def _position_of(kind: str, x: Operand, *, axis: int, keepdims: int, select_last
 
     def place(at: Position) -> Expr:
         found = x.at(at).apply("eq", extreme.at(at)).apply("or", is_nan(x.at(at)))
-        return found.select(index_value(at[axis]).cast(narrow), index_value(0 if select_last_index else size - 1).cast(narrow))
+        return found.select(
+            index_value(at[axis]).cast(narrow), index_value(0 if select_last_index else size - 1).cast(narrow)
+        )
 
     first = fold("max" if select_last_index else "min", x.builder.compute(x.shape, place), [axis])
     result = replace(first.map(lambda v: v.cast(INT64)), limit=size)

@@ -31,7 +31,9 @@ def tree_scores(x: Operand, *, node: Node) -> Operand:
     scores = Stage(FLOAT64, (x.shape[0], table.n_targets), rows.depth, dense=True)
     scratch = Stage(forest.memory.dtype, (forest.scratch_bytes,), dense=True)
     arguments = (*x.shape, rows, scores, scratch, constant_stage(forest.memory))
-    call = Invoke(builder.node, forest.label, forest.kernel, arguments, (scores, scratch), forest.work, forest.best_rows)
+    call = Invoke(
+        builder.node, forest.label, forest.kernel, arguments, (scores, scratch), forest.work, forest.best_rows
+    )
     builder.blocks[rows.depth].append(call)
     result = builder.whole(scores)
     return result.map(lambda v: v / table.roots.size) if table.aggregate == "AVERAGE" else result

@@ -80,10 +80,7 @@ _compiling_machine = cache(_new_machine)
 
 @cache
 def _engine() -> llvm.ExecutionEngine:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())
-    # Another thread may still run its code while the interpreter shuts down.
-    engine.detach()
-    return engine
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())
 
 
 def _compile(text: str, name: str, symbol: str) -> bytes:
@@ -100,4 +97,7 @@ def _compile(text: str, name: str, symbol: str) -> bytes:
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
+    # Loading code that calls what this process may lack would abort it.
+    if foreign := [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]:
+        raise RuntimeError(f"a kernel calls {foreign}")
     return bytes(machine.emit_object(module))

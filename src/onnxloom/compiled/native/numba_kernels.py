@@ -13,7 +13,9 @@ _PACKAGE = "onnxloom.compiled.fixed"
 @cache
 def numba_kernel(module: str, factory: str, *settings: str | int) -> int:
     """The address of the kernel that `factory(*settings)` makes in a module of `compiled.fixed`."""
-    return function_address(f"{_sources_digest()} {module} {factory} {settings}", partial(_llvm_of, module, factory, settings))
+    return function_address(
+        f"{_sources_digest()} {module} {factory} {settings}", partial(_llvm_of, module, factory, settings)
+    )
 
 
 @cache

@@ -70,7 +70,11 @@ def _make_forest(table: TreeTable, dtype: DType) -> NativeForest:
     if tally != records.ONE_WEIGHT:
         tables |= {"vote_starts": votes.starts, "vote_targets": votes.targets, "vote_weights": votes.weights}
     scratch = walk_rows * key_bytes + 12 * (walk_items + 2 * records.WALKERS)
-    label, work, best_rows = "trees, walked", (n_trees * (first_steps + 4) + walk.columns.size) * _CYCLES_PER_WALK_STEP, walk_rows
+    label, work, best_rows = (
+        "trees, walked",
+        (n_trees * (first_steps + 4) + walk.columns.size) * _CYCLES_PER_WALK_STEP,
+        walk_rows,
+    )
 
     lane_rows = _VECTORS_PER_STEP * cpu.vector_bytes
     # With AVX-512, two registers of leaf values are looked up by one instruction.

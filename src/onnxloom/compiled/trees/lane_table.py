@@ -153,7 +153,9 @@ class _Columns:
         return owners[order], steps[order]
 
     def tables(self) -> tuple[Tensor, Tensor]:
-        return np.array(self._searches, SEARCH), np.concatenate([np.zeros(0, self.splits.threshold.dtype), *self._bounds])
+        return np.array(self._searches, SEARCH), np.concatenate(
+            [np.zeros(0, self.splits.threshold.dtype), *self._bounds]
+        )
 
     def _threshold_tests(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         ranks, source = np.empty(nodes.size, np.int64), self.splits.column[nodes]

@@ -32,7 +32,10 @@ def make_walk_table(splits: Splits, payloads: Tensor) -> WalkTable | None:
     pairs = 1 + splits.roots.size + 2 * np.arange(column.size)
     links = np.concatenate([pairs << shift | numbers + 1, np.zeros(payloads.size, np.int64)])
     slots = np.empty((targets.size, 2), threshold.dtype)
-    slots[:, 0], slots[:, 1] = first_words[targets], np.where(targets < 0, np.arange(targets.size) << shift, links[targets])
+    slots[:, 0], slots[:, 1] = (
+        first_words[targets],
+        np.where(targets < 0, np.arange(targets.size) << shift, links[targets]),
+    )
     return WalkTable(slots, shift, columns)
 
 
@@ -61,9 +64,12 @@ def _without_sets(splits: Splits) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
     # No key is above the highest, so an empty set leads low.
     nothing = [np.iinfo(splits.threshold.dtype).max]
-    tops = [search(b, bounds := boundaries_of(members) or nothing, 0, len(bounds)) for b, members in splits.sets.items()]
+    tops = [
+        search(b, bounds := boundaries_of(members) or nothing, 0, len(bounds)) for b, members in splits.sets.items()
+    ]
     column, threshold, low, high = (
-        np.concatenate([old, np.array(new, old.dtype)]) for old, new in zip(columns, zip(*added, strict=True), strict=True)
+        np.concatenate([old, np.array(new, old.dtype)])
+        for old, new in zip(columns, zip(*added, strict=True), strict=True)
     )
     for field in (threshold, low, high):
         field[list(splits.sets)] = field[tops]

@@ -1,0 +1,65 @@
+"""Holds NumPy's matrix products to a session's threads. BLAS has one setting for the whole process."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from onnxloom.graph.model import Node
+
+# Setting the limit takes microseconds, which a single row through these operators should not pay.
+_WITHOUT_PRODUCTS = frozenset(
+    """ArrayFeatureExtractor Cast CategoryMapper Concat DictVectorizer Flatten Gather Identity LabelEncoder
+    OneHotEncoder Reshape Slice Squeeze StringNormalizer TfIdfVectorizer Tokenizer Transpose Unsqueeze
+    ZipMap""".split()  # noqa: SIM905
+)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def needs_limit(nodes: Iterable[Node], threads: int) -> bool:
+    return threads < available_cores() and any(node.op_type not in _WITHOUT_PRODUCTS for node in nodes)
+
+
+class _Limit:
+    """Runs that overlap share the lowest of their limits, and the last to end restores the setting."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock, self._wanted, self._original = threading.Lock(), list[int](), list[int]()
+
+    @contextmanager
+    def __call__(self, threads: int) -> Iterator[None]:
+        with self._lock:
+            if not self._wanted:
+                self._original = [library.get_num_threads() or 1 for library in _libraries()]
+            self._wanted.append(threads)
+            self._apply()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._wanted.remove(threads)
+                self._apply()
+
+    def _apply(self) -> None:
+        for library, original in zip(_libraries(), self._original, strict=True):
+            library.set_num_threads(min([original, *self._wanted]))
+
+
+@cache
+def _libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+blas_limit = _Limit()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=blas_limit.reset)

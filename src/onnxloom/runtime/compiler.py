@@ -1,0 +1,188 @@
+"""The compiled engine's planner: native regions, with NumPy kernels between them for what has no native form."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxloom.compiled.launch import AssumptionError, IndexFaultError
+from onnxloom.compiled.native.machine_code import compiler_lock
+from onnxloom.compiled.partition import partition
+from onnxloom.compiled.region import Region
+from onnxloom.compiled.tape import Section
+from onnxloom.compiled.translate import HostCall, Translation, translate
+from onnxloom.errors import OnnxLoomError
+from onnxloom.graph.model import Graph, Node, ValueInfo
+from onnxloom.graph.rewrite import with_unique_names
+from onnxloom.graph.types import Value
+from onnxloom.runtime.plan import Observer, Plan, Step
+from onnxloom.runtime.planner import Call, Planner, assemble
+from onnxloom.runtime.variants import Variant, fits, variant_of, with_equal_symbols
+
+_MOST_VARIANTS, _MOST_SIGNATURES = 16, 256
+
+
+class CompilerWarning(RuntimeWarning):
+    """The compiler failed on a graph, which runs on NumPy instead."""
+
+
+class CompiledPlan(NamedTuple):
+    """`regions` has the region of each step that is one."""
+
+    plan: Plan
+    variant: Variant
+    regions: list[Region | None]
+
+
+def signature_of(inputs: Sequence[Value]) -> tuple[Any, ...]:
+    return tuple([(x.shape, x.dtype) if type(x) is np.ndarray else None for x in inputs])
+
+
+class CompiledGraph:
+    """Compiles a graph when it first sees inputs of a kind, and runs it as written if they break every assumption."""
+
+    def __init__(self, graph: Graph, planner: Planner, threads: int) -> None:
+        self.graph, self._planner, self._threads = graph, planner, threads
+        self._names = (*graph.input_names, *graph.outer_names)
+        self._declared = [graph.declared_types.get(name) for name in self._names]
+        self._variants: dict[Variant, CompiledPlan | None] = {}
+        self._by_signature: dict[tuple[Any, ...], CompiledPlan] = {}
+
+    def plan_that_served(self, inputs: Sequence[Value]) -> CompiledPlan | None:
+        return self._by_signature.get(signature_of(inputs))
+
+    def run(self, inputs: Sequence[Value], observer: Observer | None = None) -> list[Value]:
+        compiled = self.plan_that_served(inputs)
+        try:
+            if compiled is None:
+                compiled, results = self._first_run(inputs)
+                if observer is None:
+                    return results
+            return compiled.plan.run(inputs, observer)
+        except AssumptionError:
+            return self._as_written.run(inputs, observer)
+
+    @cached_property
+    def _as_written(self) -> Plan:
+        return self._planner.plan(self.graph)
+
+    def _first_run(self, inputs: Sequence[Value]) -> tuple[CompiledPlan, list[Value]]:
+        for variant in dict.fromkeys(variant_of(inputs, self._declared, fix_ones=fix) for fix in (False, True)):
+            compiled = self._compiled(variant)
+            if compiled is None or not fits(compiled.variant, inputs):
+                continue
+            try:
+                results = compiled.plan.run(inputs)
+            except IndexFaultError:
+                raise
+            except AssumptionError:
+                continue
+            if len(self._by_signature) >= _MOST_SIGNATURES:
+                self._by_signature.clear()
+            self._by_signature[signature_of(inputs)] = compiled
+            return compiled, results
+        raise AssumptionError
+
+    def _compiled(self, variant: Variant) -> CompiledPlan | None:
+        if variant not in self._variants and len(self._variants) < _MOST_VARIANTS:
+            with compiler_lock:
+                try:
+                    if variant not in self._variants:
+                        self._variants[variant] = self._compile(variant)
+                except (OnnxLoomError, MemoryError):
+                    # The graph as written meets the same trouble, and words it.
+                    self._variants[variant] = None
+                except Exception as error:
+                    self._variants[variant] = None
+                    message = f"The compiler failed ({error!r:.200}), so this graph runs on NumPy. Please report it."
+                    warnings.warn(message, CompilerWarning, stacklevel=2)
+        return self._variants.get(variant)
+
+    def _compile(self, variant: Variant) -> CompiledPlan:
+        translation = self._translate(variant)
+        if (merged := with_equal_symbols(variant, translation.builder.guards)) != variant:
+            variant, translation = merged, self._translate(merged)
+        calls, regions = [], list[Region | None]()
+        for item in partition(translation):
+            region = None if isinstance(item, HostCall) else Region(item, self._threads)
+            regions.append(region)
+            calls.append(self._host_call(item) if isinstance(item, HostCall) else _native_call(region))
+        ends = Graph((), (), tuple(map(ValueInfo, translation.outputs)), translation.constants)
+        return CompiledPlan(assemble(ends, self._names, calls), variant, regions)
+
+    def _translate(self, variant: Variant) -> Translation:
+        return translate(self.graph, dict(zip(self._names, variant, strict=True)), self._planner.operators)
+
+    def _host_call(self, call: HostCall) -> Call:
+        node = call.node
+        if call.untyped:
+            outputs = tuple(ValueInfo(name) for name in node.outputs)
+            alone = self._closed(Graph((node,), (), outputs))
+            given = dict(zip((*node.inputs, *node.captured), call.inputs, strict=True))
+            inputs = tuple(given[name] for name in alone.outer_names)
+            return Call(self._nested(alone), inputs, node.outputs, (node,), "compiled when typed", nested=True)
+        planner = Planner({}) if call.derived else _BodyCompiler(self._planner.operators, self)
+        return planner.call(node)._replace(inputs=call.inputs, nodes=(call.origin,))
+
+    def _closed(self, graph: Graph) -> Graph:
+        """With the constants that it reads from this graph as its own."""
+        own = {name: self.graph.initializers[name] for name in graph.outer_names if name in self.graph.initializers}
+        return replace(graph, initializers={**own, **graph.initializers})
+
+    def _nested(self, graph: Graph) -> Callable[..., tuple[Value, ...]]:
+        inner = CompiledGraph(with_unique_names(graph), self._planner, self._threads)
+        return lambda *inputs, observer=None: tuple(inner.run(inputs, observer))
+
+    def plan_body(self, body: Graph) -> _BodyPlan:
+        closed = self._closed(body)
+        names = (*body.input_names, *body.outer_names)
+        kept = [*range(len(body.inputs)), *(names.index(name, len(body.inputs)) for name in closed.outer_names)]
+        return _BodyPlan((), (), names, (), CompiledGraph(closed, self._planner, self._threads), kept)
+
+
+@dataclass(frozen=True, slots=True)
+class _BodyPlan(Plan):
+    """Stands in for the plan of a body, whose steps depend on the values that it gets."""
+
+    compiled: CompiledGraph
+    kept: list[int]
+
+    def run(self, inputs: Sequence[Value], observer: Observer | None = None) -> list[Value]:
+        return self.compiled.run([inputs[position] for position in self.kept], observer)
+
+
+@dataclass(frozen=True)
+class _BodyCompiler(Planner):
+    outer: CompiledGraph
+
+    def plan_body(self, node: Node, body: Graph) -> Plan:
+        return self.outer.plan_body(body)
+
+
+def _native_call(region: Region | None) -> Call:
+    assert region is not None
+    steps = {section: _section_step(section, number) for number, section in enumerate(region.tape.sections)}
+
+    def run(*inputs: Value, observer: Observer | None = None) -> tuple[Value, ...]:
+        if observer is None:
+            return tuple(region.launch_for(inputs)(*inputs))
+
+        def observe(section: Section, n_bytes: int, work: Callable[[], None]) -> None:
+            written = [np.broadcast_to(np.uint8(0), n_bytes)]
+            observer.begin_step(steps[section], ())
+            work()
+            observer.end_step(steps[section], written)
+
+        return region.run_in_sections(inputs, observe)
+
+    return Call(run, region.input_names, region.output_names, (), "native", nested=True)
+
+
+def _section_step(section: Section, number: int) -> Step:
+    names = (*(name for node in section.nodes for name in node.outputs), str(number))
+    return Step(tuple, (), (), (), section.nodes, (), names, section.label, nested=False)
