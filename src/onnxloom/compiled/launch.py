@@ -1,13 +1,14 @@
 """Runs a tape on arrays of given sizes: all at once, or in blocks of rows that stay in cache and go to threads."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from onnxloom.compiled.arena import LARGEST_KEPT_ARENA, give_back, idle_arenas, take_arena
 from onnxloom.compiled.native import interpreter
-from onnxloom.compiled.native.interpreter import DONE, FAULT, HEADER, PAUSED
+from onnxloom.compiled.native.interpreter import DONE, FAULT, HEADER, OVER, PAUSED
 from onnxloom.compiled.tape import Layout, Tape
 from onnxloom.compiled.workers import pool
 from onnxloom.dims import evaluate
@@ -52,6 +53,24 @@ def whole_launch(layout: Layout, outputs: Outputs) -> Launch:
             finish(status, arrays)
         if kept:
             idle_arenas.append(arena)
+        return results
+
+    return launch
+
+
+def team_launch(layout: Layout, outputs: Outputs, threads: int) -> Launch:
+    """For work with too few rows to split by. The threads split each large kernel instead."""
+    if threads == 1 or layout.work < _LEAST_SHARED_WORK or not layout.divisible:
+        return whole_launch(layout, outputs)
+    layout.words[np.array(layout.divisible) + interpreter.SHARES] = threads
+
+    def launch(*inputs: Tensor) -> list[Tensor]:
+        results, arena = [np.empty(shape, dtype) for shape, dtype in outputs], take_arena(layout.arena_bytes)
+        arrays, shared = (layout.words, arena, *inputs, *results), arena[: 8 * interpreter.FRAME_START].view(np.int64)
+        shared[:] = 0
+        start, assist = interpreter.start(), interpreter.assist()
+        pool.share(lambda: finish(start(arrays), arrays), partial(assist, arrays), threads, partial(shared.put, OVER, 1))
+        give_back(arena)
         return results
 
     return launch
@@ -115,7 +134,7 @@ def blocked_launch(
             for _, queue in queues:
                 queue[1] = 0
 
-        pool.share(work, threads, stop)
+        pool.share(work, work, threads, stop)
         return results
 
     return launch

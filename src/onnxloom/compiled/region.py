@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxloom.compiled.arena import give_back, take_arena
-from onnxloom.compiled.launch import AssumptionError, Launch, Outputs, block_rows, blocked_launch, finish, whole_launch
+from onnxloom.compiled.launch import AssumptionError, Launch, Outputs, block_rows, blocked_launch, finish, team_launch
 from onnxloom.compiled.native import interpreter
 from onnxloom.compiled.partition import Part
 from onnxloom.compiled.rows import row_symbol
@@ -52,7 +52,7 @@ class Region:
         if symbol and (block := block_rows(self.tape, sizes, symbol, self._threads)) < sizes[symbol]:
             launch = blocked_launch(self.tape, sizes, symbol, block, outputs, self._threads)
         elif (layout := self.tape.layout(sizes)).arena_bytes <= MAX_TENSOR_BYTES:
-            launch = whole_launch(layout, outputs)
+            launch = team_launch(layout, outputs, self._threads)
         else:
             raise AssumptionError
         if len(inputs) == count and all(x.flags.c_contiguous for x in inputs):

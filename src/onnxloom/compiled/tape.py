@@ -11,7 +11,7 @@ from onnxloom.compiled.arena import assign_slots
 from onnxloom.compiled.formulas import Stage
 from onnxloom.compiled.loops.fusion import Fused, Item, fuse
 from onnxloom.compiled.loops.packing import CACHE_LINE
-from onnxloom.compiled.loops.schedule import KernelCall, Pointer, schedule
+from onnxloom.compiled.loops.schedule import LEAST_DIVIDED_WORK, KernelCall, Pointer, schedule
 from onnxloom.compiled.native import interpreter
 from onnxloom.compiled.native.interpreter import ARENA_SLOT, FIRST_ARRAY_SLOT, HEADER, INSTRUCTION_HEAD, ZERO_SLOT
 from onnxloom.compiled.partition import Part
@@ -36,11 +36,13 @@ class Section(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A tape for given sizes. `work` is about the cycles of one pass over it."""
+    """A tape for given sizes. `work` is about the cycles of one pass over it, and `divisible` lists the
+    instructions that are worth sharing among threads."""
 
     words: Tensor
     arena_bytes: int
     work: int
+    divisible: list[int]
 
 
 class Tape:
@@ -98,7 +100,7 @@ class Tape:
         self.positions: list[int] = np.cumsum([HEADER + len(self.arrays), *lengths]).tolist()
         words = [word(len(self.arrays)), word(), word(self.positions[0]), *[word()] * len(self.arrays)]
         for number, call in enumerate(self.calls):
-            words += [word(call.address), word(lengths[number]), word(self.positions[self._jumps.get(number, 0)])]
+            words += [word(call.address), word(lengths[number]), word(self.positions[self._jumps.get(number, 0)]), word(1)]
             for item in call.arguments:
                 if not isinstance(item, Pointer):
                     words += [word(ZERO_SLOT), word(size=item)]
@@ -122,7 +124,9 @@ class Tape:
         known = np.array([min(value, np.iinfo(np.int64).max) for value in values], np.int64)
         words = self._numbers + known[self._formula_of] + np.array([*offsets[:-1], 0], np.int64)[self._slot_of]
         words[interpreter.FUEL] = max(_CYCLES_PER_CALL // work, 1)
-        return Layout(words, offsets[-1], work)
+        calls = zip(self.calls, self._work, self.positions, strict=False)
+        large = [at for call, formula, at in calls if call.divisible and values[formula] >= LEAST_DIVIDED_WORK]
+        return Layout(words, offsets[-1], work, large)
 
 
 def _whole_lines(size: int) -> int:

@@ -200,6 +200,8 @@ class _Translator:
         returned = rule(*(self._operand(name) if name else None for name in node.inputs), **keywords)
         operands = returned if isinstance(returned, tuple) else (returned,)
         made = [_Known(ShapeResult.tensor(operand.dtype, operand.shape), operand) for operand in operands]
+        for size in (size for operand in operands for size in operand.shape):
+            self.builder.at_most(1, size)
         for known, result in zip(made, inferred, strict=False):
             expect(result.dtype is None or result.dtype == known.result.dtype)
             if result.formulas is not None and result.shape == known.result.shape:

@@ -35,16 +35,16 @@ class _Pool:
         self._tasks: SimpleQueue[_Task] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 
-    def share(self, function: Callable[[], None], threads: int, stop: Callable[[], None]) -> None:
-        """Calls `function` here and on up to `threads - 1` workers. `stop` must make those calls end soon."""
-        tasks = [_Task(function) for _ in range(threads - 1)]
+    def share(self, own: Callable[[], None], help_: Callable[[], None], threads: int, stop: Callable[[], None]) -> None:
+        """Calls `own` here and `help_` on up to `threads - 1` workers. `stop` must make those calls end soon."""
+        tasks = [_Task(help_) for _ in range(threads - 1)]
         while len(self._threads) < len(tasks):
             self._threads.append(thread := threading.Thread(target=self._serve, name="onnxloom", daemon=True))
             thread.start()
-        for task in tasks:
-            self._tasks.put(task)
         try:
-            function()
+            for task in tasks:
+                self._tasks.put(task)
+            own()
         finally:
             stop()
             for task in tasks:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from onnxloom.compiled.native.interpreter import FAULT, GO_ON
 from onnxloom.compiled.native.values import BOOL, INT32, INT64, POINTER, Value
 from onnxloom.compiled.native.writer import Integer, Writer
 from onnxloom.dims import Dim, Size
+from onnxloom.graph.types import DType
 
 _LARGEST_SHORT_STRIDE = 1 << 20
 
@@ -42,17 +43,22 @@ class Place:
 
 
 class Evaluator:
-    """The function takes a pointer for each buffer, then the value of each formula in `sizes`."""
+    """The function takes a pointer for each buffer, the value of each formula in `sizes`, then `extra` parameters."""
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, name: str, extra: Sequence[DType]) -> None:
         self.nest = nest
         sizes = [*nest.sizes, *(op.detail for op in nest.ops if op.name == "checked")]
         for address in nest.addresses:
             sizes += [*address.strides, address.offset, *(factor for _, factor in address.indirect)]
         self.sizes = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Dim)))
         self.n_buffers = 1 + max(address.buffer for address in nest.addresses)
-        self.writer = Writer("loops", [POINTER] * self.n_buffers + [INT64] * len(self.sizes), disjoint_pointers=True)
+        common = [POINTER] * self.n_buffers + [INT64] * len(self.sizes)
+        self.writer = Writer(name, [*common, *extra], disjoint_pointers=True)
+        self.common, self.extra = self.writer.parameters[: len(common)], self.writer.parameters[len(common) :]
         self._faulty = self.writer.variable(self.writer.constant(0, BOOL))
+
+    def note_fault(self, happened: Value) -> None:
+        self._faulty.set(self._faulty.get() | happened)
 
     def finish(self) -> None:
         self.writer.give(self._faulty.get().select(self.writer.integer(FAULT), GO_ON))
@@ -112,7 +118,7 @@ class Evaluator:
         index = (index < 0).select(index + size, index)
         outside = (index < 0) | index.binary("ge", size)
         real = outside & place.mask if place.mask is not None and outside.lanes > 1 else outside
-        self._faulty.set(self._faulty.get() | real.any())
+        self.note_fault(real.any())
         return outside.select(0, index)
 
     def _locate(self, address: Address, op: Op, place: Place) -> tuple[Value, Integer, int]:

@@ -12,6 +12,9 @@ from onnxloom.compiled.loops.packing import packed_constant, transposed_copy
 from onnxloom.compiled.loops.tiling import Tiling, can_repack, choose_tiling, is_worth_copying
 from onnxloom.dims import Size
 
+# Handing a share to a waiting thread costs about a microsecond.
+LEAST_DIVIDED_WORK = 20_000
+
 
 class Pointer(NamedTuple):
     """The address of a stage's element."""
@@ -21,11 +24,12 @@ class Pointer(NamedTuple):
 
 
 class KernelCall(NamedTuple):
-    """`work` is about the cycles that it takes."""
+    """`work` is about the cycles that it takes. Threads can each take a share of a `divisible` one."""
 
     address: int
     arguments: tuple[Pointer | Size, ...]
     work: Size = 0
+    divisible: bool = False
 
 
 def schedule(kernel: Fused) -> Iterator[KernelCall]:
@@ -88,7 +92,8 @@ def _call(nest: Nest, buffers: list[Stage], tiling: Tiling) -> KernelCall:
         pointer = Pointer(buffers[address.buffer], address.offset)
         return address._replace(buffer=pointers.setdefault(pointer, len(pointers)), offset=0)
 
-    address, sizes = compile_nest(nest.with_addresses(renumbered), tiling)
+    divisible = tiling.cycles >= LEAST_DIVIDED_WORK
+    address, sizes = compile_nest(nest.with_addresses(renumbered), tiling, divisible)
     points = product(nest.sizes)
     sixty_fourths = max(round(64 * tiling.cycles / max(typical(points), 1)), 1)
-    return KernelCall(address, (*pointers, *sizes), points * sixty_fourths // 64)
+    return KernelCall(address, (*pointers, *sizes), points * sixty_fourths // 64, divisible)

@@ -5,7 +5,7 @@ from functools import partial
 
 from onnxloom.compiled.formulas import Expr
 from onnxloom.compiled.lowering.builder import Operand
-from onnxloom.compiled.lowering.elementwise import FLOAT32, FLOAT64
+from onnxloom.compiled.lowering.elementwise import FLOAT32, log1p
 from onnxloom.compiled.lowering.reduce import Axes, fold, mean, sum_of_squares, total
 from onnxloom.compiled.lowering.registry import along, expect, expect_float, lowering, pointwise
 from onnxloom.graph.model import MICROSOFT
@@ -22,11 +22,11 @@ def _softmax(x: Operand, axes: Axes) -> Operand:
 
 
 def _log_softmax(x: Operand, axes: Axes) -> Operand:
-    peak = fold("max_of_numbers", x, axes)
-    # In float64 the sum keeps the small terms, on which log-probabilities near zero depend.
-    powers = _below_peak(x, peak).map(lambda v: v.apply("exp").cast(FLOAT64))
-    logarithm = total(powers, axes).map(lambda v: v.apply("log").cast(x.dtype))
-    return pointwise(Expr.__sub__, _below_peak(x, peak), logarithm)
+    """The largest term is exactly 1. Leaving it out of the sum keeps log-probabilities near zero accurate."""
+    below = _below_peak(x, fold("max_of_numbers", x, axes))
+    others = total(below.map(lambda v: v.apply("eq", 0).select(0, v.apply("exp"))), axes)
+    peaks = total(below.map(lambda v: v.apply("eq", 0).cast(x.dtype)), axes)
+    return pointwise(Expr.__sub__, below, pointwise(lambda rest, count: log1p(rest + (count - 1)), others, peaks))
 
 
 def _over_axes(function: Callable[[Operand, Axes], Operand], x: Operand, *, axis: int, opset: int) -> Operand:

@@ -1,7 +1,7 @@
 """The native loop that runs a tape of kernel calls, so that Python makes one call however many kernels there are.
 
 A tape is int64s: a header, then instructions. An instruction is a kernel's address, the instruction's length, a jump
-target, then a (slot, offset) pair for each argument. An argument's value is `frame[slot] + offset`. The frame stands
+target, the number of shares to cut it into, then a (slot, offset) pair for each argument. An argument's value is `frame[slot] + offset`. The frame stands
 at the start of the arena: slot 0 holds zero, slot 1 the arena's address, and the rest the addresses of the arrays.
 
 Each entry point takes a Python tuple of arrays: the tape, the arena, then the inputs and outputs.
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cache
 
 from onnxloom.compiled.native.values import INT64, POINTER, Value
-from onnxloom.compiled.native.writer import Writer
+from onnxloom.compiled.native.writer import Integer, Writer
 
 # What a kernel returns, and then what a run does.
 GO_ON, JUMP, FAULT = 0, 1, 2
@@ -21,18 +21,21 @@ DONE, PAUSED = GO_ON, JUMP
 # to notice Ctrl-C, where the instructions start, then for each array the bytes from one block of rows to the next.
 N_ARRAYS, FUEL, START, HEADER = 0, 1, 2, 3
 ZERO_SLOT, ARENA_SLOT, FIRST_ARRAY_SLOT = 0, 1, 2
-INSTRUCTION_HEAD = 3
-# The arena's first int64 is the position of a paused run, and the frame follows.
-FRAME_START = 1
+KERNEL, LENGTH, TARGET, SHARES, INSTRUCTION_HEAD = range(5)
+# The arena starts with the position of a paused run, then what a team of threads shares: the instruction on offer,
+# how many shares have ever been offered, taken and finished, the sum of their statuses, and whether the run is over.
+PAUSED_AT, ON_OFFER, OFFERED, TAKEN, FINISHED, FAULTS, OVER, FRAME_START = range(8)
 
 # CPython keeps a tuple's items, and NumPy an array's data pointer, right after the object's header.
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__ // 8, object.__basicsize__ // 8
+# Pointers to the instruction's pairs and to the frame, then which share of the work to do, and of how many.
+KERNEL_PARAMETERS = (POINTER, POINTER, INT64, INT64)
 Entry = Callable[..., int]
 
 
 def argument(writer: Writer, position: int) -> Value:
-    """An argument of the kernel being written, which takes pointers to its pairs and to the frame."""
-    pairs, frame = writer.parameters
+    """An argument of the kernel being written, whose parameters are KERNEL_PARAMETERS."""
+    pairs, frame, *_ = writer.parameters
     slot, offset = (writer.load(pairs, INT64, 2 * position + part) for part in range(2))
     return writer.load(frame, INT64, slot) + offset
 
@@ -50,7 +53,7 @@ def start() -> Entry:
 def resume() -> Entry:
     writer = Writer("resume", [POINTER])
     tape, arena = _data(writer, 0), _data(writer, 1)
-    writer.give(writer.call("run", [tape, arena, writer.load(arena, INT64)]))
+    writer.give(writer.call("run", [tape, arena, writer.load(arena, INT64, PAUSED_AT)]))
     return _callable(writer)
 
 
@@ -61,8 +64,8 @@ def run_blocks() -> Entry:
     writer = Writer("run_blocks", [POINTER, POINTER])
     queue = _data(writer, 0, parameter=1)
     with writer.loop(0, writer.load(_data(writer, 0), INT64, FUEL)):
-        block = writer.take_number(queue)
-        with writer.when(~(block < writer.load(queue, INT64, 1))):
+        block = writer.shared_add(queue, 0, 1)
+        with writer.when(~(block < writer.shared_load(queue, 1))):
             writer.give(DONE)
         tape, arena = _fill_frame(writer, block)
         with writer.when(writer.call("run", [tape, arena, writer.load(tape, INT64, START)]).binary("eq", FAULT)):
@@ -72,9 +75,21 @@ def run_blocks() -> Entry:
 
 
 @cache
+def assist() -> Entry:
+    """Takes shares of the kernels that another thread runs from the same arena, until that run is over."""
+    writer = Writer("assist", [POINTER])
+    arena = _data(writer, 1)
+    with writer.as_long_as(lambda: writer.shared_load(arena, OVER).binary("eq", 0)):
+        writer.call("take_shares", [arena])
+        writer.pause()
+    writer.give(DONE)
+    return _callable(writer)
+
+
+@cache
 def next_turn() -> int:
     """The kernel at the foot of a loop. Its arguments point to the turn's number, their count and the condition."""
-    writer = Writer("next_turn", [POINTER, POINTER])
+    writer = Writer("next_turn", KERNEL_PARAMETERS)
     turn, count, condition = (writer.pointer(argument(writer, position)) for position in range(3))
     following = writer.load(turn, INT64) + 1
     writer.store(following, turn)
@@ -86,7 +101,7 @@ def next_turn() -> int:
 @cache
 def enter_loop() -> int:
     """The kernel at the head of a loop, which jumps to its foot. Its argument points to the turn's number."""
-    writer = Writer("enter_loop", [POINTER, POINTER])
+    writer = Writer("enter_loop", KERNEL_PARAMETERS)
     writer.store(writer.integer(-1), writer.pointer(argument(writer, 0)))
     writer.give(JUMP)
     return writer.compile()
@@ -94,7 +109,7 @@ def enter_loop() -> int:
 
 def _callable(writer: Writer) -> Entry:
     # ctypes releases the interpreter's lock for the call.
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * len(writer.parameters))(writer.compile(_run()))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * len(writer.parameters))(writer.compile(_run(), _take_shares()))
 
 
 def _data(writer: Writer, position: Value | int, parameter: int = 0) -> Value:
@@ -114,24 +129,57 @@ def _fill_frame(writer: Writer, block: Value) -> tuple[Value, Value]:
     return tape, arena
 
 
+def _call_kernel(writer: Writer, instruction: Value, arena: Value, share: Integer, shares: Integer) -> Value:
+    pointers = [writer.element(instruction, INT64, INSTRUCTION_HEAD), writer.element(arena, INT64, FRAME_START)]
+    return writer.call(writer.load(instruction, POINTER, KERNEL), [*pointers, *map(writer.integer, (share, shares))])
+
+
 def _run() -> Writer:
     writer = Writer("run", [POINTER, POINTER, INT64])
     tape, arena, first = writer.parameters
     position, fuel = writer.variable(first), writer.variable(writer.load(tape, INT64, FUEL))
-    with writer.forever():
+    status = writer.variable(writer.integer(GO_ON))
+    with writer.as_long_as(lambda: writer.load(tape, INT64, position.get() + KERNEL).binary("ne", 0)):
         instruction = writer.element(tape, INT64, position.get())
-        kernel = writer.load(instruction, INT64)
-        with writer.when(kernel.binary("eq", 0)):
-            writer.give(DONE)
-        arguments = [writer.element(instruction, INT64, INSTRUCTION_HEAD), writer.element(arena, INT64, FRAME_START)]
-        status = writer.call(writer.pointer(kernel), arguments)
-        position.set(position.get() + writer.load(instruction, INT64, 1))
-        with writer.when(status > GO_ON):
-            with writer.when(status.binary("eq", FAULT)):
-                writer.give(FAULT)
-            position.set(writer.load(instruction, INT64, 2))
+        shares = writer.load(instruction, INT64, SHARES)
+        with writer.when(shares < 2):
+            status.set(_call_kernel(writer, instruction, arena, 0, 1))
+        with writer.when(shares > 1):
+            status.set(_run_shared(writer, instruction, arena, shares))
+        position.set(position.get() + writer.load(instruction, INT64, LENGTH))
+        with writer.when(status.get() > JUMP):
+            writer.give(FAULT)
+        with writer.when(status.get() > GO_ON):
+            position.set(writer.load(instruction, INT64, TARGET))
             fuel.set(fuel.get() - 1)
             with writer.when(fuel.get() < 1):
-                writer.store(position.get(), arena)
+                writer.store(position.get(), arena, PAUSED_AT)
                 writer.give(PAUSED)
+    writer.give(DONE)
+    return writer
+
+
+def _run_shared(writer: Writer, instruction: Value, arena: Value, shares: Value) -> Value:
+    """This thread takes shares too, so it waits only for those that another has begun."""
+    writer.store(instruction, arena, ON_OFFER)
+    offered = writer.shared_add(arena, OFFERED, shares) + shares
+    writer.call("take_shares", [arena])
+    with writer.as_long_as(lambda: writer.shared_load(arena, FINISHED) < offered):
+        writer.pause()
+    return writer.shared_load(arena, FAULTS)
+
+
+def _take_shares() -> Writer:
+    writer = Writer("take_shares", [POINTER])
+    (arena,) = writer.parameters
+    ticket = writer.variable(writer.shared_load(arena, TAKEN))
+    with writer.as_long_as(lambda: ticket.get() < writer.shared_load(arena, OFFERED)):
+        # The offer stands until this share is finished, and every offer of a run has as many shares.
+        with writer.when(writer.shared_replace(arena, TAKEN, ticket.get(), ticket.get() + 1)):
+            instruction = writer.load(arena, POINTER, ON_OFFER)
+            shares = writer.load(instruction, INT64, SHARES)
+            writer.shared_add(arena, FAULTS, _call_kernel(writer, instruction, arena, ticket.get().binary("rem", shares), shares))
+            writer.shared_add(arena, FINISHED, 1)
+        ticket.set(writer.shared_load(arena, TAKEN))
+    writer.give(DONE)
     return writer

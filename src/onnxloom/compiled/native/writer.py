@@ -1,6 +1,6 @@
 """Writes one LLVM function as text: its memory accesses, variables and control flow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxloom.compiled.native.machine_code import function_address
+from onnxloom.compiled.native.processor import processor
 from onnxloom.compiled.native.values import BOOL, INT64, POINTER, Operand, Value, literal_text, type_name, type_suffix
 from onnxloom.graph.types import DType
 
@@ -21,6 +22,7 @@ class Writer:
 
     def __init__(self, name: str, parameters: Sequence[DType], *, disjoint_pointers: bool = False) -> None:
         self.name = name
+        self.attributes = "nounwind"
         self._numbers = count()
         self.parameters = [Value(self, self._fresh("%p"), dtype) for dtype in parameters]
         pointer = "ptr noalias" if disjoint_pointers else "ptr"
@@ -29,14 +31,15 @@ class Writer:
         self._lines: list[str] = []
         self._declarations: dict[str, str] = {}
 
-    def text(self) -> str:
+    def _definition(self) -> str:
         body = "\n".join((*self._allocations, *self._lines))
-        definition = f"define i64 @{self.name}({self._signature}) nounwind {{\n{body}\nunreachable\n}}\n"
-        return definition + "".join(self._declarations.values())
+        return f"define i64 @{self.name}({self._signature}) {self.attributes} {{\n{body}\nunreachable\n}}\n"
 
     def compile(self, *helpers: "Writer") -> int:
         """The function's address. `helpers` define the functions that it calls."""
-        text = "".join(writer.text() for writer in (self, *helpers))
+        writers = (self, *helpers)
+        declarations = {name: line for writer in writers for name, line in writer._declarations.items()}
+        text = "".join((*(writer._definition() for writer in writers), *declarations.values()))
         return function_address(text, lambda: (text, self.name))
 
     def _fresh(self, stem: str) -> str:
@@ -100,9 +103,23 @@ class Writer:
         self._declarations["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)\n"
         self._lines.append(f"call void @llvm.prefetch.p0({self.element(base, dtype, index)}, i32 0, i32 2, i32 1)")
 
-    def take_number(self, counter: Value) -> Value:
-        """Adds one to an int64 that threads share, and gives what it held."""
-        return self.assign(f"atomicrmw add {counter}, i64 1 monotonic", INT64)
+    def shared_add(self, base: Value, index: int, amount: Integer) -> Value:
+        """Adds to an int64 that threads share, and gives what it held."""
+        return self.assign(f"atomicrmw add {self.element(base, INT64, index)}, {self.integer(amount)} acq_rel", INT64)
+
+    def shared_load(self, base: Value, index: int) -> Value:
+        return self.assign(f"load atomic i64, {self.element(base, INT64, index)} acquire, align 8", INT64)
+
+    def shared_replace(self, base: Value, index: int, old: Value, new: Value) -> Value:
+        """Whether the int64 still held `old`, and so now holds `new`."""
+        pair = self.assign(f"cmpxchg {self.element(base, INT64, index)}, {old}, {new} acq_rel acquire", INT64)
+        return self.assign(f"extractvalue {{i64, i1}} {pair.name}, 1", BOOL)
+
+    def pause(self) -> None:
+        """Tells the processor that this is a waiting loop."""
+        if processor().triple.startswith("x86"):
+            self._declare("void", "@llvm.x86.sse2.pause", ())
+            self._lines.append("call void @llvm.x86.sse2.pause()")
 
     def _mask(self, mask: Value | None, lanes: int) -> Value:
         return mask or self.constant(1, BOOL).spread(lanes)
@@ -128,24 +145,22 @@ class Writer:
         self._lines += [f"br label %{end}", f"{end}:"]
 
     @contextmanager
-    def forever(self) -> Iterator[None]:
+    def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:
         top = self._fresh("top")
         self._lines += [f"br label %{top}", f"{top}:"]
-        yield
-        self._lines += [f"br label %{top}", f"{self._fresh('after')}:"]
+        with self.when(condition()):
+            yield
+            self._lines += [f"br label %{top}", f"{self._fresh('after')}:"]
 
     @contextmanager
     def loop(self, start: Integer, stop: Integer, step: int = 1) -> Iterator[Integer]:
         if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
             yield start
             return
-        counter, top = self.variable(self.integer(start)), self._fresh("loop")
-        self._lines += [f"br label %{top}", f"{top}:"]
-        index = counter.get()
-        with self.when(index < stop):
-            yield index
+        counter = self.variable(self.integer(start))
+        with self.as_long_as(lambda: counter.get() < stop):
+            yield (index := counter.get())
             counter.set(self.assign(f"add nsw {index}, {step}", INT64))
-            self._lines += [f"br label %{top}", f"{self._fresh('after')}:"]
 
 
 @dataclass(frozen=True, slots=True)
