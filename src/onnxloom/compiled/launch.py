@@ -43,13 +43,15 @@ def whole_launch(layout: Layout, outputs: Outputs) -> Launch:
     """This is the path of a single row, so every step in it counts."""
     words, size, start, empty = layout.words, layout.arena_bytes, interpreter.start(), np.empty
     kept = size <= LARGEST_KEPT_ARENA
-    first = outputs[0] if len(outputs) == 1 else None
+    first, second, third, *_ = *outputs, None, None, None
 
     def launch(*inputs: Tensor) -> list[Tensor]:
-        results = [empty(*first)] if first else [empty(shape, dtype) for shape, dtype in outputs]
+        if first is None or third:
+            results = [empty(shape, dtype) for shape, dtype in outputs]
+        else:
+            results = [empty(*first), empty(*second)] if second else [empty(*first)]
         arena = take_arena(size)
-        arrays = (words, arena, *inputs, *results)
-        if status := start(arrays):
+        if status := start(arrays := (words, arena, *inputs, *results)):
             finish(status, arrays)
         if kept:
             idle_arenas.append(arena)
@@ -69,7 +71,9 @@ def team_launch(layout: Layout, outputs: Outputs, threads: int) -> Launch:
         arrays, shared = (layout.words, arena, *inputs, *results), arena[: 8 * interpreter.FRAME_START].view(np.int64)
         shared[:] = 0
         start, assist = interpreter.start(), interpreter.assist()
-        pool.share(lambda: finish(start(arrays), arrays), partial(assist, arrays), threads, partial(shared.put, OVER, 1))
+        pool.share(
+            lambda: finish(start(arrays), arrays), partial(assist, arrays), threads, partial(shared.put, OVER, 1)
+        )
         give_back(arena)
         return results
 

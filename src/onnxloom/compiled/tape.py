@@ -100,7 +100,12 @@ class Tape:
         self.positions: list[int] = np.cumsum([HEADER + len(self.arrays), *lengths]).tolist()
         words = [word(len(self.arrays)), word(), word(self.positions[0]), *[word()] * len(self.arrays)]
         for number, call in enumerate(self.calls):
-            words += [word(call.address), word(lengths[number]), word(self.positions[self._jumps.get(number, 0)]), word(1)]
+            words += [
+                word(call.address),
+                word(lengths[number]),
+                word(self.positions[self._jumps.get(number, 0)]),
+                word(1),
+            ]
             for item in call.arguments:
                 if not isinstance(item, Pointer):
                     words += [word(ZERO_SLOT), word(size=item)]

@@ -150,7 +150,9 @@ class _Loops:
         evaluator = Evaluator(self.nest, f"tile{len(self.tile_functions)}", [POINTER, *[INT64] * len(numbers)])
         own_target, own_columns, tile_start, *position = evaluator.extra
         own_corner = Place(dict(zip(corner.position, position, strict=True)), tile_start=tile_start)
-        Sums(evaluator, self.tiling).tile(own_corner, rows, columns if isinstance(columns, int) else own_columns, own_target)
+        Sums(evaluator, self.tiling).tile(
+            own_corner, rows, columns if isinstance(columns, int) else own_columns, own_target
+        )
         evaluator.finish()
         evaluator.writer.attributes += " noinline"
         self.tile_functions.append(evaluator.writer)

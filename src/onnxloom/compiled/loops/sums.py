@@ -40,7 +40,9 @@ class Sums:
                 place = place.at(axis, stack.enter_context(self.writer.loop(0, self.size(axis))))
             yield place.in_new_block()
 
-    def vectors(self, place: Place, axis: int | None, start: Integer, count: Integer) -> Iterator[tuple[Place, Integer]]:
+    def vectors(
+        self, place: Place, axis: int | None, start: Integer, count: Integer
+    ) -> Iterator[tuple[Place, Integer]]:
         """Writes loops over `count` positions from `start` on, around what the caller writes for each place.
 
         It yields once for the whole vectors and once for the masked rest, each time with the number of real lanes.

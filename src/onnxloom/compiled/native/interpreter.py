@@ -109,7 +109,9 @@ def enter_loop() -> int:
 
 def _callable(writer: Writer) -> Entry:
     # ctypes releases the interpreter's lock for the call.
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * len(writer.parameters))(writer.compile(_run(), _take_shares()))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * len(writer.parameters))(
+        writer.compile(_run(), _take_shares())
+    )
 
 
 def _data(writer: Writer, position: Value | int, parameter: int = 0) -> Value:
@@ -178,7 +180,9 @@ def _take_shares() -> Writer:
         with writer.when(writer.shared_replace(arena, TAKEN, ticket.get(), ticket.get() + 1)):
             instruction = writer.load(arena, POINTER, ON_OFFER)
             shares = writer.load(instruction, INT64, SHARES)
-            writer.shared_add(arena, FAULTS, _call_kernel(writer, instruction, arena, ticket.get().binary("rem", shares), shares))
+            writer.shared_add(
+                arena, FAULTS, _call_kernel(writer, instruction, arena, ticket.get().binary("rem", shares), shares)
+            )
             writer.shared_add(arena, FINISHED, 1)
         ticket.set(writer.shared_load(arena, TAKEN))
     writer.give(DONE)

@@ -1,0 +1,121 @@
+"""The least that must run for feeds with the shapes, strides and dtypes of some that have run before.
+
+One row takes microseconds, so each check that such feeds make needless is left out. A shortcut gives up by raising
+OnnxLoomError, and the full path then gives the answer or words the error.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxloom.compiled.region import Region
+from onnxloom.errors import OnnxLoomError
+from onnxloom.graph.model import ML
+from onnxloom.graph.types import STRING, Value
+from onnxloom.kernels.registry import Kernel, as_results
+from onnxloom.runtime.blas import blas_limit, needs_limit
+from onnxloom.runtime.compiler import CompiledPlan
+from onnxloom.runtime.plan import DISCARD, Step
+from onnxloom.runtime.results import owned
+
+Shortcut: TypeAlias = Callable[..., list[Value]]
+
+
+def make_shortcut(compiled: CompiledPlan, inputs: Sequence[Value], threads: int) -> Shortcut:
+    if not any(x.dtype == STRING for x in inputs) and (launch := _single_launch(compiled, inputs)):
+        return launch
+    run = _all_steps(compiled, inputs)
+    nodes = [node for step in compiled.plan.steps for node in step.nodes]
+    if not all(node.is_op("LabelEncoder", "ZipMap", domain=ML) for node in nodes):
+        run = np.errstate(all="ignore")(run)
+    return blas_limit(threads)(run) if needs_limit(nodes, threads) else run
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Value]], Sequence[Value]]:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def _single_launch(compiled: CompiledPlan, inputs: Sequence[Value]) -> Shortcut | None:
+    plan, (region, *others) = compiled.plan, compiled.regions or [None]
+    if region is None or others or not _are_fresh(compiled):
+        return None
+    taken = [plan.input_names.index(name) for name in region.input_names]
+    given = [plan.steps[0].outputs.index(slot) for slot in plan.outputs]
+    take, give = _picker(taken), _picker(given)
+    launch = region.launch_for(take(inputs))
+    if taken == list(range(len(inputs))) and given == list(range(len(region.output_names))):
+        return launch
+    return lambda *arrays: list(give(launch(*take(arrays))))
+
+
+def _are_fresh(compiled: CompiledPlan) -> bool:
+    """Whether the outputs are sure to share memory with nothing."""
+    plan = compiled.plan
+    makers = (step for step in plan.steps if not step.nodes or step.nodes[0].is_op("ZipMap", domain=ML))
+    return len(set(plan.outputs)) == len(plan.outputs) and {s for step in makers for s in step.outputs} >= {
+        *plan.outputs
+    }
+
+
+def _all_steps(compiled: CompiledPlan, inputs: Sequence[Value]) -> Shortcut:
+    plan, fed = compiled.plan, range(DISCARD + 1, DISCARD + 1 + len(inputs))
+    texts = [position for position, x in enumerate(inputs) if x.dtype == STRING]
+    singles, batches = ([p for p in texts if (inputs[p].size == 1) == single] for single in (True, False))
+    steps = [
+        (
+            step.kernel if region is None else _launcher(region, step, fed),
+            _picker(step.inputs),
+            step.outputs,
+            step.released,
+        )
+        for step, region in zip(plan.steps, compiled.regions, strict=True)
+    ]
+    slots, outputs, fresh, ndarray = plan.slots, _picker(plan.outputs), _are_fresh(compiled), np.ndarray
+
+    def run(*given: Value) -> list[Value]:
+        for position in singles:
+            if type(given[position].item()) is not str:
+                raise OnnxLoomError("An element is not text.")
+        for position in batches:
+            if not set(map(type, given[position].ravel().tolist())) <= {str}:
+                raise OnnxLoomError("An element is not text.")
+        values = [None, None, *given, *slots]
+        try:
+            for kernel, arguments, targets, released in steps:
+                result = kernel(*arguments(values))
+                if len(targets) == 1 and type(result) in (ndarray, list):
+                    values[targets[0]] = result
+                else:
+                    results = result if type(result) is _Arrays else as_results(result)
+                    for position, slot in enumerate(targets):
+                        values[slot] = results[position]
+                for slot in released:
+                    values[slot] = None
+        except Exception as error:
+            raise OnnxLoomError("A step failed.") from error
+        return list(outputs(values)) if fresh else owned(list(outputs(values)), given)
+
+    return run
+
+
+class _Arrays(list[Any]):
+    """The outputs of a region, which unlike a kernel's list are not one sequence."""
+
+
+def _launcher(region: Region, step: Step, fed: Collection[int]) -> Kernel:
+    """The region as a kernel, which looks only at the inputs that other steps made."""
+    made = _picker([position for position, slot in enumerate(step.inputs) if slot not in fed])
+    seen: list[Any] = [(None, None)]
+
+    def run(*arrays: Value) -> _Arrays:
+        key = [(x.shape, x.strides, x.dtype) for x in made(arrays)]
+        last_key, launch = seen[0]
+        if key != last_key:
+            seen[0] = key, (launch := region.launch_for(arrays))
+        return _Arrays(launch(*arrays))
+
+    return run
