@@ -33,6 +33,10 @@ class RunError(OnnxLoomError):
     """A node failed on the values that reached it."""
 
 
+class ConstraintError(FeedError, ShapeError, RunError):
+    """A node failed because the sizes of the feeds break a constraint of the model."""
+
+
 class GradientError(OnnxLoomError):
     """The model cannot be differentiated as asked."""
 

@@ -57,5 +57,7 @@ def test_whole_message():
     with pytest.raises(onnxloom.RunError) as refusal:
         run(model, {"a": X, "b": X})
     assert str(refusal.value) == (
+        "The MatMul node 'dense' needs M = 3, but the feeds have M = 2 (axis 0 of 'b'). "
         "MatMul node 'dense' failed on float32[2,3], float32[2,3]: cannot multiply 3 columns against 2 rows."
     )
+    assert isinstance(refusal.value, onnxloom.FeedError) and isinstance(refusal.value, onnxloom.ShapeError)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxloom.compiled.formulas import (
     Expr,
@@ -195,7 +195,7 @@ class _Translator:
     def _apply_rule(self, node: Node, inferred: Sequence[ShapeResult]) -> list[_Known]:
         if (rule := lowering.find(node)) is None:
             raise UnsupportedError
-        offered = {"builder": self.builder, "lower_body": self._lower_body}
+        offered: dict[str, Any] = {"builder": self.builder, "lower_body": self._lower_body}
         keywords = keywords_for(rule, node, shapes=[r.shape for r in inferred if r.shape is not None], **offered)
         returned = rule(*(self._operand(name) if name else None for name in node.inputs), **keywords)
         operands = returned if isinstance(returned, tuple) else (returned,)
@@ -299,8 +299,8 @@ def _is_fully_known(result: ShapeResult) -> bool:
 
 
 def _tensor_type(result: ShapeResult) -> TensorType:
-    expect(result.kind is OnnxKind.TENSOR)
-    return TensorType(result.dtype, result.shape and tuple(s if isinstance(s, int) else None for s in result.shape))
+    expect(result.kind is OnnxKind.TENSOR and result.shape is not None)
+    return TensorType(result.dtype, tuple(size if isinstance(size, int) else None for size in result.dims))
 
 
 def _entry(result: ShapeResult, position: Position) -> Expr:

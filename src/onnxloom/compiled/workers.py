@@ -9,8 +9,8 @@ from queue import SimpleQueue
 class _Task:
     """Runs once, on a worker or never: a caller that has done all the work need not wait for one to wake."""
 
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function: Callable[[], None] | None = function
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function: Callable[[], object] | None = function
         self._lock = threading.Lock()
         self.error: BaseException | None = None
 
@@ -35,7 +35,9 @@ class _Pool:
         self._tasks: SimpleQueue[_Task] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 
-    def share(self, own: Callable[[], None], help_: Callable[[], None], threads: int, stop: Callable[[], None]) -> None:
+    def share(
+        self, own: Callable[[], object], help_: Callable[[], object], threads: int, stop: Callable[[], object]
+    ) -> None:
         """Calls `own` here and `help_` on up to `threads - 1` workers. `stop` must make those calls end soon."""
         tasks = [_Task(help_) for _ in range(threads - 1)]
         while len(self._threads) < len(tasks):

@@ -40,7 +40,7 @@ def fold_constants(graph: Graph, own_operators: OwnOperators = (), *, widen_weig
 def fold_shapes(graph: Graph, own_operators: OwnOperators = ()) -> Graph:
     """`graph` with the values that the inputs' declared sizes fix, such as a Shape, as initializers."""
     results = infer_graph(graph, lenient=True, rules=dict.fromkeys(own_operators, lambda *_, **__: None))
-    nodes, found = [], {}
+    nodes, found = [], dict[str, Tensor]()
     for node in graph.nodes:
         arrays = {name: results[name].array for name in node.outputs if name}
         if node.inputs and is_pure(node, own_operators) and all(array is not None for array in arrays.values()):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxloom.errors import FeedError, RunError, listed
+from onnxloom.errors import ConstraintError, FeedError, RunError, listed
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.graph.types import OptionalType, Value
 from onnxloom.passes.prune import prune
@@ -57,7 +57,8 @@ class Program:
                 return owned(self.plan.run(inputs, observer), inputs)
         except RunError as error:
             if observer is None and (violation := self._violation(inputs)):
-                raise FeedError(violation, node=error.node, operator=error.operator) from error
+                about = {"node": error.node, "operator": error.operator}
+                raise ConstraintError(f"{violation} {error}", **about, input_types=error.input_types) from error
             raise
 
     def limited(self) -> AbstractContextManager[None]:

@@ -89,7 +89,7 @@ def lowest_bit(_: Any, bits: Any) -> Typed:
 
 @intrinsic
 def add_looked_up(_: Any, totals: Any, leaves: Any, values: Any, element: Any, n_chunks: Any, rows: Any) -> Typed:
-    """For `rows` rows, `totals[row] += values[leaves[row]]`, with the values in `n_chunks` pairs of AVX-512 registers."""
+    """`totals[row] += values[leaves[row]]` for each row, with the values in `n_chunks` pairs of AVX-512 registers."""
     size = element.instance_type.bitwidth // 8
     lanes, whole = _PIECE_BYTES // size, ir.IntType(8 * size)
     permute = f"llvm.x86.avx512.vpermi2var.{'ps' if size == 4 else 'pd'}.512"

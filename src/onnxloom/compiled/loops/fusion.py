@@ -90,7 +90,7 @@ def _fits(write: Write, use: _Use) -> bool:
     """Whether computing `write` at its one use does no element twice, and leaves the kernel one reduction at most."""
     kernel, read = use.kernel, use.read.detail
     parts = list(parts_of(write.value))
-    if read.flat or kernel.operations + len(parts) > _MOST_OPERATIONS:
+    if write.target.dense or kernel.operations + len(parts) > _MOST_OPERATIONS:
         return False
     if kernel.reduced_axes and any(part.op == "reduce" for part in parts):
         return False

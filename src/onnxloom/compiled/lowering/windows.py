@@ -11,20 +11,25 @@ from onnxloom.compiled.lowering.builder import Operand
 from onnxloom.compiled.lowering.movement import padded
 from onnxloom.compiled.lowering.reduce import fold, mean
 from onnxloom.compiled.lowering.registry import along, expect, expect_float, lowering, pointwise
-from onnxloom.dims import Size, maximum
+from onnxloom.dims import Dim, Size, maximum
 from onnxloom.opset.windows import Window, make_windows
 
 
 def _slid_over(x: Operand, windows: Sequence[Window], fill: float) -> tuple[Operand, list[Size]]:
     """`x` padded as far as the windows reach, and how many there are along each axis."""
     expect_float(x)
-    counts, pads = [], [(0, 0), (0, 0)]
+    counts, pads = [], list[tuple[Size, Size]]([(0, 0), (0, 0)])
     for window, size in zip(windows, x.shape[2:], strict=True):
         before, after = window.padding(size)
         counts.append(window.count(size))
         overhangs = window.ceil_mode and window.stride > 1
         pads.append((before, maximum(window.reach(counts[-1]) - size - before, 0) if overhangs else after))
-    return padded(x, pads, x.builder.constant(np.array(fill, x.dtype))), counts
+    # No stage may be empty, so a border that could be gets a spare element.
+    spare = [(int(isinstance(before, Dim)), int(isinstance(after, Dim))) for before, after in pads]
+    wider = [(before + a, after + b) for (before, after), (a, b) in zip(pads, spare, strict=True)]
+    source = padded(x, wider, x.builder.constant(np.array(fill, x.dtype)))
+    shape = [size - sum(pair) for size, pair in zip(source.shape, spare, strict=True)]
+    return source.view(shape, lambda at: [index + a for index, (a, _) in zip(at, spare, strict=True)]), counts
 
 
 def _taps(windows: Sequence[Window], places: Position, taps: Position) -> list[Index]:
@@ -35,7 +40,8 @@ def _taps(windows: Sequence[Window], places: Position, taps: Position) -> list[I
 def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **geometry: Any) -> Operand:
     builder, (filters, depth, *kernel) = x.builder, w.shape
     expect(list(geometry.get("kernel_shape") or kernel) == kernel and group > 0)
-    windows = make_windows(**(geometry | {"kernel_shape": kernel}))
+    geometry["kernel_shape"] = kernel
+    windows = make_windows(**geometry)
     per_group = filters // group
     builder.equal(x.shape[1], depth * group)
     builder.equal(filters, per_group * group)

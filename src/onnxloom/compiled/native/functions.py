@@ -92,7 +92,7 @@ def _exp_terms(dtype: DType) -> tuple[float, ...]:
 @cache
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> tuple[float, ...]:
     fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return tuple(fitted.convert(kind=np.polynomial.Polynomial).coef.tolist())
+    return tuple(map(float, fitted.convert(kind=np.polynomial.Polynomial).coef))
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

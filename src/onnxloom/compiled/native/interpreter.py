@@ -1,8 +1,9 @@
 """The native loop that runs a tape of kernel calls, so that Python makes one call however many kernels there are.
 
 A tape is int64s: a header, then instructions. An instruction is a kernel's address, the instruction's length, a jump
-target, the number of shares to cut it into, then a (slot, offset) pair for each argument. An argument's value is `frame[slot] + offset`. The frame stands
-at the start of the arena: slot 0 holds zero, slot 1 the arena's address, and the rest the addresses of the arrays.
+target, the number of shares to cut it into, then a (slot, offset) pair for each argument. An argument's value is
+`frame[slot] + offset`. The frame stands near the start of the arena: slot 0 holds zero, slot 1 the arena's address,
+and the rest the addresses of the arrays.
 
 Each entry point takes a Python tuple of arrays: the tape, the arena, then the inputs and outputs.
 """

@@ -75,7 +75,7 @@ def _leaf_counts(splits: Splits) -> Tensor | None:
     """The paths below each branch, followed by the 1 of a leaf."""
     if splits.low.size > (1 + 16 * bool(splits.sets)) * _MOST_LEAVES * splits.roots.size:
         return None
-    levels, level = [], splits.roots
+    levels, level = list[Tensor](), splits.roots
     while (level := np.unique(level[level >= 0])).size:
         if len(levels) == _MOST_LEAVES:
             return None

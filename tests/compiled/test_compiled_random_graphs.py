@@ -1,0 +1,41 @@
+"""The compiled engine against the NumPy engine on random graphs, at sizes around those of vectors and tiles."""
+
+import numpy as np
+import pytest
+
+import onnxloom
+from support.models import assert_same
+from support.native import is_native
+from support.random_graphs import random_graph
+
+SIZES = (1, 2, 3, 7, 16, 17, 33)
+
+
+def outcome(session, feeds):
+    try:
+        return session.run(None, feeds)
+    except onnxloom.OnnxLoomError as error:
+        return str(error)
+
+
+def check_graph(seed):
+    """Gives how many runs were wholly native."""
+    graph, rng = random_graph(seed, steps=8, portable=seed % 4 > 0), np.random.default_rng(seed)
+    compiled, plain = (onnxloom.InferenceSession(graph.model, engine=engine) for engine in ("compiled", "numpy"))
+    native = 0
+    for sizes in (graph.sizes, graph.random_sizes(rng), *(graph.random_sizes(rng, SIZES) for _ in range(2))):
+        feeds = graph.feeds(sizes, rng)
+        got, want = outcome(compiled, feeds), outcome(plain, feeds)
+        if isinstance(want, str):
+            assert got == want, f"seed {seed} at {sizes}"
+            continue
+        for got_item, want_item in zip(got, want, strict=True):
+            scale = np.abs(want_item[np.isfinite(want_item)]).max(initial=1) if want_item.dtype.kind == "f" else 1
+            assert_same(got_item, want_item, 1e-4, 1e-5 * scale)
+        native += is_native(compiled, feeds)
+    return native
+
+
+@pytest.mark.parametrize("first_seed", range(0, 60, 20))
+def test_answers_and_errors_are_those_of_the_numpy_engine(first_seed):
+    assert sum(check_graph(seed) for seed in range(first_seed, first_seed + 20)) >= 20

@@ -1,0 +1,37 @@
+"""The generated exp, log, tanh and erf, against wider arithmetic."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+from support.models import parse
+from support.native import check_native
+
+EXACT = {"Exp": np.exp, "Log": np.log, "Tanh": np.tanh, "Erf": special.erf, "Sigmoid": lambda x: 1 / (1 + np.exp(-x))}
+CASES = [(op, dtype) for op in EXACT for dtype in (np.float32, np.float64) if (op, dtype) != ("Erf", np.float64)]
+
+
+def probes(dtype):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    any_bits = rng.integers(0, 256, 50_000 * info.bits // 8, np.uint8).view(dtype)
+    edges = [0, np.inf, np.nan, info.max, info.smallest_normal, info.smallest_subnormal, 1, np.log(info.max)]
+    spread = [rng.uniform(-scale, scale, 20_000) for scale in (1e-3, 1, 5, 110, 750)]
+    x = np.concatenate([any_bits, np.concatenate([edges, 1 + spread[0], *spread]).astype(dtype)])
+    return np.concatenate([x, -x])
+
+
+@pytest.mark.parametrize(("op_type", "dtype"), CASES)
+def test_within_three_ulp_with_nan_and_infinities_kept(op_type, dtype):
+    wider = np.float64 if dtype == np.float32 else np.longdouble
+    if np.finfo(wider).nmant <= np.finfo(dtype).nmant:
+        pytest.skip("this platform has no float wider than float64")
+    name, x = "float" if dtype == np.float32 else "double", probes(dtype)
+    session = check_native(parse(f"g ({name}[N] X) => ({name}[N] Y) {{ Y = {op_type}(X) }}"), {"X": x})
+    (got,) = session.run(None, {"X": x})
+    with np.errstate(all="ignore"):
+        exact = EXACT[op_type](x.astype(wider))
+        rounded = exact.astype(dtype)
+        ordinary = np.isfinite(rounded)
+        np.testing.assert_array_equal(got[~ordinary], rounded[~ordinary])
+        assert (np.abs(got - exact) / np.spacing(np.abs(rounded)))[ordinary].max() <= 3
+    np.testing.assert_array_equal(np.signbit(got[x == 0]), np.signbit(rounded[x == 0]))
