@@ -205,11 +205,11 @@ class Builder:
         low = high = index.offset
         for axis in index.axes:
             factor = index.terms[axis]
-            if is_nonnegative(factor):
-                high += factor * (axis.size - 1)
-            else:
-                self.at_most(factor, 0)
+            if is_nonnegative(-factor):
                 low += factor * (axis.size - 1)
+            else:
+                self.at_most(0, factor)
+                high += factor * (axis.size - 1)
         if index.is_affine:
             self.at_most(0, low)
             self.at_most(high + 1, size)

@@ -36,12 +36,12 @@ def scan(
     count = builder.equal(*(x.shape[axis] for x, axis, _ in settings))
 
     def turn(number: Index, current: Sequence[Operand]) -> list[Operand]:
-        elements = [_element(x, axis, _counted(number, count, backwards)) for x, axis, backwards in settings]
+        elements = [element_of(x, axis, counted(number, count, backwards)) for x, axis, backwards in settings]
         return lower_body(body, [*current, *elements])
 
-    results = _iterate(builder, states, _unchanged(body, 0, 0, len(states)), count, turn)
+    results = iterate(builder, states, _unchanged(body, 0, 0, len(states)), count, turn)
     stacks = (
-        _element_order(stack, backwards).transposed([*range(1, axis + 1), 0, *range(axis + 1, stack.rank)])
+        in_order(stack, backwards).transposed([*range(1, axis + 1), 0, *range(axis + 1, stack.rank)])
         for stack, axis, backwards in _settings(results[len(states) :], scan_output_axes, scan_output_directions)
     )
     return (*results[: len(states)], *stacks)
@@ -64,7 +64,7 @@ def loop(
 
     if count is not None and count.known.scalar is not None and count_is_fixed(body, condition):
         unchanged[0] = condition is not None or unchanged[0]
-        return tuple(_iterate(builder, (going, *states), unchanged, count.known.scalar, turn)[1:])
+        return tuple(iterate(builder, (going, *states), unchanged, count.known.scalar, turn)[1:])
     expect(len(body.outputs) == 1 + len(states))
     limit = builder.constant(np.array(_ENDLESS)) if count is None else count
     return tuple(_repeat(builder, (going, *states), unchanged, limit, turn, conditional=condition is not None)[1:])
@@ -99,16 +99,16 @@ def _settings(
     return [(x, positive_axis(axis, x.rank), backwards) for x, axis, backwards in listed]
 
 
-def _counted(number: Index, count: Size, backwards: int) -> Index:
+def counted(number: Index, count: Size, backwards: int) -> Index:
     return number * -1 + (count - 1) if backwards else number
 
 
-def _element(x: Operand, axis: int, number: Index) -> Operand:
+def element_of(x: Operand, axis: int, number: Index) -> Operand:
     return x.view((*x.shape[:axis], *x.shape[axis + 1 :]), lambda at: [*at[:axis], number, *at[axis:]])
 
 
-def _element_order(stack: Operand, backwards: int) -> Operand:
-    return stack.view(stack.shape, lambda at: replaced(at, 0, _counted(at[0], stack.shape[0], backwards)))
+def in_order(stack: Operand, backwards: int) -> Operand:
+    return stack.view(stack.shape, lambda at: replaced(at, 0, counted(at[0], stack.shape[0], backwards)))
 
 
 def _source_of(body: Graph, name: str) -> str:
@@ -123,7 +123,7 @@ def _unchanged(body: Graph, first_input: int, first_output: int, count: int) -> 
     return [_source_of(body, output) == name for name, output in pairs]
 
 
-def _iterate(
+def iterate(
     builder: Builder, states: Sequence[Operand], unchanged: Sequence[bool], count: Size, turn: Turn
 ) -> list[Operand]:
     if all(unchanged):

@@ -11,7 +11,7 @@ _PACKAGE = "onnxloom.compiled.fixed"
 
 
 @cache
-def numba_kernel(module: str, factory: str, *settings: str | int) -> int:
+def numba_kernel(module: str, factory: str, *settings: str | float) -> int:
     """The address of the kernel that `factory(*settings)` makes in a module of `compiled.fixed`."""
     return function_address(
         f"{_sources_digest()} {module} {factory} {settings}", partial(_llvm_of, module, factory, settings)
@@ -24,6 +24,6 @@ def _sources_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _llvm_of(module: str, factory: str, settings: tuple[str | int, ...]) -> tuple[str, str]:
+def _llvm_of(module: str, factory: str, settings: tuple[str | float, ...]) -> tuple[str, str]:
     kernel = getattr(importlib.import_module(f"{_PACKAGE}.{module}"), factory)(*settings)
     return kernel.inspect_llvm(), kernel.native_name

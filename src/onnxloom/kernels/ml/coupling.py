@@ -11,8 +11,8 @@ from onnxloom.graph.model import PRIVATE
 from onnxloom.graph.types import Tensor
 from onnxloom.kernels.registry import kernel
 
-_LEAST_PROBABILITY = 1e-7
-_TOLERANCE = 0.005
+LEAST_PROBABILITY = 1e-7
+TOLERANCE = 0.005
 _BLOCK_ENTRIES = 1 << 18
 
 
@@ -33,7 +33,7 @@ def _quadratic_form(wins: Tensor, classes: int) -> Tensor:
     each = np.arange(classes)
     first, second = np.nonzero(each[:, None] < each)
     beats = np.zeros((classes, classes, len(wins)))
-    beats[first, second] = np.clip(wins.T.astype(np.float64), _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    beats[first, second] = np.clip(wins.T.astype(np.float64), LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
     beats[second, first] = 1 - beats[first, second]
     form = -beats * beats.swapaxes(0, 1)
     form[each, each] = np.square(beats).sum(axis=0)
@@ -50,7 +50,7 @@ def _minimise(form: Tensor) -> Tensor:
         value = (p * slope).sum(axis=0)
         error = np.abs(slope - value).max(axis=0)
         result[:, rows[np.isnan(error)]] = np.nan
-        going = error >= _TOLERANCE / classes
+        going = error >= TOLERANCE / classes
         if not going.any():
             break
         form, p, slope, value, rows = form[..., going], p[:, going], slope[:, going], value[going], rows[going]

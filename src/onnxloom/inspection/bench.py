@@ -1,0 +1,159 @@
+"""Times a model on onnxloom and, if it is installed, on onnxruntime: in turns, after checking that they agree."""
+
+import importlib.util
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from onnxloom.errors import FeedError, OnnxLoomError, quoted
+from onnxloom.graph.model import Model, ValueInfo
+from onnxloom.graph.save import to_proto
+from onnxloom.graph.types import STRING, TensorType, Value, is_float
+from onnxloom.inspection.compare import compare
+from onnxloom.inspection.report import Block, Report, Table, plain
+from onnxloom.limits import check_tensor_size
+from onnxloom.runtime.blas import available_cores
+from onnxloom.runtime.feeds import checked_feed
+from onnxloom.runtime.session import InferenceSession
+
+Feeds = Mapping[str, Value]
+ROUNDS = 7
+_MOST_SINGLE_ROWS = 200
+_FATAL_ONLY = 4
+# Of made-up feeds: the size of a first axis that the model leaves open, for a matrix and for a higher rank; of others.
+_MATRIX_ROWS, _BATCH, _OTHER_SIZE = 1000, 8, 64
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Median seconds a call. `speedup` is the median of the rounds' ratios."""
+
+    case: str
+    onnxloom: float
+    onnxruntime: float | None
+    speedup: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Bench(Report):
+    threads: int
+    shapes: Mapping[str, tuple[int, ...]]
+    timings: list[Timing]
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(plain(self))
+
+    def _blocks(self, rows: int | None) -> Iterator[Block]:
+        feeds = ", ".join(f"{name} {list(shape)}" for name, shape in list(self.shapes.items())[:4])
+        yield f"Threads: {self.threads}. Feeds: {feeds or 'none'}{', ...' * (len(self.shapes) > 4)}."
+        cells = [
+            (t.case, _time(t.onnxloom), _time(t.onnxruntime), f"{t.speedup:.2f}x" if t.speedup else "-")
+            for t in self.timings
+        ]
+        yield Table(("", ">onnxloom", ">onnxruntime", ">speed"), cells)
+        yield from self.notes
+
+
+def _time(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    unit, scale = next(pair for pair in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)) if seconds >= pair[1] or pair[0] == "µs")
+    return f"{seconds / scale:.3g} {unit}" if seconds / scale < 999 else f"{seconds / scale:.0f} {unit}"
+
+
+def in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+    """For each call, its mean seconds in each round. Taking turns gives a busy machine no favourite."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, own in zip(calls, times, strict=True):
+            count, start = 0, perf_counter()
+            while (spent := perf_counter() - start) < seconds / ROUNDS / len(calls) or not count:
+                call()
+                count += 1
+            own.append(spent / count)
+    return times
+
+
+def median_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def bench(model: Model, feeds: Feeds, threads: int | None, seconds: float) -> Bench:
+    """Spends about `seconds` on the batch, and as long on its rows one at a time."""
+    inputs, threads = {info.name: info for info in model.graph.inputs}, threads or available_cores()
+    feeds = {name: checked_feed(inputs[name], x) if name in inputs else x for name, x in feeds.items()}
+    sessions: list[Any] = [InferenceSession(model, threads=threads)]
+    sessions[0].run(None, feeds)
+    notes = _add_peer(sessions, model, feeds, threads)
+    timings = []
+    for case, requests in (("batch", [feeds]), ("one row", _single_rows(sessions, feeds))):
+        if requests:
+            rounds = in_turns([partial(_serve, session, requests) for session in sessions], seconds)
+            ours, *theirs = (statistics.median(times) / len(requests) for times in rounds)
+            timings.append(Timing(case, ours, *((theirs[0], median_ratio(*rounds[::-1])) if theirs else (None, None))))
+    return Bench(threads, {name: x.shape for name, x in feeds.items() if hasattr(x, "shape")}, timings, notes)
+
+
+def _serve(session: Any, requests: Sequence[Feeds]) -> None:
+    for feeds in requests:
+        session.run(None, feeds)
+
+
+def _add_peer(sessions: list[Any], model: Model, feeds: Feeds, threads: int) -> list[str]:
+    if importlib.util.find_spec("onnxruntime") is None:
+        return ["To time onnxruntime beside it: pip install 'onnxloom[compare]'."]
+    try:
+        agree = compare(proto := to_proto(model), feeds).ok
+    except OnnxLoomError as error:
+        return [str(error)]
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
+    # Its idle threads would otherwise spin through onnxloom's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    sessions.append(onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"]))
+    return [] if agree else ["The two give different values. `onnxloom compare` shows where they part."]
+
+
+def _single_rows(sessions: Sequence[Any], feeds: Feeds) -> list[Feeds]:
+    """The first rows as feeds of their own, if the model takes them so."""
+    lengths = {len(x) if isinstance(x, np.ndarray) and x.ndim else 0 for x in feeds.values()}
+    count = min(lengths.pop(), _MOST_SINGLE_ROWS) if len(lengths) == 1 else 0
+    rows: list[Feeds] = [{name: x[row : row + 1] for name, x in feeds.items()} for row in range(count)]
+    try:
+        _serve(sessions[0], rows)
+    except OnnxLoomError:
+        return []
+    return rows if count > 1 else []
+
+
+def made_up_feeds(inputs: Sequence[ValueInfo], rows: int | None) -> dict[str, Value]:
+    """Normal floats, ones for integers, and one word for text: enough to time a model, though trees see no real path."""
+    random, feeds = np.random.default_rng(0), {}
+    for info in inputs:
+        kind = info.type
+        if not isinstance(kind, TensorType) or kind.dtype is None or kind.shape is None:
+            raise FeedError(
+                f"No data can be made up for the input {quoted(info.name)} of type {kind}. Give a DATA file."
+            )
+        is_table = len(kind.shape) == 1 or (len(kind.shape) == 2 and isinstance(kind.shape[1], int))
+        open_sizes = [rows or (_MATRIX_ROWS if is_table else _BATCH), *[_OTHER_SIZE] * len(kind.shape)]
+        sizes = [s if isinstance(s, int) and s >= 0 else free for s, free in zip(kind.shape, open_sizes, strict=False)]
+        try:
+            shape = check_tensor_size(sizes, np.float64)
+        except ValueError as error:
+            raise FeedError(f"No data can be made up for the input {quoted(info.name)}: {error}.") from None
+        values = (
+            random.standard_normal(shape)
+            if is_float(kind.dtype)
+            else np.full(shape, "a" if kind.dtype == STRING else 1)
+        )
+        feeds[info.name] = np.asarray(values).astype(kind.dtype)
+    return feeds
