@@ -1,15 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Python compiles the modules that it imports, which are few of those that pip would compile.
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-downloads lint bench
 
 demo: .venv/installed
 	$(BIN)/onnxloom run examples/wine.onnx examples/wine.csv --keep id
 
 test: demo .venv/installed-test
-	$(BIN)/pytest -q -n auto --dist worksteal
+	$(PYTEST) -m 'not download'
 
-lint: .venv/installed-test
+# MiniLM and a piper voice, from Hugging Face.
+test-downloads: .venv/installed-test
+	$(PYTEST) -m download
+
+lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -20,9 +27,9 @@ bench: .venv/installed-test
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+	$(INSTALL) .
 	touch $@
 
-.venv/installed-test: .venv/installed
-	$(BIN)/pip install -q -e '.[test,lint]'
+.venv/installed-%: .venv/installed
+	$(INSTALL) '.[$*]'
 	touch $@

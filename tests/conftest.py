@@ -1,4 +1,20 @@
+import os
+import signal
+from pathlib import Path
+
 import pytest
+
+# Set before NumPy loads. The test runner's workers and the processes that tests start inherit both.
+os.environ["ONNXLOOM_CACHE_DIR"] = str(Path(__file__).parents[1] / ".compiled_cache")
+# There is a worker for each core already.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
+# A job in the background starts with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
 
 
 @pytest.fixture(params=["compiled", "numpy"])

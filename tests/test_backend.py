@@ -20,6 +20,7 @@ UNMATCHABLE = re.compile(r"test_bernoulli|test_logsoftmax_small_log_probability.
 X = np.float32([[1, -2]])
 
 
+@pytest.mark.long
 def test_onnx_node_cases_pass_on_both_engines():
     from onnx.backend.test import BackendTest
 

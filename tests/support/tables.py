@@ -2,8 +2,9 @@
 
 import csv
 import io
+import shutil
 import subprocess
-import sys
+import sysconfig
 
 import numpy as np
 import onnx
@@ -11,7 +12,7 @@ from onnx import TensorProto, helper
 
 from support.models import IR_VERSION, parse
 
-COMMAND = [sys.executable, "-m", "onnxloom.cli.main"]
+COMMAND = [shutil.which("onnxloom", path=sysconfig.get_path("scripts"))]
 
 
 def digits_model(batch="N"):

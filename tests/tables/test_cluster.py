@@ -10,10 +10,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
+from typer.testing import CliRunner
 
 import onnxloom
+from onnxloom.cli.main import build_app
 from support.cases import CASES
-from support.tables import COMMAND, digits_model, onnxloom_command, saved
+from support.tables import COMMAND, digits_model, saved
+
+pytestmark = pytest.mark.long
 
 PARTS, ROWS = 12, 1200
 FRAME = pd.DataFrame({"id": np.arange(ROWS), "a": 0.0, "b": 0.0, "c": np.arange(ROWS)})
@@ -33,6 +37,10 @@ def job(tmp_path, monkeypatch, client):
     dd.from_pandas(FRAME, PARTS).to_parquet(tmp_path / "data", write_index=False)
     options = ["--keep", "id", "--engine", "numpy", "--scheduler", client.scheduler.address]
     return ["run", str(saved(digits_model(), tmp_path)), "data", *options]
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(build_app(), arguments)
 
 
 def test_a_dask_frame_is_scored_lazily():
@@ -91,15 +99,16 @@ def test_a_worker_killed_mid_job_loses_and_doubles_no_row(client, job, tmp_path,
         message = process.communicate(timeout=120)[1]
     client.wait_for_workers(2)
     client.unregister_worker_plugin("stall")
-    assert (process.returncode, message) == (0, "")
+    # Dask says so if the worker died while the command was fetching a result from it.
+    assert process.returncode == 0 and all("rescheduling" in line for line in message.splitlines()), message
     pd.testing.assert_frame_equal(pd.read_parquet(out), WANT)
 
 
 def test_a_bad_cell_on_a_worker_leaves_the_earlier_folder(job):
-    assert onnxloom_command(*job, "-o", "scores").returncode == 0
+    assert invoke(*job, "-o", "scores").exit_code == 0
     FRAME[:2].assign(c=["1", "oops"]).to_parquet("data/part.99.parquet")
-    done = onnxloom_command(*job, "-o", "scores")
-    assert done.returncode == 1 and done.stderr.endswith("row 2, column 'c': 'oops' is not a number.\n")
+    done = invoke(*job, "-o", "scores")
+    assert done.exit_code == 1 and done.stderr.endswith("row 2, column 'c': 'oops' is not a number.\n")
     pd.testing.assert_frame_equal(pd.read_parquet("scores"), WANT)
     assert sorted(path.name for path in Path().iterdir()) == ["data", "model.onnx", "scores"]
 
@@ -107,6 +116,6 @@ def test_a_bad_cell_on_a_worker_leaves_the_earlier_folder(job):
 def test_a_folder_of_other_files_is_never_replaced(job):
     Path("mine").mkdir()
     Path("mine/notes.txt").write_text("kept")
-    done = onnxloom_command(*job, "-o", "mine")
-    assert done.returncode == 1 and "holds other files" in done.stderr
+    done = invoke(*job, "-o", "mine")
+    assert done.exit_code == 1 and "holds other files" in done.stderr
     assert Path("mine/notes.txt").read_text() == "kept"
