@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Python compiles the modules that it imports, which are few of those that pip would compile.
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# With no cached bytecode, each process that a test starts would compile the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-downloads lint bench
 
@@ -27,9 +29,10 @@ bench: .venv/installed-test
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(INSTALL) .
+	$(INSTALL) -e .
 	touch $@
 
+# The tests import few of these packages' modules, so compiling them all would be slower.
 .venv/installed-%: .venv/installed
-	$(INSTALL) '.[$*]'
+	$(INSTALL) --no-compile -e '.[$*]'
 	touch $@
