@@ -48,9 +48,8 @@ def rows() -> None:
         (path := Path(folder, "neighbours.pickle")).write_bytes(pickle.dumps((model, feeds["X"])))
         for count in (10_000, 100_000):
             (times,) = rounds_of([partial(session.run, None, {"X": np.resize(feeds["X"], (count, 30))})])
-            print(
-                f"| {count:,} | {statistics.median(times):.2f} | {measured('-c', NEIGHBOURS, path, count).megabytes:.0f} |"
-            )
+            peak = measured("-c", NEIGHBOURS, path, count).megabytes
+            print(f"| {count:,} | {statistics.median(times):.2f} | {peak:.0f} |")
 
 
 def nodes() -> None:

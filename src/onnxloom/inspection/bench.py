@@ -135,7 +135,7 @@ def _single_rows(sessions: Sequence[Any], feeds: Feeds) -> list[Feeds]:
 
 
 def made_up_feeds(inputs: Sequence[ValueInfo], rows: int | None) -> dict[str, Value]:
-    """Normal floats, ones for integers, and one word for text: enough to time a model, though trees see no real path."""
+    """Normal floats, ones for integers, and one word for text."""
     random, feeds = np.random.default_rng(0), {}
     for info in inputs:
         kind = info.type

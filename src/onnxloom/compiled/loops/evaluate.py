@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxloom.compiled.loops.nest import NO_BUFFER, Address, Nest, Op
 from onnxloom.compiled.loops.operations import OPERATIONS
+from onnxloom.compiled.native.bytewise import add_byte_products
 from onnxloom.compiled.native.functions import multiply_add
 from onnxloom.compiled.native.interpreter import FAULT, GO_ON
 from onnxloom.compiled.native.values import BOOL, INT32, INT64, POINTER, Value
@@ -84,6 +85,8 @@ class Evaluator:
         if reduction.detail == "add" and term.name == "mul" and term.dtype.kind == "f":
             a, b = (self.value(number, place) for number in term.args)
             return multiply_add(a, b, total)
+        if reduction.detail == "add" and term.name == "dot4":
+            return add_byte_products(total, *(self.value(number, place) for number in term.args))
         return OPERATIONS[reduction.detail](total, self.value(reduction.args[0], place))
 
     def value(self, number: int, place: Place) -> Value:

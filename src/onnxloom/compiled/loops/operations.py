@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from onnxloom.compiled.native import functions
+from onnxloom.compiled.native.bytewise import add_byte_products
 from onnxloom.compiled.native.values import Value
 from onnxloom.graph.types import DType
 
@@ -42,6 +43,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "not": Value.__invert__,
     "abs": _absolute,
     "order_key": _order_key,
+    "dot4": partial(add_byte_products, 0),
     "select": Value.select,
     "exp": functions.exp,
     "log": functions.log,

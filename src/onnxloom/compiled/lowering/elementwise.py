@@ -1,16 +1,14 @@
 """Arithmetic, comparisons, logic and casts."""
 
 import math
-from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
 
 from onnxloom.compiled.formulas import BOOL, Expr, literal
 from onnxloom.compiled.lowering.builder import Operand, is_native
-from onnxloom.compiled.lowering.registry import along, expect, expect_float, lowering, pointwise
+from onnxloom.compiled.lowering.registry import expect, expect_float, lowering, pointwise
 from onnxloom.graph.types import DType, dtype_of
-from onnxloom.opset.axes import positive_axis
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _HIGHEST_PRODUCT = 16
@@ -176,43 +174,3 @@ def cast(x: Operand, *, to: int) -> Operand:
 @lowering("CastLike")
 def cast_like(x: Operand, like: Operand) -> Operand:
     return _converted(x, like.dtype)
-
-
-def _scaling(
-    function: Callable[[Expr, Expr, Expr], Expr], x: Operand, scale: Operand, zero: Operand | None, axis: int
-) -> Operand:
-    def spread(parameter: Operand) -> Operand:
-        if all(size == 1 for size in parameter.shape):
-            return x.builder.reshape(parameter, ())
-        place = positive_axis(axis, x.rank) if x.rank > 1 else 0
-        x.builder.equal(x.shape[place], parameter.shape[0])
-        return along(parameter, place, x.rank)
-
-    expect(scale.dtype == FLOAT32)
-    return pointwise(function, x, spread(scale), spread(zero or x.builder.constant(np.array(0, np.uint8))))
-
-
-@lowering("DequantizeLinear")
-def dequantize(
-    x: Operand,
-    scale: Operand,
-    zero: Operand | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-) -> Operand:
-    expect(not block_size and not output_dtype)
-    return _scaling(lambda v, step, origin: (v.cast(FLOAT32) - origin.cast(FLOAT32)) * step, x, scale, zero, axis)
-
-
-@lowering("QuantizeLinear")
-def quantize(x: Operand, scale: Operand, zero: Operand | None = None, *, axis: int = 1, **options: int) -> Operand:
-    expect(not any(options.get(name) for name in ("block_size", "output_dtype", "precision")))
-
-    def quantized(v: Expr, step: Expr, origin: Expr) -> Expr:
-        expect(origin.dtype.kind in "iu" and origin.dtype.itemsize <= 2)
-        limits, steps = np.iinfo(origin.dtype), (v / step).apply("round") + origin.cast(FLOAT32)
-        return (steps > limits.min).select(steps, limits.min).apply("min", limits.max).cast(origin.dtype)
-
-    return _scaling(quantized, x, scale, zero, axis)
