@@ -1,0 +1,60 @@
+"""Scattering with sums, which is the gradient of a Gather. Updates may collide, so they land one at a time."""
+
+from functools import cache, partial
+
+from onnxloom.compiled.formulas import (
+    INT64,
+    Expr,
+    Index,
+    Position,
+    Stage,
+    dense_strides,
+    flat_index,
+    index_value,
+    product,
+)
+from onnxloom.compiled.lowering.builder import Operand
+from onnxloom.compiled.lowering.registry import expect, expect_float, lowering, replaced
+from onnxloom.compiled.native.interpreter import GO_ON, KERNEL_PARAMETERS, argument
+from onnxloom.compiled.native.writer import Writer
+from onnxloom.compiled.statements import Invoke
+from onnxloom.graph.types import DType
+from onnxloom.opset.axes import positive_axis
+
+
+@lowering("ScatterElements")
+def scatter_elements(x: Operand, indices: Operand, updates: Operand, *, axis: int, reduction: str = "none") -> Operand:
+    builder, axis = x.builder, positive_axis(axis, x.rank)
+    expect_float(x)
+    expect(reduction == "add" and x.dtype == updates.dtype and indices.dtype.kind == "i")
+    expect(x.rank == indices.rank == updates.rank and not builder.hidden_axes(x, indices, updates))
+    for other in range(x.rank):
+        builder.equal(indices.shape[other], updates.shape[other])
+        builder.at_most(1 if other == axis else indices.shape[other], x.shape[other])
+
+    def place(at: Position) -> Expr:
+        picked = Index.of(Expr("checked", INT64, (indices.at(at).cast(INT64),), x.shape[axis]))
+        return index_value(flat_index(replaced(at, axis, picked), dense_strides(x.shape)))
+
+    sources = [builder.dense(operand) for operand in (x, builder.compute(indices.shape, place), updates)]
+    size, count = product(x.shape), product(indices.shape)
+    result = Stage(x.dtype, x.shape, max(stage.depth for stage in sources), dense=True)
+    # As a single row, so that it is never cut into blocks.
+    arguments = (1, size, count, *sources, result)
+    call = Invoke(builder.node, "scatter", partial(_adding_kernel, x.dtype), arguments, (result,), size + 4 * count)
+    builder.blocks[result.depth].append(call)
+    return builder.whole(result)
+
+
+@cache
+def _adding_kernel(dtype: DType) -> int:
+    writer = Writer("scatter_add", KERNEL_PARAMETERS)
+    size, count = argument(writer, 1), argument(writer, 2)
+    x, places, updates, result = (writer.pointer(argument(writer, position)) for position in range(3, 7))
+    with writer.loop(0, size) as position:
+        writer.store(writer.load(x, dtype, position), result, position)
+    with writer.loop(0, count) as position:
+        place = writer.load(places, INT64, position)
+        writer.store(writer.load(result, dtype, place) + writer.load(updates, dtype, position), result, place)
+    writer.give(GO_ON)
+    return writer.compile()
