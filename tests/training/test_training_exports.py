@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from sklearn.datasets import load_diabetes, load_digits
-from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
+from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier, SGDClassifier
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
@@ -56,6 +56,17 @@ def test_a_linear_export_reaches_the_least_squares_fit():
     np.testing.assert_allclose(
         run_onnxruntime(fitted.get_trained_onnx(), {"X": x})[0][:, 0], fitted.predict(x), atol=1e-5
     )
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_a_sigmoid_that_is_spelled_out_trains_where_it_saturates(n_classes):
+    x, y = class_data()
+    x, y = 100 * x, y % n_classes
+    source = barely_trained(SGDClassifier(loss="log_loss", random_state=0), x, y)
+    assert np.abs(source.decision_function(x)).max() > 1000
+    wanted = (y + 1) % n_classes
+    fitted = classifier(export(source, x), learning_rate=20, max_iter=60).fit(x, wanted)
+    assert fitted.loss_curve_[-1] < fitted.loss_curve_[0] / 5
 
 
 def load_case(name):

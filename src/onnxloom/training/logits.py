@@ -46,19 +46,18 @@ class _Search:
         first = node.inputs[0] if node.inputs else ""
         if node.is_op("Sigmoid"):
             return Logits(first, "sigmoid")
+        if node.is_op("Reciprocal") and (exponent := self._exponent_beside_one(first)):
+            return Logits(self._builder.op("Neg", exponent), "sigmoid")
         if node.is_op("Softmax") and attribute_value(node, "axis") != 0:
             return Logits(first, "softmax")
         if node.is_op("Exp") and self._is_log_softmax(first):
             return Logits(first, "softmax")
         if node.is_op("PairwiseCoupling", domain=PRIVATE) and (pairs := self.behind(first, levels - 1)):
             return Logits(pair_logits(self._builder, pairs.name, attribute_value(node, "classes")), "exp")
-        if self._divides_by_row_sums(node):
-            powers = self._producer(first)
-            return (
-                Logits(powers.inputs[0], "softmax")
-                if powers and powers.is_op("Exp")
-                else self.behind(first, levels - 1)
-            )
+        if shares := self._divided_by_row_sums(node):
+            if (powers := self._producer(shares)) and powers.is_op("Exp"):
+                return Logits(powers.inputs[0], "softmax")
+            return self.behind(shares, levels - 1)
         if node.is_op("Sub") and self._is_one(first):
             other = self.behind(node.inputs[1], levels - 1)
             return Logits(self._builder.op("Neg", other.name), "sigmoid") if other and other.link == "sigmoid" else None
@@ -97,8 +96,26 @@ class _Search:
         total = self._producer(node.inputs[1], _RESHAPES) if node and node.is_op("Sub") else None
         return bool((node and node.is_op("LogSoftmax")) or (total and total.is_op("ReduceLogSumExp")))
 
-    def _divides_by_row_sums(self, node: Node) -> bool:
+    def _exponent_beside_one(self, name: str) -> str | None:
+        """The `z` of `exp(z) + 1`."""
+        node = self._producer(name)
+        for power, one in (node.inputs, node.inputs[::-1]) if node and node.is_op("Add") else ():
+            if (powers := self._producer(power)) and powers.is_op("Exp") and self._is_one(one):
+                return powers.inputs[0]
+        return None
+
+    def _divided_by_row_sums(self, node: Node) -> str | None:
+        """The value that `node` scales so that its rows sum to 1."""
         if node.op_type == "Normalizer":
-            return attribute_value(node, "norm") == "L1"
-        total = self._producer(node.inputs[1], _RESHAPES) if node.is_op("Div") else None
-        return bool(total and total.is_op("ReduceSum") and total.inputs[0] == node.inputs[0])
+            return node.inputs[0] if attribute_value(node, "norm") == "L1" else None
+        if not node.is_op("Div"):
+            return None
+        shares, sums = map(self._unguarded, node.inputs)
+        total = self._producer(sums, _RESHAPES)
+        return shares if total and total.is_op("ReduceSum") and total.inputs[0] == shares else None
+
+    def _unguarded(self, name: str) -> str:
+        """skl2onnx adds to both sides of a division a term that is zero unless the divisor is."""
+        node = self._producer(name)
+        guard = self._producer(node.inputs[1], ("Mul",)) if node and node.is_op("Add") else None
+        return node.inputs[0] if node and guard and guard.is_op("Not") else name
