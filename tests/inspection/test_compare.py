@@ -27,7 +27,7 @@ def test_local_functions_reach_onnxruntime():
     assert onnxloom.compare(model, feeds, engines=("numpy", "onnxruntime")).ok
 
 
-@pytest.mark.parametrize("engines", [None, ("numpy", "onnxruntime")])
+@pytest.mark.parametrize("engines", [("compiled", "onnxruntime"), ["onnxruntime"]])
 @pytest.mark.parametrize(("right", "wrong"), [("Softmax", "LogSoftmax"), ("Add", "Sub")])
 def test_a_planted_node_is_found(right, wrong, engines):
     model, feeds, _ = case_model(CASES / "exports/torch_encoder_legacy")

@@ -1,6 +1,7 @@
 """session.trace and session.profile."""
 
 import json
+import re
 import tracemalloc
 
 import numpy as np
@@ -145,3 +146,26 @@ def test_a_profile_of_either_engine_covers_the_model(engine):
     (machine,) = (node.name for node in model.graph.node if node.op_type == "SVMClassifier")
     assert any(machine in (cost.node, *cost.fused) and cost.kernel and cost.own_bytes for cost in profile.nodes)
     assert '"time":' in onnxloom.to_html(model, profile=profile)
+
+
+def test_the_kernels_of_a_node_and_their_blocks_of_rows_are_one_call(tmp_path):
+    model = parse("g (float[N,8] x) => (float[N,8] y) { [soft] y = Softmax(x) }")
+    profile = onnxloom.InferenceSession(model).profile({"x": np.ones((100_000, 8), np.float32)}, runs=2)
+    (cost,), (operator,) = profile.nodes, profile.operators
+    assert (cost.calls, operator.calls, set(cost.kernels)) == (1, 1, {"native:reduction", "native:elementwise"})
+    profile.save_chrome_trace(tmp_path / "trace.json")
+    kernels = [event["args"]["kernel"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
+    assert len(kernels) > 4 and set(kernels) == set(cost.kernels)
+
+
+def test_the_page_gives_a_node_the_time_of_all_its_steps():
+    model = parse("g (float[1] x) => (float[1] y) { [only] y = Neg(x) }")
+    graph = load_model(model).graph
+    calls = [
+        Call(np.abs, ("x",), ("h",), graph.nodes, "native:abs"),
+        Call(np.abs, ("h",), ("y",), graph.nodes, "numpy:abs"),
+    ]
+    plan = assemble(graph, graph.input_names, calls)
+    profile = record_profile(lambda observer: plan.run([np.ones(1, np.float32)], observer), runs=1)
+    assert (len(profile.nodes), profile.operators[0].calls) == (2, 1)
+    assert re.search(r'"time": ?"[^"]*, 100.0%"', onnxloom.to_html(model, profile=profile))

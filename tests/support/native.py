@@ -7,7 +7,7 @@ from support.models import assert_same
 
 
 def kernels_run(session, feeds):
-    return [cost.kernel for cost in session.profile(feeds, runs=1).nodes]
+    return [kernel for cost in session.profile(feeds, runs=1).nodes for kernel in cost.kernels]
 
 
 def is_native(session, feeds):

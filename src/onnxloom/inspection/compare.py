@@ -92,24 +92,24 @@ def compare(
     model: ModelSource | Model,
     feeds: Mapping[str, Value],
     other: ModelSource | Model | None = None,
-    engines: Sequence[str] | None = None,
+    engines: Sequence[str] = ("compiled", "onnxruntime"),
     *,
     expected: Mapping[str, Value] | Sequence[Value] | None = None,
     rtol: float | None = None,
     atol: float = DEFAULT_ATOL,
     outputs_only: bool = False,
 ) -> Comparison:
-    """Runs `model` on the first of `engines`, and `other` (or `model` again) on the second, and finds where they part.
+    """Runs `model` on both `engines`, or `model` and `other` on the first, and finds where they part.
 
-    `engines` is ("compiled", "onnxruntime") for one model, and "compiled" twice for two. Two models' values are
-    matched by name, and their outputs by position if the names differ. `expected` stands in for the second side:
-    answers by name, or in the order of the outputs. `rtol` is 1e-4, or wider for types narrower than float32.
+    Two models' values are matched by name, and their outputs by position if the names differ. `expected` stands in
+    for the second side: answers by name, or in the order of the outputs. `rtol` is 1e-4, or wider for types narrower
+    than float32.
     """
     if other is not None and expected is not None:
         raise OnnxLoomError("Compare with another model or with expected answers, not with both.")
     if not (atol >= 0 and (rtol is None or rtol >= 0)):
         raise OnnxLoomError(f"Tolerances must be zero or more; got rtol={rtol} and atol={atol}.")
-    first_engine, second_engine = _engines(engines, other is None, expected is None)
+    first_engine, second_engine = _engines(engines, needs_two=other is None and expected is None)
     first = prepare_model(model)
 
     def measure(one: Value, another: Value) -> Gap:
@@ -131,18 +131,14 @@ def compare(
     if other is None:
         return Comparison((first_engine, second_engine), compared)
     compared = compared if outputs_only else _with_subgraph_difference(compared, (first, second), feeds, measure)
-    return Comparison((f"the model ({first_engine})", f"the other ({second_engine})"), compared)
+    return Comparison(("the model", "the other"), compared)
 
 
-def _engines(engines: Sequence[str] | None, one_model: bool, two_runs: bool) -> tuple[str, str]:
-    if engines is None:
-        return "compiled", "onnxruntime" if one_model else "compiled"
+def _engines(engines: Sequence[str], needs_two: bool) -> tuple[str, str]:
     names = [engines] if isinstance(engines, str) else list(engines)
-    if len(names) == 1 and not (one_model and two_runs):
-        names *= 2
-    if len(names) != 2 or not set(names) <= set(ENGINES):
+    if len(names) not in ((2,) if needs_two else (1, 2)) or not set(names) <= set(ENGINES):
         raise OnnxLoomError(f"engines must be two of {listed(ENGINES)}; got {listed(names) or 'none'}.")
-    return names[0], names[1]
+    return names[0], names[1 if needs_two else 0]
 
 
 def _output_partners(first: Graph, second: Graph) -> dict[str, str]:

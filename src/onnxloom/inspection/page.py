@@ -15,7 +15,7 @@ from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, Node
 from onnxloom.inspection.overview import show
 from onnxloom.inspection.precision_report import PrecisionReport
-from onnxloom.inspection.profile import NodeCost, Profile
+from onnxloom.inspection.profile import NodeCost, Profile, combined
 from onnxloom.inspection.report import Report, byte_size, counted, duration, escaped
 from onnxloom.inspection.scopes import Path, first_output, node_label, subgraphs_of
 from onnxloom.inspection.trace import Trace, TracedValue
@@ -81,10 +81,13 @@ class _Boxes:
             for what, found in (("infinity", trace.first_non_finite), ("NaN", trace.first_nan)):
                 if found:
                     self._warnings[found.value.path, found.value.name] = f"first {what}"
-        costs = profile.nodes if profile else []
-        self._costs = {(cost.path, name): cost for cost in costs for name in cost.outputs}
-        # A pass may give a node other outputs, but leaves it its name.
-        self._named_costs = {name: cost for cost in reversed(costs) for name in (cost.node, *cost.fused)}
+        self._costs: dict[tuple[Path, str] | str, list[NodeCost]] = defaultdict(list)
+        for cost in profile.nodes if profile else ():
+            # A pass may give a node other outputs, but leaves it its name.
+            for name in cost.fused or [cost.node]:
+                self._costs[name].append(cost)
+            for name in cost.outputs:
+                self._costs[cost.path, name].append(cost)
         self._seconds = profile.seconds if profile else 0.0
         self._rows: dict[str, set[int]] = defaultdict(set)
         for finding in precision.findings if precision else ():
@@ -134,8 +137,8 @@ class _Boxes:
             ],
         }
         box |= self._traced(outputs, path, details)
-        if cost := self._costs.get((path, first_output(node))) or self._named_costs.get(node.name):
-            box |= self._timed(cost, details)
+        if costs := self._costs.get((path, first_output(node))) or self._costs.get(node.name):
+            box |= self._timed(combined(costs), details)
         if rows := None if path else self._rows.get(node_label(node)):
             box["warning"] = f"rounding decides {counted(len(rows), 'row')}"
             details["Precision"] = [["rows", ", ".join(map(str, sorted(rows)))]]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.files import replacing
@@ -33,18 +33,32 @@ class Cost:
 
 @dataclass(kw_only=True)
 class NodeCost(Cost):
-    """One step of the plan. `fused` names its nodes if it has several, and `inside` the nodes that hold it."""
+    """A node, or nodes that run together. `fused` names them if there are several, and `inside` those that hold them.
+
+    One call may take several `kernels`, and may run each on block after block of rows.
+    """
 
     node: str
-    kernel: str
+    kernels: tuple[str, ...] = ()
     fused: tuple[str, ...]
     inside: tuple[str, ...]
     outputs: tuple[str, ...] = field(repr=False)
     path: Path = field(repr=False)
 
+    @property
+    def kernel(self) -> str:
+        return ", ".join(self.kernels)
+
     def fused_text(self, most: int | None) -> str:
         shown = self.fused[:most]
         return ", ".join(shown) + f" and {len(self.fused) - len(shown):,} more" * (shown != self.fused)
+
+
+class Event(NamedTuple):
+    cost: NodeCost
+    kernel: str
+    start: float
+    end: float
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +68,7 @@ class Profile(Report):
     nodes: list[NodeCost]
     operators: list[Cost]
     runs: int
-    events: list[tuple[NodeCost, float, float]] = field(repr=False)
+    events: list[Event] = field(repr=False)
 
     @property
     def seconds(self) -> float:
@@ -64,13 +78,13 @@ class Profile(Report):
         return {"seconds": self.seconds, **plain(self)}
 
     def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes the last run, up to 200,000 steps of it, for chrome://tracing or Perfetto."""
-        origin = min((start for _, start, _ in self.events), default=0)
+        """Writes the last run, up to 200,000 kernel calls of it, for chrome://tracing or Perfetto."""
+        origin = min((event.start for event in self.events), default=0)
         events = [
             {"name": cost.node, "cat": cost.operator, "ph": "X", "pid": 0, "tid": 0}
             | {"ts": (start - origin) * 1e6, "dur": (end - start) * 1e6}
-            | {"args": {"kernel": cost.kernel, "fused": cost.fused}}
-            for cost, start, end in self.events
+            | {"args": {"kernel": kernel, "fused": cost.fused}}
+            for cost, kernel, start, end in self.events
         ]
         with replacing(path) as temporary:
             temporary.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
@@ -102,13 +116,22 @@ def record_profile(run: ObservedRun, runs: int) -> Profile:
     run(_Timer())
     timer = _Timer()
     for _ in range(runs):
-        timer.events.clear()
+        timer.begin_run()
         run(timer)
     nodes, operators = (
         sorted((_mean(cost, runs) for cost in costs.values()), key=lambda cost: -cost.own_seconds)
         for costs in (timer.nodes, timer.operators)
     )
     return Profile(nodes, operators, runs, timer.events)
+
+
+def combined(costs: Sequence[NodeCost]) -> NodeCost:
+    """All the steps that one node has a part in."""
+    sums: dict[str, Any] = {name: sum(getattr(cost, name) for cost in costs) for name in _AMOUNTS}
+    sums["calls"] = max(cost.calls for cost in costs)
+    kernels = tuple(dict.fromkeys(kernel for cost in costs for kernel in cost.kernels))
+    fused = tuple(dict.fromkeys(name for cost in costs for name in cost.fused))
+    return replace(costs[0], kernels=kernels, fused=fused, **sums)
 
 
 def _mean(cost: Any, runs: int) -> Any:
@@ -123,6 +146,8 @@ def _operator_of(step: Step) -> str:
 @dataclass(slots=True)
 class _Running:
     cost: NodeCost
+    # Whether this kernel starts a call of its step, and of its operator.
+    is_new: tuple[bool, bool]
     entered: float
     started: float = 0
     # The clock time of the body's steps with the observer's own work on them, and their time without it.
@@ -135,15 +160,24 @@ class _Timer:
     def __init__(self) -> None:
         self.nodes: dict[tuple[Path, tuple[str, ...], str], NodeCost] = {}
         self.operators: dict[str, Cost] = {}
-        self.events: list[tuple[NodeCost, float, float]] = []
+        self.events: list[Event] = []
         self._running: list[_Running] = []
         self._path: Path = ()
+        # For the graph and each body under way, what has run in it. A node runs once in each.
+        self._met: list[set[object]] = [set()]
+
+    def begin_run(self) -> None:
+        self.events, self._met = [], [set()]
 
     def begin_step(self, step: Step, inputs: Sequence[Value]) -> None:
-        entered, key = perf_counter(), (self._path, step.output_names, step.label)
-        if key not in self.nodes:
-            self.nodes[key] = self._new_cost(step)
-        self._running.append(running := _Running(self.nodes[key], entered))
+        entered, met, outputs = perf_counter(), self._met[-1], tuple(map(first_output, step.nodes))
+        # What a node leaves to NumPy stays apart from its native kernels.
+        key = (self._path, outputs, step.label.partition(":")[0])
+        cost = self.nodes.get(key) or self.nodes.setdefault(key, self._new_cost(step))
+        if step.label not in cost.kernels:
+            cost.kernels += (step.label,)
+        self._running.append(running := _Running(cost, (key not in met, outputs not in met), entered))
+        met.update((key, outputs))
         running.started = perf_counter()
 
     def end_step(self, step: Step, outputs: Sequence[Value]) -> None:
@@ -154,15 +188,15 @@ class _Timer:
         by_operator = self.operators.setdefault(operator, Cost(operator=operator))
         # A Loop inside a Loop is already part of that operator's total.
         in_its_kind = any(outer.cost.operator == operator for outer in self._running)
-        for cost in (running.cost, by_operator):
-            cost.calls += 1
+        for cost, is_new in zip((running.cost, by_operator), running.is_new, strict=True):
+            cost.calls += is_new
             cost.own_seconds += own_seconds
             cost.own_bytes += own_bytes
             if cost is running.cost or not in_its_kind:
                 cost.total_seconds += total_seconds
                 cost.total_bytes += total_bytes
         if len(self.events) < _MOST_EVENTS or not self._running:
-            self.events.append((running.cost, running.started, ended))
+            self.events.append(Event(running.cost, step.label, running.started, ended))
         if self._running:
             outer = self._running[-1]
             outer.body_seconds += total_seconds
@@ -171,16 +205,17 @@ class _Timer:
 
     def begin_body(self, attribute: str, plan: Plan, inputs: Sequence[Value]) -> None:
         self._path += ((self._running[-1].cost.outputs[0], attribute),)
+        self._met.append(set())
 
     def end_body(self) -> None:
         self._path = self._path[:-1]
+        self._met.pop()
 
     def _new_cost(self, step: Step) -> NodeCost:
         labels = tuple(dict.fromkeys(map(node_label, step.nodes)))
         return NodeCost(
             node=labels[0],
             operator=_operator_of(step),
-            kernel=step.label,
             fused=labels if len(labels) > 1 else (),
             inside=tuple(outer.cost.node for outer in self._running),
             outputs=tuple(map(first_output, step.nodes)),

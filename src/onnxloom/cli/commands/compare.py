@@ -8,7 +8,9 @@ import typer
 from onnxloom.cli.data_options import split_names
 from onnxloom.cli.reports import AllRows, AsJson, Data, ModelPath, print_report, takes_data
 
-_ENGINES = "Two of compiled, numpy and onnxruntime. By default compiled,onnxruntime; with --other, compiled twice."
+_ENGINES = (
+    "Two of compiled, numpy and onnxruntime. By default compiled,onnxruntime. --other and --expected use the first."
+)
 _EXPECTED = "Saved answers: a .npy or table for the first output, or a .npz or test_data_set folder for several."
 _ANSWERS = "The outputs that --expected answers, if not the first."
 
@@ -40,16 +42,21 @@ def command(
     from onnxloom.graph.load import load_model
     from onnxloom.inspection.answers import read_answers
     from onnxloom.inspection.compare import compare
+    from onnxloom.inspection.engines import ENGINES
 
     if outputs and not expected:
         raise typer.BadParameter("--outputs says what --expected answers, so it needs that option.")
+    if other and expected:
+        raise typer.BadParameter("Give --other or --expected, not both.")
+    if engines and not (set(engines) <= set(ENGINES) and len(engines) in ((1, 2) if other or expected else (2,))):
+        raise typer.BadParameter(f"--engines takes two of {', '.join(ENGINES)}.")
     loaded = load_model(model)
     answers = read_answers(loaded.graph, expected, outputs) if expected else None
     report = compare(
         loaded,
         data.feeds_for(loaded),
         other,
-        engines,
+        engines or ("compiled", "onnxruntime"),
         expected=answers,
         rtol=rtol,
         atol=atol,
