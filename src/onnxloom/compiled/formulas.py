@@ -15,7 +15,7 @@ from onnxloom.graph.types import DType, Tensor
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 Shape: TypeAlias = tuple[Size, ...]
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
-_TYPICAL_SYMBOL = 100
+TYPICAL_SYMBOL = 100
 
 
 class UnsupportedError(Exception):
@@ -256,6 +256,6 @@ def flat_index(indices: Position, strides: Sequence[Size]) -> Index:
 def typical(size: Size) -> int:
     """A guess at a size, for weighing one way to run against another."""
     try:
-        return size if isinstance(size, int) else abs(evaluate(size, dict.fromkeys(size.symbols, _TYPICAL_SYMBOL))) or 1
+        return size if isinstance(size, int) else abs(evaluate(size, dict.fromkeys(size.symbols, TYPICAL_SYMBOL))) or 1
     except (ValueError, ArithmeticError):
-        return _TYPICAL_SYMBOL
+        return TYPICAL_SYMBOL

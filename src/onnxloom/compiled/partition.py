@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from onnxloom.compiled.formulas import Stage
-from onnxloom.compiled.statements import Statement, sizes_in, stages_read, stages_written
+from onnxloom.compiled.statements import Repeat, Statement, sizes_in, stages_read, stages_written
 from onnxloom.compiled.translate import HostCall, Port, Translation
 from onnxloom.dims import ShapeConstraint, symbols_of
 
@@ -67,7 +67,9 @@ class _Cutter:
         for statement in sorted(self._unplaced([stage], self.earliest), key=self.numbers.__getitem__):
             stages = self.reads[statement]
             arrays = [self.translation.ports[s].name for s in stages if s in self.translation.ports]
-            before = (self.earliest.get(writer, 0) for s in stages for writer in self.writers.get(s, ()))
+            # A loop runs with the write that starts each of its states, even one that it never reads.
+            shared = (*stages, *stages_written(statement)) if isinstance(statement, Repeat) else stages
+            before = (self.earliest.get(writer, 0) for s in shared for writer in self.writers.get(s, ()))
             own = (self.array_phase.get(array, 0) for array in arrays)
             self.earliest[statement] = max((*before, *own, self._shown(self.symbols[statement])))
         shown = self._shown(symbols_of(*self.translation.ports[stage].shape))
@@ -78,9 +80,12 @@ class _Cutter:
 
     def _unplaced(self, stages: Iterable[Stage], placed: Mapping[Statement, int]) -> set[Statement]:
         """The statements that `stages` need, as far back as those in `placed`."""
-        found, pending = set[Statement](), list(stages)
+        found, visited, pending = set[Statement](), set[Stage](), list(stages)
         while pending:
-            for statement in self.writers.get(pending.pop(), ()):
+            if (stage := pending.pop()) in visited:
+                continue
+            visited.add(stage)
+            for statement in self.writers.get(stage, ()):
                 if statement not in placed and statement not in found:
                     found.add(statement)
                     pending += (*self.reads[statement], *stages_written(statement))

@@ -65,7 +65,7 @@ class _Known:
     result: ShapeResult
     operand: Operand | None = None
     name: str | None = None
-    recipe: Node | None = None
+    recipe: HostCall | None = None
 
 
 @dataclass
@@ -91,10 +91,12 @@ class _Translator:
         self.out = Translation()
         self.builder, self.names = self.out.builder, Names(graph)
         self.known: dict[str, _Known] = {}
+        self.containers: set[str] = set()
         self.named: list[tuple[_Known, Stage | None]] = []
 
     def run(self, inputs: Mapping[str, ShapeResult]) -> Translation:
         self._add_constants(self.graph.initializers)
+        self.containers = {name for name, result in inputs.items() if result.kind is not OnnxKind.TENSOR}
         for name, result in inputs.items():
             self._add_array(name, result)
         for node in self.graph.nodes:
@@ -138,7 +140,8 @@ class _Translator:
             results = [ShapeResult()] * len(node.outputs) if own else self._infer(node)[0]
         except ShapeError:
             results = [ShapeResult()] * len(node.outputs)
-        self._call_on_host(node, derived=derived, untyped=not own and self._awaits_types(node))
+        origin = self.builder.node if derived else node
+        self._call_on_host(HostCall(node, (), origin, derived, untyped=not own and self._awaits_types(node)))
         for name, result in zip(node.outputs, results, strict=True):
             if name:
                 self._add_array(name, result)
@@ -164,11 +167,12 @@ class _Translator:
         results = [self.known[name].result for name in node.reads]
         heavy = (node.domain, node.op_type) in EXPANSIONS or node.is_op("Conv", "Scan", "Loop")
         tensors = all(result.kind in (OnnxKind.TENSOR, OnnxKind.UNKNOWN) for result in results)
-        return heavy and tensors and any(result.dtype is None or result.shape is None for result in results)
+        untyped = any(result.dtype is None or result.shape is None for result in results)
+        return heavy and tensors and untyped and self.containers.isdisjoint(node.reads)
 
-    def _call_on_host(self, node: Node, *, derived: bool, untyped: bool = False) -> None:
-        inputs = tuple(name and self._array_name(name) for name in (*node.inputs, *node.captured))
-        self.out.host_calls.append(HostCall(node, inputs, self.builder.node if derived else node, derived, untyped))
+    def _call_on_host(self, call: HostCall) -> None:
+        inputs = tuple(name and self._array_name(name) for name in (*call.node.inputs, *call.node.captured))
+        self.out.host_calls.append(call._replace(inputs=inputs))
 
     def _infer(self, node: Node) -> tuple[list[ShapeResult], list[ShapeConstraint]]:
         inputs = [self.known[name].result if name else None for name in (*node.inputs, *node.captured)]
@@ -209,7 +213,7 @@ class _Translator:
         expect(all(is_native(k.result.dtype) and k.result.symbols <= self.out.witnesses.keys() for k in made))
         source = self.known[node.inputs[0]] if node.is_op(*_REARRANGING) else None
         if source and (source.name or source.recipe) and not (self.builder.depth or self.builder.batch_axes):
-            made[0].recipe = node
+            made[0].recipe = HostCall(node, (), self.builder.node, derived=True)
         return made
 
     def _lower_body(self, body: Graph, inputs: Sequence[Operand]) -> list[Operand]:
@@ -274,12 +278,12 @@ class _Translator:
             self.out.constants[name], known.name = known.result.array, name
         elif known.name is None and known.recipe is not None:
             chain = [known]
-            while (source := self.known[chain[-1].recipe.inputs[0]]).name is None:  # type: ignore[union-attr]
+            while (source := self.known[chain[-1].recipe.node.inputs[0]]).name is None:  # type: ignore[union-attr]
                 chain.append(source)
             for link in reversed(chain):
                 assert link.recipe is not None
-                self._call_on_host(link.recipe, derived=True)
-                link.name = link.recipe.outputs[0]
+                self._call_on_host(link.recipe)
+                link.name = link.recipe.node.outputs[0]
                 self.named.append((link, None))
         elif known.name is None:
             operand = self._operand(name)

@@ -41,7 +41,9 @@ class CompiledProgram(Program):
         from onnxloom.runtime.compiler import CompiledGraph
 
         simplified = simplify(self.graph, self._opsets, self.planner.operators, for_compiler=True)
-        return CompiledGraph(simplified, self.planner, self.threads)
+        # Threads may get here together. Shortcuts point into the first one's constants, so it must stay.
+        first: CompiledGraph = vars(self).setdefault("_compiled", CompiledGraph(simplified, self.planner, self.threads))
+        return first
 
     def run(self, feeds: Mapping[str, Value]) -> list[Value]:
         """Arrays with the shapes, strides and dtypes of feeds that passed the checks would pass them too."""

@@ -16,6 +16,7 @@ from onnxloom.compiled.partition import partition
 from onnxloom.compiled.region import Region
 from onnxloom.compiled.tape import Section
 from onnxloom.compiled.translate import HostCall, Translation, translate
+from onnxloom.dims import TooComplexError
 from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.model import Graph, Node, ValueInfo
 from onnxloom.graph.rewrite import with_unique_names
@@ -94,8 +95,8 @@ class CompiledGraph:
                 try:
                     if variant not in self._variants:
                         self._variants[variant] = self._compile(variant)
-                except (OnnxLoomError, MemoryError):
-                    # The graph as written meets the same trouble, and words it.
+                except (OnnxLoomError, MemoryError, TooComplexError):
+                    # The graph as written needs no formulas of sizes. It meets the other troubles, and words them.
                     self._variants[variant] = None
                 except Exception as error:
                     self._variants[variant] = None

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxloom.compiled.formulas import (
+    TYPICAL_SYMBOL,
     Axis,
     Expr,
     Index,
@@ -118,6 +119,18 @@ class Builder:
             if holds is not None:
                 raise UnsupportedError
             self.guards[guard] = None
+
+    def assumes(self, guard: ShapeConstraint) -> bool:
+        """Whether the guard holds at typical sizes, in which case it is required."""
+        if likely := bool(guard.holds(dict.fromkeys(guard.symbols, TYPICAL_SYMBOL))):
+            self.require(guard)
+        return likely
+
+    def is_negative(self, size: Size) -> bool:
+        """Assumes that a position keeps the sign that it has at typical sizes."""
+        if not (negative := self.assumes(ShapeConstraint("at_most", (size, -1)))):
+            self.at_most(0, size)
+        return negative
 
     def at_most(self, low: Size, high: Size) -> None:
         if low != high:

@@ -6,10 +6,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from onnxloom.compiled.formulas import INT64, Expr, Index, Position, Shape, index_value, literal, product
+from onnxloom.compiled.formulas import INT64, Expr, Index, Position, Shape, index_value, literal, parts_of, product
 from onnxloom.compiled.lowering.builder import Builder, Operand
 from onnxloom.compiled.lowering.registry import Integers, Shapes, expect, integers_in, lowering, replaced, sizes_in
-from onnxloom.dims import Size, is_nonnegative, maximum, minimum
+from onnxloom.dims import ShapeConstraint, Size, maximum, minimum
 from onnxloom.graph.types import Tensor
 from onnxloom.limits import MAX_TENSOR_BYTES
 from onnxloom.opset.axes import positive_axes, positive_axis
@@ -88,11 +88,12 @@ def slice_(
     offsets: list[Size] = [0] * x.rank
     factors = [1] * x.rank
     for axis, first, step in zip(sliced, firsts, integers_in(steps) or [1] * len(firsts), strict=True):
-        if not is_nonnegative(first):
-            x.builder.at_most(first, -1)
+        if x.builder.is_negative(first):
             first = maximum(first + x.shape[axis], 0)
         offsets[axis], factors[axis] = first if step > 0 else minimum(first, x.shape[axis] - 1), step
-    return x.view(shapes[0], lambda at: _shifted(offsets, [i * f for i, f in zip(at, factors, strict=True)]))
+    # A first or last element has a size such as min(N, 1), which must be a plain 1 to broadcast.
+    shape = [1 if x.builder.assumes(ShapeConstraint("equal", (size, 1))) else size for size in shapes[0]]
+    return x.view(shape, lambda at: _shifted(offsets, [i * f for i, f in zip(at, factors, strict=True)]))
 
 
 @lowering("Split")
@@ -152,7 +153,11 @@ def _index_into(size: Size, indices: Operand) -> Callable[[Position], Index]:
     expect(indices.dtype.kind == "i")
     indices.builder.at_most(1, size)
     if (single := indices.known.scalar) is not None:
-        return lambda _: Index(offset=single if is_nonnegative(single) else single + size)
+        offset = single + size if indices.builder.is_negative(single) else single
+        # The axis may be a view of a longer one, so staying inside the stage is not enough.
+        indices.builder.at_most(0, offset)
+        indices.builder.at_most(offset + 1, size)
+        return lambda _: Index(offset=offset)
     array = indices.known.array
     fits = indices.limit == size
     if array is not None and array.size and array.min() >= 0:
@@ -164,6 +169,14 @@ def _index_into(size: Size, indices: Operand) -> Callable[[Position], Index]:
         return Index.of(value if fits else Expr("checked", INT64, (value,), size))
 
     return index
+
+
+def _picked(x: Operand, position: Position) -> Expr:
+    """An axis of one element, or of copies, ignores its index, which would then go unchecked."""
+    element = x.at(position)
+    checks = {term for index in position for term in index.terms if isinstance(term, Expr) and term.op == "checked"}
+    expect(checks.issubset(parts_of(element)))
+    return element
 
 
 @lowering("Gather")
@@ -179,7 +192,7 @@ def gather(x: Operand, indices: Operand, *, axis: int) -> Operand:
         return x.view(shape, source)
     if table is not None and table.ndim == 1 and table.size <= _LARGEST_CHOICE:
         return x.builder.compute(shape, lambda at: _chosen(table, index_value(pick(at))))
-    return replace(x.builder.compute(shape, lambda at: x.at(source(at))), limit=x.limit)
+    return replace(x.builder.compute(shape, lambda at: _picked(x, source(at))), limit=x.limit)
 
 
 def _chosen(table: Tensor, index: Expr) -> Expr:
@@ -197,7 +210,7 @@ def gather_elements(x: Operand, indices: Operand, *, axis: int) -> Operand:
     for other in set(range(x.rank)) - {axis}:
         x.builder.at_most(indices.shape[other], x.shape[other])
     pick = _index_into(x.shape[axis], indices)
-    return x.builder.compute(indices.shape, lambda at: x.at(replaced(at, axis, pick(at))))
+    return x.builder.compute(indices.shape, lambda at: _picked(x, replaced(at, axis, pick(at))))
 
 
 @lowering("Trilu")
