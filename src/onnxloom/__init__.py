@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from onnxloom.inspection.shapes import infer_shapes
     from onnxloom.inspection.text import to_text
     from onnxloom.inspection.values import summarize
-    from onnxloom.runtime.metadata import SessionOptions
+    from onnxloom.runtime.metadata import ExecutionMode, GraphOptimizationLevel, SessionOptions, get_available_providers
     from onnxloom.runtime.session import InferenceSession
     from onnxloom.shapes.result import OnnxKind, ShapeResult
     from onnxloom.tables.score import score, score_batches, score_schema
@@ -35,6 +35,9 @@ _HOMES = {
     "infer_shapes": "inspection.shapes",
     "InferenceSession": "runtime.session",
     "SessionOptions": "runtime.metadata",
+    "ExecutionMode": "runtime.metadata",
+    "GraphOptimizationLevel": "runtime.metadata",
+    "get_available_providers": "runtime.metadata",
     "check_precision": "inspection.precision",
     "compare": "inspection.compare",
     "describe": "inspection.protos",
@@ -56,8 +59,10 @@ _HOMES = {
 
 __all__ = [
     "Dim",
+    "ExecutionMode",
     "FeedError",
     "GradientError",
+    "GraphOptimizationLevel",
     "InferenceSession",
     "ModelError",
     "OnnxKind",
@@ -73,6 +78,7 @@ __all__ = [
     "describe",
     "extract",
     "from_bytes",
+    "get_available_providers",
     "gradient",
     "infer_shapes",
     "optimize",

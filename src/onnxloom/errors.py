@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-_LONGEST_NAME = 120
+_LONGEST_NAME, _LONGEST_TEXT = 120, 240
 
 
 class OnnxLoomError(Exception):
@@ -44,6 +44,12 @@ class GradientError(OnnxLoomError):
 def printable(text: str) -> str:
     """Text from a model with its control characters escaped, so that it cannot drive a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shortened(thing: object) -> str:
+    """Text that may hold parts of a model, such as a type with its named sizes, fit for a message."""
+    text = str(thing)
+    return printable(text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "...")
 
 
 def quoted(name: object) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import DTypeLike
 
+# Protobuf cannot parse more. Larger models keep their tensors in external data.
+MAX_MODEL_BYTES = 2**31 - 1
 # Protobuf itself refuses messages nested over 100 deep, and a subgraph takes three levels.
 MAX_SUBGRAPH_DEPTH = 30
 MAX_FUNCTION_DEPTH = 100

@@ -15,10 +15,10 @@ from onnx import AttributeProto
 from onnxloom.errors import ModelError, quoted
 from onnxloom.graph.model import Attribute, Function, Graph, Model, Node, SparseTensor, ValueInfo
 from onnxloom.graph.order import check_closed, ordered
-from onnxloom.graph.tensors import ExternalFiles, decode_text, files_in, read_sparse, read_tensor
-from onnxloom.graph.type_protos import read_type
+from onnxloom.graph.tensors import ExternalFiles, decode_text, files_beside, read_sparse, read_tensor
+from onnxloom.graph.type_protos import read_type, readable
 from onnxloom.graph.types import Tensor
-from onnxloom.limits import MAX_SUBGRAPH_DEPTH
+from onnxloom.limits import MAX_MODEL_BYTES, MAX_SUBGRAPH_DEPTH
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -47,8 +47,9 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
     b"\x1f\x8b": "a gzip archive; unpack it first",
-    b"\x80\x04": "a Python pickle",
-    b"\x80\x05": "a Python pickle",
+    **{bytes([0x80, protocol]): "a Python pickle" for protocol in range(2, 6)},
+    b"\x89HDF": "an HDF5 file, such as a Keras model",
+    b"GGUF": "a GGUF file",
     b"<": "a web page or XML",
     b"{": "JSON",
 }
@@ -59,17 +60,19 @@ def load_model(source: ModelSource | Model, files: ExternalFiles | None = None) 
     if isinstance(source, Model):
         return source
     if isinstance(source, onnx.ModelProto):
-        return _read_model(source, files or files_in(None))
+        return _read_model(source, files or files_beside(None))
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read_model(parse_model(bytes(source), "The data"), files or files_in(None))
+        return _read_model(parse_model(bytes(source), "The data"), files or files_beside(None))
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"A model is a path, bytes or a ModelProto, not {type(source).__name__}.")
     path = Path(source)
     try:
+        if path.stat().st_size > MAX_MODEL_BYTES:
+            raise ModelError(f"{quoted(path)} is not an ONNX model: it is past the format's limit of 2 GiB.")
         data = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"Cannot read the model {quoted(path)}: {error.strerror}.") from None
-    return _read_model(parse_model(data, quoted(path)), files_in(path.parent))
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read the model {quoted(path)}: {getattr(error, 'strerror', error)}.") from None
+    return _read_model(parse_model(data, quoted(path)), files_beside(path))
 
 
 def parse_model(data: bytes, label: str) -> onnx.ModelProto:
@@ -101,19 +104,19 @@ def _read_model(proto: onnx.ModelProto, files: ExternalFiles) -> Model:
 def read_function(proto: onnx.FunctionProto, outer: Mapping[str, int], files: ExternalFiles | None = None) -> Function:
     opsets = _read_opsets(proto.opset_import)
     reader = Reader({**outer, **opsets}, files)
-    attributes: dict[str, Attribute | None] = dict.fromkeys(proto.attribute)
+    attributes: dict[str, Attribute | None] = dict.fromkeys(map(_text, proto.attribute))
     with _blaming(f"The function {quoted(proto.name)}"):
-        attributes |= {attribute.name: reader.attribute(attribute) for attribute in proto.attribute_proto}
+        attributes |= {_text(attribute.name): reader.attribute(attribute) for attribute in proto.attribute_proto}
     body = Graph(
         tuple(map(reader.node, proto.node)),
-        tuple(map(ValueInfo, proto.input)),
-        tuple(map(ValueInfo, proto.output)),
+        tuple(ValueInfo(_text(name)) for name in proto.input),
+        tuple(ValueInfo(_text(name)) for name in proto.output),
         value_info=tuple(map(read_value_info, proto.value_info)),
-        name=proto.name,
+        name=_text(proto.name),
     )
     check_closed(body, f"the function {quoted(proto.name)}")
     notes = _annotations(proto, _NOTES)
-    return Function(proto.name, _domain(proto.domain), proto.overload, ordered(body), attributes, opsets, notes)
+    return Function(body.name, _domain(proto.domain), _text(proto.overload), ordered(body), attributes, opsets, notes)
 
 
 def read_value_info(proto: onnx.ValueInfoProto) -> ValueInfo:
@@ -165,7 +168,7 @@ class Reader:
             self.opsets.get(domain, 0),
             domain,
             _text(proto.name),
-            proto.overload,
+            _text(proto.overload),
             annotations=_annotations(proto, (*_NOTES, "device_configurations")),
         )
         for attribute in proto.attribute:
@@ -180,7 +183,7 @@ class Reader:
     def attribute(self, proto: AttributeProto) -> Attribute:
         notes = _annotations(proto, ("doc_string",))
         if proto.ref_attr_name:
-            return Attribute(proto.type, None, proto.ref_attr_name, notes)
+            return Attribute(proto.type, None, _text(proto.ref_attr_name), notes)
         if proto.type not in ATTRIBUTE_FIELDS:
             raise ValueError("it has no type")
         if proto.type == AttributeProto.TENSOR and (tensor_notes := _annotations(proto.t, (*_NOTES, "name"))):
@@ -234,7 +237,7 @@ def _read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 def _annotations(proto: Any, fields: tuple[str, ...]) -> bytes:
-    present = {name: value for name in fields if (value := getattr(proto, name))}
+    present = {name: readable(value) for name in fields if (value := getattr(proto, name))}
     return type(proto)(**present).SerializeToString() if present else b""
 
 

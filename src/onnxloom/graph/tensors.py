@@ -1,6 +1,7 @@
 """TensorProto and SparseTensorProto to and from arrays, external data included."""
 
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
@@ -39,23 +40,37 @@ def bits_of(dtype: DType) -> int:
     return (ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits
 
 
-def files_in(folder: Path | None) -> ExternalFiles:
-    """Maps files read-only, and only from inside `folder`."""
+def files_beside(model: Path | None) -> ExternalFiles:
+    """Maps files read-only, and only from inside the folder of the file `model`."""
     mapped: dict[str, Tensor] = {}
 
     def read(location: str) -> Tensor:
-        if folder is None:
+        if model is None:
             raise ValueError(f"its data is in the external file {quoted(location)}, so load the model from its path")
         if location not in mapped:
-            path = (folder / location).resolve()
-            if not path.is_relative_to(folder.resolve()):
-                raise ValueError(f"its external data {quoted(location)} is outside the model's folder")
-            if not path.is_file():
-                raise ValueError(f"its external data file {quoted(location)} is missing")
-            mapped[location] = np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.zeros(0, "u1")
+            try:
+                mapped[location] = _map_file(model, location)
+            except OSError as error:
+                raise ValueError(f"its external data {quoted(location)} cannot be read: {error.strerror}") from None
         return mapped[location]
 
     return read
+
+
+def _map_file(model: Path, location: str) -> Tensor:
+    path = Path(os.path.realpath(model.parent / location))
+    # A download cache keeps a model and its data in one store, with links to both in the folder that users see.
+    if not (path.is_relative_to(model.parent.resolve()) or _is_stored_with(model, location, path)):
+        raise ValueError(f"its external data {quoted(location)} is outside the model's folder")
+    if not path.is_file():
+        raise ValueError(f"its external data file {quoted(location)} is missing")
+    return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.zeros(0, np.uint8)
+
+
+def _is_stored_with(model: Path, location: str, target: Path) -> bool:
+    """Whether `location` is a link in the model's folder to a file right beside the model's own."""
+    link = model.parent / location
+    return link.parent.resolve().is_relative_to(model.parent.resolve()) and target.parent == model.resolve().parent
 
 
 def read_tensor(proto: onnx.TensorProto, files: ExternalFiles | None = None) -> Tensor:
@@ -67,7 +82,9 @@ def read_tensor(proto: onnx.TensorProto, files: ExternalFiles | None = None) -> 
         _check_length(len(proto.string_data), count, shape, "strings")
         array = np.array([decode_text(item) for item in proto.string_data], STRING).reshape(shape)
     elif proto.data_location == onnx.TensorProto.EXTERNAL:
-        array = _from_raw(_external_bytes(proto, files or files_in(None), _stored_bytes(count, dtype)), proto, shape)
+        array = _from_raw(
+            _external_bytes(proto, files or files_beside(None), _stored_bytes(count, dtype)), proto, shape
+        )
     elif proto.HasField("raw_data"):
         array = _from_raw(np.frombuffer(proto.raw_data, np.uint8), proto, shape)
     else:

@@ -1,5 +1,7 @@
 """TypeProto to and from the graph's types."""
 
+from typing import TypeVar
+
 import onnx
 
 from onnxloom.graph.types import (
@@ -13,28 +15,35 @@ from onnxloom.graph.types import (
     dtype_of,
 )
 
+T = TypeVar("T")
+
+
+def readable(value: T | bytes) -> T | str:
+    """Protobuf hands back bytes for a string field that is not UTF-8. In a mere note, that is no reason to refuse."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
 
 def read_type(proto: onnx.TypeProto) -> ValueType | None:
     kind = proto.WhichOneof("value")
     if kind is None:
         return None
-    inner = getattr(proto, kind)
+    inner, denotation = getattr(proto, kind), readable(proto.denotation)
     if kind == "sequence_type":
-        return SequenceType(read_type(inner.elem_type), proto.denotation)
+        return SequenceType(read_type(inner.elem_type), denotation)
     if kind == "optional_type":
-        return OptionalType(read_type(inner.elem_type), proto.denotation)
+        return OptionalType(read_type(inner.elem_type), denotation)
     if kind == "map_type":
-        return MapType(dtype_of(inner.key_type), read_type(inner.value_type), proto.denotation)
+        return MapType(dtype_of(inner.key_type), read_type(inner.value_type), denotation)
     if kind == "opaque_type":
-        return OpaqueType(inner.domain, inner.name, proto.denotation)
+        return OpaqueType(readable(inner.domain), readable(inner.name), denotation)
     dims = inner.shape.dim
-    shape = tuple(dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in dims)
+    shape = tuple(dim.dim_value if dim.HasField("dim_value") else readable(dim.dim_param) or None for dim in dims)
     return TensorType(
         dtype_of(inner.elem_type) if inner.elem_type else None,
         shape if inner.HasField("shape") else None,
         kind == "sparse_tensor_type",
-        proto.denotation,
-        tuple(dim.denotation for dim in dims) if any(dim.denotation for dim in dims) else (),
+        denotation,
+        tuple(readable(dim.denotation) for dim in dims) if any(dim.denotation for dim in dims) else (),
     )
 
 

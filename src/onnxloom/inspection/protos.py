@@ -16,7 +16,7 @@ from onnx import AttributeProto
 from onnxloom.errors import FeedError, ModelError, quoted
 from onnxloom.graph.load import ATTRIBUTE_FIELDS, parse_model
 from onnxloom.graph.model import SparseTensor
-from onnxloom.graph.tensors import ExternalFiles, decode_text, files_in, read_sparse, read_tensor, write_tensor
+from onnxloom.graph.tensors import ExternalFiles, decode_text, files_beside, read_sparse, read_tensor, write_tensor
 from onnxloom.graph.type_protos import read_type
 from onnxloom.graph.types import (
     STRING,
@@ -67,7 +67,7 @@ def describe(proto: Any) -> Data:
     if isinstance(proto, str | os.PathLike):
         path = Path(proto)
         try:
-            proto, files = parse_model(path.read_bytes(), quoted(path)), files_in(path.parent)
+            proto, files = parse_model(path.read_bytes(), quoted(path)), files_beside(path)
         except OSError as error:
             raise ModelError(f"Cannot read the model {quoted(path)}: {error.strerror}.") from None
     elif isinstance(proto, bytes):

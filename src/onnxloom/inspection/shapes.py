@@ -19,7 +19,7 @@ from onnxloom.graph.model import Graph, Model
 from onnxloom.graph.save import save_model, to_proto
 from onnxloom.graph.types import TensorType, dtype_name
 from onnxloom.inspection.report import Block, Report, Table, counted
-from onnxloom.opset.prepare import prepare_model
+from onnxloom.opset.prepare import LAST_IR_WITHOUT_DEFAULTS, prepare_model
 from onnxloom.shapes.hints import annotated, conflicts
 from onnxloom.shapes.inference import GraphShapes, infer_graph
 from onnxloom.shapes.registry import Rules
@@ -27,8 +27,6 @@ from onnxloom.shapes.result import ShapeResult, read_size
 from onnxloom.shapes.scope import Note
 
 _JSON_FORMAT = 1
-# Up to this IR version every initializer had to be listed as an input, so that says nothing of its being replaced.
-_LAST_IR_WITHOUT_DEFAULTS = 3
 _LARGEST_SIZE = 2**63 - 1
 
 
@@ -45,7 +43,7 @@ def infer_shapes(model: ModelSource, rules: Rules | None = None, *, strict: bool
     own = {("" if domain == "ai.onnx" else domain, name): rule for (domain, name), rule in (rules or {}).items()}
     loaded = load_model(model)
     graph = prepare_model(loaded, own).graph
-    if loaded.ir_version <= _LAST_IR_WITHOUT_DEFAULTS:
+    if loaded.ir_version <= LAST_IR_WITHOUT_DEFAULTS:
         graph = replace(graph, inputs=tuple(info for info in graph.inputs if info.name not in graph.initializers))
     return Shapes(loaded, infer_graph(graph, lenient=not strict, rules=own))
 

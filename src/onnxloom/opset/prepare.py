@@ -9,6 +9,10 @@ from onnxloom.graph.model import Model
 from onnxloom.opset.declared import mark_double_outputs
 from onnxloom.opset.inline import inline_functions
 from onnxloom.opset.schemas import check_against_schema, newest_opsets, schema_of
+from onnxloom.opset.subgraphs import without_listed_constants
+
+# Up to this IR version every initializer had to be listed as an input, so that says nothing of its being replaced.
+LAST_IR_WITHOUT_DEFAULTS = 3
 
 
 def prepare_model(source: ModelSource | Model, own_operators: Collection[tuple[str, str]] = ()) -> Model:
@@ -27,7 +31,8 @@ def prepare_model(source: ModelSource | Model, own_operators: Collection[tuple[s
         _check_opset(node.domain, node.version)
         if schema := schema_of(node):
             check_against_schema(node, schema)
-    return replace(model, graph=mark_double_outputs(model.graph))
+    graph = without_listed_constants(model.graph) if model.ir_version <= LAST_IR_WITHOUT_DEFAULTS else model.graph
+    return replace(model, graph=mark_double_outputs(graph))
 
 
 def _check_opset(domain: str, version: int) -> None:

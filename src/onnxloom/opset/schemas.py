@@ -44,10 +44,8 @@ def schema_of(node: Node) -> Schema | None:
 
 @cache
 def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
-    if (domain, op_type) in CONTRIB and not defs.has(op_type, version, domain):
-        return _contrib_schema(domain, op_type)
-    if not 0 < version <= newest_opsets().get(domain, 0) or not defs.has(op_type, version, domain):
-        return None
+    if not (0 < version <= newest_opsets().get(domain, 0) and defs.has(op_type, version, domain)):
+        return _contrib_schema(domain, op_type) if (domain, op_type) in CONTRIB else None
     standard = defs.get_schema(op_type, version, domain)
     attributes = standard.attributes
     return Schema(

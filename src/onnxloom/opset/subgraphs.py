@@ -1,7 +1,20 @@
 """How many values the bodies of control-flow operators take and give."""
 
-from onnxloom.graph.model import Node
+from dataclasses import replace
+
+from onnxloom.graph.model import Graph, Node
+from onnxloom.graph.rewrite import map_subgraphs
 from onnxloom.opset.schemas import attribute_value
+
+
+def without_listed_constants(graph: Graph) -> Graph:
+    """Up to IR version 3 a body had to list its initializers among its inputs, although its node feeds it none."""
+
+    def unlisted(body: Graph) -> Graph:
+        inputs = tuple(info for info in body.inputs if info.name not in body.initializers)
+        return without_listed_constants(replace(body, inputs=inputs))
+
+    return replace(graph, nodes=tuple(map_subgraphs(node, unlisted) for node in graph.nodes))
 
 
 def check_subgraphs(node: Node) -> None:

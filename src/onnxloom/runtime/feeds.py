@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnxloom.errors import FeedError, quoted
+from onnxloom.errors import FeedError, quoted, shortened
 from onnxloom.graph.model import ValueInfo
 from onnxloom.graph.tensors import decode_text
 from onnxloom.graph.types import (
@@ -32,16 +32,16 @@ def checked_feed(info: ValueInfo, value: Value) -> Value:
     """`value` as kernels take it. Raises FeedError if it does not fit the input."""
     try:
         return _converted(info.type, value)
-    except (ValueError, TypeError, OverflowError) as error:
-        reason = f": {str(error).rstrip('.')}" if str(error) else ""
-        message = f"The input {quoted(info.name)} expects {info.type}, and got {_described(value)}{reason}."
-        raise FeedError(message) from None
+    except (ValueError, TypeError, OverflowError, MemoryError) as error:
+        reason = f": {shortened(error).rstrip('.')}" if str(error) else ""
+        wanted, given = shortened(info.type), shortened(_described(value))
+        raise FeedError(f"The input {quoted(info.name)} expects {wanted}, and got {given}{reason}.") from None
 
 
 def _described(value: Value) -> str:
     if hasattr(value, "shape") and hasattr(value, "dtype") and isinstance(value.dtype, np.dtype):
         return str(type_of(value))
-    return "None" if value is None else f"a {type(value).__name__}"
+    return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
 def _converted(expected: ValueType | None, value: Value) -> Value:

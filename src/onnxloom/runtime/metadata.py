@@ -1,12 +1,36 @@
 """The objects that describe a session, as code written for onnxruntime expects them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from enum import IntEnum
 
 import onnx
 
 from onnxloom.graph.model import Model, ValueInfo
+from onnxloom.graph.type_protos import readable
 from onnxloom.graph.types import DType, MapType, OptionalType, SequenceType, TensorType, ValueType, code_of
+
+CPU_PROVIDER = "CPUExecutionProvider"
+
+
+def get_available_providers() -> list[str]:
+    return [CPU_PROVIDER]
+
+
+class GraphOptimizationLevel(IntEnum):
+    """Accepted and ignored: `engine` decides whether a graph is rewritten."""
+
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    """Accepted and ignored: nodes run in order, and threads share the work inside them."""
+
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
 
 
 @dataclass
@@ -16,7 +40,8 @@ class SessionOptions:
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
     log_severity_level: int = 2
-    graph_optimization_level: Any = None
+    graph_optimization_level: int = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: int = ExecutionMode.ORT_SEQUENTIAL
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Accepted and ignored: the entries tune onnxruntime's internals."""
@@ -73,5 +98,5 @@ def model_metadata(model: Model) -> ModelMetadata:
         notes.domain,
         notes.doc_string,
         notes.model_version,
-        {entry.key: entry.value for entry in notes.metadata_props},
+        {readable(entry.key): readable(entry.value) for entry in notes.metadata_props},
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxloom.errors import ConstraintError, FeedError, RunError, listed
+from onnxloom.errors import ConstraintError, FeedError, RunError, listed, shortened
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.graph.types import OptionalType, Value
 from onnxloom.passes.prune import prune
@@ -44,7 +44,7 @@ class Program:
         missing = [info for info in inputs if info.name not in feeds and not isinstance(info.type, OptionalType)]
         if missing:
             names = listed(info.name for info in missing)
-            expects = f"; it expects {missing[0].type}" if len(missing) == 1 else ""
+            expects = f"; it expects {shortened(missing[0].type)}" if len(missing) == 1 else ""
             raise FeedError(f"No value is fed for the input{'s' * (len(missing) > 1)} {names}{expects}.")
         return [checked_feed(info, feeds.get(info.name)) for info in inputs]
 

@@ -4,13 +4,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor, Value
+from onnxloom.errors import RunError
+from onnxloom.graph.types import Tensor, Value, type_of
 
 
 def owned(results: list[Value], feeds: Sequence[Value]) -> list[Value]:
     taken: set[int] = set()
     _note_owners(feeds, taken)
     return [_own(result, taken) for result in results]
+
+
+def _copy(array: Tensor) -> Tensor:
+    try:
+        return array.copy()
+    except MemoryError:
+        # A broadcast view, such as Expand gives, takes no memory until here.
+        size = f"{array.nbytes / 2**30:,.1f} GiB"
+        raise RunError(
+            f"There is not enough memory for a result of type {type_of(array)}, which takes {size}."
+        ) from None
 
 
 def _owner(array: Tensor) -> Tensor:
@@ -35,7 +47,7 @@ def _own(value: Value, taken: set[int]) -> Value:
         # A small view would keep all of a large intermediate alive.
         whole = owner.flags.owndata and owner.nbytes <= 2 * value.nbytes
         if id(owner) in taken or not (whole and flags.writeable and flags.c_contiguous):
-            return value.copy()
+            return _copy(value)
         taken.add(id(owner))
     elif isinstance(value, list):
         fresh_maps = value and type(value[0]) is dict and id(value[0]) not in taken

@@ -12,12 +12,12 @@ from onnxloom.graph.model import Model
 from onnxloom.graph.save import from_portable, to_portable
 from onnxloom.graph.types import Value
 from onnxloom.kernels.optimizers import TRAINING
-from onnxloom.opset.prepare import prepare_model
+from onnxloom.opset.prepare import LAST_IR_WITHOUT_DEFAULTS, prepare_model
 from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.blas import available_cores
 from onnxloom.runtime.compiled_program import CompiledProgram
-from onnxloom.runtime.metadata import ModelMetadata, NodeArg, SessionOptions, model_metadata, node_arg
+from onnxloom.runtime.metadata import CPU_PROVIDER, ModelMetadata, NodeArg, SessionOptions, model_metadata, node_arg
 from onnxloom.runtime.plan import Observer
 from onnxloom.runtime.planner import Operators, Planner
 from onnxloom.runtime.program import Program, select
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from onnxloom.inspection.profile import Profile
     from onnxloom.inspection.trace import Trace
 
-_CPU = "CPUExecutionProvider"
 _ENGINES = ("compiled", "numpy")
 _PICKLE_FORMAT = 1
 _MOST_CACHED_PROGRAMS = 32
@@ -114,13 +113,15 @@ class InferenceSession:
         return [node_arg(info) for info in self._graph.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        if self._model.ir_version <= LAST_IR_WITHOUT_DEFAULTS:
+            return []
         return [node_arg(info) for info in self._graph.inputs if info.name not in self._plain_inputs]
 
     def get_modelmeta(self) -> ModelMetadata:
         return model_metadata(self._model)
 
     def get_providers(self) -> list[str]:
-        return [_CPU]
+        return [CPU_PROVIDER]
 
     def __repr__(self) -> str:
         return f"InferenceSession({quoted(self._graph.name)}, engine={self._engine!r}, threads={self._threads})"
@@ -149,13 +150,12 @@ class InferenceSession:
     def _program_for(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> Program:
         if not isinstance(feeds, Mapping):
             raise FeedError(f"Feeds are a dict from input names to values, not a {type(feeds).__name__}.")
-        if isinstance(output_names, str):
-            raise FeedError(f"The outputs are a list of names: write [{quoted(output_names)}].")
+        outputs = _checked_names(output_names) or self._graph.output_names
         overridden = frozenset(feeds.keys() - self._plain_inputs)
         if unknown := overridden.difference(self._graph.input_names):
             inputs = listed(arg.name for arg in self.get_inputs()) or "none"
             raise FeedError(f"The model has no input {listed(sorted(unknown, key=str))}. Its inputs are {inputs}.")
-        return self._program(tuple(output_names or ()) or self._graph.output_names, overridden)
+        return self._program(outputs, overridden)
 
     def _program(self, outputs: tuple[str, ...], overridden: frozenset[str]) -> Program:
         program = self._programs.get((outputs, overridden))
@@ -180,10 +180,21 @@ def _without_gradient_nodes(model: Model, operators: Operators) -> Model:
     return expand_gradient_nodes(model)
 
 
+def _checked_names(names: Sequence[str] | None) -> tuple[str, ...]:
+    if isinstance(names, str):
+        raise FeedError(f"The outputs are a list of names: write [{quoted(names)}].")
+    try:
+        hash(outputs := () if names is None else tuple(names))
+    except TypeError:
+        raise FeedError(f"The outputs are a list of names or None, not {quoted(names)}.") from None
+    return outputs
+
+
 def _check_providers(providers: Sequence[str | tuple[str, Any]] | None) -> None:
-    names = [provider if isinstance(provider, str) else provider[0] for provider in providers or [_CPU]]
-    if _CPU not in names:
-        raise OnnxLoomError(f"Sessions run on the CPU, so providers must include {_CPU!r}; got {listed(names)}.")
+    given = [providers] if isinstance(providers, str) else providers or [CPU_PROVIDER]
+    names = [provider if isinstance(provider, str) else provider[0] for provider in given]
+    if CPU_PROVIDER not in names:
+        raise OnnxLoomError(f"Only the CPU is used, so providers must include {CPU_PROVIDER!r}; got {listed(names)}.")
 
 
 def _checked_operators(operators: Operators) -> Operators:

@@ -15,7 +15,7 @@ from onnx import numpy_helper
 
 from onnxloom.errors import FeedError, listed, printable, quoted
 from onnxloom.graph.model import ValueInfo
-from onnxloom.graph.tensors import files_in, read_tensor
+from onnxloom.graph.tensors import files_beside, read_tensor
 from onnxloom.graph.types import STRING, MapType, OptionalType, SequenceType, Value
 from onnxloom.tables.names import NameIndex
 
@@ -95,7 +95,7 @@ def _read_value(path: Path, info: ValueInfo) -> tuple[str, Value]:
             return (optional := onnx.OptionalProto.FromString(data)).name, numpy_helper.to_optional(optional)
         if isinstance(info.type, MapType):
             return (pairs := onnx.MapProto.FromString(data)).name, numpy_helper.to_dict(pairs)
-        return (tensor := onnx.TensorProto.FromString(data)).name, read_tensor(tensor, files_in(path.parent))
+        return (tensor := onnx.TensorProto.FromString(data)).name, read_tensor(tensor, files_beside(path))
 
 
 def _with_typed_keys(value: Value, info: ValueInfo) -> Value:
