@@ -1,6 +1,7 @@
 """Graphs at the edges of what the compiler assumes."""
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxloom
@@ -102,3 +103,20 @@ def test_a_thread_that_loses_the_race_to_compile_keeps_the_weights_that_shortcut
     winner = program._compiled
     # From Python 3.12 on, a cached property has no lock, so a late thread runs its function too.
     assert type(program)._compiled.func(program) is winner
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [(np.float32, np.uint8), (np.int32, np.int16), (np.int64, np.int32)])
+def test_the_last_narrowed_element_of_a_row_leaves_its_neighbour_alone(wide, narrow):
+    # The rows are one longer than whole vectors, and the second piece of each ends where the next row starts.
+    to, source = (onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in (narrow, wide))
+    model = parse(
+        f"""g (float[N, 17] x, float[N, 17] z) => (y) {{
+            wide_x = Cast <to = {source}> (x)
+            wide_z = Cast <to = {source}> (z)
+            left = Cast <to = {to}> (wide_x)
+            right = Cast <to = {to}> (wide_z)
+            y = Concat <axis = 1> (left, right)
+        }}"""
+    )
+    x = np.arange(1, 52, dtype=np.float32).reshape(3, 17)
+    check_native(model, {"x": x, "z": x + 60})

@@ -26,13 +26,14 @@ class Place:
     """A position, and the `lanes` neighbours along `axis` that start there, of which `mask` picks the real ones.
 
     `tile_start` is where the current tile of the vector axis begins. `known` holds values already computed in a
-    block that leads here.
+    block that leads here. `only_first` says that the mask is a constant that picks one lane.
     """
 
     position: Mapping[int, Integer] = field(default_factory=dict)
     axis: int | None = None
     lanes: int = 1
     mask: Value | None = None
+    only_first: bool = False
     tile_start: Integer = 0
     known: dict[Any, Value] = field(default_factory=dict)
 
@@ -75,7 +76,11 @@ class Evaluator:
             place.known[self._key(self.nest.reduction, place)] = reduced
         value = self.value(op.args[0], place).spread(place.lanes)
         base, index, _ = self._locate(op.address, op, place)
-        self.writer.store(value, base, index, place.mask)
+        if place.only_first and not (isinstance(index, Value) and index.lanes > 1):
+            # For AVX-512, LLVM turns a masked store of one narrowed integer into a store of the wide one.
+            self.writer.store(value.shuffle(value, [0]), base, index)
+        else:
+            self.writer.store(value, base, index, place.mask)
 
     def joined(self, total: Value, place: Place) -> Value:
         """`total` with the reduction's term at `place` taken in."""

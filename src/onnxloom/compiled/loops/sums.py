@@ -54,7 +54,7 @@ class Sums:
                 yield place.at(axis, index).in_new_block(), lanes
         if rest != 0:
             with self.writer.when(self.writer.integer(rest) > 0):
-                last = replace(place, mask=self._first_lanes(rest, lanes))
+                last = replace(place, mask=self._first_lanes(rest, lanes), only_first=rest == 1)
                 yield last.at(axis, start + whole).in_new_block(), rest
 
     def _first_lanes(self, count: Integer, lanes: int) -> Value:
