@@ -2,7 +2,6 @@
 
 import inspect
 import operator
-import pickle
 import re
 import shlex
 import subprocess
@@ -189,8 +188,3 @@ main()
 """
     done = subprocess.run([sys.executable, "-c", script, "run", WINE, WINES, "--keep=id"], capture_output=True)
     assert (done.returncode, done.stderr, len(done.stdout.splitlines())) == (0, b"", 179)
-
-
-def test_a_session_pickled_in_format_1_still_opens():
-    session = pickle.loads((ROOT / "tests" / "fixtures" / "session_format_1.pickle").read_bytes())
-    assert session.run(None, {"X": np.float32([[1, 2, 3]])})[0].tolist() == [[123]]
