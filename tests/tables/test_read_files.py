@@ -79,6 +79,17 @@ def test_a_first_row_that_is_mostly_empty_is_data(file):
     np.testing.assert_array_equal(read_feeds(MATRIX, file("1,,\n4,5,6\n"))["X"], [[1, np.nan, np.nan], [4, 5, 6]])
 
 
+@pytest.mark.parametrize("row", ["NA,NA,NA", "n/a,,"])
+def test_a_first_row_of_missing_marks_is_data(file, row):
+    np.testing.assert_array_equal(read_feeds(MATRIX, file(f"{row}\n4,5,6\n"))["X"], [[np.nan] * 3, [4, 5, 6]])
+
+
+def test_a_space_after_each_separator_is_dropped_beside_quoted_cells_too(file):
+    feeds = read_feeds(NAMED, file('a, b, city, note\n1, 2, Lyon,"good, very good"\n'))
+    assert feeds["city"].tolist() == [["Lyon"]]
+    assert read_feeds(NAMED, file("a,city,b\n1, Lyon, 2\n"))["city"].tolist() == [[" Lyon"]]
+
+
 def test_text_stays_as_typed(file):
     texts = read_feeds(TEXT, file('review\n007\nNA\n" a, ""b""\nc"\n""\n#1; 2\n'))["X"]
     assert texts.ravel().tolist() == ["007", "NA", ' a, "b"\nc', "", "#1; 2"]

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from onnxloom.graph.types import STRING, DType, Tensor, dtype_name, is_float
 
 # What R, spreadsheets, databases and pandas write for a missing number.
-MISSING_MARKS = ("", "NA", "#N/A", "NULL", "null", "None", "<NA>", "\\N")
+MISSING_MARKS = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "<NA>", "\\N")
 # Thousands are taken as such only where they cannot be decimals: before a fraction, or set off by spaces.
 _GROUPED = "^[-+]?\\d{1,3}(([,' \xa0\u202f]\\d{3})+\\.\\d+|([ \xa0\u202f]\\d{3})+)$"
 _TRIAL_CELLS = 64

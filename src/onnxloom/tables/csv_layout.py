@@ -104,7 +104,7 @@ def find_layout(lines: Sequence[str], wanted: Sequence[str], options: CsvOptions
         has_header,
         tuple(title or f"column_{position + 1}" for position, title in enumerate(titles)),
         frozenset(empty if has_header else _trailing(empty, width)),
-        width > 1 and all(cell.startswith(" ") for row in [head, *body[:1]] for cell in row.cells[1:] if cell),
+        _is_padded([head, *body[:1]]),
         [row.cells for row in body],
     )
 
@@ -154,7 +154,7 @@ def _first_table_row(records: Sequence[_Record]) -> int:
     usual = _usual_width(records)
     width = max(len(record.filled) for record in records if len(record.cells) == usual)
     for position, record in enumerate(records):
-        if 2 * len(record.filled) > width or all(map(_NUMBER.fullmatch, record.filled)):
+        if 2 * len(record.filled) > width or all(map(_is_numeric, record.filled)):
             return position
     return 0
 
@@ -166,6 +166,10 @@ def _is_data(record: _Record, width: int) -> bool:
 
 def _is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
+
+
+def _is_numeric(cell: str) -> bool:
+    return cell in MISSING_MARKS or _is_number(cell)
 
 
 def _is_header(records: Sequence[_Record]) -> bool:
@@ -181,12 +185,18 @@ def _is_header(records: Sequence[_Record]) -> bool:
         for position, cell in enumerate(head)
         if cell not in MISSING_MARKS and any(_is_number("".join(row.cells[position : position + 1])) for row in body)
     ]
-    return 2 * sum(votes) > len(votes) if votes else not all(map(_is_number, records[0].filled))
+    return 2 * sum(votes) > len(votes) if votes else not all(map(_is_numeric, records[0].filled))
 
 
 def _only_blanks_differ(titles: Sequence[str], body: Sequence[_Record], width: int) -> bool:
     """Whether the header and the rows differ in length only by separators at their ends."""
     return not any(titles[width:]) and not any(any(row.cells[len(titles) :]) for row in body)
+
+
+def _is_padded(records: Sequence[_Record]) -> bool:
+    """Most cells will do, because one in quotes has no space before it."""
+    rows = ([cell.startswith(" ") for cell in record.cells[1:] if cell] for record in records)
+    return all(2 * sum(spaced) > len(spaced) for spaced in rows)
 
 
 def _trailing(empty: Sequence[int], width: int) -> list[int]:

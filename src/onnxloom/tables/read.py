@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -34,22 +35,20 @@ def read_feeds(
     *,
     keep: ColumnNames | None = (),
     columns: ColumnNames | None = None,
-    encoding: str = "utf-8",
-    separator: str | None = None,
-    decimal: str | None = None,
-    header: bool | None = None,
     optional: Collection[str] = (),
+    **csv_options: Any,
 ) -> dict[str, Value]:
     """Reads CSV or Parquet (a file, folder or glob), .npy, .npz or a test_data_set folder. Raises FeedError.
 
-    `optional` names the inputs that have defaults, which a file of arrays may override.
+    `optional` names the inputs that have defaults, which a file of arrays may override. `csv_options` are the
+    fields of `CsvOptions`.
     """
     if arrays := array_path(path):
         if keep or columns:
             raise FeedError(f"{quoted(arrays)} holds arrays, so it has no columns for --keep or --columns to name.")
         return read_arrays(list(inputs), arrays, optional)
     request = Request.of(inputs, keep, columns)
-    return _feeds(_all_rows(request, path, CsvOptions(encoding, separator, decimal, header)))
+    return _feeds(_all_rows(request, path, CsvOptions(**csv_options)))
 
 
 def read_labelled(
@@ -59,10 +58,7 @@ def read_labelled(
     *,
     keep: ColumnNames | None = (),
     columns: ColumnNames | None = None,
-    encoding: str = "utf-8",
-    separator: str | None = None,
-    decimal: str | None = None,
-    header: bool | None = None,
+    **csv_options: Any,
 ) -> tuple[dict[str, Value], Tensor]:
     """The feeds and the target of a table, or of a .npz file that holds the target under its name.
 
@@ -77,7 +73,7 @@ def read_labelled(
     else:
         request = Request.of(inputs, keep, columns)
         request = replace(request, keep=(*targets, *request.keep))
-        runs = _all_rows(request, path, CsvOptions(encoding, separator, decimal, header))
+        runs = _all_rows(request, path, CsvOptions(**csv_options))
         feeds, values = _feeds(runs), [_target(runs, number) for number in range(len(targets))]
     return feeds, values[0] if len(values) == 1 else np.column_stack(values)
 
