@@ -22,6 +22,11 @@ def test_the_engines_agree_on_every_value(name):
     assert len(report.compared) == sum(len(node.output) for node in model.graph.node)
 
 
+def test_text_compares_where_onnxruntimes_default_locale_is_missing():
+    model = parse('g (string[N] x) => (string[N] y) { y = StringNormalizer<case_change_action = "LOWER">(x) }')
+    assert onnxloom.compare(model, {"x": np.array(["Été", "ДА"], object)}).ok
+
+
 def test_local_functions_reach_onnxruntime():
     model, feeds, _ = case_model(CASES / "corners/function_default_attribute")
     assert onnxloom.compare(model, feeds, engines=("numpy", "onnxruntime")).ok

@@ -1,7 +1,10 @@
 """Gets any values of a model from one of the engines that `compare` knows."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+
+import onnx
 
 from onnxloom.errors import OnnxLoomError, RunError, printable
 from onnxloom.graph.model import Model, ValueInfo
@@ -30,6 +33,8 @@ def run_on(engine: str, model: Model, names: Sequence[str], feeds: Mapping[str, 
     # It returns only what the graph declares as an output, and infers a type that is left out.
     added = tuple(ValueInfo(name) for name in dict.fromkeys(names) if name not in graph.output_names)
     proto = to_proto(replace(model, graph=replace(graph, outputs=graph.outputs + added)))
+    if sys.platform == "linux":
+        _name_a_locale(proto.graph)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     try:
@@ -37,3 +42,10 @@ def run_on(engine: str, model: Model, names: Sequence[str], feeds: Mapping[str, 
         return session.run(list(names), checked)
     except Exception as error:  # Its exceptions share no base class.
         raise RunError(f"onnxruntime cannot run the model: {printable(' '.join(str(error).split())[:400])}") from None
+
+
+def _name_a_locale(graph: onnx.GraphProto) -> None:
+    """onnxruntime's default is en_US.UTF-8, which most containers lack. C.UTF-8 changes case in the same way."""
+    for node in graph.node:
+        if node.op_type == "StringNormalizer" and all(attribute.name != "locale" for attribute in node.attribute):
+            node.attribute.append(onnx.helper.make_attribute("locale", "C.UTF-8"))
