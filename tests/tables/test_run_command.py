@@ -134,7 +134,6 @@ def test_outputs_that_are_no_table_are_printed_as_arrays(tmp_path):
         ("model.onnx data.csv --keep id -o data.csv", "would replace the data"),
         ("model.onnx data.csv --keep id -o nowhere/out.csv", "Cannot write 'nowhere/out.csv'"),
         ("model.onnx data.csv --keep id -o out.xlsx", "Cannot tell what to write"),
-        ("model.onnx data.csv --keep id --encoding rot13", "not an encoding"),
         ("model.onnx data.csv --keep id --outputs z", "no value 'z'"),
         ("model.onnx data.csv --keep id --scheduler unused", "scores Parquet files"),
     ],
@@ -147,6 +146,27 @@ def test_a_refusal_is_one_line(arguments, said):
 def test_wrong_usage_exits_with_2_and_help_has_an_example():
     assert "Missing argument" in run("model.onnx", status=2)
     assert "onnxloom run model.onnx data.csv" in run("--help")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run model.onnx data.csv --decimal x",
+        "trace model.onnx data.csv --encoding rot13",
+        "train model.onnx data.csv --target c -o out.onnx --separator ab",
+        "compare model.onnx data.csv --engines numpy,gpu",
+        "compare model.onnx data.csv --other model.onnx --expected data.csv",
+        "extract model.onnx -o out.onnx",
+    ],
+)
+def test_options_that_suit_no_file_are_wrong_usage(words):
+    result = CliRunner().invoke(build_app(), words.split())
+    assert (result.exit_code, "Invalid value" in result.stderr) == (2, True)
+
+
+def test_the_separator_may_be_named():
+    Path("tabs.csv").write_text(Path("data.csv").read_text().replace(",", "\t"))
+    assert run("model.onnx", "tabs.csv", "--keep=id", "--separator=tab") == run("model.onnx", "data.csv", "--keep=id")
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

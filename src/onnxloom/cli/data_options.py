@@ -1,17 +1,30 @@
 """The options that say how a data file is read, for every command that takes one."""
 
 import csv
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from onnxloom.errors import FeedError
 
 
 def split_names(values: list[str] | None) -> list[str] | None:
     return [name.strip() for row in csv.reader(values or (), skipinitialspace=True) for name in row] or None
 
 
-def _separator(value: str | None) -> str | None:
-    return "\t" if value in ("tab", "\\t") else value
+def _csv_option(parameter: typer.CallbackParam, value: str | None) -> str | None:
+    """A value that suits no file is wrong usage."""
+    if value == parameter.default:
+        return value
+    from onnxloom.tables.csv_layout import CsvOptions
+
+    value = "\t" if value in ("tab", "\\t") else value
+    option: dict[str, Any] = {str(parameter.name): value}
+    try:
+        CsvOptions(**option)
+    except FeedError as error:
+        raise typer.BadParameter(str(error)) from None
+    return value
 
 
 DATA_HELP = "A .csv, .tsv, .parquet, .npy or .npz file, or a test_data_set folder."
@@ -32,13 +45,18 @@ Columns = Annotated[
     ),
 ]
 Encoding = Annotated[
-    str, typer.Option("--encoding", metavar="NAME", help="The encoding of a CSV file, such as cp1252.")
+    str,
+    typer.Option(
+        "--encoding", metavar="NAME", callback=_csv_option, help="The encoding of a CSV file, such as cp1252."
+    ),
 ]
 Separator = Annotated[
     str | None,
-    typer.Option("--separator", metavar="CHAR", callback=_separator, help="The CSV separator, if it is misjudged."),
+    typer.Option("--separator", metavar="CHAR", callback=_csv_option, help="The CSV separator, if it is misjudged."),
 ]
-Decimal = Annotated[str | None, typer.Option("--decimal", metavar="MARK", help="The decimal mark: '.' or ','.")]
+Decimal = Annotated[
+    str | None, typer.Option("--decimal", metavar="MARK", callback=_csv_option, help="The decimal mark: '.' or ','.")
+]
 Header = Annotated[
     bool | None, typer.Option("--header/--no-header", help="Whether the CSV file has a header, if that is misjudged.")
 ]

@@ -24,6 +24,8 @@ def command(
       onnxloom extract model.onnx --outputs hidden -o front.onnx
       onnxloom extract model.onnx --inputs hidden -o back.onnx
     """
+    if not (inputs or outputs):
+        raise typer.BadParameter("Say where to cut with --inputs, --outputs or both.")
     from onnxloom.inspection.editing import extracted
 
     write_model(output, extracted(model, inputs, outputs), keep_whole=model)

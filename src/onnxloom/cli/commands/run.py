@@ -1,9 +1,8 @@
 """`onnxloom run`."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -14,11 +13,6 @@ _DATA = "CSV, TSV or Parquet files, folders or globs; or one .npy, .npz or test_
 _OUTPUT = "A .csv, .tsv, .parquet, .npy or .npz file, or a folder of Parquet parts. By default CSV is printed."
 _OUTPUTS = "The values to compute, which may be inner ones. By default the model's outputs."
 _FORMULAS = "Put an apostrophe before text that a spreadsheet would run as a formula."
-
-
-class Engine(StrEnum):
-    compiled = "compiled"
-    numpy = "numpy"
 
 
 def command(
@@ -34,7 +28,7 @@ def command(
     decimal: Decimal = None,
     header: Header = None,
     escape_formulas: Annotated[bool, typer.Option("--escape-formulas", help=_FORMULAS)] = False,
-    engine: Annotated[Engine, typer.Option(help="How the model runs.")] = Engine.compiled,
+    engine: Annotated[Literal["compiled", "numpy"], typer.Option(help="How the model runs.")] = "compiled",
     threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, every core.")] = None,
     batch_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Rows that run at a time.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Score Parquet on a Dask cluster.")] = None,
@@ -58,7 +52,7 @@ def command(
     options = CsvOptions(encoding, separator, decimal, header)
     destination = Destination(None if output == Path("-") else output, escape_formulas)
     # A cluster already runs a task on each core.
-    session = InferenceSession(model, engine=engine.value, threads=threads or (1 if scheduler else None), zipmap=False)
+    session = InferenceSession(model, engine=engine, threads=threads or (1 if scheduler else None), zipmap=False)
     job = Job(session, data, options, destination, keep, columns, outputs, prefix, batch_rows, scheduler)
     with row_progress(wanted=destination.path is not None or not sys.stdout.isatty()) as progress:
         job.run(progress)
