@@ -47,7 +47,7 @@ class NodeCost(Cost):
 
     @property
     def kernel(self) -> str:
-        return ", ".join(self.kernels)
+        return " + ".join(self.kernels)
 
     def fused_text(self, most: int | None) -> str:
         shown = self.fused[:most]
