@@ -1,10 +1,15 @@
 """Graphs at the edges of what the compiler assumes."""
 
+import math
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
 
 import onnxloom
+from onnxloom.compiled import arena
+from onnxloom.compiled.formulas import Stage
 from onnxloom.runtime.compiler import CompiledGraph
 from support.models import assert_same, parse, run
 from support.native import check_native, kernels_run, normal
@@ -120,3 +125,12 @@ def test_the_last_narrowed_element_of_a_row_leaves_its_neighbour_alone(wide, nar
     )
     x = np.arange(1, 52, dtype=np.float32).reshape(3, 17)
     check_native(model, {"x": x, "z": x + 60})
+
+
+def test_choosing_a_slot_does_not_look_at_every_free_one(monkeypatch):
+    kept, passing = ([Stage(np.dtype(np.float32), (4,)) for _ in range(300)] for _ in range(2))
+    looks = []
+    monkeypatch.setattr(arena, "math", SimpleNamespace(log=lambda ratio: looks.append(ratio) or math.log(ratio)))
+    slot_of, sizes = arena.assign_slots([kept, *([stage] for stage in passing)], [], ())
+    assert len(sizes) == len({slot_of[stage] for stage in kept}) == 300
+    assert len(looks) <= 300

@@ -49,20 +49,24 @@ def assign_slots(
     slot_of: dict[Stage, int] = {}
     sizes: list[set[Size]] = []
     largest: list[int] = []
-    free: list[int] = []
+    free_by_size: dict[int, list[int]] = {}
     for call in range(len(used)):
         for stage in starting[call]:
             need = typical(stage.nbytes)
-            # Of the slots nearest in size, the one freed last is the likeliest to be in cache.
-            slot = min(reversed(free), key=lambda slot: abs(math.log(largest[slot] / need)), default=len(sizes))
-            if free:
-                free.remove(slot)
+            if free_by_size:
+                # Of the slots nearest in size, the one freed last is the likeliest to be in cache.
+                nearest = min(free_by_size, key=lambda size: abs(math.log(size / need)))
+                slot = free_by_size[nearest].pop()
+                if not free_by_size[nearest]:
+                    del free_by_size[nearest]
             else:
+                slot = len(sizes)
                 sizes.append(set())
                 largest.append(need)
             slot_of[stage], largest[slot] = slot, max(largest[slot], need)
             sizes[slot].add(stage.nbytes)
-        free += (slot_of[stage] for stage in ending[call])
+        for slot in map(slot_of.__getitem__, ending[call]):
+            free_by_size.setdefault(largest[slot], []).append(slot)
     return slot_of, sizes
 
 

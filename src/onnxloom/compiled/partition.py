@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from onnxloom.compiled.formulas import Stage
 from onnxloom.compiled.statements import Repeat, Statement, sizes_in, stages_read, stages_written
-from onnxloom.compiled.translate import HostCall, Port, Translation
+from onnxloom.compiled.translation import HostCall, Port, Translation
 from onnxloom.dims import ShapeConstraint, symbols_of
 
 

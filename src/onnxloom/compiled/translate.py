@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxloom.compiled.formulas import (
     Expr,
     Position,
-    Shape,
     Stage,
     UnsupportedError,
     dense_strides,
     flat_index,
     index_value,
 )
-from onnxloom.compiled.lowering.builder import Builder, Operand, is_native, stage_filled_by
+from onnxloom.compiled.lowering.builder import Operand, is_native, stage_filled_by
 from onnxloom.compiled.lowering.control import count_is_fixed
 from onnxloom.compiled.lowering.counted_loops import expand_counted_loop
 from onnxloom.compiled.lowering.registry import expect, lowering
 from onnxloom.compiled.lowering.trees import add_scores_node
+from onnxloom.compiled.translation import HostCall, Port, Translation
 from onnxloom.dims import Dim, ShapeConstraint, TooComplexError, symbol
 from onnxloom.errors import ModelError, ShapeError
 from onnxloom.graph.builder import GraphBuilder, Names
@@ -40,24 +40,6 @@ _EXPANSION_OPSETS = {"": 21, ML: 3}
 _REARRANGING = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
-class HostCall(NamedTuple):
-    """A node that runs in Python, on the values `inputs`. It is `derived` if an expansion made it, and `untyped` if
-    it could be lowered once the types of its inputs are known."""
-
-    node: Node
-    inputs: tuple[str, ...]
-    origin: Node
-    derived: bool = False
-    untyped: bool = False
-
-
-class Port(NamedTuple):
-    """The array by which a stage enters or leaves native code."""
-
-    name: str
-    shape: Shape
-
-
 @dataclass
 class _Known:
     """`name` is the array that holds the value, if one does. `recipe` makes one with no copy."""
@@ -66,18 +48,6 @@ class _Known:
     operand: Operand | None = None
     name: str | None = None
     recipe: HostCall | None = None
-
-
-@dataclass
-class Translation:
-    """`witnesses` gives for each symbol an array and the axis that has that size."""
-
-    builder: Builder = field(default_factory=Builder)
-    host_calls: list[HostCall] = field(default_factory=list)
-    ports: dict[Stage, Port] = field(default_factory=dict)
-    witnesses: dict[str, tuple[str, int]] = field(default_factory=dict)
-    constants: dict[str, Tensor | SparseTensor] = field(default_factory=dict)
-    outputs: tuple[str, ...] = ()
 
 
 def translate(graph: Graph, inputs: Mapping[str, ShapeResult], own_operators: OwnOperators) -> Translation:

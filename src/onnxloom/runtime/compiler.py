@@ -15,7 +15,8 @@ from onnxloom.compiled.native.machine_code import compiler_lock
 from onnxloom.compiled.partition import partition
 from onnxloom.compiled.region import Region
 from onnxloom.compiled.tape import Section
-from onnxloom.compiled.translate import HostCall, Translation, translate
+from onnxloom.compiled.translate import translate
+from onnxloom.compiled.translation import HostCall, Translation
 from onnxloom.dims import TooComplexError
 from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.model import Graph, Node, ValueInfo
