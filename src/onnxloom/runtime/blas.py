@@ -9,11 +9,10 @@ from typing import Any
 
 from onnxloom.graph.model import Node
 
-# Setting the limit takes microseconds, which a single row through these operators should not pay.
-_WITHOUT_PRODUCTS = frozenset(
-    """ArrayFeatureExtractor Cast CategoryMapper Concat DictVectorizer Flatten Gather Identity LabelEncoder
-    OneHotEncoder Reshape Slice Squeeze StringNormalizer TfIdfVectorizer Tokenizer Transpose Unsqueeze
-    ZipMap""".split()  # noqa: SIM905
+# Setting the limit, or silencing NumPy's warnings, takes microseconds that one row through these should not pay.
+WITHOUT_ARITHMETIC = frozenset(
+    """CategoryMapper Concat Flatten Gather Identity LabelEncoder OneHotEncoder Reshape Slice Squeeze StringNormalizer
+    Tokenizer Transpose Unsqueeze ZipMap""".split()  # noqa: SIM905
 )
 
 
@@ -22,7 +21,7 @@ def available_cores() -> int:
 
 
 def needs_limit(nodes: Iterable[Node], threads: int) -> bool:
-    return threads < available_cores() and any(node.op_type not in _WITHOUT_PRODUCTS for node in nodes)
+    return threads < available_cores() and any(node.op_type not in WITHOUT_ARITHMETIC for node in nodes)
 
 
 class _Limit:

@@ -54,7 +54,7 @@ class CompiledProgram(Program):
                     return shortcut(x)
             elif shortcut := self._shortcuts.get(_key_of(inputs := list(map(feeds.get, self._names)))):
                 return shortcut(*inputs)
-        except OnnxLoomError:
+        except (OnnxLoomError, MemoryError):
             pass
         inputs = self.inputs_from(feeds)
         results = self.execute(inputs)

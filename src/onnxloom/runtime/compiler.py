@@ -34,11 +34,12 @@ class CompilerWarning(RuntimeWarning):
 
 
 class CompiledPlan(NamedTuple):
-    """`regions` has the region of each step that is one."""
+    """For each step, `regions` has its region if it is one, and `built_in` its node if that runs on our own kernel."""
 
     plan: Plan
     variant: Variant
     regions: list[Region | None]
+    built_in: list[Node | None]
 
 
 def signature_of(inputs: Sequence[Value]) -> tuple[Any, ...]:
@@ -109,16 +110,20 @@ class CompiledGraph:
         translation = self._translate(variant)
         if (merged := with_equal_symbols(variant, translation.builder.guards)) != variant:
             variant, translation = merged, self._translate(merged)
-        calls, regions = [], list[Region | None]()
+        calls, regions, built_in = [], list[Region | None](), list[Node | None]()
         for item in partition(translation):
             region = None if isinstance(item, HostCall) else Region(item, self._threads)
             regions.append(region)
+            built_in.append(item.node if isinstance(item, HostCall) and not self._is_own(item) else None)
             calls.append(self._host_call(item) if isinstance(item, HostCall) else _native_call(region))
         ends = Graph((), (), tuple(map(ValueInfo, translation.outputs)), translation.constants)
-        return CompiledPlan(assemble(ends, self._names, calls), variant, regions)
+        return CompiledPlan(assemble(ends, self._names, calls), variant, regions, built_in)
 
     def _translate(self, variant: Variant) -> Translation:
         return translate(self.graph, dict(zip(self._names, variant, strict=True)), self._planner.operators)
+
+    def _is_own(self, call: HostCall) -> bool:
+        return not call.derived and (call.node.domain, call.node.op_type) in self._planner.operators
 
     def _host_call(self, call: HostCall) -> Call:
         node = call.node

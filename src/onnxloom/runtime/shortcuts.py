@@ -15,7 +15,7 @@ from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.model import ML
 from onnxloom.graph.types import STRING, Value
 from onnxloom.kernels.registry import Kernel, as_results
-from onnxloom.runtime.blas import blas_limit, needs_limit
+from onnxloom.runtime.blas import WITHOUT_ARITHMETIC, available_cores, blas_limit
 from onnxloom.runtime.compiler import CompiledPlan
 from onnxloom.runtime.plan import DISCARD, Step
 from onnxloom.runtime.results import owned
@@ -27,10 +27,11 @@ def make_shortcut(compiled: CompiledPlan, inputs: Sequence[Value], threads: int)
     if not any(x.dtype == STRING for x in inputs) and (launch := _single_launch(compiled, inputs)):
         return launch
     run = _all_steps(compiled, inputs)
-    nodes = [node for step in compiled.plan.steps for node in step.nodes]
-    if not all(node.is_op("LabelEncoder", "ZipMap", domain=ML) for node in nodes):
-        run = np.errstate(all="ignore")(run)
-    return blas_limit(threads)(run) if needs_limit(nodes, threads) else run
+    on_host = [node for node, region in zip(compiled.built_in, compiled.regions, strict=True) if region is None]
+    if all(node and node.op_type in WITHOUT_ARITHMETIC for node in on_host):
+        return run
+    run = np.errstate(all="ignore")(run)
+    return blas_limit(threads)(run) if threads < available_cores() else run
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Value]], Sequence[Value]]:
@@ -54,11 +55,11 @@ def _single_launch(compiled: CompiledPlan, inputs: Sequence[Value]) -> Shortcut 
 
 def _are_fresh(compiled: CompiledPlan) -> bool:
     """Whether the outputs are sure to share memory with nothing."""
-    plan = compiled.plan
-    makers = (step for step in plan.steps if not step.nodes or step.nodes[0].is_op("ZipMap", domain=ML))
-    return len(set(plan.outputs)) == len(plan.outputs) and {s for step in makers for s in step.outputs} >= {
-        *plan.outputs
-    }
+    plan, fresh = compiled.plan, set[int]()
+    for step, region, node in zip(plan.steps, compiled.regions, compiled.built_in, strict=True):
+        if region or (node and node.is_op("ZipMap", domain=ML)):
+            fresh.update(step.outputs)
+    return len(fresh.intersection(plan.outputs)) == len(plan.outputs)
 
 
 def _all_steps(compiled: CompiledPlan, inputs: Sequence[Value]) -> Shortcut:
