@@ -123,7 +123,7 @@ BUILDERS: dict[str, tuple[str, Callable[[Data], Workload]]] = {
     "neighbours_manhattan": (
         "k-NN, Manhattan, 5 classes",
         lambda d: exported(
-            neighbors.KNeighborsClassifier(15, weights="distance", metric="manhattan"),
+            neighbors.KNeighborsClassifier(15, metric="manhattan"),
             *(d.x[:2000], d.five_classes, d.unseen[:2000]),
             options=NO_ZIPMAP,
         ),

@@ -70,14 +70,16 @@ def team_launch(layout: Layout, outputs: Outputs, threads: int) -> Launch:
         results, arena = [np.empty(shape, dtype) for shape, dtype in outputs], take_arena(layout.arena_bytes)
         arrays, shared = (layout.words, arena, *inputs, *results), arena[: 8 * interpreter.FRAME_START].view(np.int64)
         shared[:] = 0
-        start, assist = interpreter.start(), interpreter.assist()
-        pool.share(
-            lambda: finish(start(arrays), arrays), partial(assist, arrays), threads, partial(shared.put, OVER, 1)
-        )
+        own = partial(run_to_end, arrays)
+        pool.share(own, interpreter.assist(), [(arrays, ())] * (threads - 1), partial(shared.put, OVER, 1))
         give_back(arena)
         return results
 
     return launch
+
+
+def run_to_end(arrays: tuple[Tensor, ...]) -> None:
+    finish(interpreter.start()(arrays), arrays)
 
 
 def finish(status: int, arrays: tuple[Tensor, ...]) -> None:
@@ -120,25 +122,31 @@ def blocked_launch(
     for layout, rows in ((full, block), (last, block * n_blocks)):
         layout.words[HEADER : HEADER + len(row_bytes)] = [size * rows for size in row_bytes]
     threads = min(threads, n_blocks + bool(rest)) if full.work * n_blocks > _LEAST_SHARED_WORK else 1
-    run_blocks = interpreter.run_blocks()
 
     def launch(*inputs: Tensor) -> list[Tensor]:
         results = [np.empty(shape, dtype) for shape, dtype in outputs]
-        queues = [(full.words, np.array([0, n_blocks])), *([(last.words, np.array([1, 2]))] if rest else [])]
+        arenas = [take_arena(full.arena_bytes) for _ in range(threads)]
+        queue = np.array([0, n_blocks])
+        own, *others = [((full.words, arena, *inputs, *results), (queue,)) for arena in arenas]
 
         def work() -> None:
-            arena = take_arena(full.arena_bytes)
-            for words, queue in queues:
-                while (status := run_blocks((words, arena, *inputs, *results), (queue,))) != DONE:
-                    if status == FAULT:
-                        raise IndexFaultError
+            if rest:
+                _drain((last.words, *own[0][1:]), (np.array([1, 2]),))
+            _drain(*own)
+
+        if not others:
+            work()
+        elif pool.share(work, interpreter.run_blocks(), others, partial(queue.put, 1, 0)) == FAULT:
+            raise IndexFaultError
+        # In reverse, so that each thread gets the arena that is in its cache next time.
+        for arena in reversed(arenas):
             give_back(arena)
-
-        def stop() -> None:
-            for _, queue in queues:
-                queue[1] = 0
-
-        pool.share(work, work, threads, stop)
         return results
 
     return launch
+
+
+def _drain(arrays: tuple[Tensor, ...], queue: tuple[Tensor]) -> None:
+    while (status := interpreter.run_blocks()(arrays, queue)) != DONE:
+        if status == FAULT:
+            raise IndexFaultError

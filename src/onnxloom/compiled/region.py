@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from onnxloom.compiled.arena import give_back, take_arena
-from onnxloom.compiled.launch import AssumptionError, Launch, Outputs, block_rows, blocked_launch, finish, team_launch
+from onnxloom.compiled.launch import (
+    AssumptionError,
+    Launch,
+    Outputs,
+    block_rows,
+    blocked_launch,
+    run_to_end,
+    team_launch,
+)
 from onnxloom.compiled.native import interpreter
 from onnxloom.compiled.partition import Part
 from onnxloom.compiled.rows import row_symbol
@@ -84,11 +92,10 @@ class Region:
             arena = take_arena(layout.arena_bytes)
             for section in self.tape.sections:
                 words = layout.words.copy()
-                words[interpreter.START], words[self.tape.positions[section.stop]] = (
-                    self.tape.positions[section.first],
-                    0,
-                )
-                observe(section, evaluate(section.target.nbytes, own_sizes), partial(_run, (words, arena, *pieces)))
+                words[interpreter.START] = self.tape.positions[section.first]
+                words[self.tape.positions[section.stop] + interpreter.KERNEL] = 0
+                run = partial(run_to_end, (words, arena, *pieces))
+                observe(section, evaluate(section.target.nbytes, own_sizes), run)
             give_back(arena)
         return tuple(arrays[len(self._inputs) :])
 
@@ -101,7 +108,3 @@ class Region:
         for start in range(0, rows, block):
             pieces = [x.reshape(rows, -1)[start:] if cut else x for x, cut in zip(arrays, has_rows, strict=True)]
             yield {**sizes, symbol: min(block, rows - start)}, pieces
-
-
-def _run(arrays: tuple[Tensor, ...]) -> None:
-    finish(interpreter.start()(arrays), arrays)

@@ -1,30 +1,35 @@
-"""The threads that share a batch with its caller. They start on first use, and again in a forked child."""
+"""The threads that share work with its caller. They start on first use, and again in a forked child."""
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from onnxloom.compiled.loops.packing import CACHE_LINE, aligned_empty
+from onnxloom.compiled.native import mailbox
+from onnxloom.compiled.native.interpreter import Entry
+
+# An entry point's two arguments.
+Job = tuple[tuple[Any, ...], tuple[Any, ...]]
 
 
-class _Task:
-    """Runs once, on a worker or never: a caller that has done all the work need not wait for one to wake."""
+class _Worker:
+    """It stays in native code while jobs keep coming, and otherwise sleeps."""
 
-    def __init__(self, function: Callable[[], object]) -> None:
-        self._function: Callable[[], object] | None = function
-        self._lock = threading.Lock()
-        self.error: BaseException | None = None
+    def __init__(self) -> None:
+        self.box = (aligned_empty(2 * CACHE_LINE // 8, np.dtype(np.int64)),)
+        self.box[0].fill(0)
+        self.job: Job | None = None
+        self.alarm: SimpleQueue[None] = SimpleQueue()
+        threading.Thread(target=self._serve, args=[mailbox.watch()], name="onnxloom", daemon=True).start()
 
-    def run(self) -> None:
-        with self._lock:
-            try:
-                if self._function is not None:
-                    self._function()
-            except BaseException as error:
-                self.error = error
-
-    def close(self) -> None:
-        with self._lock:
-            self._function = None
+    def _serve(self, watch: Entry) -> None:
+        while True:
+            self.alarm.get()
+            watch(self.box)
 
 
 class _Pool:
@@ -32,31 +37,37 @@ class _Pool:
         self.reset()
 
     def reset(self) -> None:
-        self._tasks: SimpleQueue[_Task] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._idle: list[_Worker] = []
+        self._count = 0
+        self._lock = threading.Lock()
 
-    def share(
-        self, own: Callable[[], object], help_: Callable[[], object], threads: int, stop: Callable[[], object]
-    ) -> None:
-        """Calls `own` here and `help_` on up to `threads - 1` workers. `stop` must make those calls end soon."""
-        tasks = [_Task(help_) for _ in range(threads - 1)]
-        while len(self._threads) < len(tasks):
-            self._threads.append(thread := threading.Thread(target=self._serve, name="onnxloom", daemon=True))
-            thread.start()
+    def share(self, own: Callable[[], None], function: Entry, jobs: Sequence[Job], stop: Callable[[], object]) -> int:
+        """Calls `own` here while free workers do the jobs, and gives the highest of their statuses.
+
+        No job is sure to run, so `own` must be able to do all the work. `stop` must make the jobs end soon.
+        """
+        workers, offer, withdraw, status = self._take(len(jobs)), mailbox.offer(), mailbox.withdraw(), 0
         try:
-            for task in tasks:
-                self._tasks.put(task)
+            for worker, job in zip(workers, jobs, strict=False):
+                # If Ctrl-C cuts the clean-up short, the worker is lost but what it writes into stays alive.
+                worker.job = job
+                if not offer(worker.box, function, *job) and worker.alarm.empty():
+                    worker.alarm.put(None)
             own()
         finally:
             stop()
-            for task in tasks:
-                task.close()
-        for error in filter(None, (task.error for task in tasks)):
-            raise error
+            for worker in workers:
+                status, worker.job = max(status, withdraw(worker.box)), None
+                self._idle.append(worker)
+        return status
 
-    def _serve(self) -> None:
-        while True:
-            self._tasks.get().run()
+    def _take(self, count: int) -> list[_Worker]:
+        """Callers that overlap share the workers, so the process never has more than one call asks for."""
+        with self._lock:
+            while self._count < count:
+                self._idle.append(_Worker())
+                self._count += 1
+            return [self._idle.pop() for _ in range(min(count, len(self._idle)))]
 
 
 pool = _Pool()

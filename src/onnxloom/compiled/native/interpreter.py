@@ -25,7 +25,9 @@ ZERO_SLOT, ARENA_SLOT, FIRST_ARRAY_SLOT = 0, 1, 2
 KERNEL, LENGTH, TARGET, SHARES, INSTRUCTION_HEAD = range(5)
 # The arena starts with the position of a paused run, then what a team of threads shares: the instruction on offer,
 # how many shares have ever been offered, taken and finished, the sum of their statuses, and whether the run is over.
-PAUSED_AT, ON_OFFER, OFFERED, TAKEN, FINISHED, FAULTS, OVER, FRAME_START = range(8)
+PAUSED_AT, ON_OFFER, OFFERED, TAKEN, FINISHED, FAULTS, OVER = range(7)
+# On a cache line of its own, away from those counters.
+FRAME_START = 8
 
 # CPython keeps a tuple's items, and NumPy an array's data pointer, right after the object's header.
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__ // 8, object.__basicsize__ // 8
@@ -53,7 +55,7 @@ def start() -> Entry:
 @cache
 def resume() -> Entry:
     writer = Writer("resume", [POINTER])
-    tape, arena = _data(writer, 0), _data(writer, 1)
+    tape, arena = array_data(writer, 0), array_data(writer, 1)
     writer.give(writer.call("run", [tape, arena, writer.load(arena, INT64, PAUSED_AT)]))
     return _callable(writer)
 
@@ -63,8 +65,8 @@ def run_blocks() -> Entry:
     """Runs a tape on block after block of rows. Its second argument is a tuple of one array that the threads share:
     the number of the next free block, and how many there are."""
     writer = Writer("run_blocks", [POINTER, POINTER])
-    queue = _data(writer, 0, parameter=1)
-    with writer.loop(0, writer.load(_data(writer, 0), INT64, FUEL)):
+    queue = array_data(writer, 0, parameter=1)
+    with writer.loop(0, writer.load(array_data(writer, 0), INT64, FUEL)):
         block = writer.shared_add(queue, 0, 1)
         with writer.when(~(block < writer.shared_load(queue, 1))):
             writer.give(DONE)
@@ -78,8 +80,8 @@ def run_blocks() -> Entry:
 @cache
 def assist() -> Entry:
     """Takes shares of the kernels that another thread runs from the same arena, until that run is over."""
-    writer = Writer("assist", [POINTER])
-    arena = _data(writer, 1)
+    writer = Writer("assist", [POINTER, POINTER])
+    arena = array_data(writer, 1)
     with writer.as_long_as(lambda: writer.shared_load(arena, OVER).binary("eq", 0)):
         writer.call("take_shares", [arena])
         writer.pause()
@@ -115,18 +117,18 @@ def _callable(writer: Writer) -> Entry:
     )
 
 
-def _data(writer: Writer, position: Value | int, parameter: int = 0) -> Value:
+def array_data(writer: Writer, position: Value | int, parameter: int = 0) -> Value:
     array = writer.load(writer.parameters[parameter], POINTER, position + _TUPLE_ITEMS)
     return writer.load(array, POINTER, _ARRAY_DATA)
 
 
 def _fill_frame(writer: Writer, block: Value) -> tuple[Value, Value]:
-    tape, arena = _data(writer, 0), _data(writer, 1)
+    tape, arena = array_data(writer, 0), array_data(writer, 1)
     frame = writer.element(arena, INT64, FRAME_START)
     writer.store(writer.integer(0), frame, ZERO_SLOT)
     writer.store(arena, frame, ARENA_SLOT)
     with writer.loop(0, writer.load(tape, INT64, N_ARRAYS)) as position:
-        address = writer.assign(f"ptrtoint {_data(writer, position + 2)} to i64", INT64)
+        address = writer.assign(f"ptrtoint {array_data(writer, position + 2)} to i64", INT64)
         step = writer.load(tape, INT64, position + HEADER)
         writer.store(address + block * step, frame, position + FIRST_ARRAY_SLOT)
     return tape, arena

@@ -110,9 +110,10 @@ class Writer:
     def shared_load(self, base: Value, index: int) -> Value:
         return self.assign(f"load atomic i64, {self.element(base, INT64, index)} acquire, align 8", INT64)
 
-    def shared_replace(self, base: Value, index: int, old: Value, new: Value) -> Value:
+    def shared_replace(self, base: Value, index: int, old: Integer, new: Integer) -> Value:
         """Whether the int64 still held `old`, and so now holds `new`."""
-        pair = self.assign(f"cmpxchg {self.element(base, INT64, index)}, {old}, {new} acq_rel acquire", INT64)
+        operands = f"{self.element(base, INT64, index)}, {self.integer(old)}, {self.integer(new)}"
+        pair = self.assign(f"cmpxchg {operands} acq_rel acquire", INT64)
         return self.assign(f"extractvalue {{i64, i1}} {pair.name}, 1", BOOL)
 
     def pause(self) -> None:
