@@ -62,13 +62,15 @@ class Index:
     def __add__(self, other: Index | Size) -> Index:
         if not isinstance(other, Index):
             return Index(self.terms, self.offset + other)
+        if not self.terms and self.offset == 0:
+            return other
         terms = dict(self.terms)
         for term, factor in other.terms.items():
             terms[term] = terms.get(term, 0) + factor
         return Index({term: factor for term, factor in terms.items() if factor != 0}, self.offset + other.offset)
 
     def __mul__(self, scale: Size) -> Index:
-        if scale in (0, 1):
+        if type(scale) is int and scale in (0, 1):
             return self if scale == 1 else Index()
         return Index({term: factor * scale for term, factor in self.terms.items()}, self.offset * scale)
 
@@ -81,6 +83,13 @@ class Index:
     @property
     def axes(self) -> list[Axis]:
         return [term for term in self.terms if isinstance(term, Axis)]
+
+    def spans(self, size: Size) -> bool:
+        """Whether this is a lone axis of that size."""
+        if len(self.terms) != 1 or self.offset != 0:
+            return False
+        ((term, factor),) = self.terms.items()
+        return isinstance(term, Axis) and factor == 1 and term.size == size
 
     @property
     def is_affine(self) -> bool:

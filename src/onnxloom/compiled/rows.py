@@ -16,17 +16,17 @@ def row_symbol(part: Part) -> str | None:
 
 class _Rows:
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.symbol = name, symbol(name)
 
     def holds_for(self, part: Part) -> bool:
         inputs = (stage for stage in part.inputs if self._involves(stage.shape))
         return all(map(self._leads, (*inputs, *part.outputs))) and all(map(self._is_row_wise, part.statements))
 
     def _involves(self, sizes: Iterable[Size]) -> bool:
-        return self.name in symbols_of(*sizes)
+        return any(not isinstance(size, int) and self.name in size.symbols for size in sizes)
 
     def _per_row(self, size: Size) -> Size | None:
-        quotient = exact_quotient(size, symbol(self.name))
+        quotient = 1 if size == self.symbol else exact_quotient(size, self.symbol)
         return None if quotient is None or self._involves([quotient]) else quotient
 
     def _leads(self, stage: Stage) -> bool:

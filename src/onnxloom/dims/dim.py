@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import operator
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 from types import ModuleType
 from typing import Any, SupportsIndex, TypeAlias
@@ -162,14 +162,17 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
     return Dim(tuple(kept)) if kept and kept[0][0] else sums.get((), 0)
 
 
+@lru_cache(maxsize=1 << 12)
 def add(a: Size, b: Size) -> Size:
     return a if b == 0 else b if a == 0 else from_terms((*terms_of(a), *terms_of(b)))
 
 
+@lru_cache(maxsize=1 << 12)
 def subtract(a: Size, b: Size) -> Size:
     return a if b == 0 else from_terms((*terms_of(a), *((monomial, -c) for monomial, c in terms_of(b))))
 
 
+@lru_cache(maxsize=1 << 12)
 def multiply(a: Size, b: Size) -> Size:
     if a == 1 or b == 1:
         return a if b == 1 else b

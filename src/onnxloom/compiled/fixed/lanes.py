@@ -8,9 +8,14 @@ import numpy as np
 from onnxloom.compiled.fixed.keys import key_function
 from onnxloom.compiled.fixed.memory import Pointer, Record, inlined, pointer, record
 from onnxloom.compiled.fixed.records import CATEGORIES_PER_BYTE, FAN_OUT, LANE_STEP, LANE_TREE, RANKS_PER_BYTE, SEARCH
-from onnxloom.compiled.fixed.vectors import add_looked_up, blend, count_below
+from onnxloom.compiled.fixed.vectors import add_looked_up, blend, blend_crown, count_below
 
 _SEARCH_BYTES, _STEP_BYTES, _TREE_BYTES = SEARCH.itemsize, LANE_STEP.itemsize, LANE_TREE.itemsize
+
+
+@inlined
+def rows_of(step: Record, base: int) -> tuple[int, int, int, int]:
+    return base + step.column, base + step.low, base + step.high, base + step.out
 
 
 def lanes_function(real: Any, weight: Any, block: int, chunk: int) -> Callable[..., None]:
@@ -91,10 +96,12 @@ def lanes_function(real: Any, weight: Any, block: int, chunk: int) -> Callable[.
         steps, values = forest.steps, forest.values
         for number in range(forest.n_trees):
             tree = record(forest.trees + number * _TREE_BYTES, LANE_TREE)
+            for _ in range(tree.n_crowns):
+                s, steps = record(steps, LANE_STEP), steps + _STEP_BYTES
+                blend_crown(rows_of(s, base), (s.threshold, s.low_threshold, s.high_threshold, s.offset), block)
             for _ in range(tree.n_steps):
-                s = record(steps, LANE_STEP)
-                blend(base + s.column, base + s.low, base + s.high, base + s.out, s.mask, s.threshold, s.offset, block)
-                steps += _STEP_BYTES
+                s, steps = record(steps, LANE_STEP), steps + _STEP_BYTES
+                blend(rows_of(s, base), (s.mask, s.threshold, s.offset), block)
             for target in range(tree.first_target, tree.first_target + tree.n_targets):
                 add_leaves(totals + 8 * target * block, base + tree.result, values, tree.n_values)
                 values += tree.n_values * weight_size

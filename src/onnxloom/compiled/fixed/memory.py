@@ -62,6 +62,19 @@ def registers(_: Any, count: Any) -> Typed:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Typed:
+    """Asks for a line in the second-level cache."""
+
+    def write(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        line, word = builder.inttoptr(args[0], ir.IntType(8).as_pointer()), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [line.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [line, word(0), word(2), word(1)])
+
+    return types.void(types.int64), write
+
+
+@intrinsic
 def bits_as(_: Any, value: Any, target: Any) -> Typed:
     result = target.instance_type
     return result(value, target), lambda c, builder, _, args: builder.bitcast(args[0], c.get_value_type(result))

@@ -15,8 +15,10 @@ ONE_WEIGHT, SUM, MIN, MAX = range(4)
 WALKERS = 8
 
 SEARCH = _record(np.int64, "column", "is_set", "first_bound", "n_bounds", "n_levels", "n_columns")
-LANE_STEP = _record(np.uint32, "column", "low", "high", "out", "mask", "threshold", "offset")
-LANE_TREE = _record(np.int32, "n_steps", "result", "first_target", "n_targets", "n_values")
+LANE_STEP = _record(
+    np.uint32, "column", "low", "high", "out", "mask", "threshold", "offset", "low_threshold", "high_threshold"
+)
+LANE_TREE = _record(np.int32, "n_crowns", "n_steps", "result", "first_target", "n_targets", "n_values")
 FOREST = _record(
     np.int64,
     *("n_trees", "n_targets", "tally", "walk_rows", "walk_items", "first_steps", "later_steps", "shift", "n_columns"),

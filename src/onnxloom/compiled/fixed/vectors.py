@@ -1,5 +1,6 @@
 """The inner steps of the fixed kernels, on LLVM's vector types, which it maps to whatever the processor has."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -32,26 +33,38 @@ def _call(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-@intrinsic
-def blend(
-    _: Any, column: Any, low: Any, high: Any, out: Any, mask: Any, threshold: Any, offset: Any, size: Any
-) -> Typed:
-    """For `size` bytes at each address: `out = (column & mask) > threshold ? high + offset : low`.
-
-    The three numbers come with their byte four times over, which is the width that processors spread for free.
-    """
+def _byte_step(n_numbers: int, size: Any, compute: Callable[..., ir.Value]) -> Typed:
+    """An intrinsic on a tuple of three source addresses and a target, and a tuple of numbers. Each number comes with
+    its byte four times over, which is the width that processors spread for free."""
     lanes = min(size.literal_value, _PIECE_BYTES)
 
     def write(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        (*sources, out), numbers = (cgutils.unpack_tuple(builder, arg) for arg in args[:2])
         vector = ir.VectorType(_I8, lanes)
-        masks, thresholds, offsets = (builder.bitcast(_spread(builder, arg, lanes // 4), vector) for arg in args[4:7])
+        spread = [builder.bitcast(_spread(builder, number, lanes // 4), vector) for number in numbers]
         for start in range(0, size.literal_value, lanes):
-            tested, lows, highs = (_load(builder, address, start, _I8, lanes) for address in args[:3])
-            above = builder.icmp_unsigned(">", builder.and_(tested, masks), thresholds)
-            result = builder.select(above, builder.add(highs, offsets), lows)
-            builder.store(result, _at(builder, args[3], start, vector), align=1)
+            result = compute(builder, *(_load(builder, source, start, _I8, lanes) for source in sources), *spread)
+            builder.store(result, _at(builder, out, start, vector), align=1)
 
-    return types.void(*[types.int64] * 4, *[types.uint32] * 3, size), write
+    return types.void(types.UniTuple(types.int64, 4), types.UniTuple(types.uint32, n_numbers), size), write
+
+
+@intrinsic
+def blend(_: Any, rows: Any, numbers: Any, size: Any) -> Typed:
+    def compute(b: ir.IRBuilder, column: Any, low: Any, high: Any, mask: Any, threshold: Any, offset: Any) -> ir.Value:
+        return b.select(b.icmp_unsigned(">", b.and_(column, mask), threshold), b.add(high, offset), low)
+
+    return _byte_step(3, size, compute)
+
+
+@intrinsic
+def blend_crown(_: Any, rows: Any, numbers: Any, size: Any) -> Typed:
+    def compute(b: ir.IRBuilder, *vectors: Any) -> ir.Value:
+        own, low, high = (b.icmp_unsigned(">", *pair) for pair in zip(vectors[:3], vectors[3:6], strict=True))
+        offset, kind = vectors[6], vectors[6].type
+        return b.select(own, b.select(high, b.add(offset, kind(1)), offset), b.zext(low, kind))
+
+    return _byte_step(4, size, compute)
 
 
 def _compared(

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from onnxloom.compiled.fixed.keys import key_function
-from onnxloom.compiled.fixed.memory import Pointer, Record, bits_as, inlined, pointer, registers
+from onnxloom.compiled.fixed.memory import Pointer, Record, bits_as, inlined, pointer, prefetch, registers
 from onnxloom.compiled.fixed.records import MAX, ONE_WEIGHT, SUM, WALKERS
+
+_FETCHED_PER_ROW, _LARGEST_FETCH = 256, 512 << 10
 
 
 def walk_function(real: Any) -> Callable[..., None]:
@@ -25,6 +27,15 @@ def walk_function(real: Any) -> Callable[..., None]:
             keys[target] = 0
             for number in range(n_columns):
                 keys[target + number + 1] = key_of(x[source + (columns[number] >> 1)], columns[number])
+
+    @inlined
+    def fetch_tree(forest: Record, tree: int, rows: int) -> None:
+        """Many rows touch most of a tree, and reading it in order beats missing the cache on each line in turn."""
+        slots = pointer(forest.slots, key)
+        first, stop = np.int64(slots[2 * tree + 3]) >> forest.shift, np.int64(slots[2 * tree + 5]) >> forest.shift
+        if 0 < (stop - first) * 2 * key_size < min(rows * _FETCHED_PER_ROW, _LARGEST_FETCH):
+            for line in range(2 * key_size * first, 2 * key_size * stop, 64):
+                prefetch(forest.slots + line)
 
     @inlined
     def descend(forest: Record, keys: int, count: int, walking: Pointer, at: Pointer, row_of: Pointer) -> None:
@@ -100,6 +111,8 @@ def walk_function(real: Any) -> Callable[..., None]:
                         for row in range(rows):
                             item = tree * rows + row
                             walking[item], at[item], row_of[item] = item, 1 + first_tree + tree, row * row_bytes
+                if n_trees == 1 and first_tree + 1 < forest.n_trees:
+                    fetch_tree(forest, first_tree, rows)
                 descend(forest, scratch, n_trees * rows, walking, at, row_of)
                 tally(forest, at, n_trees, rows, block)
             for cell in range(0 if summed else rows * n_targets):

@@ -215,6 +215,8 @@ class Builder:
 
     def _guard_bounds(self, index: Index, size: Size) -> None:
         """Kernels check nothing, so even an invalid model must be kept inside its buffers."""
+        if index.spans(size):
+            return
         low = high = index.offset
         for axis in index.axes:
             factor = index.terms[axis]
