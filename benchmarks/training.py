@@ -3,7 +3,8 @@
     python -m benchmarks.training
 
 Each library takes the same number of epochs in turn, and the median turn counts. A turn includes everything that
-its `fit` does: checking the data, shuffling, and the short last batch. PyTorch is timed if it is installed.
+its `fit` does: checking the data, compiling, shuffling, and the short last batch.
+PyTorch is timed if it is installed.
 """
 
 import importlib.util
@@ -20,24 +21,26 @@ from threadpoolctl import threadpool_limits
 
 from onnxloom.estimators import OnnxClassifier
 
-BATCH, EPOCHS, TURNS = 32, 20, 7
+BATCH, TURNS = 32, 5
+# scikit-learn's default, and a fit so short that building and compiling the step is most of it.
+EPOCH_COUNTS = (200, 20)
 
 
 def mlp(epochs):
     return MLPClassifier((100,), alpha=0, batch_size=BATCH, max_iter=epochs, n_iter_no_change=epochs, random_state=0)
 
 
-def scikit_learn_turn(x, y):
-    return lambda: mlp(EPOCHS).fit(x, y).loss_curve_[-1]
+def scikit_learn_turn(x, y, epochs):
+    return lambda: mlp(epochs).fit(x, y).loss_curve_[-1]
 
 
-def onnxloom_turn(x, y):
+def onnxloom_turn(x, y, epochs):
     estimator = OnnxClassifier(to_onnx(mlp(1).fit(x[:BATCH], y[:BATCH]), x[:1]), batch_size=BATCH, random_state=0)
-    estimator.set_params(max_iter=EPOCHS, tol=None, threads=1)
+    estimator.set_params(max_iter=epochs, tol=None, threads=1)
     return lambda: estimator.fit(x, y).loss_curve_[-1]
 
 
-def pytorch_turn(x, y):
+def pytorch_turn(x, y, epochs):
     import torch
 
     torch.set_num_threads(1)
@@ -47,7 +50,7 @@ def pytorch_turn(x, y):
         torch.manual_seed(0)
         network = torch.nn.Sequential(torch.nn.Linear(64, 100), torch.nn.ReLU(), torch.nn.Linear(100, 10))
         optimizer = torch.optim.Adam(network.parameters(), fused=True)
-        for _ in range(EPOCHS):
+        for _ in range(epochs):
             total = 0.0
             for batch in torch.randperm(len(rows)).split(BATCH):
                 optimizer.zero_grad()
@@ -66,24 +69,30 @@ def timed(turn):
     return time.perf_counter() - started, loss
 
 
-def main():
+def report(epochs):
     x, y = load_digits(return_X_y=True)
-    x, steps = (x / 16).astype(np.float32), EPOCHS * -(-len(x) // BATCH)
+    x, steps = (x / 16).astype(np.float32), epochs * -(-len(x) // BATCH)
     makers = {"onnxloom": onnxloom_turn, "scikit-learn": scikit_learn_turn}
     if importlib.util.find_spec("torch"):
         makers["PyTorch"] = pytorch_turn
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning), threadpool_limits(1):
-        turns = {name: make(x, y) for name, make in makers.items()}
+        turns = {name: make(x, y, epochs) for name, make in makers.items()}
         first = {name: timed(turn) for name, turn in turns.items()}
         rounds = [{name: timed(turn)[0] for name, turn in turns.items()} for _ in range(TURNS)]
     medians = {name: statistics.median(times[name] for times in rounds) for name in turns}
-    print(f"64-100-10 MLP, Adam, batches of {BATCH}, one thread, {steps} steps a fit\n")
+    print(f"64-100-10 MLP, Adam, batches of {BATCH}, one thread, {epochs} epochs, {steps} steps a fit\n")
     print("| Library | µs a step | Speed against scikit-learn | First fit, s | Last loss |\n|---|---|---|---|---|")
     for name, seconds in medians.items():
         ratio, (cold, loss) = medians["scikit-learn"] / seconds, first[name]
         print(f"| {name} | {seconds / steps * 1e6:.0f} | {ratio:.2f}x | {cold:.2f} | {loss:.3f} |")
     if "PyTorch" not in turns:
         print("\nPyTorch is not installed.")
+
+
+def main():
+    for epochs in EPOCH_COUNTS:
+        report(epochs)
+        print()
 
 
 if __name__ == "__main__":

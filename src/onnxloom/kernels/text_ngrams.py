@@ -1,5 +1,8 @@
 """TfIdfVectorizer."""
 
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -11,13 +14,16 @@ from onnxloom.kernels.ml.encoders import KeyIndex
 from onnxloom.kernels.registry import Kernel, kernel_factory
 from onnxloom.limits import check_tensor_size
 
+# One short text takes less time in plain Python than the array operations take to start.
+_FEW_TOKENS = 200
+
 
 class _Grams:
     """The pool's n-grams of one length, as a trie with a sorted array for each level. Tokens are below `radix`."""
 
     def __init__(self, grams: Tensor, first: int, radix: int) -> None:
         self.length, self._radix = grams.shape[1], radix
-        self._levels = []
+        self._grams, self._first, self._levels = grams, first, []
         prefix = np.zeros(len(grams), INT64)
         for column in grams.T:
             level, prefix = np.unique(prefix * radix + column, return_inverse=True)
@@ -36,6 +42,15 @@ class _Grams:
             found = level.take(prefix, mode="clip") == keys
             rows, columns, prefix = rows[found], columns[found] + stride, prefix[found]
         return rows, self._pool_index[prefix]
+
+    @cached_property
+    def _by_tokens(self) -> dict[tuple[int, ...], int]:
+        return {tuple(gram): number for number, gram in enumerate(self._grams.tolist(), self._first)}
+
+    def find_in_one(self, tokens: list[int], stride: int) -> Iterator[int | None]:
+        """The pool index of each n-gram of one row, or None."""
+        shifted = [tokens[place * stride :] for place in range(self.length)]
+        return map(self._by_tokens.get, zip(*shifted, strict=False))
 
 
 def ngram_columns(node: Node) -> Tensor:
@@ -71,15 +86,31 @@ def tf_idf_vectorizer(*, node: Node, min_gram_length: int, max_gram_length: int,
         weights = np.ones(columns.size, FLOAT32)
     check_lengths(ngram_indexes=columns, weights=weights)
 
+    def strides(table: _Grams, length: int) -> range:
+        return range(1, 2 if table.length == 1 else min(max_skip_count + 1, length) + 1)
+
+    def run_on_one(x: Tensor) -> Tensor:
+        tokens, counts = index.find(x).tolist(), Counter[int | None]()
+        for table in tables:
+            for stride in strides(table, x.size):
+                counts.update(table.find_in_one(tokens, stride))
+        result = np.zeros(check_tensor_size([width], FLOAT32), FLOAT32)
+        for gram, count in counts.items():
+            if gram is not None:
+                result[columns[gram]] += weights[gram] * (1 if mode == "IDF" else count)
+        return result.reshape(*x.shape[:-1], width)
+
     def run(x: Tensor) -> Tensor:
         if x.ndim not in (1, 2):
             raise ValueError("it takes a vector or a matrix of tokens")
+        if 0 < x.size == x.shape[-1] <= _FEW_TOKENS:
+            return run_on_one(x)
         tokens = np.atleast_2d(index.find(x).reshape(x.shape))
         starts = np.nonzero(tokens != index.miss)
         hits = [np.empty(0, INT64)]
         for table in tables:
-            for skip in range(1 if table.length == 1 else min(max_skip_count + 1, tokens.shape[1])):
-                rows, grams = table.find(tokens, starts[0], starts[1], skip + 1)
+            for stride in strides(table, tokens.shape[1]):
+                rows, grams = table.find(tokens, starts[0], starts[1], stride)
                 hits.append(rows * columns.size + grams)
         distinct, counts = np.unique(np.concatenate(hits), return_counts=True)
         rows, grams = np.divmod(distinct, columns.size)

@@ -74,13 +74,16 @@ def feature_vectorizer(e: Expansion) -> tuple[str, ...]:
 def one_hot_encoder(e: Expansion) -> tuple[str, ...]:
     categories, given, x = decode_categories(e.node), e.input_dtype(), e.node.inputs[0]
     listed, is_text = categories.tolist(), categories.dtype == STRING
-    if not attribute_value(e.node, "zeros") or len(set(listed)) < len(listed) or is_text != (given == STRING):
+    refuses_unknown = not attribute_value(e.node, "zeros")
+    if (refuses_unknown and not is_text) or len(set(listed)) < len(listed) or is_text != (given == STRING):
         raise NoExpansionError
     if is_text:
         categories = np.arange(len(listed))
         table = {"keys_strings": listed, "values_int64s": categories.tolist()}
         table = table if e.node.version > 1 else {"classes_strings": listed}
-        x = e.foreign_op("LabelEncoder", x, ML, e.node.version, **table)
+        x = e.foreign_op("LabelEncoder", x, ML, e.node.version, **table, default_int64=len(listed))
+        # An unknown category is then an index out of range.
+        x = e.op("Gather", e.integers(categories), x) if refuses_unknown else x
     elif given.kind == "f":
         in_range = e.op("Less", e.op("Abs", x), e.number(-NO_CATEGORY, given))
         x = e.cast(e.op("Where", in_range, x, e.number(NO_CATEGORY, given)), given, INT64)

@@ -26,6 +26,7 @@ from onnxloom.runtime.plan import Observer, Plan, Step
 from onnxloom.runtime.planner import Call, Planner, assemble
 from onnxloom.runtime.variants import Variant, fits, variant_of, with_equal_symbols
 
+LOOK_UP = "numpy:take"
 _MOST_VARIANTS, _MOST_SIGNATURES = 16, 256
 
 
@@ -115,7 +116,7 @@ class CompiledGraph:
             region = None if isinstance(item, HostCall) else Region(item, self._threads)
             regions.append(region)
             built_in.append(item.node if isinstance(item, HostCall) and not self._is_own(item) else None)
-            calls.append(self._host_call(item) if isinstance(item, HostCall) else _native_call(region))
+            calls.append(self._host_call(item, translation) if isinstance(item, HostCall) else _native_call(region))
         ends = Graph((), (), tuple(map(ValueInfo, translation.outputs)), translation.constants)
         return CompiledPlan(assemble(ends, self._names, calls), variant, regions, built_in)
 
@@ -125,8 +126,12 @@ class CompiledGraph:
     def _is_own(self, call: HostCall) -> bool:
         return not call.derived and (call.node.domain, call.node.op_type) in self._planner.operators
 
-    def _host_call(self, call: HostCall) -> Call:
+    def _host_call(self, call: HostCall, translation: Translation) -> Call:
         node = call.node
+        table = translation.constants.get(call.inputs[0]) if call.derived and node.is_op("Gather") else None
+        if isinstance(table, np.ndarray) and table.ndim == 1:
+            # A classifier's text labels, which every row that it scores needs.
+            return Call(table.take, call.inputs[1:], node.outputs, (call.origin,), LOOK_UP)
         if call.untyped:
             outputs = tuple(ValueInfo(name) for name in node.outputs)
             alone = self._closed(Graph((node,), (), outputs))

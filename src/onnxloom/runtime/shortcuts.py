@@ -4,19 +4,20 @@ One row takes microseconds, so each check that such feeds make needless is left 
 OnnxLoomError, and the full path then gives the answer or words the error.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnxloom.compiled.launch import Launch
 from onnxloom.compiled.region import Region
 from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.model import ML
-from onnxloom.graph.types import STRING, Value
-from onnxloom.kernels.registry import Kernel, as_results
+from onnxloom.graph.types import STRING, Tensor, Value
+from onnxloom.kernels.registry import as_results
 from onnxloom.runtime.blas import WITHOUT_ARITHMETIC, available_cores, blas_limit
-from onnxloom.runtime.compiler import CompiledPlan
+from onnxloom.runtime.compiler import LOOK_UP, CompiledPlan
 from onnxloom.runtime.plan import DISCARD, Step
 from onnxloom.runtime.results import owned
 
@@ -55,15 +56,17 @@ def _single_launch(compiled: CompiledPlan, inputs: Sequence[Value]) -> Shortcut 
 
 def _are_fresh(compiled: CompiledPlan) -> bool:
     """Whether the outputs are sure to share memory with nothing."""
-    plan, fresh = compiled.plan, set[int]()
+    plan, memory = compiled.plan, dict[int, int]()
     for step, region, node in zip(plan.steps, compiled.regions, compiled.built_in, strict=True):
-        if region or (node and node.is_op("ZipMap", domain=ML)):
-            fresh.update(step.outputs)
-    return len(fresh.intersection(plan.outputs)) == len(plan.outputs)
+        if region or step.label == LOOK_UP or (node and node.is_op("ZipMap", domain=ML)):
+            memory.update((slot, slot) for slot in step.outputs)
+        elif node and node.is_op("Flatten", "Reshape", "Squeeze", "Unsqueeze") and step.inputs[0] in memory:
+            memory[step.outputs[0]] = memory[step.inputs[0]]
+    return len({memory[slot] for slot in plan.outputs if slot in memory}) == len(plan.outputs)
 
 
 def _all_steps(compiled: CompiledPlan, inputs: Sequence[Value]) -> Shortcut:
-    plan, fed = compiled.plan, range(DISCARD + 1, DISCARD + 1 + len(inputs))
+    plan, fed = compiled.plan, dict(enumerate(inputs, DISCARD + 1))
     texts = [position for position, x in enumerate(inputs) if x.dtype == STRING]
     singles, batches = ([p for p in texts if (inputs[p].size == 1) == single] for single in (True, False))
     steps = [
@@ -71,6 +74,7 @@ def _all_steps(compiled: CompiledPlan, inputs: Sequence[Value]) -> Shortcut:
             step.kernel if region is None else _launcher(region, step, fed),
             _picker(step.inputs),
             step.outputs,
+            region is not None,
             step.released,
         )
         for step, region in zip(plan.steps, compiled.regions, strict=True)
@@ -86,12 +90,12 @@ def _all_steps(compiled: CompiledPlan, inputs: Sequence[Value]) -> Shortcut:
                 raise OnnxLoomError("An element is not text.")
         values = [None, None, *given, *slots]
         try:
-            for kernel, arguments, targets, released in steps:
+            for kernel, arguments, targets, is_region, released in steps:
                 result = kernel(*arguments(values))
-                if len(targets) == 1 and type(result) in (ndarray, list):
+                if not is_region and type(result) in (ndarray, list) and len(targets) == 1:
                     values[targets[0]] = result
                 else:
-                    results = result if type(result) is _Arrays else as_results(result)
+                    results = result if is_region else as_results(result)
                     for position, slot in enumerate(targets):
                         values[slot] = results[position]
                 for slot in released:
@@ -103,20 +107,18 @@ def _all_steps(compiled: CompiledPlan, inputs: Sequence[Value]) -> Shortcut:
     return run
 
 
-class _Arrays(list[Any]):
-    """The outputs of a region, which unlike a kernel's list are not one sequence."""
-
-
-def _launcher(region: Region, step: Step, fed: Collection[int]) -> Kernel:
-    """The region as a kernel, which looks only at the inputs that other steps made."""
+def _launcher(region: Region, step: Step, fed: Mapping[int, Value]) -> Launch:
+    """The region's launch, found by looking only at the inputs that other steps made."""
+    if all(slot in fed for slot in step.inputs):
+        return region.launch_for([fed[slot] for slot in step.inputs])
     made = _picker([position for position, slot in enumerate(step.inputs) if slot not in fed])
     seen: list[Any] = [(None, None)]
 
-    def run(*arrays: Value) -> _Arrays:
+    def run(*arrays: Value) -> list[Tensor]:
         key = [(x.shape, x.strides, x.dtype) for x in made(arrays)]
         last_key, launch = seen[0]
         if key != last_key:
             seen[0] = key, (launch := region.launch_for(arrays))
-        return _Arrays(launch(*arrays))
+        return launch(*arrays)
 
     return run
