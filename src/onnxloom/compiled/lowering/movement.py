@@ -137,12 +137,30 @@ def padded(x: Operand, pads: Sequence[tuple[Size, Size]], fill: Operand) -> Oper
     return x.builder.assemble(shape, pieces)
 
 
+def _mirrored(x: Operand, axis: int, before: int, after: int, step: int) -> Operand:
+    """With its ends continued backwards or, for a step of 0, repeated."""
+
+    def border(width: int, first: Size) -> list[Operand]:
+        shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
+        return [x.view(shape, lambda at: replaced(at, axis, at[axis] * step + first))] if width else []
+
+    # The guards on a stage's bounds would not notice a view that leaves only its own part of it.
+    x.builder.at_most(max(before, after) * -step + 1, x.shape[axis])
+    return concat(
+        *border(before, before * -step), x, *border(after, x.shape[axis] - 1 + step), axis=axis, builder=x.builder
+    )
+
+
 @lowering("Pad", since=2)
 def pad(
     x: Operand, pads: Integers, value: Operand | float | None = None, axes: Integers = None, *, mode: str
 ) -> Operand:
     amounts = pads_by_axis(integers_in(pads), None if axes is None else integers_in(axes), x.rank)
-    expect(mode == "constant" and all(min(pair) >= 0 for pair in amounts))
+    expect(mode in ("constant", "edge", "reflect") and all(min(pair) >= 0 for pair in amounts))
+    if mode != "constant":
+        for axis, (before, after) in enumerate(amounts):
+            x = _mirrored(x, axis, before, after, step=-1 if mode == "reflect" else 0)
+        return x
     fill = value if isinstance(value, Operand) else x.builder.constant(np.array(value or 0, x.dtype))
     expect(product(fill.shape) == 1)
     return padded(x, amounts, fill)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.compiled.formulas import Expr, Index, Position, index_value, reduced
+from onnxloom.compiled.formulas import Expr, Index, Position, UnsupportedError, index_value, reduced
 from onnxloom.compiled.lowering.builder import Operand
 from onnxloom.compiled.lowering.movement import padded
 from onnxloom.compiled.lowering.reduce import fold, mean
-from onnxloom.compiled.lowering.registry import along, expect, expect_float, lowering, pointwise
+from onnxloom.compiled.lowering.registry import Shapes, along, expect, expect_float, lowering, pointwise
 from onnxloom.dims import Dim, Size, maximum
-from onnxloom.opset.windows import Window, make_windows
+from onnxloom.opset.windows import Window, make_windows, per_axis
 
 
 def _slid_over(x: Operand, windows: Sequence[Window], fill: float) -> tuple[Operand, list[Size]]:
@@ -60,10 +60,66 @@ def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **g
         grouped = (x.shape[0], group, per_group, *counts)
         parts = builder.compute(grouped, lambda at: element(at[0], at[1], at[1] * per_group + at[2], at[3:]))
         y = builder.assemble(shape, [(parts, lambda at: [at[0], at[1] * per_group + at[2], *at[3:]])])
+    return _biased(y, bias)
+
+
+def _biased(y: Operand, bias: Operand | None) -> Operand:
     if bias is None:
         return y
-    builder.equal(filters, *bias.shape)
+    y.builder.equal(y.shape[1], *bias.shape)
     return pointwise(Expr.__add__, y, along(bias, 1, y.rank))
+
+
+@lowering("ConvTranspose")
+def conv_transpose(
+    x: Operand,
+    w: Operand,
+    bias: Operand | None = None,
+    *,
+    group: int,
+    output_padding: Sequence[int] | None,
+    output_shape: Sequence[int] | None,
+    shapes: Shapes,
+    **geometry: Any,
+) -> Operand:
+    """Each phase of the stride is a plain convolution with its own share of the taps, so no zero is multiplied."""
+    builder, weights, (depth, filters, *kernel) = x.builder, w.known.array, w.shape
+    expect(list(geometry.get("kernel_shape") or kernel) == kernel and group == 1 and not output_shape)
+    geometry["kernel_shape"] = kernel
+    windows, rank = make_windows(**geometry), len(kernel)
+    if weights is None or any(window.dilation > 1 for window in windows):
+        raise UnsupportedError
+    builder.equal(x.shape[1], depth)
+    strides, taps = [window.stride for window in windows], [-(-window.kernel // window.stride) for window in windows]
+    unused = [(0, count * window.stride - window.kernel) for count, window in zip(taps, windows, strict=True)]
+    w = builder.constant(np.pad(weights, [(0, 0), (0, 0), *unused]))
+    extras = per_axis("output_padding", output_padding, rank, 0)
+    borders = [(count - 1, count - 1 + -(-extra // s)) for count, extra, s in zip(taps, extras, strides, strict=True)]
+    source = padded(x, [(0, 0), (0, 0), *borders], builder.constant(np.zeros((), x.dtype)))
+    counts = [size - (count - 1) for size, count in zip(source.shape[2:], taps, strict=True)]
+
+    def spread(places: Position, phases: Position) -> list[Index]:
+        return [place * stride + phase for place, stride, phase in zip(places, strides, phases, strict=True)]
+
+    def element(at: Position) -> Expr:
+        def term(k: Position) -> Expr:
+            backwards = [tap * -1 + (count - 1) for tap, count in zip(k[1:], taps, strict=True)]
+            pixel = source.at([at[0], k[0], *(place + tap for place, tap in zip(at[2 + rank :], k[1:], strict=True))])
+            return pixel * w.at([k[0], at[1], *spread(backwards, at[2 : 2 + rank])])
+
+        return reduced("add", [depth, *taps], term)
+
+    phased = builder.compute((x.shape[0], filters, *strides, *counts), element)
+    whole = builder.assemble(
+        (x.shape[0], filters, *(count * stride for count, stride in zip(counts, strides, strict=True))),
+        [(phased, lambda at: [*at[:2], *spread(at[2 + rank :], at[2 : 2 + rank])])],
+    )
+    crops = [
+        win.transposed_padding(size, extra)[0] for win, size, extra in zip(windows, x.shape[2:], extras, strict=True)
+    ]
+    return _biased(
+        whole.view(shapes[0], lambda at: [i + crop for i, crop in zip(at, (0, 0, *crops), strict=True)]), bias
+    )
 
 
 def _pooled(kind: str, x: Operand, windows: Sequence[Window], fill: float) -> Operand:

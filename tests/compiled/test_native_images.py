@@ -1,0 +1,48 @@
+"""Transposed convolution, resizing and mirrored padding, on images of fixed and of unknown size."""
+
+import numpy as np
+import pytest
+
+from support.models import single_node
+from support.native import check_native, normal
+
+
+def check_both_ways(op_type, inputs, **options):
+    model, feeds = single_node(
+        op_type, inputs, constants=[n for n, x in enumerate(inputs) if n and x is not None], **options
+    )
+    check_native(model, feeds)
+    for axis, dim in enumerate(model.graph.input[0].type.tensor_type.shape.dim):
+        if axis != 1:
+            dim.dim_param = f"size{axis}"
+    check_native(model, feeds)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "attributes"),
+    [
+        ((2, 2), {"strides": [2, 2]}),
+        ((3, 4), {"strides": [2, 3], "pads": [1, 0, 2, 1], "output_padding": [1, 2]}),
+        ((3, 1), {"strides": [1, 2], "output_padding": [0, 1]}),
+        ((4, 3), {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
+        ((16,), {"strides": [8], "pads": [4, 4]}),
+    ],
+)
+def test_transposed_convolution(kernel, attributes):
+    x = normal(2, 5, *(7, 6)[: len(kernel)])
+    check_both_ways("ConvTranspose", [x, normal(5, 18, *kernel), normal(18)], **attributes)
+
+
+@pytest.mark.parametrize("transformation", ["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"])
+@pytest.mark.parametrize("mode", ["linear", "floor", "round_prefer_floor"])
+def test_resize(mode, transformation):
+    options = {"coordinate_transformation_mode": transformation, "mode" if mode == "linear" else "nearest_mode": mode}
+    x = normal(2, 3, 9, 12)
+    x[0, 0, 4, 4] = np.nan
+    check_both_ways("Resize", [x, None, np.array([1, 1, 2, 0.75], np.float32)], **options)
+    check_native(*single_node("Resize", [x, None, None, np.array([2, 3, 1, 31])], constants=[3], **options))
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect"])
+def test_padding_from_the_tensor_itself(mode):
+    check_both_ways("Pad", [normal(2, 3, 5, 19), np.array([0, 0, 4, 1, 0, 1, 2, 0])], mode=mode)
