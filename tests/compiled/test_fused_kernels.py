@@ -65,7 +65,9 @@ def test_arg_max_with_ties_and_nan(width, last):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
-@pytest.mark.parametrize(("length", "k", "largest"), [(5, 5, 0), (16, 1, 1), (203, 7, 0), (203, 40, 1)])
+@pytest.mark.parametrize(
+    ("length", "k", "largest"), [(5, 5, 0), (16, 1, 1), (203, 7, 0), (203, 40, 1), (64, 48, 0), (700, 128, 0)]
+)
 def test_top_k_with_ties_and_nan(dtype, length, k, largest):
     x = np.round(normal(9, length) * 8).astype(dtype)
     if x.dtype.kind == "f":

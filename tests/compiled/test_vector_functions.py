@@ -35,3 +35,16 @@ def test_within_three_ulp_with_nan_and_infinities_kept(op_type, dtype):
         np.testing.assert_array_equal(got[~ordinary], rounded[~ordinary])
         assert (np.abs(got - exact) / np.spacing(np.abs(rounded)))[ordinary].max() <= 3
     np.testing.assert_array_equal(np.signbit(got[x == 0]), np.signbit(rounded[x == 0]))
+
+
+@pytest.mark.parametrize("exponent", [1 / 3, -0.7, 2.5, -3.9])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_fractional_power_within_four_ulp(exponent, dtype):
+    name, x = "float" if dtype == np.float32 else "double", probes(dtype)
+    model = parse(f"g ({name}[N] X) => ({name}[N] Y) {{ Y = Pow(X, e) }}", e=dtype(exponent))
+    (got,) = check_native(model, {"X": x}).run(None, {"X": x})
+    with np.errstate(all="ignore"):
+        want = np.power(x.astype(np.longdouble), dtype(exponent)).astype(dtype)
+        ordinary = np.isfinite(want)
+        np.testing.assert_array_equal(got[~ordinary], want[~ordinary])
+        assert (np.abs(got - want) / np.spacing(want))[ordinary].max() <= 4

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from onnxloom.compiled.fixed.memory import Pointer, argument, inlined, pointer, tape_kernel
+from onnxloom.compiled.fixed.records import MOST_GROUPS
 from onnxloom.compiled.fixed.vectors import bits_at_most, count_below, lane_minima, lowest_bit
 
 LANES = 16
@@ -16,15 +17,21 @@ def smallest_positions(dtype: str) -> Any:
     highest = key(np.iinfo(key).max)
 
     @inlined
-    def first_bound(keys: Pointer, length: int, count: int, scratch: int) -> Any:
-        """A key that `count` keys are not above: the least of each lane are that many different ones."""
-        if count > LANES:
+    def first_bound(start: int, length: int, count: int, scratch: int) -> Any:
+        """A key that `count` keys are not above: the least of each of many groups are that many different keys."""
+        groups = LANES if count <= 6 else 4 * LANES if count <= 48 else MOST_GROUPS
+        if length < groups:
             return highest
         least, bound = pointer(scratch, key), key(~highest)
-        lane_minima(keys, length, scratch, LANES)
-        for lane in range(LANES):
-            if count_below(scratch, least[lane], LANES) < count:
-                bound = max(bound, least[lane])
+        for first in range(0, groups, LANES):
+            lane_minima(
+                pointer(start + first * size, key), length - first - LANES + 1, groups, scratch + first * size, LANES
+            )
+        for group in range(groups):
+            below = 0
+            for first in range(0, groups, LANES):
+                below += count_below(scratch + first * size, least[group], LANES)
+            bound = max(bound, least[group]) if below < count else bound
         return bound
 
     @inlined
@@ -47,7 +54,7 @@ def smallest_positions(dtype: str) -> Any:
         for row in range(argument(pairs, frame, 0)):
             start = argument(pairs, frame, 3) + row * length * size
             keys, places = pointer(start, key), pointer(argument(pairs, frame, 4) + 8 * row * count, np.int64)
-            bound, filled = first_bound(keys, whole, count, scratch) if whole else highest, 0
+            bound, filled = first_bound(start, length, count, scratch), 0
             for first in range(0, whole, LANES):
                 bits = bits_at_most(start + first * size, bound, LANES)
                 while bits:

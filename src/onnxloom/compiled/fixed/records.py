@@ -1,4 +1,4 @@
-"""The records that describe a forest to its kernels. Importing this does not import Numba."""
+"""The records and numbers that the fixed kernels share with their callers. Importing this does not import Numba."""
 
 import numpy as np
 
@@ -13,7 +13,10 @@ RANKS_PER_BYTE = 255
 # How the walk joins the leaves that it reaches. With ONE_WEIGHT the slots hold the weights of a single target.
 ONE_WEIGHT, SUM, MIN, MAX = range(4)
 WALKERS = 8
+# TopK's scratch holds this many keys, which is twice its largest k.
+MOST_GROUPS = 256
 
+VOTE = np.dtype([("weight", np.float64), ("target", np.int32), ("is_last", np.int32)])
 SEARCH = _record(np.int64, "column", "is_set", "first_bound", "n_bounds", "n_levels", "n_columns")
 LANE_STEP = _record(
     np.uint32, "column", "low", "high", "out", "mask", "threshold", "offset", "low_threshold", "high_threshold"
@@ -27,9 +30,7 @@ FOREST = _record(
     *(
         "slots",
         "columns",
-        "vote_starts",
-        "vote_targets",
-        "vote_weights",
+        "votes",
         "searches",
         "bounds",
         "steps",

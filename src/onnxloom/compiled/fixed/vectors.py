@@ -129,16 +129,16 @@ def add_looked_up(_: Any, totals: Any, leaves: Any, values: Any, element: Any, n
 
 
 @intrinsic
-def lane_minima(_: Any, keys: Any, length: Any, out: Any, lanes: Any) -> Typed:
-    """Stores at `out` the least of every `lanes`-th signed key. `length` is a multiple of `lanes`, and not 0."""
+def lane_minima(_: Any, keys: Any, stop: Any, step: Any, out: Any, lanes: Any) -> Typed:
+    """Stores at `out` the least signed key in each lane of the vectors that start at every `step`-th key."""
 
     def write(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
         vector = ir.VectorType(ir.IntType(keys.dtype.bitwidth), lanes.literal_value)
         least = cgutils.alloca_once_value(builder, builder.load(builder.bitcast(args[0], vector.as_pointer()), align=1))
-        with cgutils.for_range_slice(builder, _I64(0), args[1], _I64(vector.count)) as (index, _):
+        with cgutils.for_range_slice(builder, _I64(0), args[1], args[2]) as (index, _):
             new = builder.load(builder.bitcast(builder.gep(args[0], [index]), vector.as_pointer()), align=1)
             old = builder.load(least)
             builder.store(builder.select(builder.icmp_signed("<", new, old), new, old), least)
-        builder.store(builder.load(least), _at(builder, args[2], 0, vector), align=1)
+        builder.store(builder.load(least), _at(builder, args[3], 0, vector), align=1)
 
-    return types.void(keys, types.int64, types.int64, lanes), write
+    return types.void(keys, types.int64, types.int64, types.int64, lanes), write

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from onnxloom.compiled.fixed.keys import key_function
-from onnxloom.compiled.fixed.memory import Pointer, Record, bits_as, inlined, pointer, prefetch, registers
-from onnxloom.compiled.fixed.records import MAX, ONE_WEIGHT, SUM, WALKERS
+from onnxloom.compiled.fixed.memory import Pointer, Record, bits_as, inlined, pointer, prefetch, record, registers
+from onnxloom.compiled.fixed.records import MAX, ONE_WEIGHT, SUM, VOTE, WALKERS
 
+_VOTE_BYTES = VOTE.itemsize
 _FETCHED_PER_ROW, _LARGEST_FETCH = 256, 512 << 10
 
 
@@ -73,17 +74,19 @@ def walk_function(real: Any) -> Callable[..., None]:
                     total += bits_as(slots[2 * np.int64(at[tree * rows + row])], real)
                 scores[row] = total
             return
-        starts, targets = pointer(forest.vote_starts, np.int64), pointer(forest.vote_targets, np.int64)
-        weights = pointer(forest.vote_weights, np.float64)
         for tree in range(n_trees):
             for row in range(rows):
-                leaf = np.int64(slots[2 * np.int64(at[tree * rows + row])])
-                for vote in range(starts[leaf], starts[leaf + 1]):
-                    cell, weight = row * n_targets + targets[vote], weights[vote]
+                address = forest.votes + _VOTE_BYTES * np.int64(slots[2 * np.int64(at[tree * rows + row])])
+                while True:
+                    vote = record(address, VOTE)
+                    cell, weight = row * n_targets + vote.target, vote.weight
                     if kind == SUM:
                         scores[cell] += weight
-                    elif not (scores[cell] >= weight if kind == MAX else scores[cell] <= weight):
+                    elif weight == weight and not (scores[cell] >= weight if kind == MAX else scores[cell] <= weight):
                         scores[cell] = weight
+                    if vote.is_last:
+                        break
+                    address += _VOTE_BYTES
 
     @inlined
     def walk(forest: Record, x: Pointer, first: int, stop: int, width: int, scores: int, scratch: int) -> None:

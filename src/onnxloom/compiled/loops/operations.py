@@ -47,6 +47,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "select": Value.select,
     "exp": functions.exp,
     "log": functions.log,
+    "fractional_power": functions.fractional_power,
     "tanh": functions.tanh,
     "erf": functions.erf,
 }

@@ -13,7 +13,17 @@ from onnxloom.compiled.formulas import Stage, typical
 from onnxloom.compiled.loops.nest import NO_BUFFER, Address, Nest, Op
 from onnxloom.compiled.native.processor import processor
 
-_CYCLES = {"exp": 8, "log": 14, "tanh": 12, "erf": 16, "div": 4, "sqrt": 6, "literal": 0, "reduce": 0}
+_CYCLES = {
+    "exp": 8,
+    "log": 14,
+    "tanh": 12,
+    "erf": 16,
+    "fractional_power": 30,
+    "div": 4,
+    "sqrt": 6,
+    "literal": 0,
+    "reduce": 0,
+}
 _SCALAR_CALL_CYCLES = {"sin": 30, "cos": 30, "pow": 50}
 _SIMPLE_CYCLES = 0.4
 _CYCLES_PER_SCATTERED_LANE = 2

@@ -11,7 +11,7 @@ from onnxloom.compiled.lowering.registry import expect, expect_float, lowering, 
 from onnxloom.graph.types import DType, dtype_of
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_HIGHEST_PRODUCT = 16
+_HIGHEST_PRODUCT, _HIGHEST_FRACTION = 16, 4
 # Each operator's operation, and the kinds of dtype that it is lowered for.
 _UNARY = {
     **{name: (name.lower(), "f") for name in ("Ceil", "Cos", "Exp", "Floor", "Log", "Round", "Sin", "Sqrt", "Tanh")},
@@ -138,13 +138,11 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     if number % 1 == 0:
         factor = base if number > 0 else 1 / base
         return reduce(Expr.__mul__, [factor] * int(abs(number)))
-    if number != 0.5 and base.dtype == FLOAT64:
-        return base.apply("pow", number)
-    # The power of minus infinity is that of plus infinity.
-    base = base.apply("eq", -math.inf).select(math.inf, base)
-    return (
-        base.apply("sqrt") if number == 0.5 else (base.cast(FLOAT64).apply("log") * number).apply("exp").cast(FLOAT32)
-    )
+    if number == 0.5:
+        # The power of minus infinity is that of plus infinity.
+        return base.apply("eq", -math.inf).select(math.inf, base).apply("sqrt")
+    expect(float(base.dtype.type(number)) == number)
+    return base.apply("fractional_power" if abs(number) < _HIGHEST_FRACTION else "pow", number)
 
 
 @lowering("Where")

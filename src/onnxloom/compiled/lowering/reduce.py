@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from onnxloom.compiled.fixed.records import MOST_GROUPS
 from onnxloom.compiled.formulas import INT64, Expr, Index, Position, Stage, index_value, product, reduced
 from onnxloom.compiled.lowering.builder import Operand
 from onnxloom.compiled.lowering.elementwise import FLOAT32, FLOAT64, is_nan
@@ -31,7 +32,7 @@ Reduction: TypeAlias = Callable[[Operand, Axes], Operand]
 # A float32 sum of more terms, or of an unknown number, is kept in float64.
 _LONGEST_NARROW_SUM = 4096
 # The native TopK inserts each candidate into a sorted list.
-_LARGEST_K = 128
+_LARGEST_K = MOST_GROUPS // 2
 
 
 def fold(kind: str, x: Operand, axes: Axes) -> Operand:
@@ -140,7 +141,7 @@ def top_k(x: Operand, k: Integers, *, axis: int, largest: int = 1) -> tuple[Oper
     leading = (*(hidden_axis.size for hidden_axis in hidden), *rows.shape[:-1])
     found = Stage(INT64, (*leading, count), keys.depth, dense=True)
     kernel = partial(numba_kernel, "ranking", "smallest_positions", keys.dtype.name)
-    arguments = (product(leading), x.shape[axis], count, keys, found, Stage(keys.dtype, (_LARGEST_K,), dense=True))
+    arguments = (product(leading), x.shape[axis], count, keys, found, Stage(keys.dtype, (MOST_GROUPS,), dense=True))
     work = x.shape[axis] // 4 + 100 * count
     builder.blocks[keys.depth].append(Invoke(builder.node, "top-k", kernel, arguments, arguments[4:], work))
     positions = replace(builder.whole(found, hidden).transposed(np.argsort(order).tolist()), limit=x.shape[axis])

@@ -1,4 +1,4 @@
-"""exp, log, tanh and erf on vectors, right to a few ulp. NaN and infinities come out as NumPy gives them.
+"""exp, log, tanh, erf and powers on vectors, right to a few ulp. NaN and infinities come out as in NumPy.
 
 Each polynomial interpolates its function at Chebyshev points, so no coefficient is typed in.
 """
@@ -27,11 +27,13 @@ def multiply_add(a: Value, b: Operand, c: Operand) -> Value:
 def exp(x: Value) -> Value:
     info = np.finfo(x.dtype)
     x = _clamped(x, (info.minexp - info.nmant - 2) * float(_LN2), (info.maxexp + 1) * float(_LN2))
-    exponent, rest = _split_exponent(x)
-    near_one = _polynomial(rest, (1, 1, *_exp_terms(x.dtype)))
+    return _scaled_exp(*_split_exponent(x))
+
+
+def _scaled_exp(exponent: Value, rest: Value) -> Value:
     # Two factors reach subnormal and infinite results, which one power of two cannot.
-    half = exponent.binary("shr", 1)
-    return near_one * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
+    half, near_one = exponent.binary("shr", 1), _polynomial(rest, (1, 1, *_exp_terms(rest.dtype)))
+    return near_one * _power_of_two(half, rest.dtype) * _power_of_two(exponent - half, rest.dtype)
 
 
 def tanh(x: Value) -> Value:
@@ -43,20 +45,38 @@ def tanh(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
+    power, small = _split_logarithm(x)
+    size = x.dtype.itemsize
+    result = multiply_add(power, _LN2_HEAD[size], multiply_add(power, _LN2_TAIL[size], small))
+    special = x.binary("eq", 0).select(x.like(-math.inf), (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def fractional_power(x: Value, y: Value) -> Value:
+    """For a small exponent that is no integer. Its product with the exponent of x is kept exact."""
+    info, whole, (power, small) = np.finfo(x.dtype), _integer_type(x.dtype), _split_logarithm(x)
+    head = (y.bits_as(whole) & -(1 << 12)).bits_as(x.dtype)
+    twos = (power * head).intrinsic("roundeven")
+    fraction = multiply_add(power, y - head, power * head - twos)
+    exponent, rest = _split_exponent(multiply_add(fraction, float(_LN2), small * y))
+    reach = info.maxexp + 2 * info.nmant
+    result = _scaled_exp(exponent + _clamped(twos, -reach, reach).cast(whole), rest)
+    at_ends = (y > 0).select(x, 1 / x).intrinsic("fabs")
+    return ((x > 0) & (x < math.inf)).select(result, ((x < 0) & (x > -math.inf)).select(math.nan, at_ends))
+
+
+def _split_logarithm(x: Value) -> tuple[Value, Value]:
+    """The whole number n and the rest r in log(x) = n log(2) + r, for a positive and finite x."""
     info, whole = np.finfo(x.dtype), _integer_type(x.dtype)
     subnormal = x < float(info.smallest_normal)
     bits = subnormal.select(x * 2.0**info.nmant, x).bits_as(whole)
     # The mantissa is brought between the square roots of a half and of two.
     exponent = (bits - int(x.dtype.type(math.sqrt(0.5)).view(whole))).binary("shr", info.nmant)
     excess = (bits - exponent.binary("shl", info.nmant)).bits_as(x.dtype) - 1
-    power = subnormal.select(exponent - info.nmant, exponent).cast(x.dtype)
     # log(1 + e) = 2 atanh(s) with s = e / (2 + e), and 2 s = e - s e.
     s = excess / (excess + 2)
     series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(4 if x.dtype == FLOAT32 else 10)]) * (s * s)
-    small = multiply_add(s, series - excess, power * _LN2_TAIL[x.dtype.itemsize]) + excess
-    result = multiply_add(power, _LN2_HEAD[x.dtype.itemsize], small)
-    special = x.binary("eq", 0).select(x.like(-math.inf), (x < 0).select(math.nan, x))
-    return ((x > 0) & (x < math.inf)).select(result, special)
+    return subnormal.select(exponent - info.nmant, exponent).cast(x.dtype), multiply_add(s, series - excess, excess)
 
 
 def erf(x: Value) -> Value:

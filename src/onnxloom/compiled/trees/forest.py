@@ -14,7 +14,7 @@ from onnxloom.compiled.native.numba_kernels import numba_kernel
 from onnxloom.compiled.native.processor import processor
 from onnxloom.compiled.trees.lane_table import make_lane_table
 from onnxloom.compiled.trees.splits import make_splits
-from onnxloom.compiled.trees.votes import Votes, votes_by_leaf
+from onnxloom.compiled.trees.votes import Votes, vote_lists, votes_by_leaf
 from onnxloom.compiled.trees.walk_table import make_walk_table
 from onnxloom.graph.types import DType, Tensor
 from onnxloom.kernels.ml.tree_table import TreeTable
@@ -55,7 +55,7 @@ def native_forest(table: TreeTable, dtype: DType) -> NativeForest:
 def _make_forest(table: TreeTable, dtype: DType) -> NativeForest:
     splits, votes, cpu = make_splits(table, dtype), votes_by_leaf(table), processor()
     weight_dtype = FLOAT32 if votes.fit_float32 else FLOAT64
-    tally, payloads = _leaf_payloads(table, votes, dtype, weight_dtype)
+    tally, payloads, vote_records = _leaf_payloads(table, votes, dtype, weight_dtype)
     walk = make_walk_table(splits, payloads)
     if walk is None:
         return _make_forest(table, FLOAT64)
@@ -66,9 +66,7 @@ def _make_forest(table: TreeTable, dtype: DType) -> NativeForest:
     numbers = {"n_trees": n_trees, "n_targets": table.n_targets, "tally": tally, "shift": walk.shift}
     numbers |= {"walk_rows": walk_rows, "walk_items": walk_items, "n_columns": walk.columns.size}
     numbers |= {"first_steps": first_steps, "later_steps": _LATER_STEPS, "least_lane_rows": np.iinfo(np.int64).max}
-    tables = {"slots": walk.slots, "columns": walk.columns}
-    if tally != records.ONE_WEIGHT:
-        tables |= {"vote_starts": votes.starts, "vote_targets": votes.targets, "vote_weights": votes.weights}
+    tables = {"slots": walk.slots, "columns": walk.columns, "votes": vote_records}
     scratch = walk_rows * key_bytes + 12 * (walk_items + 2 * records.WALKERS)
     label, work, best_rows = (
         "trees, walked",
@@ -93,14 +91,15 @@ def _make_forest(table: TreeTable, dtype: DType) -> NativeForest:
     return NativeForest(dtype, _joined(numbers, tables), scratch, kernel, label, work, best_rows)
 
 
-def _leaf_payloads(table: TreeTable, votes: Votes, dtype: DType, weight_dtype: DType) -> tuple[int, Tensor]:
-    """How leaves are tallied, and the word that the walk keeps for each."""
+def _leaf_payloads(table: TreeTable, votes: Votes, dtype: DType, weight_dtype: DType) -> tuple[int, Tensor, Tensor]:
+    """How leaves are tallied, the word that the walk keeps for each, and the records that those words lead to."""
     tally = {"MIN": records.MIN, "MAX": records.MAX}.get(table.aggregate, records.SUM)
     if tally != records.SUM or table.n_targets > 1 or weight_dtype.itemsize > dtype.itemsize:
-        return tally, np.arange(table.n_leaves, dtype=f"i{dtype.itemsize}")
+        vote_records, firsts = vote_lists(votes, table.n_targets, 0 if tally == records.SUM else np.nan)
+        return tally, firsts.astype(f"i{dtype.itemsize}"), vote_records
     weights = np.zeros(table.n_leaves, dtype)
     weights[np.diff(votes.starts) > 0] = votes.weights
-    return records.ONE_WEIGHT, weights
+    return records.ONE_WEIGHT, weights, np.zeros(0, records.VOTE)
 
 
 def _first_steps(table: TreeTable) -> int:

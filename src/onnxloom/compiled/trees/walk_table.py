@@ -2,7 +2,7 @@
 
 A slot is two words: a threshold, and `next << shift | column`. A row goes on to slot `next`, or the one after it if
 its key is above the threshold. Column 0 holds the lowest key, so a leaf's slot leads to itself whatever its first
-word is, and that word holds the leaf's number or its weight. Slot 0 is a spare leaf, and the roots follow it.
+word is, and that word holds its weight or leads to its votes. Slot 0 is a spare leaf, and the roots follow it.
 """
 
 from typing import NamedTuple
