@@ -187,6 +187,7 @@ class _Translator:
         return made
 
     def _lower_body(self, body: Graph, inputs: Sequence[Operand]) -> list[Operand]:
+        expect(all(body.output_names))
         self._add_constants(body.initializers)
         for name, operand in zip(body.input_names, inputs, strict=True):
             exact = operand.known.shape == operand.shape and _is_fully_known(operand.known)

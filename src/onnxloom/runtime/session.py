@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _ENGINES = ("compiled", "numpy")
 _PICKLE_FORMAT = 1
 _MOST_CACHED_PROGRAMS = 32
+_NONE = frozenset[str]()
 
 
 class InferenceSession:
@@ -73,8 +74,10 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Value], run_options: Any = None
     ) -> list[Value]:
         """The values named, which may be any of the main graph's; None gives the model's outputs."""
-        if type(input_feed) is dict and input_feed.keys() == self._plain_inputs and output_names is None:
-            return self._main.run(input_feed)
+        if type(input_feed) is dict and input_feed.keys() == self._plain_inputs:
+            if output_names is None:
+                return self._main.run(input_feed)
+            return self._program(_checked_names(output_names) or self._graph.output_names, _NONE).run(input_feed)
         return self._program_for(output_names, input_feed).run(input_feed)
 
     def trace(
