@@ -20,8 +20,8 @@ from onnxloom.inspection.bench import in_turns, median_ratio
 
 SINGLE_ROWS = 200
 SECONDS_PER_CALLER = 0.7
-# Dynamic quantization turns a last-bit difference into a whole step.
-TOLERANCES = {"minilm_int8": 0.5}
+# Dynamic quantization turns a last-bit difference into a whole step, and a vocoder amplifies it.
+TOLERANCES = {"minilm_int8": 0.5, "piper": 1e-3}
 
 
 class Row(NamedTuple):
@@ -75,7 +75,7 @@ def measure(name: str) -> Row:
     cells = [f"{count:,}", *(f"{statistics.median(times) * 1e3:.2f}" for times in (ours, theirs))]
     cells += [f"**{(batch := median_ratio(theirs, ours)):.1f}x**", f"{median_ratio(own[0], ours):.1f}x" if own else "-"]
     one_row = None
-    if name == "recurrence":
+    if name in ("recurrence", "piper"):
         cells += ["-"] * 3
     else:
         rows = [{key: x[row : row + 1] for key, x in feeds.items()} for row in range(min(count, SINGLE_ROWS))]

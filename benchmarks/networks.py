@@ -52,6 +52,18 @@ def minilm(name: str) -> Network:
     return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")), feeds
 
 
+def piper() -> Network:
+    """With no noise, so that two runtimes can agree."""
+    feeds = {
+        "input": RANDOM.integers(1, 100, (1, 80)),
+        "input_lengths": np.array([80]),
+        "scales": np.float32([0, 1, 0]),
+    }
+    return onnx.load(
+        hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    ), feeds
+
+
 def resnet18() -> Network:
     """ResNet-18's layers with random weights, and batch normalisation folded in as exporters do."""
     model = parsed("resnet (float[N, 3, 224, 224] X) => (float[N, 1000] Y) {}")

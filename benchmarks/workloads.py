@@ -14,7 +14,9 @@ import platformdirs
 from lightgbm import LGBMClassifier, LGBMRegressor
 from onnxmltools.convert.common.data_types import FloatTensorType
 from skl2onnx import to_onnx
+from skl2onnx.common.data_types import StringTensorType
 from sklearn import compose, datasets, ensemble, gaussian_process, linear_model, neighbors, neural_network, svm
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from xgboost import XGBClassifier, XGBRegressor
@@ -85,6 +87,17 @@ def mixed_columns(d: Data) -> Workload:
     return Workload(to_onnx(model, frame[:1]), {name: x[:, None] for name, x in (numbers | words).items()}, model)
 
 
+def documents(d: Data) -> Workload:
+    words = np.random.default_rng(0).zipf(1.3, (2000, 60)) % 5000
+    texts = np.array([" ".join(f"w{word}" for word in row) for row in words], object)
+    model = make_pipeline(TfidfVectorizer(lowercase=False), linear_model.LogisticRegression()).fit(
+        texts, d.classes[:2000]
+    )
+    return Workload(
+        to_onnx(model, initial_types=[("X", StringTensorType([None]))], options=NO_ZIPMAP), {"X": texts}, model
+    )
+
+
 def process(d: Data, kernel: Any) -> Workload:
     model = gaussian_process.GaussianProcessRegressor(kernel, optimizer=None, alpha=0.1)
     return exported(model, d.x[:1000].astype(np.float64), d.targets, d.unseen[:2000].astype(np.float64))
@@ -150,10 +163,12 @@ BUILDERS: dict[str, tuple[str, Callable[[Data], Workload]]] = {
         ),
     ),
     "mixed_columns": ("Text and numbers, trees, ZipMap", mixed_columns),
+    "tfidf": ("TF-IDF, logistic regression", documents),
     "recurrence": ("Recurrence in Scan, 10,000 steps", lambda _: Workload(*networks.recurrence())),
     "lstm": ("LSTM, 128 units, 100 steps", lambda _: Workload(*networks.lstm())),
     "minilm": ("MiniLM, 128 tokens", lambda _: Workload(*networks.minilm("model"))),
     "minilm_int8": ("MiniLM, quantized", lambda _: Workload(*networks.minilm("model_quantized"))),
+    "piper": ("Piper voice, 80 phonemes", lambda _: Workload(*networks.piper())),
     "resnet18": ("ResNet-18 shape, 224 x 224", lambda _: Workload(*networks.resnet18())),
 }
 

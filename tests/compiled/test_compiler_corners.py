@@ -134,3 +134,23 @@ def test_choosing_a_slot_does_not_look_at_every_free_one(monkeypatch):
     slot_of, sizes = arena.assign_slots([kept, *([stage] for stage in passing)], [], ())
     assert len(sizes) == len({slot_of[stage] for stage in kept}) == 300
     assert len(looks) <= 300
+
+
+def test_a_selection_that_comes_out_empty_costs_only_its_own_nodes_their_native_code():
+    model = parse(
+        """g (float[N] X) => (float[N] Y) {
+            large = Greater(X, limit)
+            picked = Compress(X, large)
+            grown = Exp(picked)
+            total = ReduceSum(grown)
+            shifted = Add(X, total)
+            Y = Tanh(shifted)
+        }""",
+        limit=np.float32(1),
+    )
+    session = onnxloom.InferenceSession(model)
+    for x in ([2, 3, 0], [2, 3, 0], [0, 0, 0], [0, 0, 0], [2, 0, 0]):
+        feeds = {"X": np.array(x, np.float32)}
+        assert_same(session.run(None, feeds), run(model, feeds))
+    kernels = set(kernels_run(session, {"X": np.zeros(3, np.float32)}))
+    assert "numpy:exp" in kernels and "numpy:tanh" not in kernels

@@ -31,8 +31,10 @@ _LEAST_SHARED_WORK = 600_000
 class AssumptionError(OnnxLoomError):
     """The values are not what the compiled code assumes. The graph as written then gives the answer, or the error."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: frozenset[str] = frozenset()) -> None:
         super().__init__("The compiled code does not apply to these values.")
+        # Those of the guards that failed.
+        self.symbols = symbols
 
 
 class IndexFaultError(AssumptionError):

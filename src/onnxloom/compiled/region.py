@@ -70,11 +70,13 @@ class Region:
     def _checked_sizes(self, inputs: Sequence[Tensor]) -> tuple[dict[str, int], Outputs]:
         try:
             sizes = {name: inputs[position].shape[axis] for name, (position, axis) in self._witnesses.items()}
+            if broken := [guard.symbols for guard in self._guards if not guard.holds(sizes)]:
+                raise AssumptionError(frozenset().union(*broken))
             fits = all(
                 type(x) is np.ndarray and x.dtype == dtype and x.shape == tuple(evaluate(size, sizes) for size in shape)
                 for x, (dtype, shape) in zip(inputs, self._inputs, strict=False)
             )
-            if fits and all(guard.holds(sizes) for guard in self._guards):
+            if fits:
                 shapes = ((dtype, [evaluate(size, sizes) for size in shape]) for dtype, shape in self._outputs)
                 return sizes, [(check_tensor_size(shape, dtype), dtype) for dtype, shape in shapes]
         except (IndexError, ValueError, ArithmeticError):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -50,14 +50,19 @@ class _Known:
     recipe: HostCall | None = None
 
 
-def translate(graph: Graph, inputs: Mapping[str, ShapeResult], own_operators: OwnOperators) -> Translation:
-    """`graph` must have unique names. `inputs` describes its inputs and the outer names that it reads."""
-    return _Translator(graph, own_operators).run(inputs)
+def translate(
+    graph: Graph, inputs: Mapping[str, ShapeResult], own_operators: OwnOperators, distrusted: Collection[str]
+) -> Translation:
+    """`graph` must have unique names. `inputs` describes its inputs and the outer names that it reads.
+
+    Nothing is assumed of the sizes that `distrusted` operators make, so nodes on such sizes stay in Python.
+    """
+    return _Translator(graph, own_operators, distrusted).run(inputs)
 
 
 class _Translator:
-    def __init__(self, graph: Graph, own_operators: OwnOperators) -> None:
-        self.graph, self.own_operators = graph, own_operators
+    def __init__(self, graph: Graph, own_operators: OwnOperators, distrusted: Collection[str]) -> None:
+        self.graph, self.own_operators, self.distrusted = graph, own_operators, distrusted
         self.out = Translation()
         self.builder, self.names = self.out.builder, Names(graph)
         self.known: dict[str, _Known] = {}
@@ -81,7 +86,7 @@ class _Translator:
                 ShapeResult.constant(tensor.dense() if isinstance(tensor, SparseTensor) else tensor)
             )
 
-    def _add_array(self, name: str, result: ShapeResult) -> None:
+    def _add_array(self, name: str, result: ShapeResult, maker: str = "") -> None:
         """A value that Python holds. Each of its sizes becomes a formula of symbols that some array shows."""
         witnesses = self.out.witnesses
         if result.kind is not OnnxKind.TENSOR:
@@ -92,13 +97,14 @@ class _Translator:
                 if isinstance(size, Dim) and not size.symbols <= witnesses.keys():
                     own = size.name or f"{name}##{axis}"
                     shape[axis], witnesses[own] = symbol(own), (name, axis)
+                    self.out.makers.update({own: maker} if maker else {})
             result = result.like(shape)
         self.known[name] = _Known(result, name=name)
 
     def _take(self, node: Node, *, derived: bool) -> None:
         """Adds a node of the main graph, or of the expansion of one."""
         own = not derived and (node.domain, node.op_type) in self.own_operators
-        if not own:
+        if not own and self._is_trusted(node):
             for way in (self._lower, self._expand):
                 try:
                     with self._attempt():
@@ -114,7 +120,11 @@ class _Translator:
         self._call_on_host(HostCall(node, (), origin, derived, untyped=not own and self._awaits_types(node)))
         for name, result in zip(node.outputs, results, strict=True):
             if name:
-                self._add_array(name, result)
+                self._add_array(name, result, node.op_type)
+
+    def _is_trusted(self, node: Node) -> bool:
+        symbols = (s for name in node.reads for s in self.known[name].result.symbols) if self.distrusted else ()
+        return not any(self.out.makers.get(name) in self.distrusted for name in symbols)
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:

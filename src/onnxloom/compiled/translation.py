@@ -29,11 +29,13 @@ class Port(NamedTuple):
 
 @dataclass
 class Translation:
-    """`witnesses` gives for each symbol an array and the axis that has that size."""
+    """`witnesses` gives for each symbol an array and the axis that has that size. `makers` gives for each symbol
+    that only a run can tell the operator whose result first shows it."""
 
     builder: Builder = field(default_factory=Builder)
     host_calls: list[HostCall] = field(default_factory=list)
     ports: dict[Stage, Port] = field(default_factory=dict)
     witnesses: dict[str, tuple[str, int]] = field(default_factory=dict)
+    makers: dict[str, str] = field(default_factory=dict)
     constants: dict[str, Tensor | SparseTensor] = field(default_factory=dict)
     outputs: tuple[str, ...] = ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ from onnxloom.runtime.planner import Call, Planner, assemble
 from onnxloom.runtime.variants import Variant, fits, variant_of, with_equal_symbols
 
 LOOK_UP = "numpy:take"
-_MOST_VARIANTS, _MOST_SIGNATURES = 16, 256
+_MOST_PLANS, _MOST_SIGNATURES = 16, 256
 
 
 class CompilerWarning(RuntimeWarning):
@@ -41,6 +41,8 @@ class CompiledPlan(NamedTuple):
     variant: Variant
     regions: list[Region | None]
     built_in: list[Node | None]
+    makers: Mapping[str, str]
+    distrusted: frozenset[str]
 
 
 def signature_of(inputs: Sequence[Value]) -> tuple[Any, ...]:
@@ -54,63 +56,73 @@ class CompiledGraph:
         self.graph, self._planner, self._threads = graph, planner, threads
         self._names = (*graph.input_names, *graph.outer_names)
         self._declared = [graph.declared_types.get(name) for name in self._names]
-        self._variants: dict[Variant, CompiledPlan | None] = {}
+        self._distrusted = frozenset[str]()
+        self._plans: dict[tuple[Variant, frozenset[str]], CompiledPlan | None] = {}
         self._by_signature: dict[tuple[Any, ...], CompiledPlan] = {}
 
     def plan_that_served(self, inputs: Sequence[Value]) -> CompiledPlan | None:
         return self._by_signature.get(signature_of(inputs))
 
     def run(self, inputs: Sequence[Value], observer: Observer | None = None) -> list[Value]:
-        compiled = self.plan_that_served(inputs)
-        try:
-            if compiled is None:
-                compiled, results = self._first_run(inputs)
-                if observer is None:
-                    return results
-            return compiled.plan.run(inputs, observer)
-        except AssumptionError:
-            return self._as_written.run(inputs, observer)
+        if compiled := self.plan_that_served(inputs):
+            try:
+                return compiled.plan.run(inputs, observer)
+            except AssumptionError as error:
+                if observer is not None or not self._learn_from(error, compiled):
+                    return self._as_written.run(inputs, observer)
+        served = self._first_run(inputs)
+        if served and observer is None:
+            return served[1]
+        return (served[0].plan if served else self._as_written).run(inputs, observer)
 
     @cached_property
     def _as_written(self) -> Plan:
         return self._planner.plan(self.graph)
 
-    def _first_run(self, inputs: Sequence[Value]) -> tuple[CompiledPlan, list[Value]]:
+    def _first_run(self, inputs: Sequence[Value]) -> tuple[CompiledPlan, list[Value]] | None:
         for variant in dict.fromkeys(variant_of(inputs, self._declared, fix_ones=fix) for fix in (False, True)):
-            compiled = self._compiled(variant)
-            if compiled is None or not fits(compiled.variant, inputs):
-                continue
-            try:
-                results = compiled.plan.run(inputs)
-            except IndexFaultError:
-                raise
-            except AssumptionError:
-                continue
-            if len(self._by_signature) >= _MOST_SIGNATURES:
-                self._by_signature.clear()
-            self._by_signature[signature_of(inputs)] = compiled
-            return compiled, results
-        raise AssumptionError
+            while (compiled := self._compiled(variant, self._distrusted)) and fits(compiled.variant, inputs):
+                try:
+                    results = compiled.plan.run(inputs)
+                except IndexFaultError:
+                    return None
+                except AssumptionError as error:
+                    if self._learn_from(error, compiled):
+                        continue
+                    break
+                if len(self._by_signature) >= _MOST_SIGNATURES:
+                    self._by_signature.clear()
+                self._by_signature[signature_of(inputs)] = compiled
+                return compiled, results
+        return None
 
-    def _compiled(self, variant: Variant) -> CompiledPlan | None:
-        if variant not in self._variants and len(self._variants) < _MOST_VARIANTS:
+    def _learn_from(self, error: AssumptionError, compiled: CompiledPlan) -> bool:
+        """Whether sizes that depend on data broke a guard, as an empty NonZero does. Later plans leave those alone."""
+        makers = {compiled.makers[name] for name in error.symbols if name in compiled.makers}
+        self._distrusted |= makers
+        return not makers <= compiled.distrusted
+
+    def _compiled(self, variant: Variant, distrusted: frozenset[str]) -> CompiledPlan | None:
+        """No plan is ever dropped, because shortcuts point into its constants."""
+        key = variant, distrusted
+        if key not in self._plans and len(self._plans) < _MOST_PLANS:
             with compiler_lock:
                 try:
-                    if variant not in self._variants:
-                        self._variants[variant] = self._compile(variant)
+                    if key not in self._plans:
+                        self._plans[key] = self._compile(variant, distrusted)
                 except (OnnxLoomError, MemoryError, TooComplexError):
                     # The graph as written needs no formulas of sizes. It meets the other troubles, and words them.
-                    self._variants[variant] = None
+                    self._plans[key] = None
                 except Exception as error:
-                    self._variants[variant] = None
+                    self._plans[key] = None
                     message = f"The compiler failed ({error!r:.200}), so this graph runs on NumPy. Please report it."
                     warnings.warn(message, CompilerWarning, stacklevel=2)
-        return self._variants.get(variant)
+        return self._plans.get(key)
 
-    def _compile(self, variant: Variant) -> CompiledPlan:
-        translation = self._translate(variant)
+    def _compile(self, variant: Variant, distrusted: frozenset[str]) -> CompiledPlan:
+        translation = self._translate(variant, distrusted)
         if (merged := with_equal_symbols(variant, translation.builder.guards)) != variant:
-            variant, translation = merged, self._translate(merged)
+            variant, translation = merged, self._translate(merged, distrusted)
         calls, regions, built_in = [], list[Region | None](), list[Node | None]()
         for item in partition(translation):
             region = None if isinstance(item, HostCall) else Region(item, self._threads)
@@ -118,10 +130,12 @@ class CompiledGraph:
             built_in.append(item.node if isinstance(item, HostCall) and not self._is_own(item) else None)
             calls.append(self._host_call(item, translation) if isinstance(item, HostCall) else _native_call(region))
         ends = Graph((), (), tuple(map(ValueInfo, translation.outputs)), translation.constants)
-        return CompiledPlan(assemble(ends, self._names, calls), variant, regions, built_in)
+        return CompiledPlan(
+            assemble(ends, self._names, calls), variant, regions, built_in, translation.makers, distrusted
+        )
 
-    def _translate(self, variant: Variant) -> Translation:
-        return translate(self.graph, dict(zip(self._names, variant, strict=True)), self._planner.operators)
+    def _translate(self, variant: Variant, distrusted: frozenset[str]) -> Translation:
+        return translate(self.graph, dict(zip(self._names, variant, strict=True)), self._planner.operators, distrusted)
 
     def _is_own(self, call: HostCall) -> bool:
         return not call.derived and (call.node.domain, call.node.op_type) in self._planner.operators
