@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 from sklearn.neighbors import KNeighborsRegressor
 
 import onnxloom
@@ -54,16 +55,19 @@ def rows() -> None:
 
 def nodes() -> None:
     print("| Nodes in a chain | Load, s | Load and first answer, s |\n|--:|--:|--:|")
-    for count in (200, 2_000, 20_000):
+    for count in (2_000, 20_000):
         steps = "\n".join(f"v{i + 1} = {f'Tanh(v{i})' if i % 2 else f'Add(v{i}, c)'}" for i in range(count))
         model = parsed(f"chain (float[N, 8] v0) => (float[N, 8] v{count}) {{ {steps} }}", c=normal(1, 8))
-        start = time.perf_counter()
-        session = onnxloom.InferenceSession(model)
-        loaded = time.perf_counter()
-        session.run(None, {"v0": normal(1, 4, 8)})
-        # The shortest chain only warms the imports.
-        if count > 200:
-            print(f"| {count:,} | {loaded - start:.2f} | {time.perf_counter() - start:.2f} |")
+        loaded, answered = map(statistics.median, zip(*(_first_answer(model) for _ in range(3)), strict=True))
+        print(f"| {count:,} | {loaded:.2f} | {answered:.2f} |")
+
+
+def _first_answer(model: onnx.ModelProto) -> tuple[float, float]:
+    start = time.perf_counter()
+    session = onnxloom.InferenceSession(model)
+    loaded = time.perf_counter()
+    session.run(None, {"v0": normal(1, 4, 8)})
+    return loaded - start, time.perf_counter() - start
 
 
 def main() -> None:

@@ -3,8 +3,8 @@
     python -m benchmarks.training
 
 Each library takes the same number of epochs in turn, and the median turn counts. A turn includes everything that
-its `fit` does: checking the data, compiling, shuffling, and the short last batch.
-PyTorch is timed if it is installed.
+its `fit` does: checking the data, building the step, shuffling, and the short last batch.
+Only the first fit of a process compiles the step. PyTorch is timed if it is installed.
 """
 
 import importlib.util
@@ -22,7 +22,7 @@ from threadpoolctl import threadpool_limits
 from onnxloom.estimators import OnnxClassifier
 
 BATCH, TURNS = 32, 5
-# scikit-learn's default, and a fit so short that building and compiling the step is most of it.
+# scikit-learn's default, and a fit so short that building the step is much of it.
 EPOCH_COUNTS = (200, 20)
 
 

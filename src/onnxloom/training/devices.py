@@ -1,11 +1,13 @@
 """Where the steps run. The state of a fit stays on its device between calls."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from onnxloom.graph.model import Model
+from onnxloom.graph.save import to_proto
 from onnxloom.graph.types import Tensor
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.training.errors import TrainingError
@@ -14,6 +16,10 @@ from onnxloom.training.step import scanned
 
 # Takes a graph's inputs in order, and gives its outputs.
 Function = Callable[[Sequence[Tensor]], list[Tensor]]
+# A session with more constant elements is not kept past its fit.
+_LARGEST_SHARED = 1 << 20
+_MOST_SHARED = 16
+_sessions: dict[tuple[bytes, str, int | None], InferenceSession] = {}
 
 
 class Device(Protocol):
@@ -44,11 +50,24 @@ class Cpu:
         return array
 
     def function(self, model: Model) -> Function:
-        session = InferenceSession(model, engine=self._settings.engine, threads=self._settings.threads)
+        session = _session_for(model, self._settings.engine, self._settings.threads)
         return lambda values: session.run(None, dict(zip(model.graph.input_names, values, strict=True)))
 
     def steps(self, step: Model) -> Function:
         return self.function(scanned(step))
+
+
+def _session_for(model: Model, engine: str, threads: int | None) -> InferenceSession:
+    """Weights are inputs, so the fits of a search or a cross-validation run equal graphs, which compile once."""
+    stored = (tensor for graph in model.graph.walk() for tensor in graph.initializers.values())
+    if sum(math.prod(tensor.shape) for tensor in stored) > _LARGEST_SHARED:
+        return InferenceSession(model, engine=engine, threads=threads)
+    key = to_proto(model).SerializeToString(), engine, threads
+    if (session := _sessions.get(key)) is None:
+        if len(_sessions) >= _MOST_SHARED:
+            _sessions.clear()
+        session = _sessions[key] = InferenceSession(model, engine=engine, threads=threads)
+    return session
 
 
 def open_device(settings: Settings) -> Device:
