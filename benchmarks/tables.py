@@ -1,7 +1,7 @@
 """File to file: `onnxloom run` beside the usual pandas + onnxruntime script, on 500 boosted trees.
 
 Run it with `python -m benchmarks.tables`. The largest CSV file takes 4 GB of the temporary folder, and the usual
-script about 7 GB of memory for it.
+script about 10 GB of memory for it.
 """
 
 import argparse
