@@ -5,9 +5,11 @@ script about 10 GB of memory for it.
 """
 
 import argparse
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +21,8 @@ import pyarrow.parquet as pq
 
 SIZES = (1_200_000, 12_000_000)
 ROW_GROUP = 1_000_000
+# For the small files, whose few seconds one busy moment can double.
+TURNS = 5
 
 USUAL_SCRIPT = """
 import sys
@@ -53,6 +57,10 @@ class Cost(NamedTuple):
 def measured(*arguments: object) -> Cost:
     command = [sys.executable, "-c", METER, sys.executable, *map(str, arguments)]
     return Cost(*map(float, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split()))
+
+
+def median(costs: Sequence[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*costs, strict=True)))
 
 
 def write_rows(path: Path, sample: np.ndarray, count: int) -> None:
@@ -95,7 +103,8 @@ def report(model_proto: onnx.ModelProto, sample: np.ndarray, sizes: list[int], u
             compare(model, source, with_usual=False)
             for count in sizes:
                 write_rows(source, sample, count)
-                ours, usual = compare(model, source, count <= usual_up_to)
+                turns = [compare(model, source, count <= usual_up_to) for _ in range(TURNS if count <= SIZES[0] else 1)]
+                ours, usual = (median(costs) if all(costs) else None for costs in zip(*turns, strict=True))
                 cells = [suffix, f"{count:,}", f"{ours.seconds:.1f} s"]
                 cells += [f"{usual.seconds:.1f} s", f"{usual.seconds / ours.seconds:.1f}x"] if usual else ["-", "-"]
                 cells += [f"{cost.megabytes:,.0f} MB" if cost else "-" for cost in (ours, usual)]

@@ -1,5 +1,6 @@
 """The `onnxloom` command."""
 
+import gc
 import importlib
 import pkgutil
 from typing import Annotated
@@ -9,6 +10,8 @@ import typer
 from onnxloom.cli import commands
 from onnxloom.cli.failures import guarded, show_warnings_plainly, unwind_on_termination
 from onnxloom.version import __version__
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _print_version(asked: bool) -> None:
@@ -36,7 +39,12 @@ def build_app() -> typer.Typer:
 def main() -> None:
     unwind_on_termination()
     show_warnings_plainly()
-    build_app()(prog_name="onnxloom")
+    # Imports make most of a short command's objects. Searching them for cycles, then and at exit, finds nothing.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        build_app()(prog_name="onnxloom")
+    finally:
+        gc.freeze()
 
 
 if __name__ == "__main__":

@@ -46,10 +46,10 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.cast(pa.large_string()) if column.type == pa.string_view() else column
 
 
-def cast_column(column: pa.Array, dtype: DType, decimal: str = ".") -> Tensor:
+def cast_column(column: pa.Array | pa.ChunkedArray, dtype: DType, decimal: str = ".") -> Tensor:
     """Raises CellError for the first cell that `dtype` cannot hold. `decimal` is the decimal mark in text."""
     if dtype == STRING:
-        return _text(column)
+        return _text(plain(column))
     numbers = _numbers(column, dtype, decimal)
     if is_float(dtype):
         values = numbers.to_numpy(zero_copy_only=False)
@@ -98,8 +98,8 @@ def _parsed(text: pa.Array, dtype: DType, decimal: str) -> pa.Array:
     # Arrow is slow to fail on many cells, so a few are tried first.
     with suppress(pa.ArrowInvalid):
         text[:_TRIAL_CELLS].cast(exact)
-        return text.cast(exact)
-    text = _tidied(text)
+        return plain(text.cast(exact))
+    text = _tidied(plain(text))
     if exact != pa.float64():
         # If this fails, the cells read as floats show which of them is no whole number.
         with suppress(pa.ArrowInvalid):

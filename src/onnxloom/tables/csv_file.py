@@ -10,14 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from onnxloom.errors import FeedError, printable, quoted
 from onnxloom.graph.types import STRING
-from onnxloom.tables.cells import plain
 from onnxloom.tables.csv_layout import CsvOptions, find_layout
 from onnxloom.tables.matching import Request, bind
 from onnxloom.tables.rows import Rows
@@ -74,15 +72,15 @@ class CsvFile:
             yield self._rows(pending, first)
 
     def _rows(self, blocks: list[pa.RecordBatch], first: int) -> Rows:
-        columns = {p: self._joined([block.column(p) for block in blocks]) for p in self.binding.used}
+        columns = {p: self._checked([block.column(p) for block in blocks]) for p in self.binding.used}
         if self._layout.padded:
             columns = {position: pc.ascii_ltrim(column, " ") for position, column in columns.items()}
         return Rows(self.binding, columns, self._place, first, self._decimal)
 
-    def _joined(self, parts: list[pa.Array]) -> pa.Array:
-        column = plain(pa.chunked_array(parts, pa.string()))
+    def _checked(self, parts: list[pa.Array]) -> pa.ChunkedArray:
+        column = pa.chunked_array(parts, pa.string())
         # Arrow checks UTF-8 cell by cell, which is a third of its time. Most columns are ASCII throughout.
-        if np.frombuffer(column.buffers()[2] or b"", np.int8).min(initial=0) < 0:
+        if not all(bytes(part.buffers()[2] or b"").isascii() for part in parts):
             try:
                 column.validate(full=True)
             except pa.ArrowInvalid:

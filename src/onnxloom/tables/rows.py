@@ -44,7 +44,9 @@ class Rows:
 
     def cast(self, position: int, dtype: DType) -> Tensor:
         """One column as `dtype`: a vector, or a matrix if its cells are lists."""
-        column = plain(self.columns[position])
+        column = self.columns[position]
+        # Text stays in its chunks, because the numbers that it holds are cheaper to join.
+        column = column if column.type == pa.string() else plain(column)
         try:
             return _cast_lists(column, dtype) if is_list(column.type) else cast_column(column, dtype, self.decimal)
         except CellError as error:
