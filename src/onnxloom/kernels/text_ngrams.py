@@ -61,18 +61,25 @@ def ngram_columns(node: Node) -> Tensor:
     return columns
 
 
-def _decode_pool(node: Node, lengths: range) -> tuple[KeyIndex, list[_Grams]]:
-    pool = read_keys(node, "pool_strings", "pool_int64s")
-    index = KeyIndex(pool)
-    tokens, tables, total = index.find(pool), [], 0
+def pool_grams(node: Node, pool: Tensor, lengths: range) -> list[tuple[Tensor, int]]:
+    """For each of `lengths` that has any, the n-grams as a matrix and the pool index of the first."""
+    tables, total = [], 0
     for length, (start, stop) in enumerate(pairwise([*read_list(node, "ngram_counts", INT64).tolist(), pool.size]), 1):
         if not 0 <= start <= stop <= pool.size or (stop - start) % length:
             raise ValueError(f"ngram_counts does not divide the pool into whole {length}-grams")
         if stop > start and length in lengths:
-            tables.append(_Grams(tokens[start:stop].reshape(-1, length), total, pool.size + 1))
+            tables.append((pool[start:stop].reshape(-1, length), total))
         total += (stop - start) // length
     check_lengths(ngram_indexes=ngram_columns(node), **{"the pool": range(total)})
-    return index, tables
+    return tables
+
+
+def ngram_weights(node: Node, mode: str) -> Tensor:
+    columns, weights = ngram_columns(node), read_list(node, "weights", FLOAT32)
+    if mode == "TF" or not weights.size:
+        return np.ones(columns.size, FLOAT32)
+    check_lengths(ngram_indexes=columns, weights=weights)
+    return weights
 
 
 @kernel_factory("TfIdfVectorizer")
@@ -80,11 +87,10 @@ def tf_idf_vectorizer(*, node: Node, min_gram_length: int, max_gram_length: int,
     if not 0 < min_gram_length <= max_gram_length or max_skip_count < 0:
         raise ValueError("it needs 0 < min_gram_length <= max_gram_length, and max_skip_count >= 0")
     mode, columns = read_choice(node, "mode", ("TF", "IDF", "TFIDF")), ngram_columns(node)
-    index, tables = _decode_pool(node, range(min_gram_length, max_gram_length + 1))
-    weights, width = read_list(node, "weights", FLOAT32), int(columns.max()) + 1
-    if mode == "TF" or not weights.size:
-        weights = np.ones(columns.size, FLOAT32)
-    check_lengths(ngram_indexes=columns, weights=weights)
+    index = KeyIndex(pool := read_keys(node, "pool_strings", "pool_int64s"))
+    by_length = pool_grams(node, index.find(pool), range(min_gram_length, max_gram_length + 1))
+    tables = [_Grams(grams, first, pool.size + 1) for grams, first in by_length]
+    weights, width = ngram_weights(node, mode), int(columns.max()) + 1
 
     def strides(table: _Grams, length: int) -> range:
         return range(1, 2 if table.length == 1 else min(max_skip_count + 1, length) + 1)

@@ -7,12 +7,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import groupby
-
-import numpy as np
+from typing import Any
 
 from onnxloom.errors import quoted
 from onnxloom.graph.model import MICROSOFT
-from onnxloom.graph.types import STRING, Tensor
+from onnxloom.graph.types import Tensor
 from onnxloom.kernels.registry import Kernel, kernel_factory
 from onnxloom.kernels.text import padded, texts_of
 
@@ -33,6 +32,7 @@ _POSIX_CLASSES = {
     "word": "0-9A-Za-z_",
     "xdigit": "0-9A-Fa-f",
 }
+_RUN_OF_ONE_CLASS = re.compile(r"(\(\?u\))?(\[[^][]+(?<!\\)\]|\\[wd])\+")
 _PIECE = re.compile(
     r"\[:(?P<posix>\^?\w+):\]|\\(?P<p>[pP])(?:\{(?P<category>\w+)\}|(?P<letter>\w))|\\x\{(?P<code>[0-9A-Fa-f]+)\}"
     r"|\\Q(?P<literal>.*?)(?:\\E|\Z)|\\.|.",
@@ -58,28 +58,41 @@ def regex_full_match(*, pattern: str = "") -> Kernel:
 
 
 @kernel_factory("Tokenizer", domain=MICROSOFT)
-def tokenizer(
-    *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (), tokenexp: str = ""
-) -> Kernel:
+def tokenizer(*, pad_value: str, **options: Any) -> Kernel:
+    tokenize = make_tokenize(**options)
+    return lambda x: padded(tokenize(texts_of(x)), x.shape, pad_value)[0]
+
+
+def make_tokenize(
+    *, mark: int, mincharnum: int, separators: Sequence[str] = (), tokenexp: str = ""
+) -> Callable[[list[str]], list[list[str]]]:
+    """From the attributes of a Tokenizer, a function that gives the tokens of each text."""
     if bool(separators) == bool(tokenexp):
         raise ValueError("it needs exactly one of separators and tokenexp")
     if mincharnum < 1:
         raise ValueError(f"mincharnum is {mincharnum}, and must be positive")
     tokens_of = _finder(_compile(tokenexp)) if tokenexp else _splitter(separators)
 
-    def run(x: Tensor) -> Tensor:
-        rows = list(map(tokens_of, texts_of(x)))
+    def tokenize(texts: list[str]) -> list[list[str]]:
+        rows = list(map(tokens_of, texts))
         if mincharnum > 1 or not all(map(all, rows)):
             rows = [[token for token in row if len(token) >= mincharnum] for row in rows]
-        if not any(rows):
-            return np.empty((*x.shape, 0), STRING)
-        return padded([[_START_MARK, *row, _END_MARK] for row in rows] if mark else rows, x.shape, pad_value)[0]
+        return [[_START_MARK, *row, _END_MARK] for row in rows] if mark and any(rows) else rows
 
-    return run
+    return tokenize
 
 
 def _finder(pattern: re.Pattern[str]) -> Callable[[str], list[str]]:
-    return (lambda text: [match[0] for match in pattern.finditer(text)]) if pattern.groups else pattern.findall
+    if pattern.groups:
+        return lambda text: [match[0] for match in pattern.finditer(text)]
+    if not _RUN_OF_ONE_CLASS.fullmatch(pattern.pattern):
+        return pattern.findall
+    members = {character for character in map(chr, range(128)) if pattern.fullmatch(character)}
+    if any(map(str.isspace, members)):
+        return pattern.findall
+    # Blanking the other characters and splitting there takes half the time of a search.
+    blanked = "".join(character if character in members else " " for character in map(chr, range(128)))
+    return lambda text: text.translate(blanked).split() if text.isascii() else pattern.findall(text)
 
 
 def _splitter(separators: Sequence[str]) -> Callable[[str], list[str]]:

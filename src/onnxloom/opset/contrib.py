@@ -22,6 +22,13 @@ _ONE, _TWO = _between(1, 1), _between(2, 2)
 _INT, _FLOAT, _INTS = Absent(AttributeProto.INT), Absent(AttributeProto.FLOAT), Absent(AttributeProto.INTS)
 _NEEDED_INT = Absent(AttributeProto.INT, required=True)
 _STRING = Absent(AttributeProto.STRING)
+_TOKENIZER = {
+    "mark": _NEEDED_INT,
+    "mincharnum": _NEEDED_INT,
+    "pad_value": Absent(AttributeProto.STRING, required=True),
+    "separators": Absent(AttributeProto.STRINGS),
+    "tokenexp": _STRING,
+}
 
 # (domain, operator): (input count, output count, each attribute's default).
 CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
@@ -67,17 +74,8 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     (MICROSOFT, "QuickGelu"): (_ONE, _ONE, {"alpha": 1.702}),
     (MICROSOFT, "SkipLayerNormalization"): (_between(3, 5), _between(1, 4), {"epsilon": 1e-12}),
     (MICROSOFT, "SkipSimplifiedLayerNormalization"): (_between(3, 4), _between(1, 4), {"epsilon": 1e-12}),
-    (MICROSOFT, "Tokenizer"): (
-        _ONE,
-        _ONE,
-        {
-            "mark": _NEEDED_INT,
-            "mincharnum": _NEEDED_INT,
-            "pad_value": Absent(AttributeProto.STRING, required=True),
-            "separators": Absent(AttributeProto.STRINGS),
-            "tokenexp": _STRING,
-        },
-    ),
+    (MICROSOFT, "Tokenizer"): (_ONE, _ONE, _TOKENIZER),
+    (PRIVATE, "TokenNumbers"): (_ONE, _ONE, {**_TOKENIZER, "words": Absent(AttributeProto.STRINGS, required=True)}),
     (PRIVATE, "Probit"): (_ONE, _ONE, {}),
     (PRIVATE, "PairwiseCoupling"): (_ONE, _ONE, {"classes": _NEEDED_INT}),
     # onnxruntime's optimizer writes these into the default domain, the first where the opset is too old to have it.

@@ -10,6 +10,7 @@ from onnxloom.passes.hoist import hoist_invariants
 from onnxloom.passes.prune import prune
 from onnxloom.passes.purity import OwnOperators
 from onnxloom.passes.repeats import merge_repeats
+from onnxloom.passes.tokens import number_tokens
 
 
 def simplify(
@@ -18,11 +19,12 @@ def simplify(
     """An equal graph with constants and fixed shapes folded, loops thinned, and no repeated or dead node.
 
     Constants become initializers, which a file may hold apart from its inputs from IR version 4 on. The compiler
-    follows shapes by itself, and would rather have fast weights than small ones.
+    follows shapes by itself, would rather have fast weights than small ones, and takes private operators.
     """
     graph = prune(with_unique_names(graph))
     if not for_compiler:
         graph = prune(fold_shapes(graph, own_operators))
     graph = fold_constants(graph, own_operators, widen_weights=for_compiler)
     graph = hoist_invariants(graph, own_operators)
-    return prune(merge_repeats(graph, opsets.get("", newest_opsets()[""]), own_operators))
+    graph = merge_repeats(graph, opsets.get("", newest_opsets()[""]), own_operators)
+    return prune(number_tokens(graph, own_operators) if for_compiler else graph)

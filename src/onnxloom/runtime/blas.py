@@ -12,7 +12,7 @@ from onnxloom.graph.model import Node
 # Setting the limit, or silencing NumPy's warnings, takes microseconds that one row through these should not pay.
 WITHOUT_ARITHMETIC = frozenset(
     """CategoryMapper Concat Flatten Gather Identity LabelEncoder OneHotEncoder Reshape Slice Squeeze StringNormalizer
-    Tokenizer Transpose Unsqueeze ZipMap""".split()  # noqa: SIM905
+    Tokenizer TokenNumbers Transpose Unsqueeze ZipMap""".split()  # noqa: SIM905
 )
 
 

@@ -1,7 +1,7 @@
 """Operators on strings and tokens."""
 
 from onnxloom.dims import minimum
-from onnxloom.graph.model import MICROSOFT, Node
+from onnxloom.graph.model import MICROSOFT, PRIVATE, Node
 from onnxloom.graph.types import STRING
 from onnxloom.kernels.ml.attributes import FLOAT32, INT64
 from onnxloom.kernels.text_ngrams import ngram_columns
@@ -48,6 +48,14 @@ def regex_full_match(x: ShapeResult) -> ShapeResult:
 @rule("Tokenizer", domain=MICROSOFT)
 def tokenizer(x: ShapeResult, *, context: Context) -> ShapeResult:
     return _in_pieces(x, context)
+
+
+@rule("TokenNumbers", domain=PRIVATE)
+def token_numbers(x: ShapeResult, *, context: Context) -> ShapeResult:
+    if x.rank == 0:
+        raise ValueError("it takes rows of strings")
+    rows = context.data_dependent(0, None) if x.shape is None else x.dims[0]
+    return ShapeResult.tensor(INT64, (rows, context.data_dependent(1, None)))
 
 
 @rule("TfIdfVectorizer")

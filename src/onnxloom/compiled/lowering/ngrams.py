@@ -1,0 +1,127 @@
+"""TfIdfVectorizer on integers. The pool is a trie whose edges stand in one hash table."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from onnxloom.compiled.formulas import Stage
+from onnxloom.compiled.loops.packing import constant_stage
+from onnxloom.compiled.lowering.builder import Operand
+from onnxloom.compiled.lowering.registry import expect, lowering, pointwise
+from onnxloom.compiled.native.interpreter import GO_ON, KERNEL_PARAMETERS, argument
+from onnxloom.compiled.native.values import FLOAT32, INT64, Value
+from onnxloom.compiled.native.writer import Writer
+from onnxloom.compiled.statements import Invoke
+from onnxloom.graph.model import Node
+from onnxloom.graph.types import Tensor
+from onnxloom.kernels.ml.attributes import read_list
+from onnxloom.kernels.text_ngrams import ngram_columns, ngram_weights, pool_grams
+from onnxloom.limits import check_tensor_size
+
+# An edge leads from a prefix by a token to a longer prefix, which has a column if it is an n-gram of the pool.
+_PREFIX, _TOKEN, _LONGER, _COLUMN, _EDGE_WORDS = range(5)
+_ROOT, _NONE = 0, -1
+_MIXER = 0x4F1BBCDCBFA53E0B
+_LANES = 16
+
+
+@lowering("TfIdfVectorizer")
+def tf_idf_vectorizer(
+    x: Operand, *, node: Node, mode: str, min_gram_length: int, max_gram_length: int, max_skip_count: int
+) -> Operand:
+    builder, columns, pool = x.builder, ngram_columns(node), read_list(node, "pool_int64s", INT64)
+    expect(x.dtype.kind == "i" and x.rank in (1, 2) and pool.size and not builder.hidden_axes(x))
+    tables = pool_grams(node, pool, range(min_gram_length, max_gram_length + 1))
+    # N-grams that share a column could have different weights.
+    expect(tables and np.unique(columns).size == columns.size)
+    (width,), longest = check_tensor_size([int(columns.max()) + 1], FLOAT32), tables[-1][0].shape[1]
+    source = builder.dense(x if x.dtype == INT64 else x.map(lambda v: v.cast(INT64)))
+    counts = Stage(FLOAT32, (*x.shape[:-1], width), source.depth, dense=True)
+    starts, edges = _hashed(_edges(tables, columns))
+    sizes = (
+        x.shape[0] if x.rank == 2 else 1,
+        x.shape[-1],
+        width,
+        max_skip_count if longest > 1 else 0,
+        starts.size - 2,
+    )
+    arguments = (*sizes, source, counts, constant_stage(starts), constant_stage(edges))
+    work = width // _LANES + 20 * longest * x.shape[-1]
+    builder.blocks[source.depth].append(Invoke(builder.node, "ngrams", _counting_kernel, arguments, (counts,), work))
+    if mode == "TF":
+        return builder.whole(counts)
+    weights = np.zeros(width, FLOAT32)
+    weights[columns] = ngram_weights(node, mode)
+    return pointwise(
+        lambda count, weight: (count > 0).select(weight if mode == "IDF" else weight * count, 0),
+        builder.whole(counts),
+        builder.constant(weights),
+    )
+
+
+def _edges(tables: Sequence[tuple[Tensor, int]], columns: Tensor) -> Tensor:
+    """`tables` are in order of length. Of equal n-grams the last counts."""
+    prefixes, levels, n_prefixes = [np.full(len(grams), _ROOT) for grams, _ in tables], [], 1
+    for depth in range(tables[-1][0].shape[1]):
+        pairs = [
+            np.column_stack([prefix, grams[:, depth]]) for prefix, (grams, _) in zip(prefixes, tables, strict=True)
+        ]
+        distinct, places = np.unique(np.concatenate(pairs), axis=0, return_inverse=True)
+        level = np.column_stack([distinct, n_prefixes + np.arange(len(distinct)), np.full(len(distinct), _NONE)])
+        prefixes = np.split(n_prefixes + places, np.cumsum([len(part) for part in pairs[:-1]], dtype=INT64))
+        if (grams := tables[0][0]).shape[1] == depth + 1:
+            level[places[: len(grams)], _COLUMN] = columns[tables[0][1] :][: len(grams)]
+            tables, prefixes = tables[1:], prefixes[1:]
+        levels.append(level)
+        n_prefixes += len(level)
+    return np.concatenate(levels)
+
+
+def _hashed(edges: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each bucket starts, and the edges in the order of their buckets."""
+    mask = (2 << len(edges).bit_length()) - 1
+    buckets = ((edges[:, _PREFIX] * _MIXER + edges[:, _TOKEN]) * _MIXER >> 32) & mask
+    order = np.argsort(buckets)
+    return np.searchsorted(buckets[order], np.arange(mask + 2)), edges[order]
+
+
+@cache
+def _counting_kernel() -> int:
+    writer = Writer("count_ngrams", KERNEL_PARAMETERS)
+    rows, length, width, skips, mask, *addresses = (argument(writer, position) for position in range(9))
+    tokens, counts, starts, edges = map(writer.pointer, addresses)
+
+    def follow(prefix: Value, token: Value) -> tuple[Value, Value]:
+        """The longer prefix and its column."""
+        bucket = ((prefix * _MIXER + token) * _MIXER).binary("shr", 32) & mask
+        longer, column = (writer.variable(writer.integer(_NONE)) for _ in range(2))
+        with writer.loop(writer.load(starts, INT64, bucket), writer.load(starts, INT64, bucket + 1)) as number:
+            edge = [writer.load(edges, INT64, number * _EDGE_WORDS + word) for word in range(_EDGE_WORDS)]
+            fits = edge[_PREFIX].binary("eq", prefix) & edge[_TOKEN].binary("eq", token)
+            longer.set(fits.select(edge[_LONGER], longer.get()))
+            column.set(fits.select(edge[_COLUMN], column.get()))
+        return longer.get(), column.get()
+
+    def count(own: Value, column: Value) -> None:
+        with writer.when(column > _NONE):
+            writer.store(writer.load(own, FLOAT32, column) + 1, own, column)
+
+    with writer.loop(0, rows) as row:
+        text, own = writer.element(tokens, INT64, length * row), writer.element(counts, FLOAT32, width * row)
+        whole = width - width.binary("rem", _LANES)
+        for start, stop, lanes in ((writer.integer(0), whole, _LANES), (whole, width, 1)):
+            with writer.loop(start, stop, lanes) as index:
+                writer.store(writer.constant(0, FLOAT32).spread(lanes), own, index)
+        with writer.loop(0, length) as first:
+            head, column = follow(writer.integer(_ROOT), writer.load(text, INT64, first))
+            count(own, column)
+            with writer.when(head > _NONE), writer.loop(0, skips.intrinsic("smin", length - first) + 1) as skip:
+                prefix, place = writer.variable(head), writer.variable(writer.integer(first) + skip + 1)
+                with writer.as_long_as(lambda: (prefix.get() > _NONE) & (place.get() < length)):
+                    longer, column = follow(prefix.get(), writer.load(text, INT64, place.get()))
+                    count(own, column)
+                    prefix.set(longer)
+                    place.set(place.get() + skip + 1)
+    writer.give(GO_ON)
+    return writer.compile()
