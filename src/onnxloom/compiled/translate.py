@@ -120,7 +120,8 @@ class _Translator:
         self._call_on_host(HostCall(node, (), origin, derived, untyped=not own and self._awaits_types(node)))
         for name, result in zip(node.outputs, results, strict=True):
             if name:
-                self._add_array(name, result, node.op_type)
+                # The count of a Loop is never distrusted: one run of no turns would send all later ones to Python.
+                self._add_array(name, result, "" if origin.is_op("Loop") and derived else node.op_type)
 
     def _is_trusted(self, node: Node) -> bool:
         symbols = (s for name in node.reads for s in self.known[name].result.symbols) if self.distrusted else ()
