@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnxloom.compiled.launch import Launch
+from onnxloom.compiled.native.strings import are_all_text
 from onnxloom.compiled.region import Region
 from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.model import ML
@@ -86,7 +87,7 @@ def _all_steps(compiled: CompiledPlan, inputs: Sequence[Value]) -> Shortcut:
             if type(given[position].item()) is not str:
                 raise OnnxLoomError("An element is not text.")
         for position in batches:
-            if not set(map(type, given[position].ravel().tolist())) <= {str}:
+            if not are_all_text(given[position]):
                 raise OnnxLoomError("An element is not text.")
         values = [None, None, *given, *slots]
         try:

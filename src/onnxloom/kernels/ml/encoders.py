@@ -1,4 +1,4 @@
-"""LabelEncoder, CategoryMapper and OneHotEncoder. They run in Python on both engines, so one row takes a short cut."""
+"""LabelEncoder, CategoryMapper and OneHotEncoder. Strings reach them on both engines, so one row takes a short cut."""
 
 from itertools import repeat
 from typing import NamedTuple
@@ -91,6 +91,23 @@ def decode_label_encoder(node: Node) -> Lookup:
     return _lookup(_one_list(node, "keys"), values, _default(node, values.dtype))
 
 
+def text_lookup(node: Node) -> Lookup | None:
+    """What a LabelEncoder or CategoryMapper makes of strings, if it takes them."""
+    if node.is_op("LabelEncoder", domain=ML) and node.version >= 2:
+        return lookup if (lookup := decode_label_encoder(node)).keys.dtype == STRING else None
+    if node.is_op("LabelEncoder", "CategoryMapper", domain=ML):
+        return _lookup(*_pairs(node), _default(node, INT64))
+    return None
+
+
+def _pairs(node: Node) -> tuple[Tensor, Tensor]:
+    """The texts and numbers of an operator that maps both ways."""
+    if node.op_type == "CategoryMapper":
+        return read_list(node, "cats_strings", STRING), read_list(node, "cats_int64s", INT64)
+    classes = read_list(node, "classes_strings", STRING)
+    return classes, np.arange(classes.size)
+
+
 def decode_categories(node: Node) -> Tensor:
     """The categories of a OneHotEncoder."""
     return read_keys(node, "cats_strings", "cats_int64s")
@@ -107,26 +124,17 @@ def _mapper(lookup: Lookup) -> Kernel:
     return run
 
 
-def _two_way_mapper(node: Node, texts: Tensor, numbers: Tensor) -> Kernel:
+@kernel_factory("LabelEncoder", "CategoryMapper", domain=ML)
+def two_way_encoder(*, node: Node) -> Kernel:
+    texts, numbers = _pairs(node)
     to_numbers = _mapper(_lookup(texts, numbers, _default(node, INT64)))
     to_texts = _mapper(_lookup(numbers, texts, _default(node, STRING)))
     return lambda x: to_numbers(x) if x.dtype == STRING else to_texts(x)
 
 
-@kernel_factory("LabelEncoder", domain=ML)
-def class_encoder(*, node: Node) -> Kernel:
-    classes = read_list(node, "classes_strings", STRING)
-    return _two_way_mapper(node, classes, np.arange(classes.size))
-
-
 @kernel_factory("LabelEncoder", since=2, domain=ML)
 def label_encoder(*, node: Node) -> Kernel:
     return _mapper(decode_label_encoder(node))
-
-
-@kernel_factory("CategoryMapper", domain=ML)
-def category_mapper(*, node: Node) -> Kernel:
-    return _two_way_mapper(node, read_list(node, "cats_strings", STRING), read_list(node, "cats_int64s", INT64))
 
 
 @kernel_factory("OneHotEncoder", domain=ML)
