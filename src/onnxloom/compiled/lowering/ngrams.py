@@ -64,12 +64,11 @@ def _edges(tables: Sequence[tuple[Tensor, int]], columns: Tensor) -> Tensor:
     """`tables` are in order of length. Of equal n-grams the last counts."""
     prefixes, levels, n_prefixes = [np.full(len(grams), _ROOT) for grams, _ in tables], [], 1
     for depth in range(tables[-1][0].shape[1]):
-        pairs = [
-            np.column_stack([prefix, grams[:, depth]]) for prefix, (grams, _) in zip(prefixes, tables, strict=True)
-        ]
-        distinct, places = np.unique(np.concatenate(pairs), axis=0, return_inverse=True)
-        level = np.column_stack([distinct, n_prefixes + np.arange(len(distinct)), np.full(len(distinct), _NONE)])
-        prefixes = np.split(n_prefixes + places, np.cumsum([len(part) for part in pairs[:-1]], dtype=INT64))
+        tokens, ranks = np.unique(np.concatenate([grams[:, depth] for grams, _ in tables]), return_inverse=True)
+        pairs, places = np.unique(np.concatenate(prefixes) * tokens.size + ranks, return_inverse=True)
+        longer = n_prefixes + np.arange(pairs.size)
+        level = np.column_stack([pairs // tokens.size, tokens[pairs % tokens.size], longer, np.full_like(pairs, _NONE)])
+        prefixes = np.split(longer[places], np.cumsum([part.size for part in prefixes[:-1]], dtype=INT64))
         if (grams := tables[0][0]).shape[1] == depth + 1:
             level[places[: len(grams)], _COLUMN] = columns[tables[0][1] :][: len(grams)]
             tables, prefixes = tables[1:], prefixes[1:]
