@@ -10,6 +10,7 @@ from onnx import numpy_helper
 
 from onnxloom import FeedError
 from onnxloom.graph.load import load_model
+from onnxloom.tables import csv_file, csv_plain
 from onnxloom.tables.read import read_feeds, read_labelled
 from support.tables import digits_model, echo_model
 
@@ -224,3 +225,44 @@ def test_a_target_is_set_aside_and_typed(file, cells, want):
 def test_an_empty_target_is_refused(file):
     with pytest.raises(FeedError, match=r"row 2 .*'y': the target is empty"):
         read_labelled(MATRIX, file("a,b,c,y\n1,2,3,1\n4,5,6,\n"), "y")
+
+
+@pytest.mark.parametrize("blocks_at_a_time", [1, 8])
+@pytest.mark.parametrize("decimal", ".,")
+@pytest.mark.parametrize(
+    ("odd_row", "want"),
+    [
+        ('"x;\ny";1;2;3', [1, 2, 3]),
+        ("x;NA;2;3", [np.nan, 2, 3]),
+        ("x; 1 ;true;1e2", [1, 1, 100]),
+        ("x;;;", [np.nan] * 3),
+        (";;;", None),
+        ("  ", None),
+        ("\r\n" * 300, None),
+    ],
+    ids=["quotes", "missing mark", "spellings", "empty cells", "empty row", "spaces", "empty lines"],
+)
+def test_an_odd_row_anywhere_in_a_long_file(file, monkeypatch, blocks_at_a_time, decimal, odd_row, want):
+    monkeypatch.setattr(csv_file, "_BLOCK_BYTES", 256)
+    monkeypatch.setattr(csv_plain, "_BLOCKS_AT_A_TIME", blocks_at_a_time)
+    numbers = (np.arange(900).reshape(300, 3) / 8).tolist()
+    rows = [f"é{n};{a};{b};{c}".replace(".", decimal) for n, (a, b, c) in enumerate(numbers)]
+    for place, end in ((0, "\n"), (137, ""), (300, "\n"), (300, "")):
+        path = file("\ufeffé;a;b;c\n" + "\r\n".join([*rows[:place], odd_row, *rows[place:]]) + end)
+        got = read_feeds(MATRIX, path, keep=["é"])["X"]
+        np.testing.assert_array_equal(got, [*numbers[:place], *([want] if want else []), *numbers[place:]])
+
+
+@pytest.mark.parametrize(
+    ("odd_row", "message"),
+    [
+        (b"x,1,oops,3", r"row 20001 \(line 20002\), column 'b': 'oops' is not a number"),
+        (b"x,1,1e39,3", r"row 20001 \(line 20002\), column 'b': .* is too large for float32"),
+        (b"x,1,2", "line 20002: 3 cells"),
+        (b"\xe9,1,2,3", "--encoding"),
+    ],
+)
+def test_a_fault_late_in_a_file_is_placed(file, monkeypatch, odd_row, message):
+    monkeypatch.setattr(csv_file, "_BLOCK_BYTES", 4096)
+    with pytest.raises(FeedError, match=message):
+        read_feeds(MATRIX, file(b"id,a,b,c\n" + b"x,1,2,3\n" * 20_000 + odd_row + b"\nx,1,2,3\n"), keep=["id"])

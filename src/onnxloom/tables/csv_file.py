@@ -1,4 +1,4 @@
-"""Streams a CSV file through Arrow's reader, with every cell as text."""
+"""Streams a CSV file through Arrow's readers. Whatever is not a plain number arrives as text."""
 
 import codecs
 import csv
@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from onnxloom.errors import FeedError, printable, quoted
-from onnxloom.graph.types import STRING
+from onnxloom.graph.types import STRING, TensorType, is_float
 from onnxloom.tables.csv_layout import CsvOptions, find_layout
-from onnxloom.tables.matching import Request, bind
+from onnxloom.tables.csv_plain import convert_options, plain_blocks
+from onnxloom.tables.matching import Binding, Request, bind
 from onnxloom.tables.rows import Rows
 
 _SAMPLE_CHARACTERS = 1 << 16
@@ -51,6 +52,7 @@ class CsvFile:
         if layout is None:
             raise FeedError(f"{self._label} is empty.")
         self._layout, self._block_bytes = layout, max(_BLOCK_BYTES, 16 * max(map(len, lines)))
+        self._head = "".join(lines[: layout.skipped_lines])
         try:
             self.binding = bind(request, layout.names, spare=layout.empty_columns)
         except FeedError as error:
@@ -61,23 +63,23 @@ class CsvFile:
 
     def batches(self, size: int) -> Iterator[Rows]:
         """Runs of about `size` rows; always one at least."""
-        pending, count, first = [], 0, 0
-        for block in self._blocks():
-            pending.append(block)
-            count += len(block)
-            if count >= size:
+        pending, count, first = list[pa.RecordBatch](), 0, 0
+        for block in filter(len, map(_without_blank_rows, self._blocks())):
+            if count >= size or (count and block.schema != pending[0].schema):
                 yield self._rows(pending, first)
                 pending, count, first = [], 0, first + count
+            pending.append(block)
+            count += len(block)
         if count or not first:
             yield self._rows(pending, first)
 
     def _rows(self, blocks: list[pa.RecordBatch], first: int) -> Rows:
-        columns = {p: self._checked([block.column(p) for block in blocks]) for p in self.binding.used}
-        if self._layout.padded:
-            columns = {position: pc.ascii_ltrim(column, " ") for position, column in columns.items()}
+        columns = {p: self._column([block.column(p) for block in blocks]) for p in self.binding.used}
         return Rows(self.binding, columns, self._place, first, self._decimal)
 
-    def _checked(self, parts: list[pa.Array]) -> pa.ChunkedArray:
+    def _column(self, parts: list[pa.Array]) -> pa.ChunkedArray:
+        if parts and parts[0].type != pa.string():
+            return pa.chunked_array(parts)
         column = pa.chunked_array(parts, pa.string())
         # Arrow checks UTF-8 cell by cell, which is a third of its time. Most columns are ASCII throughout.
         if not all(bytes(part.buffers()[2] or b"").isascii() for part in parts):
@@ -85,18 +87,34 @@ class CsvFile:
                 column.validate(full=True)
             except pa.ArrowInvalid:
                 raise self._encoding_error() from None
-        return column
+        return pc.ascii_ltrim(column, " ") if self._layout.padded else column
 
     def _blocks(self) -> Iterator[pa.RecordBatch]:
-        layout, last_cell = self._layout, b""
+        layout = self._layout
         # Arrow refuses a file that ends with its header.
         if not layout.sample and next(self._records(), None) is None:
             return
+        if self._encoding != "utf-8" or codec_of(self._path):
+            yield from self._text_blocks(0, layout.skipped_lines)
+            return
+        floats, size = _float_columns(self.binding), self._path.stat().st_size
+        types = {str(p): pa.float64() if p in floats else pa.string() for p in range(len(layout.names))}
+        with self._path.open("rb") as file:
+            has_mark = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+            file.seek(len(self._head.encode("utf-8-sig" if has_mark else "utf-8")))
+            for block in plain_blocks(file, types, layout.separator, self._decimal, self._block_bytes):
+                self.done = file.tell() / size
+                yield block
+            if (start := file.tell()) < size:
+                yield from self._text_blocks(start, 0)
+
+    def _text_blocks(self, start: int, skipped_lines: int) -> Iterator[pa.RecordBatch]:
+        layout, last_cell = self._layout, b""
         names, blanks = [str(position) for position in range(len(layout.names))], f" \t\x1a{layout.separator}"
         reading = pyarrow.csv.ReadOptions(
             use_threads=False,
             block_size=self._block_bytes,
-            skip_rows=layout.skipped_lines,
+            skip_rows=skipped_lines,
             column_names=names,
             encoding=self._encoding,
         )
@@ -105,16 +123,15 @@ class CsvFile:
             newlines_in_values=True,
             invalid_row_handler=lambda row: "error" if row.text.strip(blanks) else "skip",
         )
-        converting = pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True, check_utf8=False
-        )
+        converting = convert_options(dict.fromkeys(names, pa.string()))
         with self._bytes() as (raw, stream):
+            raw.seek(start)
             try:
                 for block in pyarrow.csv.open_csv(stream, reading, parsing, converting):
                     self.done = raw.tell() / raw.size()
                     if len(block):
                         last_cell = block.columns[-1].view(pa.binary())[-1].as_py() or b""
-                        yield _without_blank_rows(block)
+                        yield block
             except pa.ArrowInvalid as error:
                 self._check_rows()
                 raise FeedError(f"Cannot read {self._label}: {printable(str(error))[:300]}.") from None
@@ -175,13 +192,22 @@ class CsvFile:
         return f"{self._label}, row {row + 1}" + (f" (line {line})" if line else "")
 
 
+def _float_columns(binding: Binding) -> set[int]:
+    """Those whose text is wanted for nothing else."""
+    others = set(binding.kept)
+    for info, positions in binding.inputs:
+        dtype = info.type.dtype if isinstance(info.type, TensorType) else None
+        others.update(() if dtype is not None and is_float(dtype) else positions)
+    return set(binding.fed) - others
+
+
 def _without_blank_rows(block: pa.RecordBatch) -> pa.RecordBatch:
     """In a table of one column, a row that is not an empty line is an empty cell, and stays."""
     if block.num_columns == 1:
         return block
     blank = None
     for column in block.columns:
-        empty = pc.ascii_is_space(column).fill_null(True)
+        empty = pc.ascii_is_space(column).fill_null(True) if column.type == pa.string() else column.is_null()
         blank = empty if blank is None else pc.and_(blank, empty)
         if not blank.true_count:
             return block

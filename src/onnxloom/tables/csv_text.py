@@ -47,9 +47,11 @@ class CsvStyle:
         if self.escape_formulas:
             formula = pc.and_not(*(pc.match_substring_regex(text, pattern) for pattern in (_FORMULA, _SIGNED_NUMBER)))
             text = pc.if_else(formula, pc.utf8_replace_slice(text, 0, 0, "'"), text)
-        needs_quotes = pc.match_substring_regex(text, f'^$|["\r\n{self.separator}]')
-        if not needs_quotes.true_count:
+        # A search of all the bytes at once clears most columns.
+        content, special = bytes(text.buffers()[2] or b""), f'"\r\n{self.separator}'
+        if pc.min(pc.binary_length(text)).as_py() != 0 and not any(byte in content for byte in special.encode()):
             return text
+        needs_quotes = pc.match_substring_regex(text, f"^$|[{special}]")
         quote, nothing = pa.scalar('"', _TEXT), pa.scalar("", _TEXT)
         in_quotes = pc.binary_join_element_wise(quote, pc.replace_substring(text, '"', '""'), quote, nothing)
         return pc.if_else(needs_quotes, in_quotes, text)

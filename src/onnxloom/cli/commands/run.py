@@ -44,11 +44,15 @@ def command(
       onnxloom run model.onnx 'days/*.parquet' -o scores.parquet
       onnxloom run model.onnx images.npy -o results.npz
     """
+    import pyarrow
+
     from onnxloom.runtime.session import InferenceSession
     from onnxloom.tables.csv_layout import CsvOptions
     from onnxloom.tables.job import Job
     from onnxloom.tables.write import Destination
 
+    if threads:
+        pyarrow.set_cpu_count(threads)
     options = CsvOptions(encoding, separator, decimal, header)
     destination = Destination(None if output == Path("-") else output, escape_formulas)
     # A cluster already runs a task on each core.
