@@ -106,7 +106,15 @@ def test_a_download_cache_links_both_files_to_one_store(external, tmp_path):
 
 @pytest.mark.parametrize(
     ("location", "cause"),
-    [("../w", "outside"), ("{}/w", "outside"), ("link", "outside"), ("loop", "missing"), ("n" * 300, "cannot be read")],
+    [
+        ("../w", "outside"),
+        ("{}/w", "outside"),
+        ("link", "outside"),
+        ("absent", "missing"),
+        (".", "not a file"),
+        ("loop", "cannot be read"),
+        ("n" * 300, "cannot be read"),
+    ],
     ids=lambda text: text[:10],
 )
 def test_other_locations_are_refused(external, tmp_path, location, cause):

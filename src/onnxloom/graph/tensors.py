@@ -2,6 +2,7 @@
 
 import math
 import os
+import stat
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
@@ -50,6 +51,8 @@ def files_beside(model: Path | None) -> ExternalFiles:
         if location not in mapped:
             try:
                 mapped[location] = _map_file(model, location)
+            except FileNotFoundError:
+                raise ValueError(f"its external data file {quoted(location)} is missing") from None
             except OSError as error:
                 raise ValueError(f"its external data {quoted(location)} cannot be read: {error.strerror}") from None
         return mapped[location]
@@ -62,9 +65,9 @@ def _map_file(model: Path, location: str) -> Tensor:
     # A download cache keeps a model and its data in one store, with links to both in the folder that users see.
     if not (path.is_relative_to(model.parent.resolve()) or _is_stored_with(model, location, path)):
         raise ValueError(f"its external data {quoted(location)} is outside the model's folder")
-    if not path.is_file():
-        raise ValueError(f"its external data file {quoted(location)} is missing")
-    return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.zeros(0, np.uint8)
+    if not stat.S_ISREG((status := path.stat()).st_mode):
+        raise ValueError(f"its external data {quoted(location)} is not a file")
+    return np.asarray(np.memmap(path, np.uint8, "r")) if status.st_size else np.zeros(0, np.uint8)
 
 
 def _is_stored_with(model: Path, location: str, target: Path) -> bool:
