@@ -1,12 +1,12 @@
 """Operators on strings. Case follows Unicode, whatever the system's locale."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 import numpy as np
 
 from onnxloom.graph.model import Node
-from onnxloom.graph.types import STRING, Tensor
+from onnxloom.graph.types import STRING, DType, Tensor
 from onnxloom.kernels.ml.attributes import read_choice
 from onnxloom.kernels.registry import Kernel, kernel, kernel_factory
 from onnxloom.limits import check_tensor_size
@@ -22,12 +22,20 @@ def texts_of(x: Tensor) -> list[str]:
 
 def padded(pieces: Sequence[Sequence[str]], shape: tuple[int, ...], pad: str) -> tuple[Tensor, Tensor]:
     """The pieces of each element of a tensor of `shape` along a new last axis, and how many each has."""
+    result, counts = padded_rows(pieces, chain.from_iterable(pieces), pad, STRING)
+    return result.reshape(*shape, result.shape[1]), counts.reshape(shape)
+
+
+def padded_rows(
+    pieces: Sequence[Sequence[str]], items: Iterable[object], pad: object, dtype: DType
+) -> tuple[Tensor, Tensor]:
+    """A matrix of `items`, which has one for each of the pieces, and the length of each row before its padding."""
     counts = np.fromiter(map(len, pieces), np.int64, len(pieces))
     width = int(counts.max(initial=0))
-    result = np.empty(check_tensor_size((len(pieces), width), STRING), STRING)
+    result = np.empty(check_tensor_size((len(pieces), width), dtype), dtype)
     result.fill(pad)
-    result[np.arange(width) < counts[:, None]] = np.fromiter(chain.from_iterable(pieces), STRING)
-    return result.reshape(*shape, width), counts.reshape(shape)
+    result[np.arange(width) < counts[:, None]] = np.fromiter(items, dtype)
+    return result, counts
 
 
 @kernel_factory("StringNormalizer")

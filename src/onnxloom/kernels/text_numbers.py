@@ -11,7 +11,7 @@ from onnxloom.graph.model import PRIVATE
 from onnxloom.graph.types import Tensor
 from onnxloom.kernels.ml.attributes import INT64
 from onnxloom.kernels.registry import Kernel, kernel_factory
-from onnxloom.kernels.text import texts_of
+from onnxloom.kernels.text import padded_rows, texts_of
 from onnxloom.kernels.text_patterns import make_tokenize
 from onnxloom.limits import check_tensor_size
 
@@ -31,11 +31,8 @@ def token_numbers(*, words: Sequence[str], pad_value: str, **options: Any) -> Ke
         numbers = map(number_of, chain.from_iterable(rows), repeat(_UNKNOWN))
         if len(rows) == 1:
             return np.fromiter(chain(numbers, repeat(_UNKNOWN)), INT64, _rounded(len(rows[0])))[None]
-        counts = np.fromiter(map(len, rows), INT64, len(rows))
-        longest = int(counts.max(initial=0))
-        tokens = np.full(check_tensor_size((len(rows), longest), INT64), number_of(pad_value, _UNKNOWN))
-        tokens[np.arange(longest) < counts[:, None]] = np.fromiter(numbers, INT64)
-        width = math.prod(x.shape[1:]) * longest
+        tokens, _ = padded_rows(rows, numbers, number_of(pad_value, _UNKNOWN), INT64)
+        width = math.prod(x.shape[1:]) * tokens.shape[1]
         result = np.full(check_tensor_size((len(x), _rounded(width)), INT64), _UNKNOWN)
         result[:, :width] = tokens.reshape(len(x), width)
         return result

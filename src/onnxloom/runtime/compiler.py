@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxloom.compiled.launch import AssumptionError, IndexFaultError
 from onnxloom.compiled.native.machine_code import compiler_lock
-from onnxloom.compiled.native.strings import FEW_STRINGS, positions_in
+from onnxloom.compiled.native.strings import NativeKeyIndex
 from onnxloom.compiled.partition import partition
 from onnxloom.compiled.region import Region
 from onnxloom.compiled.tape import Section
@@ -20,11 +20,10 @@ from onnxloom.compiled.translate import translate
 from onnxloom.compiled.translation import HostCall, Translation
 from onnxloom.dims import TooComplexError
 from onnxloom.errors import OnnxLoomError
-from onnxloom.graph.model import Graph, Node, ValueInfo
+from onnxloom.graph.model import ML, Graph, Node, ValueInfo
 from onnxloom.graph.rewrite import with_unique_names
-from onnxloom.graph.types import STRING, Tensor, Value
-from onnxloom.kernels.ml.encoders import Lookup, text_lookup
-from onnxloom.kernels.registry import Kernel
+from onnxloom.graph.types import Value
+from onnxloom.kernels.ml.encoders import label_encoder
 from onnxloom.runtime.plan import Observer, Plan, Step
 from onnxloom.runtime.planner import Call, Planner, assemble
 from onnxloom.runtime.variants import Variant, fits, variant_of, with_equal_symbols
@@ -149,6 +148,9 @@ class CompiledGraph:
         if isinstance(table, np.ndarray) and table.ndim == 1:
             # A classifier's text labels, which every row that it scores needs.
             return Call(table.take, call.inputs[1:], node.outputs, (call.origin,), LOOK_UP)
+        if node.is_op("LabelEncoder", "CategoryMapper", domain=ML) and not self._is_own(call):
+            encode = label_encoder(node=node, index_type=NativeKeyIndex)
+            return Call(encode, call.inputs, node.outputs, (call.origin,), "numpy:label_encoder")
         if call.untyped:
             outputs = tuple(ValueInfo(name) for name in node.outputs)
             alone = self._closed(Graph((node,), (), outputs))
@@ -156,10 +158,7 @@ class CompiledGraph:
             inputs = tuple(given[name] for name in alone.outer_names)
             return Call(self._nested(alone), inputs, node.outputs, (node,), "compiled when typed", nested=True)
         planner = Planner({}) if call.derived else _BodyCompiler(self._planner.operators, self)
-        planned = planner.call(node)._replace(inputs=call.inputs, nodes=(call.origin,))
-        if not self._is_own(call) and (lookup := text_lookup(node)):
-            return planned._replace(kernel=_text_mapper(lookup, planned.kernel))
-        return planned
+        return planner.call(node)._replace(inputs=call.inputs, nodes=(call.origin,))
 
     def _closed(self, graph: Graph) -> Graph:
         """With the constants that it reads from this graph as its own."""
@@ -194,17 +193,6 @@ class _BodyCompiler(Planner):
 
     def plan_body(self, node: Node, body: Graph) -> Plan:
         return self.outer.plan_body(body)
-
-
-def _text_mapper(lookup: Lookup, plain: Kernel) -> Kernel:
-    table, values = {key: position for position, key in enumerate(lookup.keys.tolist())}, lookup.values
-
-    def run(x: Tensor) -> Tensor:
-        if x.size < FEW_STRINGS or x.dtype != STRING:
-            return plain(x)
-        return values.take(positions_in(table, x, lookup.keys.size)).reshape(x.shape)
-
-    return run
 
 
 def _native_call(region: Region | None) -> Call:

@@ -97,15 +97,15 @@ class CsvFile:
         if self._encoding != "utf-8" or codec_of(self._path):
             yield from self._text_blocks(0, layout.skipped_lines)
             return
-        floats, size = _float_columns(self.binding), self._path.stat().st_size
+        floats = _float_columns(self.binding)
         types = {str(p): pa.float64() if p in floats else pa.string() for p in range(len(layout.names))}
-        with self._path.open("rb") as file:
+        with self._bytes() as (file, _):
             has_mark = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
             file.seek(len(self._head.encode("utf-8-sig" if has_mark else "utf-8")))
             for block in plain_blocks(file, types, layout.separator, self._decimal, self._block_bytes):
-                self.done = file.tell() / size
+                self.done = file.tell() / file.size()
                 yield block
-            if (start := file.tell()) < size:
+            if (start := file.tell()) < file.size():
                 yield from self._text_blocks(start, 0)
 
     def _text_blocks(self, start: int, skipped_lines: int) -> Iterator[pa.RecordBatch]:

@@ -1,7 +1,6 @@
 """Parses the plain part of a CSV file on every core. With no quotes, any line end is a place to cut it."""
 
 from collections.abc import Iterator, Mapping
-from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.csv
@@ -10,7 +9,7 @@ _BLOCKS_AT_A_TIME = 8
 
 
 def plain_blocks(
-    file: BinaryIO, types: Mapping[str, pa.DataType], separator: str, decimal: str, block_bytes: int
+    file: pa.NativeFile, types: Mapping[str, pa.DataType], separator: str, decimal: str, block_bytes: int
 ) -> Iterator[pa.RecordBatch]:
     """Stops before a stretch that has a quote, an odd row or a cell of another type, and leaves `file` there."""
     options = (

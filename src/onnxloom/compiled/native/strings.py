@@ -9,26 +9,29 @@ import numpy as np
 from onnxloom.compiled.native.interpreter import array_data
 from onnxloom.compiled.native.values import INT64, POINTER
 from onnxloom.compiled.native.writer import Writer
-from onnxloom.graph.types import Tensor
+from onnxloom.graph.types import STRING, Tensor
+from onnxloom.kernels.ml.encoders import KeyIndex
 
 # Below this many strings, plain Python is done before a native call has begun.
-FEW_STRINGS = 64
+_FEW_STRINGS = 64
 # An object's header ends with its type.
 _OBJECT_TYPE = object.__basicsize__ // 8 - 1
 
 
 def are_all_text(x: Tensor) -> bool:
     """`x` is an array of objects."""
-    if x.size < FEW_STRINGS:
+    if x.size < _FEW_STRINGS:
         return set(map(type, x.ravel().tolist())) <= {str}
     return bool(_type_checker()((x.ravel(),), x.size, str))
 
 
-def positions_in(table: dict[str, int], x: Tensor, miss: int) -> Tensor:
-    """What `table` holds for each element of an array of objects, flat."""
-    positions = np.empty(x.size, INT64)
-    _finder()((x.ravel(), positions), x.size, table, miss)
-    return positions
+class NativeKeyIndex(KeyIndex):
+    def find(self, x: Tensor) -> Tensor:
+        if x.size < _FEW_STRINGS or x.dtype != STRING or not self._is_text:
+            return super().find(x)
+        positions = np.empty(x.size, INT64)
+        _finder()((x.ravel(), positions), x.size, self._by_key, self.miss)
+        return positions
 
 
 @cache

@@ -27,7 +27,7 @@ class KeyIndex:
     def __init__(self, keys: Tensor) -> None:
         self.miss = keys.size
         self._dtype, self._is_text = keys.dtype, keys.dtype == STRING
-        self._get = {key: position for position, key in enumerate(keys.tolist())}.get
+        self._by_key = {key: position for position, key in enumerate(keys.tolist())}
         if not self._is_text:
             self._sorted, from_end = np.unique(keys[::-1], return_index=True)
             self._positions = keys.size - 1 - from_end
@@ -37,7 +37,7 @@ class KeyIndex:
         key = x.item()
         if key != key or (type(key) is str) != self._is_text:
             return self.find(x).item()
-        return self._get(key, self.miss)
+        return self._by_key.get(key, self.miss)
 
     def find(self, x: Tensor) -> Tensor:
         """The position of each element of `x`, flat."""
@@ -45,7 +45,7 @@ class KeyIndex:
             raise ValueError(f"its keys are of type {dtype_name(self._dtype)}")
         flat = x.reshape(-1)
         if self._is_text or not self.miss:
-            return np.fromiter(map(self._get, flat.tolist(), repeat(self.miss)), np.intp, flat.size)
+            return np.fromiter(map(self._by_key.get, flat.tolist(), repeat(self.miss)), np.intp, flat.size)
         places = np.minimum(np.searchsorted(self._sorted, flat), self._sorted.size - 1)
         nearest = self._sorted[places]
         return np.where((nearest == flat) | (np.isnan(nearest) & np.isnan(flat)), self._positions[places], self.miss)
@@ -91,30 +91,13 @@ def decode_label_encoder(node: Node) -> Lookup:
     return _lookup(_one_list(node, "keys"), values, _default(node, values.dtype))
 
 
-def text_lookup(node: Node) -> Lookup | None:
-    """What a LabelEncoder or CategoryMapper makes of strings, if it takes them."""
-    if node.is_op("LabelEncoder", domain=ML) and node.version >= 2:
-        return lookup if (lookup := decode_label_encoder(node)).keys.dtype == STRING else None
-    if node.is_op("LabelEncoder", "CategoryMapper", domain=ML):
-        return _lookup(*_pairs(node), _default(node, INT64))
-    return None
-
-
-def _pairs(node: Node) -> tuple[Tensor, Tensor]:
-    """The texts and numbers of an operator that maps both ways."""
-    if node.op_type == "CategoryMapper":
-        return read_list(node, "cats_strings", STRING), read_list(node, "cats_int64s", INT64)
-    classes = read_list(node, "classes_strings", STRING)
-    return classes, np.arange(classes.size)
-
-
 def decode_categories(node: Node) -> Tensor:
     """The categories of a OneHotEncoder."""
     return read_keys(node, "cats_strings", "cats_int64s")
 
 
-def _mapper(lookup: Lookup) -> Kernel:
-    index, values = KeyIndex(lookup.keys), lookup.values
+def _mapper(lookup: Lookup, index_type: type[KeyIndex]) -> Kernel:
+    index, values = index_type(lookup.keys), lookup.values
 
     def run(x: Tensor) -> Tensor:
         if x.size == 1:
@@ -125,16 +108,17 @@ def _mapper(lookup: Lookup) -> Kernel:
 
 
 @kernel_factory("LabelEncoder", "CategoryMapper", domain=ML)
-def two_way_encoder(*, node: Node) -> Kernel:
-    texts, numbers = _pairs(node)
-    to_numbers = _mapper(_lookup(texts, numbers, _default(node, INT64)))
-    to_texts = _mapper(_lookup(numbers, texts, _default(node, STRING)))
+def label_encoder(*, node: Node, index_type: type[KeyIndex] = KeyIndex) -> Kernel:
+    if node.op_type == "CategoryMapper":
+        texts, numbers = read_list(node, "cats_strings", STRING), read_list(node, "cats_int64s", INT64)
+    elif node.version < 2:
+        texts = read_list(node, "classes_strings", STRING)
+        numbers = np.arange(texts.size)
+    else:
+        return _mapper(decode_label_encoder(node), index_type)
+    to_numbers = _mapper(_lookup(texts, numbers, _default(node, INT64)), index_type)
+    to_texts = _mapper(_lookup(numbers, texts, _default(node, STRING)), index_type)
     return lambda x: to_numbers(x) if x.dtype == STRING else to_texts(x)
-
-
-@kernel_factory("LabelEncoder", since=2, domain=ML)
-def label_encoder(*, node: Node) -> Kernel:
-    return _mapper(decode_label_encoder(node))
 
 
 @kernel_factory("OneHotEncoder", domain=ML)
