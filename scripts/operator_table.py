@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from onnxloom.compiled.lowering.registry import lowering
+from onnxloom.compiler.lowering.registry import lowering
 from onnxloom.gradients.registry import rules as gradient_rules
 from onnxloom.graph.model import PRIVATE
 from onnxloom.kernels.registry import kernel

@@ -11,17 +11,17 @@ if TYPE_CHECKING:
     from onnxloom.gradients.sweep import gradient
     from onnxloom.inspection.compare import compare
     from onnxloom.inspection.dot import to_dot
-    from onnxloom.inspection.editing import extract, optimize, to_float64
     from onnxloom.inspection.overview import show
     from onnxloom.inspection.page import to_html
     from onnxloom.inspection.precision import check_precision
     from onnxloom.inspection.protos import describe, from_bytes, to_bytes
     from onnxloom.inspection.python import to_python
-    from onnxloom.inspection.shapes import infer_shapes
     from onnxloom.inspection.text import to_text
     from onnxloom.inspection.values import summarize
+    from onnxloom.passes.editing import extract, optimize, to_float64
     from onnxloom.runtime.metadata import ExecutionMode, GraphOptimizationLevel, SessionOptions, get_available_providers
     from onnxloom.runtime.session import InferenceSession
+    from onnxloom.shapes.report import infer_shapes
     from onnxloom.shapes.result import OnnxKind, ShapeResult
     from onnxloom.tables.score import score, score_batches, score_schema
 
@@ -32,7 +32,7 @@ _HOMES = {
     "OnnxKind": "shapes.result",
     "ShapeConstraint": "dims",
     "ShapeResult": "shapes.result",
-    "infer_shapes": "inspection.shapes",
+    "infer_shapes": "shapes.report",
     "InferenceSession": "runtime.session",
     "SessionOptions": "runtime.metadata",
     "ExecutionMode": "runtime.metadata",
@@ -41,14 +41,14 @@ _HOMES = {
     "check_precision": "inspection.precision",
     "compare": "inspection.compare",
     "describe": "inspection.protos",
-    "extract": "inspection.editing",
+    "extract": "passes.editing",
     "from_bytes": "inspection.protos",
-    "optimize": "inspection.editing",
+    "optimize": "passes.editing",
     "show": "inspection.overview",
     "summarize": "inspection.values",
     "to_bytes": "inspection.protos",
     "to_dot": "inspection.dot",
-    "to_float64": "inspection.editing",
+    "to_float64": "passes.editing",
     "to_html": "inspection.page",
     "to_python": "inspection.python",
     "to_text": "inspection.text",

@@ -8,9 +8,9 @@ from onnx.backend import base
 
 from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
 from onnxloom.graph.load import ModelSource
-from onnxloom.graph.types import Value
 from onnxloom.opset.schemas import newest_opsets
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.values import Value
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -6,8 +6,8 @@ import pytest
 
 from onnxloom.graph.builder import GraphBuilder, Names, make_node
 from onnxloom.graph.model import ML
-from onnxloom.graph.types import TensorType
 from onnxloom.passes.expand_ml import expand_ml_node
+from onnxloom.values import TensorType
 from support.cases import case_folders, case_settings, data_sets, feeds_of
 from support.expansion import run_expanded
 from support.models import assert_same

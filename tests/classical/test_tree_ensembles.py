@@ -5,9 +5,9 @@ import pytest
 from onnx import numpy_helper
 
 import onnxloom
+from onnxloom.forests.table import decode_trees
+from onnxloom.forests.walker import leaves_reached
 from onnxloom.graph.load import load_model
-from onnxloom.kernels.ml.tree_table import decode_trees
-from onnxloom.kernels.ml.tree_walk import leaves_reached
 from support.expansion import run_expanded
 from support.forests import OPERATORS, Branch, Forest, Leaf, random_forest
 from support.models import assert_same, run, run_onnxruntime, single_node

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import onnxloom
-from onnxloom.compiled import arena
-from onnxloom.compiled.formulas import Stage
+from onnxloom.compiler import slots as arena
+from onnxloom.compiler.formulas import Stage
 from onnxloom.runtime.compiler import CompiledGraph
 from support.models import assert_same, parse, run
 from support.native import check_native, kernels_run, normal

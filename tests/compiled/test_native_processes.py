@@ -51,13 +51,13 @@ def python(code, **environment):
 
 
 def test_a_generic_processor_is_right_and_a_warm_cache_needs_no_numba():
-    python(LAYER + FORESTS, NUMBA_CPU_NAME="generic")
-    assert python(FORESTS + "print('numba' in sys.modules)", NUMBA_CPU_NAME="generic") == "False"
+    python(LAYER + FORESTS, ONNXLOOM_LEVEL="baseline")
+    assert python(FORESTS + "print('numba' in sys.modules)", ONNXLOOM_LEVEL="baseline") == "False"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 extension")
 def test_avx2_is_right():
-    python(LAYER + FORESTS, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+bmi2")
+    python(LAYER + FORESTS, ONNXLOOM_LEVEL="avx2")
 
 
 def test_a_damaged_cache_is_rebuilt_and_none_is_needed(tmp_path):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from onnxloom.compiled.native.bytewise import has_byte_products
+from onnxloom.compiler.targets.instructions import has_byte_products
+from onnxloom.compiler.targets.target import host_target
 from support.models import parse, single_node
 from support.native import check_native, normal
 
@@ -19,7 +20,9 @@ def test_dynamic_quantization_and_back(shift):
     check_native(model, {"X": normal(7, 21) + np.float32(shift)}, {"X": np.zeros((2, 21), np.float32)}, rtol=0, atol=0)
 
 
-@pytest.mark.skipif(not has_byte_products(), reason="this processor has no instruction for sums of byte products")
+@pytest.mark.skipif(
+    not has_byte_products(host_target()), reason="this processor has no instruction for sums of byte products"
+)
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 @pytest.mark.parametrize(("depth", "width", "zeros"), [(4, 3, None), (36, 1, ()), (132, 70, ()), (700, 19, (19,))])
 def test_products_of_bytes(dtype, depth, width, zeros):

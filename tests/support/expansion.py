@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 import onnxloom
+from onnxloom.forests.table import decode_trees
+from onnxloom.forests.walker import tree_scores
 from onnxloom.graph.builder import GraphBuilder, Names
-from onnxloom.graph.types import TensorType
-from onnxloom.kernels.ml.tree_table import decode_trees
-from onnxloom.kernels.ml.tree_walk import tree_scores
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.passes.expand_ml import EXPANSIONS, expand_ml_node
 from onnxloom.runtime.planner import Planner
+from onnxloom.values import TensorType
 
 
 def run_expanded(proto, feeds, trainable=False):

@@ -15,7 +15,7 @@ from onnxloom.cli.data_options import DATA_HELP, Columns, Decimal, Encoding, Hea
 
 if TYPE_CHECKING:
     from onnxloom.graph.model import Model
-    from onnxloom.inspection.report import Report
+    from onnxloom.reports import Report
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
 NewModelPath = Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The ONNX file to write.")]
@@ -84,7 +84,7 @@ def write_html(path: Path | None, model: Path, **reports: Any) -> None:
 
 def write_model(path: Path, model: Model, keep_whole: Path | None = None) -> None:
     from onnxloom.graph.save import save_model
-    from onnxloom.inspection.report import counted
+    from onnxloom.reports import counted
 
     if keep_whole:
         _check_not_the_model(path, keep_whole)

@@ -100,28 +100,28 @@ class Dim:
     def __neg__(self) -> Size:
         return multiply(self, -1)
 
-    def __add__(self, other: Operand) -> Size:
+    def __add__(self, other: SizeLike) -> Size:
         return _apply(add, self, other)
 
-    def __sub__(self, other: Operand) -> Size:
+    def __sub__(self, other: SizeLike) -> Size:
         return _apply(subtract, self, other)
 
-    def __rsub__(self, other: Operand) -> Size:
+    def __rsub__(self, other: SizeLike) -> Size:
         return _apply(subtract, other, self)
 
-    def __mul__(self, other: Operand) -> Size:
+    def __mul__(self, other: SizeLike) -> Size:
         return _apply(multiply, self, other)
 
-    def __floordiv__(self, other: Operand) -> Size:
+    def __floordiv__(self, other: SizeLike) -> Size:
         return _apply(_algebra().floor_divide, self, other)
 
-    def __rfloordiv__(self, other: Operand) -> Size:
+    def __rfloordiv__(self, other: SizeLike) -> Size:
         return _apply(_algebra().floor_divide, other, self)
 
-    def __mod__(self, other: Operand) -> Size:
+    def __mod__(self, other: SizeLike) -> Size:
         return _apply(_algebra().modulo, self, other)
 
-    def __rmod__(self, other: Operand) -> Size:
+    def __rmod__(self, other: SizeLike) -> Size:
         return _apply(_algebra().modulo, other, self)
 
     __radd__ = __add__
@@ -129,7 +129,7 @@ class Dim:
 
 
 Size: TypeAlias = int | Dim
-Operand: TypeAlias = Dim | SupportsIndex
+SizeLike: TypeAlias = Dim | SupportsIndex
 
 
 def symbol(name: str) -> Dim:
@@ -140,7 +140,7 @@ def symbols_of(*sizes: Size) -> frozenset[str]:
     return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Dim)))
 
 
-def as_size(value: Operand) -> Size:
+def as_size(value: SizeLike) -> Size:
     """NumPy's integers become Python's, which do not overflow."""
     return value if isinstance(value, Dim) else operator.index(value)
 
@@ -179,7 +179,7 @@ def multiply(a: Size, b: Size) -> Size:
     return from_terms((tuple(sorted(m + n)), c * d) for m, c in terms_of(a) for n, d in terms_of(b))
 
 
-def _apply(function: Callable[[Size, Size], Size], a: Operand, b: Operand) -> Size:
+def _apply(function: Callable[[Size, Size], Size], a: SizeLike, b: SizeLike) -> Size:
     try:
         a, b = as_size(a), as_size(b)
     except TypeError:

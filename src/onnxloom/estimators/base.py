@@ -11,10 +11,10 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from onnxloom.graph.model import ValueInfo
-from onnxloom.graph.types import STRING, TensorType
 from onnxloom.training import schedules
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.rows import is_frame
+from onnxloom.values import STRING, TensorType
 
 _PICKLE_FORMAT = 1
 _LONGEST_VALUE = 60

@@ -9,8 +9,8 @@ from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from onnxloom.estimators.trainable import TrainableEstimator
-from onnxloom.graph.types import Tensor
 from onnxloom.training.tuner import Samples, Tuner
+from onnxloom.values import Tensor
 
 
 @dataclass(repr=False, eq=False)

@@ -5,8 +5,8 @@ from typing import Any, Self
 from sklearn.base import RegressorMixin
 
 from onnxloom.estimators.trainable import TrainableEstimator
-from onnxloom.graph.types import Tensor
 from onnxloom.training.tuner import Samples
+from onnxloom.values import Tensor
 
 
 class OnnxRegressor(RegressorMixin, TrainableEstimator):  # type: ignore[misc]

@@ -15,7 +15,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from onnxloom.estimators.base import OnnxEstimator
 from onnxloom.graph.load import ModelSource
-from onnxloom.graph.types import Tensor
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.original import Original
 from onnxloom.training.plot import plot_loss
@@ -24,6 +23,7 @@ from onnxloom.training.schedules import Schedule
 from onnxloom.training.settings import Settings
 from onnxloom.training.state import TrainingState, read_checkpoint, write_checkpoint
 from onnxloom.training.tuner import Samples, Tuner
+from onnxloom.values import Tensor
 
 Path = str | os.PathLike[str]
 

@@ -11,11 +11,11 @@ from onnxloom.estimators.base import OnnxEstimator
 from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Model
 from onnxloom.graph.save import from_portable, to_portable
-from onnxloom.graph.types import Tensor
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.outputs import check_value, default_output
 from onnxloom.training.rows import rows_from, take_rows
 from onnxloom.training.runner import Runner
+from onnxloom.values import Tensor
 
 
 @dataclass(repr=False, eq=False)

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxloom.gradients.registry import Gradients, expansion
 from onnxloom.gradients.values import Var, arange, concat, where
-from onnxloom.graph.types import dtype_of
+from onnxloom.graph.element_types import dtype_of
 
 
 def _split_heads(x: Var, heads: int | None) -> Var:

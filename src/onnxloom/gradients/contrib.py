@@ -7,8 +7,8 @@ from typing import Any
 from onnxloom.gradients.normalization import layer_normalization, rms_normalization
 from onnxloom.gradients.registry import Gradients, Step, expansion, rules
 from onnxloom.gradients.values import Var, identity_matrix, zeros_like
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import MICROSOFT
-from onnxloom.graph.types import code_of
 
 
 @expansion("Gelu", "BiasGelu", domain=MICROSOFT)

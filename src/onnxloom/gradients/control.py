@@ -11,8 +11,8 @@ from onnxloom.gradients.bodies import Recurrence, backward_body, extended
 from onnxloom.gradients.registry import Gradients, Step, rules
 from onnxloom.gradients.tape import Tape
 from onnxloom.gradients.values import Var, zeros_like
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Graph
-from onnxloom.graph.types import code_of
 from onnxloom.opset.axes import positive_axis
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.opset.subgraphs import check_subgraphs

@@ -9,9 +9,9 @@ from typing import Any
 from onnxloom.dims import symbol
 from onnxloom.errors import ShapeError
 from onnxloom.graph.model import Graph, Node, SparseTensor
-from onnxloom.graph.types import DType, SequenceType, Tensor, TensorType, ValueType
 from onnxloom.shapes.inference import infer_graph, infer_node
 from onnxloom.shapes.result import OnnxKind, ShapeResult
+from onnxloom.values import DType, SequenceType, Tensor, TensorType, ValueType
 
 _NOTHING_KNOWN = ShapeResult()
 

@@ -5,9 +5,9 @@ from typing import NoReturn
 from onnxloom.gradients.registry import Expansion, Step, rules
 from onnxloom.graph.builder import GraphBuilder
 from onnxloom.graph.model import ML, ValueInfo
-from onnxloom.graph.types import TensorType
 from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.expand_ml import expand_ml_node
+from onnxloom.values import TensorType
 
 _FEATURES = ("ArrayFeatureExtractor", "FeatureVectorizer", "Imputer", "Normalizer", "Scaler")
 _PREDICTORS = ("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from onnxloom.gradients.registry import Gradients, expansion
 from onnxloom.gradients.values import Var, nonzero
-from onnxloom.graph.types import dtype_of
+from onnxloom.graph.element_types import dtype_of
 
 
 def _moments(x: Var, axes: Iterable[int]) -> tuple[Var, Var, Var]:

@@ -18,8 +18,8 @@ from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, Node, ValueInfo
 from onnxloom.graph.rewrite import rename, with_unique_names
 from onnxloom.graph.save import to_proto
-from onnxloom.graph.types import TensorType, dtype_name
 from onnxloom.opset.prepare import prepare_model
+from onnxloom.values import TensorType, dtype_name
 
 
 def gradient(model: ModelSource, wrt: Sequence[str] | str, of: Sequence[str] | str | None = None) -> onnx.ModelProto:

@@ -13,8 +13,8 @@ from onnxloom.graph.builder import Names, frozen, make_node
 from onnxloom.graph.model import Graph, Node, SparseTensor, ValueInfo
 from onnxloom.graph.order import ordered
 from onnxloom.graph.rewrite import map_subgraphs, redirect, rename
-from onnxloom.graph.types import Tensor
 from onnxloom.passes.prune import prune
+from onnxloom.values import Tensor
 
 
 class Tape:

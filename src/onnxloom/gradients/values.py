@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from onnxloom.errors import quoted
-from onnxloom.graph.types import DType, Tensor, code_of, is_float
+from onnxloom.graph.element_types import code_of
 from onnxloom.opset.axes import positive_axis
+from onnxloom.values import DType, Tensor, is_float
 
 if TYPE_CHECKING:
     from onnxloom.gradients.tape import Tape
 
 # A number takes the element type of the value that it meets; a list, tuple or range holds int64.
-Operand: TypeAlias = "Var | float | Iterable[int] | None"
+VarLike: TypeAlias = "Var | float | Iterable[int] | None"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -61,14 +62,14 @@ class Var:
         """The contents of an integer or boolean constant."""
         return self.tape.facts.integers(self.name)
 
-    def op(self, op_type: str, *others: Operand, **attributes: Any) -> Var:
+    def op(self, op_type: str, *others: VarLike, **attributes: Any) -> Var:
         return self.multi_op(op_type, 1, *others, **attributes)[0]
 
-    def multi_op(self, op_type: str, count: int, *others: Operand, **attributes: Any) -> list[Var]:
+    def multi_op(self, op_type: str, count: int, *others: VarLike, **attributes: Any) -> list[Var]:
         inputs = [None if other is None else self.like(other) for other in others]
         return self.tape.emit(op_type, [self, *inputs], count, **attributes)
 
-    def like(self, operand: Operand) -> Var:
+    def like(self, operand: VarLike) -> Var:
         """`operand` as a value that can meet this one."""
         if isinstance(operand, Var):
             return operand
@@ -158,7 +159,7 @@ class Var:
     def sum(self, axes: Iterable[int] | None = None, keep: bool = False) -> Var:
         return self.reduce("ReduceSum", axes, keep)
 
-    def pad(self, pads: Operand, axes: Operand, filler: Operand = None) -> Var:
+    def pad(self, pads: VarLike, axes: VarLike, filler: VarLike = None) -> Var:
         """Pad along `axes`, of which None means all."""
         if axes is None or self.known_shape is None:
             return self.op("Pad", pads, filler, axes)
@@ -173,28 +174,28 @@ class Var:
     def take(self, index: int, axis: int = 0) -> Var:
         return self.op("Gather", self.tape.constant(index, np.int64), axis=axis)
 
-    def equals(self, other: Operand) -> Var:
+    def equals(self, other: VarLike) -> Var:
         return self.op("Equal", other)
 
-    def __gt__(self, other: Operand) -> Var:
+    def __gt__(self, other: VarLike) -> Var:
         return self.op("Greater", other)
 
-    def __lt__(self, other: Operand) -> Var:
+    def __lt__(self, other: VarLike) -> Var:
         return self.op("Less", other)
 
     def __neg__(self) -> Var:
         return self.op("Neg")
 
-    def __add__(self, other: Operand) -> Var:
+    def __add__(self, other: VarLike) -> Var:
         return self if other == 0 else self.op("Add", other)
 
-    def __sub__(self, other: Operand) -> Var:
+    def __sub__(self, other: VarLike) -> Var:
         return self if other == 0 else self.op("Sub", other)
 
-    def __mul__(self, other: Operand) -> Var:
+    def __mul__(self, other: VarLike) -> Var:
         return self if other == 1 else self.op("Mul", other)
 
-    def __truediv__(self, other: Operand) -> Var:
+    def __truediv__(self, other: VarLike) -> Var:
         return self if other == 1 else self.op("Div", other)
 
     def __matmul__(self, other: Var) -> Var:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import AttributeProto
 
 from onnxloom.graph.model import Attribute, Graph, Node, SparseTensor, ValueInfo
-from onnxloom.graph.types import Tensor
+from onnxloom.values import Tensor
 
 _SINGLE_KINDS: tuple[tuple[Any, int], ...] = (
     (int | np.integer, AttributeProto.INT),

@@ -17,8 +17,8 @@ from onnxloom.graph.model import Attribute, Function, Graph, Model, Node, Sparse
 from onnxloom.graph.order import check_closed, ordered
 from onnxloom.graph.tensors import ExternalFiles, decode_text, files_beside, read_sparse, read_tensor
 from onnxloom.graph.type_protos import read_type, readable
-from onnxloom.graph.types import Tensor
 from onnxloom.limits import MAX_MODEL_BYTES, MAX_SUBGRAPH_DEPTH
+from onnxloom.values import Tensor
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 

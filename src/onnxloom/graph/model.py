@@ -15,8 +15,8 @@ import numpy as np
 from onnx import AttributeProto
 
 from onnxloom.errors import printable, quoted
-from onnxloom.graph.types import STRING, Tensor, ValueType
 from onnxloom.limits import check_tensor_size
+from onnxloom.values import STRING, Tensor, ValueType
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"

@@ -15,7 +15,7 @@ from onnxloom.graph.load import ATTRIBUTE_FIELDS, load_model
 from onnxloom.graph.model import Attribute, Function, Graph, Model, Node, SparseTensor, ValueInfo
 from onnxloom.graph.tensors import ExternalStore, encode_text, write_sparse, write_tensor
 from onnxloom.graph.type_protos import write_type
-from onnxloom.graph.types import Tensor
+from onnxloom.values import Tensor
 
 # Protobuf stops at 2 GiB; the rest is room for the graph itself.
 LARGEST_INLINE_BYTES = 1800 << 20

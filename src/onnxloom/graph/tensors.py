@@ -13,9 +13,10 @@ import onnx
 from onnx import numpy_helper
 
 from onnxloom.errors import quoted
+from onnxloom.graph.element_types import code_of, dtype_of
 from onnxloom.graph.model import SparseTensor
-from onnxloom.graph.types import STRING, DType, Tensor, code_of, dtype_of, is_float
 from onnxloom.limits import check_tensor_size
+from onnxloom.values import STRING, DType, Tensor, is_float
 
 # The bytes of the external file at a location.
 ExternalFiles: TypeAlias = Callable[[str], Tensor]

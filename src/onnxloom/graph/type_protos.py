@@ -4,16 +4,8 @@ from typing import TypeVar
 
 import onnx
 
-from onnxloom.graph.types import (
-    MapType,
-    OpaqueType,
-    OptionalType,
-    SequenceType,
-    TensorType,
-    ValueType,
-    code_of,
-    dtype_of,
-)
+from onnxloom.graph.element_types import code_of, dtype_of
+from onnxloom.values import MapType, OpaqueType, OptionalType, SequenceType, TensorType, ValueType
 
 T = TypeVar("T")
 

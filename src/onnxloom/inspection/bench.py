@@ -13,13 +13,13 @@ import numpy as np
 from onnxloom.errors import FeedError, OnnxLoomError, quoted
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.graph.save import to_proto
-from onnxloom.graph.types import STRING, TensorType, Value, is_float
 from onnxloom.inspection.compare import compare
-from onnxloom.inspection.report import Block, Report, Table, plain
 from onnxloom.limits import check_tensor_size
+from onnxloom.reports import Block, Report, Table, plain
 from onnxloom.runtime.blas import available_cores
 from onnxloom.runtime.feeds import checked_feed
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.values import STRING, TensorType, Value, is_float
 
 Feeds = Mapping[str, Value]
 ROUNDS = 7

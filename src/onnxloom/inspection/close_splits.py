@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from onnxloom.forests.table import Mode, TreeTable
+from onnxloom.forests.walker import TreeWalker
 from onnxloom.graph.model import Node
-from onnxloom.graph.types import Tensor
 from onnxloom.inspection.rounding import rounding_step
-from onnxloom.kernels.ml.tree_table import Mode, TreeTable
-from onnxloom.kernels.ml.tree_walk import TreeWalker
+from onnxloom.values import Tensor
 
 # A few trials do not meet the worst case, and the source library rounds too.
 _MARGIN = 2

@@ -9,13 +9,13 @@ import numpy as np
 from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, Node
-from onnxloom.graph.types import Value, is_float
 from onnxloom.inspection.differences import DEFAULT_ATOL, Gap, as_array, gap_between
 from onnxloom.inspection.engines import ENGINES, run_on
-from onnxloom.inspection.report import Block, Report, Table, counted, plain
 from onnxloom.inspection.scopes import node_label
 from onnxloom.opset.prepare import prepare_model
+from onnxloom.reports import Block, Report, Table, counted, plain
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.values import Value, is_float
 
 _MOST_LISTED_ROWS = 20
 _Measure = Callable[[Value, Value], Gap]

@@ -6,8 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from onnxloom.graph.types import Tensor, Value, is_float, type_of
-from onnxloom.inspection.report import counted, number
+from onnxloom.reports import counted, number
+from onnxloom.values import Tensor, Value, is_float, type_of
 
 DEFAULT_RTOL, DEFAULT_ATOL = 1e-4, 1e-6
 _MOST_SAMPLED = 10_000

@@ -9,9 +9,9 @@ import onnx
 from onnxloom.errors import OnnxLoomError, RunError, printable
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.graph.save import to_proto
-from onnxloom.graph.types import Value
 from onnxloom.runtime.feeds import checked_feed
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.values import Value
 
 ENGINES = ("compiled", "numpy", "onnxruntime")
 _FATAL_ONLY = 4

@@ -12,10 +12,10 @@ from onnxloom.errors import ModelError
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, SparseTensor, ValueInfo
 from onnxloom.graph.tensors import bits_of
-from onnxloom.graph.types import STRING, Tensor
-from onnxloom.inspection.report import Block, Report, Table, byte_size, counted, plain
 from onnxloom.inspection.trees import ForestSize, forest_size, forests_in
 from onnxloom.inspection.view import View, operator_name, view_of
+from onnxloom.reports import Block, Report, Table, byte_size, counted, plain
+from onnxloom.values import STRING, Tensor
 
 _MOST_ROWS = 12
 

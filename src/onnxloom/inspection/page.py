@@ -16,11 +16,11 @@ from onnxloom.graph.model import Graph, Model, Node
 from onnxloom.inspection.overview import show
 from onnxloom.inspection.precision_report import PrecisionReport
 from onnxloom.inspection.profile import NodeCost, Profile, combined
-from onnxloom.inspection.report import Report, byte_size, counted, duration, escaped
 from onnxloom.inspection.scopes import Path, first_output, node_label, subgraphs_of
 from onnxloom.inspection.trace import Trace, TracedValue
 from onnxloom.inspection.trees import forest_size, rule_lines
 from onnxloom.inspection.view import View, attribute_text, is_forest, operator_name, tensor_text, type_text, view_of
+from onnxloom.reports import Report, byte_size, counted, duration, escaped
 
 _MOST_ITERATIONS = 20
 _MOST_RULES = 200

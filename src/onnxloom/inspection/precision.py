@@ -12,25 +12,25 @@ from functools import cached_property, partial
 import numpy as np
 
 from onnxloom.errors import ModelError, OnnxLoomError
+from onnxloom.forests.table import Mode, TreeTable
 from onnxloom.graph.builder import Names
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Model, Node, ValueInfo
-from onnxloom.graph.types import Tensor, TensorType, Value
 from onnxloom.inspection.close_splits import Features, Route, Routes
-from onnxloom.inspection.editing import widened
 from onnxloom.inspection.precision_report import Finding, GrowthFinding, PrecisionReport, SplitFinding
 from onnxloom.inspection.rounding import wide_runs
 from onnxloom.inspection.row_errors import count_rows, row_errors, row_of
 from onnxloom.inspection.scopes import node_label
 from onnxloom.inspection.trees import SIGNS, forests_in, table_of
 from onnxloom.inspection.view import is_forest
-from onnxloom.kernels.ml.tree_table import Mode, TreeTable
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.opset.schemas import newest_opsets
+from onnxloom.passes.editing import widened
 from onnxloom.passes.prune import prune
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.feeds import checked_feed
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.values import Tensor, TensorType, Value
 
 _ONE_ROUNDING = 2.0**-24
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.files import replacing
-from onnxloom.graph.types import Value
-from onnxloom.inspection.report import Block, Report, Table, byte_size, counted, duration, plain
 from onnxloom.inspection.scopes import ObservedRun, Path, first_output, node_label
 from onnxloom.inspection.values import bytes_of
+from onnxloom.reports import Block, Report, Table, byte_size, counted, duration, plain
 from onnxloom.runtime.plan import Plan, Step
+from onnxloom.values import Value
 
 _MOST_EVENTS = 200_000
 _AMOUNTS = ("calls", "own_seconds", "total_seconds", "own_bytes", "total_bytes")

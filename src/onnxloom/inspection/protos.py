@@ -14,11 +14,12 @@ from numpy.typing import ArrayLike
 from onnx import AttributeProto
 
 from onnxloom.errors import FeedError, ModelError, quoted
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.load import ATTRIBUTE_FIELDS, parse_model
 from onnxloom.graph.model import SparseTensor
 from onnxloom.graph.tensors import ExternalFiles, decode_text, files_beside, read_sparse, read_tensor, write_tensor
 from onnxloom.graph.type_protos import read_type
-from onnxloom.graph.types import (
+from onnxloom.values import (
     STRING,
     MapType,
     OpaqueType,
@@ -27,7 +28,6 @@ from onnxloom.graph.types import (
     TensorType,
     ValueType,
     dtype_name,
-    dtype_of,
     is_float,
 )
 

@@ -19,13 +19,13 @@ from onnxloom.graph.builder import Names, frozen
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import MICROSOFT, ML, Attribute, Graph, Model, Node, SparseTensor, ValueInfo
 from onnxloom.graph.save import write_graph
-from onnxloom.graph.types import STRING, Tensor, TensorType
 from onnxloom.inspection.script import FORMAT
 from onnxloom.inspection.view import stored_type, type_text
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.passes.annotate import with_types
 from onnxloom.runtime.planner import Planner
+from onnxloom.values import STRING, Tensor, TensorType
 
 _MOST_INLINE_ITEMS = 12
 _LINE_WIDTH = 120

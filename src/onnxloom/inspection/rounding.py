@@ -8,8 +8,8 @@ import numpy as np
 from onnxloom.graph.builder import frozen
 from onnxloom.graph.model import Graph, Model, Node
 from onnxloom.graph.rewrite import map_subgraphs
-from onnxloom.graph.types import Tensor, Value
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.values import Tensor, Value
 
 # A rounded number ends in this many zero bits only once in a thousand times. One that does, such as 3 or 2.5, is exact.
 _EXACT_BITS = 10

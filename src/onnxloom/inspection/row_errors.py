@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor, Value, is_float
 from onnxloom.inspection.differences import absolute_errors, typical_size
 from onnxloom.inspection.values import elements
+from onnxloom.values import Tensor, Value, is_float
 
 
 def count_rows(feeds: Iterable[Value]) -> int:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 from onnxloom.graph.model import Graph, Node
-from onnxloom.graph.types import Value
 from onnxloom.runtime.plan import Observer
+from onnxloom.values import Value
 
 # For each node that holds the subgraph, from the outside in: its first output, and the attribute's name.
 Path: TypeAlias = tuple[tuple[str, str], ...]

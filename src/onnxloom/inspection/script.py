@@ -15,12 +15,12 @@ from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.builder import make_node
 from onnxloom.graph.load import Reader
 from onnxloom.graph.model import Attribute, Node
-from onnxloom.graph.types import Tensor, Value, ValueType
 from onnxloom.inspection.values import summarize
 from onnxloom.kernels.registry import as_results
 from onnxloom.opset.schemas import schema_of
 from onnxloom.runtime.feeds import checked_feed
 from onnxloom.runtime.planner import Planner
+from onnxloom.values import Tensor, Value, ValueType
 
 FORMAT = 1
 

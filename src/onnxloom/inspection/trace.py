@@ -9,11 +9,11 @@ from typing import Any
 
 from onnxloom.errors import OnnxLoomError, RunError, quoted
 from onnxloom.graph.model import Graph, Node
-from onnxloom.graph.types import Value
-from onnxloom.inspection.report import Block, Report, Table, counted, plain
 from onnxloom.inspection.scopes import ObservedRun, Path, first_output, node_label
 from onnxloom.inspection.values import SUMMARY_HEADERS, ValueSummary, is_finite, summarize
+from onnxloom.reports import Block, Report, Table, counted, plain
 from onnxloom.runtime.plan import Plan, Step
+from onnxloom.values import Value
 
 INPUT, INITIALIZER = "input", "initializer"
 

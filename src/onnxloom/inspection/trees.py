@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloom.errors import OnnxLoomError, printable
+from onnxloom.forests.table import Mode, TreeTable, decode_trees, tree_labels
 from onnxloom.graph.model import Graph, Node
-from onnxloom.inspection.report import counted, number
 from onnxloom.inspection.scopes import node_label
 from onnxloom.inspection.view import is_forest
-from onnxloom.kernels.ml.tree_table import Mode, TreeTable, decode_trees, tree_labels
 from onnxloom.kernels.registry import invalid_node
+from onnxloom.reports import counted, number
 
 SIGNS = {Mode.LEQ: "<=", Mode.LT: "<", Mode.GTE: ">=", Mode.GT: ">", Mode.EQ: "==", Mode.NEQ: "!=", Mode.MEMBER: "in"}
 # Past this depth the indentation stops growing, so that a degenerate tree prints in linear space.

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.model import SparseTensor
-from onnxloom.graph.types import STRING, Tensor, TensorType, Value, is_float, type_of
-from onnxloom.inspection.report import Block, Report, Table, number, plain
+from onnxloom.reports import Block, Report, Table, number, plain
+from onnxloom.values import STRING, Tensor, TensorType, Value, is_float, type_of
 
 SUMMARY_HEADERS = ("type", ">min", ">max", ">mean", "note")
 

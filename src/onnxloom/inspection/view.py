@@ -9,13 +9,13 @@ import numpy as np
 from onnx import AttributeProto
 
 from onnxloom.errors import OnnxLoomError
+from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import ML, Attribute, Graph, Model, Node, SparseTensor
-from onnxloom.graph.types import TensorType, ValueType, type_of
-from onnxloom.inspection.report import number
-from onnxloom.kernels.ml.tree_table import TREE_OPERATORS
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.passes.annotate import with_types
+from onnxloom.reports import number
+from onnxloom.values import TensorType, ValueType, type_of
 
 _MOST_ITEMS = 8
 _LONGEST_STRING = 60

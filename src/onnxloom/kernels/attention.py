@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from onnxloom.graph.types import DType, Tensor, dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.kernels.control import Body
 from onnxloom.kernels.operands import check_broadcasts_to, chosen
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.softmax import softmax
 from onnxloom.kernels.widening import widen, widened
+from onnxloom.values import DType, Tensor
 
 PREVIEW = "ai.onnx.preview"
 # Whether each rule takes a decay, and a beta.

@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 
 from onnxloom.errors import quoted
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.tensors import bits_of
-from onnxloom.graph.types import STRING, DType, Tensor, dtype_name, dtype_of, is_float
 from onnxloom.kernels.operands import chosen
 from onnxloom.kernels.registry import kernel
+from onnxloom.values import STRING, DType, Tensor, dtype_name, is_float
 
 _POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
 _POWER_OF_TWO_NAN, _POWER_OF_TWO_BIAS = 255, 127

@@ -7,8 +7,8 @@ import numpy as np
 
 from onnxloom.graph.builder import frozen
 from onnxloom.graph.model import SparseTensor
-from onnxloom.graph.types import STRING, DType, Tensor, Value
 from onnxloom.kernels.registry import kernel, kernel_factory
+from onnxloom.values import STRING, DType, Tensor, Value
 
 _LITERAL_DTYPES: dict[str, DType] = {"float": np.dtype(np.float32), "int": np.dtype(np.int64), "string": STRING}
 

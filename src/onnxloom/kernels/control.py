@@ -5,11 +5,11 @@ from typing import Protocol
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor, TensorType, Value, ValueType, type_of
 from onnxloom.kernels.operands import single, zero_of
 from onnxloom.kernels.registry import kernel
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axis
+from onnxloom.values import Tensor, TensorType, Value, ValueType, type_of
 
 _TRUE = np.array(True)
 _TRUE.flags.writeable = False

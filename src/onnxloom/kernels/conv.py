@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.activations import swish
 from onnxloom.kernels.interpolation import Pixels, linear_taps, zero_outside
 from onnxloom.kernels.normalization import per_channel
@@ -16,6 +15,7 @@ from onnxloom.kernels.sliding import fold, patches, window_counts
 from onnxloom.kernels.widening import widened
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.windows import Window, make_windows, per_axis
+from onnxloom.values import Tensor
 
 # Patches are copied out this much at a time, to stay in the cache and to bound the memory.
 _BLOCK_BYTES = 4 << 20

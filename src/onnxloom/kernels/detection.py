@@ -5,11 +5,11 @@ import itertools
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.interpolation import Pixels, Taps, as_index, linear_taps
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widened
 from onnxloom.limits import check_tensor_size
+from onnxloom.values import Tensor
 
 # Regions are sampled about this many values at a time.
 _BLOCK_VALUES = 1 << 19

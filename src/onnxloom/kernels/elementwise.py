@@ -6,11 +6,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.operands import as_scalar, check_same_dtype, chosen
 from onnxloom.kernels.registry import Kernel, kernel
 from onnxloom.kernels.widening import widen, widened
 from onnxloom.opset.axes import positive_axis
+from onnxloom.values import Tensor
 
 Binary: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 

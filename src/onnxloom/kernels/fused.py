@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from onnxloom.graph.model import MICROSOFT
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.activations import gelu, swish
 from onnxloom.kernels.conv import conv
 from onnxloom.kernels.linalg import gemm, wide_product
@@ -15,6 +14,7 @@ from onnxloom.kernels.normalization import layer_normalization, rms_normalizatio
 from onnxloom.kernels.quantization import dynamic_quantize_linear, matmul_integer
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen, widened
+from onnxloom.values import Tensor
 
 
 def _plus(x: Tensor, addend: Tensor | None) -> Tensor:

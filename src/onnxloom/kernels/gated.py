@@ -1,9 +1,9 @@
 """Gated linear units."""
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.activations import gelu, swish
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widened
+from onnxloom.values import Tensor
 
 
 def _gated(gate: Tensor, value: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor, dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.kernels.operands import as_scalar, check_same_dtype, integers, single
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import is_narrow
 from onnxloom.limits import check_tensor_size
+from onnxloom.values import Tensor
 
 
 @kernel("ConstantOfShape")

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from onnxloom.graph.types import DType, Tensor
 from onnxloom.kernels.operands import chosen
+from onnxloom.values import DType, Tensor
 
 Decoder: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -20,7 +20,7 @@ _NONLINEAR_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 2
 _DOUBLED_FLOAT4 = (2 * np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)).astype(np.int8)
 
 
-class Layout(NamedTuple):
+class BlockFormat(NamedTuple):
     elements: int
     fields: DType
     decode: Decoder
@@ -30,10 +30,10 @@ class Layout(NamedTuple):
         return self.fields.itemsize
 
 
-FORMATS: dict[str, Layout] = {}
+FORMATS: dict[str, BlockFormat] = {}
 
 
-def format_for(name: str, shape: Sequence[int]) -> tuple[Layout, int]:
+def format_for(name: str, shape: Sequence[int]) -> tuple[BlockFormat, int]:
     """The format's layout, and the bytes that a tensor of `shape` takes in it."""
     layout = chosen(FORMATS, name, "format")
     if not shape or shape[-1] % layout.elements:
@@ -46,7 +46,7 @@ def _format(name: str, elements: int, **fields: str) -> Callable[[Decoder], Deco
 
     def register(decode: Decoder) -> Decoder:
         record = np.dtype([(field, "<" + kind[-2:], (int(kind[:-2] or 1),)) for field, kind in fields.items()])
-        FORMATS[f"gguf:{name}"] = Layout(elements, record, decode)
+        FORMATS[f"gguf:{name}"] = BlockFormat(elements, record, decode)
         return decode
 
     return register

@@ -4,11 +4,11 @@ import io
 
 import numpy as np
 
-from onnxloom.graph.types import STRING, Tensor
 from onnxloom.kernels.interpolation import Pixels, Taps, as_index, cubic_weight, linear_taps, zero_outside
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen, widened
 from onnxloom.limits import check_tensor_size
+from onnxloom.values import STRING, Tensor
 
 # Only the specification's formats: Pillow knows others, and hands some of them to outside programs.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor, dtype_name
 from onnxloom.kernels.operands import check_same_dtype, chosen, single, zero_of
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axis
+from onnxloom.values import Tensor, dtype_name
 
 _COMBINERS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
 

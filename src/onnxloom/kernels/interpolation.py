@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.operands import zero_of
+from onnxloom.values import Tensor
 
 # The pixels that a position reads along one axis, each with its weight. An index of -1 reads zero.
 Taps: TypeAlias = list[tuple[Tensor, Tensor]]

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.operands import check_broadcasts_to, check_same_dtype
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen, widened
+from onnxloom.values import Tensor
 
 
 @kernel("MatMul")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.softmax import log_softmax
 from onnxloom.kernels.widening import widened
+from onnxloom.values import Tensor
 
 
 @kernel("NegativeLogLikelihoodLoss")

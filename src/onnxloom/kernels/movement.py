@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.operands import Integers, as_scalar, check_same_dtype, chosen, integers, single, zero_of
 from onnxloom.kernels.registry import kernel
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axes, positive_axis
 from onnxloom.opset.slices import even_parts, pads_by_axis, slice_index
+from onnxloom.values import Tensor
 
 _PAD_MODES: dict[str, Any] = {mode: mode for mode in ("constant", "reflect", "edge", "wrap")}
 

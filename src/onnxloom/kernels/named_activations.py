@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels import activations
 from onnxloom.kernels.operands import chosen
+from onnxloom.values import Tensor
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor, dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen, widened
 from onnxloom.opset.axes import positive_axes, positive_axis
+from onnxloom.values import Tensor
 
 
 def _mean(x: Tensor, axes: tuple[int, ...]) -> Tensor:

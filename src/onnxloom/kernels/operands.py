@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from onnxloom.errors import listed, quoted
-from onnxloom.graph.types import STRING, DType, Tensor, dtype_name
+from onnxloom.values import STRING, DType, Tensor, dtype_name
 
 T = TypeVar("T")
 # An input in newer opsets, and an attribute in older ones.

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.operands import chosen, single
 from onnxloom.kernels.registry import kernel
+from onnxloom.values import Tensor
 
 TRAINING = "ai.onnx.preview.training"
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor, dtype_name, dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.kernels.cast import convert
 from onnxloom.kernels.gguf_blocks import format_for
 from onnxloom.kernels.operands import single
@@ -12,6 +12,7 @@ from onnxloom.kernels.registry import kernel, kernel_factory
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axis
 from onnxloom.opset.packing import Packing, packing_of
+from onnxloom.values import Tensor, dtype_name
 
 
 def _extended(rows: Tensor, length: int) -> Tensor:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.sliding import padded, patches, window_counts
 from onnxloom.kernels.widening import widened
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.windows import Window, make_windows
+from onnxloom.values import Tensor
 
 # Up to this many taps, combining shifted slices beats reducing each window.
 _FEW_TAPS = 16

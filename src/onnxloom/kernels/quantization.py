@@ -3,11 +3,12 @@
 import ml_dtypes
 import numpy as np
 
-from onnxloom.graph.types import DType, Tensor, dtype_name, dtype_of, is_float
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.kernels.cast import as_native, convert
 from onnxloom.kernels.linalg import wide_product
 from onnxloom.kernels.registry import kernel
 from onnxloom.opset.axes import positive_axis
+from onnxloom.values import DType, Tensor, dtype_name, is_float
 
 _FLOAT32, _UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
 # float32 holds any sum of this many products of bytes exactly.

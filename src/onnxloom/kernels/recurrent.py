@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.linalg import wide_product
 from onnxloom.kernels.named_activations import Activation, named_activation
 from onnxloom.kernels.operands import chosen
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widened
+from onnxloom.values import Tensor
 
 # From one step's projected input and the states (hidden first) to the next states.
 Cell: TypeAlias = Callable[..., tuple[Tensor, ...]]

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxloom.graph.types import DType, Tensor
 from onnxloom.kernels.elementwise import divide
 from onnxloom.kernels.operands import Integers, integers, single
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen, widened
 from onnxloom.opset.axes import positive_axis
+from onnxloom.values import DType, Tensor
 
 Axes: TypeAlias = tuple[int, ...]
 # Reduces a tensor over some axes, and keeps them with size 1.

@@ -14,9 +14,9 @@ import numpy as np
 
 from onnxloom.errors import ModelError, RunError, printable
 from onnxloom.graph.model import Node
-from onnxloom.graph.types import STRING, Value, type_of
 from onnxloom.opset.binding import keywords_for
 from onnxloom.opset.registry import Registry
+from onnxloom.values import STRING, Value, type_of
 
 Kernel: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Callable[..., Kernel])

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxloom.graph.types import STRING, DType, Tensor
 from onnxloom.kernels.interpolation import cubic_weight
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axes
 from onnxloom.opset.resizing import common_ratio, rounded_size, scaled_size
+from onnxloom.values import STRING, DType, Tensor
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),

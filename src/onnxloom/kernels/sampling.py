@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxloom.graph.types import DType, Tensor, dtype_name, dtype_of, is_float
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.kernels.cast import convert
 from onnxloom.kernels.operands import single
 from onnxloom.kernels.reduce import reduce_log_sum_exp
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen
 from onnxloom.limits import check_tensor_size
+from onnxloom.values import DType, Tensor, dtype_name, is_float
 
 
 def _generator(seed: float | None) -> "np.random.Generator":

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor, Value
 from onnxloom.kernels.movement import concat, parts_of
 from onnxloom.kernels.operands import check_same_dtype, integers, single
 from onnxloom.kernels.registry import kernel
 from onnxloom.opset.axes import positive_axis
+from onnxloom.values import Tensor, Value
 
 
 @kernel("SequenceEmpty")

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnxloom.graph.types import Tensor, dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.kernels.operands import single
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widened
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axis
+from onnxloom.values import Tensor
 
 
 def _as_numbers(x: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnxloom.graph.types import Tensor
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.windows import Window
+from onnxloom.values import Tensor
 
 
 def window_counts(x: Tensor, windows: Sequence[Window]) -> tuple[int, ...]:

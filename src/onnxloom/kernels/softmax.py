@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen, widened
 from onnxloom.opset.axes import positive_axis
+from onnxloom.values import Tensor
 
 
 @kernel("Softmax", since=13)

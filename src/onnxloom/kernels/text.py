@@ -6,10 +6,10 @@ from itertools import chain
 import numpy as np
 
 from onnxloom.graph.model import Node
-from onnxloom.graph.types import STRING, DType, Tensor
-from onnxloom.kernels.ml.attributes import read_choice
 from onnxloom.kernels.registry import Kernel, kernel, kernel_factory
 from onnxloom.limits import check_tensor_size
+from onnxloom.opset.ml_attributes import read_choice
+from onnxloom.values import STRING, DType, Tensor
 
 _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 

@@ -8,11 +8,11 @@ from itertools import pairwise
 import numpy as np
 
 from onnxloom.graph.model import Node
-from onnxloom.graph.types import Tensor
-from onnxloom.kernels.ml.attributes import FLOAT32, INT64, check_lengths, read_choice, read_keys, read_list
 from onnxloom.kernels.ml.encoders import KeyIndex
 from onnxloom.kernels.registry import Kernel, kernel_factory
 from onnxloom.limits import check_tensor_size
+from onnxloom.opset.ml_attributes import FLOAT32, INT64, check_lengths, read_choice, read_keys, read_list
+from onnxloom.values import Tensor
 
 # One short text takes less time in plain Python than the array operations take to start.
 _FEW_TOKENS = 200

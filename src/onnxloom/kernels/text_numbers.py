@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from onnxloom.graph.model import PRIVATE
-from onnxloom.graph.types import Tensor
-from onnxloom.kernels.ml.attributes import INT64
 from onnxloom.kernels.registry import Kernel, kernel_factory
 from onnxloom.kernels.text import padded_rows, texts_of
 from onnxloom.kernels.text_patterns import make_tokenize
 from onnxloom.limits import check_tensor_size
+from onnxloom.opset.ml_attributes import INT64
+from onnxloom.values import Tensor
 
 _UNKNOWN = -1
 _WIDTH_STEP = 32

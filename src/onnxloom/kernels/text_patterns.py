@@ -11,9 +11,9 @@ from typing import Any
 
 from onnxloom.errors import quoted
 from onnxloom.graph.model import MICROSOFT
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.registry import Kernel, kernel_factory
 from onnxloom.kernels.text import padded, texts_of
+from onnxloom.values import Tensor
 
 _START_MARK, _END_MARK = "\x02", "\x03"
 _POSIX_CLASSES = {

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor, is_float
+from onnxloom.values import Tensor, is_float
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import ML, Graph, Node
 from onnxloom.graph.rewrite import map_subgraphs
-from onnxloom.graph.types import TensorType, code_of
 from onnxloom.opset.schemas import attribute_value, schema_of
+from onnxloom.values import TensorType
 
 
 def mark_double_outputs(graph: Graph) -> Graph:

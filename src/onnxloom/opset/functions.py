@@ -10,8 +10,8 @@ from onnxloom.graph.model import Attribute, Function, Graph, Node
 from onnxloom.graph.rewrite import map_subgraphs, redirect
 from onnxloom.graph.save import write_node
 from onnxloom.graph.type_protos import write_type
-from onnxloom.graph.types import ValueType
 from onnxloom.opset.schemas import attributes_of, newest_opsets, schema_of
+from onnxloom.values import ValueType
 
 
 def bound_body(function: Function, call: Node) -> Graph:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.graph.rewrite import map_subgraphs
-from onnxloom.graph.types import TensorType, ValueType
 from onnxloom.shapes.inference import infer_graph
 from onnxloom.shapes.result import ShapeResult
+from onnxloom.values import TensorType, ValueType
 
 
 def with_types(graph: Graph) -> Graph:

@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import ML
-from onnxloom.graph.types import STRING, code_of
-from onnxloom.kernels.ml.attributes import FLOAT32, FLOAT64, INT64, read_choice, read_list, score_dtype
 from onnxloom.kernels.ml.encoders import NO_CATEGORY, decode_categories
 from onnxloom.kernels.ml.preprocessing import NORMS, decode_imputer, decode_scaler, decode_widths
+from onnxloom.opset.ml_attributes import FLOAT32, FLOAT64, INT64, read_choice, read_list, score_dtype
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.passes.expansion import Expansion, NoExpansionError
+from onnxloom.values import STRING
 
 
 def scaler(e: Expansion) -> tuple[str, ...]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.graph.builder import GraphBuilder
 from onnxloom.graph.model import MICROSOFT, ML, Node
-from onnxloom.graph.types import TensorType
-from onnxloom.kernels.ml.tree_table import TREE_OPERATORS
 from onnxloom.kernels.registry import invalid_node
 from onnxloom.passes import expand_features, expand_predictors
 from onnxloom.passes.expansion import Expansion, NoExpansionError, TreeScores, Weight
+from onnxloom.values import TensorType
 
 EXPANSIONS: dict[tuple[str, str], Callable[[Expansion], tuple[str, ...]]] = {
     (ML, "ArrayFeatureExtractor"): expand_features.array_feature_extractor,

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import PRIVATE
-from onnxloom.graph.types import code_of
-from onnxloom.kernels.ml.attributes import FLOAT32, FLOAT64, score_dtype
 from onnxloom.kernels.ml.distances import read_metric
 from onnxloom.kernels.ml.linear import decode_linear
 from onnxloom.kernels.ml.svm import SvmTable, decode_svm
 from onnxloom.kernels.ml.trees import base_positions, tree_dtype, tree_head
+from onnxloom.opset.ml_attributes import FLOAT32, FLOAT64, score_dtype
 from onnxloom.passes.expansion import Expansion, NoExpansionError
 
 # Higher powers of a polynomial kernel use Pow, and lower ones Mul.

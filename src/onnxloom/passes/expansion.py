@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxloom.graph.builder import GraphBuilder, make_node
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import PRIVATE, Node
-from onnxloom.graph.types import STRING, DType, Tensor, TensorType, code_of
-from onnxloom.kernels.ml.attributes import INT64, score_dtype, stored_name, working_dtype
 from onnxloom.kernels.ml.scores import ZERO_SCORE, ScoreHead
+from onnxloom.opset.ml_attributes import INT64, score_dtype, stored_name, working_dtype
+from onnxloom.values import STRING, DType, Tensor, TensorType
 
 TreeScores: TypeAlias = Callable[[GraphBuilder, Node, str], str]
 Weight: TypeAlias = Callable[[str, Tensor], str]

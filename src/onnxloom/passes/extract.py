@@ -7,9 +7,9 @@ from difflib import get_close_matches
 from onnxloom.errors import ModelError, listed, quoted
 from onnxloom.graph.builder import Names
 from onnxloom.graph.model import Graph, ValueInfo
-from onnxloom.graph.types import TensorType
 from onnxloom.passes.annotate import with_types
 from onnxloom.passes.prune import prune
+from onnxloom.values import TensorType
 
 
 def extract_graph(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> Graph:

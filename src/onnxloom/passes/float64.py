@@ -13,13 +13,14 @@ import numpy as np
 from onnx import AttributeProto, TensorProto
 
 from onnxloom.graph.builder import GraphBuilder, Names, frozen, make_attribute, make_node
+from onnxloom.graph.element_types import code_of, dtype_of
 from onnxloom.graph.model import MICROSOFT, ML, Attribute, Graph, Node, SparseTensor, ValueInfo
 from onnxloom.graph.rewrite import map_subgraphs
-from onnxloom.graph.types import DType, OptionalType, SequenceType, TensorType, ValueType, code_of, dtype_of
 from onnxloom.opset.schemas import attribute_value, find_schema, newest_opsets, schema_of
 from onnxloom.passes.annotate import with_types
 from onnxloom.passes.expand_ml import expand_ml_node
 from onnxloom.passes.expansion import NoExpansionError
+from onnxloom.values import DType, OptionalType, SequenceType, TensorType, ValueType
 
 FLOAT64 = np.dtype(np.float64)
 _NARROW_CODES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)

@@ -11,12 +11,12 @@ from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.builder import frozen, make_node
 from onnxloom.graph.model import Graph, Node
 from onnxloom.graph.rewrite import map_subgraphs
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.registry import as_results, bind_kernel, kernel
 from onnxloom.limits import MAX_FOLDED_BYTES
 from onnxloom.passes.purity import OwnOperators, is_pure
 from onnxloom.shapes.inference import infer_graph, infer_node
 from onnxloom.shapes.result import OnnxKind, ShapeResult
+from onnxloom.values import Tensor
 
 # All that folding makes may take this many times the model's own constants, and this many times the limit.
 _TOTAL_GROWTH, _TOTAL_LIMITS = 8, 64

@@ -6,8 +6,8 @@ import numpy as np
 
 from onnxloom.graph.builder import make_node
 from onnxloom.graph.model import ML, Graph, Node
-from onnxloom.graph.types import TensorType
 from onnxloom.opset.schemas import attribute_value
+from onnxloom.values import TensorType
 
 
 def zipmap_labels(graph: Graph) -> dict[str, tuple[int | str, ...]]:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from onnxloom.graph.model import Graph, Node
-from onnxloom.graph.types import Tensor, Value, ValueType
 from onnxloom.kernels.registry import Kernel
 from onnxloom.runtime.plan import Observer, Plan
 from onnxloom.shapes.inference import infer_graph
 from onnxloom.shapes.result import OnnxKind, ShapeResult
+from onnxloom.values import Tensor, Value, ValueType
 
 
 @dataclass(slots=True)

@@ -11,11 +11,11 @@ import numpy as np
 
 from onnxloom.errors import OnnxLoomError, RunError
 from onnxloom.graph.model import Graph
-from onnxloom.graph.types import Value
 from onnxloom.runtime.plan import Observer
 from onnxloom.runtime.planner import Planner
 from onnxloom.runtime.program import Program
 from onnxloom.runtime.results import owned
+from onnxloom.values import Value
 
 if TYPE_CHECKING:
     from onnxloom.runtime.compiler import CompiledGraph, CompiledPlan

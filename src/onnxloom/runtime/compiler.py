@@ -10,23 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxloom.compiled.launch import AssumptionError, IndexFaultError
-from onnxloom.compiled.native.machine_code import compiler_lock
-from onnxloom.compiled.native.strings import NativeKeyIndex
-from onnxloom.compiled.partition import partition
-from onnxloom.compiled.region import Region
-from onnxloom.compiled.tape import Section
-from onnxloom.compiled.translate import translate
-from onnxloom.compiled.translation import HostCall, Translation
+from onnxloom.compiler.launch import AssumptionError, IndexFaultError
+from onnxloom.compiler.llvm.machine_code import compiler_lock
+from onnxloom.compiler.lower import lower
+from onnxloom.compiler.lowered import HostCall, Lowered
+from onnxloom.compiler.native.strings import NativeKeyIndex
+from onnxloom.compiler.partition import partition
+from onnxloom.compiler.region import Region
+from onnxloom.compiler.tape import Section
 from onnxloom.dims import TooComplexError
 from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.model import ML, Graph, Node, ValueInfo
 from onnxloom.graph.rewrite import with_unique_names
-from onnxloom.graph.types import Value
 from onnxloom.kernels.ml.encoders import label_encoder
 from onnxloom.runtime.plan import Observer, Plan, Step
 from onnxloom.runtime.planner import Call, Planner, assemble
 from onnxloom.runtime.variants import Variant, fits, variant_of, with_equal_symbols
+from onnxloom.values import Value
 
 LOOK_UP = "numpy:take"
 _MOST_PLANS, _MOST_SIGNATURES = 16, 256
@@ -122,29 +122,29 @@ class CompiledGraph:
         return self._plans.get(key)
 
     def _compile(self, variant: Variant, distrusted: frozenset[str]) -> CompiledPlan:
-        translation = self._translate(variant, distrusted)
-        if (merged := with_equal_symbols(variant, translation.builder.guards)) != variant:
-            variant, translation = merged, self._translate(merged, distrusted)
+        lowered = self._translate(variant, distrusted)
+        if (merged := with_equal_symbols(variant, lowered.builder.guards)) != variant:
+            variant, lowered = merged, self._translate(merged, distrusted)
         calls, regions, built_in = [], list[Region | None](), list[Node | None]()
-        for item in partition(translation):
+        for item in partition(lowered):
             region = None if isinstance(item, HostCall) else Region(item, self._threads)
             regions.append(region)
             built_in.append(item.node if isinstance(item, HostCall) and not self._is_own(item) else None)
-            calls.append(self._host_call(item, translation) if isinstance(item, HostCall) else _native_call(region))
-        ends = Graph((), (), tuple(map(ValueInfo, translation.outputs)), translation.constants)
-        return CompiledPlan(
-            assemble(ends, self._names, calls), variant, regions, built_in, translation.makers, distrusted
-        )
+            calls.append(self._host_call(item, lowered) if isinstance(item, HostCall) else _native_call(region))
+        ends = Graph((), (), tuple(map(ValueInfo, lowered.outputs)), lowered.constants)
+        return CompiledPlan(assemble(ends, self._names, calls), variant, regions, built_in, lowered.makers, distrusted)
 
-    def _translate(self, variant: Variant, distrusted: frozenset[str]) -> Translation:
-        return translate(self.graph, dict(zip(self._names, variant, strict=True)), self._planner.operators, distrusted)
+    def _translate(self, variant: Variant, distrusted: frozenset[str]) -> Lowered:
+        return lower(self.graph, dict(zip(self._names, variant, strict=True)), self._planner.operators, distrusted)
 
     def _is_own(self, call: HostCall) -> bool:
         return not call.derived and (call.node.domain, call.node.op_type) in self._planner.operators
 
-    def _host_call(self, call: HostCall, translation: Translation) -> Call:
+    def _host_call(self, call: HostCall, lowered: Lowered) -> Call:
         node = call.node
-        table = translation.constants.get(call.inputs[0]) if call.derived and node.is_op("Gather") else None
+        if node.op_type == "Measure":
+            return Call(lambda n: np.empty((n.item(), 0)), call.inputs, node.outputs, (call.origin,), "native:size")
+        table = lowered.constants.get(call.inputs[0]) if call.derived and node.is_op("Gather") else None
         if isinstance(table, np.ndarray) and table.ndim == 1:
             # A classifier's text labels, which every row that it scores needs.
             return Call(table.take, call.inputs[1:], node.outputs, (call.origin,), LOOK_UP)

@@ -7,7 +7,8 @@ import numpy as np
 from onnxloom.errors import FeedError, quoted, shortened
 from onnxloom.graph.model import ValueInfo
 from onnxloom.graph.tensors import decode_text
-from onnxloom.graph.types import (
+from onnxloom.limits import check_tensor_size
+from onnxloom.values import (
     STRING,
     DType,
     MapType,
@@ -21,7 +22,6 @@ from onnxloom.graph.types import (
     is_float,
     type_of,
 )
-from onnxloom.limits import check_tensor_size
 
 
 class _MismatchError(ValueError):

@@ -5,9 +5,10 @@ from enum import IntEnum
 
 import onnx
 
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.graph.type_protos import readable
-from onnxloom.graph.types import DType, MapType, OptionalType, SequenceType, TensorType, ValueType, code_of
+from onnxloom.values import DType, MapType, OptionalType, SequenceType, TensorType, ValueType
 
 CPU_PROVIDER = "CPUExecutionProvider"
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from onnxloom.errors import OnnxLoomError, RunError
 from onnxloom.graph.model import Node
-from onnxloom.graph.types import Value
 from onnxloom.kernels.registry import Kernel, as_results, failed_node
+from onnxloom.values import Value
 
 # Omitted inputs read the first slot, which stays None. Unwanted outputs go to the second.
 ABSENT, DISCARD = 0, 1

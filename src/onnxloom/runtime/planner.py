@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from onnxloom.errors import ModelError, printable, quoted
 from onnxloom.graph.model import Graph, Node
-from onnxloom.graph.types import Value, type_of
 from onnxloom.kernels.registry import Kernel, bind_kernel, invalid_node, kernel
 from onnxloom.opset.functions import has_schema_body, schema_body
 from onnxloom.opset.schemas import schema_of
 from onnxloom.opset.subgraphs import check_subgraphs
 from onnxloom.runtime.bodies import with_bodies
 from onnxloom.runtime.plan import ABSENT, DISCARD, Plan, Step
+from onnxloom.values import Value, type_of
 
 Operators = Mapping[tuple[str, str], Kernel]
 _MOST_CACHED_BODIES = 64

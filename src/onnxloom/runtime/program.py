@@ -8,13 +8,13 @@ import numpy as np
 
 from onnxloom.errors import ConstraintError, FeedError, RunError, listed, shortened
 from onnxloom.graph.model import Graph, ValueInfo
-from onnxloom.graph.types import OptionalType, Value
 from onnxloom.passes.prune import prune
 from onnxloom.runtime.blas import blas_limit, needs_limit
 from onnxloom.runtime.feeds import checked_feed
 from onnxloom.runtime.plan import Observer
 from onnxloom.runtime.planner import Planner
 from onnxloom.runtime.results import owned
+from onnxloom.values import OptionalType, Value
 
 
 def select(graph: Graph, outputs: Sequence[str], overridden: frozenset[str]) -> Graph:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxloom.errors import RunError
-from onnxloom.graph.types import Tensor, Value, type_of
+from onnxloom.values import Tensor, Value, type_of
 
 
 def owned(results: list[Value], feeds: Sequence[Value]) -> list[Value]:

@@ -10,7 +10,6 @@ from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Model
 from onnxloom.graph.save import from_portable, to_portable
-from onnxloom.graph.types import Value
 from onnxloom.kernels.optimizers import TRAINING
 from onnxloom.opset.prepare import LAST_IR_WITHOUT_DEFAULTS, prepare_model
 from onnxloom.opset.schemas import newest_opsets
@@ -21,6 +20,7 @@ from onnxloom.runtime.metadata import CPU_PROVIDER, ModelMetadata, NodeArg, Sess
 from onnxloom.runtime.plan import Observer
 from onnxloom.runtime.planner import Operators, Planner
 from onnxloom.runtime.program import Program, select
+from onnxloom.values import Value
 
 if TYPE_CHECKING:
     from onnxloom.inspection.profile import Profile

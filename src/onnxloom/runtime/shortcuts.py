@@ -10,17 +10,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxloom.compiled.launch import Launch
-from onnxloom.compiled.native.strings import are_all_text
-from onnxloom.compiled.region import Region
+from onnxloom.compiler.launch import Launch
+from onnxloom.compiler.native.strings import are_all_text
+from onnxloom.compiler.region import Region
 from onnxloom.errors import OnnxLoomError
 from onnxloom.graph.model import ML
-from onnxloom.graph.types import STRING, Tensor, Value
 from onnxloom.kernels.registry import as_results
 from onnxloom.runtime.blas import WITHOUT_ARITHMETIC, available_cores, blas_limit
 from onnxloom.runtime.compiler import LOOK_UP, CompiledPlan
 from onnxloom.runtime.plan import DISCARD, Step
 from onnxloom.runtime.results import owned
+from onnxloom.values import STRING, Tensor, Value
 
 Shortcut: TypeAlias = Callable[..., list[Value]]
 

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxloom.dims import Dim, ShapeConstraint, Size, symbol
-from onnxloom.graph.types import TensorType, Value, ValueType
 from onnxloom.shapes.result import ShapeResult
+from onnxloom.values import TensorType, Value, ValueType
 
 Variant: TypeAlias = tuple[ShapeResult, ...]
 

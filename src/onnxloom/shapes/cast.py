@@ -3,11 +3,12 @@
 import numpy as np
 import onnx
 
-from onnxloom.graph.types import DType, dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.elementwise import computed, is_nonzero
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import ShapeResult
+from onnxloom.values import DType
 
 
 @rule("Cast")

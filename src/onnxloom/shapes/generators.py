@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor, dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import MOST_VALUES, ShapeResult
+from onnxloom.values import Tensor
 
 
 @rule("ConstantOfShape")

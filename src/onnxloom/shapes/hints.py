@@ -6,10 +6,10 @@ from dataclasses import replace
 from onnxloom.dims import Dim, ShapeConstraint, Size, symbols_of
 from onnxloom.errors import quoted
 from onnxloom.graph.model import Graph, Node, ValueInfo
-from onnxloom.graph.types import TensorType
 from onnxloom.shapes.inference import GraphShapes
 from onnxloom.shapes.result import OnnxKind, ShapeResult
 from onnxloom.shapes.scope import Note
+from onnxloom.values import TensorType
 
 
 def conflicts(shapes: GraphShapes) -> Iterator[Note]:

@@ -10,10 +10,10 @@ from dataclasses import replace
 from onnxloom.dims import Dim, ShapeConstraint, Size, Solver, symbol, symbols_of
 from onnxloom.errors import ShapeError, printable, quoted
 from onnxloom.graph.model import Graph, Node
-from onnxloom.graph.types import TensorType
 from onnxloom.shapes.registry import Rules
 from onnxloom.shapes.result import UNKNOWN, OnnxKind, ShapeResult
 from onnxloom.shapes.scope import Note, Scope, Walk
+from onnxloom.values import TensorType
 
 _MOST_PASSES = 4
 

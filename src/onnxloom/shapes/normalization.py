@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxloom.graph.types import dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.opset.axes import positive_axes, positive_axis
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.layout import channels_first, require_shape

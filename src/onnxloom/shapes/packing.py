@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxloom.graph.types import dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.kernels.gguf_blocks import format_for
 from onnxloom.opset.axes import positive_axis
 from onnxloom.opset.packing import packing_of

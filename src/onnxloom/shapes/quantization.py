@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnxloom.graph.types import dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.kernels.quantization import arithmetic_type
 from onnxloom.opset.axes import positive_axis
 from onnxloom.shapes.context import Context

@@ -7,8 +7,8 @@ import numpy as np
 
 from onnxloom.dims import Dim, ShapeConstraint, Solver, broadcast, symbols_of
 from onnxloom.errors import ShapeError
-from onnxloom.graph.types import DType
 from onnxloom.shapes.result import UNKNOWN, OnnxKind, ShapeResult
+from onnxloom.values import DType
 
 
 def either(a: ShapeResult, b: ShapeResult) -> ShapeResult:

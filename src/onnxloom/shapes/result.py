@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from onnxloom.dims import Dim, Size, parse_formula, substitute, symbol
 from onnxloom.dims.dim import as_size
 from onnxloom.errors import ShapeError, printable
-from onnxloom.graph.types import (
+from onnxloom.values import (
     STRING,
     DType,
     MapType,

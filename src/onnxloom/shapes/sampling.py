@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnxloom.graph.types import dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import ShapeResult
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxloom.dims import Size
-from onnxloom.graph.types import ValueType, dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.opset.axes import positive_axis
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import MOST_VALUES, UNKNOWN, OnnxKind, ShapeResult
+from onnxloom.values import ValueType
 
 
 def _element(sequence: ShapeResult) -> ShapeResult:

@@ -1,7 +1,7 @@
 """Fourier transforms, and the windows and filter banks that go with them."""
 
 from onnxloom.dims import Size
-from onnxloom.graph.types import dtype_of
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.opset.axes import positive_axis
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.layout import dims_of, known

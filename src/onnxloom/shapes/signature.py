@@ -6,10 +6,11 @@ from functools import cache
 import numpy as np
 import onnx
 
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.model import MICROSOFT, Node
-from onnxloom.graph.types import DType, dtype_of
 from onnxloom.opset.schemas import find_schema
 from onnxloom.shapes.result import OnnxKind, ShapeResult
+from onnxloom.values import DType
 
 # A type variable with the types that it allows, or a fixed type.
 _Formal = tuple[str, tuple[str, ...]]

@@ -2,13 +2,13 @@
 
 from onnxloom.dims import minimum
 from onnxloom.graph.model import MICROSOFT, PRIVATE, Node
-from onnxloom.graph.types import STRING
-from onnxloom.kernels.ml.attributes import FLOAT32, INT64
 from onnxloom.kernels.text_ngrams import ngram_columns
+from onnxloom.opset.ml_attributes import FLOAT32, INT64
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.elementwise import broadcast_together
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import ShapeResult
+from onnxloom.values import STRING
 
 
 def _check_vector_or_matrix(x: ShapeResult) -> None:

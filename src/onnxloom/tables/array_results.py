@@ -8,10 +8,10 @@ import numpy as np
 
 from onnxloom.errors import OnnxLoomError, listed, printable, quoted
 from onnxloom.graph.files import replacing
-from onnxloom.graph.types import STRING, Tensor, Value, type_of
 from onnxloom.tables.labels import Labels
 from onnxloom.tables.results import as_rows, check_distinct, has_rows, result_table, widened
 from onnxloom.tables.write import Destination, open_sink
+from onnxloom.values import STRING, Tensor, Value, type_of
 
 
 def deliver(results: Mapping[str, Value], labels: Mapping[str, Labels], prefix: str, destination: Destination) -> None:

@@ -16,8 +16,8 @@ from onnx import numpy_helper
 from onnxloom.errors import FeedError, listed, printable, quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.graph.tensors import files_beside, read_tensor
-from onnxloom.graph.types import STRING, MapType, OptionalType, SequenceType, Value
 from onnxloom.tables.names import NameIndex
+from onnxloom.values import STRING, MapType, OptionalType, SequenceType, Value
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 _INPUT_FILE = re.compile(r"input_(\d+)\.(pb|json)")

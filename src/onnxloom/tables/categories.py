@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 
 from onnxloom.errors import quoted
 from onnxloom.graph.model import ML, Graph, Node
-from onnxloom.graph.types import STRING, TensorType
 from onnxloom.tables.cells import is_text, plain
 from onnxloom.tables.rows import Rows
+from onnxloom.values import STRING, TensorType
 
 _MOVERS = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Concat", "Gather", "Slice", "Split")
 _CATEGORY_ATTRIBUTES = ("cats_strings", "keys_strings", "classes_strings")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnxloom.graph.types import STRING, DType, Tensor, dtype_name, is_float
+from onnxloom.values import STRING, DType, Tensor, dtype_name, is_float
 
 # What R, spreadsheets, databases and pandas write for a missing number.
 MISSING_MARKS = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "<NA>", "\\N")

@@ -15,11 +15,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from onnxloom.errors import FeedError, printable, quoted
-from onnxloom.graph.types import STRING, TensorType, is_float
 from onnxloom.tables.csv_layout import CsvOptions, find_layout
 from onnxloom.tables.csv_plain import convert_options, plain_blocks
 from onnxloom.tables.matching import Binding, Request, bind
 from onnxloom.tables.rows import Rows
+from onnxloom.values import STRING, TensorType, is_float
 
 _SAMPLE_CHARACTERS = 1 << 16
 _FEWEST_SAMPLE_LINES = 20

@@ -55,7 +55,7 @@ class _Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     """`sample` is the first rows of data. `padded` says that a space follows each separator."""
 
     separator: str
@@ -77,7 +77,7 @@ class Layout:
         return "," if len(commas) > points and not all(map(_THOUSANDS.fullmatch, commas)) else "."
 
 
-def find_layout(lines: Sequence[str], wanted: Sequence[str], options: CsvOptions) -> Layout | None:
+def find_layout(lines: Sequence[str], wanted: Sequence[str], options: CsvOptions) -> CsvLayout | None:
     """`wanted` are names that the header should hold. None if the lines hold nothing."""
     readings = {separator: _records(lines, separator) for separator in options.separator or _SEPARATORS}
     if not all(readings.values()):
@@ -98,7 +98,7 @@ def find_layout(lines: Sequence[str], wanted: Sequence[str], options: CsvOptions
         width = len(titles)
     titles = (titles + [""] * width)[:width]
     empty = [p for p in range(width) if not titles[p] and not any("".join(row.cells[p : p + 1]) for row in body)]
-    return Layout(
+    return CsvLayout(
         separator,
         head.last_line if has_header else head.lines_before,
         has_header,

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxloom.graph.model import Graph, ValueInfo
-from onnxloom.graph.types import Value
 from onnxloom.tables.frames import frame_of
 from onnxloom.tables.matching import ColumnNames, Request
+from onnxloom.values import Value
 
 
 def required_inputs(graph: Graph) -> tuple[ValueInfo, ...]:

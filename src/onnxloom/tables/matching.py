@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from onnxloom.errors import FeedError, listed, quoted
 from onnxloom.graph.model import ValueInfo
-from onnxloom.graph.types import STRING, MapType, OptionalType, TensorType
 from onnxloom.tables.names import NameIndex
+from onnxloom.values import STRING, MapType, OptionalType, TensorType
 
 # One column's name, or several. pandas also names columns by numbers.
 ColumnNames: TypeAlias = str | Iterable[object]

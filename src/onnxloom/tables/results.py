@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from onnxloom.errors import FeedError, RunError, listed, quoted
-from onnxloom.graph.types import STRING, Tensor, Value, is_float, type_of
 from onnxloom.tables.labels import Labels
+from onnxloom.values import STRING, Tensor, Value, is_float, type_of
 
 
 def has_rows(value: Value, count: int) -> bool:

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from onnxloom.errors import FeedError, quoted
 from onnxloom.graph.model import ValueInfo
-from onnxloom.graph.types import STRING, DType, MapType, Tensor, TensorType, Value
 from onnxloom.tables.cells import CellError, cast_column, is_list, is_text, plain
 from onnxloom.tables.matching import Binding, row_shape, width_of
+from onnxloom.values import STRING, DType, MapType, Tensor, TensorType, Value
 
 _NUMBER = r"^\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*$"
 

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from onnxloom.errors import FeedError, OnnxLoomError, RunError, quoted
 from onnxloom.graph.model import Graph, ValueInfo
-from onnxloom.graph.types import STRING, Tensor, TensorType, Value
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.tables.categories import CategoryCheck
 from onnxloom.tables.feeds import required_inputs
@@ -19,6 +18,7 @@ from onnxloom.tables.matching import ColumnNames, Request, width_of
 from onnxloom.tables.results import as_rows, check_distinct, result_table
 from onnxloom.tables.rows import Rows
 from onnxloom.tables.sessions import parts_of
+from onnxloom.values import STRING, Tensor, TensorType, Value
 
 # Not a power of two, at which the columns of a batch would compete for the same lines of the cache.
 _MOST_ROWS = 16_000

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloom.graph.builder import GraphBuilder, Names
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Graph
-from onnxloom.graph.types import DType, Tensor, code_of
+from onnxloom.values import DType, Tensor
 
 # Each node carries its own version, so these can stand beside a model's nodes of any opset.
 OPSETS = {"": 21}

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from onnxloom.graph.model import Graph, Model, Node
-from onnxloom.graph.types import Tensor, Value, is_float
 from onnxloom.opset.schemas import schema_of
 from onnxloom.runtime.plan import Plan
 from onnxloom.runtime.planner import Call, Planner
 from onnxloom.training.devices import Function
 from onnxloom.training.errors import TrainingError
+from onnxloom.values import Tensor, Value, is_float
 
 # Inputs that kernels read as Python numbers, besides those that can only be int64.
 _SETTINGS = frozenset(("starts", "ends", "axes", "steps", "axis", "roi", "scales", "ratio", "training_mode", "cond"))

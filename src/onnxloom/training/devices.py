@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 from onnxloom.graph.model import Model
 from onnxloom.graph.save import to_proto
-from onnxloom.graph.types import Tensor
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.settings import Settings
 from onnxloom.training.step import scanned
+from onnxloom.values import Tensor
 
 # Takes a graph's inputs in order, and gives its outputs.
 Function = Callable[[Sequence[Tensor]], list[Tensor]]

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from onnxloom.forests.table import TREE_OPERATORS
+from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.model import ML, Graph, Node
-from onnxloom.graph.types import dtype_of, is_float
-from onnxloom.kernels.ml.tree_table import TREE_OPERATORS
 from onnxloom.opset.schemas import attribute_value, schema_of
 from onnxloom.training.storage import lifted_attributes
+from onnxloom.values import is_float
 
 # The operator of a made-up node that carries a loop's state into its body.
 STATE = "loop state"

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from onnxloom.graph.model import Graph, Model, Node, ValueInfo
-from onnxloom.graph.types import Value
 from onnxloom.passes.prune import prune
 from onnxloom.runtime.planner import Operators
 from onnxloom.training.flow import downstream
 from onnxloom.training.outputs import constant_value
 from onnxloom.training.rows import Rows, count_rows, take_rows
 from onnxloom.training.runner import Runner
+from onnxloom.values import Value
 
 _RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
 # Dynamic quantization lets the rows of a batch sway one another a little.

@@ -9,7 +9,6 @@ import numpy as np
 
 from onnxloom.errors import quoted
 from onnxloom.graph.model import ValueInfo
-from onnxloom.graph.types import STRING, Tensor
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.read import read_feeds, read_labelled
 from onnxloom.training.errors import TrainingError
@@ -20,6 +19,7 @@ from onnxloom.training.runner import Runner
 from onnxloom.training.settings import Settings
 from onnxloom.training.state import read_checkpoint
 from onnxloom.training.tuner import Samples, Tuner
+from onnxloom.values import STRING, Tensor
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxloom.graph.builder import GraphBuilder
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import PRIVATE, Graph, Node
-from onnxloom.graph.types import Tensor, code_of
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.training.outputs import constant_value
 from onnxloom.training.svm import pair_logits
+from onnxloom.values import Tensor
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _MOST_LEVELS = 12

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.training.errors import DivergenceError, TrainingError
 from onnxloom.training.optimizers import SLOTS, step_scalars
 from onnxloom.training.progress import Report, progress
@@ -13,6 +12,7 @@ from onnxloom.training.rows import Rows, count_rows, take_rows
 from onnxloom.training.settings import Settings
 from onnxloom.training.state import TrainingState, write_checkpoint
 from onnxloom.training.stepper import Stepper
+from onnxloom.values import Tensor
 
 # A stretch of steps is one call. It is kept this short for Ctrl-C and the progress bar, and its data this small.
 _STRETCH_SECONDS = 0.2

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxloom.errors import GradientError
+from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.graph.builder import GraphBuilder
 from onnxloom.graph.model import ML, Model, Node
-from onnxloom.graph.types import Tensor, TensorType
 from onnxloom.kernels.ml.linear import decode_linear
-from onnxloom.kernels.ml.tree_table import TREE_OPERATORS
 from onnxloom.kernels.registry import Kernel
 from onnxloom.passes.expand_ml import expand_ml_node
 from onnxloom.training.arithmetic import Arithmetic, builder_beside
@@ -19,6 +18,7 @@ from onnxloom.training.rows import Rows
 from onnxloom.training.runner import Runner, part_for
 from onnxloom.training.storage import TRAINABLE_ATTRIBUTES, lift, lifted_attributes
 from onnxloom.training.trees import Projection, leaf_scores, share_projection
+from onnxloom.values import Tensor, TensorType
 
 _LEAF_ATTRIBUTES = ("target_weights", "class_weights", "leaf_weights")
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from onnxloom.errors import quoted
 from onnxloom.graph.builder import GraphBuilder, make_node
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Graph, Model, ValueInfo
-from onnxloom.graph.types import Tensor, TensorType, code_of
 from onnxloom.passes.prune import prune
 from onnxloom.training.arithmetic import OPSETS, Arithmetic, builder_beside, working_dtype
 from onnxloom.training.errors import TrainingError
@@ -21,6 +21,7 @@ from onnxloom.training.rows import Rows, count_rows, take_rows
 from onnxloom.training.runner import Runner
 from onnxloom.training.settings import Settings
 from onnxloom.training.trees import Projection
+from onnxloom.values import Tensor, TensorType
 
 _SAMPLE_ROWS = 8
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.training.arithmetic import Arithmetic
 from onnxloom.training.settings import Settings
+from onnxloom.values import Tensor
 
 # What each optimizer remembers of a weight, in tensors of the weight's shape that start at zero.
 SLOTS = {

@@ -15,8 +15,8 @@ from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Graph, Model
 from onnxloom.graph.save import from_portable, save_model, to_portable, to_proto
 from onnxloom.graph.tensors import write_tensor
-from onnxloom.graph.types import Tensor
 from onnxloom.training.storage import with_weights
+from onnxloom.values import Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,10 +6,10 @@ import numpy as np
 
 from onnxloom.errors import listed, quoted
 from onnxloom.graph.model import ML, Graph, Node
-from onnxloom.graph.types import STRING, Tensor, TensorType, is_float
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.passes.zipmap import zipmap_labels
 from onnxloom.training.errors import TrainingError
+from onnxloom.values import STRING, Tensor, TensorType, is_float
 
 _CLASSIFIERS = ("LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier")
 _COPIES = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")

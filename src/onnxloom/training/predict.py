@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from onnxloom.graph.model import Model
-from onnxloom.graph.types import Tensor
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.outputs import Outputs
@@ -14,6 +13,7 @@ from onnxloom.training.runner import Runner
 from onnxloom.training.settings import Settings
 from onnxloom.training.state import TrainingState
 from onnxloom.training.storage import with_weights
+from onnxloom.values import Tensor
 
 
 class Predictor:

@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxloom.graph.model import Graph, Node
 from onnxloom.graph.rewrite import with_unique_names
-from onnxloom.graph.types import Tensor
 from onnxloom.training.flow import STATE, downstream, flat_nodes, reaching, upstream
 from onnxloom.training.storage import TRAINABLE_ATTRIBUTES, lifted_attributes
+from onnxloom.values import Tensor
 
 
 class Role(Enum):

@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxloom.errors import FeedError, listed, quoted
 from onnxloom.graph.model import ValueInfo
-from onnxloom.graph.types import STRING, Tensor, TensorType
 from onnxloom.runtime.feeds import checked_feed
 from onnxloom.training.errors import TrainingError
+from onnxloom.values import STRING, Tensor, TensorType
 
 Rows: TypeAlias = dict[str, Tensor]
 

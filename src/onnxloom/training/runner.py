@@ -7,7 +7,6 @@ import numpy as np
 
 from onnxloom.errors import RunError, quoted
 from onnxloom.graph.model import Graph, Model
-from onnxloom.graph.types import Tensor, TensorType, Value
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.planner import Operators
 from onnxloom.runtime.program import select
@@ -15,6 +14,7 @@ from onnxloom.runtime.session import InferenceSession
 from onnxloom.training.arithmetic import OPSETS
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.rows import Rows, chunk_size, count_rows, slices, take_rows, with_any_batch
+from onnxloom.values import Tensor, TensorType, Value
 
 
 def part_for(graph: Graph, outputs: Sequence[str]) -> Graph:

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from onnxloom.errors import listed, quoted
-from onnxloom.graph.types import Tensor
 from onnxloom.training.errors import TrainingError
+from onnxloom.values import Tensor
 
 
 @dataclass

@@ -12,8 +12,8 @@ import numpy as np
 
 from onnxloom.errors import quoted
 from onnxloom.graph.files import replacing
-from onnxloom.graph.types import STRING, Tensor
 from onnxloom.training.errors import TrainingError
+from onnxloom.values import STRING, Tensor
 
 FORMAT = 1
 _HEADER = "header.json"

@@ -7,12 +7,12 @@ import numpy as np
 from onnxloom.gradients.sweep import differentiate
 from onnxloom.graph.builder import GraphBuilder, Names
 from onnxloom.graph.model import Model, ValueInfo
-from onnxloom.graph.types import DType, TensorType
 from onnxloom.training.arithmetic import OPSETS, Arithmetic, builder_beside
 from onnxloom.training.objective import Objective
 from onnxloom.training.optimizers import SLOTS, update
 from onnxloom.training.rows import Rows
 from onnxloom.training.settings import Settings
+from onnxloom.values import DType, TensorType
 
 
 def step_model(objective: Objective, settings: Settings, examples: Rows, batch: int, n_scalars: int) -> Model:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnxloom.graph.types import Tensor
 from onnxloom.training.devices import Function, open_device
 from onnxloom.training.objective import Objective
 from onnxloom.training.rows import Rows, chunk_size, count_rows, slices
 from onnxloom.training.settings import Settings
 from onnxloom.training.step import step_model
+from onnxloom.values import Tensor
 
 _MOST_CACHED_FUNCTIONS = 16
 

@@ -11,9 +11,9 @@ from onnxloom.errors import listed, quoted
 from onnxloom.graph.builder import Names, frozen, make_attribute, make_node
 from onnxloom.graph.model import ML, Attribute, Graph, Model, Node
 from onnxloom.graph.rewrite import map_subgraphs
-from onnxloom.graph.types import Tensor
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.errors import TrainingError
+from onnxloom.values import Tensor
 
 TRAINABLE_ATTRIBUTES = {
     "LinearRegressor": ("coefficients", "intercepts"),

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from onnxloom.graph.builder import GraphBuilder, make_attribute
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import ML, Model, Node, ValueInfo
-from onnxloom.graph.types import code_of
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.training.arithmetic import Arithmetic
 from onnxloom.training.outputs import label_source

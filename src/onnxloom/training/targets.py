@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import listed
-from onnxloom.graph.types import STRING, Tensor
 from onnxloom.training.errors import TrainingError
+from onnxloom.values import STRING, Tensor
 
 
 def checked_target(y: Any, count: int) -> Tensor:

@@ -6,14 +6,15 @@ from functools import partial
 import numpy as np
 
 from onnxloom.errors import GradientError
+from onnxloom.forests.table import TreeTable, decode_trees
+from onnxloom.forests.walker import TreeWalker
 from onnxloom.graph.builder import GraphBuilder, make_node
+from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Node
-from onnxloom.graph.types import Tensor, code_of
 from onnxloom.kernels.ml.scores import read_transform
-from onnxloom.kernels.ml.tree_table import TreeTable, decode_trees
-from onnxloom.kernels.ml.tree_walk import TreeWalker
 from onnxloom.kernels.registry import Kernel
 from onnxloom.training.arithmetic import Arithmetic
+from onnxloom.values import Tensor
 
 # Adds the nodes that bring an updated weight back among its valid values.
 Projection = Callable[[Arithmetic, str], str]

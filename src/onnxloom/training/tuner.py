@@ -9,7 +9,6 @@ import numpy as np
 
 from onnxloom.errors import listed, quoted
 from onnxloom.graph.model import ValueInfo
-from onnxloom.graph.types import Tensor
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.arithmetic import builder_beside, working_dtype
 from onnxloom.training.devices import open_device
@@ -36,6 +35,7 @@ from onnxloom.training.targets import (
     number_targets,
 )
 from onnxloom.training.weights import choose_weights, weight_roles
+from onnxloom.values import Tensor
 
 
 class Samples(NamedTuple):

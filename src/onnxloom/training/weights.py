@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 from onnxloom.errors import listed, quoted
 from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Model
-from onnxloom.graph.types import DType
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.outputs import find_outputs
 from onnxloom.training.roles import Role, roles_of
 from onnxloom.training.storage import lift, stored_floats
+from onnxloom.values import DType
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,6 @@ def command(
     """
     if not (inputs or outputs):
         raise typer.BadParameter("Say where to cut with --inputs, --outputs or both.")
-    from onnxloom.inspection.editing import extracted
+    from onnxloom.passes.editing import extracted
 
     write_model(output, extracted(model, inputs, outputs), keep_whole=model)

@@ -19,6 +19,6 @@ def command(
       onnxloom optimize model.onnx -o small.onnx
       onnxloom optimize model.onnx --float64 -o wide.onnx
     """
-    from onnxloom.inspection.editing import optimized, widened
+    from onnxloom.passes.editing import optimized, widened
 
     write_model(output, optimized(widened(model) if float64 else model))

@@ -27,8 +27,8 @@ def command(
       onnxloom precision model.onnx data.npy --html report.html
     """
     from onnxloom.graph.load import load_model
-    from onnxloom.inspection.editing import widened
     from onnxloom.inspection.precision import check_precision
+    from onnxloom.passes.editing import widened
 
     loaded = load_model(model)
     # Read for float64 inputs, the data keeps the digits that float32 would lose.

@@ -24,7 +24,7 @@ def command(
       onnxloom shapes model.onnx
       onnxloom shapes model.onnx --set N=3 -o annotated.onnx
     """
-    from onnxloom.inspection.shapes import infer_shapes
+    from onnxloom.shapes.report import infer_shapes
 
     sizes = [_setting(text) for text in settings or ()]
     if len(set(sizes)) > len(dict(sizes)):

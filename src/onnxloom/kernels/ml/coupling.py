@@ -8,8 +8,8 @@ in the third digit.
 import numpy as np
 
 from onnxloom.graph.model import PRIVATE
-from onnxloom.graph.types import Tensor
 from onnxloom.kernels.registry import kernel
+from onnxloom.values import Tensor
 
 LEAST_PROBABILITY = 1e-7
 TOLERANCE = 0.005

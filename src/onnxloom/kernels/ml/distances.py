@@ -3,10 +3,10 @@
 import numpy as np
 
 from onnxloom.graph.model import MICROSOFT, Node
-from onnxloom.graph.types import Tensor
-from onnxloom.kernels.ml.attributes import read_choice
 from onnxloom.kernels.registry import Kernel, kernel_factory
 from onnxloom.limits import check_tensor_size
+from onnxloom.opset.ml_attributes import read_choice
+from onnxloom.values import Tensor
 
 _METRICS = (
     *("euclidean", "sqeuclidean", "cityblock", "manhattan", "chebyshev"),

@@ -8,11 +8,11 @@ import numpy as np
 from onnxloom.errors import quoted
 from onnxloom.graph.builder import frozen
 from onnxloom.graph.model import ML, Node
-from onnxloom.graph.types import STRING, DType, Tensor, dtype_name
-from onnxloom.kernels.ml.attributes import FLOAT32, INT64, check_lengths, read_keys, read_list, score_dtype
 from onnxloom.kernels.registry import Kernel, kernel_factory
 from onnxloom.limits import check_tensor_size
+from onnxloom.opset.ml_attributes import FLOAT32, INT64, check_lengths, read_keys, read_list, score_dtype
 from onnxloom.opset.schemas import attribute_value
+from onnxloom.values import STRING, DType, Tensor, dtype_name
 
 _LIST_DTYPES = {"string": STRING, "int64": INT64, "float": FLOAT32}
 # Up to this many categories, one-hot rows are copied out of an identity matrix.

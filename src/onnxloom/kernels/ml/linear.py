@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloom.graph.model import ML, Node
-from onnxloom.graph.types import Tensor
-from onnxloom.kernels.ml.attributes import FLOAT32, as_rows, read_keys, read_list, score_dtype, working_dtype
 from onnxloom.kernels.ml.scores import ScoreHead, read_transform
 from onnxloom.kernels.registry import Kernel, kernel_factory
+from onnxloom.opset.ml_attributes import FLOAT32, as_rows, read_keys, read_list, score_dtype, working_dtype
 from onnxloom.opset.schemas import attribute_value
+from onnxloom.values import Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,10 @@ import numpy as np
 
 from onnxloom.errors import quoted
 from onnxloom.graph.model import ML, Node
-from onnxloom.graph.types import STRING, DType, Tensor
-from onnxloom.kernels.ml.attributes import FLOAT32, INT64, as_rows, read_choice, read_keys
 from onnxloom.kernels.registry import Kernel, kernel_factory
 from onnxloom.limits import check_tensor_size
+from onnxloom.opset.ml_attributes import FLOAT32, INT64, as_rows, read_choice, read_keys
+from onnxloom.values import STRING, DType, Tensor
 
 _CAST_DTYPES = {"TO_FLOAT": FLOAT32, "TO_STRING": STRING, "TO_INT64": INT64}
 _FEW_ROWS = 16

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from onnxloom.graph.model import ML, Node
-from onnxloom.graph.types import DType, Tensor
-from onnxloom.kernels.ml.attributes import (
+from onnxloom.kernels.registry import Kernel, kernel, kernel_factory
+from onnxloom.limits import check_tensor_size
+from onnxloom.opset.ml_attributes import (
     FLOAT32,
     INT64,
     as_rows,
@@ -17,9 +18,8 @@ from onnxloom.kernels.ml.attributes import (
     score_dtype,
     working_dtype,
 )
-from onnxloom.kernels.registry import Kernel, kernel, kernel_factory
-from onnxloom.limits import check_tensor_size
 from onnxloom.opset.schemas import attribute_value
+from onnxloom.values import DType, Tensor
 
 NORMS = ("MAX", "L1", "L2")
 

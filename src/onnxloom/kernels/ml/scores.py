@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloom.graph.model import PRIVATE, Node
-from onnxloom.graph.types import DType, Tensor
-from onnxloom.kernels.ml.attributes import read_choice
 from onnxloom.kernels.registry import kernel
+from onnxloom.opset.ml_attributes import read_choice
+from onnxloom.values import DType, Tensor
 
 # SOFTMAX_ZERO takes a score this close to zero for "no vote".
 ZERO_SCORE = 1e-7

@@ -6,8 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from onnxloom.graph.model import ML, Node
-from onnxloom.graph.types import DType, Tensor
-from onnxloom.kernels.ml.attributes import (
+from onnxloom.kernels.ml.coupling import couple_pairs
+from onnxloom.kernels.ml.distances import distances
+from onnxloom.kernels.ml.linear import in_rows
+from onnxloom.kernels.ml.scores import ScoreHead, logistic, read_transform
+from onnxloom.kernels.registry import Kernel, kernel_factory
+from onnxloom.limits import check_tensor_size
+from onnxloom.opset.ml_attributes import (
     FLOAT64,
     INT64,
     as_rows,
@@ -17,13 +22,8 @@ from onnxloom.kernels.ml.attributes import (
     read_list,
     score_dtype,
 )
-from onnxloom.kernels.ml.coupling import couple_pairs
-from onnxloom.kernels.ml.distances import distances
-from onnxloom.kernels.ml.linear import in_rows
-from onnxloom.kernels.ml.scores import ScoreHead, logistic, read_transform
-from onnxloom.kernels.registry import Kernel, kernel_factory
-from onnxloom.limits import check_tensor_size
 from onnxloom.opset.schemas import attribute_value
+from onnxloom.values import DType, Tensor
 
 _KERNELS = ("LINEAR", "POLY", "RBF", "SIGMOID")
 _BLOCK_ENTRIES = 1 << 18

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from onnxloom.forests.table import TREE_OPERATORS, count_targets, decode_trees, tree_labels
+from onnxloom.forests.walker import TreeWalker
 from onnxloom.graph.model import ML, Node
-from onnxloom.graph.types import DType, Tensor
-from onnxloom.kernels.ml.attributes import FLOAT32, FLOAT64, INT64, read_list, score_dtype
 from onnxloom.kernels.ml.scores import ScoreHead, read_transform
-from onnxloom.kernels.ml.tree_table import TREE_OPERATORS, count_targets, decode_trees, tree_labels
-from onnxloom.kernels.ml.tree_walk import TreeWalker
 from onnxloom.kernels.registry import Kernel, kernel_factory
+from onnxloom.opset.ml_attributes import FLOAT32, FLOAT64, INT64, read_list, score_dtype
+from onnxloom.values import DType, Tensor
 
 
 def tree_head(node: Node) -> ScoreHead:

@@ -1,11 +1,11 @@
 """LabelEncoder, CategoryMapper and OneHotEncoder."""
 
 from onnxloom.graph.model import ML, Node
-from onnxloom.graph.types import STRING
-from onnxloom.kernels.ml.attributes import INT64, score_dtype
 from onnxloom.kernels.ml.encoders import decode_categories, decode_label_encoder
+from onnxloom.opset.ml_attributes import INT64, score_dtype
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import ShapeResult
+from onnxloom.values import STRING
 
 
 @rule("LabelEncoder", "CategoryMapper", domain=ML)

@@ -1,8 +1,8 @@
 """LinearRegressor and LinearClassifier."""
 
 from onnxloom.graph.model import ML, Node
-from onnxloom.kernels.ml.attributes import score_dtype
 from onnxloom.kernels.ml.linear import decode_linear
+from onnxloom.opset.ml_attributes import score_dtype
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.ml.scores import predictions, rows_and_columns
 from onnxloom.shapes.registry import rule

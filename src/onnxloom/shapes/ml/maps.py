@@ -1,8 +1,8 @@
 """Operators between maps and tensors."""
 
 from onnxloom.graph.model import ML, Node
-from onnxloom.kernels.ml.attributes import FLOAT32
 from onnxloom.kernels.ml.maps import cast_map_dtype, vocabulary_of, zipmap_keys
+from onnxloom.opset.ml_attributes import FLOAT32
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.ml.scores import rows_and_columns
 from onnxloom.shapes.registry import rule

@@ -3,13 +3,13 @@
 import math
 
 from onnxloom.graph.model import ML, Node
-from onnxloom.graph.types import Tensor
-from onnxloom.kernels.ml.attributes import score_dtype
 from onnxloom.kernels.ml.preprocessing import decode_imputer, decode_scaler, decode_widths
+from onnxloom.opset.ml_attributes import score_dtype
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.ml.scores import rows_and_columns
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import UNKNOWN, ShapeResult
+from onnxloom.values import Tensor
 
 
 def _with_features(x: ShapeResult, context: Context, *lists: Tensor) -> ShapeResult:

@@ -2,9 +2,9 @@
 
 from onnxloom.dims import Size
 from onnxloom.graph.model import PRIVATE
-from onnxloom.graph.types import DType, Tensor
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import UNKNOWN, ShapeResult
+from onnxloom.values import DType, Tensor
 
 
 def rows_and_columns(x: ShapeResult) -> tuple[Size, Size]:

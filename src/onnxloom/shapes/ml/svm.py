@@ -1,8 +1,8 @@
 """SVMRegressor, SVMClassifier and the coupling of pairwise probabilities."""
 
 from onnxloom.graph.model import ML, PRIVATE, Node
-from onnxloom.kernels.ml.attributes import score_dtype
 from onnxloom.kernels.ml.svm import decode_svm
+from onnxloom.opset.ml_attributes import score_dtype
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.ml.scores import predictions, rows_and_columns
 from onnxloom.shapes.registry import rule

@@ -1,8 +1,8 @@
 """TreeEnsembleRegressor, TreeEnsembleClassifier and TreeEnsemble."""
 
+from onnxloom.forests.table import TREE_OPERATORS, count_features, count_targets, tree_labels
 from onnxloom.graph.model import ML, Node
-from onnxloom.kernels.ml.attributes import score_dtype
-from onnxloom.kernels.ml.tree_table import TREE_OPERATORS, count_features, count_targets, tree_labels
+from onnxloom.opset.ml_attributes import score_dtype
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.ml.scores import predictions, rows_and_columns
 from onnxloom.shapes.registry import rule

@@ -1,1 +1,0 @@
-"""Native code: the only user of Numba and llvmlite."""

@@ -1,1 +1,0 @@
-"""Tree ensembles: the model stays data, and the kernels are fixed."""

@@ -1,0 +1,270 @@
+"""The compiler's expressions: one element of a tensor as a formula of its position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from onnxloom.dims import Size, evaluate
+from onnxloom.values import DType, Tensor
+
+BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
+Shape: TypeAlias = tuple[Size, ...]
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+TYPICAL_SYMBOL = 100
+
+
+class UnsupportedError(Exception):
+    """The node has no native form, so it runs on its NumPy kernel."""
+
+
+@dataclass(eq=False, slots=True)
+class Axis:
+    """A loop's variable, which runs from 0 to `size`."""
+
+    size: Size
+
+
+@dataclass(eq=False, slots=True)
+class Stage:
+    """A tensor that may get memory. A `dense` one gets it, in C order; the scheduler lays out the others.
+
+    `depth` counts the loops around it in which it changes. `array` is the value of a constant.
+    """
+
+    dtype: DType
+    shape: Shape
+    depth: int = 0
+    dense: bool = False
+    array: Tensor | None = None
+    strides: Shape | None = None
+
+    @property
+    def nbytes(self) -> Size:
+        return product(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Index:
+    """A position: `offset` plus multiples of axes and of integers that come from data."""
+
+    terms: Mapping[Axis | Expr, Size] = field(default_factory=dict)
+    offset: Size = 0
+
+    @staticmethod
+    def of(term: Axis | Expr) -> Index:
+        return Index() if isinstance(term, Axis) and term.size == 1 else Index({term: 1})
+
+    def __add__(self, other: Index | Size) -> Index:
+        if not isinstance(other, Index):
+            return Index(self.terms, self.offset + other)
+        if not self.terms and self.offset == 0:
+            return other
+        terms = dict(self.terms)
+        for term, factor in other.terms.items():
+            terms[term] = terms.get(term, 0) + factor
+        return Index({term: factor for term, factor in terms.items() if factor != 0}, self.offset + other.offset)
+
+    def __mul__(self, scale: Size) -> Index:
+        if type(scale) is int and scale in (0, 1):
+            return self if scale == 1 else Index()
+        return Index({term: factor * scale for term, factor in self.terms.items()}, self.offset * scale)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and (self.terms, self.offset) == (other.terms, other.offset)
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.terms.items()), self.offset))
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [term for term in self.terms if isinstance(term, Axis)]
+
+    def spans(self, size: Size) -> bool:
+        """Whether this is a lone axis of that size."""
+        if len(self.terms) != 1 or self.offset != 0:
+            return False
+        ((term, factor),) = self.terms.items()
+        return isinstance(term, Axis) and factor == 1 and term.size == size
+
+    @property
+    def is_affine(self) -> bool:
+        return all(isinstance(term, Axis) for term in self.terms)
+
+
+Position: TypeAlias = Sequence[Index]
+
+
+class Read(NamedTuple):
+    """An element of a stage: an index for each axis or, if `flat`, one into its dense memory."""
+
+    stage: Stage
+    indices: tuple[Index, ...]
+    flat: bool = False
+
+
+class Reduction(NamedTuple):
+    """`kind` names the operation that joins two elements."""
+
+    kind: str
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Expr:
+    """`detail` is the Read of a "read", the Index of an "index", the Reduction of a "reduce", the bytes of a
+    "literal", or the size that a "checked" index must fit. The other operations are those of `loops.operations`."""
+
+    op: str
+    dtype: DType
+    args: tuple[Expr, ...] = ()
+    detail: Any = None
+
+    def apply(self, op: str, *others: Term) -> Expr:
+        args = (self, *map(self.like, others))
+        if any(arg.dtype != self.dtype for arg in args):
+            raise UnsupportedError
+        return Expr(op, BOOL if op in _COMPARISONS else self.dtype, args)
+
+    def like(self, term: Term) -> Expr:
+        return term if isinstance(term, Expr) else literal(term, self.dtype)
+
+    def cast(self, dtype: DType) -> Expr:
+        return self if dtype == self.dtype else Expr("cast", dtype, (self,))
+
+    def select(self, if_true: Term, if_false: Term) -> Expr:
+        typed = if_true if isinstance(if_true, Expr) else if_false
+        assert isinstance(typed, Expr)
+        first, second = typed.like(if_true), typed.like(if_false)
+        if self.dtype != BOOL or first.dtype != second.dtype:
+            raise UnsupportedError
+        return Expr("select", typed.dtype, (self, first, second))
+
+    @property
+    def number(self) -> Any:
+        """The value of a literal, else None."""
+        return np.frombuffer(self.detail, self.dtype)[0].item() if self.op == "literal" else None
+
+    def __add__(self, other: Term) -> Expr:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Term) -> Expr:
+        return self.apply("sub", other)
+
+    def __rsub__(self, other: Term) -> Expr:
+        return self.like(other) - self
+
+    def __mul__(self, other: Term) -> Expr:
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: Term) -> Expr:
+        return self.apply("div", other)
+
+    def __rtruediv__(self, other: Term) -> Expr:
+        return self.like(other) / self
+
+    def __lt__(self, other: Term) -> Expr:
+        return self.apply("lt", other)
+
+    def __gt__(self, other: Term) -> Expr:
+        return self.apply("gt", other)
+
+    def __neg__(self) -> Expr:
+        return self.apply("neg")
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Term: TypeAlias = Expr | float
+
+
+def literal(number: Any, dtype: DType) -> Expr:
+    return Expr("literal", dtype, detail=np.array(number).astype(dtype).tobytes())
+
+
+def read(stage: Stage, indices: Iterable[Index] = (), *, flat: bool = False) -> Expr:
+    return Expr("read", stage.dtype, detail=Read(stage, tuple(indices), flat))
+
+
+def index_value(index: Index | Size) -> Expr:
+    index = index if isinstance(index, Index) else Index(offset=index)
+    constant = not index.terms and isinstance(index.offset, int)
+    return literal(index.offset, INT64) if constant else Expr("index", INT64, detail=index)
+
+
+def reduced(kind: str, sizes: Iterable[Size], element: Callable[[Position], Expr]) -> Expr:
+    """`element` joined over all positions within `sizes`."""
+    axes = [Axis(size) for size in sizes]
+    body = element([Index.of(axis) for axis in axes])
+    looped = tuple(axis for axis in axes if axis.size != 1)
+    return Expr("reduce", body.dtype, (body,), Reduction(kind, looped)) if looped else body
+
+
+def indices_of(expr: Expr) -> tuple[Index, ...]:
+    return expr.detail.indices if expr.op == "read" else (expr.detail,) if expr.op == "index" else ()
+
+
+def parts_of(*roots: Expr) -> Iterator[Expr]:
+    """Every expression within `roots`, those inside indices too, once each."""
+    seen, pending = set(roots), list(roots)
+    while pending:
+        yield (expr := pending.pop())
+        inner = (term for index in indices_of(expr) for term in index.terms if isinstance(term, Expr))
+        fresh = [part for part in dict.fromkeys((*expr.args, *inner)) if part not in seen]
+        seen.update(fresh)
+        pending += fresh
+
+
+class Substitution:
+    """Puts positions in for axes. Parts that an expression shares stay shared."""
+
+    def __init__(self, positions: Mapping[Axis, Index]) -> None:
+        self._positions = positions
+        self._done: dict[Expr, Expr] = {}
+
+    def expr(self, expr: Expr) -> Expr:
+        if expr not in self._done:
+            self._done[expr] = self.rebuilt(expr)
+        return self._done[expr]
+
+    def rebuilt(self, expr: Expr) -> Expr:
+        if expr.op == "read":
+            return read(expr.detail.stage, map(self.index, expr.detail.indices), flat=expr.detail.flat)
+        if expr.op == "index":
+            return index_value(self.index(expr.detail))
+        return Expr(expr.op, expr.dtype, tuple(map(self.expr, expr.args)), expr.detail) if expr.args else expr
+
+    def index(self, index: Index) -> Index:
+        result = Index(offset=index.offset)
+        for term, factor in index.terms.items():
+            moved = self._positions.get(term) or Index.of(term) if isinstance(term, Axis) else Index.of(self.expr(term))
+            result += moved * factor
+        return result
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def dense_strides(shape: Sequence[Size]) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def flat_index(indices: Position, strides: Sequence[Size]) -> Index:
+    return sum((index * stride for index, stride in zip(indices, strides, strict=True)), Index())
+
+
+@lru_cache(maxsize=4096)
+def typical(size: Size) -> int:
+    """A guess at a size, for weighing one way to run against another."""
+    try:
+        return size if isinstance(size, int) else abs(evaluate(size, dict.fromkeys(size.symbols, TYPICAL_SYMBOL))) or 1
+    except (ValueError, ArithmeticError):
+        return TYPICAL_SYMBOL

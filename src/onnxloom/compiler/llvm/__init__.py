@@ -1,0 +1,1 @@
+"""Machine code: writing LLVM, compiling it and linking it."""

@@ -1,0 +1,190 @@
+"""LLVM values that Python's operators compute with. A scalar or a Python number spreads to match a vector."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from onnxloom.values import DType
+
+if TYPE_CHECKING:
+    from onnxloom.compiler.llvm.writer import Writer
+
+BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+# No tensor of objects reaches native code, so that dtype is free to stand for pointers.
+POINTER = np.dtype(object)
+
+ValueOrNumber: TypeAlias = "Value | int | float"
+# The instruction for floats, signed integers and unsigned ones.
+_INSTRUCTIONS = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "gt": ("fcmp ogt", "icmp sgt", "icmp ugt"),
+    "ge": ("fcmp oge", "icmp sge", "icmp uge"),
+}
+
+
+def type_name(dtype: DType, lanes: int = 1) -> str:
+    if dtype.kind == "f":
+        element = "float" if dtype.itemsize == 4 else "double"
+    else:
+        element = {"O": "ptr", "b": "i1"}.get(dtype.kind) or f"i{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def type_suffix(dtype: DType, lanes: int) -> str:
+    """A type as the names of overloaded intrinsics spell it."""
+    element = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else "p0" if dtype == POINTER else type_name(dtype)
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
+def literal_text(number: float, dtype: DType) -> str:
+    if dtype.kind == "f":
+        return "0x" + struct.pack(">d", dtype.type(number)).hex().upper()
+    return str(int(number))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value:
+    writer: Writer
+    name: str
+    dtype: DType
+    lanes: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype, self.lanes)
+
+    def binary(self, operation: str, other: ValueOrNumber) -> Value:
+        left, right = matched(self, other)
+        instruction = _INSTRUCTIONS[operation][{"f": 0, "i": 1}.get(left.dtype.kind, 2)]
+        dtype = BOOL if "cmp" in instruction else left.dtype
+        return self.writer.assign(f"{instruction} {left}, {right.name}", dtype, left.lanes)
+
+    def like(self, number: ValueOrNumber) -> Value:
+        return number if isinstance(number, Value) else self.writer.constant(number, self.dtype)
+
+    def __add__(self, other: ValueOrNumber) -> Value:
+        return self.binary("add", other)
+
+    def __sub__(self, other: ValueOrNumber) -> Value:
+        return self.binary("sub", other)
+
+    def __rsub__(self, other: ValueOrNumber) -> Value:
+        return self.like(other) - self
+
+    def __mul__(self, other: ValueOrNumber) -> Value:
+        return self.binary("mul", other)
+
+    def __truediv__(self, other: ValueOrNumber) -> Value:
+        return self.binary("div", other)
+
+    def __rtruediv__(self, other: ValueOrNumber) -> Value:
+        return self.like(other) / self
+
+    def __and__(self, other: ValueOrNumber) -> Value:
+        return self.binary("and", other)
+
+    def __or__(self, other: ValueOrNumber) -> Value:
+        return self.binary("or", other)
+
+    def __lt__(self, other: ValueOrNumber) -> Value:
+        return self.binary("lt", other)
+
+    def __gt__(self, other: ValueOrNumber) -> Value:
+        return self.binary("gt", other)
+
+    def __invert__(self) -> Value:
+        return self.binary("xor", 1 if self.dtype == BOOL else -1)
+
+    def __neg__(self) -> Value:
+        return self.writer.assign(f"fneg {self}", self.dtype, self.lanes) if self.dtype.kind == "f" else 0 - self
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def is_nan(self) -> Value:
+        return self.binary("ne", self)
+
+    def select(self, if_true: ValueOrNumber, if_false: ValueOrNumber) -> Value:
+        first, second = matched(if_true, if_false, lanes=self.lanes)
+        return self.writer.assign(f"select {self}, {first}, {second}", first.dtype, first.lanes)
+
+    def intrinsic(self, name: str, *others: ValueOrNumber) -> Value:
+        """One of LLVM's functions whose arguments and result have one type."""
+        arguments = matched(self, *others)
+        lanes = arguments[0].lanes
+        return self.writer.call(f"llvm.{name}.{type_suffix(self.dtype, lanes)}", arguments, self.dtype, lanes)
+
+    def spread(self, lanes: int) -> Value:
+        if lanes == self.lanes:
+            return self
+        vector = type_name(self.dtype, lanes)
+        if not self.name.startswith("%"):
+            return Value(self.writer, f"splat ({self})", self.dtype, lanes)
+        first = self.writer.assign(f"insertelement {vector} poison, {self}, i32 0", self.dtype, lanes)
+        return first.shuffle(first, [0] * lanes)
+
+    def shuffle(self, other: Value, positions: Sequence[int]) -> Value:
+        """Picks from the lanes of this vector followed by those of `other`."""
+        if len(positions) == 1:
+            return self.writer.assign(f"extractelement {self}, i32 {positions[0]}", self.dtype)
+        order = self.writer.vector(positions, INT32)
+        return self.writer.assign(f"shufflevector {self}, {other}, {order}", self.dtype, len(positions))
+
+    def any(self) -> Value:
+        if self.lanes == 1:
+            return self
+        return self.writer.call(f"llvm.vector.reduce.or.{type_suffix(BOOL, self.lanes)}", [self], BOOL)
+
+    def bits_as(self, dtype: DType) -> Value:
+        return self._convert("bitcast", dtype)
+
+    def cast(self, dtype: DType) -> Value:
+        """As NumPy converts."""
+        source, target = self.dtype, dtype
+        if source == target:
+            return self
+        if target == BOOL:
+            return self.binary("ne", 0)
+        wider = target.itemsize > source.itemsize or source == BOOL
+        if source.kind == "f" and target.kind == "f":
+            return self._convert("fpext" if wider else "fptrunc", target)
+        if source.kind == "f":
+            # Out of range, LLVM's result is poison; frozen, it is whatever the processor gives, as in NumPy.
+            whole = self._convert("fptosi", INT32 if np.can_cast(target, INT32) else INT64)
+            return self.writer.assign(f"freeze {whole}", whole.dtype, whole.lanes).cast(target)
+        if target.kind == "f":
+            return self._convert("sitofp" if source.kind == "i" else "uitofp", target)
+        if wider:
+            return self._convert("sext" if source.kind == "i" else "zext", target)
+        return self._convert("trunc" if target.itemsize < source.itemsize else "bitcast", target)
+
+    def _convert(self, instruction: str, dtype: DType) -> Value:
+        return self.writer.assign(f"{instruction} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
+
+
+def matched(*operands: ValueOrNumber, lanes: int = 1) -> list[Value]:
+    """The operands as values with one number of lanes. Numbers take the type of the first value."""
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    lanes = max(lanes, *(value.lanes for value in values))
+    return [values[0].like(operand).spread(lanes) for operand in operands]

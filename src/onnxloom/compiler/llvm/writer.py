@@ -1,0 +1,197 @@
+"""Writes one LLVM function as text: its memory accesses, variables and control flow."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxloom.compiler.llvm.machine_code import function_address
+from onnxloom.compiler.llvm.values import (
+    BOOL,
+    INT64,
+    POINTER,
+    Value,
+    ValueOrNumber,
+    literal_text,
+    type_name,
+    type_suffix,
+)
+from onnxloom.compiler.targets.target import Target
+from onnxloom.values import DType
+
+Integer: TypeAlias = Value | int
+Code: TypeAlias = int
+_BYTE = np.dtype(np.uint8)
+
+
+class Writer:
+    """Every function returns an int64. Booleans are bytes in memory, and no access assumes alignment."""
+
+    def __init__(
+        self, target: Target, name: str, parameters: Sequence[DType], *, disjoint_pointers: bool = False
+    ) -> None:
+        self.target, self.name = target, name
+        self.attributes = "nounwind"
+        self._numbers = count()
+        self.parameters = [Value(self, self._fresh("%p"), dtype) for dtype in parameters]
+        pointer = "ptr noalias" if disjoint_pointers else "ptr"
+        self._signature = ", ".join(f"{pointer} {p.name}" if p.dtype == POINTER else str(p) for p in self.parameters)
+        self._allocations: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, str] = {}
+
+    def _definition(self) -> str:
+        body = "\n".join((*self._allocations, *self._lines))
+        return f"define i64 @{self.name}({self._signature}) {self.attributes} {{\n{body}\nunreachable\n}}\n"
+
+    def compile(self, *helpers: "Writer") -> Code:
+        """The function's address. `helpers` define the functions that it calls."""
+        writers = (self, *helpers)
+        declarations = {name: line for writer in writers for name, line in writer._declarations.items()}
+        text = "".join((*(writer._definition() for writer in writers), *declarations.values()))
+        return function_address(text, lambda: (text, self.name))
+
+    def _fresh(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    def assign(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
+        value = Value(self, self._fresh("%v"), dtype, lanes)
+        self._lines.append(f"{value.name} = {instruction}")
+        return value
+
+    def constant(self, number: float, dtype: DType) -> Value:
+        return Value(self, literal_text(number, dtype), dtype)
+
+    def integer(self, number: Integer) -> Value:
+        return number if isinstance(number, Value) else self.constant(number, INT64)
+
+    def vector(self, numbers: Sequence[int], dtype: DType) -> Value:
+        items = ", ".join(str(self.constant(number, dtype)) for number in numbers)
+        return Value(self, f"<{items}>", dtype, len(numbers))
+
+    def call(self, function: str | Value, arguments: Sequence[Value], dtype: DType = INT64, lanes: int = 1) -> Value:
+        target = function.name if isinstance(function, Value) else f"@{function}"
+        result = type_name(dtype, lanes)
+        if target.startswith("@llvm."):
+            self._declare(result, target, arguments)
+        return self.assign(f"call {result} {target}({', '.join(map(str, arguments))})", dtype, lanes)
+
+    def call_void(self, intrinsic: str, arguments: Sequence[Value]) -> None:
+        self._declare("void", f"@{intrinsic}", arguments)
+        self._lines.append(f"call void @{intrinsic}({', '.join(map(str, arguments))})")
+
+    def _declare(self, result: str, target: str, arguments: Sequence[Value]) -> None:
+        self._declarations[target] = f"declare {result} {target}({', '.join(a.type for a in arguments)})\n"
+
+    def pointer(self, address: Value) -> Value:
+        return self.assign(f"inttoptr {address} to ptr", POINTER)
+
+    def element(self, base: Value, dtype: DType, index: Integer) -> Value:
+        """A pointer to one element, or a vector of pointers if `index` is a vector."""
+        position = self.integer(index)
+        return self.assign(f"getelementptr {type_name(_stored(dtype))}, {base}, {position}", POINTER, position.lanes)
+
+    def load(self, base: Value, dtype: DType, index: Integer = 0, lanes: int = 1, mask: Value | None = None) -> Value:
+        """`lanes` neighbours from `index` on, or one element for each lane of `index`. Masked lanes are zero."""
+        pointer, stored = self.element(base, dtype, index), _stored(dtype)
+        if pointer.lanes == 1 and (mask is None or lanes == 1):
+            return self.assign(f"load {type_name(stored, lanes)}, {pointer}, align 1", stored, lanes).cast(dtype)
+        name = f"llvm.masked.{'load' if pointer.lanes == 1 else 'gather'}.{_suffixes(stored, lanes, pointer)}"
+        arguments = [pointer, self._mask(mask, lanes), self.constant(0, stored).spread(lanes)]
+        return self.call(name, arguments, stored, lanes).cast(dtype)
+
+    def store(self, value: Value, base: Value, index: Integer = 0, mask: Value | None = None) -> None:
+        pointer, stored = self.element(base, value.dtype, index), value.cast(_stored(value.dtype))
+        if pointer.lanes == 1 and (mask is None or value.lanes == 1):
+            self._lines.append(f"store {stored}, {pointer}, align 1")
+            return
+        kind = "store" if pointer.lanes == 1 else "scatter"
+        name = f"llvm.masked.{kind}.{_suffixes(stored.dtype, value.lanes, pointer)}"
+        self.call_void(name, [stored, pointer, self._mask(mask, value.lanes)])
+
+    def prefetch(self, base: Value, dtype: DType, index: Integer) -> None:
+        """Asks for an element in the second-level cache. Any address will do."""
+        self._declarations["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)\n"
+        self._lines.append(f"call void @llvm.prefetch.p0({self.element(base, dtype, index)}, i32 0, i32 2, i32 1)")
+
+    def shared_add(self, base: Value, index: int, amount: Integer) -> Value:
+        """Adds to an int64 that threads share, and gives what it held."""
+        return self.assign(f"atomicrmw add {self.element(base, INT64, index)}, {self.integer(amount)} acq_rel", INT64)
+
+    def shared_load(self, base: Value, index: int) -> Value:
+        return self.assign(f"load atomic i64, {self.element(base, INT64, index)} acquire, align 8", INT64)
+
+    def shared_replace(self, base: Value, index: int, old: Integer, new: Integer) -> Value:
+        """Whether the int64 still held `old`, and so now holds `new`."""
+        operands = f"{self.element(base, INT64, index)}, {self.integer(old)}, {self.integer(new)}"
+        pair = self.assign(f"cmpxchg {operands} acq_rel acquire", INT64)
+        return self.assign(f"extractvalue {{i64, i1}} {pair.name}, 1", BOOL)
+
+    def _mask(self, mask: Value | None, lanes: int) -> Value:
+        return mask or self.constant(1, BOOL).spread(lanes)
+
+    def scratch(self, dtype: DType, size: int) -> Value:
+        pointer = Value(self, self._fresh("%s"), POINTER)
+        self._allocations.append(f"{pointer.name} = alloca [{size} x {type_name(_stored(dtype))}], align 64")
+        return pointer
+
+    def variable(self, initial: Value) -> "Variable":
+        variable = Variable(self.scratch(initial.dtype, initial.lanes), initial.dtype, initial.lanes)
+        variable.set(initial)
+        return variable
+
+    def give(self, result: Integer) -> None:
+        self._lines += [f"ret {self.integer(result)}", f"{self._fresh('after')}:"]
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        then, end = self._fresh("then"), self._fresh("end")
+        self._lines += [f"br {condition}, label %{then}, label %{end}", f"{then}:"]
+        yield
+        self._lines += [f"br label %{end}", f"{end}:"]
+
+    @contextmanager
+    def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:
+        top = self._fresh("top")
+        self._lines += [f"br label %{top}", f"{top}:"]
+        with self.when(condition()):
+            yield
+            self._lines += [f"br label %{top}", f"{self._fresh('after')}:"]
+
+    @contextmanager
+    def loop(self, start: Integer, stop: Integer, step: int = 1) -> Iterator[Integer]:
+        if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
+            yield start
+            return
+        counter = self.variable(self.integer(start))
+        with self.as_long_as(lambda: counter.get() < stop):
+            yield (index := counter.get())
+            counter.set(self.assign(f"add nsw {index}, {step}", INT64))
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    """A local that LLVM keeps in a register."""
+
+    pointer: Value
+    dtype: DType
+    lanes: int
+
+    def get(self) -> Value:
+        return self.pointer.writer.load(self.pointer, self.dtype, 0, self.lanes)
+
+    def set(self, value: ValueOrNumber) -> None:
+        writer = self.pointer.writer
+        value = value if isinstance(value, Value) else writer.constant(value, self.dtype)
+        writer.store(value.spread(self.lanes), self.pointer)
+
+
+def _stored(dtype: DType) -> DType:
+    return _BYTE if dtype == BOOL else dtype
+
+
+def _suffixes(dtype: DType, lanes: int, pointer: Value) -> str:
+    return f"{type_suffix(dtype, lanes)}.{type_suffix(POINTER, pointer.lanes)}"

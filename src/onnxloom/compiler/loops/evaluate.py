@@ -1,0 +1,172 @@
+"""Writes the instructions that compute a nest's operations at one position, or at a vector of neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from onnxloom.compiler.llvm.functions import multiply_add
+from onnxloom.compiler.llvm.values import BOOL, INT32, INT64, POINTER, Value
+from onnxloom.compiler.llvm.writer import Integer, Writer
+from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
+from onnxloom.compiler.loops.operations import OPERATIONS
+from onnxloom.compiler.routines.convention import FAULT, GO_ON
+from onnxloom.compiler.targets.instructions import add_byte_products
+from onnxloom.dims import Dim, Size
+from onnxloom.values import DType
+
+_LARGEST_SHORT_STRIDE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Place:
+    """A position, and the `lanes` neighbours along `axis` that start there, of which `mask` picks the real ones.
+
+    `tile_start` is where the current tile of the vector axis begins. `known` holds values already computed in a
+    block that leads here. `only_first` says that the mask is a constant that picks one lane.
+    """
+
+    position: Mapping[int, Integer] = field(default_factory=dict)
+    axis: int | None = None
+    lanes: int = 1
+    mask: Value | None = None
+    only_first: bool = False
+    tile_start: Integer = 0
+    known: dict[Any, Value] = field(default_factory=dict)
+
+    def at(self, axis: int | None, index: Integer) -> Place:
+        return self if axis is None else replace(self, position={**self.position, axis: index})
+
+    def in_new_block(self) -> Place:
+        return replace(self, known={})
+
+
+class Evaluator:
+    """The function takes a pointer for each buffer, the value of each formula in `sizes`, then `extra` parameters."""
+
+    def __init__(self, nest: Nest, name: str, extra: Sequence[DType]) -> None:
+        self.nest = nest
+        sizes = [*nest.sizes, *(op.detail for op in nest.ops if op.name == "checked")]
+        for address in nest.addresses:
+            sizes += [*address.strides, address.offset, *(factor for _, factor in address.indirect)]
+        self.sizes = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Dim)))
+        self.n_buffers = 1 + max(address.buffer for address in nest.addresses)
+        common = [POINTER] * self.n_buffers + [INT64] * len(self.sizes)
+        self.writer = Writer(nest.target, name, [*common, *extra], disjoint_pointers=True)
+        self.common, self.extra = self.writer.parameters[: len(common)], self.writer.parameters[len(common) :]
+        self._faulty = self.writer.variable(self.writer.constant(0, BOOL))
+
+    def note_fault(self, happened: Value) -> None:
+        self._faulty.set(self._faulty.get() | happened)
+
+    def finish(self) -> None:
+        self.writer.give(self._faulty.get().select(self.writer.integer(FAULT), GO_ON))
+
+    def size(self, size: Size) -> Integer:
+        return size if isinstance(size, int) else self.writer.parameters[self.n_buffers + self.sizes.index(size)]
+
+    def store(self, place: Place, reduced: Value | None = None) -> None:
+        """Computes the result, given the value of the reduction, and stores it."""
+        place, op = place.in_new_block(), self.nest.ops[-1]
+        assert op.address is not None
+        if reduced is not None and self.nest.reduction is not None:
+            place.known[self._key(self.nest.reduction, place)] = reduced
+        value = self.value(op.args[0], place).spread(place.lanes)
+        base, index, _ = self._locate(op.address, op, place)
+        if place.only_first and not (isinstance(index, Value) and index.lanes > 1):
+            # For AVX-512, LLVM turns a masked store of one narrowed integer into a store of the wide one.
+            self.writer.store(value.shuffle(value, [0]), base, index)
+        else:
+            self.writer.store(value, base, index, place.mask)
+
+    def joined(self, total: Value, place: Place) -> Value:
+        """`total` with the reduction's term at `place` taken in."""
+        assert self.nest.reduction is not None
+        reduction = self.nest.ops[self.nest.reduction]
+        term = self.nest.ops[reduction.args[0]]
+        if reduction.detail == "add" and term.name == "mul" and term.dtype.kind == "f":
+            a, b = (self.value(number, place) for number in term.args)
+            return multiply_add(a, b, total)
+        if reduction.detail == "add" and term.name == "dot4":
+            return add_byte_products(total, *(self.value(number, place) for number in term.args))
+        return OPERATIONS[reduction.detail](total, self.value(reduction.args[0], place))
+
+    def value(self, number: int, place: Place) -> Value:
+        key = self._key(number, place)
+        if key not in place.known:
+            place.known[key] = self._compute(self.nest.ops[number], place)
+        return place.known[key]
+
+    def _key(self, number: int, place: Place) -> tuple[Any, ...]:
+        return number, *(place.position.get(axis) for axis in sorted(self.nest.moving_axes[number]))
+
+    def _compute(self, op: Op, place: Place) -> Value:
+        writer = self.writer
+        if op.name == "literal":
+            return writer.constant(np.frombuffer(op.detail, op.dtype)[0].item(), op.dtype)
+        if op.address is not None:
+            if op.address.buffer == NO_BUFFER:
+                start, spread = self._offsets(op.address, place, short=False)
+                return writer.integer(start) if spread is None else spread + start
+            base, index, lanes = self._locate(op.address, op, place)
+            # Panels are padded to whole tiles.
+            return writer.load(base, op.dtype, index, lanes, None if op.address.panel else place.mask)
+        args = [self.value(number, place) for number in op.args]
+        if op.name == "cast":
+            return args[0].cast(op.dtype)
+        return (
+            self._checked(args[0], self.size(op.detail), place) if op.name == "checked" else OPERATIONS[op.name](*args)
+        )
+
+    def _checked(self, index: Value, size: Integer, place: Place) -> Value:
+        """An index counted from the front. One out of range becomes 0, and makes the kernel report a fault."""
+        index = (index < 0).select(index + size, index)
+        outside = (index < 0) | index.binary("ge", size)
+        real = outside & place.mask if place.mask is not None and outside.lanes > 1 else outside
+        self.note_fault(real.any())
+        return outside.select(0, index)
+
+    def _locate(self, address: Address, op: Op, place: Place) -> tuple[Value, Integer, int]:
+        """A pointer, an index or a vector of them, and how many elements they lead to."""
+        base = self.writer.parameters[address.buffer]
+        moving = [place.axis in self.nest.moving_axes[number] for number, _ in address.indirect]
+        if place.axis is not None and address.strides[place.axis] == 1 and not any(moving):
+            flat = address._replace(strides=tuple(0 if a == place.axis else s for a, s in enumerate(address.strides)))
+            start, _ = self._offsets(flat, place, short=True)
+            start = _sum(start, place.position[place.axis])
+            return base, _sum(start, _scaled(place.tile_start, max(address.panel - 1, 0))), place.lanes
+        start, spread = self._offsets(address, place, short=True)
+        if spread is None:
+            return base, start, 1
+        return self.writer.element(base, op.dtype, start), spread, place.lanes
+
+    def _offsets(self, address: Address, place: Place, *, short: bool) -> tuple[Integer, Value | None]:
+        """What all lanes share of an address, and what each adds. A `short` vector may be of int32s."""
+        start, spread = self.size(address.offset), None
+        for axis, stride in enumerate(address.strides):
+            if stride != 0:
+                start = _sum(start, _scaled(place.position[axis], self.size(stride)))
+        terms = [self.value(number, place) * self.size(factor) for number, factor in address.indirect]
+        step = 0 if place.axis is None or place.lanes == 1 else self.size(address.strides[place.axis])
+        if isinstance(step, Value):
+            spread = self.writer.vector(range(place.lanes), INT64) * step
+        elif step:
+            fits = short and abs(step) < _LARGEST_SHORT_STRIDE and all(term.lanes == 1 for term in terms)
+            spread = self.writer.vector(range(0, step * place.lanes, step), INT32 if fits else INT64)
+        for term in terms:
+            if term.lanes == 1:
+                start = _sum(start, term)
+            else:
+                spread = term if spread is None else spread + term
+        return start, spread
+
+
+def _sum(a: Integer, b: Integer) -> Integer:
+    return b if a == 0 else a if b == 0 else a + b
+
+
+def _scaled(a: Integer, b: Integer) -> Integer:
+    return 0 if 0 in (a, b) else a if b == 1 else a * b

@@ -1,0 +1,125 @@
+"""Decides which stages get memory. The others are computed inside the one loop that reads them.
+
+The statements are taken last to first, so that when a stage's turn comes all its readers have their places.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from onnxloom.compiler.formulas import Axis, Expr, Index, Read, Stage, Substitution, parts_of, product, typical
+from onnxloom.compiler.statements import Invoke, Repeat, Statement, Write, stages_read
+from onnxloom.graph.model import Node
+
+# Bounds the time to compile one kernel, and the depth of its expression.
+_MOST_OPERATIONS = 96
+
+
+@dataclass(eq=False)
+class Fused:
+    """A write with others computed inside it. `inlined` gives the value that stands for a read."""
+
+    write: Write
+    nodes: list[Node]
+    indices: tuple[Index, ...] = ()
+    value: Expr = field(init=False)
+    inlined: dict[Expr, Expr] = field(default_factory=dict)
+    reads: dict[tuple[Read, bool], Expr] = field(default_factory=dict)
+    reduced_axes: tuple[Axis, ...] = ()
+    operations: int = 0
+
+
+class FusedLoop(NamedTuple):
+    repeat: Repeat
+    body: list[Item]
+
+
+Item: TypeAlias = Fused | Invoke | FusedLoop
+
+
+class _Use(NamedTuple):
+    kernel: Fused
+    read: Expr
+    in_reduction: bool
+    depth: int
+
+
+def fuse(statements: Sequence[Statement], outputs: Sequence[Stage]) -> list[Item]:
+    return _Fuser(set(outputs)).items(statements, 0)
+
+
+class _Fuser:
+    def __init__(self, kept: set[Stage]) -> None:
+        self.kept = kept
+        self.uses: defaultdict[Stage, list[_Use]] = defaultdict(list)
+
+    def items(self, statements: Sequence[Statement], depth: int) -> list[Item]:
+        items: list[Item] = []
+        for statement in reversed(statements):
+            if isinstance(statement, Repeat):
+                self.kept.update((statement.count, statement.going))
+                items.append(FusedLoop(statement, self.items(statement.body, depth + 1)))
+            elif isinstance(statement, Invoke):
+                self.kept.update(stages_read(statement))
+                items.append(statement)
+            elif kernel := self._place(statement, depth):
+                items.append(kernel)
+        return items[::-1]
+
+    def _place(self, write: Write, depth: int) -> Fused | None:
+        uses = self.uses[write.target]
+        if write.whole and write.target not in self.kept:
+            if not uses:
+                return None
+            if len(uses) == 1 and uses[0].depth == depth and _fits(write, uses[0]):
+                kernel, read, in_reduction, _ = uses[0]
+                kernel.nodes.append(write.node)
+                positions = dict(zip(write.axes, read.detail.indices, strict=True))
+                kernel.inlined[read] = _Placing(positions, self, kernel, in_reduction, depth).expr(write.value)
+                return None
+        kernel = Fused(write, [write.node])
+        placing = _Placing({}, self, kernel, False, depth)
+        kernel.indices, kernel.value = tuple(map(placing.index, write.indices)), placing.expr(write.value)
+        return kernel
+
+
+def _fits(write: Write, use: _Use) -> bool:
+    """Whether computing `write` at its one use does no element twice, and leaves the kernel one reduction at most."""
+    kernel, read = use.kernel, use.read.detail
+    parts = list(parts_of(write.value))
+    if write.target.dense or kernel.operations + len(parts) > _MOST_OPERATIONS:
+        return False
+    if kernel.reduced_axes and any(part.op == "reduce" for part in parts):
+        return False
+    around = {axis for axis in (*kernel.write.axes, *kernel.reduced_axes * use.in_reduction) if axis.size != 1}
+    moved_by = {term for index in read.indices for term in index.terms}
+    visits = typical(product(axis.size for axis in around))
+    return moved_by == around and visits <= typical(product(write.target.shape))
+
+
+class _Placing(Substitution):
+    """Moves an expression into a kernel, and notes what it reads there."""
+
+    def __init__(
+        self, positions: Mapping[Axis, Index], fuser: _Fuser, kernel: Fused, in_reduction: bool, depth: int
+    ) -> None:
+        super().__init__(positions)
+        self._fuser, self._kernel, self._in_reduction, self._depth = fuser, kernel, in_reduction, depth
+
+    def rebuilt(self, expr: Expr) -> Expr:
+        kernel = self._kernel
+        kernel.operations += 1
+        if expr.op == "reduce":
+            kernel.reduced_axes = expr.detail.axes
+            inside = _Placing(self._positions, self._fuser, kernel, True, self._depth)
+            return Expr("reduce", expr.dtype, (inside.expr(expr.args[0]),), expr.detail)
+        result = super().rebuilt(expr)
+        if result.op != "read":
+            return result
+        shared = kernel.reads.setdefault((result.detail, self._in_reduction), result)
+        if shared is result:
+            self._fuser.uses[result.detail.stage].append(_Use(kernel, result, self._in_reduction, self._depth))
+        return shared

@@ -1,0 +1,160 @@
+"""A kernel as plain, hashable data: loop sizes, and operations on memory at known strides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from onnxloom.compiler.formulas import Expr, Index, Shape, Stage, dense_strides, flat_index, typical
+from onnxloom.compiler.loops.fusion import Fused
+from onnxloom.compiler.targets.target import Target
+from onnxloom.dims import Size
+from onnxloom.values import DType
+
+NO_BUFFER = -1
+
+
+class Address(NamedTuple):
+    """`offset`, plus a stride for each axis, plus multiples of the integers that `indirect` operations give.
+
+    In a packed constant, each tile of the vector axis has a panel of its own, `panel` elements for each column.
+    """
+
+    buffer: int
+    strides: Shape
+    offset: Size = 0
+    indirect: tuple[tuple[int, Size], ...] = ()
+    panel: int = 0
+
+
+class Op(NamedTuple):
+    """`args` are the numbers of earlier operations. A "load", "store" or "index" has an address."""
+
+    name: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    detail: Any = None
+    address: Address | None = None
+
+    @property
+    def needs(self) -> tuple[int, ...]:
+        return (*self.args, *(number for number, _ in self.address.indirect)) if self.address else self.args
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The first `n_outer` axes place the result, and the rest are reduced. The last operation is the store."""
+
+    target: Target
+    sizes: Shape
+    n_outer: int
+    ops: tuple[Op, ...]
+
+    @property
+    def outer_axes(self) -> range:
+        return range(self.n_outer)
+
+    @property
+    def reduced_axes(self) -> range:
+        return range(self.n_outer, len(self.sizes))
+
+    @cached_property
+    def reduction(self) -> int | None:
+        return next((number for number, op in enumerate(self.ops) if op.name == "reduce"), None)
+
+    @cached_property
+    def body(self) -> list[Op]:
+        """The operations inside the reduction."""
+        return [] if self.reduction is None else self._needed_by(self.ops[self.reduction].args[0])
+
+    @cached_property
+    def epilogue(self) -> list[Op]:
+        return self._needed_by(len(self.ops) - 1)
+
+    @cached_property
+    def moving_axes(self) -> list[frozenset[int]]:
+        """For each operation, the axes along which its value changes."""
+        axes: list[frozenset[int]] = []
+        for op in self.ops:
+            own = (axis for axis, stride in enumerate(op.address.strides) if stride != 0) if op.address else ()
+            axes.append(frozenset(own).union(*(axes[number] for number in op.needs)))
+        return axes
+
+    @property
+    def addresses(self) -> Iterator[Address]:
+        return (op.address for op in self.ops if op.address)
+
+    def _needed_by(self, root: int) -> list[Op]:
+        needed = {root}
+        for number in range(root, -1, -1):
+            if number in needed and self.ops[number].name != "reduce":
+                needed.update(self.ops[number].needs)
+        return [self.ops[number] for number in sorted(needed)]
+
+    def with_addresses(self, change: Callable[[Address], Address]) -> Nest:
+        ops = tuple(op._replace(address=change(op.address)) if op.address else op for op in self.ops)
+        return replace(self, ops=ops)
+
+    def regrouped(self, groups: Sequence[Sequence[int]]) -> Nest:
+        """With one axis for each group of axes that are neighbours in memory, the outermost first."""
+        sizes: list[Size] = [1] * len(groups)
+        for position, group in enumerate(groups):
+            for axis in group:
+                sizes[position] *= self.sizes[axis]
+        nest = self.with_addresses(lambda a: a._replace(strides=tuple(a.strides[group[-1]] for group in groups)))
+        return Nest(self.target, tuple(sizes), sum(group[0] < self.n_outer for group in groups), nest.ops)
+
+
+def axis_groups(nest: Nest, buffers: Sequence[Stage]) -> list[list[int]]:
+    """The axes that can run as one. The reduced ones are put in the order of the changing data's memory."""
+    varying = [a for a in nest.addresses if a.buffer != NO_BUFFER and buffers[a.buffer].array is None]
+    reduced = sorted(nest.reduced_axes, key=lambda axis: -sum(abs(typical(a.strides[axis])) for a in varying))
+    return [*_merged(nest, nest.outer_axes), *_merged(nest, reduced)]
+
+
+def _merged(nest: Nest, axes: Sequence[int]) -> list[list[int]]:
+    def follows(outer: int, inner: int) -> bool:
+        return all(a.strides[outer] == a.strides[inner] * nest.sizes[inner] for a in nest.addresses)
+
+    groups = [[axis] for axis in axes]
+    while pair := next(((a, b) for a in groups for b in groups if a is not b and follows(a[-1], b[0])), None):
+        groups.remove(pair[1])
+        pair[0].extend(pair[1])
+    return groups
+
+
+def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
+    """The nest and its buffers, of which the first is written. One with no layout yet has strides of 0."""
+    outer = [axis for axis in kernel.write.axes if axis.size != 1]
+    axes = [*outer, *kernel.reduced_axes]
+    buffers = {kernel.write.target: 0}
+    ops: dict[Op, int] = {}
+    numbers: dict[Expr, int] = {}
+
+    def address(buffer: int, index: Index) -> Address:
+        indirect = tuple((number(term), factor) for term, factor in index.terms.items() if isinstance(term, Expr))
+        return Address(buffer, tuple(index.terms.get(axis, 0) for axis in axes), index.offset, indirect)
+
+    def element(stage: Stage, indices: Sequence[Index], flat: bool = False) -> Address:
+        strides = dense_strides(stage.shape) if stage.dense else stage.strides or (0,) * len(indices)
+        return address(buffers.setdefault(stage, len(buffers)), indices[0] if flat else flat_index(indices, strides))
+
+    def number(expr: Expr) -> int:
+        while expr in kernel.inlined:
+            expr = kernel.inlined[expr]
+        if expr not in numbers:
+            if expr.op == "read":
+                op = Op("load", expr.dtype, address=element(*expr.detail))
+            elif expr.op == "index":
+                op = Op("index", expr.dtype, address=address(NO_BUFFER, expr.detail))
+            else:
+                detail = expr.detail.kind if expr.op == "reduce" else expr.detail
+                op = Op(expr.op, expr.dtype, tuple(map(number, expr.args)), detail)
+            numbers[expr] = ops.setdefault(op, len(ops))
+        return numbers[expr]
+
+    value = number(kernel.value)
+    store = Op("store", kernel.value.dtype, (value,), address=element(kernel.write.target, kernel.indices))
+    return Nest(target, tuple(axis.size for axis in axes), len(outer), (*ops, store)), list(buffers)

@@ -1,0 +1,65 @@
+"""Stores an operand in the order that its kernel reads it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxloom.compiler.formulas import Shape, Stage, dense_strides, typical
+from onnxloom.compiler.loops.nest import Address, Nest, Op
+from onnxloom.values import DType, Tensor
+
+CACHE_LINE = 64
+
+
+def aligned_empty(size: int, dtype: DType) -> Tensor:
+    """Starts on a cache line, so that no whole vector straddles two."""
+    raw = np.empty(size * dtype.itemsize + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + size * dtype.itemsize].view(dtype)
+
+
+def constant_stage(array: Tensor) -> Stage:
+    return Stage(array.dtype, array.shape, dense=True, array=np.asarray(array, order="C"))
+
+
+def packed_constant(stage: Stage, address: Address, nest: Nest, axis: int, width: int = 0) -> tuple[Stage, Address]:
+    """A constant with `axis` innermost. If `width` is given, that axis is cut into panels so wide, padded with 0."""
+    assert stage.array is not None
+    order = _order(address, axis)
+    shape = [typical(nest.sizes[moving]) for moving in order]
+    steps = [typical(address.strides[moving]) * stage.dtype.itemsize for moving in order]
+    source = np.lib.stride_tricks.as_strided(stage.array.reshape(-1)[typical(address.offset) :], shape, steps)
+    columns = shape[-1]
+    shape[-1] = width or columns
+    panels = math.ceil(columns / shape[-1])
+    packed = aligned_empty(panels * math.prod(shape), stage.dtype).reshape(panels, *shape)
+    packed[-1] = 0
+    for number, panel in enumerate(packed):
+        piece = source[..., number * shape[-1] : (number + 1) * shape[-1]]
+        panel[..., : piece.shape[-1]] = piece
+    strides = _strides(nest, order, shape)
+    return constant_stage(packed), Address(address.buffer, strides, panel=math.prod(shape[:-1]) if width else 0)
+
+
+def transposed_copy(stage: Stage, address: Address, nest: Nest, axis: int) -> tuple[Stage, Address, Nest]:
+    """A new stage with `axis` innermost, where to find its elements, and the nest that fills it from buffer 1."""
+    order = _order(address, axis)
+    shape = tuple(nest.sizes[moving] for moving in order)
+    load = Op("load", stage.dtype, address=Address(1, tuple(address.strides[a] for a in order), address.offset))
+    store = Op("store", stage.dtype, (0,), address=Address(0, dense_strides(shape)))
+    copy = Stage(stage.dtype, shape, dense=True)
+    return (
+        copy,
+        Address(address.buffer, _strides(nest, order, shape)),
+        Nest(nest.target, shape, len(shape), (load, store)),
+    )
+
+
+def _order(address: Address, innermost: int) -> list[int]:
+    return [*(axis for axis, stride in enumerate(address.strides) if stride != 0 and axis != innermost), innermost]
+
+
+def _strides(nest: Nest, order: Sequence[int], shape: Sequence[int] | Shape) -> Shape:
+    by_axis = dict(zip(order, dense_strides(shape), strict=True))
+    return tuple(by_axis.get(axis, 0) for axis in range(len(nest.sizes)))

@@ -1,0 +1,100 @@
+"""Turns a fused write into kernel calls: lays out its target, packs its operands and compiles its loops."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnxloom.compiler.formulas import Stage, dense_strides, product, typical
+from onnxloom.compiler.loops.emit import compile_nest
+from onnxloom.compiler.loops.fusion import Fused
+from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, axis_groups, make_nest
+from onnxloom.compiler.loops.packing import packed_constant, transposed_copy
+from onnxloom.compiler.loops.tiling import Tiling, can_repack, choose_tiling, is_worth_copying
+from onnxloom.compiler.targets.target import Target
+from onnxloom.dims import Size
+
+# Handing a share to a waiting thread costs about a microsecond.
+LEAST_DIVIDED_WORK = 20_000
+
+
+class Pointer(NamedTuple):
+    """The address of a stage's element."""
+
+    stage: Stage
+    offset: Size = 0
+
+
+class KernelCall(NamedTuple):
+    """`work` is about the cycles that it takes. Threads can each take a share of a `divisible` one."""
+
+    address: int
+    arguments: tuple[Pointer | Size, ...]
+    work: Size = 0
+    divisible: bool = False
+
+
+def schedule(kernel: Fused, target: Target) -> Iterator[KernelCall]:
+    written = kernel.write.target
+    if not written.dense and written.strides is None:
+        _lay_out(kernel, target)
+    return _calls(*make_nest(kernel, target))
+
+
+def _lay_out(kernel: Fused, target: Target) -> None:
+    """Gives the target the order in which its first writer would like to go."""
+    nest, buffers = make_nest(kernel, target)
+    groups = axis_groups(nest, buffers)
+    vector_axis = choose_tiling(nest.regrouped(groups), buffers).vector_axis
+    if vector_axis is not None:
+        groups.append(groups.pop(vector_axis))
+    looped = [axis for axis in kernel.write.axes if axis.size != 1]
+    rank = {looped[axis]: place for place, axis in enumerate(a for group in groups for a in group if a < len(looped))}
+    written = kernel.write.target
+    places = [max((rank[axis] for axis in index.axes), default=-1) for index in kernel.indices]
+    order = sorted(range(len(places)), key=places.__getitem__)
+    strides = dict(zip(order, dense_strides([written.shape[axis] for axis in order]), strict=True))
+    written.strides = tuple(strides[axis] for axis in range(len(order)))
+
+
+def _calls(nest: Nest, buffers: list[Stage]) -> Iterator[KernelCall]:
+    nest = nest.regrouped(axis_groups(nest, buffers))
+    tiling = choose_tiling(nest, buffers)
+    ops = list(nest.ops)
+    for number, op in enumerate(ops):
+        if op.name != "load" or op.address is None:
+            continue
+        stage, in_body = buffers[op.address.buffer], op in nest.body
+        axis = tiling.along if in_body and tiling.along is not None else tiling.vector_axis
+        if axis is None or op.address.strides[axis] == 0:
+            continue
+        if can_repack(op.address, nest, buffers):
+            in_panels = in_body and tiling.along is None and op not in nest.epilogue
+            if not in_panels and op.address.strides[axis] == 1:
+                continue
+            stage, address = packed_constant(stage, op.address, nest, axis, tiling.lanes * tiling.vectors * in_panels)
+        elif in_body and is_worth_copying(op.address, tiling):
+            copy, address, copying = transposed_copy(stage, op.address, nest, axis)
+            yield from _calls(copying, [copy, stage])
+            stage = copy
+        else:
+            continue
+        ops[number] = op._replace(address=address._replace(buffer=len(buffers)))
+        buffers = [*buffers, stage]
+    yield _call(replace(nest, ops=tuple(ops)), buffers, tiling)
+
+
+def _call(nest: Nest, buffers: list[Stage], tiling: Tiling) -> KernelCall:
+    """Offsets go into the pointers, so that kernels that differ in nothing else are one kernel."""
+    pointers: dict[Pointer, int] = {}
+
+    def renumbered(address: Address) -> Address:
+        if address.buffer == NO_BUFFER:
+            return address
+        pointer = Pointer(buffers[address.buffer], address.offset)
+        return address._replace(buffer=pointers.setdefault(pointer, len(pointers)), offset=0)
+
+    divisible = tiling.cycles >= LEAST_DIVIDED_WORK
+    address, sizes = compile_nest(nest.with_addresses(renumbered), tiling, divisible)
+    points = product(nest.sizes)
+    sixty_fourths = max(round(64 * tiling.cycles / max(typical(points), 1)), 1)
+    return KernelCall(address, (*pointers, *sizes), points * sixty_fourths // 64, divisible)

@@ -1,0 +1,130 @@
+"""Writes the loops of a reduction: along one row at a time, or across a tile of rows and columns."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from onnxloom.compiler.formulas import typical
+from onnxloom.compiler.llvm.values import INT32, Value
+from onnxloom.compiler.llvm.writer import Integer, Variable
+from onnxloom.compiler.loops.evaluate import Evaluator, Place
+from onnxloom.compiler.loops.operations import OPERATIONS, neutral
+from onnxloom.compiler.loops.tiling import Tiling
+
+# Sums of one row that run side by side, to hide the latency of an addition.
+_CHAINS = 4
+
+
+def divided(size: Integer, piece: int) -> tuple[Integer, Integer]:
+    """How much of `size` whole pieces cover, and the rest."""
+    if piece == 1:
+        return size, 0
+    rest = size % piece if isinstance(size, int) else size.binary("rem", piece)
+    return size - rest, rest
+
+
+class Sums:
+    def __init__(self, evaluator: Evaluator, tiling: Tiling) -> None:
+        self.evaluator, self.tiling = evaluator, tiling
+        self.nest, self.writer = evaluator.nest, evaluator.writer
+        reduction = self.nest.ops[-1 if self.nest.reduction is None else self.nest.reduction]
+        self.kind, self.dtype = reduction.detail, reduction.dtype
+
+    def size(self, axis: int | None) -> Integer:
+        return 1 if axis is None else self.evaluator.size(self.nest.sizes[axis])
+
+    @contextmanager
+    def plain_loops(self, axes: Iterable[int], place: Place) -> Iterator[Place]:
+        with ExitStack() as stack:
+            for axis in axes:
+                place = place.at(axis, stack.enter_context(self.writer.loop(0, self.size(axis))))
+            yield place.in_new_block()
+
+    def vectors(
+        self, place: Place, axis: int | None, start: Integer, count: Integer
+    ) -> Iterator[tuple[Place, Integer]]:
+        """Writes loops over `count` positions from `start` on, around what the caller writes for each place.
+
+        It yields once for the whole vectors and once for the masked rest, each time with the number of real lanes.
+        """
+        lanes = self.tiling.along_lanes if axis is not None and axis == self.tiling.along else self.tiling.lanes
+        place, (whole, rest) = replace(place, axis=axis, lanes=lanes, mask=None), divided(count, lanes)
+        if whole != 0:
+            with self.writer.loop(start, start + whole, lanes) as index:
+                yield place.at(axis, index).in_new_block(), lanes
+        if rest != 0:
+            with self.writer.when(self.writer.integer(rest) > 0):
+                last = replace(place, mask=self._first_lanes(rest, lanes), only_first=rest == 1)
+                yield last.at(axis, start + whole).in_new_block(), rest
+
+    def _first_lanes(self, count: Integer, lanes: int) -> Value:
+        return self.writer.vector(range(lanes), INT32) < self.writer.integer(count).cast(INT32)
+
+    def _new_total(self, lanes: int) -> Variable:
+        return self.writer.variable(self.writer.constant(neutral(self.kind, self.dtype), self.dtype).spread(lanes))
+
+    def _join(self, a: Value, b: Value) -> Value:
+        return OPERATIONS[self.kind](a, b)
+
+    def row_totals(self, place: Place, count: Integer) -> Value:
+        """Sums each of `count` neighbours as a vector, then folds those vectors into one with a lane for each."""
+        writer, lanes = self.writer, self.tiling.along_lanes
+        if place.axis is None:
+            total = self._partial_sums(place)
+            while total.lanes > 1:
+                half = total.lanes // 2
+                total = self._join(total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
+            return total
+        partials = writer.scratch(self.dtype, lanes * lanes)
+        if place.mask is not None:
+            writer.store(writer.constant(0, self.dtype).spread(lanes * lanes), partials)
+        with writer.loop(0, count) as lane:
+            row = place.at(place.axis, place.position[place.axis] + lane)
+            writer.store(self._partial_sums(row), partials, lane * lanes)
+        totals = [writer.load(partials, self.dtype, lane * lanes, lanes) for lane in range(lanes)]
+        evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        while len(totals) > 1:
+            pairs = zip(totals[::2], totals[1::2], strict=True)
+            totals = [self._join(a.shuffle(b, evens), a.shuffle(b, odds)) for a, b in pairs]
+        return totals[0]
+
+    def _partial_sums(self, row: Place) -> Value:
+        along, lanes = self.tiling.along, self.tiling.along_lanes
+        assert along is not None
+        size = self.size(along)
+        unrolled = typical(self.nest.sizes[along]) >= _CHAINS * lanes and len(self.nest.body) < 8
+        totals = [self._new_total(lanes) for _ in range(_CHAINS if unrolled else 1)]
+        with self.plain_loops((axis for axis in self.nest.reduced_axes if axis != along), row) as outer:
+            whole, rest = divided(size, _CHAINS * lanes) if unrolled else (0, size)
+            if unrolled:
+                with self.writer.loop(0, whole, _CHAINS * lanes) as index:
+                    place = replace(outer, axis=along, lanes=lanes, mask=None).in_new_block()
+                    for chain, total in enumerate(totals):
+                        total.set(self.evaluator.joined(total.get(), place.at(along, index + chain * lanes)))
+            for place, _ in self.vectors(outer, along, whole, rest):
+                before = totals[0].get()
+                after = self.evaluator.joined(before, place)
+                totals[0].set(after if place.mask is None else place.mask.select(after, before))
+        result = totals[0].get()
+        for total in totals[1:]:
+            result = self._join(result, total.get())
+        return result
+
+    def tile(self, corner: Place, rows: int, columns: Integer, target: Value) -> None:
+        """Sums `rows` by `columns` results at once, in registers, and stores them as rows of a whole tile's width."""
+        tiling, lanes = self.tiling, self.tiling.lanes
+        offsets = range(0, columns if isinstance(columns, int) else 1, lanes)
+        ragged = not isinstance(columns, int) or columns % lanes
+        masks = [self._first_lanes(columns - o, lanes) if ragged and o == offsets[-1] else None for o in offsets]
+        first_row = 0 if tiling.row_axis is None else corner.position[tiling.row_axis]
+        row_indices = [first_row + row for row in range(rows)]
+        column_indices = [corner.tile_start + offset for offset in offsets]
+        totals = [[self._new_total(lanes) for _ in offsets] for _ in row_indices]
+        with self.plain_loops(self.nest.reduced_axes, replace(corner, axis=tiling.vector_axis, lanes=lanes)) as step:
+            for row, row_totals in zip(row_indices, totals, strict=True):
+                for column, mask, total in zip(column_indices, masks, row_totals, strict=True):
+                    cell = replace(step, mask=mask).at(tiling.row_axis, row).at(tiling.vector_axis, column)
+                    total.set(self.evaluator.joined(total.get(), cell))
+        for number, row_totals in enumerate(totals):
+            for offset, total in zip(offsets, row_totals, strict=True):
+                self.writer.store(total.get(), target, number * lanes * tiling.vectors + offset)

@@ -1,0 +1,176 @@
+"""Chooses how a nest runs: which axis fills the vector lanes, and how large a tile stays in registers.
+
+The costs are rough cycles. They only have to tell a good choice from a bad one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from onnxloom.compiler.formulas import Stage, typical
+from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
+
+_CYCLES = {
+    "exp": 8,
+    "log": 14,
+    "tanh": 12,
+    "erf": 16,
+    "fractional_power": 30,
+    "div": 4,
+    "sqrt": 6,
+    "literal": 0,
+    "reduce": 0,
+}
+_SCALAR_CALL_CYCLES = {"sin": 30, "cos": 30, "pow": 50}
+_SIMPLE_CYCLES = 0.4
+_CYCLES_PER_SCATTERED_LANE = 2
+_ADD_LATENCY = 4
+# A panel of the operand that all rows share should stay in the second-level cache.
+_LARGEST_PANEL = 512 << 10
+_MOST_TILE_ROWS, _MOST_TILE_VECTORS = 12, 4
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`lanes` neighbours along `vector_axis` are computed together.
+
+    If `along` names a reduced axis, each of them is summed on its own, in vectors of `along_lanes` along that axis.
+    Otherwise a tile of `rows` along `row_axis` by `vectors` vectors is summed at once.
+    """
+
+    vector_axis: int | None = None
+    lanes: int = 1
+    along: int | None = None
+    along_lanes: int = 1
+    row_axis: int | None = None
+    rows: int = 1
+    vectors: int = 1
+    cycles: float = field(default=0, compare=False)
+
+
+def choose_tiling(nest: Nest, buffers: Sequence[Stage]) -> Tiling:
+    return min(_Chooser(nest, buffers).candidates(), key=lambda tiling: tiling.cycles)
+
+
+def can_repack(address: Address, nest: Nest, buffers: Sequence[Stage]) -> bool:
+    """Whether this is a constant that can be stored in any order at no cost to a run."""
+    if address.buffer == NO_BUFFER or address.indirect or (array := buffers[address.buffer].array) is None:
+        return False
+    sizes = [size for size, stride in zip(nest.sizes, address.strides, strict=True) if stride != 0]
+    static = all(isinstance(size, int) for size in (*sizes, *address.strides, address.offset))
+    return static and math.prod(map(typical, sizes)) <= array.size
+
+
+def is_worth_copying(address: Address, tiling: Tiling) -> bool:
+    """Whether all rows share this operand, and would each gather it from scattered places."""
+    if tiling.row_axis is None or tiling.vector_axis is None or address.indirect or address.buffer == NO_BUFFER:
+        return False
+    return address.strides[tiling.row_axis] == 0 and address.strides[tiling.vector_axis] not in (0, 1)
+
+
+class _Chooser:
+    def __init__(self, nest: Nest, buffers: Sequence[Stage]) -> None:
+        self.nest, self.buffers = nest, buffers
+        self.sizes = [typical(size) for size in nest.sizes]
+        self.points = math.prod(self.sizes[: nest.n_outer])
+        self.terms = math.prod(self.sizes[nest.n_outer :])
+        ops = nest.body or nest.ops
+        floats = [op.dtype.itemsize for op in ops if op.dtype.kind == "f"]
+        self.itemsize = max(min(floats, default=max(op.dtype.itemsize for op in ops)), 4)
+        self.lanes = nest.target.vector_bytes // self.itemsize
+
+    def candidates(self) -> Iterator[Tiling]:
+        nest = self.nest
+        scalar_epilogue = self.points * self._cycles(nest.epilogue, None)
+        for axis in reversed(nest.outer_axes):
+            tiling = Tiling(axis, self.lanes)
+            epilogue = self._vector_count(axis, self.points) * self._cycles(nest.epilogue, axis)
+            tiling = self._tiled(tiling) if nest.body else tiling
+            yield replace(tiling, cycles=tiling.cycles + epilogue)
+            for along in nest.reduced_axes:
+                sums = self._vector_count(axis, self.points) * self.lanes * 1.5 + self._along_cycles(along)
+                yield Tiling(axis, self.lanes, along, self.lanes, cycles=sums + epilogue)
+        for along in nest.reduced_axes:
+            cycles = self._along_cycles(along) + self.points * 5 + scalar_epilogue
+            yield Tiling(along=along, along_lanes=self.lanes, cycles=cycles)
+        body = self.points * self.terms * max(self._cycles(nest.body, None), 1.5) if nest.body else 0
+        yield Tiling(cycles=body + scalar_epilogue)
+
+    def _vector_count(self, axis: int, elements: int) -> float:
+        return elements / self.sizes[axis] * math.ceil(self.sizes[axis] / self.lanes)
+
+    def _along_cycles(self, along: int) -> float:
+        return self.points * (self._vector_count(along, self.terms) * self._cycles(self.nest.body, along) + 1)
+
+    def _cycles(self, ops: Sequence[Op], axis: int | None) -> float:
+        lanes = 1 if axis is None else self.lanes
+        total = 0.0
+        for op in ops:
+            if op.name in _SCALAR_CALL_CYCLES:
+                total += _SCALAR_CALL_CYCLES[op.name] * lanes
+            elif axis is not None and op.name != "index" and op.address and self._is_scattered(op.address, axis):
+                total += _CYCLES_PER_SCATTERED_LANE * lanes
+            else:
+                total += _CYCLES.get(op.name, _SIMPLE_CYCLES)
+        return total
+
+    def _is_scattered(self, address: Address, axis: int) -> bool:
+        if any(axis in self.nest.moving_axes[number] for number, _ in address.indirect):
+            return True
+        return address.strides[axis] not in (0, 1) and not can_repack(address, self.nest, self.buffers)
+
+    def _tiled(self, tiling: Tiling) -> Tiling:
+        """With the tile that shares the most loads, and the cycles of the reduction."""
+        axis = tiling.vector_axis
+        assert axis is not None
+        tiling = replace(tiling, row_axis=self._row_axis(axis))
+        copies, steady = 0.0, []
+        for op in self.nest.body:
+            if op.address and self._is_scattered(op.address, axis) and is_worth_copying(op.address, tiling):
+                moving = (size for size, stride in zip(self.sizes, op.address.strides, strict=True) if stride != 0)
+                copies += math.prod(moving) * _CYCLES_PER_SCATTERED_LANE
+            elif tiling.row_axis is None or op.name != "load" or (op.address and self._is_scattered(op.address, axis)):
+                steady.append(op)
+        step = max(self._cycles(steady, axis), 0.5)
+        rows, columns = 1 if tiling.row_axis is None else self.sizes[tiling.row_axis], self.sizes[axis]
+        vectors = math.ceil(columns / self.lanes)
+
+        def tile_cycles(tile: tuple[int, int]) -> float:
+            return sum(
+                row_count
+                * column_count
+                * max(r * v * step, (r + v) / 2, 1.5 * v, _ADD_LATENCY)
+                * (1 + 0.3 / r + 0.1 / v)
+                for r, row_count in _pieces(rows, tile[0])
+                for v, column_count in _pieces(vectors, tile[1])
+            )
+
+        best = min(self._tiles(rows, vectors, step), key=tile_cycles)
+        cycles = tile_cycles(best) * self.points / (rows * columns) * self.terms + copies
+        return replace(tiling, rows=best[0], vectors=best[1], cycles=cycles)
+
+    def _tiles(self, rows: int, vectors: int, step: float) -> Iterator[tuple[int, int]]:
+        nest = self.nest
+        assert nest.reduction is not None
+        width = max(nest.ops[nest.reduction].dtype.itemsize // self.itemsize, 1)
+        # A long body hides the latency of the sum by itself, and needs the registers.
+        most = 2 if step > _ADD_LATENCY else nest.target.vector_registers // width
+        for v in range(1, min(vectors, _MOST_TILE_VECTORS, most) + 1):
+            if v > 2 and rows > 1 and self.terms * v * nest.target.vector_bytes > _LARGEST_PANEL:
+                return
+            spare = v + 1 + (step > 0.5)
+            for r in range(1, max(min(rows, _MOST_TILE_ROWS, (most - spare) // v), 1) + 1):
+                yield r, v
+
+    def _row_axis(self, axis: int) -> int | None:
+        """An axis whose positions all use the same vector operand."""
+        operands = [op.address for op in self.nest.body if op.address and op.address.strides[axis] != 0]
+        shared = [row for row in self.nest.outer_axes if any(a.strides[row] == 0 for a in operands)]
+        return max(shared, key=lambda row: (min(self.sizes[row], 4), row), default=None)
+
+
+def _pieces(size: int, piece: int) -> list[tuple[int, int]]:
+    """The sizes that `size` is cut into, each with its count."""
+    return [(piece, size // piece), *([(size % piece, 1)] if size % piece else [])]

@@ -1,0 +1,129 @@
+"""Activation functions. Each is written for one element, with the operator's attributes."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from onnxloom.compiler.formulas import Expr
+from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.elementwise import erf, log1p
+from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
+from onnxloom.graph.model import MICROSOFT
+
+Activation = Callable[..., Expr]
+
+
+def _activation(op_type: str, since: int = 1, domain: str = "") -> Callable[[Activation], Activation]:
+    def register(function: Activation) -> Activation:
+        # The wrapper takes the function's signature, which tells the attributes that it wants.
+        @functools.wraps(function)
+        def rule(x: Operand, *others: Operand | None, **attributes: Any) -> Operand:
+            expect_float(x)
+            result = pointwise(functools.partial(function, **attributes), x, *filter(None, others))
+            expect(result.shape == x.shape)
+            return result
+
+        lowering(op_type, since=since, domain=domain)(rule)
+        return function
+
+    return register
+
+
+@_activation("Relu")
+def relu(x: Expr) -> Expr:
+    return (x < 0).select(0, x)
+
+
+@_activation("LeakyRelu")
+def leaky_relu(x: Expr, *, alpha: float) -> Expr:
+    return (x < 0).select(x * alpha, x)
+
+
+@_activation("PRelu", since=7)
+def prelu(x: Expr, slope: Expr) -> Expr:
+    return (x < 0).select(x * slope, x)
+
+
+@_activation("ThresholdedRelu")
+def thresholded_relu(x: Expr, *, alpha: float) -> Expr:
+    return (x > alpha).select(x, 0)
+
+
+def _negative_expm1(x: Expr) -> Expr:
+    """exp(x) - 1 for x below zero, with no cancellation."""
+    t = (x * 0.5).apply("tanh")
+    return 2 * t / (1 - t)
+
+
+@_activation("Elu")
+def elu(x: Expr, *, alpha: float) -> Expr:
+    return (x < 0).select(alpha * _negative_expm1(x), x)
+
+
+@_activation("Selu")
+def selu(x: Expr, *, alpha: float, gamma: float) -> Expr:
+    return gamma * elu(x, alpha=alpha)
+
+
+@_activation("Celu")
+def celu(x: Expr, *, alpha: float) -> Expr:
+    expect(alpha > 0)
+    return (x < 0).select(alpha * _negative_expm1(x / alpha), x)
+
+
+@_activation("Sigmoid")
+def sigmoid(x: Expr) -> Expr:
+    small = (-x.apply("abs")).apply("exp")
+    return (x < 0).select(small, 1) / (small + 1)
+
+
+@_activation("HardSigmoid")
+def hard_sigmoid(x: Expr, *, alpha: float, beta: float) -> Expr:
+    line = relu(alpha * x + beta)
+    return (line > 1).select(1, line)
+
+
+@_activation("HardSwish")
+def hard_swish(x: Expr) -> Expr:
+    return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+@_activation("Swish")
+@_activation("QuickGelu", domain=MICROSOFT)
+def swish(x: Expr, *, alpha: float) -> Expr:
+    return x * sigmoid(alpha * x)
+
+
+@_activation("Softplus")
+def softplus(x: Expr) -> Expr:
+    return relu(x) + log1p((-x.apply("abs")).apply("exp"))
+
+
+@_activation("Softsign")
+def softsign(x: Expr) -> Expr:
+    return x / (x.apply("abs") + 1)
+
+
+@_activation("Mish")
+def mish(x: Expr) -> Expr:
+    return x * softplus(x).apply("tanh")
+
+
+@_activation("Gelu")
+@_activation("Gelu", domain=MICROSOFT)
+def gelu(x: Expr, *, approximate: str = "none") -> Expr:
+    expect(approximate in ("none", "tanh"))
+    if approximate == "none":
+        return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
+    return x * (0.5 + 0.5 * (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).apply("tanh"))
+
+
+@_activation("BiasGelu", domain=MICROSOFT)
+def bias_gelu(x: Expr, bias: Expr) -> Expr:
+    return gelu(x + bias)
+
+
+@_activation("FastGelu", domain=MICROSOFT)
+def fast_gelu(x: Expr, bias: Expr | None = None) -> Expr:
+    return gelu(x if bias is None else x + bias, approximate="tanh")

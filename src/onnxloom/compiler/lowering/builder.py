@@ -1,0 +1,302 @@
+"""Collects the statements of a lowered graph, and the guards: what they assume about sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxloom.compiler.formulas import (
+    TYPICAL_SYMBOL,
+    Axis,
+    Expr,
+    Index,
+    Position,
+    Shape,
+    Stage,
+    Substitution,
+    UnsupportedError,
+    dense_strides,
+    flat_index,
+    indices_of,
+    literal,
+    parts_of,
+    product,
+    read,
+)
+from onnxloom.compiler.loops.packing import constant_stage
+from onnxloom.compiler.statements import Statement, Write
+from onnxloom.compiler.targets.target import Target
+from onnxloom.dims import Dim, ShapeConstraint, Size, is_nonnegative
+from onnxloom.graph.model import Node
+from onnxloom.shapes.result import ShapeResult
+from onnxloom.values import DType, Tensor
+
+Element: TypeAlias = Callable[[Position], Expr]
+_MOST_AXES = 12
+_NATIVE = frozenset(map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")))
+
+
+def is_native(dtype: DType | None) -> bool:
+    return dtype in _NATIVE
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A tensor as a rule sees it. `value` is its element at `axes`: a literal, an index or a read, but no arithmetic.
+
+    `known` may hold its contents. If `limit` is set, its elements are indices from 0 to below that.
+    """
+
+    builder: Builder
+    axes: tuple[Axis, ...]
+    value: Expr
+    known: ShapeResult = field(default_factory=ShapeResult)
+    limit: Size | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    def at(self, position: Position) -> Expr:
+        """One element. A longer position is aligned at its end, and axes of size 1 ignore theirs: it broadcasts."""
+        if not is_native(self.dtype) or len(position) < self.rank:
+            raise UnsupportedError
+        return Substitution(dict(zip(self.axes, position[len(position) - self.rank :], strict=True))).expr(self.value)
+
+    def map(self, function: Callable[[Expr], Expr]) -> Operand:
+        return self.builder.compute(self.shape, lambda position: function(self.at(position)))
+
+    def view(self, shape: Iterable[Size], source: Callable[[Position], Position]) -> Operand:
+        """The elements in another arrangement. `source` gives the old position for each new one."""
+        axes = self.builder.new_axes(shape)
+        return Operand(self.builder, axes, self.at(source([Index.of(axis) for axis in axes])), limit=self.limit)
+
+    def transposed(self, order: Sequence[int]) -> Operand:
+        return Operand(self.builder, tuple(self.axes[axis] for axis in order), self.value, limit=self.limit)
+
+
+class Builder:
+    """`blocks` holds the statements of the graph, then of each loop being lowered. `batch_axes` are the iterations of
+    the scans being lowered whole: a stage that changes along one gets it as a hidden leading axis."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.blocks: list[list[Statement]] = [[]]
+        self.batch_axes: list[Axis] = []
+        self.guards: dict[ShapeConstraint, None] = {}
+        self.node = Node("Identity", (), (), {}, 1)
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks) - 1
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If the block fails, what it added is taken back."""
+        lengths, n_batches, n_guards = [len(block) for block in self.blocks], len(self.batch_axes), len(self.guards)
+        try:
+            yield
+        except BaseException:
+            del self.blocks[len(lengths) :], self.batch_axes[n_batches:]
+            for block, length in zip(self.blocks, lengths, strict=True):
+                del block[length:]
+            while len(self.guards) > n_guards:
+                self.guards.popitem()
+            raise
+
+    def require(self, guard: ShapeConstraint) -> None:
+        if guard not in self.guards and not (holds := guard.holds()):
+            if holds is not None:
+                raise UnsupportedError
+            self.guards[guard] = None
+
+    def assumes(self, guard: ShapeConstraint) -> bool:
+        """Whether the guard holds at typical sizes, in which case it is required."""
+        if likely := bool(guard.holds(dict.fromkeys(guard.symbols, TYPICAL_SYMBOL))):
+            self.require(guard)
+        return likely
+
+    def is_negative(self, size: Size) -> bool:
+        """Assumes that a position keeps the sign that it has at typical sizes."""
+        if not (negative := self.assumes(ShapeConstraint("at_most", (size, -1)))):
+            self.at_most(0, size)
+        return negative
+
+    def at_most(self, low: Size, high: Size) -> None:
+        if low != high:
+            self.require(ShapeConstraint("at_most", (low, high)))
+
+    def equal(self, first: Size, *others: Size) -> Size:
+        """Assumes that the sizes are equal, and gives the plainest."""
+        for other in others:
+            if other != first:
+                self.require(ShapeConstraint("equal", (first, other)))
+                first = min(first, other, key=lambda size: size.weight if isinstance(size, Dim) else 0)
+        return first
+
+    def broadcast(self, *shapes: Sequence[Size]) -> Shape:
+        """Assumes that no symbol is stretched from 1."""
+        columns = ([s[-axis] for s in shapes if len(s) >= axis] for axis in range(max(map(len, shapes)), 0, -1))
+        return tuple(self.equal(*([size for size in column if size != 1] or [1])) for column in columns)
+
+    def new_axes(self, shape: Iterable[Size]) -> tuple[Axis, ...]:
+        axes = tuple(map(Axis, shape))
+        if len(axes) > _MOST_AXES:
+            raise UnsupportedError
+        for axis in axes:
+            self.at_most(1, axis.size)
+        return axes
+
+    def whole(self, stage: Stage, hidden: Sequence[Axis] = ()) -> Operand:
+        axes = tuple(map(Axis, stage.shape[len(hidden) :]))
+        return Operand(self, axes, read(stage, map(Index.of, (*hidden, *axes))))
+
+    def constant(self, array: Tensor) -> Operand:
+        single = array.size == 1 and is_native(array.dtype)
+        operand = self.whole(constant_stage(array))
+        value = literal(array.reshape(()), array.dtype) if single else operand.value
+        return Operand(self, operand.axes, value, ShapeResult.constant(array))
+
+    def formula(self, shape: Iterable[Size], element: Element) -> Operand:
+        """A tensor whose elements are literals or indices, and need no statement."""
+        axes = self.new_axes(shape)
+        return Operand(self, axes, element([Index.of(axis) for axis in axes]))
+
+    def compute(self, shape: Iterable[Size], element: Element) -> Operand:
+        """A tensor with a stage of its own. Its element may hold one reduction."""
+        draft = self.formula(shape, element)
+        hidden, depth = self.hidden_axes(draft), _depth_of(draft.value)
+        return self.whole(self._staged(draft, hidden, depth), hidden)
+
+    def copy(self, operand: Operand, depth: int) -> Stage:
+        """A new stage that gets the operand's elements at this point of the block at `depth`."""
+        return self._staged(operand, self.hidden_axes(operand), depth)
+
+    def _staged(self, operand: Operand, hidden: Sequence[Axis], depth: int) -> Stage:
+        axes = (*hidden, *operand.axes)
+        stage = Stage(operand.dtype, tuple(axis.size for axis in axes), depth)
+        self.write(stage, [Index.of(axis) for axis in axes], axes, operand.value, depth, whole=True)
+        return stage
+
+    def assemble(
+        self, shape: Iterable[Size], pieces: Sequence[tuple[Operand, Callable[[Position], Position]]]
+    ) -> Operand:
+        """A tensor filled piece by piece. Each comes with a function from its own positions to the result's."""
+        operands = [piece for piece, _ in pieces]
+        hidden, depth = self.hidden_axes(*operands), max(_depth_of(piece.value) for piece in operands)
+        stage = Stage(operands[0].dtype, tuple(axis.size for axis in (*hidden, *self.new_axes(shape))), depth)
+        for piece, place in pieces:
+            position = [*map(Index.of, hidden), *place([Index.of(axis) for axis in piece.axes])]
+            self.write(stage, position, (*hidden, *piece.axes), piece.value, depth)
+        return self.whole(stage, hidden)
+
+    def write(
+        self, target: Stage, position: Position, axes: Sequence[Axis], value: Expr, depth: int, *, whole: bool = False
+    ) -> None:
+        parts = list(parts_of(value, read(target, position)))
+        if value.dtype != target.dtype or not all(is_native(part.dtype) for part in parts):
+            raise UnsupportedError
+        for axis in (*axes, *(axis for part in parts if part.op == "reduce" for axis in part.detail.axes)):
+            self.at_most(1, axis.size)
+        for stage, indices, flat in (part.detail for part in parts if part.op == "read"):
+            for index, size in zip(indices, [product(stage.shape)] if flat else stage.shape, strict=True):
+                self._guard_bounds(index, size)
+        self.blocks[depth].append(Write(self.node, target, tuple(position), tuple(axes), value, whole))
+
+    def _guard_bounds(self, index: Index, size: Size) -> None:
+        """Kernels check nothing, so even an invalid model must be kept inside its buffers."""
+        if index.spans(size):
+            return
+        low = high = index.offset
+        for axis in index.axes:
+            factor = index.terms[axis]
+            if is_nonnegative(-factor):
+                low += factor * (axis.size - 1)
+            else:
+                self.at_most(0, factor)
+                high += factor * (axis.size - 1)
+        if index.is_affine:
+            self.at_most(0, low)
+            self.at_most(high + 1, size)
+
+    def hidden_axes(self, *operands: Operand) -> list[Axis]:
+        if not self.batch_axes:
+            return []
+        parts = parts_of(*(operand.value for operand in operands))
+        used = {axis for part in parts for index in indices_of(part) for axis in index.axes}
+        return [axis for axis in self.batch_axes if axis in used]
+
+    def contiguous(self, operand: Operand) -> tuple[Stage, Index]:
+        """A dense stage that holds the operand's elements in order, and where they start."""
+        if (start := _start_in_stage(operand)) is None:
+            return self.contiguous(operand.map(lambda value: value))
+        stage: Stage = operand.value.detail.stage
+        stage.dense = True
+        return stage, start
+
+    def dense(self, operand: Operand) -> Stage:
+        """A dense stage that holds nothing but the operand's elements, hidden axes first."""
+        hidden = self.hidden_axes(operand)
+        if stage := stage_filled_by(Operand(self, (*hidden, *operand.axes), operand.value)):
+            stage.dense = True
+            return stage
+        return self.dense(operand.map(lambda value: value))
+
+    def reshape(self, operand: Operand, shape: Sequence[Size]) -> Operand:
+        self.equal(product(operand.shape), product(shape))
+        if groups := _split_groups(operand.shape, shape):
+            return operand.view(
+                shape, lambda at: [flat_index(at[group], dense_strides(shape[group])) for group in groups]
+            )
+        if product(operand.shape) == 1:
+            return operand.view(shape, lambda _: [Index()] * operand.rank)
+        stage, start = self.contiguous(operand)
+        flat = self.formula(shape, lambda at: read(stage, [start + flat_index(at, dense_strides(shape))], flat=True))
+        return Operand(self, flat.axes, flat.value, limit=operand.limit)
+
+
+def stage_filled_by(operand: Operand) -> Stage | None:
+    """The stage of which the operand is all, in order."""
+    if _start_in_stage(operand) != Index():
+        return None
+    stage: Stage = operand.value.detail.stage
+    return stage if product(stage.shape) == product(operand.shape) else None
+
+
+def _start_in_stage(operand: Operand) -> Index | None:
+    if operand.value.op != "read":
+        return None
+    stage, indices, flat = operand.value.detail
+    index: Index = indices[0] if flat else flat_index(indices, dense_strides(stage.shape))
+    start = index + flat_index([Index.of(axis) for axis in operand.axes], dense_strides(operand.shape)) * -1
+    return start if start.terms.keys().isdisjoint(operand.axes) else None
+
+
+def _split_groups(old: Sequence[Size], new: Sequence[Size]) -> list[slice] | None:
+    """For each old axis the new ones that it is cut into, unless the new shape also joins axes."""
+    groups, stop = [], 0
+    for size in old:
+        start = stop
+        while product(new[start:stop]) != size:
+            if stop == len(new):
+                return None
+            stop += 1
+        groups.append(slice(start, stop))
+    return groups
+
+
+def _depth_of(value: Expr) -> int:
+    """What reads nothing that changes in a loop is computed before it."""
+    return max((part.detail.stage.depth for part in parts_of(value) if part.op == "read"), default=0)

@@ -1,0 +1,27 @@
+"""An SVM's class probabilities, which take a number of iterations that differs from row to row."""
+
+from onnxloom.compiler.formulas import Stage
+from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.registry import expect, lowering
+from onnxloom.compiler.native.numba_kernels import numba_kernel
+from onnxloom.compiler.statements import Invoke
+from onnxloom.graph.model import PRIVATE
+from onnxloom.kernels.ml.coupling import LEAST_PROBABILITY, TOLERANCE
+
+
+@lowering("PairwiseCoupling", domain=PRIVATE)
+def couple_pairs(wins: Operand, *, classes: int) -> Operand:
+    builder, (rows, pairs) = wins.builder, wins.shape
+    expect(classes >= 2 and pairs == classes * (classes - 1) // 2 and not builder.hidden_axes(wins))
+    source = builder.dense(
+        wins.map(lambda v: v.cast(FLOAT64).apply("max", LEAST_PROBABILITY).apply("min", 1 - LEAST_PROBABILITY))
+    )
+    result = Stage(FLOAT64, (rows, classes), source.depth, dense=True)
+    scratch = Stage(FLOAT64, (classes + 1, classes), dense=True)
+    kernel = numba_kernel("coupling", "coupling_kernel", TOLERANCE)
+    arguments = (rows, classes, source, result, scratch)
+    builder.blocks[source.depth].append(
+        Invoke(builder.node, "coupling", kernel, arguments, (result, scratch), 50 * pairs)
+    )
+    return builder.whole(result).map(lambda v: v.cast(wins.dtype))

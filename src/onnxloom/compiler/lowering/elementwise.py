@@ -1,0 +1,175 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+import math
+from functools import partial, reduce
+
+import numpy as np
+
+from onnxloom.compiler.formulas import BOOL, Expr, literal
+from onnxloom.compiler.lowering.builder import Operand, is_native
+from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
+from onnxloom.graph.element_types import dtype_of
+from onnxloom.values import DType
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_HIGHEST_PRODUCT, _HIGHEST_FRACTION = 16, 4
+# Each operator's operation, and the kinds of dtype that it is lowered for.
+_UNARY = {
+    **{name: (name.lower(), "f") for name in ("Ceil", "Cos", "Exp", "Floor", "Log", "Round", "Sin", "Sqrt", "Tanh")},
+    **{"Abs": ("abs", "fiu"), "Neg": ("neg", "fi"), "Not": ("not", "b"), "BitwiseNot": ("not", "iu")},
+}
+_BINARY = {
+    **{name: (name.lower(), "fiu") for name in ("Add", "Sub", "Mul")},
+    **{name: (name.lower(), "b") for name in ("And", "Or", "Xor")},
+    **{f"Bitwise{name}": (name.lower(), "iu") for name in ("And", "Or", "Xor")},
+    **{"Equal": ("eq", "fiub"), "Less": ("lt", "fiu"), "LessOrEqual": ("le", "fiu")},
+    **{"Greater": ("gt", "fiu"), "GreaterOrEqual": ("ge", "fiu")},
+}
+
+
+def _operation(op: str, kinds: str, *operands: Operand) -> Operand:
+    expect(operands[0].dtype.kind in kinds)
+    return pointwise(lambda first, *others: first.apply(op, *others), *operands)
+
+
+def _chain(op: str, *operands: Operand) -> Operand:
+    return reduce(partial(_operation, op, "fiu"), operands)
+
+
+def _register_families() -> None:
+    for since, family in ((1, _UNARY), (7, _BINARY)):
+        for op_type, (op, kinds) in family.items():
+            lowering(op_type, since=since)(partial(_operation, op, kinds))
+    for op_type, op in {"Max": "max", "Min": "min", "Sum": "add"}.items():
+        lowering(op_type)(partial(_chain, op))
+
+
+_register_families()
+
+
+def is_nan(x: Expr) -> Expr:
+    return x.apply("ne", x)
+
+
+def log1p(x: Expr) -> Expr:
+    """The rounding of 1 + x cancels between the logarithm and the quotient."""
+    rounded = x + 1
+    return (
+        rounded.apply("eq", 1)
+        .apply("or", x.apply("eq", math.inf))
+        .select(x, rounded.apply("log") * (x / (rounded - 1)))
+    )
+
+
+def erf(x: Expr) -> Expr:
+    expect(x.dtype == FLOAT32)
+    return x.apply("erf")
+
+
+@lowering("Erf")
+def error_function(x: Operand) -> Operand:
+    return x.map(erf)
+
+
+@lowering("Log1p")
+def log_one_plus(x: Operand) -> Operand:
+    expect_float(x)
+    return x.map(log1p)
+
+
+@lowering("Reciprocal")
+def reciprocal(x: Operand) -> Operand:
+    expect_float(x)
+    return x.map(lambda v: 1 / v)
+
+
+@lowering("Sign")
+def sign(x: Operand) -> Operand:
+    expect(x.dtype.kind in "fi")
+    return x.map(lambda v: (v > 0).select(1, (v < 0).select(-1, v.apply("abs"))))
+
+
+@lowering("IsNaN")
+def nan_test(x: Operand) -> Operand:
+    return x.map(is_nan)
+
+
+@lowering("IsInf")
+def infinity_test(x: Operand, *, detect_negative: int, detect_positive: int) -> Operand:
+    expect_float(x)
+    wanted = [-math.inf] * bool(detect_negative) + [math.inf] * bool(detect_positive)
+    return x.map(lambda v: reduce(lambda found, end: found.apply("or", v.apply("eq", end)), wanted, literal(0, BOOL)))
+
+
+@lowering("Mean")
+def mean(*operands: Operand) -> Operand:
+    expect_float(*operands)
+    return _chain("add", *operands).map(lambda total: total / len(operands))
+
+
+def _is_safe_divisor(divisor: Operand) -> bool:
+    """The processor traps on an integer division by 0, and by -1 of the lowest value."""
+    return divisor.known.array is not None and divisor.dtype.kind in "iu" and bool((divisor.known.array > 0).all())
+
+
+@lowering("Div", since=7)
+def divide(a: Operand, b: Operand) -> Operand:
+    expect(a.dtype.kind == "f" or (_is_safe_divisor(b) and b.value.op == "literal"))
+    return pointwise(Expr.__truediv__, a, b)
+
+
+@lowering("Mod")
+def modulo(a: Operand, b: Operand, *, fmod: int) -> Operand:
+    expect(_is_safe_divisor(b) and b.value.op == "literal")
+    rest = pointwise(lambda x, y: x.apply("rem", y), a, b)
+    return rest if fmod else pointwise(lambda r, y: (r < 0).select(r + y, r), rest, b)
+
+
+@lowering("Pow", since=7)
+def power(base: Operand, exponent: Operand) -> Operand:
+    expect_float(base)
+    return pointwise(_power, base, exponent)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    number = exponent.number
+    if number is None or not math.isfinite(number) or (number % 1 == 0 and not 0 < abs(number) <= _HIGHEST_PRODUCT):
+        expect(np.promote_types(base.dtype, exponent.dtype) == base.dtype)
+        return base.apply("pow", exponent.cast(base.dtype))
+    if number % 1 == 0:
+        factor = base if number > 0 else 1 / base
+        return reduce(Expr.__mul__, [factor] * int(abs(number)))
+    if number == 0.5:
+        # The power of minus infinity is that of plus infinity.
+        return base.apply("eq", -math.inf).select(math.inf, base).apply("sqrt")
+    expect(float(base.dtype.type(number)) == number)
+    return base.apply("fractional_power" if abs(number) < _HIGHEST_FRACTION else "pow", number)
+
+
+@lowering("Where")
+def where(condition: Operand, x: Operand, y: Operand) -> Operand:
+    return pointwise(Expr.select, condition, x, y)
+
+
+@lowering("Clip")
+def clip(x: Operand, min: Operand | float | None = None, max: Operand | float | None = None) -> Operand:
+    for op, bound in (("max", min), ("min", max)):
+        if bound is not None:
+            limit = bound if isinstance(bound, Operand) else x.builder.constant(np.array(bound).astype(x.dtype))
+            x = _operation(op, "fiu", x, x.builder.reshape(limit, ()))
+    return x
+
+
+def _converted(x: Operand, dtype: DType) -> Operand:
+    expect(is_native(dtype) and not (x.dtype.kind == "f" and dtype == np.uint64))
+    return x if x.dtype == dtype else x.map(lambda v: v.cast(dtype))
+
+
+@lowering("Cast", since=6)
+def cast(x: Operand, *, to: int) -> Operand:
+    return _converted(x, dtype_of(to))
+
+
+@lowering("CastLike")
+def cast_like(x: Operand, like: Operand) -> Operand:
+    return _converted(x, like.dtype)

@@ -1,0 +1,76 @@
+"""Matrix products, as sums of products. The loop generator gives them their tiles and packs their weights."""
+
+import re
+from functools import reduce
+
+from onnxloom.compiler.formulas import Expr, Position, reduced
+from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
+from onnxloom.dims import Size
+from onnxloom.graph.model import MICROSOFT
+
+
+@lowering("MatMul")
+def matmul(a: Operand, b: Operand) -> Operand:
+    expect(a.rank and b.rank and a.dtype.kind != "b")
+    builder, rows, columns = a.builder, a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
+    batch, inner = builder.broadcast(a.shape[:-2], b.shape[:-2]), builder.equal(a.shape[-1], b.shape[-min(b.rank, 2)])
+
+    def element(at: Position) -> Expr:
+        outer, row, column = at[: len(batch)], at[len(batch) : len(batch) + len(rows)], at[len(batch) + len(rows) :]
+        return reduced("add", [inner], lambda k: a.at([*outer, *row, *k]) * b.at([*outer, *k, *column]))
+
+    return builder.compute((*batch, *rows, *columns), element)
+
+
+def _flipped(x: Operand, flip: int) -> Operand:
+    return x.transposed([*range(x.rank - 2), x.rank - 1, x.rank - 2]) if flip and x.rank > 1 else x
+
+
+def _scaled(x: Operand, factor: float) -> Operand:
+    return x if factor == 1 else x.map(lambda v: v * factor)
+
+
+@lowering("Gemm")
+def gemm(
+    a: Operand, b: Operand, c: Operand | None = None, *, alpha: float, beta: float, transA: int, transB: int
+) -> Operand:
+    expect_float(a)
+    expect(a.rank == b.rank == 2)
+    y = _scaled(matmul(_flipped(a, transA), _flipped(b, transB)), alpha)
+    result = y if c is None or beta == 0 else pointwise(Expr.__add__, y, _scaled(c, beta))
+    expect(result.shape == y.shape)
+    return result
+
+
+@lowering("FusedMatMul", domain=MICROSOFT)
+def fused_matmul(
+    a: Operand, b: Operand, *, alpha: float, transA: int, transB: int, transBatchA: int, transBatchB: int
+) -> Operand:
+    expect_float(a)
+    expect(not transBatchA and not transBatchB)
+    return _scaled(matmul(_flipped(a, transA), _flipped(b, transB)), alpha)
+
+
+@lowering("Einsum")
+def einsum(*inputs: Operand, equation: str, builder: Builder) -> Operand:
+    """Of one or two operands, with the output spelled out. More would need an order to contract them in."""
+    equation = equation.replace(" ", "")
+    expect(re.fullmatch(r"[a-zA-Z]*(,[a-zA-Z]*)?->[a-zA-Z]*", equation) and inputs[0].dtype.kind != "b")
+    terms, output = equation.split("->")
+    pairs = list(zip(terms.split(","), inputs, strict=True))
+    sizes: dict[str, Size] = {}
+    for letters, x in pairs:
+        for letter, size in zip(letters, x.shape, strict=True):
+            (sizes[letter],) = builder.broadcast([sizes.get(letter, 1)], [size])
+    summed = [letter for letter in sizes if letter not in output]
+    expect(len(output) + len(summed) == len(sizes))
+
+    def term(position: Position) -> Expr:
+        index = dict(zip((*output, *summed), position, strict=True))
+        return reduce(Expr.__mul__, (x.at([index[letter] for letter in letters]) for letters, x in pairs))
+
+    extent = [sizes[letter] for letter in summed]
+    return builder.compute(
+        [sizes[letter] for letter in output], lambda at: reduced("add", extent, lambda k: term([*at, *k]))
+    )

@@ -1,0 +1,51 @@
+"""TfIdfVectorizer on integers."""
+
+import numpy as np
+
+from onnxloom.compiler.formulas import Stage
+from onnxloom.compiler.llvm.values import FLOAT32, INT64
+from onnxloom.compiler.loops.packing import constant_stage
+from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.registry import expect, lowering, pointwise
+from onnxloom.compiler.routines.ngrams import counting_kernel, hashed, trie_edges
+from onnxloom.compiler.statements import Invoke
+from onnxloom.graph.model import Node
+from onnxloom.kernels.text_ngrams import ngram_columns, ngram_weights, pool_grams
+from onnxloom.limits import check_tensor_size
+from onnxloom.opset.ml_attributes import read_list
+
+
+@lowering("TfIdfVectorizer")
+def tf_idf_vectorizer(
+    x: Operand, *, node: Node, mode: str, min_gram_length: int, max_gram_length: int, max_skip_count: int
+) -> Operand:
+    builder, columns, pool = x.builder, ngram_columns(node), read_list(node, "pool_int64s", INT64)
+    expect(x.dtype.kind == "i" and x.rank in (1, 2) and pool.size and not builder.hidden_axes(x))
+    tables = pool_grams(node, pool, range(min_gram_length, max_gram_length + 1))
+    # N-grams that share a column could have different weights.
+    expect(tables and np.unique(columns).size == columns.size)
+    (width,), longest = check_tensor_size([int(columns.max()) + 1], FLOAT32), tables[-1][0].shape[1]
+    source = builder.dense(x if x.dtype == INT64 else x.map(lambda v: v.cast(INT64)))
+    counts = Stage(FLOAT32, (*x.shape[:-1], width), source.depth, dense=True)
+    starts, edges = hashed(trie_edges(tables, columns))
+    sizes = (
+        x.shape[0] if x.rank == 2 else 1,
+        x.shape[-1],
+        width,
+        max_skip_count if longest > 1 else 0,
+        starts.size - 2,
+    )
+    arguments = (*sizes, source, counts, constant_stage(starts), constant_stage(edges))
+    work = width // 16 + 20 * longest * x.shape[-1]
+    builder.blocks[source.depth].append(
+        Invoke(builder.node, "ngrams", counting_kernel(builder.target), arguments, (counts,), work)
+    )
+    if mode == "TF":
+        return builder.whole(counts)
+    weights = np.zeros(width, FLOAT32)
+    weights[columns] = ngram_weights(node, mode)
+    return pointwise(
+        lambda count, weight: (count > 0).select(weight if mode == "IDF" else weight * count, 0),
+        builder.whole(counts),
+        builder.constant(weights),
+    )

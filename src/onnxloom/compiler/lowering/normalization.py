@@ -1,0 +1,128 @@
+"""Softmax and the normalisations. A variance is taken about the mean, so data far from the origin loses nothing."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from onnxloom.compiler.formulas import Expr
+from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.elementwise import FLOAT32, log1p
+from onnxloom.compiler.lowering.reduce import Axes, fold, mean, sum_of_squares, total
+from onnxloom.compiler.lowering.registry import along, expect, expect_float, lowering, pointwise
+from onnxloom.graph.model import MICROSOFT
+from onnxloom.opset.axes import positive_axis
+
+
+def _below_peak(x: Operand, peak: Operand) -> Operand:
+    return pointwise(Expr.__sub__, x, peak)
+
+
+def _softmax(x: Operand, axes: Axes) -> Operand:
+    powers = _below_peak(x, fold("max_of_numbers", x, axes)).map(lambda v: v.apply("exp"))
+    return pointwise(Expr.__mul__, powers, total(powers, axes).map(lambda v: 1 / v))
+
+
+def _log_softmax(x: Operand, axes: Axes) -> Operand:
+    """The largest term is exactly 1. Leaving it out of the sum keeps log-probabilities near zero accurate."""
+    below = _below_peak(x, fold("max_of_numbers", x, axes))
+    others = total(below.map(lambda v: v.apply("eq", 0).select(0, v.apply("exp"))), axes)
+    peaks = total(below.map(lambda v: v.apply("eq", 0).cast(x.dtype)), axes)
+    return pointwise(Expr.__sub__, below, pointwise(lambda rest, count: log1p(rest + (count - 1)), others, peaks))
+
+
+def _over_axes(function: Callable[[Operand, Axes], Operand], x: Operand, *, axis: int, opset: int) -> Operand:
+    expect_float(x)
+    axis = positive_axis(axis, x.rank)
+    return function(x, [axis] if opset >= 13 else range(axis, x.rank))
+
+
+lowering("Softmax")(partial(_over_axes, _softmax))
+lowering("LogSoftmax")(partial(_over_axes, _log_softmax))
+
+
+def _inverse_deviation(deviations: Operand, axes: Axes, epsilon: float) -> Operand:
+    return mean(deviations.map(lambda v: v * v), axes).map(lambda variance: 1 / (variance + epsilon).apply("sqrt"))
+
+
+def _standardised(x: Operand, axes: Axes, epsilon: float) -> tuple[Operand, Operand, Operand]:
+    centre = mean(x, axes)
+    inverse = _inverse_deviation(pointwise(Expr.__sub__, x, centre), axes, epsilon)
+    return pointwise(lambda v, c, i: (v - c) * i, x, centre, inverse), centre, inverse
+
+
+def _affine(x: Operand, scale: Operand, bias: Operand | None) -> Operand:
+    y = pointwise(Expr.__mul__, x, scale)
+    y = y if bias is None else pointwise(Expr.__add__, y, bias)
+    expect(y.shape == x.shape)
+    return y
+
+
+def _per_channel(x: Operand, parameters: Sequence[Operand]) -> list[Operand]:
+    expect(x.rank >= 2)
+    x.builder.equal(x.shape[1], *(size for parameter in parameters for size in parameter.shape))
+    return [along(parameter, 1, x.rank) for parameter in parameters]
+
+
+@lowering("LayerNormalization")
+def layer_normalization(
+    x: Operand, scale: Operand, bias: Operand | None = None, *, axis: int, epsilon: float
+) -> tuple[Operand, ...]:
+    y, *statistics = _standardised(x, range(positive_axis(axis, x.rank), x.rank), epsilon)
+    return _affine(y, scale, bias), *(statistic.map(lambda v: v.cast(FLOAT32)) for statistic in statistics)
+
+
+@lowering("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_normalization(
+    x: Operand,
+    skip: Operand,
+    scale: Operand,
+    shift: Operand | None = None,
+    bias: Operand | None = None,
+    *,
+    epsilon: float,
+) -> Operand:
+    x = pointwise(Expr.__add__, x, skip)
+    x = x if bias is None else pointwise(Expr.__add__, x, bias)
+    return layer_normalization(x, scale, shift, axis=-1, epsilon=epsilon)[0]
+
+
+@lowering("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(x: Operand, scale: Operand, *, axis: int, epsilon: float) -> Operand:
+    inverse = _inverse_deviation(x, range(positive_axis(axis, x.rank), x.rank), epsilon)
+    return _affine(pointwise(Expr.__mul__, x, inverse), scale, None)
+
+
+@lowering("InstanceNormalization")
+def instance_normalization(x: Operand, scale: Operand, bias: Operand, *, epsilon: float) -> Operand:
+    return _affine(_standardised(x, range(2, x.rank), epsilon)[0], *_per_channel(x, (scale, bias)))
+
+
+@lowering("GroupNormalization", since=21)
+def group_normalization(x: Operand, scale: Operand, bias: Operand, *, epsilon: float, num_groups: int) -> Operand:
+    expect(x.rank >= 2 and num_groups > 0)
+    groups = x.builder.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    y = x.builder.reshape(_standardised(groups, range(2, groups.rank), epsilon)[0], x.shape)
+    return _affine(y, *_per_channel(x, (scale, bias)))
+
+
+@lowering("BatchNormalization", since=7)
+def batch_normalization(
+    x: Operand, *parameters: Operand, epsilon: float, training_mode: int | None, spatial: int = 1, n_outputs: int
+) -> Operand:
+    expect_float(x)
+    expect(spatial and not training_mode and n_outputs == 1)
+    scale, bias, centre, variance = _per_channel(x, parameters)
+    gain = pointwise(lambda s, v: s / (v + epsilon).apply("sqrt"), scale, variance)
+    return _affine(pointwise(Expr.__sub__, x, centre), gain, bias)
+
+
+@lowering("LpNormalization")
+def lp_normalization(x: Operand, *, axis: int, p: int) -> Operand:
+    expect_float(x)
+    expect(p in (1, 2))
+    axes = [positive_axis(axis, x.rank)]
+    norm = (
+        total(x.map(lambda v: v.apply("abs")), axes)
+        if p == 1
+        else sum_of_squares(x, axes).map(lambda v: v.apply("sqrt"))
+    )
+    return pointwise(lambda v, n: n.apply("eq", 0).select(0, v / n), x, norm)

@@ -1,0 +1,68 @@
+"""How lowering rules are registered and written.
+
+A rule is a plain function, like a kernel: an `Operand` for each input by position, and attributes by keyword. It may
+also ask for the `builder`, for `shapes` (those that inference gives its outputs), for `lower_body` and for
+`measure`. It returns an
+operand for each output, or raises UnsupportedError to leave the node to its NumPy kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from onnxloom.compiler.formulas import Expr, Index, Position, Shape, UnsupportedError
+from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.dims import Size
+from onnxloom.graph.model import Graph
+from onnxloom.opset.registry import Registry
+
+lowering = Registry("onnxloom.compiler.lowering")
+
+# An input in later opsets, and an attribute in earlier ones.
+Integers: TypeAlias = Operand | Sequence[int] | int | None
+Shapes: TypeAlias = Sequence[Shape]
+LowerBody: TypeAlias = Callable[[Graph, Sequence[Operand]], list[Operand]]
+# Makes a size of one int64 that native code has computed, and that is not negative. It ends a native call.
+Measure: TypeAlias = Callable[[Operand], Size]
+
+
+def expect(condition: object, reason: str = "") -> None:
+    """`reason` completes "The node runs on NumPy because ..."."""
+    if not condition:
+        raise UnsupportedError(reason)
+
+
+def expect_float(*operands: Operand | Expr) -> None:
+    expect(all(operand.dtype.kind == "f" for operand in operands))
+
+
+def sizes_in(given: Integers) -> tuple[Size, ...]:
+    """The entries of a small tensor, which must be known as formulas."""
+    if not isinstance(given, Operand):
+        return (given,) if isinstance(given, int) else tuple(given or ())
+    values = given.known.values
+    if values is None or any(value is None for value in values.flat):
+        raise UnsupportedError
+    return tuple(values.flat)
+
+
+def integers_in(given: Integers) -> tuple[int, ...]:
+    sizes = sizes_in(given)
+    integers = tuple(size for size in sizes if isinstance(size, int))
+    expect(len(integers) == len(sizes))
+    return integers
+
+
+def pointwise(function: Callable[..., Expr], *operands: Operand) -> Operand:
+    builder = operands[0].builder
+    shape = builder.broadcast(*(operand.shape for operand in operands))
+    return builder.compute(shape, lambda at: function(*(operand.at(at) for operand in operands)))
+
+
+def replaced(position: Position, axis: int, *indices: Index) -> Position:
+    return [*position[:axis], *indices, *position[axis + 1 :]]
+
+
+def along(operand: Operand, axis: int, rank: int) -> Operand:
+    """A vector, shaped to broadcast along `axis` of a tensor of `rank`."""
+    expect(operand.rank == 1)
+    return operand.view((*operand.shape, *(1,) * (rank - axis - 1)), lambda at: at[:1])

@@ -1,0 +1,167 @@
+"""Convolution and pooling. A convolution is a matrix product whose rows are read in place, with no copy of patches."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxloom.compiler.formulas import Expr, Index, Position, UnsupportedError, index_value, reduced
+from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.movement import padded
+from onnxloom.compiler.lowering.reduce import fold, mean
+from onnxloom.compiler.lowering.registry import Shapes, along, expect, expect_float, lowering, pointwise
+from onnxloom.dims import Dim, Size, maximum
+from onnxloom.opset.windows import Window, make_windows, per_axis
+
+
+def _slid_over(x: Operand, windows: Sequence[Window], fill: float) -> tuple[Operand, list[Size]]:
+    """`x` padded as far as the windows reach, and how many there are along each axis."""
+    expect_float(x)
+    counts, pads = [], list[tuple[Size, Size]]([(0, 0), (0, 0)])
+    for window, size in zip(windows, x.shape[2:], strict=True):
+        before, after = window.padding(size)
+        counts.append(window.count(size))
+        overhangs = window.ceil_mode and window.stride > 1
+        pads.append((before, maximum(window.reach(counts[-1]) - size - before, 0) if overhangs else after))
+    # No stage may be empty, so a border that could be gets a spare element.
+    spare = [(int(isinstance(before, Dim)), int(isinstance(after, Dim))) for before, after in pads]
+    wider = [(before + a, after + b) for (before, after), (a, b) in zip(pads, spare, strict=True)]
+    source = padded(x, wider, x.builder.constant(np.array(fill, x.dtype)))
+    shape = [size - sum(pair) for size, pair in zip(source.shape, spare, strict=True)]
+    return source.view(shape, lambda at: [index + a for index, (a, _) in zip(at, spare, strict=True)]), counts
+
+
+def _taps(windows: Sequence[Window], places: Position, taps: Position) -> list[Index]:
+    return [p * window.stride + t * window.dilation for window, p, t in zip(windows, places, taps, strict=True)]
+
+
+@lowering("Conv")
+def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **geometry: Any) -> Operand:
+    builder, (filters, depth, *kernel) = x.builder, w.shape
+    expect(list(geometry.get("kernel_shape") or kernel) == kernel and group > 0)
+    geometry["kernel_shape"] = kernel
+    windows = make_windows(**geometry)
+    per_group = filters // group
+    builder.equal(x.shape[1], depth * group)
+    builder.equal(filters, per_group * group)
+    source, counts = _slid_over(x, windows, 0)
+    shape = (x.shape[0], filters, *counts)
+
+    def element(row: Index, part: Index, channel: Index, places: Position) -> Expr:
+        def term(k: Position) -> Expr:
+            return source.at([row, part * depth + k[0], *_taps(windows, places, k[1:])]) * w.at([channel, *k])
+
+        return reduced("add", w.shape[1:], term)
+
+    if group == 1 or per_group == 1:
+        y = builder.compute(shape, lambda at: element(at[0], at[1] * int(group > 1), at[1], at[2:]))
+    else:
+        grouped = (x.shape[0], group, per_group, *counts)
+        parts = builder.compute(grouped, lambda at: element(at[0], at[1], at[1] * per_group + at[2], at[3:]))
+        y = builder.assemble(shape, [(parts, lambda at: [at[0], at[1] * per_group + at[2], *at[3:]])])
+    return _biased(y, bias)
+
+
+def _biased(y: Operand, bias: Operand | None) -> Operand:
+    if bias is None:
+        return y
+    y.builder.equal(y.shape[1], *bias.shape)
+    return pointwise(Expr.__add__, y, along(bias, 1, y.rank))
+
+
+@lowering("ConvTranspose")
+def conv_transpose(
+    x: Operand,
+    w: Operand,
+    bias: Operand | None = None,
+    *,
+    group: int,
+    output_padding: Sequence[int] | None,
+    output_shape: Sequence[int] | None,
+    shapes: Shapes,
+    **geometry: Any,
+) -> Operand:
+    """Each phase of the stride is a plain convolution with its own share of the taps, so no zero is multiplied."""
+    builder, weights, (depth, filters, *kernel) = x.builder, w.known.array, w.shape
+    expect(list(geometry.get("kernel_shape") or kernel) == kernel and group == 1 and not output_shape)
+    geometry["kernel_shape"] = kernel
+    windows, rank = make_windows(**geometry), len(kernel)
+    if weights is None or any(window.dilation > 1 for window in windows):
+        raise UnsupportedError
+    builder.equal(x.shape[1], depth)
+    strides, taps = [window.stride for window in windows], [-(-window.kernel // window.stride) for window in windows]
+    unused = [(0, count * window.stride - window.kernel) for count, window in zip(taps, windows, strict=True)]
+    w = builder.constant(np.pad(weights, [(0, 0), (0, 0), *unused]))
+    extras = per_axis("output_padding", output_padding, rank, 0)
+    borders = [(count - 1, count - 1 + -(-extra // s)) for count, extra, s in zip(taps, extras, strides, strict=True)]
+    source = padded(x, [(0, 0), (0, 0), *borders], builder.constant(np.zeros((), x.dtype)))
+    counts = [size - (count - 1) for size, count in zip(source.shape[2:], taps, strict=True)]
+
+    def spread(places: Position, phases: Position) -> list[Index]:
+        return [place * stride + phase for place, stride, phase in zip(places, strides, phases, strict=True)]
+
+    def element(at: Position) -> Expr:
+        def term(k: Position) -> Expr:
+            backwards = [tap * -1 + (count - 1) for tap, count in zip(k[1:], taps, strict=True)]
+            pixel = source.at([at[0], k[0], *(place + tap for place, tap in zip(at[2 + rank :], k[1:], strict=True))])
+            return pixel * w.at([k[0], at[1], *spread(backwards, at[2 : 2 + rank])])
+
+        return reduced("add", [depth, *taps], term)
+
+    phased = builder.compute((x.shape[0], filters, *strides, *counts), element)
+    whole = builder.assemble(
+        (x.shape[0], filters, *(count * stride for count, stride in zip(counts, strides, strict=True))),
+        [(phased, lambda at: [*at[:2], *spread(at[2 + rank :], at[2 : 2 + rank])])],
+    )
+    crops = [
+        win.transposed_padding(size, extra)[0] for win, size, extra in zip(windows, x.shape[2:], extras, strict=True)
+    ]
+    return _biased(
+        whole.view(shapes[0], lambda at: [i + crop for i, crop in zip(at, (0, 0, *crops), strict=True)]), bias
+    )
+
+
+def _pooled(kind: str, x: Operand, windows: Sequence[Window], fill: float) -> Operand:
+    source, counts = _slid_over(x, windows, fill)
+    kernel = [window.kernel for window in windows]
+    return x.builder.compute(
+        (*x.shape[:2], *counts),
+        lambda at: reduced(kind, kernel, lambda k: source.at([*at[:2], *_taps(windows, at[2:], k)])),
+    )
+
+
+@lowering("MaxPool")
+def max_pool(x: Operand, **geometry: Any) -> Operand:
+    return _pooled("max", x, make_windows(**geometry), -math.inf)
+
+
+@lowering("AveragePool")
+def average_pool(x: Operand, *, count_include_pad: int = 0, **geometry: Any) -> Operand:
+    windows = make_windows(**geometry)
+    expect(all(window.dilation == 1 for window in windows))
+    sums = _pooled("add", x, windows, 0)
+
+    def counted(places: Position) -> Expr:
+        count = index_value(1)
+        for window, size, place in zip(windows, x.shape[2:], places, strict=True):
+            before, after = window.padding(size)
+            low, high = (-before, size + after) if count_include_pad else (0, size)
+            start = place * window.stride + -before
+            end = index_value(start + window.kernel).apply("min", index_value(high))
+            count *= (end - index_value(start).apply("max", index_value(low))).apply("max", 1)
+        return count.cast(x.dtype)
+
+    return pointwise(Expr.__truediv__, sums, x.builder.compute(sums.shape[2:], counted))
+
+
+@lowering("GlobalAveragePool")
+def global_average_pool(x: Operand) -> Operand:
+    expect(x.rank >= 2)
+    return mean(x, range(2, x.rank))
+
+
+@lowering("GlobalMaxPool")
+def global_max_pool(x: Operand) -> Operand:
+    expect(x.rank >= 2)
+    return fold("max", x, range(2, x.rank))

@@ -1,0 +1,24 @@
+"""How a routine is written.
+
+A routine is a cached function from a target, and from any settings, to `Code`. It starts a `new_kernel`, reads each
+`argument` of its `Invoke`, and ends with `writer.give(GO_ON)`. Its tables hold offsets, and never an address.
+"""
+
+from onnxloom.compiler.llvm.values import INT64, POINTER, Value
+from onnxloom.compiler.llvm.writer import Writer
+from onnxloom.compiler.targets.target import Target
+
+# What a kernel gives. FAULT means that an index is out of range.
+GO_ON, JUMP, FAULT = 0, 1, 2
+
+
+def new_kernel(target: Target) -> Writer:
+    """Its parameters lead to its arguments, and then say which share of the work to do, and of how many."""
+    return Writer(target, "kernel", (POINTER, POINTER, INT64, INT64))
+
+
+def argument(writer: Writer, position: int) -> Value:
+    """A number, or the address of a stage for `writer.pointer`."""
+    pairs, frame, *_ = writer.parameters
+    slot, offset = (writer.load(pairs, INT64, 2 * position + part) for part in range(2))
+    return writer.load(frame, INT64, slot) + offset

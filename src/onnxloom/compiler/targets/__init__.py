@@ -1,0 +1,1 @@
+"""What differs from one processor to another. Nothing else names an instruction set."""

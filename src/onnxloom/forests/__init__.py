@@ -1,0 +1,1 @@
+"""Tree ensembles: decoding them, and the tables that kernels read."""
