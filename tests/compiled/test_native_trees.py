@@ -1,4 +1,4 @@
-"""The lane and walk kernels against a plain walk. `tests/classical` draws more forests for both engines."""
+"""The block and walk kernels against a plain walk. `tests/classical` draws more forests for both engines."""
 
 import numpy as np
 import pytest
@@ -17,14 +17,16 @@ def check(forest, x, kernel):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_shallow_trees_run_in_lanes(seed):
+def test_shallow_trees_run_in_blocks(seed):
     forest = random_forest(seed, size=(5, 40, 0.05), aggregate="SUM", n_features=3, votes="tree")
-    check(forest, forest.rows(300), "trees in lanes")
+    check(forest, forest.rows(300), "trees in blocks")
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_deep_trees_are_walked(seed):
     forest = random_forest(seed, size=(30, 4, 0.05))
+    for level in range(300):
+        forest.trees[0] = Branch(0, "LEQ", level / 64, level % 2 == 0, forest.trees[0], Leaf([(0, level / 64)]))
     check(forest, forest.rows(100), "trees, walked")
 
 
@@ -39,14 +41,14 @@ def stumps(operands, mode, dtype=np.float32):
 @pytest.mark.parametrize("count", [15, 16, 255, 256, 257, 7000])
 def test_any_number_of_thresholds_on_one_feature(count):
     x = np.concatenate([np.linspace(-1, count, 120).round(), [np.nan, np.inf, -np.inf, 254, 255, 256, 254.5]])
-    check(stumps(np.arange(count, dtype=float).tolist(), "LT"), x.astype(np.float32)[:, None], "trees in lanes")
+    check(stumps(np.arange(count, dtype=float).tolist(), "LT"), x.astype(np.float32)[:, None], "symmetric trees")
 
 
 def test_sets_over_many_categories():
     rng = np.random.default_rng(0)
     sets = [tuple(rng.integers(0, 300, 12).astype(float).tolist()) for _ in range(200)]
     x = np.concatenate([np.arange(-2, 302), [np.nan, 0.5, -0.0]])
-    check(stumps(sets, "MEMBER"), x.astype(np.float32)[:, None], "trees in lanes")
+    check(stumps(sets, "MEMBER"), x.astype(np.float32)[:, None], "symmetric trees")
 
 
 def test_a_narrow_input_is_refused_on_every_call():

@@ -1,40 +1,45 @@
-"""The records and numbers that the fixed kernels share with their callers. Importing this does not import Numba."""
+"""The records that the forest kernels read. A place in a table or in scratch memory is an offset, never an address."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
+from onnxloom.values import Tensor
+
+_CACHE_LINE = 64
+
 
 def _record(dtype: type, *names: str) -> np.dtype[np.void]:
-    return np.dtype([(name, dtype) for name in names], align=True)
+    return np.dtype([(name, dtype) for name in names])
 
-
-FAN_OUT = 16
-CATEGORIES_PER_BYTE = 8
-RANKS_PER_BYTE = 255
-# How the walk joins the leaves that it reaches. With ONE_WEIGHT the slots hold the weights of a single target.
-ONE_WEIGHT, SUM, MIN, MAX = range(4)
-WALKERS = 8
-# TopK's scratch holds this many keys, which is twice its largest k.
-MOST_GROUPS = 256
 
 VOTE = np.dtype([("weight", np.float64), ("target", np.int32), ("is_last", np.int32)])
-SEARCH = _record(np.int64, "column", "is_set", "first_bound", "n_bounds", "n_levels", "n_columns")
-LANE_STEP = _record(
-    np.uint32, "column", "low", "high", "out", "mask", "threshold", "offset", "low_threshold", "high_threshold"
-)
-LANE_TREE = _record(np.int32, "n_crowns", "n_steps", "result", "first_target", "n_targets", "n_values")
+SEARCH = _record(np.uint32, "column", "first_bound", "n_bounds", "n_levels", "first_mask")
+TERM = _record(np.uint32, "source", "out", "is_first")
+# To fit 16 bits, the places of cuts are in units of CUT_UNIT bytes.
+STEP, CUT_UNIT = np.dtype([("test", np.uint32), ("start", np.uint16), ("stop", np.uint16), ("out", np.uint16)]), 8
+GROUP = _record(np.uint32, "n_steps", "first_slab", "n_slabs")
 FOREST = _record(
     np.int64,
-    *("n_trees", "n_targets", "tally", "walk_rows", "walk_items", "first_steps", "later_steps", "shift", "n_columns"),
-    *("least_lane_rows", "n_searches", "n_lane_rows"),
-    # Addresses of tables.
-    *(
-        "slots",
-        "columns",
-        "votes",
-        "searches",
-        "bounds",
-        "steps",
-        "trees",
-        "values",
-    ),
+    *("n_trees", "n_targets", "walk_rows", "walk_items", "first_steps", "shift", "n_columns"),
+    *("least_block_rows", "n_searches", "n_terms", "n_masks", "n_groups", "n_slabs"),
+    # Where the tables start.
+    *("slots", "columns", "votes", "searches", "bounds", "terms", "groups", "steps", "trees", "values"),
 )
+
+
+def joined(fields: Mapping[str, int | Tensor]) -> Tensor:
+    """The bytes of a FOREST record, and then of its tables. Each starts a cache line."""
+    record = np.zeros(1, FOREST)
+    starts, size = {}, FOREST.itemsize
+    for name, field in fields.items():
+        if isinstance(field, np.ndarray):
+            record[name] = starts[name] = size + -size % _CACHE_LINE
+            size = starts[name] + field.nbytes
+        else:
+            record[name] = field
+    spacious = np.zeros(size + _CACHE_LINE, np.uint8)
+    memory = spacious[-spacious.ctypes.data % _CACHE_LINE :][:size]
+    for start, table in [(0, record), *((start, np.asarray(fields[name])) for name, start in starts.items())]:
+        memory[start : start + table.nbytes] = table.reshape(-1).view(np.uint8)
+    return memory

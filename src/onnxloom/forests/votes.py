@@ -1,12 +1,19 @@
 """What each leaf adds to the scores."""
 
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxloom.forests.records import VOTE
 from onnxloom.forests.table import TreeTable
-from onnxloom.values import Tensor
+from onnxloom.values import DType, Tensor
+
+
+class Tally(Enum):
+    """How the walk joins the leaves that it reaches. With ONE_WEIGHT its slots hold the weights of a single target."""
+
+    ONE_WEIGHT, SUM, MIN, MAX = range(4)
 
 
 class Votes(NamedTuple):
@@ -37,7 +44,18 @@ def votes_by_leaf(table: TreeTable) -> Votes:
     return Votes(np.concatenate([[0], np.cumsum(np.bincount(leaves, minlength=table.n_leaves))]), targets, weights)
 
 
-def vote_lists(votes: Votes, n_targets: int, nothing: float) -> tuple[Tensor, Tensor]:
+def leaf_payloads(table: TreeTable, votes: Votes, dtype: DType) -> tuple[Tally, Tensor, Tensor]:
+    """How leaves are tallied, the word that the walk keeps for each, and the records that those words lead to."""
+    tally = {"MIN": Tally.MIN, "MAX": Tally.MAX}.get(table.aggregate, Tally.SUM)
+    if tally != Tally.SUM or table.n_targets > 1 or (dtype == np.float32 and not votes.fit_float32):
+        records, firsts = _vote_lists(votes, table.n_targets, 0 if tally == Tally.SUM else np.nan)
+        return tally, firsts.astype(f"i{dtype.itemsize}"), records
+    weights = np.zeros(table.n_leaves, dtype)
+    weights[np.diff(votes.starts) > 0] = votes.weights
+    return Tally.ONE_WEIGHT, weights, np.zeros(0, VOTE)
+
+
+def _vote_lists(votes: Votes, n_targets: int, nothing: float) -> tuple[Tensor, Tensor]:
     """The votes as records, and each leaf's first. A leaf with none gets the last, whose weight is `nothing`."""
     records, counts = np.zeros(votes.weights.size + 1, VOTE), np.diff(votes.starts)
     records["weight"], records["target"] = np.append(votes.weights, nothing), np.append(votes.targets, 0)

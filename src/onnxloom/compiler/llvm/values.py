@@ -108,6 +108,15 @@ class Value:
     def __or__(self, other: ValueOrNumber) -> Value:
         return self.binary("or", other)
 
+    def __xor__(self, other: ValueOrNumber) -> Value:
+        return self.binary("xor", other)
+
+    def __lshift__(self, other: ValueOrNumber) -> Value:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: ValueOrNumber) -> Value:
+        return self.binary("shr", other)
+
     def __lt__(self, other: ValueOrNumber) -> Value:
         return self.binary("lt", other)
 
@@ -155,6 +164,20 @@ class Value:
         if self.lanes == 1:
             return self
         return self.writer.call(f"llvm.vector.reduce.or.{type_suffix(BOOL, self.lanes)}", [self], BOOL)
+
+    def lane_bits(self) -> Value:
+        """An int64 with a bit for each lane of a boolean vector."""
+        packed = self.writer.assign(f"bitcast {self} to i{self.lanes}", INT64)
+        return self.writer.assign(f"zext i{self.lanes} {packed.name} to i64", INT64)
+
+    def count(self) -> Value:
+        """How many lanes of a boolean vector hold."""
+        return self.lane_bits().intrinsic("ctpop")
+
+    def regrouped(self, dtype: DType) -> Value:
+        """The same bytes, as lanes of another size."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.writer.assign(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
 
     def bits_as(self, dtype: DType) -> Value:
         return self._convert("bitcast", dtype)

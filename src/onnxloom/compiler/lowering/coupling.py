@@ -4,7 +4,7 @@ from onnxloom.compiler.formulas import Stage
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.registry import expect, lowering
-from onnxloom.compiler.native.numba_kernels import numba_kernel
+from onnxloom.compiler.routines.coupling import coupling_kernel
 from onnxloom.compiler.statements import Invoke
 from onnxloom.graph.model import PRIVATE
 from onnxloom.kernels.ml.coupling import LEAST_PROBABILITY, TOLERANCE
@@ -13,13 +13,14 @@ from onnxloom.kernels.ml.coupling import LEAST_PROBABILITY, TOLERANCE
 @lowering("PairwiseCoupling", domain=PRIVATE)
 def couple_pairs(wins: Operand, *, classes: int) -> Operand:
     builder, (rows, pairs) = wins.builder, wins.shape
-    expect(classes >= 2 and pairs == classes * (classes - 1) // 2 and not builder.hidden_axes(wins))
+    expect(classes >= 2 and pairs == classes * (classes - 1) // 2, "it lacks one score for each pair of classes")
+    expect(not builder.hidden_axes(wins), "its rows differ in each turn of a loop that runs all its turns at once")
     source = builder.dense(
         wins.map(lambda v: v.cast(FLOAT64).apply("max", LEAST_PROBABILITY).apply("min", 1 - LEAST_PROBABILITY))
     )
     result = Stage(FLOAT64, (rows, classes), source.depth, dense=True)
     scratch = Stage(FLOAT64, (classes + 1, classes), dense=True)
-    kernel = numba_kernel("coupling", "coupling_kernel", TOLERANCE)
+    kernel = coupling_kernel(builder.target, TOLERANCE)
     arguments = (rows, classes, source, result, scratch)
     builder.blocks[source.depth].append(
         Invoke(builder.node, "coupling", kernel, arguments, (result, scratch), 50 * pairs)

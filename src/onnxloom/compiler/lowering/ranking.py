@@ -13,9 +13,8 @@ from onnxloom.compiler.lowering.registry import (
     lowering,
     replaced,
 )
-from onnxloom.compiler.native.numba_kernels import numba_kernel
+from onnxloom.compiler.routines.ranking import MOST_GROUPS, groups_for, ranking_kernel
 from onnxloom.compiler.statements import Invoke
-from onnxloom.forests.records import MOST_GROUPS
 from onnxloom.opset.axes import positive_axis
 
 # The native TopK inserts each candidate into a sorted list.
@@ -25,14 +24,15 @@ _LARGEST_K = MOST_GROUPS // 2
 @lowering("TopK")
 def top_k(x: Operand, k: Integers, *, axis: int, largest: int = 1) -> tuple[Operand, Operand]:
     builder, axis, (count,) = x.builder, positive_axis(axis, x.rank), integers_in(k)
-    expect(0 < count <= _LARGEST_K and x.dtype.kind in "fi" and x.dtype.itemsize >= 4)
+    expect(0 < count <= _LARGEST_K, f"its k is {count}, and native code takes 1 to {_LARGEST_K}")
+    expect(x.dtype.kind in "fi" and x.dtype.itemsize >= 4, f"native code does not rank {x.dtype}")
     builder.at_most(count, x.shape[axis])
     order = [*(other for other in range(x.rank) if other != axis), axis]
     rows = x.transposed(order).map(lambda v: _order_key(v).apply("not") if largest else _order_key(v))
     keys, hidden = builder.dense(rows), builder.hidden_axes(rows)
     leading = (*(hidden_axis.size for hidden_axis in hidden), *rows.shape[:-1])
     found = Stage(INT64, (*leading, count), keys.depth, dense=True)
-    kernel = numba_kernel("ranking", "smallest_positions", keys.dtype.name)
+    kernel = ranking_kernel(builder.target, keys.dtype, groups_for(count))
     arguments = (product(leading), x.shape[axis], count, keys, found, Stage(keys.dtype, (MOST_GROUPS,), dense=True))
     work = x.shape[axis] // 4 + 100 * count
     builder.blocks[keys.depth].append(Invoke(builder.node, "top-k", kernel, arguments, arguments[4:], work))

@@ -24,7 +24,7 @@ def add_scores_node(builder: GraphBuilder, node: Node, x: str) -> str:
 @lowering(*TREE_OPERATORS, domain=PRIVATE)
 def tree_scores(x: Operand, *, node: Node) -> Operand:
     builder, table = x.builder, decode_trees(replace(node, domain=ML))
-    expect(not builder.hidden_axes(x))
+    expect(not builder.hidden_axes(x), "its rows differ in each turn of a loop that runs all its turns at once")
     forest = native_forest(table, FLOAT32 if x.dtype == FLOAT32 else FLOAT64, builder.target)
     builder.at_most(max(table.width, 1), x.shape[1])
     rows = builder.dense(x if x.dtype == forest.dtype else x.map(lambda v: v.cast(forest.dtype)))

@@ -1,32 +1,35 @@
-"""A forest as its kernels take it: all the tables in one block of memory, behind a record that points to them."""
+"""Chooses how a forest runs, and gives its tables and its kernel.
+
+Blocks and the walk both add in float64 and in the trees' order, so a row's sums do not depend on which one took it.
+"""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
+from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64
 from onnxloom.compiler.llvm.writer import Code
-from onnxloom.compiler.loops.packing import CACHE_LINE, aligned_empty
-from onnxloom.compiler.native.numba_kernels import numba_kernel
+from onnxloom.compiler.routines.convention import GO_ON, new_kernel
+from onnxloom.compiler.routines.forest_blocks import Blocks, block_scratch_bytes
+from onnxloom.compiler.routines.forest_call import ForestCall
+from onnxloom.compiler.routines.forest_walk import WALKERS, Walk, walk_scratch_bytes
+from onnxloom.compiler.targets.lookups import lookup_lanes
 from onnxloom.compiler.targets.target import Target
-from onnxloom.forests import records
-from onnxloom.forests.lane_table import make_lane_table
-from onnxloom.forests.splits import make_splits
+from onnxloom.forests.block_table import BlockKind, make_block_table
+from onnxloom.forests.records import joined
+from onnxloom.forests.splits import Splits, make_splits
 from onnxloom.forests.table import TreeTable
-from onnxloom.forests.votes import Votes, vote_lists, votes_by_leaf
+from onnxloom.forests.votes import Tally, Votes, leaf_payloads, votes_by_leaf
 from onnxloom.forests.walk_table import make_walk_table
 from onnxloom.values import DType, Tensor
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_VECTORS_PER_STEP = 4
-_MOST_LANE_TARGETS = 256
+_MOST_BLOCK_TARGETS, _LEAST_MASK_BYTES = 256, 32
 # The keys of the rows that walk a tree together, which share the second-level cache with that tree.
-_WALK_KEY_BYTES, _MOST_WALK_ROWS = 256 << 10, 2048
-_LEAST_WALK_ITEMS = 1024
-_LATER_STEPS = 4
-_CYCLES_PER_WALK_STEP, _CYCLES_PER_LANE_STEP = 2, 1.5
+_WALK_KEY_BYTES, _MOST_WALK_ROWS, _LEAST_WALK_ITEMS = 256 << 10, 2048, 1024
+# In cycles.
+_WALK_STEP, _BLOCK_STEP, _MASK, _TRANSPOSITION, _SEARCH, _LOOKUP = 4, 6, 6, 50, 14, 1.5
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,16 @@ class NativeForest:
     best_rows: int
 
 
+class _Method(NamedTuple):
+    """`fields` are those of the FOREST record that it reads."""
+
+    label: str
+    fields: dict[str, int | Tensor]
+    scratch_bytes: int
+    work: int
+    best_rows: int
+
+
 _MADE: WeakKeyDictionary[TreeTable, dict[tuple[DType, Target], NativeForest]] = WeakKeyDictionary()
 
 
@@ -52,71 +65,88 @@ def native_forest(table: TreeTable, dtype: DType, target: Target) -> NativeFores
     return made[dtype, target]
 
 
+@cache
+def forest_kernel(target: Target, dtype: DType, blocks: tuple[BlockKind, DType] | None, tally: Tally | None) -> Code:
+    """It has blocks if `blocks` gives their kind and the type of their values, and a walk if `tally` is given."""
+    writer = new_kernel(target)
+    call = ForestCall(writer, dtype)
+    done = Blocks(call, *blocks).score() if blocks else writer.integer(0)
+    if tally is not None:
+        Walk(call, tally).score_from(done)
+    writer.give(GO_ON)
+    return writer.compile()
+
+
 def _make_forest(table: TreeTable, dtype: DType, target: Target) -> NativeForest:
     splits, votes = make_splits(table, dtype), votes_by_leaf(table)
-    weight_dtype = FLOAT32 if votes.fit_float32 else FLOAT64
-    tally, payloads, vote_records = _leaf_payloads(table, votes, dtype, weight_dtype)
-    walk = make_walk_table(splits, payloads)
-    if walk is None:
-        return _make_forest(table, FLOAT64, target)
-    n_trees, key_bytes = table.roots.size, (walk.columns.size + 1) * dtype.itemsize
-    walk_rows = min(max(_WALK_KEY_BYTES // key_bytes, records.WALKERS), _MOST_WALK_ROWS)
-    walk_items = max(walk_rows, _LEAST_WALK_ITEMS)
-    first_steps = _first_steps(table)
-    numbers = {"n_trees": n_trees, "n_targets": table.n_targets, "tally": tally, "shift": walk.shift}
-    numbers |= {"walk_rows": walk_rows, "walk_items": walk_items, "n_columns": walk.columns.size}
-    numbers |= {"first_steps": first_steps, "later_steps": _LATER_STEPS, "least_lane_rows": np.iinfo(np.int64).max}
-    tables = {"slots": walk.slots, "columns": walk.columns, "votes": vote_records}
-    scratch = walk_rows * key_bytes + 12 * (walk_items + 2 * records.WALKERS)
-    label, work, best_rows = (
-        "trees, walked",
-        (n_trees * (first_steps + 4) + walk.columns.size) * _CYCLES_PER_WALK_STEP,
-        walk_rows,
+    methods, blocks, tally = list[_Method](), None, None
+    if in_blocks := _in_blocks(table, splits, votes, target):
+        methods, blocks = [in_blocks[0]], in_blocks[1]
+    if not methods or methods[0].fields["least_block_rows"] != 1:
+        if (walked := _walked(table, splits, votes, dtype)) is None:
+            return _make_forest(table, FLOAT64, target)
+        methods, tally = [*methods, walked[0]], walked[1]
+    fields = {name: field for method in methods for name, field in method.fields.items()}
+    memory, best = joined(fields | {"n_trees": table.roots.size, "n_targets": table.n_targets}), methods[0]
+    scratch_bytes, kernel = max(method.scratch_bytes for method in methods), forest_kernel(target, dtype, blocks, tally)
+    return NativeForest(dtype, memory, scratch_bytes, kernel, best.label, best.work, best.best_rows)
+
+
+def _in_blocks(
+    table: TreeTable, splits: Splits, votes: Votes, target: Target
+) -> tuple[_Method, tuple[BlockKind, DType]] | None:
+    """Gives None if the method does not apply, or if the walk is quicker even for a full block."""
+    if table.aggregate in ("MIN", "MAX") or table.n_targets > _MOST_BLOCK_TARGETS:
+        return None
+    made = make_block_table(splits, votes, table.n_targets, max(target.vector_bytes, _LEAST_MASK_BYTES))
+    if made is None:
+        return None
+    kind, masks, n_slabs = made.kind, made.masks, -(-table.n_targets // made.kind.slab_targets)
+    # A lone float64 is added straight from memory, which saves more than the smaller table would.
+    in_vectors = kind.slab_targets > 1 or lookup_lanes(target, FLOAT32, 1 << kind.leaf_bits) > 1
+    weight_dtype = FLOAT32 if in_vectors and votes.fit_float32 else FLOAT64
+    per_block = made.steps.size * _BLOCK_STEP + (masks.n_masks + masks.terms.size) * _MASK
+    per_block += table.roots.size * _TRANSPOSITION
+    per_row = masks.searches.size * _SEARCH + (made.values.size >> kind.leaf_bits) * _LOOKUP / min(kind.slab_targets, 4)
+    walk_work = _walk_work(table, masks.searches.size) + table.roots.size * votes.weights.size / table.n_leaves
+    block_rows = 8 * kind.mask_bytes
+    if (work := math.ceil(per_row + per_block / block_rows)) > walk_work:
+        return None
+    fields: dict[str, int | Tensor] = {
+        "least_block_rows": 1 if kind.symmetric else math.ceil(per_block / (walk_work - per_row)),
+        **{"n_searches": masks.searches.size, "n_terms": masks.terms.size, "n_masks": masks.n_masks},
+        **{"searches": masks.searches, "bounds": masks.bounds, "terms": masks.terms},
+        **{"n_groups": made.groups.size, "n_slabs": n_slabs, "groups": made.groups},
+        **{"steps": made.steps, "trees": made.trees, "values": made.values.astype(weight_dtype, copy=False)},
+    }
+    label = "symmetric trees" if kind.symmetric else "trees in blocks"
+    return _Method(label, fields, block_scratch_bytes(kind, masks.n_masks, n_slabs), work, block_rows), (
+        kind,
+        weight_dtype,
     )
 
-    lane_rows = _VECTORS_PER_STEP * target.vector_bytes
-    # With AVX-512, two registers of leaf values are looked up by one instruction.
-    chunk = 2 * target.vector_bytes // weight_dtype.itemsize if target.vector_bytes == 64 else 1
-    summed = tally in (records.ONE_WEIGHT, records.SUM) and table.n_targets <= _MOST_LANE_TARGETS
-    if summed and (lanes := make_lane_table(splits, votes, weight_dtype, chunk, lane_rows)):
-        per_row = lanes.steps.size * _CYCLES_PER_LANE_STEP / target.vector_bytes + 8 * lanes.searches.size
-        per_row += int(lanes.trees["n_targets"].sum()) * (0.4 if chunk > 1 else 1.5)
-        if per_row < work:
-            numbers |= {"n_searches": lanes.searches.size, "n_lane_rows": lanes.n_rows}
-            numbers["least_lane_rows"] = max(math.ceil(lane_rows * per_row / work), 2)
-            tables |= {name: getattr(lanes, name) for name in ("searches", "bounds", "steps", "trees", "values")}
-            scratch = max(scratch, lane_rows * (lanes.n_rows + 8 * table.n_targets + 4 + dtype.itemsize))
-            label, work, best_rows = "trees in lanes", math.ceil(per_row), lane_rows
-    kernel = numba_kernel("forest", "forest_kernel", dtype.name, weight_dtype.name, lane_rows, chunk)
-    return NativeForest(dtype, _joined(numbers, tables), scratch, kernel, label, work, best_rows)
+
+def _walked(table: TreeTable, splits: Splits, votes: Votes, dtype: DType) -> tuple[_Method, Tally] | None:
+    """Gives None if the words of `dtype` are too narrow for the forest."""
+    tally, payloads, vote_records = leaf_payloads(table, votes, dtype)
+    if (walk := make_walk_table(splits, payloads)) is None:
+        return None
+    row_bytes = (walk.columns.size + 1) * dtype.itemsize
+    rows = min(max(_WALK_KEY_BYTES // row_bytes, WALKERS), _MOST_WALK_ROWS)
+    items = max(rows, _LEAST_WALK_ITEMS)
+    fields: dict[str, int | Tensor] = {
+        **{"walk_rows": rows, "walk_items": items, "first_steps": _first_steps(table), "shift": walk.shift},
+        **{"n_columns": walk.columns.size, "columns": walk.columns, "slots": walk.slots, "votes": vote_records},
+    }
+    scratch_bytes, work = walk_scratch_bytes(rows, row_bytes, items), _walk_work(table, walk.columns.size)
+    return _Method("trees, walked", fields, scratch_bytes, work, rows), tally
 
 
-def _leaf_payloads(table: TreeTable, votes: Votes, dtype: DType, weight_dtype: DType) -> tuple[int, Tensor, Tensor]:
-    """How leaves are tallied, the word that the walk keeps for each, and the records that those words lead to."""
-    tally = {"MIN": records.MIN, "MAX": records.MAX}.get(table.aggregate, records.SUM)
-    if tally != records.SUM or table.n_targets > 1 or weight_dtype.itemsize > dtype.itemsize:
-        vote_records, firsts = vote_lists(votes, table.n_targets, 0 if tally == records.SUM else np.nan)
-        return tally, firsts.astype(f"i{dtype.itemsize}"), vote_records
-    weights = np.zeros(table.n_leaves, dtype)
-    weights[np.diff(votes.starts) > 0] = votes.weights
-    return records.ONE_WEIGHT, weights, np.zeros(0, records.VOTE)
+def _walk_work(table: TreeTable, n_columns: int) -> int:
+    return (table.roots.size * (_first_steps(table) + 4) + n_columns) * _WALK_STEP
 
 
 def _first_steps(table: TreeTable) -> int:
     """How far rows walk before the first look at which have arrived: about the depth of a typical leaf."""
-    balanced = math.log2(table.height.size / max(table.roots.size, 1) + 1)
+    balanced = math.log2(table.height.size / table.roots.size + 1)
     return min(math.ceil(balanced) + 1, int(table.height.max(initial=0)))
-
-
-def _joined(numbers: Mapping[str, int], tables: Mapping[str, Tensor]) -> Tensor:
-    sizes = [records.FOREST.itemsize, *(table.nbytes for table in tables.values())]
-    starts = np.cumsum([0, *(-(-size // CACHE_LINE) * CACHE_LINE for size in sizes)]).tolist()
-    memory = aligned_empty(starts[-1], np.dtype(np.uint8))
-    record = memory[: sizes[0]].view(records.FOREST)
-    record.fill(0)
-    for name, number in numbers.items():
-        record[name] = number
-    for (name, table), start in zip(tables.items(), starts[1:], strict=False):
-        memory[start : start + table.nbytes] = np.ascontiguousarray(table).reshape(-1).view(np.uint8)
-        record[name] = memory.ctypes.data + start
-    return memory

@@ -1,0 +1,164 @@
+"""Scores a block of rows with a row in each bit of a vector. `forests.block_table` explains the method."""
+
+from functools import partial
+
+import numpy as np
+
+from onnxloom.compiler.llvm.values import BOOL, FLOAT64, INT64, Value
+from onnxloom.compiler.llvm.writer import Integer
+from onnxloom.compiler.routines.forest_call import BYTE, UINT32, ForestCall, Record, shifted, unsigned_at
+from onnxloom.compiler.routines.forest_masks import Masks, fill_masks
+from onnxloom.compiler.targets.lookups import LookUp, lookup_lanes, table_lookup
+from onnxloom.forests.block_table import ALL_ROWS, CUTS_AT_ONCE, FIRST_CUT, NO_ROWS, BlockKind
+from onnxloom.forests.records import CUT_UNIT, GROUP, STEP
+from onnxloom.values import DType
+
+_LOW_BITS = CUTS_AT_ONCE.bit_length() - 1
+# For each distance between the bits that a transposition swaps, the lower ones of a word.
+_SWAPPED_BITS = {4: 0x0F0F0F0F0F0F0F0F, 2: 0x3333333333333333, 1: 0x5555555555555555}
+_STEPS_AT_ONCE = 2
+
+
+def block_scratch_bytes(kind: BlockKind, n_masks: int, n_slabs: int) -> int:
+    return (n_masks + _most_cuts(kind) + 8 * FLOAT64.itemsize * n_slabs * kind.slab_targets) * kind.mask_bytes
+
+
+def _most_cuts(kind: BlockKind) -> int:
+    return 0 if kind.symmetric else FIRST_CUT + kind.group_trees * max(1 << kind.leaf_bits, CUTS_AT_ONCE)
+
+
+class Blocks:
+    """Scratch memory holds the cuts, the masks of the tests, and float64 totals [slabs, rows, targets of the slab]."""
+
+    def __init__(self, call: ForestCall, kind: BlockKind, weight_dtype: DType) -> None:
+        self.call, self.writer, self.kind, self.weight_dtype = call, call.writer, kind, weight_dtype
+        self.block_rows, self.leaf_dtype = 8 * kind.mask_bytes, BYTE if kind.leaf_bits <= 8 else np.dtype(np.uint16)
+        self.cuts = Masks(call.scratch, kind.mask_bytes)
+        self.tests = self.cuts.after(_most_cuts(kind))
+        self.totals = self.tests.after(call.numbers["n_masks"]).start
+        self.leaves = self.writer.scratch(self.leaf_dtype, kind.group_trees * self.block_rows)
+
+    def score(self) -> Value:
+        """Gives how many rows are done. Those left are too few for a block to pay."""
+        call, writer = self.call, self.writer
+        done = writer.variable(writer.integer(0))
+        with writer.as_long_as(lambda: (call.rows - done.get()).binary("ge", call.numbers["least_block_rows"])):
+            first = done.get()
+            rows = (call.rows - first).intrinsic("smin", self.block_rows)
+            fill_masks(call, self.kind, self.tests, first, rows)
+            self._clear_totals(rows)
+            self._add_groups(rows)
+            self._copy_totals(first, rows)
+            done.set(first + rows)
+        return done.get()
+
+    def _slab_totals(self, slab: Integer) -> Value:
+        return self.writer.element(self.totals, FLOAT64, slab * (self.block_rows * self.kind.slab_targets))
+
+    def _clear_totals(self, rows: Value) -> None:
+        writer, lanes = self.writer, 16
+        with writer.loop(0, self.call.numbers["n_slabs"]) as slab:
+            totals = self._slab_totals(slab)
+            with writer.loop(0, rows * self.kind.slab_targets, lanes) as cell:
+                writer.store(writer.constant(0, FLOAT64).spread(lanes), totals, cell)
+
+    def _copy_totals(self, first: Value, rows: Value) -> None:
+        writer, n_targets, width = self.writer, self.call.numbers["n_targets"], self.kind.slab_targets
+        with writer.loop(0, n_targets) as number:
+            target = writer.integer(number)
+            totals = writer.element(self._slab_totals(target / width), FLOAT64, target.binary("rem", width))
+            scores = writer.element(self.call.scores, FLOAT64, first * n_targets + target)
+            with writer.loop(0, rows) as row:
+                writer.store(writer.load(totals, FLOAT64, row * width), scores, n_targets * row)
+
+    def _add_groups(self, rows: Value) -> None:
+        call, writer, kind = self.call, self.writer, self.kind
+        trees, first_step, n_slabs_done = call.table("trees"), *(writer.variable(writer.integer(0)) for _ in range(2))
+        if not kind.symmetric:
+            self.cuts[NO_ROWS * kind.mask_bytes] = self.cuts.empty
+            self.cuts[ALL_ROWS * kind.mask_bytes] = ~self.cuts.empty
+        with writer.loop(0, call.numbers["n_groups"]) as number:
+            group, first_cut = Record(call.table("groups"), GROUP, number), writer.variable(writer.integer(FIRST_CUT))
+            if not kind.symmetric:
+                self._run_steps(first_step.get(), stop := first_step.get() + group["n_steps"])
+                first_step.set(stop)
+            with writer.loop(0, kind.group_trees) as member:
+                tree = number * kind.group_trees + member
+                if kind.symmetric:
+                    tests = writer.element(trees, UINT32, tree * kind.leaf_bits)
+                    bits = [self.tests[unsigned_at(tests, level)] for level in range(kind.leaf_bits)]
+                else:
+                    bits = self._gray_code(self.cuts.after(first_cut.get()), n_cuts := unsigned_at(trees, tree))
+                    first_cut.set(first_cut.get() + n_cuts)
+                self._store_leaves(bits, member)
+            with writer.loop(0, group["n_slabs"]) as slab:
+                self._add_leaves(n_slabs_done.get(), self._slab_totals(group["first_slab"] + slab), rows)
+                n_slabs_done.set(n_slabs_done.get() + 1)
+
+    def _run_steps(self, start: Value, stop: Value) -> None:
+        steps, cuts = self.call.table("steps"), self.cuts
+        with self.writer.loop(start, stop, _STEPS_AT_ONCE) as first:
+            run = shifted(steps, first * STEP.itemsize)
+            for step in (Record(run, STEP, number) for number in range(_STEPS_AT_ONCE)):
+                high = self.tests[step["test"]] & cuts[step["start"] * CUT_UNIT]
+                cuts[step["out"] * CUT_UNIT] = high | cuts[step["stop"] * CUT_UNIT]
+
+    def _gray_code(self, cuts: Masks, n_cuts: Value) -> list[Value]:
+        """`cuts` starts at cut 1. The last is empty, and may land on a spare bit."""
+        writer, size, n_high = self.writer, self.kind.mask_bytes, max(self.kind.leaf_bits - _LOW_BITS, 0)
+        low, high = (
+            [writer.variable(cuts.empty) for _ in range(_LOW_BITS)],
+            Masks(writer.scratch(BYTE, (n_high + 1) * size), size),
+        )
+        for bit in range(n_high):
+            high[bit * size] = cuts.empty
+        with writer.loop(0, n_cuts, CUTS_AT_ONCE) as first:
+            run = cuts.after(first)
+            for bit, mask in enumerate(low):
+                for cut in range(1 << bit, CUTS_AT_ONCE, 2 << bit):
+                    mask.set(mask.get() ^ run[(cut - 1) * size])
+            zeros = writer.call("llvm.cttz.i64", [writer.integer(first + CUTS_AT_ONCE), writer.constant(1, BOOL)])
+            high[(zeros - _LOW_BITS) * size] ^= run[(CUTS_AT_ONCE - 1) * size]
+        return [*(mask.get() for mask in low), *(high[bit * size] for bit in range(n_high))][: self.kind.leaf_bits]
+
+    def _store_leaves(self, bits: list[Value], member: Integer) -> None:
+        leaves = self.writer.element(self.leaves, self.leaf_dtype, member * self.block_rows)
+        halves = [_transposed(bits[first : first + 8], self.cuts.empty) for first in range(0, len(bits), 8)]
+        for part, (low, *high) in enumerate(zip(*halves, strict=True)):
+            woven = [lane + side for lane in range(low.lanes) for side in (0, low.lanes)]
+            numbers = low.shuffle(high[0], woven).regrouped(self.leaf_dtype) if high else low
+            self.writer.store(numbers, leaves, part * low.lanes)
+
+    def _add_leaves(self, slab_number: Value, totals: Value, rows: Value) -> None:
+        writer, kind, dtype, width = self.writer, self.kind, self.weight_dtype, self.kind.slab_targets
+        n_leaves, lanes = (
+            1 << kind.leaf_bits,
+            1 if width > 1 else lookup_lanes(writer.target, dtype, 1 << kind.leaf_bits),
+        )
+        first = writer.element(self.call.table("values"), dtype, slab_number * (kind.group_trees * n_leaves * width))
+        tables = [writer.element(first, dtype, member * n_leaves * width) for member in range(kind.group_trees)]
+        lookups: list[LookUp] = [
+            partial(self._slab_at, table) if width > 1 else table_lookup(table, dtype, n_leaves) for table in tables
+        ]
+        with writer.loop(0, rows, lanes) as row:
+            total, own = (
+                writer.load(totals, FLOAT64, row * width, lanes * width),
+                writer.element(self.leaves, self.leaf_dtype, row),
+            )
+            for member, look_up in enumerate(lookups):
+                total += look_up(writer.load(own, self.leaf_dtype, member * self.block_rows, lanes)).cast(FLOAT64)
+            writer.store(total, totals, row * width)
+
+    def _slab_at(self, table: Value, leaf: Value) -> Value:
+        width = self.kind.slab_targets
+        return self.writer.load(table, self.weight_dtype, leaf.cast(INT64) * width, width)
+
+
+def _transposed(bits: list[Value], empty: Value) -> list[Value]:
+    """Eight vectors of bytes. Bit i of a byte in vector j is bit j of that byte in `bits[i]`."""
+    masks = [*bits, *[empty] * (8 - len(bits))]
+    for distance, lower in _SWAPPED_BITS.items():
+        for low, high in ((number, number + distance) for number in range(8) if not number & distance):
+            change = (masks[low] >> distance ^ masks[high]) & lower
+            masks[low], masks[high] = masks[low] ^ change << distance, masks[high] ^ change
+    return [mask.regrouped(BYTE) for mask in masks]

@@ -1,0 +1,92 @@
+"""Fills the masks of a block of rows, as `forests.mask_table` describes them.
+
+Row r is bit r // mask_bytes of byte r % mask_bytes. So transposing eight masks gives a byte for each row, in order.
+"""
+
+import numpy as np
+
+from onnxloom.compiler.llvm.values import Value
+from onnxloom.compiler.llvm.writer import Integer
+from onnxloom.compiler.routines.forest_call import BYTE, UINT32, ForestCall, Record, shifted, unsigned_at
+from onnxloom.forests.block_table import BlockKind
+from onnxloom.forests.mask_table import FAN_OUT, LEVEL_BITS
+from onnxloom.forests.records import SEARCH, TERM
+
+WORD = np.dtype(np.uint64)
+
+
+class Masks:
+    """An array of masks, each a vector of words. Places in it are in bytes."""
+
+    def __init__(self, start: Value, mask_bytes: int) -> None:
+        self.start, self.writer, self.mask_bytes = start, start.writer, mask_bytes
+        self.empty = self.writer.constant(0, WORD).spread(mask_bytes // WORD.itemsize)
+
+    def __getitem__(self, place: Integer) -> Value:
+        return self.writer.load(shifted(self.start, place), WORD, 0, self.empty.lanes)
+
+    def __setitem__(self, place: Integer, mask: Value) -> None:
+        self.writer.store(mask, shifted(self.start, place))
+
+    def after(self, count: Integer) -> "Masks":
+        return Masks(shifted(self.start, count * self.mask_bytes), self.mask_bytes)
+
+
+def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, rows: Value) -> None:
+    writer, block_rows = call.writer, 8 * kind.mask_bytes
+    keys, ranks = writer.scratch(call.dtype, block_rows), writer.scratch(UINT32, block_rows)
+    with writer.loop(0, call.numbers["n_searches"]) as number:
+        search = Record(call.table("searches"), SEARCH, number)
+        _fill_keys(call, search["column"], first, rows, keys, ranks)
+        _rank(call, search, rows, keys, ranks)
+        _mark(masks.after(search["first_mask"] - 1), search["n_bounds"], rows, ranks)
+    masks[0] = masks.empty
+    if kind.has_terms:
+        terms, mixed = call.table("terms"), writer.variable(masks.empty)
+        with writer.loop(0, call.numbers["n_terms"]) as number:
+            term = Record(terms, TERM, number)
+            mixed.set((mixed.get() & (term["is_first"] - 1).cast(WORD)) ^ masks[term["source"]])
+            masks[term["out"]] = mixed.get()
+
+
+def _fill_keys(call: ForestCall, column: Value, first: Value, rows: Value, keys: Value, ranks: Value) -> None:
+    """The keys are signed, as the bounds are, and the ranks start at 0."""
+    writer, lanes = call.writer, call.writer.target.vector_bytes // call.dtype.itemsize
+    source = writer.element(call.x, call.dtype, first * call.width + (column >> 1))
+    with writer.loop(0, rows) as row:
+        writer.store(writer.load(source, call.dtype, call.width * row), keys, row)
+    with writer.loop(0, rows, lanes) as row:
+        unsigned = call.keys(writer.load(keys, call.dtype, row, lanes), column)
+        writer.store(unsigned ^ (-1 << 8 * call.dtype.itemsize - 1), keys, row)
+        writer.store(writer.constant(0, UINT32).spread(lanes), ranks, row)
+
+
+def _rank(call: ForestCall, search: Record, rows: Value, keys: Value, ranks: Value) -> None:
+    """Counts the bounds below each key, a level of the search for all rows at a time."""
+    writer, signed, bounds = call.writer, np.dtype(f"i{call.dtype.itemsize}"), call.table("bounds")
+    start, n_levels, n_bounds = writer.variable(search["first_bound"]), search["n_levels"], search["n_bounds"]
+    with writer.loop(0, n_levels) as depth:
+        level = writer.element(bounds, signed, start.get())
+        with writer.loop(0, rows) as row:
+            passed = unsigned_at(ranks, row) * FAN_OUT
+            is_below = writer.load(level, signed, passed, FAN_OUT) < writer.load(keys, signed, row)
+            writer.store((passed + is_below.count()).cast(UINT32), ranks, row)
+        start.set(start.get() + ((n_bounds >> (n_levels - depth) * LEVEL_BITS) + 1) * FAN_OUT)
+
+
+def _mark(by_rank: Masks, n_bounds: Value, rows: Value, ranks: Value) -> None:
+    """Sets each row's bit in the mask of its rank, and then in all those before it."""
+    writer, size = by_rank.writer, by_rank.mask_bytes
+    with writer.loop(size, n_bounds * size + 1, size) as place:
+        by_rank[place] = by_rank.empty
+    with writer.loop(0, rows, size) as first:
+        bit = (writer.integer(1) << (writer.integer(first) >> size.bit_length() - 1)).cast(BYTE)
+        own = writer.element(ranks, UINT32, first)
+        with writer.loop(0, (rows - first).intrinsic("smin", size)) as byte:
+            place = unsigned_at(own, byte) * size + byte
+            writer.store(writer.load(by_rank.start, BYTE, place) | bit, by_rank.start, place)
+    above = writer.variable(by_rank.empty)
+    with writer.loop(0, n_bounds) as passed:
+        place = (n_bounds - passed) * size
+        above.set(above.get() | by_rank[place])
+        by_rank[place] = above.get()

@@ -1,0 +1,156 @@
+"""Walks trees with no branch on the data, several walkers at a time so that their loads overlap.
+
+An item is one row in one tree. Many rows take one tree at a time, which then stays in cache; one row takes all trees.
+`forests.walk_table` describes the slots.
+"""
+
+import math
+
+from onnxloom.compiler.llvm.values import FLOAT64, INT64, Value
+from onnxloom.compiler.llvm.writer import Integer
+from onnxloom.compiler.routines.forest_call import BYTE, UINT32, ForestCall, Record, shifted, unsigned_at
+from onnxloom.forests.records import VOTE
+from onnxloom.forests.votes import Tally
+
+WALKERS = 8
+_LATER_STEPS = 4
+_FETCHED_PER_ROW, _LARGEST_FETCH, _CACHE_LINE = 256, 512 << 10, 64
+
+
+def walk_scratch_bytes(rows: int, row_bytes: int, items: int) -> int:
+    return rows * row_bytes + 3 * UINT32.itemsize * (items + 2 * WALKERS)
+
+
+class Walk:
+    def __init__(self, call: ForestCall, tally: Tally) -> None:
+        self.call, self.writer, self.tally = call, call.writer, tally
+        numbers, self.slots = call.numbers, call.table("slots")
+        self.row_bytes = (numbers["n_columns"] + 1) * call.dtype.itemsize
+        # The items that have not arrived; and for each item, its slot and the place of its row's keys.
+        self.walking = shifted(call.scratch, numbers["walk_rows"] * self.row_bytes)
+        list_bytes = (numbers["walk_items"] + 2 * WALKERS) * UINT32.itemsize
+        self.at, self.row_of = shifted(self.walking, list_bytes), shifted(self.walking, 2 * list_bytes)
+
+    def score_from(self, first: Value) -> None:
+        call, writer, numbers = self.call, self.writer, self.call.numbers
+        done, picks = writer.variable(first), self.tally in (Tally.MIN, Tally.MAX)
+        with writer.as_long_as(lambda: done.get() < call.rows):
+            rows, n_targets = numbers["walk_rows"].intrinsic("smin", call.rows - done.get()), numbers["n_targets"]
+            scores = writer.element(call.scores, FLOAT64, done.get() * n_targets)
+            self._fill_keys(done.get(), rows)
+            # For a minimum or maximum, NaN marks a target with no vote so far.
+            with writer.loop(0, rows * n_targets) as cell:
+                writer.store(writer.constant(math.nan if picks else 0, FLOAT64), scores, cell)
+            self._add_trees(rows, scores)
+            if picks:
+                with writer.loop(0, rows * n_targets) as cell:
+                    score = writer.load(scores, FLOAT64, cell)
+                    writer.store(score.is_nan().select(0, score), scores, cell)
+            done.set(done.get() + rows)
+
+    def _fill_keys(self, first: Value, rows: Value) -> None:
+        call, writer = self.call, self.writer
+        columns, n_columns = call.table("columns"), call.numbers["n_columns"]
+        with writer.loop(0, rows) as row:
+            source = writer.element(call.x, call.dtype, (first + row) * call.width)
+            keys = shifted(call.scratch, self.row_bytes * row)
+            writer.store(writer.constant(0, call.key_dtype), keys)
+            with writer.loop(0, n_columns) as number:
+                column = writer.load(columns, INT64, number)
+                writer.store(call.keys(writer.load(source, call.dtype, column >> 1), column), keys, number + 1)
+
+    def _add_trees(self, rows: Value, scores: Value) -> None:
+        writer, numbers = self.writer, self.call.numbers
+        done, together = writer.variable(writer.integer(0)), numbers["walk_items"] / rows
+        with writer.as_long_as(lambda: done.get() < numbers["n_trees"]):
+            first = done.get()
+            n_trees = together.intrinsic("smin", numbers["n_trees"] - first)
+            self._start(first, n_trees, rows)
+            with writer.when(n_trees.binary("eq", 1) & (first + 1 < numbers["n_trees"])):
+                self._fetch(first, rows)
+            self._descend(n_trees * rows)
+            if self.tally == Tally.ONE_WEIGHT:
+                self._add_weights(n_trees, rows, scores)
+            else:
+                self._count_votes(n_trees, rows, scores)
+            done.set(first + n_trees)
+
+    def _start(self, first_tree: Value, n_trees: Value, rows: Value) -> None:
+        """Items go by row, and then by tree. A vector's worth may spill over, which the next ones overwrite."""
+        writer, lanes = self.writer, self.writer.vector(range(WALKERS), UINT32)
+        root = (first_tree + 1).cast(UINT32)
+        with writer.loop(0, rows) as row, writer.loop(0, n_trees, WALKERS) as tree:
+            item = n_trees * row + tree
+            writer.store(lanes + item.cast(UINT32), self.walking, item)
+            writer.store(lanes + (root + writer.integer(tree).cast(UINT32)), self.at, item)
+            writer.store((self.row_bytes * row).cast(UINT32).spread(WALKERS), self.row_of, item)
+
+    def _fetch(self, tree: Value, rows: Value) -> None:
+        """Many rows touch most of a tree, and reading it in order beats missing the cache on each line in turn."""
+        writer, slot_bytes, shift = self.writer, 2 * self.call.dtype.itemsize, self.call.numbers["shift"]
+        start, stop = ((self._link(tree + root) >> shift) * slot_bytes for root in (1, 2))
+        pays = stop - start < (rows * _FETCHED_PER_ROW).intrinsic("smin", _LARGEST_FETCH)
+        with writer.when(pays), writer.loop(start, stop, _CACHE_LINE) as line:
+            writer.prefetch(self.slots, BYTE, line)
+
+    def _descend(self, n_items: Value) -> None:
+        """Moves each item to a leaf. The item after the last is a spare, which fills a last group of walkers."""
+        call, writer, shift = self.call, self.writer, self.call.numbers["shift"]
+        mask, zero = (writer.integer(1) << shift) - 1, writer.constant(0, UINT32)
+        count, steps = writer.variable(n_items), writer.variable(call.numbers["first_steps"])
+        writer.store(zero, self.at, n_items)
+        writer.store(zero, self.row_of, n_items)
+        with writer.as_long_as(lambda: count.get() > 0):
+            writer.store(n_items.cast(UINT32).spread(WALKERS), self.walking, count.get())
+            kept = writer.variable(writer.integer(0))
+            with writer.loop(0, count.get(), WALKERS) as first:
+                group = writer.element(self.walking, UINT32, first)
+                items = [unsigned_at(group, walker) for walker in range(WALKERS)]
+                slots = [writer.variable(unsigned_at(self.at, item)) for item in items]
+                row_keys = [shifted(call.scratch, unsigned_at(self.row_of, item)) for item in items]
+                with writer.loop(0, steps.get()):
+                    for slot, keys in zip(slots, row_keys, strict=True):
+                        link = self._link(here := slot.get())
+                        is_above = writer.load(keys, call.key_dtype, link & mask) > self._first_word(here)
+                        slot.set((link >> shift) + is_above.cast(INT64))
+                n_kept = kept.get()
+                for slot, item in zip(slots, items, strict=True):
+                    writer.store((here := slot.get()).cast(UINT32), self.at, item)
+                    writer.store(item.cast(UINT32), self.walking, n_kept)
+                    n_kept += (self._link(here) & mask).binary("ne", 0).cast(INT64)
+                kept.set(n_kept)
+            count.set(kept.get())
+            steps.set(_LATER_STEPS)
+
+    def _add_weights(self, n_trees: Value, rows: Value, scores: Value) -> None:
+        writer = self.writer
+        with writer.loop(0, rows) as row:
+            total = writer.variable(writer.load(scores, FLOAT64, row))
+            with writer.loop(n_trees * row, n_trees * row + n_trees) as item:
+                total.set(total.get() + self._payload(item).bits_as(self.call.dtype).cast(FLOAT64))
+            writer.store(total.get(), scores, row)
+
+    def _count_votes(self, n_trees: Value, rows: Value, scores: Value) -> None:
+        writer, votes, n_targets = self.writer, self.call.table("votes"), self.call.numbers["n_targets"]
+        with writer.loop(0, rows) as row, writer.loop(n_trees * row, n_trees * row + n_trees) as item:
+            number, ended = writer.variable(self._payload(item).cast(INT64)), writer.variable(writer.integer(0))
+            with writer.as_long_as(lambda: ended.get().binary("eq", 0)):
+                vote = Record(votes, VOTE, number.get())
+                cell = n_targets * row + vote["target"]
+                ended.set(vote["is_last"])
+                writer.store(self._joined(writer.load(scores, FLOAT64, cell), vote["weight"]), scores, cell)
+                number.set(number.get() + 1)
+
+    def _joined(self, score: Value, weight: Value) -> Value:
+        if self.tally == Tally.SUM:
+            return score + weight
+        return (weight.is_nan() | score.binary("ge" if self.tally == Tally.MAX else "le", weight)).select(score, weight)
+
+    def _payload(self, item: Integer) -> Value:
+        return self._first_word(unsigned_at(self.at, item))
+
+    def _first_word(self, slot: Value) -> Value:
+        return self.writer.load(self.slots, self.call.key_dtype, slot * 2)
+
+    def _link(self, slot: Value) -> Value:
+        return self.writer.load(self.slots, self.call.key_dtype, slot * 2 + 1).cast(INT64)
