@@ -46,3 +46,18 @@ def test_resize(mode, transformation):
 @pytest.mark.parametrize("mode", ["edge", "reflect"])
 def test_padding_from_the_tensor_itself(mode):
     check_both_ways("Pad", [normal(2, 3, 5, 19), np.array([0, 0, 4, 1, 0, 1, 2, 0])], mode=mode)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (2, 3), (5, 3), (4, 2)])
+@pytest.mark.parametrize("infinite", ["pixel", "weight"])
+def test_an_infinity_in_a_transposed_convolution_reaches_only_its_own_outputs(kernel, stride, infinite):
+    x, w = np.ones((1, 1, 3, 2), np.float32), np.ones((1, 1, kernel, kernel), np.float32)
+    (x if infinite == "pixel" else w)[0, 0, 0, 0] = np.inf
+    model, feeds = single_node("ConvTranspose", [x, w], constants=[1], strides=[stride] * 2, output_padding=[1, 0])
+    assert not np.isnan(check_native(model, feeds).run(None, feeds)[0]).any()
+
+
+@pytest.mark.parametrize("per_group", [1, 5])
+def test_grouped_transposed_convolution(per_group):
+    inputs = [normal(2, 6, 7), normal(6, per_group, 3), normal(3 * per_group)]
+    check_both_ways("ConvTranspose", inputs, strides=[2], group=3, pads=[1, 0])

@@ -60,6 +60,9 @@ def _divisor(a: Tensor, b: Tensor) -> Tensor:
 @widened
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype.kind not in "iu" or exponent.dtype.kind not in "iu":
+        if base.dtype.kind == "f" and (halves := exponent == 0.5).any():
+            # NumPy may take a root, which unlike a power heeds the sign of zero and of infinity.
+            base = np.where(halves & ((base == 0) | np.isinf(base)), np.abs(base), base)
         return np.power(base, widen(exponent)).astype(base.dtype, copy=False)
     # Unsigned 64-bit products wrap to the right signed result. Only 1 and -1 have whole negative powers.
     magnitude = np.power(base.astype(np.uint64), exponent.astype(np.uint64))

@@ -21,7 +21,7 @@ def _activation(op_type: str, since: int = 1, domain: str = "") -> Callable[[Act
         def rule(x: Operand, *others: Operand | None, **attributes: Any) -> Operand:
             expect_float(x)
             result = pointwise(functools.partial(function, **attributes), x, *filter(None, others))
-            expect(result.shape == x.shape)
+            expect(result.shape == x.shape, "its second input is larger than its first")
             return result
 
         lowering(op_type, since=since, domain=domain)(rule)
@@ -68,7 +68,7 @@ def selu(x: Expr, *, alpha: float, gamma: float) -> Expr:
 
 @_activation("Celu")
 def celu(x: Expr, *, alpha: float) -> Expr:
-    expect(alpha > 0)
+    expect(alpha > 0, "its alpha is not positive")
     return (x < 0).select(alpha * _negative_expm1(x / alpha), x)
 
 
@@ -113,7 +113,7 @@ def mish(x: Expr) -> Expr:
 @_activation("Gelu")
 @_activation("Gelu", domain=MICROSOFT)
 def gelu(x: Expr, *, approximate: str = "none") -> Expr:
-    expect(approximate in ("none", "tanh"))
+    expect(approximate in ("none", "tanh"), f"its approximation {approximate!r} is unknown")
     if approximate == "none":
         return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
     return x * (0.5 + 0.5 * (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).apply("tanh"))

@@ -8,11 +8,11 @@ import numpy as np
 
 from onnxloom.compiler.formulas import INT64, Axis, Expr, Index, Stage, UnsupportedError, index_value, product, read
 from onnxloom.compiler.lowering.builder import Builder, Operand
-from onnxloom.compiler.lowering.registry import LowerBody, expect, lowering, pointwise, replaced
+from onnxloom.compiler.lowering.registry import LowerBody, axis_in, expect, lowering, pointwise, replaced, validating
 from onnxloom.compiler.statements import Repeat
 from onnxloom.dims import Size
-from onnxloom.graph.model import Graph
-from onnxloom.opset.axes import positive_axis
+from onnxloom.graph.model import Graph, Node
+from onnxloom.opset.subgraphs import check_subgraphs
 
 # From a turn's number and the states to the next states, followed by the elements to stack.
 Turn: TypeAlias = Callable[[Index, Sequence[Operand]], list[Operand]]
@@ -28,9 +28,12 @@ def scan(
     scan_input_directions: Sequence[int] | None,
     scan_output_axes: Sequence[int] | None,
     scan_output_directions: Sequence[int] | None,
+    node: Node,
     builder: Builder,
     lower_body: LowerBody,
 ) -> tuple[Operand, ...]:
+    with validating():
+        check_subgraphs(node)
     states, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
     settings = _settings(scanned, scan_input_axes, scan_input_directions)
     count = builder.equal(*(x.shape[axis] for x, axis, _ in settings))
@@ -53,9 +56,12 @@ def loop(
     condition: Operand | None = None,
     *states: Operand,
     body: Graph,
+    node: Node,
     builder: Builder,
     lower_body: LowerBody,
 ) -> tuple[Operand, ...]:
+    with validating():
+        check_subgraphs(node)
     going = builder.constant(np.array(True)) if condition is None else condition
     unchanged = _unchanged(body, 1, 0, 1 + len(states))
 
@@ -65,7 +71,7 @@ def loop(
     if count is not None and count.known.scalar is not None and count_is_fixed(body, condition):
         unchanged[0] = condition is not None or unchanged[0]
         return tuple(iterate(builder, (going, *states), unchanged, count.known.scalar, turn)[1:])
-    expect(len(body.outputs) == 1 + len(states))
+    expect(len(body.outputs) == 1 + len(states), "it stacks results, and its number of turns depends on data")
     limit = builder.constant(np.array(_ENDLESS)) if count is None else count
     return tuple(_repeat(builder, (going, *states), unchanged, limit, turn, conditional=condition is not None)[1:])
 
@@ -79,24 +85,28 @@ def count_is_fixed(body: Graph, condition: Operand | None) -> bool:
 
 @lowering("If")
 def if_(
-    condition: Operand, *, then_branch: Graph, else_branch: Graph, builder: Builder, lower_body: LowerBody
+    condition: Operand, *, then_branch: Graph, else_branch: Graph, node: Node, builder: Builder, lower_body: LowerBody
 ) -> tuple[Operand, ...]:
     """Inside a loop, running both branches costs less than going back to Python."""
+    with validating():
+        check_subgraphs(node)
     if isinstance(known := condition.known.scalar, int):
         return tuple(lower_body(then_branch if known else else_branch, ()))
     # A Loop in the branch that is not taken might never end.
     graphs = (*then_branch.walk(), *else_branch.walk())
-    expect((builder.depth or builder.batch_axes) and not any(n.is_op("Loop") for g in graphs for n in g.nodes))
+    expect(builder.depth or builder.batch_axes, "its condition depends on data")
+    expect(not any(n.is_op("Loop") for g in graphs for n in g.nodes), "a branch of it holds a Loop")
     pairs = list(zip(lower_body(then_branch, ()), lower_body(else_branch, ()), strict=True))
-    expect(all(a.shape == b.shape for a, b in pairs))
+    expect(all(a.shape == b.shape for a, b in pairs), "its branches give different shapes")
     return tuple(pointwise(Expr.select, builder.reshape(condition, ()), a, b) for a, b in pairs)
 
 
 def _settings(
     tensors: Sequence[Operand], axes: Sequence[int] | None, directions: Sequence[int] | None
 ) -> list[tuple[Operand, int, int]]:
+    expect(all(not given or len(given) == len(tensors) for given in (axes, directions)), "its lists differ in length")
     listed = zip(tensors, axes or [0] * len(tensors), directions or [0] * len(tensors), strict=True)
-    return [(x, positive_axis(axis, x.rank), backwards) for x, axis, backwards in listed]
+    return [(x, axis_in(axis, x.rank), backwards) for x, axis, backwards in listed]
 
 
 def counted(number: Index, count: Size, backwards: int) -> Index:
@@ -126,10 +136,10 @@ def _unchanged(body: Graph, first_input: int, first_output: int, count: int) -> 
 def iterate(
     builder: Builder, states: Sequence[Operand], unchanged: Sequence[bool], count: Size, turn: Turn
 ) -> list[Operand]:
+    builder.at_most(0, count)
     if all(unchanged):
         with suppress(UnsupportedError), builder.attempt():
             return _all_at_once(builder, states, count, turn)
-    builder.at_most(1, count)
     return _repeat(builder, states, unchanged, builder.formula((), lambda _: index_value(count)), turn, stacked=count)
 
 
@@ -152,7 +162,7 @@ def _repeat(
     conditional: bool = False,
 ) -> list[Operand]:
     """The final states, then stacks of `stacked` elements. If `conditional`, the first state is the condition."""
-    expect(not builder.batch_axes)
+    expect(not builder.batch_axes, "it is a recurrence inside a loop that runs all at once")
     node, outer, inner = builder.node, builder.depth, builder.depth + 1
     stages = [None if same else _variable(state, outer) for state, same in zip(initial, unchanged, strict=True)]
     current = [state if stage is None else builder.whole(stage) for state, stage in zip(initial, stages, strict=True)]
@@ -176,7 +186,7 @@ def _repeat(
 
 
 def _as_number(x: Operand) -> Operand:
-    expect(product(x.shape) == 1 and x.dtype.kind in "ib")
+    expect(product(x.shape) == 1 and x.dtype.kind in "ib", "its count or condition is not one integer or boolean")
     return x.builder.reshape(x, ()).map(lambda value: value.cast(INT64))
 
 
@@ -191,7 +201,7 @@ def _update(builder: Builder, updates: Sequence[tuple[Stage, Operand]], depth: i
     """Every new value is in memory of its own before any state is overwritten."""
     variables, settled = {stage for stage, _ in updates}, []
     for stage, value in updates:
-        expect(value.rank == len(stage.shape))
+        expect(value.rank == len(stage.shape), "the rank of a state changes from turn to turn")
         for old, new in zip(stage.shape, value.shape, strict=True):
             builder.equal(old, new)
         own = builder.dense(value)

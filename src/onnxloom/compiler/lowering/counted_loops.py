@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxloom.compiler.lowering.registry import validating
 from onnxloom.graph.builder import GraphBuilder, make_attribute, make_node
 from onnxloom.graph.model import Graph, Node, ValueInfo
 from onnxloom.opset.subgraphs import check_subgraphs
@@ -11,7 +12,8 @@ from onnxloom.opset.subgraphs import check_subgraphs
 
 def expand_counted_loop(node: Node, builder: GraphBuilder, *, conditional: bool) -> tuple[str, ...]:
     """A `conditional` loop first runs with no stacks, only to count its turns."""
-    check_subgraphs(node)
+    with validating():
+        check_subgraphs(node)
     turns = _count_turns(node, builder) if conditional else node.inputs[0]
     zero = builder.constant([0])
     # An empty tensor carries the count as a size, which later native code can read from its shape.

@@ -7,9 +7,9 @@ import numpy as np
 
 from onnxloom.compiler.formulas import BOOL, Expr, literal
 from onnxloom.compiler.lowering.builder import Operand, is_native
-from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
+from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise, validating
 from onnxloom.graph.element_types import dtype_of
-from onnxloom.values import DType
+from onnxloom.values import DType, dtype_name
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _HIGHEST_PRODUCT, _HIGHEST_FRACTION = 16, 4
@@ -28,7 +28,7 @@ _BINARY = {
 
 
 def _operation(op: str, kinds: str, *operands: Operand) -> Operand:
-    expect(operands[0].dtype.kind in kinds)
+    expect_kind(operands[0], kinds)
     return pointwise(lambda first, *others: first.apply(op, *others), *operands)
 
 
@@ -62,7 +62,7 @@ def log1p(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    expect(x.dtype == FLOAT32)
+    expect(x.dtype == FLOAT32, "the error function is native for float32 alone")
     return x.apply("erf")
 
 
@@ -85,7 +85,7 @@ def reciprocal(x: Operand) -> Operand:
 
 @lowering("Sign")
 def sign(x: Operand) -> Operand:
-    expect(x.dtype.kind in "fi")
+    expect_kind(x, "fi")
     return x.map(lambda v: (v > 0).select(1, (v < 0).select(-1, v.apply("abs"))))
 
 
@@ -114,13 +114,16 @@ def _is_safe_divisor(divisor: Operand) -> bool:
 
 @lowering("Div", since=7)
 def divide(a: Operand, b: Operand) -> Operand:
-    expect(a.dtype.kind == "f" or (_is_safe_divisor(b) and b.value.op == "literal"))
+    expect(
+        a.dtype.kind == "f" or (_is_safe_divisor(b) and b.value.op == "literal"),
+        "its divisor is not one positive constant",
+    )
     return pointwise(Expr.__truediv__, a, b)
 
 
 @lowering("Mod")
 def modulo(a: Operand, b: Operand, *, fmod: int) -> Operand:
-    expect(_is_safe_divisor(b) and b.value.op == "literal")
+    expect(_is_safe_divisor(b) and b.value.op == "literal", "its divisor is not one positive integer constant")
     rest = pointwise(lambda x, y: x.apply("rem", y), a, b)
     return rest if fmod else pointwise(lambda r, y: (r < 0).select(r + y, r), rest, b)
 
@@ -134,16 +137,21 @@ def power(base: Operand, exponent: Operand) -> Operand:
 def _power(base: Expr, exponent: Expr) -> Expr:
     number = exponent.number
     if number is None or not math.isfinite(number) or (number % 1 == 0 and not 0 < abs(number) <= _HIGHEST_PRODUCT):
-        expect(np.promote_types(base.dtype, exponent.dtype) == base.dtype)
-        return base.apply("pow", exponent.cast(base.dtype))
+        return _general_power(base, exponent)
     if number % 1 == 0:
         factor = base if number > 0 else 1 / base
         return reduce(Expr.__mul__, [factor] * int(abs(number)))
     if number == 0.5:
-        # The power of minus infinity is that of plus infinity.
-        return base.apply("eq", -math.inf).select(math.inf, base).apply("sqrt")
-    expect(float(base.dtype.type(number)) == number)
-    return base.apply("fractional_power" if abs(number) < _HIGHEST_FRACTION else "pow", number)
+        # Unlike a root, a power takes no sign from minus infinity or from minus zero.
+        return base.apply("eq", -math.inf).select(math.inf, base + 0).apply("sqrt")
+    if abs(number) < _HIGHEST_FRACTION and float(base.dtype.type(number)) == number:
+        return base.apply("fractional_power", number)
+    return _general_power(base, exponent)
+
+
+def _general_power(base: Expr, exponent: Expr) -> Expr:
+    wide = np.promote_types(base.dtype, exponent.dtype)
+    return base.cast(wide).apply("pow", exponent.cast(wide)).cast(base.dtype)
 
 
 @lowering("Where")
@@ -161,13 +169,16 @@ def clip(x: Operand, min: Operand | float | None = None, max: Operand | float | 
 
 
 def _converted(x: Operand, dtype: DType) -> Operand:
-    expect(is_native(dtype) and not (x.dtype.kind == "f" and dtype == np.uint64))
+    expect(is_native(dtype), f"it has no native form for {dtype_name(dtype)}")
+    expect(x.dtype.kind != "f" or dtype != np.uint64, "it converts floats to uint64")
     return x if x.dtype == dtype else x.map(lambda v: v.cast(dtype))
 
 
 @lowering("Cast", since=6)
 def cast(x: Operand, *, to: int) -> Operand:
-    return _converted(x, dtype_of(to))
+    with validating():
+        dtype = dtype_of(to)
+    return _converted(x, dtype)
 
 
 @lowering("CastLike")

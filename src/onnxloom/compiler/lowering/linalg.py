@@ -5,14 +5,15 @@ from functools import reduce
 
 from onnxloom.compiler.formulas import Expr, Position, reduced
 from onnxloom.compiler.lowering.builder import Builder, Operand
-from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
+from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise
 from onnxloom.dims import Size
 from onnxloom.graph.model import MICROSOFT
 
 
 @lowering("MatMul")
 def matmul(a: Operand, b: Operand) -> Operand:
-    expect(a.rank and b.rank and a.dtype.kind != "b")
+    expect(a.rank and b.rank, "an input of it is a scalar")
+    expect_kind(a, "fiu")
     builder, rows, columns = a.builder, a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     batch, inner = builder.broadcast(a.shape[:-2], b.shape[:-2]), builder.equal(a.shape[-1], b.shape[-min(b.rank, 2)])
 
@@ -36,10 +37,10 @@ def gemm(
     a: Operand, b: Operand, c: Operand | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Operand:
     expect_float(a)
-    expect(a.rank == b.rank == 2)
+    expect(a.rank == b.rank == 2, "its inputs are not matrices")
     y = _scaled(matmul(_flipped(a, transA), _flipped(b, transB)), alpha)
     result = y if c is None or beta == 0 else pointwise(Expr.__add__, y, _scaled(c, beta))
-    expect(result.shape == y.shape)
+    expect(result.shape == y.shape, "its bias is larger than the product")
     return result
 
 
@@ -48,7 +49,7 @@ def fused_matmul(
     a: Operand, b: Operand, *, alpha: float, transA: int, transB: int, transBatchA: int, transBatchB: int
 ) -> Operand:
     expect_float(a)
-    expect(not transBatchA and not transBatchB)
+    expect(not transBatchA and not transBatchB, "it transposes a batch axis")
     return _scaled(matmul(_flipped(a, transA), _flipped(b, transB)), alpha)
 
 
@@ -56,15 +57,18 @@ def fused_matmul(
 def einsum(*inputs: Operand, equation: str, builder: Builder) -> Operand:
     """Of one or two operands, with the output spelled out. More would need an order to contract them in."""
     equation = equation.replace(" ", "")
-    expect(re.fullmatch(r"[a-zA-Z]*(,[a-zA-Z]*)?->[a-zA-Z]*", equation) and inputs[0].dtype.kind != "b")
+    expect(len(inputs) <= 2, "it has more than two inputs")
+    expect(re.fullmatch(r"[a-zA-Z,]*->[a-zA-Z]*", equation), "its equation has an ellipsis, or leaves out the output")
+    expect_kind(inputs[0], "fiu")
     terms, output = equation.split("->")
+    expect(list(map(len, terms.split(","))) == [x.rank for x in inputs], "its equation does not fit its inputs")
     pairs = list(zip(terms.split(","), inputs, strict=True))
     sizes: dict[str, Size] = {}
     for letters, x in pairs:
         for letter, size in zip(letters, x.shape, strict=True):
             (sizes[letter],) = builder.broadcast([sizes.get(letter, 1)], [size])
     summed = [letter for letter in sizes if letter not in output]
-    expect(len(output) + len(summed) == len(sizes))
+    expect(len(output) + len(summed) == len(sizes), "its output repeats a letter, or has one that no input has")
 
     def term(position: Position) -> Expr:
         index = dict(zip((*output, *summed), position, strict=True))

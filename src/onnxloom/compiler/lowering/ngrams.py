@@ -6,7 +6,7 @@ from onnxloom.compiler.formulas import Stage
 from onnxloom.compiler.llvm.values import FLOAT32, INT64
 from onnxloom.compiler.loops.packing import constant_stage
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.registry import expect, lowering, pointwise
+from onnxloom.compiler.lowering.registry import expect, lowering, pointwise, validating
 from onnxloom.compiler.routines.ngrams import counting_kernel, hashed, trie_edges
 from onnxloom.compiler.statements import Invoke
 from onnxloom.graph.model import Node
@@ -19,12 +19,17 @@ from onnxloom.opset.ml_attributes import read_list
 def tf_idf_vectorizer(
     x: Operand, *, node: Node, mode: str, min_gram_length: int, max_gram_length: int, max_skip_count: int
 ) -> Operand:
-    builder, columns, pool = x.builder, ngram_columns(node), read_list(node, "pool_int64s", INT64)
-    expect(x.dtype.kind == "i" and x.rank in (1, 2) and pool.size and not builder.hidden_axes(x))
-    tables = pool_grams(node, pool, range(min_gram_length, max_gram_length + 1))
-    # N-grams that share a column could have different weights.
-    expect(tables and np.unique(columns).size == columns.size)
-    (width,), longest = check_tensor_size([int(columns.max()) + 1], FLOAT32), tables[-1][0].shape[1]
+    builder = x.builder
+    expect(x.rank in (1, 2), "its input is neither a vector nor a matrix")
+    expect(not builder.hidden_axes(x), "it is inside a loop that runs all at once")
+    with validating():
+        columns, pool = ngram_columns(node), read_list(node, "pool_int64s", INT64)
+        expect(x.dtype.kind == "i" and pool.size, "its tokens are not integers")
+        tables = pool_grams(node, pool, range(min_gram_length, max_gram_length + 1))
+        expect(tables, "its pool has no n-gram of the lengths that it counts")
+        (width,), longest = check_tensor_size([int(columns.max()) + 1], FLOAT32), tables[-1][0].shape[1]
+        factors = None if mode == "TF" else ngram_weights(node, mode)
+    expect(np.unique(columns).size == columns.size, "its n-grams share columns, and could differ in weight")
     source = builder.dense(x if x.dtype == INT64 else x.map(lambda v: v.cast(INT64)))
     counts = Stage(FLOAT32, (*x.shape[:-1], width), source.depth, dense=True)
     starts, edges = hashed(trie_edges(tables, columns))
@@ -40,10 +45,10 @@ def tf_idf_vectorizer(
     builder.blocks[source.depth].append(
         Invoke(builder.node, "ngrams", counting_kernel(builder.target), arguments, (counts,), work)
     )
-    if mode == "TF":
+    if factors is None:
         return builder.whole(counts)
     weights = np.zeros(width, FLOAT32)
-    weights[columns] = ngram_weights(node, mode)
+    weights[columns] = factors
     return pointwise(
         lambda count, weight: (count > 0).select(weight if mode == "IDF" else weight * count, 0),
         builder.whole(counts),

@@ -7,9 +7,8 @@ from onnxloom.compiler.formulas import Expr
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT32, log1p
 from onnxloom.compiler.lowering.reduce import Axes, fold, mean, sum_of_squares, total
-from onnxloom.compiler.lowering.registry import along, expect, expect_float, lowering, pointwise
+from onnxloom.compiler.lowering.registry import along, axis_in, expect, expect_float, lowering, pointwise
 from onnxloom.graph.model import MICROSOFT
-from onnxloom.opset.axes import positive_axis
 
 
 def _below_peak(x: Operand, peak: Operand) -> Operand:
@@ -31,7 +30,7 @@ def _log_softmax(x: Operand, axes: Axes) -> Operand:
 
 def _over_axes(function: Callable[[Operand, Axes], Operand], x: Operand, *, axis: int, opset: int) -> Operand:
     expect_float(x)
-    axis = positive_axis(axis, x.rank)
+    axis = axis_in(axis, x.rank)
     return function(x, [axis] if opset >= 13 else range(axis, x.rank))
 
 
@@ -52,12 +51,12 @@ def _standardised(x: Operand, axes: Axes, epsilon: float) -> tuple[Operand, Oper
 def _affine(x: Operand, scale: Operand, bias: Operand | None) -> Operand:
     y = pointwise(Expr.__mul__, x, scale)
     y = y if bias is None else pointwise(Expr.__add__, y, bias)
-    expect(y.shape == x.shape)
+    expect(y.shape == x.shape, "its scale or bias is larger than its input")
     return y
 
 
 def _per_channel(x: Operand, parameters: Sequence[Operand]) -> list[Operand]:
-    expect(x.rank >= 2)
+    expect(x.rank >= 2, "its input has no channel axis")
     x.builder.equal(x.shape[1], *(size for parameter in parameters for size in parameter.shape))
     return [along(parameter, 1, x.rank) for parameter in parameters]
 
@@ -66,7 +65,7 @@ def _per_channel(x: Operand, parameters: Sequence[Operand]) -> list[Operand]:
 def layer_normalization(
     x: Operand, scale: Operand, bias: Operand | None = None, *, axis: int, epsilon: float
 ) -> tuple[Operand, ...]:
-    y, *statistics = _standardised(x, range(positive_axis(axis, x.rank), x.rank), epsilon)
+    y, *statistics = _standardised(x, range(axis_in(axis, x.rank), x.rank), epsilon)
     return _affine(y, scale, bias), *(statistic.map(lambda v: v.cast(FLOAT32)) for statistic in statistics)
 
 
@@ -87,7 +86,7 @@ def skip_layer_normalization(
 
 @lowering("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(x: Operand, scale: Operand, *, axis: int, epsilon: float) -> Operand:
-    inverse = _inverse_deviation(x, range(positive_axis(axis, x.rank), x.rank), epsilon)
+    inverse = _inverse_deviation(x, range(axis_in(axis, x.rank), x.rank), epsilon)
     return _affine(pointwise(Expr.__mul__, x, inverse), scale, None)
 
 
@@ -98,7 +97,7 @@ def instance_normalization(x: Operand, scale: Operand, bias: Operand, *, epsilon
 
 @lowering("GroupNormalization", since=21)
 def group_normalization(x: Operand, scale: Operand, bias: Operand, *, epsilon: float, num_groups: int) -> Operand:
-    expect(x.rank >= 2 and num_groups > 0)
+    expect(x.rank >= 2 and num_groups > 0, "it has no groups of channels")
     groups = x.builder.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     y = x.builder.reshape(_standardised(groups, range(2, groups.rank), epsilon)[0], x.shape)
     return _affine(y, *_per_channel(x, (scale, bias)))
@@ -109,7 +108,8 @@ def batch_normalization(
     x: Operand, *parameters: Operand, epsilon: float, training_mode: int | None, spatial: int = 1, n_outputs: int
 ) -> Operand:
     expect_float(x)
-    expect(spatial and not training_mode and n_outputs == 1)
+    expect(spatial, "it has statistics for each position")
+    expect(not training_mode and n_outputs == 1, "it is in training mode")
     scale, bias, centre, variance = _per_channel(x, parameters)
     gain = pointwise(lambda s, v: s / (v + epsilon).apply("sqrt"), scale, variance)
     return _affine(pointwise(Expr.__sub__, x, centre), gain, bias)
@@ -118,8 +118,8 @@ def batch_normalization(
 @lowering("LpNormalization")
 def lp_normalization(x: Operand, *, axis: int, p: int) -> Operand:
     expect_float(x)
-    expect(p in (1, 2))
-    axes = [positive_axis(axis, x.rank)]
+    expect(p in (1, 2), "its p is neither 1 nor 2")
+    axes = [axis_in(axis, x.rank)]
     norm = (
         total(x.map(lambda v: v.apply("abs")), axes)
         if p == 1

@@ -11,7 +11,7 @@ from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.control import counted, element_of, in_order, iterate
 from onnxloom.compiler.lowering.linalg import matmul
 from onnxloom.compiler.lowering.movement import concat
-from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
+from onnxloom.compiler.lowering.registry import expect, expect_float, expect_shape, lowering, pointwise
 from onnxloom.dims import Size
 
 _PASSES = {"forward": (0,), "reverse": (1,), "bidirectional": (0, 1)}
@@ -52,16 +52,21 @@ def _recur(
     x, w, r, bias, lengths = inputs
     builder, passes = x.builder, _PASSES.get(direction, ())
     expect_float(x)
-    expect(passes and lengths is None and clip is None and not layout)
-    expect([name.lower() for name in activations[: len(usual) * len(passes)]] in ([], [*usual] * len(passes)))
+    expect(passes, f"its direction {direction!r} is unknown")
+    expect(lengths is None, "its sequences have lengths of their own")
+    expect(clip is None and not layout, "it sets clip or layout")
+    expect(x.rank == r.rank == 3, "its input or weights are not of rank 3")
+    expect(
+        [name.lower() for name in activations[: len(usual) * len(passes)]] in ([], [*usual] * len(passes)),
+        "its activations are not the usual ones",
+    )
     (steps, batch, features), size, count = x.shape, hidden_size or r.shape[-1], len(passes)
     zero = builder.constant(np.zeros((), x.dtype))
     bias = bias or zero.view((count, 2 * n_gates * size), lambda _: ())
     states = [state or zero.view((count, batch, size), lambda _: ()) for state in initial]
     shapes = [(count, n_gates * size, features), (count, n_gates * size, size), (count, 2 * n_gates * size)]
     for operand, shape in zip((w, r, bias, *states), [*shapes, *[(count, batch, size)] * len(states)], strict=True):
-        for given, wanted in zip(operand.shape, shape, strict=True):
-            builder.equal(given, wanted)
+        expect_shape(operand, shape, "weight, bias or state")
 
     def sweep(number: int, backwards: int) -> list[Operand]:
         own_w, own_r, own_bias, *start = (element_of(given, 0, Index(offset=number)) for given in (w, r, bias, *states))
@@ -150,6 +155,6 @@ def lstm(
         c = pointwise(lambda i, f, g, old: sigmoid(f) * old + sigmoid(i) * _tanh(g), write, forget, candidate, c)
         return [pointwise(lambda o, new: sigmoid(o) * _tanh(new), read, c), c]
 
-    expect(peepholes is None and not input_forget)
+    expect(peepholes is None and not input_forget, "it has peepholes or couples its gates")
     usual = ["sigmoid", "tanh", "tanh"]
     return _recur(cell, 4, usual, (x, w, r, bias, lengths), [initial_h, initial_c], **attributes)

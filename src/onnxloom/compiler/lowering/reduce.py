@@ -13,13 +13,13 @@ from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT32, FLOAT64, is_nan
 from onnxloom.compiler.lowering.registry import (
     Integers,
-    expect,
+    axis_in,
     expect_float,
+    expect_kind,
     integers_in,
     lowering,
     pointwise,
 )
-from onnxloom.opset.axes import positive_axis
 
 Axes: TypeAlias = Sequence[int]
 # Reduces a tensor over some axes, and keeps them with size 1.
@@ -41,7 +41,7 @@ def fold(kind: str, x: Operand, axes: Axes) -> Operand:
 
 
 def total(x: Operand, axes: Axes) -> Operand:
-    expect(x.dtype.kind != "b")
+    expect_kind(x, "fiu")
     count = product(x.shape[axis] for axis in axes)
     if x.dtype != FLOAT32 or (isinstance(count, int) and count <= _LONGEST_NARROW_SUM):
         return fold("add", x, axes)
@@ -92,14 +92,15 @@ def _reduce(
     reduction: Reduction, x: Operand, axes: Integers = None, *, keepdims: int, noop_with_empty_axes: int = 0
 ) -> Operand:
     listed = integers_in(axes) or (() if noop_with_empty_axes else range(x.rank))
-    chosen = sorted({positive_axis(axis, x.rank) for axis in listed})
+    chosen = sorted({axis_in(axis, x.rank) for axis in listed})
     result = reduction(x, chosen)
     return result if keepdims else _without(result, chosen)
 
 
 def _position_of(kind: str, x: Operand, *, axis: int, keepdims: int, select_last_index: int = 0) -> Operand:
     """The extreme is found first, and then its place. NaN counts as the extreme, as in NumPy."""
-    axis = positive_axis(axis, x.rank)
+    axis = axis_in(axis, x.rank)
+    x.builder.at_most(1, x.shape[axis])
     extreme, size = fold(kind, x, [axis]), x.shape[axis]
     narrow = np.dtype(np.int32) if isinstance(size, int) and size < 2**31 else INT64
 

@@ -6,9 +6,17 @@ from typing import Any
 from onnxloom.compiler.formulas import INT64, Expr, Index, Position, UnsupportedError, index_value
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT32, FLOAT64
-from onnxloom.compiler.lowering.registry import Shapes, expect, expect_float, lowering, replaced, sizes_in
+from onnxloom.compiler.lowering.registry import (
+    Shapes,
+    axes_in,
+    expect,
+    expect_float,
+    lowering,
+    replaced,
+    result_shape,
+    sizes_in,
+)
 from onnxloom.dims import Size
-from onnxloom.opset.axes import positive_axes
 
 _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
     "round_prefer_floor": lambda position: (position - 0.5).apply("ceil"),
@@ -32,19 +40,21 @@ def resize(
     shapes: Shapes,
     **options: Any,
 ) -> Operand:
-    expect(mode in ("nearest", "linear") and nearest_mode in _ROUNDINGS)
-    expect(not options.get("antialias") and not options["exclude_outside"])
-    expect(options.get("keep_aspect_ratio_policy", "stretch") == "stretch")
-    resized = positive_axes(axes or range(x.rank), x.rank)
+    expect(mode in ("nearest", "linear"), f"its mode is {mode!r}")
+    expect(nearest_mode in _ROUNDINGS, f"its nearest_mode {nearest_mode!r} is unknown")
+    expect(not options.get("antialias") and not options["exclude_outside"], "it sets antialias or exclude_outside")
+    expect(options.get("keep_aspect_ratio_policy", "stretch") == "stretch", "it keeps the aspect ratio")
+    resized = axes_in(axes or range(x.rank), x.rank)
     by_scale, by_size = (given if given is not None and 0 not in given.shape else None for given in (scales, sizes))
-    expect((by_scale is None) != (by_size is None))
+    expect((by_scale is None) != (by_size is None), "it needs either scales or sizes")
     factors: list[float | None] = [None] * len(sizes_in(by_size))
     if by_scale is not None:
-        expect(by_scale.known.array is not None)
-        factors = by_scale.known.array.tolist()  # type: ignore[union-attr]
+        expect(by_scale.known.array is not None, "its scales are not constant")
+        factors = by_scale.known.array.ravel().tolist()  # type: ignore[union-attr]
     for axis, factor in zip(resized, factors, strict=True):
-        old, new = x.shape[axis], shapes[0][axis]
+        old, new = x.shape[axis], result_shape(shapes)[axis]
         if factor != 1 and (factor is not None or old != new):
+            x.builder.at_most(1, old)
             positions = _positions(x, old, new, factor, coordinate_transformation_mode, nearest=mode == "nearest")
             x = (
                 _nearest(x, axis, positions.map(_ROUNDINGS[nearest_mode]))
@@ -74,7 +84,7 @@ def _positions(x: Operand, old: Size, new: Size, scale: float | None, transforma
                 return (after > 1).select(unscaled(index + 0.5) - 0.5, index)
             case "align_corners":
                 return index * (before - 1) / (after - 1).apply("max", 1)
-        raise UnsupportedError
+        raise UnsupportedError(f"its coordinate_transformation_mode is {transformation!r}")
 
     return x.builder.compute([new], position)
 

@@ -12,21 +12,22 @@ from onnxloom.compiler.formulas import (
     product,
 )
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, replaced
+from onnxloom.compiler.lowering.registry import axis_in, expect, expect_float, lowering, replaced
 from onnxloom.compiler.routines.scatter import adding_kernel
 from onnxloom.compiler.statements import Invoke
-from onnxloom.opset.axes import positive_axis
+from onnxloom.dims import minimum
 
 
 @lowering("ScatterElements")
 def scatter_elements(x: Operand, indices: Operand, updates: Operand, *, axis: int, reduction: str = "none") -> Operand:
-    builder, axis = x.builder, positive_axis(axis, x.rank)
+    builder, axis = x.builder, axis_in(axis, x.rank)
     expect_float(x)
-    expect(reduction == "add" and x.dtype == updates.dtype and indices.dtype.kind == "i")
-    expect(x.rank == indices.rank == updates.rank and not builder.hidden_axes(x, indices, updates))
+    expect(reduction == "add", f"its reduction is {reduction!r}")
+    expect(x.dtype == updates.dtype and indices.dtype.kind == "i", "the types of its inputs do not fit")
+    expect(not builder.hidden_axes(x, indices, updates), "it is inside a loop that runs all at once")
     for other in range(x.rank):
         builder.equal(indices.shape[other], updates.shape[other])
-        builder.at_most(1 if other == axis else indices.shape[other], x.shape[other])
+        builder.at_most(minimum(product(indices.shape), 1) if other == axis else indices.shape[other], x.shape[other])
 
     def place(at: Position) -> Expr:
         picked = Index.of(Expr("checked", INT64, (indices.at(at).cast(INT64),), x.shape[axis]))

@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr, Index, Position, UnsupportedError, index_value, reduced
+from onnxloom.compiler.formulas import Expr, Index, Position, index_value, reduced
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.movement import padded
 from onnxloom.compiler.lowering.reduce import fold, mean
-from onnxloom.compiler.lowering.registry import Shapes, along, expect, expect_float, lowering, pointwise
+from onnxloom.compiler.lowering.registry import along, expect, expect_float, lowering, pointwise, validating
 from onnxloom.dims import Dim, Size, maximum
-from onnxloom.opset.windows import Window, make_windows, per_axis
+from onnxloom.opset.windows import Window, make_windows
 
 
 def _slid_over(x: Operand, windows: Sequence[Window], fill: float) -> tuple[Operand, list[Size]]:
     """`x` padded as far as the windows reach, and how many there are along each axis."""
     expect_float(x)
+    expect(x.rank == len(windows) + 2, "its kernel_shape does not fit its input")
     counts, pads = [], list[tuple[Size, Size]]([(0, 0), (0, 0)])
     for window, size in zip(windows, x.shape[2:], strict=True):
         before, after = window.padding(size)
@@ -36,12 +37,17 @@ def _taps(windows: Sequence[Window], places: Position, taps: Position) -> list[I
     return [p * window.stride + t * window.dilation for window, p, t in zip(windows, places, taps, strict=True)]
 
 
+def windows_of(kernel: Sequence[Size], group: int, geometry: dict[str, Any]) -> tuple[Window, ...]:
+    expect(list(geometry.get("kernel_shape") or kernel) == list(kernel), "its kernel_shape may differ from its weights")
+    expect(group > 0, "it has no group")
+    with validating():
+        return make_windows(**geometry | {"kernel_shape": kernel})
+
+
 @lowering("Conv")
 def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **geometry: Any) -> Operand:
     builder, (filters, depth, *kernel) = x.builder, w.shape
-    expect(list(geometry.get("kernel_shape") or kernel) == kernel and group > 0)
-    geometry["kernel_shape"] = kernel
-    windows = make_windows(**geometry)
+    windows = windows_of(kernel, group, geometry)
     per_group = filters // group
     builder.equal(x.shape[1], depth * group)
     builder.equal(filters, per_group * group)
@@ -60,66 +66,14 @@ def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **g
         grouped = (x.shape[0], group, per_group, *counts)
         parts = builder.compute(grouped, lambda at: element(at[0], at[1], at[1] * per_group + at[2], at[3:]))
         y = builder.assemble(shape, [(parts, lambda at: [at[0], at[1] * per_group + at[2], *at[3:]])])
-    return _biased(y, bias)
+    return biased(y, bias)
 
 
-def _biased(y: Operand, bias: Operand | None) -> Operand:
+def biased(y: Operand, bias: Operand | None) -> Operand:
     if bias is None:
         return y
     y.builder.equal(y.shape[1], *bias.shape)
     return pointwise(Expr.__add__, y, along(bias, 1, y.rank))
-
-
-@lowering("ConvTranspose")
-def conv_transpose(
-    x: Operand,
-    w: Operand,
-    bias: Operand | None = None,
-    *,
-    group: int,
-    output_padding: Sequence[int] | None,
-    output_shape: Sequence[int] | None,
-    shapes: Shapes,
-    **geometry: Any,
-) -> Operand:
-    """Each phase of the stride is a plain convolution with its own share of the taps, so no zero is multiplied."""
-    builder, weights, (depth, filters, *kernel) = x.builder, w.known.array, w.shape
-    expect(list(geometry.get("kernel_shape") or kernel) == kernel and group == 1 and not output_shape)
-    geometry["kernel_shape"] = kernel
-    windows, rank = make_windows(**geometry), len(kernel)
-    if weights is None or any(window.dilation > 1 for window in windows):
-        raise UnsupportedError
-    builder.equal(x.shape[1], depth)
-    strides, taps = [window.stride for window in windows], [-(-window.kernel // window.stride) for window in windows]
-    unused = [(0, count * window.stride - window.kernel) for count, window in zip(taps, windows, strict=True)]
-    w = builder.constant(np.pad(weights, [(0, 0), (0, 0), *unused]))
-    extras = per_axis("output_padding", output_padding, rank, 0)
-    borders = [(count - 1, count - 1 + -(-extra // s)) for count, extra, s in zip(taps, extras, strides, strict=True)]
-    source = padded(x, [(0, 0), (0, 0), *borders], builder.constant(np.zeros((), x.dtype)))
-    counts = [size - (count - 1) for size, count in zip(source.shape[2:], taps, strict=True)]
-
-    def spread(places: Position, phases: Position) -> list[Index]:
-        return [place * stride + phase for place, stride, phase in zip(places, strides, phases, strict=True)]
-
-    def element(at: Position) -> Expr:
-        def term(k: Position) -> Expr:
-            backwards = [tap * -1 + (count - 1) for tap, count in zip(k[1:], taps, strict=True)]
-            pixel = source.at([at[0], k[0], *(place + tap for place, tap in zip(at[2 + rank :], k[1:], strict=True))])
-            return pixel * w.at([k[0], at[1], *spread(backwards, at[2 : 2 + rank])])
-
-        return reduced("add", [depth, *taps], term)
-
-    phased = builder.compute((x.shape[0], filters, *strides, *counts), element)
-    whole = builder.assemble(
-        (x.shape[0], filters, *(count * stride for count, stride in zip(counts, strides, strict=True))),
-        [(phased, lambda at: [*at[:2], *spread(at[2 + rank :], at[2 : 2 + rank])])],
-    )
-    crops = [
-        win.transposed_padding(size, extra)[0] for win, size, extra in zip(windows, x.shape[2:], extras, strict=True)
-    ]
-    return _biased(
-        whole.view(shapes[0], lambda at: [i + crop for i, crop in zip(at, (0, 0, *crops), strict=True)]), bias
-    )
 
 
 def _pooled(kind: str, x: Operand, windows: Sequence[Window], fill: float) -> Operand:
@@ -133,13 +87,13 @@ def _pooled(kind: str, x: Operand, windows: Sequence[Window], fill: float) -> Op
 
 @lowering("MaxPool")
 def max_pool(x: Operand, **geometry: Any) -> Operand:
-    return _pooled("max", x, make_windows(**geometry), -math.inf)
+    return _pooled("max", x, windows_of(geometry["kernel_shape"], 1, geometry), -math.inf)
 
 
 @lowering("AveragePool")
 def average_pool(x: Operand, *, count_include_pad: int = 0, **geometry: Any) -> Operand:
-    windows = make_windows(**geometry)
-    expect(all(window.dilation == 1 for window in windows))
+    windows = windows_of(geometry["kernel_shape"], 1, geometry)
+    expect(all(window.dilation == 1 for window in windows), "its windows are dilated")
     sums = _pooled("add", x, windows, 0)
 
     def counted(places: Position) -> Expr:
@@ -157,11 +111,11 @@ def average_pool(x: Operand, *, count_include_pad: int = 0, **geometry: Any) -> 
 
 @lowering("GlobalAveragePool")
 def global_average_pool(x: Operand) -> Operand:
-    expect(x.rank >= 2)
+    expect(x.rank >= 2, "its input has no channel axis")
     return mean(x, range(2, x.rank))
 
 
 @lowering("GlobalMaxPool")
 def global_max_pool(x: Operand) -> Operand:
-    expect(x.rank >= 2)
+    expect(x.rank >= 2, "its input has no channel axis")
     return fold("max", x, range(2, x.rank))
