@@ -16,16 +16,16 @@ from onnxloom.opset.windows import Window, per_axis
 
 
 class _Phases(NamedTuple):
-    """`count` phases of one axis, from `first` on, that have the same number of taps."""
+    """`width` phases of one axis, from `first` on, that have the same number of taps."""
 
     first: int
-    count: int
+    width: int
     taps: int
 
 
 def _phases_of(window: Window) -> list[_Phases]:
     taps, longer = divmod(window.kernel, window.stride)
-    return [run for run in (_Phases(0, longer, taps + 1), _Phases(longer, window.stride - longer, taps)) if run.count]
+    return [run for run in (_Phases(0, longer, taps + 1), _Phases(longer, window.stride - longer, taps)) if run.width]
 
 
 @lowering("ConvTranspose")
@@ -77,7 +77,7 @@ def conv_transpose(
 
     def piece(runs: Sequence[_Phases]) -> Operand:
         return builder.compute(
-            (x.shape[0], group, per_group, *(r.count for r in runs), *counts), partial(element, runs)
+            (x.shape[0], group, per_group, *(r.width for r in runs), *counts), partial(element, runs)
         )
 
     whole = builder.assemble(

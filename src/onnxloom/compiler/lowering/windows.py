@@ -40,8 +40,9 @@ def _taps(windows: Sequence[Window], places: Position, taps: Position) -> list[I
 def windows_of(kernel: Sequence[Size], group: int, geometry: dict[str, Any]) -> tuple[Window, ...]:
     expect(list(geometry.get("kernel_shape") or kernel) == list(kernel), "its kernel_shape may differ from its weights")
     expect(group > 0, "it has no group")
+    geometry = geometry | {"kernel_shape": kernel}
     with validating():
-        return make_windows(**geometry | {"kernel_shape": kernel})
+        return make_windows(**geometry)
 
 
 @lowering("Conv")
