@@ -59,6 +59,22 @@ def test_integer_keys_that_lie_close_together(keys, kind):
 
 
 def test_integer_keys_that_lie_far_apart():
-    attributes = {"keys_int64s": [LOWEST, 0, HIGHEST], "values_int64s": [1, 2, 3]}
-    model, feeds = single_node("LabelEncoder", [np.array([HIGHEST, 5, 0, LOWEST])], 2, ML, **attributes)
-    assert onnxloom.InferenceSession(model).run(None, feeds)[0].tolist() == [3, -1, 2, 1]
+    keys = [0, HIGHEST, LOWEST, 0, *range(10, 10**9, 10**7)]
+    x, values = np.array([*keys, 5, -1, LOWEST + 1, 11]), list(range(len(keys)))
+    check_native(*single_node("LabelEncoder", [x], 2, ML, keys_int64s=keys, values_int64s=values))
+
+
+@pytest.mark.parametrize("keys", [[0.5], [np.nan], [3.0, np.nan, -0.0, np.inf, 3.0, -1e30, np.nan]])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_float_keys(keys, dtype):
+    x = np.array([*keys, 0, 0.5, np.nan, -np.inf, np.inf, 2.9999], dtype)
+    check_native(*single_node("LabelEncoder", [x], 2, ML, keys_floats=keys, values_int64s=list(range(len(keys)))))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_one_hot_numbers_with_repeats_and_an_unknown_category(dtype):
+    x = np.array([[4, -9], [7, 4]], dtype)
+    model, feeds = single_node("OneHotEncoder", [x], 1, ML, cats_int64s=[4, 7, 4, -9], zeros=0)
+    session = check_native(model, feeds)
+    with pytest.raises(onnxloom.RunError, match="is unknown"):
+        session.run(None, {"x0": x + 1})

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-from onnxloom.compiler.targets.instructions import has_byte_products
-from onnxloom.compiler.targets.target import host_target
 from support.models import parse, single_node
 from support.native import check_native, normal
 
@@ -20,13 +18,39 @@ def test_dynamic_quantization_and_back(shift):
     check_native(model, {"X": normal(7, 21) + np.float32(shift)}, {"X": np.zeros((2, 21), np.float32)}, rtol=0, atol=0)
 
 
-@pytest.mark.skipif(
-    not has_byte_products(host_target()), reason="this processor has no instruction for sums of byte products"
-)
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
-@pytest.mark.parametrize(("depth", "width", "zeros"), [(4, 3, None), (36, 1, ()), (132, 70, ()), (700, 19, (19,))])
+@pytest.mark.parametrize(
+    ("depth", "width", "zeros"), [(4, 3, None), (7, 5, (5,)), (36, 1, ()), (132, 70, ()), (700, 19, (19,))]
+)
 def test_products_of_bytes(dtype, depth, width, zeros):
     rng = np.random.default_rng(depth)
     a, b = rng.integers(0, 256, (2, 9, depth), np.uint8), rng.integers(0, 256, (depth, width)).astype(dtype)
     points = [] if zeros is None else [np.uint8(201), rng.integers(0, 256, zeros).astype(dtype)]
     check_native(*single_node("MatMulInteger", [a, b, *points], constants=[1, 3] if points else [1]))
+
+
+def integers(dtype, *shape):
+    return np.random.default_rng(shape).integers(0, 256, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_a_product_of_two_inputs_with_a_zero_point_for_each_row_and_column(dtype):
+    inputs = [integers(dtype, 2, 9, 33), integers(dtype, 2, 33, 20), integers(dtype, 9), integers(dtype, 20)]
+    check_native(*single_node("MatMulInteger", inputs))
+
+
+@pytest.mark.parametrize(("dtype", "group", "constants"), [(np.uint8, 1, [1, 3]), (np.int8, 2, []), (np.uint8, 6, [1])])
+def test_integer_convolution_pads_with_the_zero_point(dtype, group, constants):
+    inputs = [integers(dtype, 2, 6, 7, 9), integers(np.int8, 18, 6 // group, 3, 3), dtype(99), integers(np.int8, 18)]
+    check_native(*single_node("ConvInteger", inputs, constants=constants, group=group, pads=[1, 0, 2, 1]))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_requantized_products_and_convolutions(dtype):
+    scales = np.linspace(0.001, 0.002, 10, dtype=np.float32)
+    first, last = [np.float32(0.1), dtype(3)], [scales, integers(np.int8, 10), np.float32(0.2), dtype(60)]
+    product = [integers(dtype, 5, 24), *first, integers(np.int8, 24, 10), *last]
+    check_native(*single_node("QLinearMatMul", product, constants=range(1, 8)))
+    conv = [integers(dtype, 2, 4, 6, 5), *first, integers(np.int8, 10, 4, 2, 2), *last, integers(np.int32, 10)]
+    check_native(*single_node("QLinearConv", conv, constants=range(1, 9), pads=[1] * 4))
+    check_native(*single_node("MaxPool", conv[:1], kernel_shape=[2, 2], pads=[1] * 4))

@@ -173,8 +173,9 @@ class _Lowerer:
         else:
             made = self._apply_rule(node, results)
         for constraint in constraints:
-            expect(constraint.symbols <= self.out.witnesses.keys())
-            self.builder.require(constraint)
+            # The others bound sizes that inference invented, and that the rule has measured or guarded itself.
+            if constraint.symbols <= self.out.witnesses.keys():
+                self.builder.require(constraint)
         expect(not any(node.outputs[len(made) :]))
         self.known.update((name, known) for name, known in zip(node.outputs, made, strict=False) if name)
 
@@ -182,6 +183,7 @@ class _Lowerer:
         if (rule := lowering.find(node)) is None:
             raise UnsupportedError
         offered: dict[str, Any] = {"builder": self.builder, "lower_body": self._lower_body, "measure": self._measure}
+        offered["run_seed"] = self._run_seed
         keywords = keywords_for(rule, node, shapes=[r.shape for r in inferred if r.shape is not None], **offered)
         returned = rule(*(self._operand(name) if name else None for name in node.inputs), **keywords)
         operands = returned if isinstance(returned, tuple) else (returned,)
@@ -206,6 +208,12 @@ class _Lowerer:
         self.known[carrier] = _Known(ShapeResult(), name=carrier)
         self.out.witnesses[carrier] = carrier, 0
         return symbol(carrier)
+
+    def _run_seed(self) -> Operand:
+        name = self.names.fresh("seed")
+        self._call_on_host(HostCall(make_node("RunSeed", [], [name], 1, PRIVATE), (), self.builder.node, True))
+        self._add_array(name, ShapeResult.tensor("int64", ()))
+        return self._operand(name)
 
     def _lower_body(self, body: Graph, inputs: Sequence[Operand]) -> list[Operand]:
         expect(all(body.output_names))

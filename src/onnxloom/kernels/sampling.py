@@ -1,10 +1,12 @@
 """Random operators. A session keeps no state, so a node with a seed draws the same values each time it runs."""
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
 
 from onnxloom.graph.element_types import dtype_of
+from onnxloom.graph.model import PRIVATE
 from onnxloom.kernels.cast import convert
 from onnxloom.kernels.operands import single
 from onnxloom.kernels.reduce import reduce_log_sum_exp
@@ -16,6 +18,12 @@ from onnxloom.values import DType, Tensor, dtype_name, is_float
 
 def _generator(seed: float | None) -> "np.random.Generator":
     return np.random.default_rng(None if seed is None else np.float64(seed).view(np.uint64))
+
+
+@kernel("RunSeed", domain=PRIVATE)
+def run_seed() -> Tensor:
+    """What native code starts its own generator from."""
+    return np.frombuffer(os.urandom(8), np.int64).reshape(())
 
 
 def _float_type(code: int | None, like: Tensor | None) -> DType:

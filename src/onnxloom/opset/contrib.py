@@ -76,6 +76,7 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     (MICROSOFT, "SkipSimplifiedLayerNormalization"): (_between(3, 4), _between(1, 4), {"epsilon": 1e-12}),
     (MICROSOFT, "Tokenizer"): (_ONE, _ONE, _TOKENIZER),
     (PRIVATE, "TokenNumbers"): (_ONE, _ONE, {**_TOKENIZER, "words": Absent(AttributeProto.STRINGS, required=True)}),
+    (PRIVATE, "RunSeed"): (_between(0, 0), _ONE, {}),
     (PRIVATE, "Probit"): (_ONE, _ONE, {}),
     (PRIVATE, "PairwiseCoupling"): (_ONE, _ONE, {"classes": _NEEDED_INT}),
     # onnxruntime's optimizer writes these into the default domain, the first where the opset is too old to have it.

@@ -74,13 +74,14 @@ def feature_vectorizer(e: Expansion) -> tuple[str, ...]:
 
 def one_hot_encoder(e: Expansion) -> tuple[str, ...]:
     categories, given, x = decode_categories(e.node), e.input_dtype(), e.node.inputs[0]
-    listed, is_text = categories.tolist(), categories.dtype == STRING
-    refuses_unknown = not attribute_value(e.node, "zeros")
-    if (refuses_unknown and not is_text) or len(set(listed)) < len(listed) or is_text != (given == STRING):
+    listed, is_text, rank = categories.tolist(), categories.dtype == STRING, len(e.input_shape())
+    refuses_unknown, dtype = not attribute_value(e.node, "zeros"), score_dtype(e.node)
+    if is_text != (given == STRING):
         raise NoExpansionError
+    last_places = {category: place for place, category in enumerate(listed)}
     if is_text:
         categories = np.arange(len(listed))
-        table = {"keys_strings": listed, "values_int64s": categories.tolist()}
+        table = {"keys_strings": list(last_places), "values_int64s": list(last_places.values())}
         table = table if e.node.version > 1 else {"classes_strings": listed}
         x = e.foreign_op("LabelEncoder", x, ML, e.node.version, **table, default_int64=len(listed))
         # An unknown category is then an index out of range.
@@ -90,5 +91,12 @@ def one_hot_encoder(e: Expansion) -> tuple[str, ...]:
         x = e.cast(e.op("Where", in_range, x, e.number(NO_CATEGORY, given)), given, INT64)
     else:
         x = e.cast(x, given, INT64)
-    matches = e.op("Equal", e.op("Unsqueeze", x, e.integers([len(e.input_shape())])), e.integers(categories))
-    return (e.op("Cast", matches, to=code_of(score_dtype(e.node))),)
+    matches = e.op("Equal", e.op("Unsqueeze", x, e.integers([rank])), e.integers(categories))
+    if len(last_places) < len(listed):
+        # The last of equal categories wins.
+        matches = e.op("And", matches, e.builder.constant(np.isin(range(len(listed)), list(last_places.values()))))
+    encoded = e.op("Cast", matches, to=code_of(dtype))
+    if is_text or not refuses_unknown:
+        return (encoded,)
+    misses = e.op("Sub", e.number(1, dtype), e.reduce("ReduceMax", encoded, rank, keepdims=1))
+    return (e.op("Mul", encoded, e.op("Gather", e.number([1], dtype), e.cast(misses, dtype, INT64))),)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from onnxloom.graph.element_types import dtype_of
+from onnxloom.graph.model import PRIVATE
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import ShapeResult
 
@@ -15,6 +16,11 @@ def random(*, shape: Sequence[int], dtype: int) -> ShapeResult:
 @rule("RandomNormalLike", "RandomUniformLike", "Bernoulli")
 def random_like(x: ShapeResult, *, dtype: int | None) -> ShapeResult:
     return x.astype(x.dtype if dtype is None else dtype_of(dtype))
+
+
+@rule("RunSeed", domain=PRIVATE)
+def run_seed() -> ShapeResult:
+    return ShapeResult.tensor("int64", ())
 
 
 @rule("Multinomial")

@@ -7,8 +7,9 @@ from typing import Any
 
 from onnxloom.compiler.formulas import Expr
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import erf, log1p
+from onnxloom.compiler.lowering.elementwise import log1p
 from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
+from onnxloom.compiler.lowering.special import erf
 from onnxloom.graph.model import MICROSOFT
 
 Activation = Callable[..., Expr]

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxloom.compiler.formulas import BOOL, Expr, literal
 from onnxloom.compiler.lowering.builder import Operand, is_native
+from onnxloom.compiler.lowering.measuring import provided
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise, validating
 from onnxloom.graph.element_types import dtype_of
 from onnxloom.values import DType, dtype_name
@@ -61,16 +62,6 @@ def log1p(x: Expr) -> Expr:
     )
 
 
-def erf(x: Expr) -> Expr:
-    expect(x.dtype == FLOAT32, "the error function is native for float32 alone")
-    return x.apply("erf")
-
-
-@lowering("Erf")
-def error_function(x: Operand) -> Operand:
-    return x.map(erf)
-
-
 @lowering("Log1p")
 def log_one_plus(x: Operand) -> Operand:
     expect_float(x)
@@ -107,25 +98,32 @@ def mean(*operands: Operand) -> Operand:
     return _chain("add", *operands).map(lambda total: total / len(operands))
 
 
-def _is_safe_divisor(divisor: Operand) -> bool:
-    """The processor traps on an integer division by 0, and by -1 of the lowest value."""
-    return divisor.known.array is not None and divisor.dtype.kind in "iu" and bool((divisor.known.array > 0).all())
+def _integer_division(op: str, a: Expr, b: Expr) -> Expr:
+    """The quotient or the remainder. The processor would trap on a divisor of 0, and on -1 of the lowest value."""
+    if b.number is not None and b.number > 0:
+        return a.apply(op, b)
+    result = a.apply(op, b.apply("eq", 0).apply("or", _is_minus_one(b)).select(1, b))
+    return provided(_is_minus_one(b).select(-result, result), b.apply("ne", 0))
+
+
+def _is_minus_one(x: Expr) -> Expr:
+    return x.apply("eq", -1) if x.dtype.kind == "i" else literal(False, BOOL)
 
 
 @lowering("Div", since=7)
 def divide(a: Operand, b: Operand) -> Operand:
-    expect(
-        a.dtype.kind == "f" or (_is_safe_divisor(b) and b.value.op == "literal"),
-        "its divisor is not one positive constant",
-    )
-    return pointwise(Expr.__truediv__, a, b)
+    expect_kind(a, "fiu")
+    return pointwise(Expr.__truediv__ if a.dtype.kind == "f" else partial(_integer_division, "div"), a, b)
 
 
 @lowering("Mod")
 def modulo(a: Operand, b: Operand, *, fmod: int) -> Operand:
-    expect(_is_safe_divisor(b) and b.value.op == "literal", "its divisor is not one positive integer constant")
-    rest = pointwise(lambda x, y: x.apply("rem", y), a, b)
-    return rest if fmod else pointwise(lambda r, y: (r < 0).select(r + y, r), rest, b)
+    def with_sign_of(rest: Expr, divisor: Expr) -> Expr:
+        return rest.apply("ne", 0).apply("and", (rest < 0).apply("xor", divisor < 0)).select(rest + divisor, rest)
+
+    expect_kind(a, "iu")
+    rests = pointwise(partial(_integer_division, "rem"), a, b)
+    return rests if fmod else pointwise(with_sign_of, rests, b)
 
 
 @lowering("Pow", since=7)

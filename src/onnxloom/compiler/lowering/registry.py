@@ -1,8 +1,8 @@
 """How lowering rules are registered and written.
 
 A rule is a plain function, like a kernel: an `Operand` for each input by position, and attributes by keyword. It may
-also ask for the `builder`, for `shapes` (those that inference gives its outputs), for `lower_body` and for
-`measure`. It returns an operand for each output, or raises UnsupportedError to leave the node to its NumPy kernel,
+also ask for the `builder`, for `shapes` (those that inference gives its outputs), for `lower_body`, `measure` and
+`run_seed`. It returns an operand for each output, or raises UnsupportedError to leave the node to its NumPy kernel,
 which also words the error of an invalid node. Any other exception is a bug. Any size may be 0.
 """
 
@@ -26,6 +26,8 @@ Shapes: TypeAlias = Sequence[Shape]
 LowerBody: TypeAlias = Callable[[Graph, Sequence[Operand]], list[Operand]]
 # Makes a size of one int64 that native code has computed, and that is not negative. It ends a native call.
 Measure: TypeAlias = Callable[[Operand], Size]
+# Gives an int64 that is drawn anew for each run.
+RunSeed: TypeAlias = Callable[[], Operand]
 
 
 def expect(condition: object, reason: str = "") -> None:

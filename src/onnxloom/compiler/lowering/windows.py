@@ -1,23 +1,31 @@
 """Convolution and pooling. A convolution is a matrix product whose rows are read in place, with no copy of patches."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxloom.compiler.formulas import Expr, Index, Position, index_value, reduced
+from onnxloom.compiler.loops.operations import neutral
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.movement import padded
+from onnxloom.compiler.lowering.padding import padded
 from onnxloom.compiler.lowering.reduce import fold, mean
-from onnxloom.compiler.lowering.registry import along, expect, expect_float, lowering, pointwise, validating
+from onnxloom.compiler.lowering.registry import (
+    along,
+    expect,
+    expect_float,
+    expect_kind,
+    lowering,
+    pointwise,
+    validating,
+)
 from onnxloom.dims import Dim, Size, maximum
 from onnxloom.opset.windows import Window, make_windows
 
 
 def _slid_over(x: Operand, windows: Sequence[Window], fill: float) -> tuple[Operand, list[Size]]:
     """`x` padded as far as the windows reach, and how many there are along each axis."""
-    expect_float(x)
+    expect_kind(x, "fiu")
     expect(x.rank == len(windows) + 2, "its kernel_shape does not fit its input")
     counts, pads = [], list[tuple[Size, Size]]([(0, 0), (0, 0)])
     for window, size in zip(windows, x.shape[2:], strict=True):
@@ -88,13 +96,14 @@ def _pooled(kind: str, x: Operand, windows: Sequence[Window], fill: float) -> Op
 
 @lowering("MaxPool")
 def max_pool(x: Operand, **geometry: Any) -> Operand:
-    return _pooled("max", x, windows_of(geometry["kernel_shape"], 1, geometry), -math.inf)
+    return _pooled("max", x, windows_of(geometry["kernel_shape"], 1, geometry), neutral("max", x.dtype))
 
 
 @lowering("AveragePool")
 def average_pool(x: Operand, *, count_include_pad: int = 0, **geometry: Any) -> Operand:
     windows = windows_of(geometry["kernel_shape"], 1, geometry)
     expect(all(window.dilation == 1 for window in windows), "its windows are dilated")
+    expect_float(x)
     sums = _pooled("add", x, windows, 0)
 
     def counted(places: Position) -> Expr:

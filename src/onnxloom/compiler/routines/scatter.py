@@ -4,20 +4,26 @@ from functools import cache
 
 from onnxloom.compiler.llvm.values import INT64
 from onnxloom.compiler.llvm.writer import Code
+from onnxloom.compiler.loops.operations import OPERATIONS
 from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel
 from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
 
 
 @cache
-def adding_kernel(target: Target, dtype: DType) -> Code:
+def scatter_kernel(target: Target, dtype: DType, operation: str | None) -> Code:
+    """Copies `size` elements, then lands `count` runs of `width` updates. With no `operation` an update replaces."""
     writer = new_kernel(target)
-    size, count = argument(writer, 1), argument(writer, 2)
-    x, places, updates, result = (writer.pointer(argument(writer, position)) for position in range(3, 7))
+    size, count, width = (argument(writer, position) for position in range(1, 4))
+    x, places, updates, result = (writer.pointer(argument(writer, position)) for position in range(4, 8))
     with writer.loop(0, size) as position:
         writer.store(writer.load(x, dtype, position), result, position)
-    with writer.loop(0, count) as position:
-        place = writer.load(places, INT64, position)
-        writer.store(writer.load(result, dtype, place) + writer.load(updates, dtype, position), result, place)
+    with writer.loop(0, count) as number:
+        start = writer.load(places, INT64, number)
+        with writer.loop(0, width) as offset:
+            value = writer.load(updates, dtype, width * number + offset)
+            if operation:
+                value = OPERATIONS[operation](writer.load(result, dtype, start + offset), value)
+            writer.store(value, result, start + offset)
     writer.give(GO_ON)
     return writer.compile()

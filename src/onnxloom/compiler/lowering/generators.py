@@ -1,0 +1,98 @@
+"""Operators that make a large tensor of a small one. Their sizes may come from data."""
+
+import math
+from itertools import zip_longest
+
+import numpy as np
+
+from onnxloom.compiler.formulas import INT64, Expr, Index, Position, index_value
+from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.measuring import (
+    Entry,
+    entries_in,
+    is_formula_of,
+    measured,
+    only_element,
+    within_limit,
+)
+from onnxloom.compiler.lowering.registry import Measure, Shapes, axis_in, expect, expect_kind, lowering, result_shape
+from onnxloom.dims import Size
+from onnxloom.values import Tensor
+
+
+@lowering("Expand")
+def expand(x: Operand, shape: Operand, *, builder: Builder, measure: Measure) -> Operand:
+    def stretched(size: Size, asked: Entry) -> Size:
+        if not isinstance(asked, Expr):
+            return builder.broadcast([size], [asked])[0]
+        own = index_value(size)
+        wanted = measured(asked.apply("eq", 1).select(own, asked), builder, measure)
+        return builder.broadcast([size], [wanted])[0]
+
+    pairs = zip_longest(x.shape[::-1], entries_in(shape)[::-1], fillvalue=1)
+    return within_limit(x.view([stretched(*pair) for pair in pairs][::-1], lambda at: at))
+
+
+@lowering("Tile", since=6)
+def tile(x: Operand, repeats: Operand, *, builder: Builder, measure: Measure) -> Operand:
+    expect(repeats.shape == (x.rank,), "it needs one repeat for each axis")
+    pairs = list(zip((measured(count, builder, measure) for count in entries_in(repeats)), x.shape, strict=True))
+    copies = within_limit(x.view([size for pair in pairs for size in pair], lambda at: at[1::2]))
+    return builder.reshape(copies, [count * size for count, size in pairs])
+
+
+@lowering("ConstantOfShape")
+def constant_of_shape(shape: Operand, *, value: Tensor | None, builder: Builder, measure: Measure) -> Operand:
+    expect(value is None or value.size == 1, "its value is not one number")
+    fill = builder.constant(np.zeros((), np.float32) if value is None else value.reshape(()))
+    return within_limit(fill.view([measured(size, builder, measure) for size in entries_in(shape)], lambda _: ()))
+
+
+@lowering("Range")
+def counting(
+    start: Operand, limit: Operand, delta: Operand, *, shapes: Shapes, builder: Builder, measure: Measure
+) -> Operand:
+    expect_kind(start, "fi")
+    expect(start.dtype == limit.dtype == delta.dtype, "its inputs differ in type")
+    first, last, step = only_element(start, "start"), only_element(limit, "limit"), only_element(delta, "delta")
+    wide, shape = FLOAT64 if start.dtype.kind == "f" else INT64, result_shape(shapes)
+    if not is_formula_of(shape, start, limit, delta):
+        count, valid = _count(first, last, step)
+        shape = (measured(count, builder, measure, valid),)
+    if (offset := start.known.scalar) is None or (factor := delta.known.scalar) is None:
+        steps = builder.compute(shape, lambda at: first.cast(wide) + step.cast(wide) * index_value(at[0]).cast(wide))
+    else:
+        steps = builder.formula(shape, lambda at: index_value(at[0] * factor + offset))
+    return within_limit(steps if start.dtype == wide else steps.map(lambda value: value.cast(start.dtype)))
+
+
+def _count(first: Expr, last: Expr, step: Expr) -> tuple[Expr, Expr]:
+    """The length of a range, and whether there is such a range."""
+    if first.dtype.kind == "f":
+        count = ((last - first).cast(FLOAT64) / step.cast(FLOAT64)).apply("ceil")
+        finite = (count.apply("abs") < 2.0**62).apply("and", step.apply("abs") < math.inf)
+        return finite.select(count, 0).cast(INT64).apply("max", 0), finite
+    first, last, step = (bound.cast(INT64) for bound in (first, last, step))
+    # As unsigned numbers, no distance overflows.
+    low, high, unsigned = (step < 0).select(last, first), (step < 0).select(first, last), np.dtype(np.uint64)
+    whole = (high - low - 1).cast(unsigned) / step.apply("abs").cast(unsigned).apply("max", 1)
+    return (low < high).select(whole.cast(INT64) + 1, 0), step.apply("ne", 0)
+
+
+@lowering("OneHot")
+def one_hot(indices: Operand, depth: Operand, values: Operand, *, axis: int, opset: int, measure: Measure) -> Operand:
+    builder, axis = indices.builder, axis_in(axis, indices.rank + 1)
+    given = only_element(depth, "depth").cast(INT64)
+    classes = depth.known.ints[0] if depth.known.ints else depth.known.scalar
+    classes = measured(given, builder, measure) if classes is None else classes
+    pair = builder.reshape(values, [2])
+
+    def element(at: Position) -> Expr:
+        hot = indices.at([*at[:axis], *at[axis + 1 :]]).cast(INT64)
+        if opset >= 11 and indices.dtype.kind != "u":
+            hot = (hot < 0).select(hot + index_value(classes), hot)
+        off, on = (pair.at([Index(offset=position)]) for position in range(2))
+        return hot.apply("eq", index_value(at[axis])).select(on, off)
+
+    return within_limit(builder.compute((*indices.shape[:axis], classes, *indices.shape[axis:]), element))

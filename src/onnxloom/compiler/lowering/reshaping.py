@@ -1,0 +1,108 @@
+"""Reshape and Slice, which only change an index. A size that no formula tells is measured."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from onnxloom.compiler.formulas import Expr, Index, index_value, product
+from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.measuring import Entry, entries_in, is_formula_of, measured, value_of
+from onnxloom.compiler.lowering.registry import (
+    Integers,
+    Measure,
+    Shapes,
+    axes_in,
+    expect,
+    integers_in,
+    lowering,
+    result_shape,
+)
+from onnxloom.dims import ShapeConstraint, Size, maximum, minimum
+
+
+@lowering("Flatten", "Squeeze", "Unsqueeze")
+def regroup(x: Operand, axes: Integers = None, *, shapes: Shapes) -> Operand:
+    expect(is_formula_of(result_shape(shapes), x), "its axes are not constant")
+    return x.builder.reshape(x, shapes[0])
+
+
+@lowering("Reshape")
+def reshape(x: Operand, shape: Integers = None, *, allowzero: int = 0, shapes: Shapes, measure: Measure) -> Operand:
+    builder, inferred = x.builder, result_shape(shapes)
+    if is_formula_of(inferred, x, shape):
+        return builder.reshape(x, inferred)
+    asked = entries_in(shape)
+    sizes = [
+        _copied(entry, x.shape[axis] if axis < x.rank else -2, builder) if not allowzero else entry
+        for axis, entry in enumerate(asked)
+    ]
+    if -1 in sizes:
+        # The others are measured first, so that this one stays a formula of them.
+        others = [measured(size, builder, measure) for size in sizes if size != -1]
+        builder.at_most(1, product(others))
+        others.insert(sizes.index(-1), product(x.shape) // product(others))
+        return builder.reshape(x, others)
+    values = list(map(value_of, sizes))
+    known = reduce(Expr.__mul__, (value.apply("eq", -1).select(1, value) for value in values))
+    rest = index_value(product(x.shape)) / known.apply("max", 1)
+    single = reduce(Expr.__add__, (value.apply("eq", -1).cast(rest.dtype) for value in values)) < 2
+    remains = (known > 0).apply("and", single).select(rest, -1)
+    sizes = [size.apply("eq", -1).select(remains, size) if isinstance(size, Expr) else size for size in sizes]
+    return builder.reshape(x, [measured(size, builder, measure) for size in sizes])
+
+
+def _copied(entry: Entry, old: Size, builder: Builder) -> Entry:
+    """A 0 stands for the old size. A formula is assumed to be neither that nor -1."""
+    if isinstance(entry, Expr):
+        return entry.apply("eq", 0).select(index_value(old), entry)
+    if not isinstance(entry, int):
+        builder.at_most(1, entry)
+    return old if entry == 0 else entry
+
+
+@lowering("Slice")
+def slice_(
+    x: Operand,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers = None,
+    steps: Integers = None,
+    *,
+    shapes: Shapes,
+    measure: Measure,
+) -> Operand:
+    builder, firsts, lasts, shape = x.builder, entries_in(starts), entries_in(ends), list(result_shape(shapes))
+    sliced, strides = axes_in(integers_in(axes) or range(len(firsts)), x.rank), integers_in(steps) or [1] * len(firsts)
+    expect(len(sliced) == len(firsts) == len(lasts) == len(strides), "its lists differ in length")
+    expect(0 not in strides, "a step is 0")
+    offsets, factors = [Index()] * x.rank, [1] * x.rank
+    for axis, first, last, step in zip(sliced, firsts, lasts, strides, strict=True):
+        size, factors[axis] = x.shape[axis], step
+        if isinstance(first, Expr) or isinstance(last, Expr):
+            start, length = _clamped(value_of(first), value_of(last), step, index_value(size))
+            shape[axis] = measured(length, builder, measure)
+            if isinstance(first, Expr):
+                offsets[axis] = Index.of(builder.compute((), lambda _, start=start: start).at(()))  # type: ignore[misc]
+                continue
+        if builder.is_negative(first):
+            first = maximum(first + size, 0)
+        offsets[axis] = Index(offset=first if step > 0 else minimum(first, size - 1))
+    return x.view(
+        _with_plain_ones(shape, builder),
+        lambda at: [index * factor + offset for index, factor, offset in zip(at, factors, offsets, strict=True)],
+    )
+
+
+def _with_plain_ones(shape: Sequence[Size], builder: Builder) -> list[Size]:
+    """A first or last element has a size such as min(N, 1), which must be a plain 1 to broadcast."""
+    return [1 if builder.assumes(ShapeConstraint("equal", (size, 1))) else size for size in shape]
+
+
+def _clamped(first: Expr, last: Expr, step: int, size: Expr) -> tuple[Expr, Expr]:
+    """Where a slice starts, and its length."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    start, end = (
+        (given < 0).select(given + size, given).apply("max", least).apply("min", high)
+        for given, least in ((first, 0), (last, low))
+    )
+    distance = end - start if step > 0 else start - end
+    return start, (distance > 0).select((distance - 1) / min(abs(step), 2**62) + 1, 0)

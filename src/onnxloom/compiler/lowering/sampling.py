@@ -1,0 +1,103 @@
+"""Random numbers, each a hash of its position and of a seed that every run draws anew."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnxloom.compiler.formulas import INT64, Expr, Position, dense_strides, flat_index, index_value
+from onnxloom.compiler.lowering.builder import Builder, Operand, is_native
+from onnxloom.compiler.lowering.elementwise import FLOAT32
+from onnxloom.compiler.lowering.measuring import within_limit
+from onnxloom.compiler.lowering.registry import RunSeed, expect, lowering, validating
+from onnxloom.compiler.lowering.special import polynomial
+from onnxloom.graph.element_types import dtype_of
+from onnxloom.values import DType, dtype_name
+
+_UINT64 = np.dtype(np.uint64)
+# The published constants of SplitMix64: its step, and the shift and factor of each round.
+_STEP, _ROUNDS, _LAST_SHIFT = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
+
+
+def _hashed(state: Expr) -> Expr:
+    for shift, factor in _ROUNDS:
+        state = state.apply("xor", state / 2**shift) * factor
+    return state.apply("xor", state / 2**_LAST_SHIFT)
+
+
+def _fraction(bits: Expr, n_bits: int, dtype: DType) -> Expr:
+    """The highest bits as a number from 0 up to 1."""
+    return (bits / 2 ** (64 - n_bits)).cast(np.dtype(np.int32) if n_bits < 32 else INT64).cast(dtype) * 2.0**-n_bits
+
+
+def _drawn(
+    draw: Callable[[Expr, Expr, DType], Expr],
+    like: Operand | None,
+    shape: Sequence[int],
+    code: int | None,
+    builder: Builder,
+    run_seed: RunSeed,
+) -> Operand:
+    """`draw` makes one element of two independent words of random bits."""
+    with validating():
+        dtype = like.dtype if like is not None and code is None else dtype_of(code or 0)
+    expect(is_native(dtype) and dtype.kind == "f", f"it has no native form for {dtype_name(dtype)}")
+    expect(not builder.depth and not builder.batch_axes, "it draws inside a loop")
+    sizes, seed = shape if like is None else like.shape, run_seed().at(()).cast(_UINT64)
+
+    def element(at: Position) -> Expr:
+        state = seed + index_value(flat_index(at, dense_strides(sizes)) * 2).cast(_UINT64) * _STEP
+        return draw(_hashed(state), _hashed(state + _STEP), dtype)
+
+    return within_limit(builder.compute(sizes, element))
+
+
+def _expect_no_seed(seed: float | None) -> None:
+    expect(seed is None, "it has a seed, and both engines must draw the same numbers")
+
+
+@lowering("RandomUniform", "RandomUniformLike")
+def random_uniform(
+    like: Operand | None = None,
+    *,
+    shape: Sequence[int],
+    dtype: int | None,
+    low: float,
+    high: float,
+    seed: float | None,
+    builder: Builder,
+    run_seed: RunSeed,
+) -> Operand:
+    def draw(bits: Expr, _: Expr, drawn: DType) -> Expr:
+        share = _fraction(bits, np.finfo(drawn).nmant + 1, drawn)
+        # Rounding must not reach the open end of the interval.
+        last = float(np.nextafter(drawn.type(high), drawn.type(low)))
+        return ((1 - share) * low + share * high).apply("min", max(low, last)).apply("max", min(low, last))
+
+    _expect_no_seed(seed)
+    return _drawn(draw, like, shape, dtype, builder, run_seed)
+
+
+@lowering("RandomNormal", "RandomNormalLike")
+def random_normal(
+    like: Operand | None = None,
+    *,
+    shape: Sequence[int],
+    dtype: int | None,
+    mean: float,
+    scale: float,
+    seed: float | None,
+    builder: Builder,
+    run_seed: RunSeed,
+) -> Operand:
+    """By the method of Box and Muller. Half a turn gives every sine, and there a short series is exact."""
+
+    def draw(first: Expr, second: Expr, drawn: DType) -> Expr:
+        n_bits, n_terms = (31, 7) if drawn == FLOAT32 else (53, 11)
+        radius = (-2 * (_fraction(first, n_bits, drawn) + 2.0**-n_bits).apply("log")).apply("abs").apply("sqrt")
+        angle = (_fraction(second, n_bits, drawn) - 0.5) * math.pi
+        sine = angle * polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(n_terms)])
+        return radius * sine * scale + mean
+
+    _expect_no_seed(seed)
+    return _drawn(draw, like, shape, dtype, builder, run_seed)
