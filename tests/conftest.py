@@ -20,3 +20,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["compiled", "numpy"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    """The executables that the test compiles, with a cache of its own in `tmp_path / "cache"`."""
+    from onnxloom.compiler import pipeline
+
+    made, compile_lowered = [], pipeline.compile_lowered
+    monkeypatch.setenv("ONNXLOOM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(pipeline, "compile_lowered", lambda *given: made.append(compile_lowered(*given)) or made[-1])
+    return made

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from onnxloom.inspection.text import to_text
     from onnxloom.inspection.values import summarize
     from onnxloom.passes.editing import extract, optimize, to_float64
-    from onnxloom.runtime.metadata import ExecutionMode, GraphOptimizationLevel, SessionOptions, get_available_providers
+    from onnxloom.runtime.options import ExecutionMode, GraphOptimizationLevel, SessionOptions, get_available_providers
     from onnxloom.runtime.session import InferenceSession
     from onnxloom.shapes.report import infer_shapes
     from onnxloom.shapes.result import OnnxKind, ShapeResult
@@ -34,10 +34,10 @@ _HOMES = {
     "ShapeResult": "shapes.result",
     "infer_shapes": "shapes.report",
     "InferenceSession": "runtime.session",
-    "SessionOptions": "runtime.metadata",
-    "ExecutionMode": "runtime.metadata",
-    "GraphOptimizationLevel": "runtime.metadata",
-    "get_available_providers": "runtime.metadata",
+    "SessionOptions": "runtime.options",
+    "ExecutionMode": "runtime.options",
+    "GraphOptimizationLevel": "runtime.options",
+    "get_available_providers": "runtime.options",
     "check_precision": "inspection.precision",
     "compare": "inspection.compare",
     "describe": "inspection.protos",

@@ -63,3 +63,15 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     items = list(names)
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(map(quoted, items[:most])) + rest
+
+
+def sentence(cause: object) -> str:
+    """The text of an exception, on one line and with a full stop."""
+    return printable(" ".join(str(cause).split())[:400] or type(cause).__name__).rstrip(".") + "."
+
+
+def node_text(op_type: str, name: str, outputs: Iterable[str]) -> str:
+    operator, written = printable(op_type[:80]), next(filter(None, outputs), "")
+    return (
+        f"{operator} node {quoted(name)}" if name or not written else f"{operator} node that writes {quoted(written)}"
+    )

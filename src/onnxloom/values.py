@@ -96,3 +96,23 @@ def type_of(value: Value) -> ValueType:
         return MapType(STRING if isinstance(key, str) else np.dtype(np.int64), None if item is None else type_of(item))
     array = value if hasattr(value, "shape") else np.asarray(value)
     return TensorType(STRING if array.dtype.kind in "SUT" else array.dtype, tuple(array.shape))
+
+
+def decode_text(data: bytes) -> str:
+    """Bytes that are not UTF-8 survive a round trip as lone surrogates."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def encode_text(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else text.encode("utf-8", "surrogateescape")
+
+
+def single(tensor: Tensor | float, role: str) -> Any:
+    """The one value that `tensor` holds, as a Python object."""
+    return tensor if isinstance(tensor, int | float) else as_scalar(tensor, role).item()
+
+
+def as_scalar(tensor: Tensor, role: str) -> Tensor:
+    if tensor.size != 1:
+        raise ValueError(f"the {role} must be one value, and has shape {list(tensor.shape)}")
+    return tensor.reshape(())

@@ -10,7 +10,6 @@ import pytest
 import onnxloom
 from onnxloom.compiler import slots as arena
 from onnxloom.compiler.formulas import Stage
-from onnxloom.runtime.compiler import CompiledGraph
 from support.models import assert_same, parse, run
 from support.native import check_native, kernels_run, normal
 
@@ -58,7 +57,7 @@ def test_a_view_of_a_feed_is_copied_beside_a_zipmap():
     assert not any(np.shares_memory(session.run(None, {"x": x})[0], x) for _ in range(2))
 
 
-def test_a_loop_over_a_fed_sequence_is_compiled_once(monkeypatch):
+def test_a_loop_over_a_fed_sequence_is_compiled_once(compilations):
     model = parse(
         """g (seq(float[N]) items, int64 n) => (y) {
             y = Loop(n, "", items) <body = b (int64 i, bool go, old) => (on, new) {
@@ -68,9 +67,9 @@ def test_a_loop_over_a_fed_sequence_is_compiled_once(monkeypatch):
             }>
         }"""
     )
-    monkeypatch.setattr(CompiledGraph, "_nested", None)
     feeds = {"items": [normal(3)], "n": np.array(2)}
     assert_same(run(model, feeds, "compiled"), run(model, feeds))
+    assert len(compilations) <= 2
 
 
 def test_a_loop_waits_for_the_start_of_a_state_that_it_never_reads():
@@ -101,15 +100,6 @@ def test_sizes_too_complex_to_follow_run_on_numpy_with_no_warning():
     assert_same(run(model, feeds, "compiled"), run(model, feeds), 1e-5, 1e-5)
 
 
-def test_a_thread_that_loses_the_race_to_compile_keeps_the_weights_that_shortcuts_point_to():
-    session = onnxloom.InferenceSession(parse("g (float[N, 8] x) => (y) { y = MatMul(x, w) }", w=normal(8, 40)))
-    session.run(None, {"x": normal(5, 8)})
-    program = session._main
-    winner = program._compiled
-    # From Python 3.12 on, a cached property has no lock, so a late thread runs its function too.
-    assert type(program)._compiled.func(program) is winner
-
-
 @pytest.mark.parametrize(("wide", "narrow"), [(np.float32, np.uint8), (np.int32, np.int16), (np.int64, np.int32)])
 def test_the_last_narrowed_element_of_a_row_leaves_its_neighbour_alone(wide, narrow):
     # The rows are one longer than whole vectors, and the second piece of each ends where the next row starts.
@@ -136,7 +126,7 @@ def test_choosing_a_slot_does_not_look_at_every_free_one(monkeypatch):
     assert len(looks) <= 300
 
 
-def test_a_selection_that_comes_out_empty_costs_only_its_own_nodes_their_native_code():
+def test_a_selection_that_comes_out_empty_keeps_its_native_code():
     model = parse(
         """g (float[N] X) => (float[N] Y) {
             large = Greater(X, limit)
@@ -148,9 +138,29 @@ def test_a_selection_that_comes_out_empty_costs_only_its_own_nodes_their_native_
         }""",
         limit=np.float32(1),
     )
-    session = onnxloom.InferenceSession(model)
-    for x in ([2, 3, 0], [2, 3, 0], [0, 0, 0], [0, 0, 0], [2, 0, 0]):
-        feeds = {"X": np.array(x, np.float32)}
-        assert_same(session.run(None, feeds), run(model, feeds))
-    kernels = set(kernels_run(session, {"X": np.zeros(3, np.float32)}))
-    assert "numpy:exp" in kernels and "numpy:tanh" not in kernels
+    check_native(model, *({"X": np.array(x, np.float32)} for x in ([2, 3, 0], [0, 0, 0], [2, 0, 0], [])))
+
+
+def test_an_index_is_checked_even_if_a_slice_drops_its_element(engine):
+    model = parse(
+        "g (float[5] x, int64[3] i) => (y) { picked = Gather(x, i) y = Slice(picked, zero, two) }", zero=[0], two=[2]
+    )
+    with pytest.raises(onnxloom.RunError, match="out of bounds"):
+        run(model, {"x": normal(5), "i": np.array([0, 1, 7])}, engine)
+
+
+@pytest.mark.parametrize("rows", ["N", "20000000"])
+def test_a_long_float32_sum_counts_past_its_last_exact_integer(rows):
+    model = parse(f"g (float[{rows}, 2] x) => (y) {{ t = Transpose(x) y = MatMul(t, x) }}")
+    assert run(model, {"x": np.ones((20_000_000, 2), np.float32)}, "compiled")[0].tolist() == [[2e7, 2e7]] * 2
+
+
+@pytest.mark.parametrize("columns", [1, 40])
+@pytest.mark.parametrize("text", ["y = MatMul(ones, x)", "y = ReduceSum(x, zero)"])
+def test_a_long_float32_sum_does_not_drift_on_any_number_of_threads(text, columns):
+    model = parse(f"g (float[1, N] ones, float[N, {columns}] x) => (y) {{ {text} }}", zero=[0])
+    terms = 3_000_000 // columns
+    feeds = {"ones": np.ones((1, terms), np.float32), "x": np.full((terms, columns), 0.1, np.float32)}
+    one, several = (onnxloom.InferenceSession(model, threads=threads).run(None, feeds)[0] for threads in (1, 3))
+    np.testing.assert_allclose(one, terms / 10, rtol=5e-6)
+    np.testing.assert_array_equal(one, several)

@@ -117,7 +117,7 @@ def test_nested_loops_that_read_outer_values():
     check_native(model, {"X": normal(1, 1, 3)}, {"X": normal(6, 5, 3)})
 
 
-def test_a_state_that_grows_loops_in_python_around_a_compiled_body():
+def test_a_state_may_grow():
     model = parse(
         """g (int64 count, float[1] X) => (float[N] Y) {
             Y = Loop <body = b (int64 turn, bool c, float[K] s) => (bool d, float[L] r) {
@@ -127,6 +127,4 @@ def test_a_state_that_grows_loops_in_python_around_a_compiled_body():
             }> (count, "", X)
         }"""
     )
-    session, feeds = onnxloom.InferenceSession(model), {"count": np.array(20), "X": normal(1)}
-    assert_same(session.run(None, feeds), run(model, feeds))
-    assert {"numpy:loop", "native:elementwise"} <= set(kernels_run(session, feeds))
+    check_native(model, *({"count": np.array(count), "X": normal(1)} for count in (20, 0, 1)))

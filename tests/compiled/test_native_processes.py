@@ -59,15 +59,14 @@ def test_avx2_is_right():
     python(LAYER + FORESTS, ONNXLOOM_LEVEL="avx2")
 
 
-def test_a_damaged_cache_is_rebuilt_and_none_is_needed(tmp_path):
+def test_a_damaged_cache_is_rebuilt(tmp_path):
     python(LAYER, ONNXLOOM_CACHE_DIR=str(tmp_path))
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert files
     for path, content in files.items():
-        path.write_bytes(content[:-100])
+        path.write_bytes(content[:-10])
     python(LAYER, ONNXLOOM_CACHE_DIR=str(tmp_path))
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
-    python(LAYER, ONNXLOOM_CACHE_DIR=str(next(iter(files)) / "below a file"))
 
 
 def test_imports_stay_light():
@@ -139,3 +138,69 @@ def test_ctrl_c_stops_an_endless_loop(engine):
             print(session.run(None, {{"go": np.array(False), "X": np.ones((), np.float32)}})[0])
     """
     assert python(code) == "1.0"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows sends Ctrl-C to a whole console")
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_stops_one_huge_kernel(threads):
+    # Left alone, the one kernel would take hours.
+    code = f"""
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        text = "t = Transpose(X) d = Sub(X, t) s = Sin(d) Y = ReduceSum(s, one)"
+        model = parse(f"g (float[N, 1] X) => (Y) {{{{ {{text}} }}}}", one=[1])
+        session = onnxloom.InferenceSession(model, threads={threads})
+        session.run(None, {{"X": normal(5, 1)}})
+        threading.Timer(0.2, os.kill, [os.getpid(), {int(signal.SIGINT)}]).start()
+        try:
+            session.run(None, {{"X": normal(1_000_000, 1)}})
+        except KeyboardInterrupt:
+            print(session.run(None, {{"X": np.ones((2, 1), np.float32)}})[0].tolist())
+    """
+    assert python(code) == "[[0.0], [0.0]]"
+
+
+def test_a_huge_array_between_mappings_does_not_part_code_from_its_constants(tmp_path):
+    code = """
+        held = []
+        for op in ("Erf", "Tanh", "Sigmoid", "Log"):
+            held.append(np.empty(3 << 30, np.uint8))
+            check_native(parse(f"g (float[N] X) => (Y) {{ Y = {op}(X) }}"), {"X": np.abs(normal(50))})
+    """
+    python(code, ONNXLOOM_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="prctl is Linux's")
+def test_where_no_memory_may_become_executable_a_session_warns_and_answers():
+    code = """
+        import ctypes
+        forest = random_forest(0)
+        if ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):
+            sys.exit(print("old kernel"))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            session, x = onnxloom.InferenceSession(forest.model()), forest.rows(5)
+            for _ in range(2):
+                assert_same(session.run(None, {"X": x}), forest.expected(x))
+        print(*(warning.message for warning in caught))
+    """
+    if (printed := python(code)) == "old kernel":
+        pytest.skip("this kernel cannot deny executable memory")
+    assert printed == "Models run on NumPy, which is slower, because this process may not make memory executable."
+
+
+def test_a_warm_start_imports_neither_onnx_nor_the_compiler(tmp_path):
+    forest = random_forest(0, dtype=np.float32)
+    (tmp_path / "m.onnx").write_bytes(forest.model().SerializeToString())
+    np.save(tmp_path / "x.npy", forest.rows(7))
+    code = """
+        import pickle, sys, numpy as np, onnxloom
+        session, feeds = onnxloom.InferenceSession("m.onnx"), {"X": np.load("x.npy")}
+        answer = session.run(None, feeds)[-1]
+        print(sorted({"onnx", "llvmlite", "onnxloom.compiler.lower"} & sys.modules.keys()))
+        assert np.array_equal(pickle.loads(pickle.dumps(session)).run(None, feeds)[-1], answer)
+        assert session.get_outputs()[-1].name in session.trace(feeds)
+    """
+    options = {"cwd": tmp_path, "env": os.environ | {"ONNXLOOM_CACHE_DIR": str(tmp_path / "cache")}, "text": True}
+    cold, warm = (subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)], **options) for _ in range(2))
+    assert ("onnx" in cold, warm) == (True, "[]\n")

@@ -9,7 +9,7 @@ import pytest
 
 import onnxloom
 from onnxloom import InferenceSession, ModelError, RunError, limits
-from onnxloom.runtime.results import owned
+from onnxloom.executable.results import owned
 from support.cases import case_folders, data_sets, feeds_of
 from support.models import parse, run
 from support.mutations import damaged, mutated

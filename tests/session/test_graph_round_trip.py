@@ -1,6 +1,7 @@
 """Loading and saving lose nothing, and external data comes only from the model's folder."""
 
 import contextlib
+import mmap
 
 import numpy as np
 import onnx
@@ -90,7 +91,7 @@ def test_external_data_is_mapped_read_only(external, engine):
     assert not array.flags.writeable
     while type(array) is np.ndarray:
         array = array.base
-    assert isinstance(array, np.memmap)
+    assert isinstance(array.obj, mmap.mmap)
     assert_same(run(external[0], {}, engine), [-WEIGHTS])
     assert_same(numpy_helper.to_array(onnx.load(external[0]).graph.initializer[0]), WEIGHTS)
     with pytest.raises(onnxloom.ModelError, match="load the model from its path"):

@@ -67,7 +67,7 @@ def print_report(report: Report, as_json: bool, all_rows: bool) -> None:
 
 
 def write_file(path: Path, content: str | bytes) -> None:
-    from onnxloom.graph.files import replacing
+    from onnxloom.files import replacing
 
     with replacing(path) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)

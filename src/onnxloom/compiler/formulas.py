@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -19,7 +20,7 @@ TYPICAL_SYMBOL = 100
 
 
 class UnsupportedError(Exception):
-    """The node has no native form, so it runs on its NumPy kernel."""
+    """The node has no native form. The text completes "The node runs on NumPy because ..."."""
 
 
 @dataclass(eq=False, slots=True)
@@ -33,7 +34,8 @@ class Axis:
 class Stage:
     """A tensor that may get memory. A `dense` one gets it, in C order; the scheduler lays out the others.
 
-    `depth` counts the loops around it in which it changes. `array` is the value of a constant.
+    `depth` counts the loops around it in which it changes. `array` is the value of a constant, which is stored as
+    `pack` makes it.
     """
 
     dtype: DType
@@ -42,6 +44,7 @@ class Stage:
     dense: bool = False
     array: Tensor | None = None
     strides: Shape | None = None
+    pack: Callable[[Tensor], Tensor] | None = None
 
     @property
     def nbytes(self) -> Size:
@@ -127,7 +130,7 @@ class Expr:
     def apply(self, op: str, *others: Term) -> Expr:
         args = (self, *map(self.like, others))
         if any(arg.dtype != self.dtype for arg in args):
-            raise UnsupportedError
+            raise UnsupportedError("its inputs differ in type")
         return Expr(op, BOOL if op in _COMPARISONS else self.dtype, args)
 
     def like(self, term: Term) -> Expr:
@@ -141,7 +144,7 @@ class Expr:
         assert isinstance(typed, Expr)
         first, second = typed.like(if_true), typed.like(if_false)
         if self.dtype != BOOL or first.dtype != second.dtype:
-            raise UnsupportedError
+            raise UnsupportedError("its inputs differ in type")
         return Expr("select", typed.dtype, (self, first, second))
 
     @property
@@ -201,18 +204,32 @@ def reduced(kind: str, sizes: Iterable[Size], element: Callable[[Position], Expr
     axes = [Axis(size) for size in sizes]
     body = element([Index.of(axis) for axis in axes])
     looped = tuple(axis for axis in axes if axis.size != 1)
+    if any(axis.size == 0 for axis in axes):
+        return literal(neutral(kind, body.dtype), body.dtype)
     return Expr("reduce", body.dtype, (body,), Reduction(kind, looped)) if looped else body
+
+
+def neutral(kind: str, dtype: DType) -> float:
+    """The value that a reduction starts from."""
+    if kind in ("add", "mul"):
+        return float(kind == "mul")
+    if dtype.kind == "f":
+        return math.inf if kind == "min" else -math.inf
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return high if kind == "min" else low
 
 
 def indices_of(expr: Expr) -> tuple[Index, ...]:
     return expr.detail.indices if expr.op == "read" else (expr.detail,) if expr.op == "index" else ()
 
 
-def parts_of(*roots: Expr) -> Iterator[Expr]:
+def parts_of(*roots: Expr, into_reductions: bool = True) -> Iterator[Expr]:
     """Every expression within `roots`, those inside indices too, once each."""
     seen, pending = set(roots), list(roots)
     while pending:
         yield (expr := pending.pop())
+        if expr.op == "reduce" and not into_reductions:
+            continue
         inner = (term for index in indices_of(expr) for term in index.terms if isinstance(term, Expr))
         fresh = [part for part in dict.fromkeys((*expr.args, *inner)) if part not in seen]
         seen.update(fresh)

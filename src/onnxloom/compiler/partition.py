@@ -1,4 +1,4 @@
-"""Cuts a translated graph into regions of native code, with the calls that stay in Python between them."""
+"""Cuts a lowered graph into regions of native code, with the calls that stay in Python between them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from onnxloom.compiler.formulas import Stage
 from onnxloom.compiler.lowered import HostCall, Lowered, Port
-from onnxloom.compiler.statements import Repeat, Statement, sizes_in, stages_read, stages_written
-from onnxloom.dims import ShapeConstraint, symbols_of
+from onnxloom.compiler.lowering.builder import Guard
+from onnxloom.compiler.statements import Repeat, Statement, checks_indices, sizes_in, stages_read, stages_written
+from onnxloom.dims import symbols_of
 
 
 @dataclass
@@ -15,7 +16,7 @@ class Part:
     """What one native call does. `witnesses` gives the array and axis of each symbol that it uses."""
 
     statements: list[Statement] = field(default_factory=list)
-    guards: list[ShapeConstraint] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)
     inputs: dict[Stage, Port] = field(default_factory=dict)
     outputs: dict[Stage, Port] = field(default_factory=dict)
     witnesses: dict[str, tuple[str, int]] = field(default_factory=dict)
@@ -50,20 +51,22 @@ class _Cutter:
             phase = max(map(self._ready_in_python, call.inputs), default=0)
             calls[phase].append(call)
             self.array_phase.update(dict.fromkeys(filter(None, call.node.outputs), phase))
-        last = max((*calls, *map(self._ready_in_python, self.lowered.outputs)), default=0)
+        checked = [stage for s in self.statements if checks_indices(s) for stage in stages_written(s)]
+        last = max((*calls, *map(self._ready_in_python, self.lowered.outputs), *map(self._ready, checked)), default=0)
         for phase in sorted(calls):
             self._demand((name for call in calls[phase] for name in call.inputs), phase - 1)
         self._demand(self.lowered.outputs, last - 1)
+        self.phase.update(dict.fromkeys(self._unplaced(checked, self.phase), last - 1))
         parts = self._parts()
-        for phase in range(last + 1):
+        for phase in range(max((last, *parts)) + 1):
             yield from calls[phase]
             if phase in parts:
                 yield parts[phase]
 
     def _ready_in_python(self, name: str) -> int:
-        if name not in self.given_out:
-            return self.array_phase.get(name, 0)
-        stage = self.given_out[name]
+        return self._ready(self.given_out[name]) if name in self.given_out else self.array_phase.get(name, 0)
+
+    def _ready(self, stage: Stage) -> int:
         for statement in sorted(self._unplaced([stage], self.earliest), key=self.numbers.__getitem__):
             stages = self.reads[statement]
             arrays = [self.lowered.ports[s].name for s in stages if s in self.lowered.ports]
@@ -72,7 +75,7 @@ class _Cutter:
             before = (self.earliest.get(writer, 0) for s in shared for writer in self.writers.get(s, ()))
             own = (self.array_phase.get(array, 0) for array in arrays)
             self.earliest[statement] = max((*before, *own, self._shown(self.symbols[statement])))
-        shown = self._shown(symbols_of(*self.lowered.ports[stage].shape))
+        shown = self._shown(symbols_of(*(self.lowered.ports.get(stage) or stage).shape))
         return 1 + max(shown, *(self.earliest[writer] for writer in self.writers[stage]))
 
     def _shown(self, symbols: Iterable[str]) -> int:
@@ -113,10 +116,10 @@ class _Cutter:
                     parts[phase].inputs[stage] = ports[stage]
         working = sorted(parts)
         for guard in lowered.builder.guards:
-            shown = self._shown(guard.symbols)
+            shown = self._shown(own := guard.condition.symbols | symbols_of(guard.elements))
             phase = next((phase for phase in working if phase >= shown), shown)
             parts[phase].guards.append(guard)
-            symbols[phase] |= guard.symbols
+            symbols[phase] |= own
         for phase, part in parts.items():
             shapes = (size for port in (*part.inputs.values(), *part.outputs.values()) for size in port.shape)
             needed = sorted(symbols[phase] | symbols_of(*shapes))

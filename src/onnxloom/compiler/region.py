@@ -1,112 +1,177 @@
-"""A part of a graph as one native call."""
+"""Encodes a part as the words of a region: its ports, its size program and its calls."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from itertools import accumulate
 
 import numpy as np
 
-from onnxloom.compiler.launch import (
-    AssumptionError,
-    Launch,
-    Outputs,
-    block_rows,
-    blocked_launch,
-    run_to_end,
-    team_launch,
-)
-from onnxloom.compiler.native import interpreter
+from onnxloom.compiler.blocks import block_rows
+from onnxloom.compiler.constants import Constants
+from onnxloom.compiler.formulas import Shape, Stage, product, typical
+from onnxloom.compiler.llvm.writer import Code
+from onnxloom.compiler.loops.schedule import Pointer
+from onnxloom.compiler.lowered import origin_of
 from onnxloom.compiler.partition import Part
 from onnxloom.compiler.rows import row_symbol
-from onnxloom.compiler.slots import give_back, take_arena
-from onnxloom.compiler.tape import Section, Tape
-from onnxloom.dims import evaluate
-from onnxloom.limits import MAX_TENSOR_BYTES, check_tensor_size
-from onnxloom.values import Tensor, Value
+from onnxloom.compiler.sizes import Register, SizeProgram
+from onnxloom.compiler.slots import assign_slots
+from onnxloom.compiler.statements import Invoke, all_statements
+from onnxloom.compiler.tape import Tape
+from onnxloom.compiler.targets.target import Target
+from onnxloom.dims import ShapeConstraint, Size, TooComplexError, is_nonnegative, substitute
+from onnxloom.dims.dim import constant_of
+from onnxloom.executable import abi
+from onnxloom.executable.arenas import CACHE_LINE
+from onnxloom.executable.format import Region, Section, Step
+from onnxloom.limits import MAX_TENSOR_BYTES
+from onnxloom.values import DType
 
-_MOST_CACHED_LAUNCHES = 256
+_CYCLES_PER_CALL = 30
+_LIMIT = f"its tensors to be under {MAX_TENSOR_BYTES >> 30} GiB"
 
 
-class Region:
-    """Takes the arrays that `input_names` lists: those that it reads, then those that only show it a size."""
+def region_step(
+    part: Part, shapes: Mapping[str, Shape], target: Target, constants: Constants, number_of: Callable[[Code], int]
+) -> Step:
+    """It takes the arrays that it reads, then those that only show it a size, whose `shapes` it must be told."""
+    inputs: list[tuple[str, DType | None, Shape]] = [(p.name, s.dtype, p.shape) for s, p in part.inputs.items()]
+    shown = dict.fromkeys(name for name, _ in part.witnesses.values()).keys() - {name for name, _, _ in inputs}
+    inputs += [(name, None, shapes[name]) for name in sorted(shown)]
+    region = _Encoder(part, inputs, Tape(part, target), constants).region(number_of)
+    return Step(region, tuple(name for name, _, _ in inputs), tuple(port.name for port in part.outputs.values()))
 
-    def __init__(self, part: Part, threads: int) -> None:
-        self._inputs = [(stage.dtype, port.shape) for stage, port in part.inputs.items()]
-        self._outputs = [(stage.dtype, port.shape) for stage, port in part.outputs.items()]
-        read = [port.name for port in part.inputs.values()]
-        self.input_names = (*read, *dict.fromkeys(name for name, _ in part.witnesses.values() if name not in read))
-        self.output_names = tuple(port.name for port in part.outputs.values())
-        self._witnesses = {s: (self.input_names.index(name), axis) for s, (name, axis) in part.witnesses.items()}
-        self._guards, self._threads, self._row_symbol = part.guards, threads, row_symbol(part)
-        self.tape = Tape(part)
-        self._launches: dict[Any, Launch] = {}
 
-    def launch_for(self, inputs: Sequence[Value]) -> Launch:
-        """A function that serves all inputs with the shapes, strides and dtypes of these."""
-        try:
-            key = tuple([(x.shape, x.strides, x.dtype, type(x)) for x in inputs])
-        except AttributeError:
-            raise AssumptionError from None
-        launch = self._launches.get(key)
-        if launch is None:
-            if len(self._launches) >= _MOST_CACHED_LAUNCHES:
-                self._launches.clear()
-            launch = self._launches[key] = self._new_launch(inputs)
-        return launch
+class _Encoder:
+    def __init__(
+        self, part: Part, inputs: list[tuple[str, DType | None, Shape]], tape: Tape, constants: Constants
+    ) -> None:
+        self.part, self.inputs, self.tape, self.constants = part, inputs, tape, constants
+        self.ports = [*((dtype, shape) for _, dtype, shape in inputs)]
+        self.ports += [(stage.dtype, port.shape) for stage, port in part.outputs.items()]
+        *self.firsts, end = accumulate((1 + len(shape) for _, shape in self.ports), initial=abi.FIRST_PORT)
+        self.sizes, self.rows = SizeProgram(end), row_symbol(part)
+        self.addresses = dict(zip(part.inputs, self.firsts, strict=False))
+        self.addresses |= zip(part.outputs, self.firsts[len(inputs) :], strict=True)
+        self.fixed = {stage for stages in tape.used for stage in stages if stage.array is not None}
+        self.slot_of, self.slot_sizes = assign_slots(tape.used, tape.loops, {*self.fixed, *self.addresses})
 
-    def _new_launch(self, inputs: Sequence[Tensor]) -> Launch:
-        sizes, outputs = self._checked_sizes(inputs)
-        symbol, count = self._row_symbol, len(self._inputs)
-        if symbol and (block := block_rows(self.tape, sizes, symbol, self._threads)) < sizes[symbol]:
-            launch = blocked_launch(self.tape, sizes, symbol, block, outputs, self._threads)
-        elif (layout := self.tape.layout(sizes)).arena_bytes <= MAX_TENSOR_BYTES:
-            launch = team_launch(layout, outputs, self._threads)
-        else:
-            raise AssumptionError
-        if len(inputs) == count and all(x.flags.c_contiguous for x in inputs):
-            return launch
-        return lambda *given: launch(*map(np.ascontiguousarray, given[:count]))
+    def region(self, number_of: Callable[[Code], int]) -> Region:
+        self._check_inputs()
+        self._shape_outputs()
+        self._cut_into_blocks()
+        # The frame's size is known only at the end, so the instruction that gives it is mended then.
+        frame_bytes = self.sizes.instruction(abi.NUMBER, -1, 1)
+        mended = len(self.sizes.once) - abi.SIZE_WORDS + abi.FIRST
+        *self.offsets, end = accumulate(map(self._slot_bytes, self.slot_sizes), initial=frame_bytes)
+        self.sizes.require(end <= MAX_TENSOR_BYTES, _LIMIT)
+        self.sizes.assign_after_blocks(abi.ARENA_BYTES, end)
+        calls, ends = self._calls(number_of)
+        written = [self.sizes.of(stretch.result.nbytes).number for stretch in self.tape.stretches]
+        self.sizes.once[mended] = -(-8 * (abi.FRAME + self.sizes.n_registers) // CACHE_LINE) * CACHE_LINE
+        ports = [w for t, s in self.ports for w in ((0, 0) if t is None else (ord(t.kind), t.itemsize)) + (len(s),)]
+        parts = (ports, self.sizes.once, self.sizes.each_block)
+        _, *positions = accumulate(map(len, parts), initial=abi.TAPE_HEADER)
+        header = [len(self.inputs), len(self.part.outputs), self.sizes.n_registers, *positions, positions[-1]]
+        for number, goal in self.tape.jumps.items():
+            calls[ends[number] + abi.JUMP_TO] = positions[-1] + ends[goal]
+        sections = (
+            Section(tuple(map(origin_of, s.nodes)), s.label, positions[-1] + ends[s.calls.stop], register)
+            for s, register in zip(self.tape.stretches, written, strict=True)
+        )
+        words = np.array([*header, *(word for part in parts for word in part), *calls], np.int64)
+        dtypes = tuple(stage.dtype for stage in self.part.outputs)
+        return Region(words, len(self.part.inputs), dtypes, tuple(self.sizes.guards), tuple(sections))
 
-    def _checked_sizes(self, inputs: Sequence[Tensor]) -> tuple[dict[str, int], Outputs]:
-        try:
-            sizes = {name: inputs[position].shape[axis] for name, (position, axis) in self._witnesses.items()}
-            if broken := [guard.symbols for guard in self._guards if not guard.holds(sizes)]:
-                raise AssumptionError(frozenset().union(*broken))
-            fits = all(
-                type(x) is np.ndarray and x.dtype == dtype and x.shape == tuple(evaluate(size, sizes) for size in shape)
-                for x, (dtype, shape) in zip(inputs, self._inputs, strict=False)
-            )
-            if fits:
-                shapes = ((dtype, [evaluate(size, sizes) for size in shape]) for dtype, shape in self._outputs)
-                return sizes, [(check_tensor_size(shape, dtype), dtype) for dtype, shape in shapes]
-        except (IndexError, ValueError, ArithmeticError):
-            pass
-        raise AssumptionError
+    def _check_inputs(self) -> None:
+        sizes, firsts = self.sizes, {name: first for (name, _, _), first in zip(self.inputs, self.firsts, strict=False)}
+        sizes.symbols = {s: sizes.register(firsts[name] + 1 + axis) for s, (name, axis) in self.part.witnesses.items()}
+        for (name, dtype, shape), first in zip(self.inputs, self.firsts, strict=False):
+            for axis, size in enumerate(shape if dtype is not None else ()):
+                if (expected := sizes.of(size)).number != first + 1 + axis:
+                    sizes.require(expected.equals(sizes.register(first + 1 + axis)), f"{name!r}[{axis}] = {size}")
+        for condition, elements in self.part.guards:
+            holds = sizes.holds(condition)
+            sizes.require(holds if elements == 1 else holds | sizes.of(elements).equals(0), condition.condition)
 
-    def run_in_sections(
-        self, inputs: Sequence[Tensor], observe: Callable[[Section, int, Callable[[], None]], None]
-    ) -> tuple[Tensor, ...]:
-        """Runs on one thread, and hands `observe` each section, the bytes that it writes, and a function to run it."""
-        sizes, outputs = self._checked_sizes(inputs)
-        arrays = [*map(np.ascontiguousarray, inputs[: len(self._inputs)]), *(np.empty(*output) for output in outputs)]
-        for own_sizes, pieces in self._blocks(sizes, arrays):
-            layout = self.tape.layout(own_sizes)
-            arena = take_arena(layout.arena_bytes)
-            for section in self.tape.sections:
-                words = layout.words.copy()
-                words[interpreter.START] = self.tape.positions[section.first]
-                words[self.tape.positions[section.stop] + interpreter.KERNEL] = 0
-                run = partial(run_to_end, (words, arena, *pieces))
-                observe(section, evaluate(section.target.nbytes, own_sizes), run)
-            give_back(arena)
-        return tuple(arrays[len(self._inputs) :])
+    def _shape_outputs(self) -> None:
+        count = len(self.inputs)
+        for (dtype, shape), first in zip(self.ports[count:], self.firsts[count:], strict=True):
+            assert dtype is not None
+            for axis, size in enumerate(shape):
+                self.sizes.assign(first + 1 + axis, self.sizes.of(size))
+                if not is_nonnegative(size):
+                    self.sizes.require(self.sizes.holds(ShapeConstraint("at_most", (0, size))), f"{size} >= 0")
+            self.sizes.require(self.sizes.of(product(shape)) <= MAX_TENSOR_BYTES // dtype.itemsize, _LIMIT)
 
-    def _blocks(self, sizes: dict[str, int], arrays: list[Tensor]) -> Iterator[tuple[dict[str, int], list[Tensor]]]:
-        if (symbol := self._row_symbol) is None:
-            yield sizes, arrays
+    def _cut_into_blocks(self) -> None:
+        """A region that is not cut has one row."""
+        sizes, calls = self.sizes, self.tape.calls
+        sizes.assign(abi.WORK, self._sum(call.work for call in calls) + _CYCLES_PER_CALL * len(calls))
+        sizes.assign(abi.FIRST_ROW, 0)
+        if self.rows is None:
+            for register in (abi.ALL_ROWS, abi.BLOCK_ROWS):
+                sizes.assign(register, 1)
             return
-        rows, block = sizes[symbol], block_rows(self.tape, sizes, symbol, 1)
-        has_rows = [not isinstance(stage.nbytes, int) and symbol in stage.nbytes.symbols for stage in self.tape.arrays]
-        for start in range(0, rows, block):
-            pieces = [x.reshape(rows, -1)[start:] if cut else x for x, cut in zip(arrays, has_rows, strict=True)]
-            yield {**sizes, symbol: min(block, rows - start)}, pieces
+        rows = sizes.symbols[self.rows]
+        row_bytes = self._sum(max(map(self._per_row, own), key=typical) for own in self.slot_sizes)
+        row_work = sizes.register(abi.WORK) // rows.at_least(1)
+        invoked = (statement for statement in all_statements(self.part.statements) if isinstance(statement, Invoke))
+        block = block_rows(
+            rows.at_least(1),
+            row_bytes.at_least(1),
+            row_work.at_least(1),
+            sizes.instruction(abi.GIVEN, 0, 0),
+            sum(stage.array.nbytes for stage in self.fixed if stage.array is not None),
+            max((statement.best_rows for statement in invoked), default=1),
+        )
+        for register, value in ((abi.ALL_ROWS, rows), (abi.BLOCK_ROWS, block), (abi.ROWS, block.at_most(rows))):
+            sizes.assign(register, value)
+        sizes.begin_blocks({self.rows: sizes.register(abi.ROWS)})
+
+    def _sum(self, sizes: Iterable[Size]) -> Register:
+        counts = Counter(sizes)
+        fixed = sum(size * count for size, count in counts.items() if isinstance(size, int))
+        terms = (self.sizes.of(size) * count for size, count in counts.items() if not isinstance(size, int))
+        return reduce(Register.__add__, terms, self.sizes.number(fixed))
+
+    def _per_row(self, size: Size) -> Size:
+        return 0 if self.rows is None else substitute(size, {self.rows: 1}) - substitute(size, {self.rows: 0})
+
+    def _slot_bytes(self, own: Iterable[Size]) -> Register:
+        largest = reduce(Register.at_least, map(self.sizes.of, sorted(own, key=str)))
+        return largest.pieces(CACHE_LINE) * CACHE_LINE
+
+    def _calls(self, number_of: Callable[[Code], int]) -> tuple[list[int], list[int]]:
+        """Their words, and where each starts among them."""
+        words, starts = list[int](), list[int]()
+        for section, (stretch, bits) in enumerate(zip(self.tape.stretches, self.tape.output_bits(), strict=True)):
+            for call in map(self.tape.calls.__getitem__, stretch.calls):
+                starts.append(len(words))
+                length, cycles = abi.CALL_HEAD + 3 * len(call.arguments), self.sizes.of(call.work).number
+                words += [number_of(call.kernel), length, 0, cycles, call.divisible, bits, section]
+                words += (word for argument in call.arguments for word in self._argument(argument))
+        return [*words, *[-1] * abi.CALL_HEAD], [*starts, len(words)]
+
+    def _argument(self, argument: Pointer | Size) -> tuple[int, int, int]:
+        if not isinstance(argument, Pointer):
+            return abi.ZERO, *self._split(argument)
+        stage: Stage = argument.stage
+        varying, number = self._split(argument.offset * stage.dtype.itemsize)
+        offset = self.sizes.register(varying)
+        if stage.array is not None:
+            bank, start = self.constants.of_stage(stage)
+            return self.sizes.instruction(abi.GIVEN, 1 + bank, 0).number, varying, start + number
+        if stage not in self.addresses:
+            return abi.ARENA, (self.offsets[self.slot_of[stage]] + (offset if varying else 0)).number, number
+        if (row_bytes := self._per_row(stage.nbytes)) != 0:
+            offset = self.sizes.register(abi.FIRST_ROW) * self.sizes.of(row_bytes) + (offset if varying else 0)
+        return self.addresses[stage], offset.number, number
+
+    def _split(self, size: Size) -> tuple[int, int]:
+        """A register and a number that add up to it."""
+        number = constant_of(size)
+        if not -(2**63) <= number < 2**63:
+            raise TooComplexError("a size is too large")
+        return self.sizes.of(size - number).number, number

@@ -1,39 +1,11 @@
-"""The memory that kernels pass their results in. Stages that are never alive together share a slot of it."""
+"""Places stages in the arena. Those that are never alive together share a slot of it."""
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-import numpy as np
-
 from onnxloom.compiler.formulas import Stage, typical
-from onnxloom.compiler.loops.packing import aligned_empty
 from onnxloom.dims import Size
-from onnxloom.values import Tensor
-
-# Fresh memory costs a page fault for every 4 KB, so arenas up to this size are kept for the next run.
-LARGEST_KEPT_ARENA = 256 << 20
-_SMALLEST_ARENA = 1 << 16
-
-# Appending and popping are atomic, so threads need no lock here.
-idle_arenas: list[Tensor] = []
-
-
-def take_arena(size: int) -> Tensor:
-    try:
-        arena = idle_arenas.pop()
-    except IndexError:
-        arena = None
-    return (
-        arena
-        if arena is not None and arena.size >= size
-        else aligned_empty(max(size, _SMALLEST_ARENA), np.dtype(np.uint8))
-    )
-
-
-def give_back(arena: Tensor) -> None:
-    if arena.size <= LARGEST_KEPT_ARENA:
-        idle_arenas.append(arena)
 
 
 def assign_slots(
@@ -52,7 +24,7 @@ def assign_slots(
     free_by_size: dict[int, list[int]] = {}
     for call in range(len(used)):
         for stage in starting[call]:
-            need = typical(stage.nbytes)
+            need = typical(stage.nbytes) or 1
             if free_by_size:
                 # Of the slots nearest in size, the one freed last is the likeliest to be in cache.
                 nearest = min(free_by_size, key=lambda size: abs(math.log(size / need)))

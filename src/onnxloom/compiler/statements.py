@@ -64,6 +64,12 @@ def all_statements(statements: Iterable[Statement]) -> Iterator[Statement]:
             yield from all_statements(statement.body)
 
 
+def checks_indices(statement: Statement) -> bool:
+    """Such a statement must run in full even if nothing reads all of its result."""
+    writes = (inner for inner in all_statements([statement]) if isinstance(inner, Write))
+    return any(part.op == "checked" for write in writes for part in parts_of(write.value))
+
+
 def stages_read(statement: Statement) -> list[Stage]:
     if isinstance(statement, Write):
         place = read(statement.target, statement.indices)

@@ -13,12 +13,14 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto
 
 from onnxloom.errors import ModelError, quoted
+from onnxloom.graph.mapped import SMALLEST_MAPPED, ExternalFiles, drop_pages, files_beside, model_bytes
 from onnxloom.graph.model import Attribute, Function, Graph, Model, Node, SparseTensor, ValueInfo
 from onnxloom.graph.order import check_closed, ordered
-from onnxloom.graph.tensors import ExternalFiles, decode_text, files_beside, read_sparse, read_tensor
+from onnxloom.graph.tensors import read_sparse, read_tensor
 from onnxloom.graph.type_protos import read_type, readable
-from onnxloom.limits import MAX_MODEL_BYTES, MAX_SUBGRAPH_DEPTH
-from onnxloom.values import Tensor
+from onnxloom.graph.wire import OWN_BYTES, without_large_tensors
+from onnxloom.limits import MAX_SUBGRAPH_DEPTH
+from onnxloom.values import Tensor, decode_text
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -62,17 +64,30 @@ def load_model(source: ModelSource | Model, files: ExternalFiles | None = None) 
     if isinstance(source, onnx.ModelProto):
         return _read_model(source, files or files_beside(None))
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read_model(parse_model(bytes(source), "The data"), files or files_beside(None))
+        return read_model(np.frombuffer(bytes(source), np.uint8), "The data", files or files_beside(None))
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"A model is a path, bytes or a ModelProto, not {type(source).__name__}.")
-    path = Path(source)
-    try:
-        if path.stat().st_size > MAX_MODEL_BYTES:
-            raise ModelError(f"{quoted(path)} is not an ONNX model: it is past the format's limit of 2 GiB.")
-        data = path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise ModelError(f"Cannot read the model {quoted(path)}: {getattr(error, 'strerror', error)}.") from None
-    return _read_model(parse_model(data, quoted(path)), files_beside(path))
+    return read_model(model_bytes(path := Path(source)), quoted(path), files_beside(path))
+
+
+def read_model(data: Tensor, label: str, files: ExternalFiles, *, views: bool = False) -> Model:
+    """With `views`, large tensors stay where they are in `data`, which must then never change."""
+
+    def file(location: str) -> Tensor:
+        return (data if views else data.view(_Copying)) if location == OWN_BYTES else files(location)
+
+    if data.size < SMALLEST_MAPPED:
+        return _read_model(parse_model(data.tobytes(), label), files)
+    return _read_model(parse_model(without_large_tensors(data), label), file)
+
+
+class _Copying(np.ndarray):
+    """Bytes whose slices are copies. Each is taken before the next is read, so the model is in memory only once."""
+
+    def __getitem__(self, key: Any) -> Any:
+        piece = self.view(np.ndarray)[key].copy()
+        drop_pages(self)
+        return piece
 
 
 def parse_model(data: bytes, label: str) -> onnx.ModelProto:

@@ -7,14 +7,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from onnx import AttributeProto
 
-from onnxloom.errors import printable, quoted
+from onnxloom.errors import node_text
 from onnxloom.limits import check_tensor_size
 from onnxloom.values import STRING, Tensor, ValueType
 
@@ -109,10 +109,7 @@ class Node:
         return self.domain == domain and self.op_type in op_types
 
     def __str__(self) -> str:
-        operator = printable(self.op_type[:80])
-        if self.name or not any(self.outputs):
-            return f"{operator} node {quoted(self.name)}"
-        return f"{operator} node that writes {quoted(next(filter(None, self.outputs)))}"
+        return node_text(self.op_type, self.name, self.outputs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +158,10 @@ class Graph:
     def declared_types(self) -> Mapping[str, ValueType]:
         infos = (*self.value_info, *self.outputs, *self.inputs)
         return {info.name: info.type for info in infos if info.type is not None}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what it has cached, so that equal graphs give equal pickles."""
+        return Graph, tuple(getattr(self, own.name) for own in fields(self))
 
     def constant(self, name: str) -> Tensor:
         """The initializer `name`, dense."""

@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from onnxloom.graph.files import replacing
+from onnxloom.files import replacing
 from onnxloom.graph.load import ATTRIBUTE_FIELDS, load_model
 from onnxloom.graph.model import Attribute, Function, Graph, Model, Node, SparseTensor, ValueInfo
-from onnxloom.graph.tensors import ExternalStore, encode_text, write_sparse, write_tensor
+from onnxloom.graph.tensors import ExternalStore, write_sparse, write_tensor
 from onnxloom.graph.type_protos import write_type
-from onnxloom.values import Tensor
+from onnxloom.values import Tensor, encode_text
 
 # Protobuf stops at 2 GiB; the rest is room for the graph itself.
 LARGEST_INLINE_BYTES = 1800 << 20

@@ -1,10 +1,7 @@
 """TensorProto and SparseTensorProto to and from arrays, external data included."""
 
 import math
-import os
-import stat
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeAlias
 
 import ml_dtypes
@@ -14,25 +11,15 @@ from onnx import numpy_helper
 
 from onnxloom.errors import quoted
 from onnxloom.graph.element_types import code_of, dtype_of
+from onnxloom.graph.mapped import ExternalFiles, files_beside
 from onnxloom.graph.model import SparseTensor
 from onnxloom.limits import check_tensor_size
-from onnxloom.values import STRING, DType, Tensor, is_float
+from onnxloom.values import STRING, DType, Tensor, decode_text, encode_text, is_float
 
-# The bytes of the external file at a location.
-ExternalFiles: TypeAlias = Callable[[str], Tensor]
 # Stores a tensor's bytes somewhere else, and answers with the location and offset.
 ExternalStore: TypeAlias = Callable[[Tensor], tuple[str, int]]
 
 SMALLEST_EXTERNAL_BYTES = 1024
-
-
-def decode_text(data: bytes) -> str:
-    """Bytes that are not UTF-8 survive a round trip as lone surrogates."""
-    return data.decode("utf-8", "surrogateescape")
-
-
-def encode_text(text: str | bytes) -> bytes:
-    return text if isinstance(text, bytes) else text.encode("utf-8", "surrogateescape")
 
 
 def bits_of(dtype: DType) -> int:
@@ -42,43 +29,8 @@ def bits_of(dtype: DType) -> int:
     return (ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits
 
 
-def files_beside(model: Path | None) -> ExternalFiles:
-    """Maps files read-only, and only from inside the folder of the file `model`."""
-    mapped: dict[str, Tensor] = {}
-
-    def read(location: str) -> Tensor:
-        if model is None:
-            raise ValueError(f"its data is in the external file {quoted(location)}, so load the model from its path")
-        if location not in mapped:
-            try:
-                mapped[location] = _map_file(model, location)
-            except FileNotFoundError:
-                raise ValueError(f"its external data file {quoted(location)} is missing") from None
-            except OSError as error:
-                raise ValueError(f"its external data {quoted(location)} cannot be read: {error.strerror}") from None
-        return mapped[location]
-
-    return read
-
-
-def _map_file(model: Path, location: str) -> Tensor:
-    path = Path(os.path.realpath(model.parent / location))
-    # A download cache keeps a model and its data in one store, with links to both in the folder that users see.
-    if not (path.is_relative_to(model.parent.resolve()) or _is_stored_with(model, location, path)):
-        raise ValueError(f"its external data {quoted(location)} is outside the model's folder")
-    if not stat.S_ISREG((status := path.stat()).st_mode):
-        raise ValueError(f"its external data {quoted(location)} is not a file")
-    return np.asarray(np.memmap(path, np.uint8, "r")) if status.st_size else np.zeros(0, np.uint8)
-
-
-def _is_stored_with(model: Path, location: str, target: Path) -> bool:
-    """Whether `location` is a link in the model's folder to a file right beside the model's own."""
-    link = model.parent / location
-    return link.parent.resolve().is_relative_to(model.parent.resolve()) and target.parent == model.resolve().parent
-
-
 def read_tensor(proto: onnx.TensorProto, files: ExternalFiles | None = None) -> Tensor:
-    """A read-only array. Raises ValueError if the message contradicts itself."""
+    """A read-only array, which need not be aligned. Raises ValueError if the message contradicts itself."""
     dtype = dtype_of(proto.data_type)
     shape = check_tensor_size(proto.dims, dtype)
     count = math.prod(shape)
@@ -127,7 +79,7 @@ def _from_raw(raw: Tensor, proto: onnx.TensorProto, shape: tuple[int, ...]) -> T
     _check_length(raw.size, _stored_bytes(math.prod(shape), dtype), shape, "bytes")
     if bits_of(dtype) < 8:
         return numpy_helper.to_array(onnx.TensorProto(dims=shape, data_type=proto.data_type, raw_data=raw.tobytes()))
-    return np.require(raw.view(dtype).reshape(shape), requirements="A")
+    return raw.view(dtype).reshape(shape)
 
 
 def write_tensor(array: Tensor, proto: onnx.TensorProto, store: ExternalStore | None = None) -> None:

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import FeedError, OnnxLoomError, quoted
+from onnxloom.executable.feeds import checked_feed
+from onnxloom.executable.workers import available_cores
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.graph.save import to_proto
 from onnxloom.inspection.compare import compare
 from onnxloom.limits import check_tensor_size
 from onnxloom.reports import Block, Report, Table, plain
-from onnxloom.runtime.blas import available_cores
-from onnxloom.runtime.feeds import checked_feed
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.values import STRING, TensorType, Value, is_float
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import onnx
 
 from onnxloom.errors import OnnxLoomError, RunError, printable
+from onnxloom.executable.feeds import checked_feed
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.graph.save import to_proto
-from onnxloom.runtime.feeds import checked_feed
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.values import Value
 

@@ -8,16 +8,26 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxloom.errors import ModelError
+from onnxloom.compiler.targets.target import host_target
+from onnxloom.dims import TooComplexError
+from onnxloom.errors import ModelError, OnnxLoomError
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, SparseTensor, ValueInfo
 from onnxloom.graph.tensors import bits_of
+from onnxloom.inspection.scopes import node_label
 from onnxloom.inspection.trees import ForestSize, forest_size, forests_in
 from onnxloom.inspection.view import View, operator_name, view_of
 from onnxloom.reports import Block, Report, Table, byte_size, counted, plain
-from onnxloom.values import STRING, Tensor
+from onnxloom.values import STRING, Tensor, TensorType
 
 _MOST_ROWS = 12
+
+
+@dataclass(frozen=True)
+class LeftToNumpy:
+    node: str
+    operator: str
+    reason: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +35,7 @@ class Overview(Report):
     """`parameters` counts the numbers in initializers, in constants and in lists of floats such as thresholds.
 
     `stored_bytes` is their size. Nodes and operators are counted at any depth, with local functions inlined.
+    `on_numpy` lists the nodes that the compiler leaves to NumPy. It is None if only a run can tell.
     """
 
     name: str
@@ -42,6 +53,7 @@ class Overview(Report):
     file_bytes: int | None
     forests: list[ForestSize]
     problem: str | None
+    on_numpy: list[LeftToNumpy] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self)
@@ -68,6 +80,9 @@ class Overview(Report):
                 for forest in self.forests[:most]
             ]
             yield Table(("forest", ">trees", ">depth", ">splits", ">leaves"), cells, len(self.forests) - len(cells))
+        if self.on_numpy:
+            cells = [(left.node, left.operator, left.reason) for left in self.on_numpy[:most]]
+            yield Table(("on NumPy", "operator", "because"), cells, len(self.on_numpy) - len(cells))
         if self.problem:
             yield f"This model cannot run. {self.problem}"
 
@@ -99,7 +114,24 @@ def show(model: ModelSource | Model | View) -> Overview:
         file_bytes=view.file_bytes,
         forests=forests,
         problem=problem,
+        on_numpy=None if problem else _left_to_numpy(view.model),
     )
+
+
+def _left_to_numpy(model: Model) -> list[LeftToNumpy] | None:
+    from onnxloom.runtime.model import ParsedModel
+
+    types = [info.type for info in model.graph.inputs]
+    if (target := host_target()) is None or any(
+        t is None or (isinstance(t, TensorType) and t.shape is None) for t in types
+    ):
+        return None
+    try:
+        lowered, _ = ParsedModel(model, {}, zipmap=True, threads=1).lowered(target)
+    except (OnnxLoomError, TooComplexError):
+        return None
+    found = (LeftToNumpy(node_label(c.origin), c.origin.op_type, c.reason) for c in lowered.left_to_numpy())
+    return list(dict.fromkeys(found))
 
 
 def _typed(infos: Iterable[ValueInfo]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from onnxloom.errors import ModelError, OnnxLoomError
+from onnxloom.executable.feeds import checked_feed
 from onnxloom.forests.table import Mode, TreeTable
 from onnxloom.graph.builder import Names
 from onnxloom.graph.load import ModelSource
@@ -28,7 +29,6 @@ from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.editing import widened
 from onnxloom.passes.prune import prune
 from onnxloom.passes.zipmap import strip_zipmaps
-from onnxloom.runtime.feeds import checked_feed
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.values import Tensor, TensorType, Value
 

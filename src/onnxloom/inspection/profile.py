@@ -8,11 +8,11 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from onnxloom.errors import OnnxLoomError
-from onnxloom.graph.files import replacing
+from onnxloom.executable.plan import Step
+from onnxloom.files import replacing
 from onnxloom.inspection.scopes import ObservedRun, Path, first_output, node_label
 from onnxloom.inspection.values import bytes_of
 from onnxloom.reports import Block, Report, Table, byte_size, counted, duration, plain
-from onnxloom.runtime.plan import Plan, Step
 from onnxloom.values import Value
 
 _MOST_EVENTS = 200_000
@@ -35,11 +35,13 @@ class Cost:
 class NodeCost(Cost):
     """A node, or nodes that run together. `fused` names them if there are several, and `inside` those that hold them.
 
-    One call may take several `kernels`, and may run each on block after block of rows.
+    One call may take several `kernels`, and may run each on block after block of rows. `reason` says why the compiled
+    engine leaves the node to NumPy.
     """
 
     node: str
     kernels: tuple[str, ...] = ()
+    reason: str = ""
     fused: tuple[str, ...]
     inside: tuple[str, ...]
     outputs: tuple[str, ...] = field(repr=False)
@@ -103,6 +105,8 @@ class Profile(Report):
         yield Table(("operator", *headers), cells, len(self.operators) - len(cells))
         cells = [("/".join((*c.inside, c.node)), c.operator, *amounts(c), c.kernel) for c in self.nodes[:rows]]
         yield Table(("node", "operator", *headers, "kernel"), cells, len(self.nodes) - len(cells))
+        if left := [(cost.node, cost.operator, cost.reason) for cost in self.nodes if cost.reason]:
+            yield Table(("on NumPy", "operator", "because"), left[:rows], len(left) - len(left[:rows]))
         if fused := [(cost.node, cost.fused_text(rows)) for cost in self.nodes if cost.fused]:
             yield "Fused steps:"
             yield Table((), fused[:rows], len(fused) - len(fused[:rows]))
@@ -203,7 +207,7 @@ class _Timer:
             outer.body_bytes += total_bytes
             outer.body_span += perf_counter() - running.entered
 
-    def begin_body(self, attribute: str, plan: Plan, inputs: Sequence[Value]) -> None:
+    def begin_body(self, attribute: str, input_names: Sequence[str], inputs: Sequence[Value]) -> None:
         self._path += ((self._running[-1].cost.outputs[0], attribute),)
         self._met.append(set())
 
@@ -216,6 +220,7 @@ class _Timer:
         return NodeCost(
             node=labels[0],
             operator=_operator_of(step),
+            reason=step.reason,
             fused=labels if len(labels) > 1 else (),
             inside=tuple(outer.cost.node for outer in self._running),
             outputs=tuple(map(first_output, step.nodes)),

@@ -16,8 +16,9 @@ from onnx import AttributeProto
 from onnxloom.errors import FeedError, ModelError, quoted
 from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.load import ATTRIBUTE_FIELDS, parse_model
+from onnxloom.graph.mapped import ExternalFiles, files_beside
 from onnxloom.graph.model import SparseTensor
-from onnxloom.graph.tensors import ExternalFiles, decode_text, files_beside, read_sparse, read_tensor, write_tensor
+from onnxloom.graph.tensors import read_sparse, read_tensor, write_tensor
 from onnxloom.graph.type_protos import read_type
 from onnxloom.values import (
     STRING,
@@ -27,6 +28,7 @@ from onnxloom.values import (
     Tensor,
     TensorType,
     ValueType,
+    decode_text,
     dtype_name,
     is_float,
 )

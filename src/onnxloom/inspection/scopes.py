@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
+from onnxloom.executable.plan import NodeLike, Observer
 from onnxloom.graph.model import Graph, Node
-from onnxloom.runtime.plan import Observer
 from onnxloom.values import Value
 
 # For each node that holds the subgraph, from the outside in: its first output, and the attribute's name.
@@ -13,12 +13,12 @@ Path: TypeAlias = tuple[tuple[str, str], ...]
 ObservedRun: TypeAlias = Callable[[Observer], Mapping[str, Value]]
 
 
-def first_output(node: Node) -> str:
+def first_output(node: NodeLike) -> str:
     """It tells a node from the others of its graph, which the node's own name need not do."""
     return next(filter(None, node.outputs), "")
 
 
-def node_label(node: Node) -> str:
+def node_label(node: NodeLike) -> str:
     return node.name or first_output(node)
 
 

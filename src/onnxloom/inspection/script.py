@@ -12,13 +12,13 @@ import numpy as np
 import onnx
 
 from onnxloom.errors import OnnxLoomError
+from onnxloom.executable.feeds import checked_feed
+from onnxloom.executable.plan import as_results
 from onnxloom.graph.builder import make_node
 from onnxloom.graph.load import Reader
 from onnxloom.graph.model import Attribute, Node
 from onnxloom.inspection.values import summarize
-from onnxloom.kernels.registry import as_results
 from onnxloom.opset.schemas import schema_of
-from onnxloom.runtime.feeds import checked_feed
 from onnxloom.runtime.planner import Planner
 from onnxloom.values import Tensor, Value, ValueType
 
@@ -43,7 +43,7 @@ class Opset:
         names = ["" if value is None else f"input{index}" for index, value in enumerate(inputs)]
         node = make_node(op_type, names, [f"output{index}" for index in range(outputs)], self._version, self._domain)
         node = _with_attributes(node, {name: value for name, value in attributes.items() if name not in bodies})
-        kernel = Planner({}).call(replace(node, double_outputs=double_outputs)).kernel
+        kernel = Planner({}).step(replace(node, double_outputs=double_outputs)).kernel
         with np.errstate(all="ignore"):
             results = as_results(kernel(*inputs, **bodies))  # Step into this call to reach the operator's code.
         return results[0] if outputs == 1 else results[:outputs]

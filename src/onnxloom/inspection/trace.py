@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from onnxloom.errors import OnnxLoomError, RunError, quoted
+from onnxloom.executable.plan import Step
 from onnxloom.graph.model import Graph, Node
 from onnxloom.inspection.scopes import ObservedRun, Path, first_output, node_label
 from onnxloom.inspection.values import SUMMARY_HEADERS, ValueSummary, is_finite, summarize
 from onnxloom.reports import Block, Report, Table, counted, plain
-from onnxloom.runtime.plan import Plan, Step
 from onnxloom.values import Value
 
 INPUT, INITIALIZER = "input", "initializer"
@@ -188,16 +188,16 @@ class _Recorder:
 
     def begin_step(self, step: Step, inputs: Sequence[Value]) -> None:
         scope = self._scopes[-1]
-        scope.node, scope.inputs, scope.bodies_run = step.nodes[0], inputs, 0
+        scope.node, scope.inputs, scope.bodies_run = cast(Node, step.nodes[0]), inputs, 0
         self.note_stored(zip(step.input_names, inputs, strict=True))
 
     def end_step(self, step: Step, outputs: Sequence[Value]) -> None:
         for name, value in zip(step.output_names, outputs, strict=True):
             if name:
-                self._note(name, value, step.nodes[0].op_type, step.nodes[0])
+                self._note(name, value, step.nodes[0].op_type, cast(Node, step.nodes[0]))
         self._scopes[-1].inputs = ()
 
-    def begin_body(self, attribute: str, plan: Plan, inputs: Sequence[Value]) -> None:
+    def begin_body(self, attribute: str, input_names: Sequence[str], inputs: Sequence[Value]) -> None:
         outer = self._scopes[-1]
         assert outer.node is not None
         node, turn = outer.node, outer.bodies_run
@@ -212,7 +212,7 @@ class _Recorder:
             scope.iteration += (turn,)
             scope.wanted &= self._iterations is None or turn in self._iterations
         self._scopes.append(scope)
-        self.note_stored(zip(plan.input_names, inputs, strict=True))
+        self.note_stored(zip(input_names, inputs, strict=True))
 
     def end_body(self) -> None:
         self._scopes.pop()

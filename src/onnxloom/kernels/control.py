@@ -1,57 +1,18 @@
 """If, Loop, Scan and SequenceMap. Their graph attributes arrive as callable bodies."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 
-from onnxloom.kernels.operands import single, zero_of
+from onnxloom.executable.control import Body, changed_shape, if_, loop
+from onnxloom.kernels.operands import zero_of
 from onnxloom.kernels.registry import kernel
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axis
-from onnxloom.values import Tensor, TensorType, Value, ValueType, type_of
+from onnxloom.values import Tensor, TensorType, Value, type_of
 
-_TRUE = np.array(True)
-_TRUE.flags.writeable = False
-
-
-class Body(Protocol):
-    """A planned subgraph, with the outer values that it reads."""
-
-    def __call__(self, *inputs: Value) -> list[Value]: ...
-
-    def empty_stacks(self, input_types: Sequence[ValueType | None], first: int) -> list[Tensor]:
-        """For each output from `first` on, a stack of zero such outputs, found without running the body."""
-
-
-@kernel("If")
-def if_(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Value, ...]:
-    return tuple((then_branch if single(condition, "condition") else else_branch)())
-
-
-@kernel("Loop")
-def loop(count: Tensor | None = None, condition: Tensor | None = None, *states: Value, body: Body) -> tuple[Value, ...]:
-    limit = np.inf if count is None else single(count, "trip count")
-    going = _TRUE if condition is None else condition
-    turns: list[list[Value]] = []
-    carried, turn = list(states), 0
-    # With no condition given, the specification ignores the one that the body computes.
-    while turn < limit and (condition is None or single(going, "condition")):
-        going, *results = body(np.array(turn, np.int64), going, *carried)
-        carried, turn = results[: len(states)], turn + 1
-        if len(results) > len(states):
-            turns.append(results[len(states) :])
-            for first, latest in zip(turns[0], turns[-1], strict=True):
-                if latest.shape != first.shape:
-                    raise _changed_shape(first.shape, latest.shape)
-    if turn == 0:
-        types = [TensorType(np.dtype(np.int64), ()), *map(type_of, (going, *states))]
-        return (*states, *body.empty_stacks(types, 1 + len(states)))
-    return (*carried, *(np.stack(column) for column in zip(*turns, strict=True)))
-
-
-def _changed_shape(before: tuple[int, ...], after: tuple[int, ...]) -> ValueError:
-    return ValueError(f"a scanned output changes shape from {list(before)} to {list(after)}")
+kernel("If")(if_)
+kernel("Loop")(loop)
 
 
 @kernel("Scan", since=9)
@@ -86,7 +47,7 @@ def _with_settings(tensors: Sequence[Tensor], *settings: Sequence[int] | None) -
 
 def _scan_first_axis(
     body: Body, states: Sequence[Tensor], scanned: Sequence[Tensor]
-) -> tuple[Sequence[Tensor], list[Tensor]]:
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     length, kept = len(scanned[0]), len(states)
     if any(len(tensor) != length for tensor in scanned):
         raise ValueError(f"the scanned inputs have different lengths: {[len(tensor) for tensor in scanned]}")
@@ -101,7 +62,7 @@ def _scan_first_axis(
             stacks = [np.empty(check_tensor_size((length, *r.shape), r.dtype), r.dtype) for r in results[kept:]]
         for stack, result in zip(stacks, results[kept:], strict=True):
             if result.shape != stack.shape[1:]:
-                raise _changed_shape(stack.shape[1:], result.shape)
+                raise changed_shape(stack.shape[1:], result.shape)
             stack[step, ...] = result
     return states, stacks
 

@@ -19,17 +19,6 @@ def integers(values: Integers) -> tuple[int, ...]:
     return tuple(values.ravel().tolist())
 
 
-def single(tensor: Tensor | float, role: str) -> Any:
-    """The one value that `tensor` holds, as a Python object."""
-    return tensor if isinstance(tensor, int | float) else as_scalar(tensor, role).item()
-
-
-def as_scalar(tensor: Tensor, role: str) -> Tensor:
-    if tensor.size != 1:
-        raise ValueError(f"the {role} must be one value, and has shape {list(tensor.shape)}")
-    return tensor.reshape(())
-
-
 def chosen(options: Mapping[str, T], name: str, role: str) -> T:
     if name not in options:
         raise ValueError(f"the {role} {quoted(name)} is not one of {listed(options, most=30)}")

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from onnxloom.kernels.operands import chosen, single
+from onnxloom.kernels.operands import chosen
 from onnxloom.kernels.registry import kernel
-from onnxloom.values import Tensor
+from onnxloom.values import Tensor, single
 
 TRAINING = "ai.onnx.preview.training"
 

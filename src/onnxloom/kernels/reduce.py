@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnxloom.kernels.elementwise import divide
-from onnxloom.kernels.operands import Integers, integers, single
+from onnxloom.kernels.operands import Integers, integers
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen, widened
 from onnxloom.opset.axes import positive_axis
-from onnxloom.values import DType, Tensor
+from onnxloom.values import DType, Tensor, single
 
 Axes: TypeAlias = tuple[int, ...]
 # Reduces a tensor over some axes, and keeps them with size 1.

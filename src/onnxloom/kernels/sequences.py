@@ -3,10 +3,10 @@
 import numpy as np
 
 from onnxloom.kernels.movement import concat, parts_of
-from onnxloom.kernels.operands import check_same_dtype, integers, single
+from onnxloom.kernels.operands import check_same_dtype, integers
 from onnxloom.kernels.registry import kernel
 from onnxloom.opset.axes import positive_axis
-from onnxloom.values import Tensor, Value
+from onnxloom.values import Tensor, Value, single
 
 
 @kernel("SequenceEmpty")

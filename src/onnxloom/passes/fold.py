@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxloom.errors import OnnxLoomError
+from onnxloom.executable.plan import as_results
 from onnxloom.graph.builder import frozen, make_node
 from onnxloom.graph.model import Graph, Node
 from onnxloom.graph.rewrite import map_subgraphs
-from onnxloom.kernels.registry import as_results, bind_kernel, kernel
+from onnxloom.kernels.registry import bind_kernel, kernel
 from onnxloom.limits import MAX_FOLDED_BYTES
 from onnxloom.passes.purity import OwnOperators, is_pure
 from onnxloom.shapes.inference import infer_graph, infer_node

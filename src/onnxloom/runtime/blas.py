@@ -2,26 +2,34 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-from onnxloom.graph.model import Node
+import numpy as np
+
+from onnxloom.executable.plan import NodeLike
+from onnxloom.executable.workers import available_cores
 
 # Setting the limit, or silencing NumPy's warnings, takes microseconds that one row through these should not pay.
-WITHOUT_ARITHMETIC = frozenset(
+_WITHOUT_ARITHMETIC = frozenset(
     """CategoryMapper Concat Flatten Gather Identity LabelEncoder OneHotEncoder Reshape Slice Squeeze StringNormalizer
     Tokenizer TokenNumbers Transpose Unsqueeze ZipMap""".split()  # noqa: SIM905
 )
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def quiet_numpy(nodes: Iterable[NodeLike], threads: int) -> Callable[[], AbstractContextManager[Any]]:
+    """The context in which NumPy runs these nodes: with no warnings, and on no more threads."""
+    if all(node.op_type in _WITHOUT_ARITHMETIC for node in nodes):
+        return nullcontext
 
+    @contextmanager
+    def limited() -> Iterator[None]:
+        with np.errstate(all="ignore"), blas_limit(threads):
+            yield
 
-def needs_limit(nodes: Iterable[Node], threads: int) -> bool:
-    return threads < available_cores() and any(node.op_type not in WITHOUT_ARITHMETIC for node in nodes)
+    return limited if threads < available_cores() else lambda: np.errstate(all="ignore")
 
 
 class _Limit:

@@ -1,41 +1,41 @@
 """Subgraphs as the callables that control-flow kernels take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from onnxloom.executable.control import Body, Runnable
+from onnxloom.executable.plan import Observer
 from onnxloom.graph.model import Graph, Node
 from onnxloom.kernels.registry import Kernel
-from onnxloom.runtime.plan import Observer, Plan
 from onnxloom.shapes.inference import infer_graph
 from onnxloom.shapes.result import OnnxKind, ShapeResult
 from onnxloom.values import Tensor, Value, ValueType
 
 
-@dataclass(slots=True)
-class _Body:
-    attribute: str
-    graph: Graph
-    plan: Plan
-    outer_values: list[Value]
-    observer: Observer | None
+def with_bodies(kernel: Kernel, node: Node, plans: Mapping[str, Runnable]) -> Kernel:
+    """`kernel` as a function of the node's inputs followed by the values that its subgraphs capture."""
+    count = len(node.inputs)
+    position = {name: count + index for index, name in enumerate(node.captured)}
 
-    def __call__(self, *inputs: Value) -> list[Value]:
-        values = [*inputs, *self.outer_values]
-        if self.observer is None:
-            return self.plan.run(values)
-        self.observer.begin_body(self.attribute, self.plan, values)
-        results = self.plan.run(values, self.observer)
-        self.observer.end_body()
-        return results
+    def body(attribute: str, values: Sequence[Value], observer: Observer | None) -> Body:
+        graph: Graph = node.attributes[attribute].value
+        outer = [values[position[name]] for name in graph.outer_names]
+        return Body(attribute, plans[attribute], outer, observer, partial(_empty_stacks, graph, outer))
 
-    def empty_stacks(self, input_types: Sequence[ValueType | None], first: int) -> list[Tensor]:
-        known = dict(zip(self.graph.input_names, map(_described, input_types), strict=True))
-        known |= zip(self.graph.outer_names, map(ShapeResult.from_value, self.outer_values), strict=True)
-        inferred = infer_graph(self.graph, known, lenient=True)
-        return [_empty_stack(inferred[i.name], ShapeResult.from_type(i.type)) for i in self.graph.outputs[first:]]
+    def run(*values: Value, observer: Observer | None = None) -> Any:
+        return kernel(*values[:count], **{attribute: body(attribute, values, observer) for attribute in plans})
+
+    return run
+
+
+def _empty_stacks(graph: Graph, outer: Sequence[Value], types: Sequence[ValueType | None], first: int) -> list[Tensor]:
+    known = dict(zip(graph.input_names, map(_described, types), strict=True))
+    known |= zip(graph.outer_names, map(ShapeResult.from_value, outer), strict=True)
+    inferred = infer_graph(graph, known, lenient=True)
+    return [_empty_stack(inferred[info.name], ShapeResult.from_type(info.type)) for info in graph.outputs[first:]]
 
 
 def _described(value_type: ValueType | None) -> ShapeResult:
@@ -51,19 +51,3 @@ def _empty_stack(inferred: ShapeResult, declared: ShapeResult) -> Tensor:
     hints = declared.shape if declared.shape is not None and len(declared.shape) == len(shape) else shape
     sizes = (next((size for size in pair if isinstance(size, int)), 0) for pair in zip(shape, hints, strict=True))
     return np.empty((0, *sizes), dtype)
-
-
-def with_bodies(kernel: Kernel, node: Node, bodies: Mapping[str, tuple[Graph, Plan]]) -> Kernel:
-    """`kernel` as a function of the node's inputs followed by the values that its subgraphs capture."""
-    count = len(node.inputs)
-    position = {name: count + index for index, name in enumerate(node.captured)}
-    wiring = [(name, graph, plan, [position[n] for n in graph.outer_names]) for name, (graph, plan) in bodies.items()]
-
-    def run(*values: Value, observer: Observer | None = None) -> Any:
-        bound = {
-            name: _Body(name, graph, plan, [values[index] for index in outer], observer)
-            for name, graph, plan, outer in wiring
-        }
-        return kernel(*values[:count], **bound)
-
-    return run

@@ -4,31 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from onnxloom.errors import ModelError, printable, quoted
+from onnxloom.executable.control import Runnable
+from onnxloom.executable.plan import Plan, Step
+from onnxloom.graph.builder import frozen
+from onnxloom.graph.mapped import drop_pages
 from onnxloom.graph.model import Graph, Node
 from onnxloom.kernels.registry import Kernel, bind_kernel, invalid_node, kernel
 from onnxloom.opset.functions import has_schema_body, schema_body
 from onnxloom.opset.schemas import schema_of
 from onnxloom.opset.subgraphs import check_subgraphs
 from onnxloom.runtime.bodies import with_bodies
-from onnxloom.runtime.plan import ABSENT, DISCARD, Plan, Step
 from onnxloom.values import Value, type_of
 
 Operators = Mapping[tuple[str, str], Kernel]
 _MOST_CACHED_BODIES = 64
-
-
-class Call(NamedTuple):
-    """A step whose values still have names."""
-
-    kernel: Kernel
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    nodes: tuple[Node, ...]
-    label: str
-    nested: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,61 +52,41 @@ class Planner:
     def function_for(self, node: Node) -> Kernel | None:
         return self.operators.get((node.domain, node.op_type)) or (kernel.find(node) if schema_of(node) else None)
 
-    def plan(self, graph: Graph) -> Plan:
-        return assemble(graph, (*graph.input_names, *graph.outer_names), map(self.call, graph.nodes))
+    def plan(self, graph: Graph, steps: Iterable[Step] | None = None) -> Plan:
+        """It takes the graph's inputs, then the outer names that it reads."""
+        steps, inputs = [*(map(self.step, graph.nodes) if steps is None else steps)], graph.input_names
+        read = {*graph.output_names, *(name for step in steps for name in step.input_names)}.difference(inputs)
+        constants = {name: _constant(graph, name) for name in graph.initializers if name in read}
+        return Plan((*inputs, *graph.outer_names), constants, steps, graph.output_names)
 
-    def call(self, node: Node) -> Call:
+    def step(self, node: Node) -> Step:
         function = self.function_for(node)
         if function is None:
-            return Call(_SchemaFunction(node, self), node.inputs, node.outputs, (node,), "function body")
+            return Step(_SchemaFunction(node, self), node.inputs, node.outputs, (node,), "function body")
         label = f"numpy:{getattr(function, '__name__', 'kernel')}"
         bound = bind_kernel(function, node)
-        bodies = {name: attribute.value for name, attribute in node.attributes.items() if attribute.graphs}
+        bodies = [name for name, attribute in node.attributes.items() if attribute.graphs]
         if not bodies:
-            return Call(bound, node.inputs, node.outputs, (node,), label)
+            return Step(bound, node.inputs, node.outputs, (node,), label)
         try:
             check_subgraphs(node)
         except ValueError as error:
             raise invalid_node(node, error) from None
-        nested = with_bodies(bound, node, {name: (body, self.plan_body(node, body)) for name, body in bodies.items()})
-        return Call(nested, (*node.inputs, *node.captured), node.outputs, (node,), label, nested=True)
+        nested = with_bodies(bound, node, {name: self.plan_body(node, name) for name in bodies})
+        return Step(nested, (*node.inputs, *node.captured), node.outputs, (node,), label, nested=True)
 
-    def plan_body(self, node: Node, body: Graph) -> Plan:
-        return self.plan(body)
-
-
-def assemble(graph: Graph, input_names: tuple[str, ...], calls: Iterable[Call]) -> Plan:
-    """Gives each name a slot, and frees it after its last use. `graph` supplies the constants and the outputs."""
-    calls = list(calls)
-    slots = {name: index for index, name in enumerate(input_names, DISCARD + 1)}
-    first_own = DISCARD + 1 + len(input_names)
-    last_use = {name: index for index, call in enumerate(calls) for name in (*call.inputs, *call.outputs)}
-    last_use |= dict.fromkeys(graph.output_names, len(calls))
-    initial: list[Value] = []
-    for name in last_use:
-        if name and name not in slots:
-            slots[name] = first_own + len(initial)
-            initial.append(_constant(graph, name) if name in graph.initializers else None)
-    steps = (
-        Step(
-            call.kernel,
-            tuple(slots.get(name, ABSENT) for name in call.inputs),
-            tuple(slots.get(name, DISCARD) for name in call.outputs),
-            tuple({slots.get(name, DISCARD) for name in (*call.inputs, *call.outputs) if last_use[name] == index}),
-            call.nodes,
-            call.inputs,
-            call.outputs,
-            call.label,
-            call.nested,
-        )
-        for index, call in enumerate(calls)
-    )
-    return Plan(tuple(steps), tuple(initial), input_names, tuple(slots.get(n, ABSENT) for n in graph.output_names))
+    def plan_body(self, node: Node, attribute: str) -> Runnable:
+        return self.plan(node.attributes[attribute].value)
 
 
 def _constant(graph: Graph, name: str) -> Value:
     try:
-        return graph.constant(name)
+        if type(tensor := graph.constant(name)) is not np.ndarray:
+            return tensor
+        # NumPy would copy an array that is not aligned for every product.
+        aligned = frozen(np.require(tensor, requirements="A"))
+        drop_pages(tensor)
+        return aligned
     except (ValueError, MemoryError) as error:
         raise ModelError(f"The sparse initializer {quoted(name)} cannot be made dense: {error}.") from None
 

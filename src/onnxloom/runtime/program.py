@@ -1,20 +1,18 @@
-"""A plan for one choice of outputs, with the checks on the way in and out."""
+"""A graph on the NumPy engine, for one choice of outputs, with the checks on the way in and out."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 
-import numpy as np
-
-from onnxloom.errors import ConstraintError, FeedError, RunError, listed, shortened
+from onnxloom.errors import ConstraintError, RunError
+from onnxloom.executable.feeds import checked_feeds
+from onnxloom.executable.plan import Observer, Plan
+from onnxloom.executable.results import owned
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.passes.prune import prune
-from onnxloom.runtime.blas import blas_limit, needs_limit
-from onnxloom.runtime.feeds import checked_feed
-from onnxloom.runtime.plan import Observer
+from onnxloom.runtime.blas import quiet_numpy
 from onnxloom.runtime.planner import Planner
-from onnxloom.runtime.results import owned
-from onnxloom.values import OptionalType, Value
+from onnxloom.values import Value
 
 
 def select(graph: Graph, outputs: Sequence[str], overridden: frozenset[str]) -> Graph:
@@ -32,42 +30,37 @@ def select(graph: Graph, outputs: Sequence[str], overridden: frozenset[str]) -> 
 
 
 class Program:
-    """Runs a closed graph as it is written."""
+    """Runs a closed graph as it is written. Making one checks every node."""
 
     def __init__(self, graph: Graph, planner: Planner, threads: int) -> None:
-        self.graph, self.planner, self.threads = graph, planner, threads
-        self.plan = planner.plan(graph)
-        self._needs_limit = needs_limit(graph.nodes, threads)
+        self.graph, self._planner = graph, planner
+        self._steps = [*map(planner.step, graph.nodes)]
+        self._context = quiet_numpy(graph.nodes, threads)
 
-    def inputs_from(self, feeds: Mapping[str, Value]) -> list[Value]:
-        inputs = self.graph.inputs
-        missing = [info for info in inputs if info.name not in feeds and not isinstance(info.type, OptionalType)]
-        if missing:
-            names = listed(info.name for info in missing)
-            expects = f"; it expects {shortened(missing[0].type)}" if len(missing) == 1 else ""
-            raise FeedError(f"No value is fed for the input{'s' * (len(missing) > 1)} {names}{expects}.")
-        return [checked_feed(info, feeds.get(info.name)) for info in inputs]
+    @cached_property
+    def plan(self) -> Plan:
+        return self._planner.plan(self.graph, self._steps)
 
-    def run(self, feeds: Mapping[str, Value]) -> list[Value]:
-        return self.execute(self.inputs_from(feeds))
+    def run(self, feeds: Mapping[str, Value], observer: Observer | None = None) -> list[Value]:
+        return self.execute(checked_feeds(self.graph.inputs, feeds), observer)
 
-    def execute(self, inputs: list[Value], observer: Observer | None = None) -> list[Value]:
+    def execute(self, inputs: list[Value], observer: Observer | None = None, reason: str = "") -> list[Value]:
+        """`reason` is why the compiled engine has left these inputs to it."""
+        plan = self.plan.because(reason) if reason and observer else self.plan
         try:
-            with np.errstate(all="ignore"), self.limited():
-                return owned(self.plan.run(inputs, observer), inputs)
+            with self._context():
+                return owned(plan.run(inputs, observer), inputs)
         except RunError as error:
-            if observer is None and (violation := self._violation(inputs)):
-                about = {"node": error.node, "operator": error.operator}
-                raise ConstraintError(f"{violation} {error}", **about, input_types=error.input_types) from error
+            if observer is None:
+                self.blame_sizes(error, inputs)
             raise
 
-    def limited(self) -> AbstractContextManager[None]:
-        return blas_limit(self.threads) if self._needs_limit else nullcontext()
-
-    def _violation(self, inputs: list[Value]) -> str | None:
-        """The constraint on sizes that the feeds break. It is looked for after a failure, so it can stop no run."""
+    def blame_sizes(self, error: RunError, inputs: list[Value]) -> None:
+        """Raises if the feeds break a constraint on sizes. It is looked for after a failure, so it can stop no run."""
         from onnxloom.shapes.inference import infer_graph
 
-        opaque = dict.fromkeys(self.planner.operators, lambda *_, **__: None)
+        opaque = dict.fromkeys(self._planner.operators, lambda *_, **__: None)
         shapes = {name: x.shape for name, x in zip(self.graph.input_names, inputs, strict=True) if hasattr(x, "shape")}
-        return infer_graph(self.graph, lenient=True, rules=opaque).violation(shapes)
+        if violation := infer_graph(self.graph, lenient=True, rules=opaque).violation(shapes):
+            about = {"node": error.node, "operator": error.operator}
+            raise ConstraintError(f"{violation} {error}", **about, input_types=error.input_types) from error

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.executable.plan import as_results
 from onnxloom.graph.model import Node
-from onnxloom.kernels.registry import as_results, bind_kernel, kernel
+from onnxloom.kernels.registry import bind_kernel, kernel
 from onnxloom.shapes.result import MOST_VALUES, OnnxKind, ShapeResult
 
 _RANDOM = frozenset(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxloom.errors import OnnxLoomError, listed, printable, quoted
-from onnxloom.graph.files import replacing
+from onnxloom.files import replacing
 from onnxloom.tables.labels import Labels
 from onnxloom.tables.results import as_rows, check_distinct, has_rows, result_table, widened
 from onnxloom.tables.write import Destination, open_sink

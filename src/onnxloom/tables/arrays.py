@@ -14,8 +14,9 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnxloom.errors import FeedError, listed, printable, quoted
+from onnxloom.graph.mapped import files_beside
 from onnxloom.graph.model import ValueInfo
-from onnxloom.graph.tensors import files_beside, read_tensor
+from onnxloom.graph.tensors import read_tensor
 from onnxloom.tables.names import NameIndex
 from onnxloom.values import STRING, MapType, OptionalType, SequenceType, Value
 

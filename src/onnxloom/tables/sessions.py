@@ -21,7 +21,7 @@ class SessionParts(NamedTuple):
 
 
 def parts_of(session: InferenceSession) -> SessionParts:
-    return SessionParts(session._model.graph, session._threads)
+    return SessionParts(session._parsed.model.graph, session._threads)
 
 
 def array_session(model: Scorable, threads: int | None = None) -> InferenceSession:
@@ -29,9 +29,9 @@ def array_session(model: Scorable, threads: int | None = None) -> InferenceSessi
     if not isinstance(model, InferenceSession):
         return InferenceSession(model, threads=threads, zipmap=False)
     if model not in _without_zipmap:
-        if not zipmap_labels(model._graph):
+        if not zipmap_labels(model._parsed.graph):
             return model
         _without_zipmap[model] = InferenceSession(
-            model._model, engine=model._engine, threads=model._threads, zipmap=False, operators=model._operators
+            model._maker.source, engine=model._engine, threads=model._threads, zipmap=False, operators=model._operators
         )
     return _without_zipmap[model]

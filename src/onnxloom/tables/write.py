@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
-from onnxloom.graph.files import replacing
+from onnxloom.files import replacing
 from onnxloom.tables.csv_file import codec_of, uncompressed_suffix
 from onnxloom.tables.csv_text import CsvStyle
 from onnxloom.tables.sources import is_parquet

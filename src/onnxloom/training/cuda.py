@@ -1,16 +1,16 @@
 """Steps on a GPU: the NumPy kernels, which hand CuPy arrays on to CuPy through NumPy's dispatch protocols."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from onnxloom.executable.plan import Plan, Step
 from onnxloom.graph.model import Graph, Model, Node
 from onnxloom.opset.schemas import schema_of
-from onnxloom.runtime.plan import Plan
-from onnxloom.runtime.planner import Call, Planner
+from onnxloom.runtime.planner import Planner
 from onnxloom.training.devices import Function
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import Tensor, Value, is_float
@@ -70,14 +70,14 @@ class _DevicePlanner(Planner):
     put: Callable[[Tensor], Tensor]
     get: Callable[[Tensor], Tensor]
 
-    def plan(self, graph: Graph) -> Plan:
+    def plan(self, graph: Graph, steps: Iterable[Step] | None = None) -> Plan:
         settings = {n.inputs[at] for n in graph.nodes for at in range(len(n.inputs)) if _is_setting(n, at)}
         floats = (name for name, tensor in graph.initializers.items() if is_float(tensor.dtype))
         moved = {name: self.put(graph.constant(name)) for name in floats if name not in settings}
-        return super().plan(replace(graph, initializers={**graph.initializers, **moved}))
+        return super().plan(replace(graph, initializers={**graph.initializers, **moved}), steps)
 
-    def call(self, node: Node) -> Call:
-        call = super().call(node)
+    def step(self, node: Node) -> Step:
+        call = super().step(node)
         if call.nested:
             return call
         moves = [self.get if _is_setting(node, at) else self.put for at in range(len(node.inputs))]

@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from onnxloom.errors import ModelError
-from onnxloom.graph.files import replacing
+from onnxloom.files import replacing
 from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Graph, Model
 from onnxloom.graph.save import from_portable, save_model, to_portable, to_proto

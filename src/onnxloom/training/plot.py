@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloom.errors import OnnxLoomError, listed, quoted
-from onnxloom.graph.files import replacing
+from onnxloom.files import replacing
 from onnxloom.training.state import TrainingState
 
 _SUFFIXES = (".png", ".svg", ".pdf")

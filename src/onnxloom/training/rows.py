@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnxloom.errors import FeedError, listed, quoted
+from onnxloom.executable.feeds import checked_feed
 from onnxloom.graph.model import ValueInfo
-from onnxloom.runtime.feeds import checked_feed
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import STRING, Tensor, TensorType
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import quoted
-from onnxloom.graph.files import replacing
+from onnxloom.files import replacing
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import STRING, Tensor
 

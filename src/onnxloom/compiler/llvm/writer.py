@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from blake3 import blake3
 
-from onnxloom.compiler.llvm.machine_code import function_address
 from onnxloom.compiler.llvm.values import (
     BOOL,
     INT64,
@@ -23,8 +23,35 @@ from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
 
 Integer: TypeAlias = Value | int
-Code: TypeAlias = int
 _BYTE = np.dtype(np.uint8)
+
+
+class Module(NamedTuple):
+    """LLVM text, and those of its functions that others may call."""
+
+    target: Target
+    text: str
+    exported: tuple[str, ...]
+
+    def symbol(self, function: str) -> str:
+        return f"{function}_{blake3(self.text.encode()).hexdigest(8)}"
+
+
+class Code(NamedTuple):
+    """A function. It becomes machine code only when an executable is linked."""
+
+    module: Module
+    function: str
+
+    @property
+    def symbol(self) -> str:
+        return self.module.symbol(self.function)
+
+
+def compile_together(writers: Sequence["Writer"], exported: Sequence[str]) -> tuple[Code, ...]:
+    declarations = {name: line for writer in writers for name, line in writer._declarations.items()}
+    text = "".join((*(writer._definition() for writer in writers), *declarations.values()))
+    return tuple(Code(Module(writers[0].target, text, tuple(exported)), name) for name in exported)
 
 
 class Writer:
@@ -48,11 +75,8 @@ class Writer:
         return f"define i64 @{self.name}({self._signature}) {self.attributes} {{\n{body}\nunreachable\n}}\n"
 
     def compile(self, *helpers: "Writer") -> Code:
-        """The function's address. `helpers` define the functions that it calls."""
-        writers = (self, *helpers)
-        declarations = {name: line for writer in writers for name, line in writer._declarations.items()}
-        text = "".join((*(writer._definition() for writer in writers), *declarations.values()))
-        return function_address(text, lambda: (text, self.name))
+        """`helpers` define the functions that it calls."""
+        return compile_together([self, *helpers], [self.name])[0]
 
     def _fresh(self, stem: str) -> str:
         return f"{stem}{next(self._numbers)}"
@@ -85,6 +109,13 @@ class Writer:
 
     def _declare(self, result: str, target: str, arguments: Sequence[Value]) -> None:
         self._declarations[target] = f"declare {result} {target}({', '.join(a.type for a in arguments)})\n"
+
+    def checked(self, operation: str, a: Value, b: Value) -> tuple[Value, Value]:
+        """The result of "sadd" or "smul" on int64s, and whether it overflowed."""
+        name, kind = f"@llvm.{operation}.with.overflow.i64", "{i64, i1}"
+        self._declare(kind, name, (a, b))
+        pair = self.assign(f"call {kind} {name}({a}, {b})", INT64).name
+        return self.assign(f"extractvalue {kind} {pair}, 0", INT64), self.assign(f"extractvalue {kind} {pair}, 1", BOOL)
 
     def pointer(self, address: Value) -> Value:
         return self.assign(f"inttoptr {address} to ptr", POINTER)
@@ -133,9 +164,12 @@ class Writer:
     def _mask(self, mask: Value | None, lanes: int) -> Value:
         return mask or self.constant(1, BOOL).spread(lanes)
 
-    def scratch(self, dtype: DType, size: int) -> Value:
+    def scratch(self, dtype: DType, size: int, *, in_memory: bool = False) -> Value:
+        """Memory on the stack. LLVM moves what it can of it to registers, unless it must stay `in_memory`."""
         pointer = Value(self, self._fresh("%s"), POINTER)
         self._allocations.append(f"{pointer.name} = alloca [{size} x {type_name(_stored(dtype))}], align 64")
+        if in_memory:
+            self._lines.append(f'call void asm sideeffect "", "r"({pointer})')
         return pointer
 
     def variable(self, initial: Value) -> "Variable":

@@ -7,25 +7,28 @@ from functools import lru_cache
 
 from onnxloom.compiler.formulas import product, typical
 from onnxloom.compiler.llvm.values import INT64, POINTER, Value
-from onnxloom.compiler.llvm.writer import Integer, Writer
+from onnxloom.compiler.llvm.writer import Code, Integer, Writer
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.nest import Nest
 from onnxloom.compiler.loops.sums import Sums, divided
 from onnxloom.compiler.loops.tiling import Tiling
-from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel
+from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel, number_argument
 from onnxloom.dims import Dim
 
 # A larger tile gets a function of its own. Otherwise the epilogue's constants would push its sums out of registers.
 _LARGEST_INLINE_TILE = 8
+# The elements of a row that one thread takes at least.
+_LONGEST_UNIT = 4096
 
 
 @lru_cache(maxsize=4096)
-def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[int, tuple[Dim, ...]]:
-    """The kernel's address, and the sizes that it takes after its buffers."""
+def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tuple[Dim, ...]]:
+    """The kernel, and the sizes that it takes after its buffers."""
     loops = _Loops(nest, tiling, divisible)
     loops.write()
     kernel, evaluator = new_kernel(nest.target), loops.evaluator
-    arguments = [argument(kernel, position) for position in range(len(evaluator.common))]
+    arguments = [argument(kernel, position) for position in range(evaluator.first_scalar)]
+    arguments += (number_argument(kernel, position) for position in range(len(arguments), len(evaluator.common)))
     arguments[: evaluator.n_buffers] = map(kernel.pointer, arguments[: evaluator.n_buffers])
     kernel.give(kernel.call(loops.writer.name, [*arguments, *kernel.parameters[2:]]))
     return kernel.compile(loops.writer, *loops.tile_functions), evaluator.sizes
@@ -57,7 +60,12 @@ class _Loops:
         if self.divisible:
             share, shares = self.evaluator.extra
             units = self.writer.integer(product(counts))  # type: ignore[arg-type]
-            self._share = units * share / shares, units * (share + 1) / shares
+            first, stop = self.writer.variable(self.writer.integer(0)), self.writer.variable(units)
+            # Dividing takes as long as a small kernel.
+            with self.writer.when(shares > 1):
+                first.set(units * share / shares)
+                stop.set(units * (share + 1) / shares)
+            self._share = first.get(), stop.get()
 
     @contextmanager
     def _unit_of_work(self) -> Iterator[None]:
@@ -72,11 +80,14 @@ class _Loops:
     def _write_vectors(self, others: list[int]) -> None:
         sums, axis, along = self.sums, self.tiling.vector_axis, self.tiling.along
         counts = [sums.size(other) for other in others]
-        self._divide(counts if along is None else [*counts, _pieces(sums.size(axis), self.tiling.lanes)])
+        size, piece = sums.size(axis), _LONGEST_UNIT if along is None else self.tiling.lanes
+        self._divide([*counts, _pieces(size, piece)])
         with sums.plain_loops(others, Place()) as outer:
             if along is None:
-                with self._unit_of_work():
-                    for place, _ in sums.vectors(outer, axis, 0, sums.size(axis)):
+                is_cut = self.divisible and not (isinstance(size, int) and size <= piece)
+                with self.writer.loop(0, size if is_cut else 1, piece) as start, self._unit_of_work():
+                    count = self.writer.integer(size - start).intrinsic("smin", piece) if is_cut else size
+                    for place, _ in sums.vectors(outer, axis, start, count):
                         self.evaluator.store(place)
                 return
             for place, count in sums.vectors(outer, axis, 0, sums.size(axis)):

@@ -45,7 +45,8 @@ class Place:
 
 
 class Evaluator:
-    """The function takes a pointer for each buffer, the value of each formula in `sizes`, then `extra` parameters."""
+    """The function takes a pointer for each buffer, the value of each formula in `sizes`, the bits of each scalar,
+    then `extra` parameters."""
 
     def __init__(self, nest: Nest, name: str, extra: Sequence[DType]) -> None:
         self.nest = nest
@@ -54,7 +55,8 @@ class Evaluator:
             sizes += [*address.strides, address.offset, *(factor for _, factor in address.indirect)]
         self.sizes = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Dim)))
         self.n_buffers = 1 + max(address.buffer for address in nest.addresses)
-        common = [POINTER] * self.n_buffers + [INT64] * len(self.sizes)
+        self.first_scalar = self.n_buffers + len(self.sizes)
+        common = [POINTER] * self.n_buffers + [INT64] * (len(self.sizes) + sum(op.name == "scalar" for op in nest.ops))
         self.writer = Writer(nest.target, name, [*common, *extra], disjoint_pointers=True)
         self.common, self.extra = self.writer.parameters[: len(common)], self.writer.parameters[len(common) :]
         self._faulty = self.writer.variable(self.writer.constant(0, BOOL))
@@ -107,6 +109,9 @@ class Evaluator:
         writer = self.writer
         if op.name == "literal":
             return writer.constant(np.frombuffer(op.detail, op.dtype)[0].item(), op.dtype)
+        if op.name == "scalar":
+            bits = writer.parameters[self.first_scalar + op.detail].cast(np.dtype(f"i{op.dtype.itemsize}"))
+            return bits.bits_as(op.dtype)
         if op.address is not None:
             if op.address.buffer == NO_BUFFER:
                 start, spread = self._offsets(op.address, place, short=False)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from onnxloom.compiler.formulas import Axis, Expr, Index, Read, Stage, Substitution, parts_of, product, typical
-from onnxloom.compiler.statements import Invoke, Repeat, Statement, Write, stages_read
+from onnxloom.compiler.statements import Invoke, Repeat, Statement, Write, checks_indices, stages_read
 from onnxloom.graph.model import Node
 
 # Bounds the time to compile one kernel, and the depth of its expression.
@@ -72,7 +72,7 @@ class _Fuser:
     def _place(self, write: Write, depth: int) -> Fused | None:
         uses = self.uses[write.target]
         if write.whole and write.target not in self.kept:
-            if not uses:
+            if not uses and not checks_indices(write):
                 return None
             if len(uses) == 1 and uses[0].depth == depth and _fits(write, uses[0]):
                 kernel, read, in_reduction, _ = uses[0]
@@ -96,8 +96,16 @@ def _fits(write: Write, use: _Use) -> bool:
         return False
     around = {axis for axis in (*kernel.write.axes, *kernel.reduced_axes * use.in_reduction) if axis.size != 1}
     moved_by = {term for index in read.indices for term in index.terms}
-    visits = typical(product(axis.size for axis in around))
-    return moved_by == around and visits <= typical(product(write.target.shape))
+    visits, elements = product(axis.size for axis in around), product(write.target.shape)
+    if any(part.op == "checked" for part in parts) and not _covers(read, around):
+        return False
+    return moved_by == around and typical(visits) <= typical(elements)
+
+
+def _covers(read: Read, around: set[Axis]) -> bool:
+    """Whether it is sure to visit every element, since each index is a whole axis of its own."""
+    pairs = [(index, size) for index, size in zip(read.indices, read.stage.shape, strict=True) if size != 1]
+    return all(index.spans(size) for index, size in pairs) and len(pairs) == len(around)
 
 
 class _Placing(Substitution):

@@ -1,6 +1,5 @@
 """The instructions of each element-wise operation, and of each way to reduce."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +8,6 @@ import numpy as np
 from onnxloom.compiler.llvm import functions
 from onnxloom.compiler.llvm.values import Value
 from onnxloom.compiler.targets.instructions import add_byte_products
-from onnxloom.values import DType
 
 _BINARY = ("add", "sub", "mul", "div", "rem", "and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge")
 _INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "sin", "cos", "pow")} | {"round": "roundeven"}
@@ -51,13 +49,3 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "tanh": functions.tanh,
     "erf": functions.erf,
 }
-
-
-def neutral(kind: str, dtype: DType) -> float:
-    """The value that a reduction starts from."""
-    if kind in ("add", "mul"):
-        return float(kind == "mul")
-    if dtype.kind == "f":
-        return math.inf if kind == "min" else -math.inf
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return high if kind == "min" else low

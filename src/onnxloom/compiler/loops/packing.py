@@ -2,21 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from onnxloom.compiler.formulas import Shape, Stage, dense_strides, typical
 from onnxloom.compiler.loops.nest import Address, Nest, Op
-from onnxloom.values import DType, Tensor
-
-CACHE_LINE = 64
-
-
-def aligned_empty(size: int, dtype: DType) -> Tensor:
-    """Starts on a cache line, so that no whole vector straddles two."""
-    raw = np.empty(size * dtype.itemsize + CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % CACHE_LINE
-    return raw[start : start + size * dtype.itemsize].view(dtype)
+from onnxloom.dims.dim import constant_of
+from onnxloom.values import Tensor
 
 
 def constant_stage(array: Tensor) -> Stage:
@@ -28,18 +21,19 @@ def packed_constant(stage: Stage, address: Address, nest: Nest, axis: int, width
     assert stage.array is not None
     order = _order(address, axis)
     shape = [typical(nest.sizes[moving]) for moving in order]
-    steps = [typical(address.strides[moving]) * stage.dtype.itemsize for moving in order]
-    source = np.lib.stride_tricks.as_strided(stage.array.reshape(-1)[typical(address.offset) :], shape, steps)
-    columns = shape[-1]
-    shape[-1] = width or columns
-    panels = math.ceil(columns / shape[-1])
-    packed = aligned_empty(panels * math.prod(shape), stage.dtype).reshape(panels, *shape)
-    packed[-1] = 0
+    steps = [constant_of(address.strides[moving]) * stage.dtype.itemsize for moving in order]
+    source = np.lib.stride_tricks.as_strided(stage.array.reshape(-1)[constant_of(address.offset) :], shape, steps)
+    shape[-1] = width or shape[-1]
+    packed = Stage(stage.dtype, source.shape, dense=True, array=source, pack=partial(_in_panels, width=shape[-1]))
+    return packed, Address(address.buffer, _strides(nest, order, shape), panel=math.prod(shape[:-1]) if width else 0)
+
+
+def _in_panels(source: Tensor, width: int) -> Tensor:
+    packed = np.zeros((-(-source.shape[-1] // width), *source.shape[:-1], width), source.dtype)
     for number, panel in enumerate(packed):
-        piece = source[..., number * shape[-1] : (number + 1) * shape[-1]]
+        piece = source[..., number * width : (number + 1) * width]
         panel[..., : piece.shape[-1]] = piece
-    strides = _strides(nest, order, shape)
-    return constant_stage(packed), Address(address.buffer, strides, panel=math.prod(shape[:-1]) if width else 0)
+    return packed
 
 
 def transposed_copy(stage: Stage, address: Address, nest: Nest, axis: int) -> tuple[Stage, Address, Nest]:

@@ -1,20 +1,25 @@
 """Turns a fused write into kernel calls: lays out its target, packs its operands and compiles its loops."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxloom.compiler.formulas import Stage, dense_strides, product, typical
+from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.loops.emit import compile_nest
 from onnxloom.compiler.loops.fusion import Fused
-from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, axis_groups, make_nest
+from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op, axis_groups, make_nest
 from onnxloom.compiler.loops.packing import packed_constant, transposed_copy
 from onnxloom.compiler.loops.tiling import Tiling, can_repack, choose_tiling, is_worth_copying
 from onnxloom.compiler.targets.target import Target
-from onnxloom.dims import Size
+from onnxloom.dims import Size, symbols_of
+from onnxloom.executable.abi import LEAST_DIVIDED_WORK
 
-# Handing a share to a waiting thread costs about a microsecond.
-LEAST_DIVIDED_WORK = 20_000
+# On integers these are many times quicker if the second operand is known.
+_BY_CONSTANTS = ("div", "rem", "shl", "shr")
 
 
 class Pointer(NamedTuple):
@@ -27,14 +32,17 @@ class Pointer(NamedTuple):
 class KernelCall(NamedTuple):
     """`work` is about the cycles that it takes. Threads can each take a share of a `divisible` one."""
 
-    address: int
+    kernel: Code
     arguments: tuple[Pointer | Size, ...]
+    written: tuple[Stage, ...]
     work: Size = 0
     divisible: bool = False
 
 
 def schedule(kernel: Fused, target: Target) -> Iterator[KernelCall]:
     written = kernel.write.target
+    if any(axis.size == 0 for axis in kernel.write.axes):
+        return iter(())
     if not written.dense and written.strides is None:
         _lay_out(kernel, target)
     return _calls(*make_nest(kernel, target))
@@ -84,7 +92,7 @@ def _calls(nest: Nest, buffers: list[Stage]) -> Iterator[KernelCall]:
 
 
 def _call(nest: Nest, buffers: list[Stage], tiling: Tiling) -> KernelCall:
-    """Offsets go into the pointers, so that kernels that differ in nothing else are one kernel."""
+    """Offsets go into the pointers and scalars into arguments, so that kernels alike in all else are one."""
     pointers: dict[Pointer, int] = {}
 
     def renumbered(address: Address) -> Address:
@@ -93,8 +101,20 @@ def _call(nest: Nest, buffers: list[Stage], tiling: Tiling) -> KernelCall:
         pointer = Pointer(buffers[address.buffer], address.offset)
         return address._replace(buffer=pointers.setdefault(pointer, len(pointers)), offset=0)
 
-    divisible = tiling.cycles >= LEAST_DIVIDED_WORK
-    address, sizes = compile_nest(nest.with_addresses(renumbered), tiling, divisible)
-    points = product(nest.sizes)
+    points, scalars = product(nest.sizes), list[int]()
+    divisors = {op.args[1] for op in nest.ops if op.name in _BY_CONSTANTS and op.dtype.kind != "f"}
+    ops = list(nest.with_addresses(renumbered).ops)
+    for number, op in enumerate(ops):
+        if op.name == "literal" and number not in divisors and not _is_plain(op):
+            ops[number] = Op("scalar", op.dtype, detail=len(scalars))
+            scalars.append(int.from_bytes(op.detail, "little", signed=True))
+    divisible = tiling.cycles >= LEAST_DIVIDED_WORK or bool(symbols_of(points))
+    code, sizes = compile_nest(replace(nest, ops=tuple(ops)), tiling, divisible)
     sixty_fourths = max(round(64 * tiling.cycles / max(typical(points), 1)), 1)
-    return KernelCall(address, (*pointers, *sizes), points * sixty_fourths // 64, divisible)
+    return KernelCall(code, (*pointers, *sizes, *scalars), (buffers[0],), points * sixty_fourths // 64, divisible)
+
+
+def _is_plain(literal: Op) -> bool:
+    """Zero, powers of two and their like are few, and LLVM makes good use of knowing them."""
+    number = np.frombuffer(literal.detail, literal.dtype)[0].item()
+    return not math.isfinite(number) or abs(math.frexp(number)[0]) in (0, 0.5)

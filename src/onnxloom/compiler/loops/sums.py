@@ -1,18 +1,20 @@
 """Writes the loops of a reduction: along one row at a time, or across a tile of rows and columns."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from onnxloom.compiler.formulas import typical
-from onnxloom.compiler.llvm.values import INT32, Value
+from onnxloom.compiler.formulas import neutral, product, typical
+from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64, INT32, Value
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
-from onnxloom.compiler.loops.operations import OPERATIONS, neutral
+from onnxloom.compiler.loops.operations import OPERATIONS
 from onnxloom.compiler.loops.tiling import Tiling
 
 # Sums of one row that run side by side, to hide the latency of an addition.
 _CHAINS = 4
+# A float32 total takes about this many terms. The totals of more batches than the second are added in float64.
+_LONGEST_BATCH, _MOST_NARROW_BATCHES = 256, 64
 
 
 def divided(size: Integer, piece: int) -> tuple[Integer, Integer]:
@@ -88,20 +90,60 @@ class Sums:
             totals = [self._join(a.shuffle(b, evens), a.shuffle(b, odds)) for a, b in pairs]
         return totals[0]
 
+    @contextmanager
+    def _batches(
+        self, axes: Sequence[int], place: Place, totals: Sequence[Variable], step: int = 1
+    ) -> Iterator[tuple[Place, Sequence[int], Integer, Integer]]:
+        """Keeps a long float32 sum accurate. Each total takes a batch of terms, and is then moved to a second sum.
+
+        Gives a place, the `axes` that are left to loop over, and where the first of them starts and how far it goes.
+        The last axis advances by `step`. At the end the totals hold the whole sums.
+        """
+        sizes = [self.nest.sizes[axis] for axis in axes]
+        terms, most = product(sizes), _LONGEST_BATCH * step
+        if (self.kind, self.dtype) != ("add", FLOAT32) or (isinstance(terms, int) and terms <= most * 3 // 2):
+            yield place, axes, 0, self.size(axes[0])
+            return
+        cut, inner = len(axes) - 1, 1
+        while isinstance(size := sizes[cut], int) and cut and inner * size <= most:
+            cut, inner = cut - 1, inner * size
+        piece = most // inner
+        if isinstance(size, int):
+            unit = step if cut == len(axes) - 1 else 1
+            piece = -(-size // (max(round(size / piece), 1) * unit)) * unit
+        wide = FLOAT32 if isinstance(terms, int) and terms <= most * _MOST_NARROW_BATCHES else FLOAT64
+        writer, lanes = self.writer, totals[0].lanes
+        sums = writer.scratch(wide, len(totals) * lanes, in_memory=True)
+        for number in range(len(totals)):
+            writer.store(writer.constant(0, wide).spread(lanes), sums, number * lanes)
+        with self.plain_loops(axes[:cut], place) as outer, writer.loop(0, end := self.size(axes[cut]), piece) as start:
+            is_even = isinstance(end, int) and end % piece == 0
+            yield outer, axes[cut:], start, piece if is_even else writer.integer(end - start).intrinsic("smin", piece)
+            for number, total in enumerate(totals):
+                writer.store(
+                    writer.load(sums, wide, number * lanes, lanes) + total.get().cast(wide), sums, number * lanes
+                )
+                total.set(0)
+        for number, total in enumerate(totals):
+            total.set(writer.load(sums, wide, number * lanes, lanes).cast(self.dtype))
+
     def _partial_sums(self, row: Place) -> Value:
         along, lanes = self.tiling.along, self.tiling.along_lanes
         assert along is not None
-        size = self.size(along)
         unrolled = typical(self.nest.sizes[along]) >= _CHAINS * lanes and len(self.nest.body) < 8
         totals = [self._new_total(lanes) for _ in range(_CHAINS if unrolled else 1)]
-        with self.plain_loops((axis for axis in self.nest.reduced_axes if axis != along), row) as outer:
-            whole, rest = divided(size, _CHAINS * lanes) if unrolled else (0, size)
+        order, step = [*(axis for axis in self.nest.reduced_axes if axis != along), along], lanes * len(totals)
+        with self._batches(order, row, totals, step) as (outer, axes, start, count), ExitStack() as stack:
+            if len(axes) > 1:
+                outer = outer.at(axes[0], stack.enter_context(self.writer.loop(start, start + count)))
+                outer, start, count = stack.enter_context(self.plain_loops(axes[1:-1], outer)), 0, self.size(along)
+            whole, rest = divided(count, step) if unrolled else (0, count)
             if unrolled:
-                with self.writer.loop(0, whole, _CHAINS * lanes) as index:
+                with self.writer.loop(start, start + whole, step) as index:
                     place = replace(outer, axis=along, lanes=lanes, mask=None).in_new_block()
                     for chain, total in enumerate(totals):
                         total.set(self.evaluator.joined(total.get(), place.at(along, index + chain * lanes)))
-            for place, _ in self.vectors(outer, along, whole, rest):
+            for place, _ in self.vectors(outer, along, start + whole, rest):
                 before = totals[0].get()
                 after = self.evaluator.joined(before, place)
                 totals[0].set(after if place.mask is None else place.mask.select(after, before))
@@ -120,7 +162,12 @@ class Sums:
         row_indices = [first_row + row for row in range(rows)]
         column_indices = [corner.tile_start + offset for offset in offsets]
         totals = [[self._new_total(lanes) for _ in offsets] for _ in row_indices]
-        with self.plain_loops(self.nest.reduced_axes, replace(corner, axis=tiling.vector_axis, lanes=lanes)) as step:
+        corner, every = replace(corner, axis=tiling.vector_axis, lanes=lanes), [t for own in totals for t in own]
+        with (
+            self._batches(self.nest.reduced_axes, corner, every) as (outer, axes, start, count),
+            self.writer.loop(start, start + count) as index,
+            self.plain_loops(axes[1:], outer.at(axes[0], index)) as step,
+        ):
             for row, row_totals in zip(row_indices, totals, strict=True):
                 for column, mask, total in zip(column_indices, masks, row_totals, strict=True):
                     cell = replace(step, mask=mask).at(tiling.row_axis, row).at(tiling.vector_axis, column)

@@ -7,8 +7,9 @@ from typing import Any
 
 from onnxloom.compiler.formulas import Expr
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import erf, log1p
+from onnxloom.compiler.lowering.elementwise import log1p
 from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
+from onnxloom.compiler.lowering.special import erf
 from onnxloom.graph.model import MICROSOFT
 
 Activation = Callable[..., Expr]
@@ -21,7 +22,7 @@ def _activation(op_type: str, since: int = 1, domain: str = "") -> Callable[[Act
         def rule(x: Operand, *others: Operand | None, **attributes: Any) -> Operand:
             expect_float(x)
             result = pointwise(functools.partial(function, **attributes), x, *filter(None, others))
-            expect(result.shape == x.shape)
+            expect(result.shape == x.shape, "its second input is larger than its first")
             return result
 
         lowering(op_type, since=since, domain=domain)(rule)
@@ -68,7 +69,7 @@ def selu(x: Expr, *, alpha: float, gamma: float) -> Expr:
 
 @_activation("Celu")
 def celu(x: Expr, *, alpha: float) -> Expr:
-    expect(alpha > 0)
+    expect(alpha > 0, "its alpha is not positive")
     return (x < 0).select(alpha * _negative_expm1(x / alpha), x)
 
 
@@ -113,7 +114,7 @@ def mish(x: Expr) -> Expr:
 @_activation("Gelu")
 @_activation("Gelu", domain=MICROSOFT)
 def gelu(x: Expr, *, approximate: str = "none") -> Expr:
-    expect(approximate in ("none", "tanh"))
+    expect(approximate in ("none", "tanh"), f"its approximation {approximate!r} is unknown")
     if approximate == "none":
         return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
     return x * (0.5 + 0.5 * (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).apply("tanh"))

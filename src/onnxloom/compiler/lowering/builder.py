@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -33,7 +34,7 @@ from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Dim, ShapeConstraint, Size, is_nonnegative
 from onnxloom.graph.model import Node
 from onnxloom.shapes.result import ShapeResult
-from onnxloom.values import DType, Tensor
+from onnxloom.values import DType, Tensor, dtype_name
 
 Element: TypeAlias = Callable[[Position], Expr]
 _MOST_AXES = 12
@@ -42,6 +43,13 @@ _NATIVE = frozenset(map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4"
 
 def is_native(dtype: DType | None) -> bool:
     return dtype in _NATIVE
+
+
+class Guard(NamedTuple):
+    """What the code assumes of sizes, unless there are no `elements` to compute."""
+
+    condition: ShapeConstraint
+    elements: Size = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +79,10 @@ class Operand:
 
     def at(self, position: Position) -> Expr:
         """One element. A longer position is aligned at its end, and axes of size 1 ignore theirs: it broadcasts."""
-        if not is_native(self.dtype) or len(position) < self.rank:
-            raise UnsupportedError
+        if not is_native(self.dtype):
+            raise UnsupportedError(f"it has no native form for {dtype_name(self.dtype)}")
+        if len(position) < self.rank:
+            raise UnsupportedError("an input of it has too many axes")
         return Substitution(dict(zip(self.axes, position[len(position) - self.rank :], strict=True))).expr(self.value)
 
     def map(self, function: Callable[[Expr], Expr]) -> Operand:
@@ -95,7 +105,7 @@ class Builder:
         self.target = target
         self.blocks: list[list[Statement]] = [[]]
         self.batch_axes: list[Axis] = []
-        self.guards: dict[ShapeConstraint, None] = {}
+        self.guards: dict[Guard, None] = {}
         self.node = Node("Identity", (), (), {}, 1)
 
     @property
@@ -116,10 +126,11 @@ class Builder:
                 self.guards.popitem()
             raise
 
-    def require(self, guard: ShapeConstraint) -> None:
-        if guard not in self.guards and not (holds := guard.holds()):
+    def require(self, condition: ShapeConstraint, elements: Size = 1) -> None:
+        guard = Guard(condition, elements if isinstance(elements, Dim) else 1)
+        if elements != 0 and guard not in self.guards and not (holds := _holds(condition)):
             if holds is not None:
-                raise UnsupportedError
+                raise UnsupportedError(f"it needs {condition.condition}")
             self.guards[guard] = None
 
     def assumes(self, guard: ShapeConstraint) -> bool:
@@ -134,9 +145,9 @@ class Builder:
             self.at_most(0, size)
         return negative
 
-    def at_most(self, low: Size, high: Size) -> None:
+    def at_most(self, low: Size, high: Size, elements: Size = 1) -> None:
         if low != high:
-            self.require(ShapeConstraint("at_most", (low, high)))
+            self.require(ShapeConstraint("at_most", (low, high)), elements)
 
     def equal(self, first: Size, *others: Size) -> Size:
         """Assumes that the sizes are equal, and gives the plainest."""
@@ -154,9 +165,9 @@ class Builder:
     def new_axes(self, shape: Iterable[Size]) -> tuple[Axis, ...]:
         axes = tuple(map(Axis, shape))
         if len(axes) > _MOST_AXES:
-            raise UnsupportedError
+            raise UnsupportedError(f"it needs more than {_MOST_AXES} axes")
         for axis in axes:
-            self.at_most(1, axis.size)
+            self.at_most(0, axis.size)
         return axes
 
     def whole(self, stage: Stage, hidden: Sequence[Axis] = ()) -> Operand:
@@ -165,7 +176,10 @@ class Builder:
 
     def constant(self, array: Tensor) -> Operand:
         single = array.size == 1 and is_native(array.dtype)
-        operand = self.whole(constant_stage(array))
+        # A transposed weight is read where it lies.
+        order = range(array.ndim) if array.flags.c_contiguous else np.argsort(array.strides)[::-1].tolist()
+        operand = self.whole(constant_stage(array.transpose(order)))
+        operand = replace(operand, axes=tuple(operand.axes[order.index(axis)] for axis in range(array.ndim)))
         value = literal(array.reshape(()), array.dtype) if single else operand.value
         return Operand(self, operand.axes, value, ShapeResult.constant(array))
 
@@ -205,31 +219,39 @@ class Builder:
     def write(
         self, target: Stage, position: Position, axes: Sequence[Axis], value: Expr, depth: int, *, whole: bool = False
     ) -> None:
-        parts = list(parts_of(value, read(target, position)))
-        if value.dtype != target.dtype or not all(is_native(part.dtype) for part in parts):
-            raise UnsupportedError
-        for axis in (*axes, *(axis for part in parts if part.op == "reduce" for axis in part.detail.axes)):
-            self.at_most(1, axis.size)
-        for stage, indices, flat in (part.detail for part in parts if part.op == "read"):
+        parts = list(parts_of(value, place := read(target, position)))
+        if value.dtype != target.dtype:
+            raise UnsupportedError("its inputs differ in type")
+        for dtype in (part.dtype for part in parts if not is_native(part.dtype)):
+            raise UnsupportedError(f"it has no native form for {dtype_name(dtype)}")
+        reductions = [part for part in parts if part.op == "reduce"]
+        summed = [axis.size for part in reductions for axis in part.detail.axes]
+        for size in (*(axis.size for axis in axes), *summed):
+            self.at_most(0, size)
+        outside = set(parts_of(value, place, into_reductions=False)) if reductions else parts
+        for part in (part for part in parts if part.op == "read"):
+            (stage, indices, flat), inner = part.detail, () if part in outside else summed
             for index, size in zip(indices, [product(stage.shape)] if flat else stage.shape, strict=True):
-                self._guard_bounds(index, size)
+                if not index.spans(size):
+                    self._guard_bounds(index, size, product((*(axis.size for axis in axes), *inner)))
         self.blocks[depth].append(Write(self.node, target, tuple(position), tuple(axes), value, whole))
 
-    def _guard_bounds(self, index: Index, size: Size) -> None:
+    def _guard_bounds(self, index: Index, size: Size, elements: Size) -> None:
         """Kernels check nothing, so even an invalid model must be kept inside its buffers."""
-        if index.spans(size):
-            return
         low = high = index.offset
         for axis in index.axes:
             factor = index.terms[axis]
             if is_nonnegative(-factor):
                 low += factor * (axis.size - 1)
             else:
-                self.at_most(0, factor)
+                self.at_most(0, factor, elements)
                 high += factor * (axis.size - 1)
         if index.is_affine:
-            self.at_most(0, low)
-            self.at_most(high + 1, size)
+            self.at_most(0, low, elements)
+            self.at_most(high + 1, size, elements)
+        else:
+            # An index from data is kept inside its axis, which must then have an element.
+            self.at_most(1, size, elements)
 
     def hidden_axes(self, *operands: Operand) -> list[Axis]:
         if not self.batch_axes:
@@ -265,6 +287,9 @@ class Builder:
         stage, start = self.contiguous(operand)
         flat = self.formula(shape, lambda at: read(stage, [start + flat_index(at, dense_strides(shape))], flat=True))
         return Operand(self, flat.axes, flat.value, limit=operand.limit)
+
+
+_holds = lru_cache(maxsize=4096)(ShapeConstraint.holds)
 
 
 def stage_filled_by(operand: Operand) -> Stage | None:

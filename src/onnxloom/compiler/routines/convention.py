@@ -19,6 +19,11 @@ def new_kernel(target: Target) -> Writer:
 
 def argument(writer: Writer, position: int) -> Value:
     """A number, or the address of a stage for `writer.pointer`."""
-    pairs, frame, *_ = writer.parameters
-    slot, offset = (writer.load(pairs, INT64, 2 * position + part) for part in range(2))
-    return writer.load(frame, INT64, slot) + offset
+    words, frame, *_ = writer.parameters
+    first, second = (writer.load(frame, INT64, writer.load(words, INT64, 3 * position + part)) for part in range(2))
+    return first + second + number_argument(writer, position)
+
+
+def number_argument(writer: Writer, position: int) -> Value:
+    """One that depends on no size."""
+    return writer.load(writer.parameters[0], INT64, 3 * position + 2)

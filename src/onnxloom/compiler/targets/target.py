@@ -53,6 +53,16 @@ class Target(NamedTuple):
     def vector_registers(self) -> int:
         return LEVELS[self.level].vector_registers
 
+    @property
+    def elf_triple(self) -> str:
+        """For ELF objects, on whichever system, with that system's way to call."""
+        return f"{self.architecture}-{'pc-windows-msvc-elf' if self.system == 'windows' else 'unknown-linux-gnu'}"
+
+    @property
+    def reserved(self) -> tuple[str, ...]:
+        """LLVM's words for the registers that the system keeps to itself."""
+        return ("reserve-x18",) if self.architecture == "aarch64" and self.system != "linux" else ()
+
     def __str__(self) -> str:
         return f"{self.architecture}-{self.system}-{self.level}"
 

@@ -91,6 +91,19 @@ def decode_label_encoder(node: Node) -> Lookup:
     return _lookup(_one_list(node, "keys"), values, _default(node, values.dtype))
 
 
+def decode_lookup(node: Node, *, from_text: bool) -> Lookup:
+    """For either encoder. CategoryMapper and the first LabelEncoder go both ways, as their input says."""
+    if node.op_type == "CategoryMapper":
+        texts, numbers = read_list(node, "cats_strings", STRING), read_list(node, "cats_int64s", INT64)
+    elif node.version < 2:
+        texts = read_list(node, "classes_strings", STRING)
+        numbers = np.arange(texts.size)
+    else:
+        return decode_label_encoder(node)
+    keys, values = (texts, numbers) if from_text else (numbers, texts)
+    return _lookup(keys, values, _default(node, values.dtype))
+
+
 def decode_categories(node: Node) -> Tensor:
     """The categories of a OneHotEncoder."""
     return read_keys(node, "cats_strings", "cats_int64s")
@@ -109,15 +122,9 @@ def _mapper(lookup: Lookup, index_type: type[KeyIndex]) -> Kernel:
 
 @kernel_factory("LabelEncoder", "CategoryMapper", domain=ML)
 def label_encoder(*, node: Node, index_type: type[KeyIndex] = KeyIndex) -> Kernel:
-    if node.op_type == "CategoryMapper":
-        texts, numbers = read_list(node, "cats_strings", STRING), read_list(node, "cats_int64s", INT64)
-    elif node.version < 2:
-        texts = read_list(node, "classes_strings", STRING)
-        numbers = np.arange(texts.size)
-    else:
+    if node.op_type == "LabelEncoder" and node.version >= 2:
         return _mapper(decode_label_encoder(node), index_type)
-    to_numbers = _mapper(_lookup(texts, numbers, _default(node, INT64)), index_type)
-    to_texts = _mapper(_lookup(numbers, texts, _default(node, STRING)), index_type)
+    to_numbers, to_texts = (_mapper(decode_lookup(node, from_text=way), index_type) for way in (True, False))
     return lambda x: to_numbers(x) if x.dtype == STRING else to_texts(x)
 
 

@@ -1,12 +1,11 @@
 """Checks what callers feed against the model's inputs, and converts what loses nothing that matters."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
-from onnxloom.errors import FeedError, quoted, shortened
-from onnxloom.graph.model import ValueInfo
-from onnxloom.graph.tensors import decode_text
+from onnxloom.errors import FeedError, listed, quoted, shortened
 from onnxloom.limits import check_tensor_size
 from onnxloom.values import (
     STRING,
@@ -18,6 +17,7 @@ from onnxloom.values import (
     TensorType,
     Value,
     ValueType,
+    decode_text,
     dtype_name,
     is_float,
     type_of,
@@ -28,7 +28,24 @@ class _MismatchError(ValueError):
     """Its text, if any, says why the value does not fit."""
 
 
-def checked_feed(info: ValueInfo, value: Value) -> Value:
+class Declared(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def type(self) -> ValueType | None: ...
+
+
+def checked_feeds(inputs: Sequence[Declared], feeds: Mapping[str, Value]) -> list[Value]:
+    missing = [info for info in inputs if info.name not in feeds and not isinstance(info.type, OptionalType)]
+    if missing:
+        names = listed(info.name for info in missing)
+        expects = f"; it expects {shortened(missing[0].type)}" if len(missing) == 1 else ""
+        raise FeedError(f"No value is fed for the input{'s' * (len(missing) > 1)} {names}{expects}.")
+    return [checked_feed(info, feeds.get(info.name)) for info in inputs]
+
+
+def checked_feed(info: Declared, value: Value) -> Value:
     """`value` as kernels take it. Raises FeedError if it does not fit the input."""
     try:
         return _converted(info.type, value)
@@ -77,7 +94,8 @@ def _map(expected: MapType, value: Value) -> dict[int | str, Value]:
 def _tensor(expected: TensorType, value: Value) -> Tensor:
     if value is None or isinstance(value, dict):
         raise _MismatchError
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    # Naming np.ma imports it.
+    if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise _MismatchError("fill its masked values first")
     if hasattr(value, "toarray"):  # SciPy's sparse matrices.
         check_tensor_size(value.shape, value.dtype)

@@ -1,0 +1,30 @@
+"""How many rows a region takes at a time, so that its stages stay in cache and its threads stay busy."""
+
+from onnxloom.compiler.sizes import Register
+from onnxloom.executable.abi import LEAST_SHARED_WORK
+
+# A block's stages should fit the second-level cache, unless larger weights would then be read for too few rows.
+_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 192 << 10, 4 << 20
+# Whole vectors and whole tiles of any common size.
+_WIDE, _NARROW = 48, 12
+_MOST_BLOCK_WORK = 1_000_000
+# Blocks larger than this are few, and must be evened out among the threads.
+_LARGE_BLOCK = 512
+
+
+def block_rows(
+    rows: Register, row_bytes: Register, row_work: Register, threads: Register, constant_bytes: int, best_rows: int
+) -> Register:
+    """`best_rows` is how many a routine needs to run at full speed. Every argument is at least 1, and so is this."""
+    number = rows.program.number
+    fitting = number(min(max(_BLOCK_BYTES, constant_bytes), _LARGEST_BLOCK_BYTES)) // row_bytes
+    block = fitting.at_most((number(_MOST_BLOCK_WORK) // row_work).at_least(_WIDE)).at_least(1)
+    is_shared = (number(2) <= threads) * (number(LEAST_SHARED_WORK) <= rows * row_work)
+    block = block.at_most(is_shared * (rows // (threads * 4)).at_least(_NARROW).at_most(rows.pieces(threads)) | block)
+    plain = block // _WIDE * _WIDE | block // _NARROW * _NARROW | block
+    if best_rows == 1:
+        return plain
+    best = (block // best_rows).at_least(1) * best_rows
+    if best_rows > _LARGE_BLOCK:
+        best = is_shared * rows.pieces(rows.pieces(best * threads) * threads) | best
+    return (row_bytes <= 4 * _LARGEST_BLOCK_BYTES // best_rows) * best | plain

@@ -1,0 +1,1 @@
+"""The native code that every executable holds besides its kernels. `executable.abi` describes its words."""

@@ -1,0 +1,124 @@
+"""The native loop that makes a tape's kernel calls, so that Python makes one call however many kernels there are."""
+
+from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, Value
+from onnxloom.compiler.llvm.writer import Integer, Writer
+from onnxloom.compiler.routines.convention import GO_ON, JUMP
+from onnxloom.compiler.targets.instructions import pause
+from onnxloom.compiler.targets.target import Target
+from onnxloom.executable import abi
+from onnxloom.executable.abi import FRAME
+
+_CYCLES_PER_CALL = 30
+
+
+def run(target: Target) -> Writer:
+    """Goes on with a prepared state, block after block of rows. Gives DONE, BAD_INDEX, or PAUSED to be called again.
+
+    Each thread that takes blocks has a copy of the leader's state. A fault is noted in the leader's.
+    """
+    writer = Writer(target, "run", [POINTER])
+    (state,) = writer.parameters
+    tape, leader = (writer.load(state, POINTER, word) for word in (abi.TAPE, abi.LEADER))
+    writer.store(state, state, FRAME + abi.ARENA)
+    fuel = writer.variable(writer.integer(abi.CYCLES_PER_TURN))
+    with writer.as_long_as(lambda: writer.shared_load(leader, abi.IS_OVER).binary("eq", 0)):
+        with writer.when(writer.load(state, INT64, abi.POSITION).binary("eq", 0)):
+            _take_block(writer, state, tape, leader)
+        position = writer.load(state, INT64, abi.POSITION)
+        call = writer.element(tape, INT64, position)
+        writer.store(writer.integer(0), state, abi.POSITION)
+        with writer.when(writer.load(call, INT64, abi.KERNEL) > -1):
+            following = writer.variable(position + writer.load(call, INT64, abi.LENGTH))
+            with writer.when(
+                (writer.load(call, INT64, abi.OUTPUTS) & writer.load(state, INT64, abi.WANTED)).cast(BOOL)
+            ):
+                status, cycles, is_whole = _call_slice(writer, state, call)
+                with writer.when(status > JUMP):
+                    writer.store(writer.load(call, INT64, abi.SECTION), leader, abi.GUARD)
+                    writer.store(writer.integer(abi.BAD_INDEX), leader, abi.STATUS)
+                    writer.shared_add(leader, abi.IS_OVER, 1)
+                    writer.give(abi.BAD_INDEX)
+                onward = (status > GO_ON).select(writer.load(call, INT64, abi.JUMP_TO), following.get())
+                following.set(is_whole.select(onward, position))
+                fuel.set(fuel.get() - cycles - _CYCLES_PER_CALL)
+            writer.store(following.get(), state, abi.POSITION)
+            section = writer.load(tape, INT64, following.get() + abi.SECTION)
+            has_ended = section.binary("ne", writer.load(call, INT64, abi.SECTION))
+            with writer.when((fuel.get() < 0) | (has_ended & (writer.load(state, INT64, abi.IS_STEPPING) > 0))):
+                writer.give(abi.PAUSED)
+    writer.give(abi.DONE)
+    return writer
+
+
+def _take_block(writer: Writer, state: Value, tape: Value, leader: Value) -> None:
+    rows, block = (writer.load(state, INT64, FRAME + register) for register in (abi.ALL_ROWS, abi.BLOCK_ROWS))
+    first = writer.shared_add(leader, abi.NEXT_ROW, block)
+    with writer.when(~(first < rows)):
+        # Those who assist must stop now, while those with blocks of their own must finish them.
+        writer.shared_add(leader, abi.IS_OVER, (writer.load(state, INT64, abi.TEAM) > 1).cast(INT64))
+        writer.give(abi.DONE)
+    # The frame comes prepared for the first block.
+    with writer.when(first > 0):
+        writer.store(first, state, FRAME + abi.FIRST_ROW)
+        writer.store(block.intrinsic("smin", rows - first), state, FRAME + abi.ROWS)
+        writer.call("compute_sizes", [state, writer.integer(abi.BLOCK_SIZES)])
+    writer.store(writer.load(tape, INT64, abi.FIRST_CALL), state, abi.POSITION)
+
+
+def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value, Value]:
+    """A long kernel is called a slice at a time. Gives its status, its cycles, and whether that was the last."""
+    cycles = writer.load(state, INT64, writer.load(call, INT64, abi.CYCLES) + FRAME)
+    status, slices = writer.variable(writer.integer(GO_ON)), writer.variable(writer.integer(1))
+    is_divided = (cycles > abi.LEAST_DIVIDED_WORK) & (writer.load(call, INT64, abi.IS_DIVISIBLE) > 0)
+    number = writer.load(state, INT64, abi.SLICE)
+    with writer.when(~is_divided):
+        status.set(_call_kernel(writer, state, call, 0, 1))
+    with writer.when(is_divided):
+        team = writer.load(state, INT64, abi.TEAM)
+        slices.set(cycles / abi.CYCLES_PER_TURN + 1)
+        # This thread takes shares too, so it waits only for those that another has begun.
+        before = writer.load(state, INT64, abi.OFFERED)
+        writer.store(call, state, abi.ON_OFFER)
+        writer.store(number * team - before, state, abi.FIRST_SHARE)
+        writer.store(slices.get() * team, state, abi.SHARES)
+        writer.shared_add(state, abi.OFFERED, team)
+        writer.call("take_shares", [state])
+        with writer.as_long_as(lambda: writer.shared_load(state, abi.FINISHED) < before + team):
+            pause(writer)
+        status.set(writer.shared_load(state, abi.FAULTS))
+    is_whole = ~(number + 1 < slices.get())
+    writer.store(is_whole.select(0, number + 1), state, abi.SLICE)
+    return status.get(), cycles, is_whole
+
+
+def _call_kernel(writer: Writer, state: Value, call: Value, share: Integer, shares: Integer) -> Value:
+    kernel = writer.load(writer.load(state, POINTER, abi.FUNCTIONS), POINTER, writer.load(call, INT64, abi.KERNEL))
+    pointers = [writer.element(call, INT64, abi.CALL_HEAD), writer.element(state, INT64, FRAME)]
+    return writer.call(kernel, [*pointers, *map(writer.integer, (share, shares))])
+
+
+def take_shares(target: Target) -> Writer:
+    writer = Writer(target, "take_shares", [POINTER])
+    (state,) = writer.parameters
+    ticket = writer.variable(writer.shared_load(state, abi.TAKEN))
+    with writer.as_long_as(lambda: ticket.get() < writer.shared_load(state, abi.OFFERED)):
+        # The offer stands until this share is finished.
+        with writer.when(writer.shared_replace(state, abi.TAKEN, ticket.get(), ticket.get() + 1)):
+            first, shares = (writer.load(state, INT64, word) for word in (abi.FIRST_SHARE, abi.SHARES))
+            call = writer.load(state, POINTER, abi.ON_OFFER)
+            writer.shared_add(state, abi.FAULTS, _call_kernel(writer, state, call, first + ticket.get(), shares))
+            writer.shared_add(state, abi.FINISHED, 1)
+        ticket.set(writer.shared_load(state, abi.TAKEN))
+    writer.give(abi.DONE)
+    return writer
+
+
+def assist(target: Target) -> Writer:
+    """Takes shares of the kernels that another thread runs from the same state, until that run is over."""
+    writer = Writer(target, "assist", [POINTER])
+    (state,) = writer.parameters
+    with writer.as_long_as(lambda: writer.shared_load(state, abi.IS_OVER).binary("eq", 0)):
+        writer.call("take_shares", [state])
+        pause(writer)
+    writer.give(abi.DONE)
+    return writer

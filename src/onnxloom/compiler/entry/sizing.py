@@ -1,0 +1,58 @@
+"""Runs a region's size program, which checks its guards and computes its shapes and offsets."""
+
+from onnxloom.compiler.llvm.values import INT64, POINTER, Value
+from onnxloom.compiler.llvm.writer import Writer
+from onnxloom.compiler.targets.target import Target
+from onnxloom.executable import abi
+
+
+def prepare(target: Target) -> Writer:
+    """Makes a state whose inputs are filled in ready to run. Gives DONE or BAD_SIZES."""
+    writer = Writer(target, "prepare", [POINTER])
+    (state,) = writer.parameters
+    for word in (abi.POSITION, abi.SLICE, abi.IS_STEPPING, *range(abi.NEXT_ROW, abi.SHARED_END), abi.FRAME + abi.ZERO):
+        writer.store(writer.integer(0), state, word)
+    writer.store(writer.integer(1), state, abi.TEAM)
+    writer.store(state, state, abi.LEADER)
+    writer.give(writer.call("compute_sizes", [state, writer.integer(abi.SIZES)]))
+    return writer
+
+
+def compute_sizes(target: Target) -> Writer:
+    """From the position that the given word of the tape's header names."""
+    writer = Writer(target, "compute_sizes", [POINTER, INT64])
+    state, start = writer.parameters
+    tape, frame = writer.load(state, POINTER, abi.TAPE), writer.element(state, INT64, abi.FRAME)
+
+    def refuse(condition: Value, guard: Value | int = -1) -> None:
+        with writer.when(condition):
+            writer.store(writer.integer(guard), state, abi.GUARD)
+            writer.give(abi.BAD_SIZES)
+
+    with writer.loop(writer.load(tape, INT64, start), writer.load(tape, INT64, abi.SIZES_END), abi.SIZE_WORDS) as at:
+        operation, place, first, second = (writer.load(tape, INT64, at + word) for word in range(abi.SIZE_WORDS))
+        result = writer.variable(first)
+        with writer.when(operation.binary("eq", abi.GIVEN)):
+            result.set(writer.load(writer.load(state, POINTER, abi.GIVENS), INT64, first))
+        with writer.when(operation.binary("eq", abi.REQUIRE)):
+            refuse(writer.load(frame, INT64, first).binary("eq", 0), second)
+        for code in (abi.ADD, abi.MULTIPLY, abi.LEAST, abi.MOST, abi.AT_MOST, abi.EQUAL, abi.EITHER, abi.QUOTIENT):
+            with writer.when(operation.binary("eq", code)):
+                a, b = writer.load(frame, INT64, first), writer.load(frame, INT64, second)
+                if code in (abi.ADD, abi.MULTIPLY):
+                    value, overflows = writer.checked("sadd" if code == abi.ADD else "smul", a, b)
+                    refuse(overflows)
+                elif code == abi.QUOTIENT:
+                    refuse(b.binary("eq", 0) | a.binary("eq", -(2**63)))
+                    rest = a.binary("rem", b)
+                    value = a / b - (rest.binary("ne", 0) & (rest.binary("xor", b) < 0)).cast(INT64)
+                elif code in (abi.LEAST, abi.MOST):
+                    value = a.intrinsic("smin" if code == abi.LEAST else "smax", b)
+                elif code == abi.EITHER:
+                    value = a.binary("ne", 0).select(a, b)
+                else:
+                    value = a.binary("le" if code == abi.AT_MOST else "eq", b).cast(INT64)
+                result.set(value)
+        writer.store(result.get(), frame, place)
+    writer.give(abi.DONE)
+    return writer

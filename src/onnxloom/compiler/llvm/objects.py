@@ -1,0 +1,37 @@
+"""Compiles LLVM text to an object file."""
+
+from functools import cache, lru_cache
+
+import llvmlite.binding as llvm
+
+from onnxloom.compiler.llvm.writer import Module
+from onnxloom.compiler.lock import compiler_lock
+from onnxloom.compiler.targets.target import LEVELS, Target
+
+
+@lru_cache(maxsize=2048)
+def object_file(source: Module, triple: str) -> bytes:
+    machine = _machine(source.target, triple)
+    with compiler_lock, llvm.parse_assembly(source.text) as module:
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        for function in module.functions:
+            if function.name in source.exported:
+                function.name = source.symbol(function.name)
+            elif not function.is_declaration:
+                function.linkage = "internal"
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        # The code comes with its vectors and tiles chosen.
+        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+        return bytes(machine.emit_object(module))
+
+
+@cache
+def _machine(target: Target, triple: str) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    level = LEVELS[target.level]
+    features = ",".join(f"+{name}" for name in (*level.features, *target.reserved))
+    return llvm.Target.from_triple(triple).create_target_machine(level.cpu, features, reloc="pic", codemodel="small")

@@ -1,1 +1,0 @@
-"""Machine code: writing LLVM, compiling it, and keeping the result on disk."""

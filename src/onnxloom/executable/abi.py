@@ -1,0 +1,58 @@
+"""The int64 words that native code shares with its callers.
+
+A *tape* is the constant description of a region: a header, its ports, a program that computes sizes, and its kernel
+calls. A *state* is the start of a run's arena: a few words, then the *frame*, whose registers hold every size and
+address. The size program fills the frame, and an argument of a kernel is the sum of two registers and a number.
+"""
+
+# What a function gives. A kernel gives one of the first three, which it calls GO_ON, JUMP and FAULT.
+DONE, PAUSED, BAD_INDEX, BAD_SIZES, BAD_ARRAY, SMALL_ARENA = range(6)
+
+# The start of every executable's table of functions. Its kernels follow.
+ENTRIES = ("prepare", "run", "assist", "watch", "offer", "withdraw", "call")
+
+# A tape's header. The last four are positions on it. What follows BLOCK_SIZES is computed again for each block of rows.
+N_INPUTS, N_OUTPUTS, N_REGISTERS, SIZES, BLOCK_SIZES, SIZES_END, FIRST_CALL, TAPE_HEADER = range(8)
+# The inputs and then the outputs follow the header. A kind of 0 accepts any dtype: only the shape is read.
+KIND, ITEM_BYTES, RANK, PORT_WORDS = range(4)
+# An instruction of the size program, and its operations. REQUIRE's second word numbers a guard.
+OPERATION, RESULT, FIRST, SECOND, SIZE_WORDS = range(5)
+NUMBER, ADD, MULTIPLY, LEAST, MOST, AT_MOST, EQUAL, REQUIRE, GIVEN, EITHER, QUOTIENT = range(11)
+# A kernel call, which three words for each argument follow. CYCLES is a register. OUTPUTS has a bit for each output
+# that needs the call, and SECTION numbers its section. A kernel of -1 ends the tape.
+KERNEL, LENGTH, JUMP_TO, CYCLES, IS_DIVISIBLE, OUTPUTS, SECTION, CALL_HEAD = range(8)
+OUTPUT_BITS = 63
+
+# A state. The caller sets the first four; GIVENS leads to the number of threads and the address of each bank.
+TAPE, FUNCTIONS, GIVENS, WANTED, STATUS, GUARD, LEADER, POSITION, SLICE, TEAM, IS_STEPPING = range(11)
+# On cache lines of their own, the words that threads share in their leader's state.
+NEXT_ROW, IS_OVER, ON_OFFER, FIRST_SHARE, SHARES, OFFERED, TAKEN, FINISHED, FAULTS, SHARED_END = range(16, 26)
+FRAME = 32
+# The first registers. From FIRST_PORT on, each port has its address and then its shape.
+ZERO, ARENA, ALL_ROWS, BLOCK_ROWS, FIRST_ROW, ROWS, ARENA_BYTES, WORK, FIRST_PORT = range(9)
+
+# A worker's mailbox.
+BOX_STATE, IS_AWAKE, BOX_FUNCTION, BOX_ARGUMENT = range(4)
+
+# Work is in rough cycles. After about a tenth of a second of it, Python gets a turn to notice Ctrl-C.
+CYCLES_PER_TURN = 300_000_000
+# Waking a thread takes tens of microseconds, and handing a share to a waiting one about one.
+LEAST_SHARED_WORK, LEAST_DIVIDED_WORK = 600_000, 20_000
+
+# What the functions that handle Python's objects get in a table: these facts, then these functions of its C API.
+PYTHON_FACTS = ("header_bytes", "tuple_items", "None", "ndarray", "str", "int64", "PyArray_Empty")
+PYTHON_FUNCTIONS = (
+    *(
+        "PyTuple_New",
+        "PyTuple_SetItem",
+        "PySequence_List",
+        "PyList_New",
+        "PyList_SetItem",
+        "PyDict_Copy",
+        "PyDict_GetItem",
+    ),
+    *("PyDict_SetItem", "PyFloat_FromDouble", "PyLong_AsSsize_t", "Py_IncRef", "Py_DecRef"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread"),
+)
+# The context of `call` is the first four words of a state, then that table, then the dtype of each output.
+PYTHON, OUTPUT_DTYPES = 4, 5

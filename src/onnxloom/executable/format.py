@@ -1,0 +1,143 @@
+"""An executable as plain data. It holds no address, so it can be saved, shipped and made for another machine."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+from onnxloom.errors import node_text
+from onnxloom.values import DType, Tensor
+
+
+class Origin(NamedTuple):
+    """The node of the model that a step stands for."""
+
+    op_type: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return node_text(self.op_type, self.name, self.outputs)
+
+
+class Section(NamedTuple):
+    """The calls before the position `stop` on a tape, which write as many bytes as the register `written` says."""
+
+    nodes: tuple[Origin, ...]
+    label: str
+    stop: int
+    written: int
+
+
+class Region(NamedTuple):
+    """One native call. It reads `n_read` inputs, and only the shapes of the others. `guards` words each of its own."""
+
+    tape: Tensor
+    n_read: int
+    output_dtypes: tuple[DType, ...]
+    guards: tuple[str, ...]
+    sections: tuple[Section, ...]
+
+
+class TextCodes(NamedTuple):
+    """For each input, the places of its strings among `words`, or -1. `function` is a place in the table."""
+
+    function: int
+    words: Tensor
+
+
+class Labels(NamedTuple):
+    """The strings that codes stand for."""
+
+    words: Tensor
+
+
+class ZipMap(NamedTuple):
+    function: int
+    keys: Tensor
+
+
+class Measure(NamedTuple):
+    """An empty array as long as its input says, which shows later regions a size that came from data."""
+
+
+class RunSeed(NamedTuple):
+    """A random int64."""
+
+
+class Branch(NamedTuple):
+    """Both programs take all the inputs after the condition."""
+
+    then: Program
+    otherwise: Program
+
+
+class Loop(NamedTuple):
+    """Its inputs are the count, the condition, the states and what the body reads from outside.
+
+    `empty_stacks` are the stacked outputs after no turn, if their types are known.
+    """
+
+    body: Program
+    n_states: int
+    empty_stacks: tuple[Tensor, ...] | None
+
+
+class Foreign(NamedTuple):
+    """A node that only a session can run. `reason` completes "The node runs on NumPy because ..."."""
+
+    node: bytes
+    reason: str
+
+
+Action: TypeAlias = Region | TextCodes | Labels | ZipMap | Measure | RunSeed | Branch | Loop | Foreign
+
+
+class Step(NamedTuple):
+    action: Action
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    origins: tuple[Origin, ...] = ()
+
+
+class Stored(NamedTuple):
+    """An array in a bank."""
+
+    bank: int
+    offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class Program(NamedTuple):
+    inputs: tuple[str, ...]
+    constants: dict[str, Stored | Tensor]
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...]
+
+
+class Image(NamedTuple):
+    """Linked code that runs at any page. `imports` says where the address of each C library function goes."""
+
+    code: bytes
+    functions: tuple[int, ...]
+    imports: dict[str, int]
+
+
+# For each input its dtype and shape, in which equal names stand for equal sizes; or None if it is no tensor.
+Variant: TypeAlias = tuple[tuple[DType, tuple[int | str, ...]] | None, ...]
+
+
+class Executable(NamedTuple):
+    """A program for inputs that fit `variant`. Its constants stand in `banks`, which are named by their digests.
+
+    `pieces` has the bank and offset of each large constant by its digest, so that other executables can share it.
+    A shipped executable has a library in the place of its `image`.
+    """
+
+    target: str
+    variant: Variant
+    program: Program
+    banks: tuple[str, ...]
+    pieces: dict[str, tuple[int, int]]
+    image: Image | None

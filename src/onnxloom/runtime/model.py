@@ -1,0 +1,113 @@
+"""What a session knows of its model once it has parsed it. A warm start never imports this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import onnx
+
+from onnxloom.errors import FeedError, listed
+from onnxloom.executable.signature import Input, ModelMetadata, NodeArg, Signature
+from onnxloom.graph.element_types import code_of
+from onnxloom.graph.load import ModelSource
+from onnxloom.graph.model import Graph, Model, ValueInfo
+from onnxloom.graph.type_protos import readable
+from onnxloom.kernels.optimizers import TRAINING
+from onnxloom.opset.prepare import LAST_IR_WITHOUT_DEFAULTS, prepare_model
+from onnxloom.opset.schemas import newest_opsets
+from onnxloom.passes.zipmap import strip_zipmaps
+from onnxloom.runtime.planner import Operators, Planner
+from onnxloom.runtime.program import Program, select
+from onnxloom.values import DType, MapType, OptionalType, SequenceType, TensorType, ValueType
+
+if TYPE_CHECKING:
+    from onnxloom.compiler.lowered import Lowered
+    from onnxloom.compiler.targets.target import Target
+    from onnxloom.executable.format import Variant
+
+
+class ParsedModel:
+    """`graph` is the one that runs, which may lack the model's ZipMaps. `main` gives its outputs on NumPy."""
+
+    def __init__(self, source: ModelSource | Model, operators: Operators, zipmap: bool, threads: int) -> None:
+        self.model = _without_gradient_nodes(prepare_model(source, operators), operators)
+        self.graph, self._planner, self._threads = self.model.graph, Planner(operators), threads
+        if not zipmap:
+            self.graph = strip_zipmaps(self.graph, self.model.opsets.get("", newest_opsets()[""]))
+        self._planner.check_supported(self.graph)
+        self.main = self.program(self.graph.output_names, frozenset())
+
+    def program(self, outputs: Sequence[str], overridden: frozenset[str]) -> Program:
+        if unknown := [name for name in outputs if name not in self.graph.local_names]:
+            known = listed(self.graph.output_names)
+            raise FeedError(f"The model has no value {listed(unknown)}. Its outputs are {known}.")
+        return Program(select(self.graph, outputs, overridden), self._planner, self._threads)
+
+    def simplified(self, graph: Graph) -> Graph:
+        """A selection from `graph`, as the compiler takes it."""
+        from onnxloom.passes.simplify import simplify
+
+        return simplify(graph, self.model.opsets, self._planner.operators, for_compiler=True)
+
+    def lowered(self, target: Target) -> tuple[Lowered, Variant]:
+        """The main graph, for feeds of the types that it declares."""
+        from onnxloom.compiler.pipeline import declared_variant, lower_variant
+
+        variant = declared_variant(info.type for info in self.main.graph.inputs)
+        return lower_variant(self.simplified(self.main.graph), variant, self._planner.operators, target)
+
+    def signature(self) -> Signature:
+        graph, has_defaults = self.graph, self.model.ir_version > LAST_IR_WITHOUT_DEFAULTS
+        return Signature(
+            tuple(_node_arg(info) for info in graph.inputs if info.name not in graph.initializers),
+            tuple(map(_node_arg, graph.outputs)),
+            tuple(_node_arg(info) for info in graph.inputs if info.name in graph.initializers and has_defaults),
+            graph.input_names,
+            tuple(Input(info.name, info.type) for info in self.main.graph.inputs),
+            _metadata(self.model),
+        )
+
+
+def _without_gradient_nodes(model: Model, operators: Operators) -> Model:
+    nodes = (node for graph in model.graph.walk() for node in graph.nodes) if TRAINING in model.opsets else ()
+    if (TRAINING, "Gradient") in operators or not any(node.is_op("Gradient", domain=TRAINING) for node in nodes):
+        return model
+    from onnxloom.gradients.operator import expand_gradient_nodes
+
+    return expand_gradient_nodes(model)
+
+
+def _node_arg(info: ValueInfo) -> NodeArg:
+    inner = info.type.element if isinstance(info.type, OptionalType) else info.type
+    shape = inner.shape or () if isinstance(inner, TensorType) else ()
+    return NodeArg(info.name, _type_text(info.type), [None if size == -1 else size for size in shape])
+
+
+def _type_text(value_type: ValueType | None) -> str:
+    if isinstance(value_type, TensorType):
+        return f"{'sparse_' * value_type.sparse}tensor({_element_text(value_type.dtype)})"
+    if isinstance(value_type, SequenceType):
+        return f"seq({_type_text(value_type.element)})"
+    if isinstance(value_type, OptionalType):
+        return f"optional({_type_text(value_type.element)})"
+    if isinstance(value_type, MapType):
+        return f"map({_element_text(value_type.key)},{_type_text(value_type.value)})"
+    return str(value_type or "undefined")
+
+
+def _element_text(dtype: DType | None) -> str:
+    return str(onnx.TensorProto.DataType.Name(0 if dtype is None else code_of(dtype))).lower()
+
+
+def _metadata(model: Model) -> ModelMetadata:
+    notes = onnx.ModelProto.FromString(model.annotations)
+    return ModelMetadata(
+        notes.producer_name,
+        model.graph.name,
+        onnx.GraphProto.FromString(model.graph.annotations).doc_string,
+        notes.domain,
+        notes.doc_string,
+        notes.model_version,
+        {readable(entry.key): readable(entry.value) for entry in notes.metadata_props},
+    )

@@ -1,0 +1,84 @@
+"""Makes a session's programs. It parses the model only when it must."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
+
+from onnxloom.compiler.targets.target import host_target
+from onnxloom.executable.signature import Signature
+from onnxloom.runtime.compiled import CompiledGraph, Engine
+from onnxloom.runtime.compiled_program import CompiledProgram
+from onnxloom.runtime.source import Source
+from onnxloom.runtime.store import Store
+
+if TYPE_CHECKING:
+    from onnxloom.graph.load import ModelSource
+    from onnxloom.graph.model import Model
+    from onnxloom.runtime.model import ParsedModel
+    from onnxloom.runtime.planner import Operators
+    from onnxloom.runtime.program import Program
+
+
+class LazyModel:
+    def __init__(self, given: ModelSource | Model | Source, operators: Operators, zipmap: bool, threads: int) -> None:
+        self._given, self._options = given, (operators, zipmap, threads)
+
+    @cached_property
+    def parsed(self) -> ParsedModel:
+        from onnxloom.runtime.model import ParsedModel
+
+        parsed = ParsedModel(self._given.model() if isinstance(self._given, Source) else self._given, *self._options)
+        self._given = parsed.model
+        return parsed
+
+    def program(self, outputs: Sequence[str], overridden: frozenset[str]) -> Program:
+        parsed = self.parsed
+        is_main = not overridden and outputs == parsed.graph.output_names
+        return parsed.main if is_main else parsed.program(outputs, overridden)
+
+
+class NumpyPrograms:
+    def __init__(self, given: ModelSource | Model | Source, operators: Operators, zipmap: bool, threads: int) -> None:
+        self.model = LazyModel(given, operators, zipmap, threads)
+        self.signature = self.model.parsed.signature()
+        self.source: Source | Model = self.model.parsed.model
+
+    def program(self, outputs: tuple[str, ...], overridden: frozenset[str], _missing: frozenset[str]) -> Program:
+        return self.model.program(outputs, overridden)
+
+
+class CompiledPrograms:
+    def __init__(self, given: ModelSource | Model | Source, operators: Operators, zipmap: bool, threads: int) -> None:
+        target, self.source = host_target(), given if isinstance(given, Source) else Source(given)
+        assert target is not None
+        model = self.model = LazyModel(self.source, operators, zipmap, threads)
+        store = Store(self.source, (zipmap, sorted(operators)), target)
+        # Whether the user's own kernels fit their nodes is not for an earlier process to say.
+        known = None if operators else store.signature()
+        self.signature: Signature = known or model.parsed.signature()
+        if known is None:
+            store.keep_signature(self.signature)
+        self.source.settle()
+        self._engine, self._positions = (
+            Engine(store, operators, threads),
+            {arg.name: position for position, arg in enumerate(self.signature.outputs)},
+        )
+        types = [info.type for info in self.signature.needed]
+        self._main = CompiledGraph(self._engine, (), types, lambda: model.parsed.simplified(model.parsed.main.graph))
+
+    def program(self, outputs: tuple[str, ...], overridden: frozenset[str], missing: frozenset[str]) -> CompiledProgram:
+        """Any of the model's outputs come from one executable, unless that needs what these can do without."""
+        model, engine, needed = self.model, self._engine, self.signature.needed
+        as_written = cache(lambda: model.program(outputs, overridden))
+        is_all = set(outputs) == self._positions.keys()
+        can_share = is_all or (not engine.operators and missing.isdisjoint(info.name for info in needed))
+        if can_share and not overridden and self._positions.keys() >= set(outputs):
+            positions = tuple(map(self._positions.__getitem__, outputs))
+            return CompiledProgram(self._main, needed, positions, as_written, sharing=not is_all)
+        graph, request = as_written().graph, (outputs, sorted(overridden))
+        compiled = CompiledGraph(
+            engine, request, [i.type for i in graph.inputs], lambda: model.parsed.simplified(graph)
+        )
+        return CompiledProgram(compiled, graph.inputs, tuple(range(len(outputs))), as_written)
