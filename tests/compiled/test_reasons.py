@@ -2,10 +2,8 @@
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import onnxloom
-from onnxloom.cli.main import app
 from onnxloom.compiler.lowering import movement
 from support.models import assert_same, parse, run
 from support.native import normal
@@ -17,14 +15,11 @@ def reasons(session, feeds):
     return {cost.operator: cost.reason for cost in session.profile(feeds, runs=1).nodes if cost.reason}
 
 
-def test_profile_and_show_give_the_reason(tmp_path):
+def test_profile_and_show_give_the_reason():
     session = onnxloom.InferenceSession(model := parse(SORTED))
     assert reasons(session, {"x": normal(4)}) == {"Unique": "the compiler has no rule for this operator"}
     assert "no rule for this operator" in " ".join(str(session.profile({"x": normal(4)})).split())
-    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
-    assert "no rule for this operator" in " ".join(
-        CliRunner().invoke(app, ["show", str(tmp_path / "m.onnx")]).output.split()
-    )
+    assert "no rule for this operator" in " ".join(str(onnxloom.show(model)).split())
 
 
 def test_a_run_that_breaks_a_guard_names_it_and_demotes_no_other():

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr, Index, Position, index_value, reduced
-from onnxloom.compiler.loops.operations import neutral
+from onnxloom.compiler.formulas import Expr, Index, Position, index_value, neutral, reduced
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.padding import padded
 from onnxloom.compiler.lowering.reduce import fold, mean

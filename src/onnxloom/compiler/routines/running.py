@@ -2,9 +2,9 @@
 
 from functools import cache
 
+from onnxloom.compiler.formulas import neutral
 from onnxloom.compiler.llvm.values import BOOL, INT64
 from onnxloom.compiler.llvm.writer import Code
-from onnxloom.compiler.loops.operations import neutral
 from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel
 from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
