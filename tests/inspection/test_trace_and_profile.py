@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import onnxloom
+from onnxloom.executable.plan import Step
 from onnxloom.graph.load import load_model
 from onnxloom.inspection.profile import record_profile
-from onnxloom.runtime.planner import Call, assemble
+from onnxloom.runtime.planner import Planner
 from support.cases import CASES
 from support.inspection import case_model, loop_feeds, looping
 from support.models import assert_same, parse
@@ -132,7 +133,7 @@ def test_the_chrome_trace_nests_each_step_in_its_holder(session, tmp_path):
 def test_a_fused_step_names_its_nodes_and_kernel():
     model = parse("g (float[1] x) => (float[1] y) { [first] h = Neg(x) [second] y = Abs(h) }")
     graph = load_model(model).graph
-    plan = assemble(graph, graph.input_names, [Call(np.abs, ("x",), ("y",), graph.nodes, "native:abs")])
+    plan = Planner({}).plan(graph, [Step(np.abs, ("x",), ("y",), graph.nodes, "native:abs")])
     profile = record_profile(lambda observer: plan.run([np.ones(1, np.float32)], observer), runs=1)
     (cost,) = profile.nodes
     assert (cost.operator, cost.fused, cost.kernel) == ("Neg+Abs", ("first", "second"), "native:abs")
@@ -162,10 +163,10 @@ def test_the_page_gives_a_node_the_time_of_all_its_steps():
     model = parse("g (float[1] x) => (float[1] y) { [only] y = Neg(x) }")
     graph = load_model(model).graph
     calls = [
-        Call(np.abs, ("x",), ("h",), graph.nodes, "native:abs"),
-        Call(np.abs, ("h",), ("y",), graph.nodes, "numpy:abs"),
+        Step(np.abs, ("x",), ("h",), graph.nodes, "native:abs"),
+        Step(np.abs, ("h",), ("y",), graph.nodes, "numpy:abs"),
     ]
-    plan = assemble(graph, graph.input_names, calls)
+    plan = Planner({}).plan(graph, calls)
     profile = record_profile(lambda observer: plan.run([np.ones(1, np.float32)], observer), runs=1)
     assert (len(profile.nodes), profile.operators[0].calls) == (2, 1)
     assert re.search(r'"time": ?"[^"]*, 100.0%"', onnxloom.to_html(model, profile=profile))

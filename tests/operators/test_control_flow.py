@@ -146,7 +146,7 @@ def test_bodies_see_outer_names_at_any_depth(engine):
 
 def test_bodies_are_planned_at_load(monkeypatch):
     session = onnxloom.InferenceSession(parse(NESTED), engine="numpy")
-    monkeypatch.delattr(Planner, "call")
+    monkeypatch.delattr(Planner, "step")
     assert_same(session.run(None, NESTED_FEEDS), [np.float32([8, 11])])
 
 
