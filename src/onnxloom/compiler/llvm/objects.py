@@ -8,6 +8,9 @@ from onnxloom.compiler.llvm.writer import Module
 from onnxloom.compiler.lock import compiler_lock
 from onnxloom.compiler.targets.target import LEVELS, Target
 
+# The code comes with its vectors and tiles chosen. LLVM's usual pipeline would double the time and gain nothing.
+_PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "simplify_cfg")
+
 
 @lru_cache(maxsize=2048)
 def object_file(source: Module, triple: str) -> bytes:
@@ -20,11 +23,10 @@ def object_file(source: Module, triple: str) -> bytes:
             elif not function.is_declaration:
                 function.linkage = "internal"
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        # The code comes with its vectors and tiles chosen.
-        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-        builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
+        passes = llvm.create_new_module_pass_manager()
+        for name in _PASSES:
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
         return bytes(machine.emit_object(module))
 
 
