@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from onnxloom.runtime.session import InferenceSession
     from onnxloom.shapes.report import infer_shapes
     from onnxloom.shapes.result import OnnxKind, ShapeResult
+    from onnxloom.shipping.ship import compile
     from onnxloom.tables.score import score, score_batches, score_schema
 
 # Imported on first use, so that a program pays only for what it calls.
@@ -40,6 +41,7 @@ _HOMES = {
     "get_available_providers": "runtime.options",
     "check_precision": "inspection.precision",
     "compare": "inspection.compare",
+    "compile": "shipping.ship",
     "describe": "inspection.protos",
     "extract": "passes.editing",
     "from_bytes": "inspection.protos",
@@ -75,6 +77,7 @@ __all__ = [
     "__version__",
     "check_precision",
     "compare",
+    "compile",
     "describe",
     "extract",
     "from_bytes",

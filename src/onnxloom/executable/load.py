@@ -28,7 +28,12 @@ _FRESH = (format.Region, format.Labels, format.ZipMap)
 
 class Loaded:
     def __init__(
-        self, executable: Executable, functions: Functions, banks: Sequence[Tensor], threads: int, host: Host
+        self,
+        executable: Executable,
+        functions: Functions,
+        banks: Sequence[Tensor],
+        threads: int,
+        host: Host | None = None,
     ) -> None:
         self.executable, self._entries, self._banks, self._host = executable, Entries(functions), banks, host
         self._givens = np.array([threads, *map(address_of, banks)], np.int64)
@@ -72,6 +77,7 @@ class Loaded:
     def _step(self, step: format.Step, needed: Collection[str]) -> Step:
         action, wiring = step.action, (step.inputs, step.outputs, step.origins)
         if isinstance(action, format.Foreign):
+            assert self._host is not None
             if action not in self._foreign:
                 self._foreign[action] = self._host(action)
             own = self._foreign[action]

@@ -56,7 +56,7 @@ def fractional_power(x: Value, y: Value) -> Value:
     """For a small exponent that is no integer. Its product with the exponent of x is kept exact."""
     info, whole, (power, small) = np.finfo(x.dtype), _integer_type(x.dtype), _split_logarithm(x)
     head = (y.bits_as(whole) & -(1 << 12)).bits_as(x.dtype)
-    twos = (power * head).intrinsic("roundeven")
+    twos = (power * head).intrinsic("rint")
     fraction = multiply_add(power, y - head, power * head - twos)
     exponent, rest = _split_exponent(multiply_add(fraction, float(_LN2), small * y))
     reach = info.maxexp + 2 * info.nmant

@@ -19,7 +19,7 @@ def object_file(source: Module, triple: str) -> bytes:
         module.triple, module.data_layout = triple, str(machine.target_data)
         for function in module.functions:
             if function.name in source.exported:
-                function.name = source.symbol(function.name)
+                function.name, function.visibility = source.symbol(function.name), "hidden"
             elif not function.is_declaration:
                 function.linkage = "internal"
         module.verify()

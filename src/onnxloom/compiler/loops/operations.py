@@ -10,7 +10,7 @@ from onnxloom.compiler.llvm.values import Value
 from onnxloom.compiler.targets.instructions import add_byte_products
 
 _BINARY = ("add", "sub", "mul", "div", "rem", "and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge")
-_INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "sin", "cos", "pow")} | {"round": "roundeven"}
+_INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "sin", "cos", "pow")} | {"round": "rint"}
 
 
 def _extreme(comparison: str, a: Value, b: Value) -> Value:

@@ -1,0 +1,108 @@
+"""The session of a model that was shipped as a wheel. It has one executable, and nothing to fall back on."""
+
+import ctypes
+import mmap
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxloom.errors import FeedError, OnnxLoomError, RunError, listed, quoted
+from onnxloom.executable import storage
+from onnxloom.executable.feeds import checked_feeds
+from onnxloom.executable.format import Executable
+from onnxloom.executable.image import Functions
+from onnxloom.executable.load import Loaded, fits
+from onnxloom.executable.plan import AssumptionError, BadIndexError, NodeLike, picker
+from onnxloom.executable.results import owned
+from onnxloom.executable.session import BaseSession, Request, thread_count
+from onnxloom.executable.signature import Input, Signature
+from onnxloom.values import Tensor, Value
+
+DESCRIPTION, WEIGHTS = "model.bin", "weights.bin"
+
+
+class InferenceSession(BaseSession):
+    """The model, ready to run. One session serves several threads. `threads=None` uses the cores available."""
+
+    def __init__(self, *, threads: int | None = None) -> None:
+        signature, executable, functions, weights = _opened()
+        self._threads, self._loaded = threads, Loaded(executable, functions, [weights], thread_count(threads))
+        self._begin(signature)
+
+    def _new_program(self, request: Request) -> Any:
+        if unknown := [name for name in request[0] if name not in self._output_names]:
+            raise FeedError(f"The model has no output {listed(unknown)}. Its outputs are {listed(self._output_names)}.")
+        return _Program(self._loaded, self._signature.needed, [*map(self._output_names.index, request[0])])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"threads": self._threads}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        InferenceSession.__init__(self, threads=state["threads"])
+
+
+class _Program:
+    def __init__(self, loaded: Loaded, inputs: Sequence[Input], positions: Sequence[int]) -> None:
+        self._executable, self._inputs, self._plan = loaded.executable, inputs, loaded.plan(positions)
+        self._pick = picker([info.name for info in inputs]) if loaded.is_self_sufficient(self._plan) else None
+
+    def run(self, feeds: Mapping[str, Value]) -> list[Value]:
+        if self._pick is not None:
+            try:
+                return self._plan.run(self._pick(feeds))
+            except (AssumptionError, KeyError):
+                pass
+        inputs = checked_feeds(self._inputs, feeds)
+        if not fits(self._executable.variant, inputs):
+            raise FeedError(f"Sizes of one name must be equal. The model takes {self._wanted(inputs)}.")
+        try:
+            return owned(self._plan.run(inputs), inputs)
+        except BadIndexError as error:
+            node = blamed(error.nodes)
+            raise RunError(index_failure(node), node=node.name, operator=node.op_type) from None
+        except AssumptionError as error:
+            raise RunError(f"The model cannot run, because {error}. It takes {self._wanted(inputs)}.") from None
+
+    def _wanted(self, inputs: Sequence[Value]) -> str:
+        triples = zip(self._inputs, self._executable.variant, inputs, strict=True)
+        texts = (f"{quoted(i.name)} as {shape_text(v[1])} and got {list(x.shape)}" for i, v, x in triples if v)
+        return "; ".join(texts)[:2000]
+
+
+def shape_text(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def blamed(nodes: Sequence[NodeLike]) -> NodeLike:
+    """Which of the nodes of one kernel found a fault in its data."""
+    suspects = (node for node in nodes if node.op_type.startswith(("Gather", "Scatter", "OneHotEncoder")))
+    return next(suspects, nodes[0])
+
+
+def index_failure(node: NodeLike) -> str:
+    cause = "a category is unknown" if node.op_type == "OneHotEncoder" else "an index or size is out of range"
+    return f"{node} failed: {cause}."
+
+
+@cache
+def _opened() -> tuple[Signature, Executable, Functions, Tensor]:
+    folder = Path(__file__).parents[2]
+    signature, executable, library_name = storage.loads((folder / DESCRIPTION).read_bytes())
+    try:
+        library = ctypes.CDLL(str(folder / library_name))
+    except OSError as error:
+        raise OnnxLoomError(f"The model was compiled for {executable.target}, and does not load: {error}") from None
+    library.onnxloom_missing_feature.restype, library.onnxloom_function.restype = ctypes.c_char_p, ctypes.c_void_p
+    if missing := library.onnxloom_missing_feature():
+        raise OnnxLoomError(
+            f"The model was compiled for {executable.target}, and this processor lacks {missing.decode()}. "
+            "Compile it for a lower level."
+        )
+    with (folder / WEIGHTS).open("rb") as file:
+        weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b""
+    functions = Functions(list(takewhile(bool, map(library.onnxloom_function, count()))), library)
+    return signature, executable, functions, np.frombuffer(weights, np.uint8)

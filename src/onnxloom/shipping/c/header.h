@@ -1,0 +1,75 @@
+/* A model that onnxloom has compiled for $target.
+ *
+ * A context holds the memory of one run at a time. Give each thread its own; the library has no other state.
+ *
+$ports
+ */
+#ifndef ${PREFIX}_H
+#define ${PREFIX}_H
+
+#include <stdint.h>
+
+#ifndef ${PREFIX}_API
+#define ${PREFIX}_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ${PREFIX}_N_INPUTS $n_inputs
+#define ${PREFIX}_N_OUTPUTS $n_outputs
+#define ${PREFIX}_MAX_RANK $max_rank
+
+typedef enum {
+    ${PREFIX}_OK,
+    ${PREFIX}_BAD_INPUT,     /* An input has the wrong type or shape. */
+    ${PREFIX}_RUN_FAILED,    /* A node cannot take the values that reached it. */
+    ${PREFIX}_NO_MEMORY,
+    ${PREFIX}_BAD_PROCESSOR  /* This processor lacks what the library needs. */
+} ${prefix}_status;
+
+/* ONNX's numbers. A BOOL is a byte of 0 or 1, and a STRING is a `const char *` to UTF-8 that ends with 0. */
+typedef enum {
+$types
+} ${prefix}_type;
+
+/* Its elements follow one another in C's order. */
+typedef struct {
+    ${prefix}_type type;
+    int rank;
+    int64_t shape[${PREFIX}_MAX_RANK];
+    const void *data;
+} ${prefix}_tensor;
+
+/* A size that varies is -1. `classes` names the columns of a classifier's probabilities, if the model lists them. */
+typedef struct {
+    const char *name;
+    ${prefix}_tensor tensor;
+    int n_classes;
+    const char *const *classes;
+} ${prefix}_port;
+
+typedef struct ${prefix}_context ${prefix}_context;
+
+/* These give NULL past the last. */
+${PREFIX}_API const ${prefix}_port *${prefix}_input(int position);
+${PREFIX}_API const ${prefix}_port *${prefix}_output(int position);
+
+/* Gives NULL if there is no memory. */
+${PREFIX}_API ${prefix}_context *${prefix}_open(void);
+
+/* Fills `outputs`. Their data is the context's, and lasts until its next run has ended: it may be fed to that run. */
+${PREFIX}_API ${prefix}_status ${prefix}_run(
+    ${prefix}_context *context, const ${prefix}_tensor *inputs, ${prefix}_tensor *outputs);
+
+/* Why the last run failed. */
+${PREFIX}_API const char *${prefix}_message(const ${prefix}_context *context);
+
+/* Frees all that the context holds. */
+${PREFIX}_API void ${prefix}_close(${prefix}_context *context);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,122 @@
+"""A C header, and a library that holds the code, the weights and a driver for the executable's steps."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from string import Template
+
+import numpy as np
+
+from onnxloom.errors import ModelError, listed
+from onnxloom.executable import abi
+from onnxloom.executable.shipped import shape_text
+from onnxloom.graph.element_types import code_of
+from onnxloom.graph.model import ML
+from onnxloom.kernels.ml.maps import zipmap_keys
+from onnxloom.limits import MAX_TENSOR_BYTES
+from onnxloom.shapes.result import OnnxKind
+from onnxloom.shipping.c_tables import Tables, braces, c_string, c_tensor
+from onnxloom.shipping.cargo import Cargo
+from onnxloom.shipping.linker import c_source, link_library
+from onnxloom.values import STRING, DType, dtype_name
+
+_MAX_RANK = 16
+_DTYPES = (*map(np.dtype, ("f4", "u1", "i1", "u2", "i2", "i4", "i8", "?", "f2", "f8", "u4", "u8")), STRING)
+_SECTIONS = {"linux": ".section .rodata", "macos": ".const", "windows": '.section .rdata,"dr"'}
+
+
+def write_c_library(cargo: Cargo, name: str) -> list[Path]:
+    _check_ports(cargo)
+    (header := cargo.folder / f"{name}.h").write_text(_header(cargo, name), "utf-8")
+    symbol = "_" * (cargo.target.system == "macos") + "onnxloom_weights"
+    hidden = {"linux": f".hidden {symbol}", "macos": f".private_extern {symbol}"}.get(cargo.target.system, "")
+    lines = _SECTIONS[cargo.target.system], f".globl {symbol}", hidden, ".p2align 6", f"{symbol}:"
+    (cargo.folder / "weights.s").write_text("\n".join((*lines, f'.incbin "{cargo.weights.name}"', ".byte 0\n")))
+    names = f"#define NAMED(x) {name}_##x", f"#define CONSTANT(x) {name.upper()}_##x"
+    parts = f"#define {name.upper()}_API EXPORTED", f'#include "{header.name}"', *names, c_source("tables.h")
+    # A Windows program links with a second file, which lists the library's functions.
+    imports = [cargo.folder / f"{name}.lib"] * (cargo.target.system == "windows")
+    flags = "weights.s", *(f"-Wl,--out-implib,{path.name}" for path in imports)
+    return [
+        header,
+        link_library(cargo, name, "\n".join((*parts, *_tables(cargo), c_source("driver.c"))), flags),
+        *imports,
+    ]
+
+
+def _check_ports(cargo: Cargo) -> None:
+    def is_plain(dtype: DType | None, rank: int) -> bool:
+        return dtype is not None and dtype in _DTYPES and rank < _MAX_RANK
+
+    inputs = zip(cargo.signature.needed, cargo.executable.variant, strict=True)
+    outputs = zip(cargo.signature.outputs, cargo.results, strict=True)
+    others = [info.name for info, given in inputs if not (given and is_plain(given[0], len(given[1])))]
+    others += [a.name for a, r in outputs if r.kind is not OnnxKind.TENSOR or not is_plain(r.dtype, len(r.shape or ()))]
+    if others:
+        raise ModelError(f"A C library takes and gives tensors of C's types, and {listed(others)} is none.")
+
+
+def _input_types(cargo: Cargo) -> dict[str, tuple[DType, tuple[int | str, ...]]]:
+    """Of those that the outputs need."""
+    pairs = zip(cargo.signature.needed, cargo.executable.variant, strict=True)
+    return {info.name: given for info, given in pairs if given}
+
+
+def _type_text(dtype: DType | None, shape: tuple[object, ...] | None) -> str:
+    """The symbols of the inputs' sizes are the compiler's own. Others hold names from the model."""
+    sizes = ["..."] if shape is None else [str(size) if re.fullmatch(r"n?[0-9]+", str(size)) else "?" for size in shape]
+    return dtype_name(dtype) + shape_text(sizes)
+
+
+def _header(cargo: Cargo, name: str) -> str:
+    signature, types = cargo.signature, _input_types(cargo)
+    inputs = (_type_text(*types[arg.name]) if arg.name in types else "not read" for arg in signature.inputs)
+    outputs = (_type_text(result.dtype, result.shape) for result in cargo.results)
+    ports = [
+        f" * {role}[{position}]: {c_string(arg.name)}, {text}"
+        for role, args, texts in (("inputs", signature.inputs, inputs), ("outputs", signature.outputs, outputs))
+        for position, (arg, text) in enumerate(zip(args, texts, strict=True))
+    ]
+    constants = (f"    {name.upper()}_{dtype_name(dtype).upper()} = {code_of(dtype)}" for dtype in _DTYPES)
+    counts = {"n_inputs": len(signature.inputs), "n_outputs": len(signature.outputs), "max_rank": _MAX_RANK}
+    return Template(c_source("header.h")).substitute(
+        counts,
+        prefix=name,
+        PREFIX=name.upper(),
+        target=cargo.target,
+        ports="\n".join(ports),
+        types=",\n".join(constants),
+    )
+
+
+def _tables(cargo: Cargo) -> Iterator[str]:
+    tables, types = Tables(), _input_types(cargo)
+    main = tables.program(cargo.executable.program)
+    symbols = [0, *dict.fromkeys(size for _, shape in types.values() for size in shape if isinstance(size, str))]
+    inputs, outputs = [], []
+    for arg in cargo.signature.inputs:
+        dtype, shape = types.get(arg.name, (None, ()))
+        numbers = braces(symbols.index(size) if isinstance(size, str) else 0 for size in shape)
+        slot = [*types].index(arg.name) if arg.name in types else -1
+        port = braces((c_string(arg.name), c_tensor(dtype, shape)))
+        inputs.append(braces((port, slot, numbers, c_string(_type_text(dtype, shape)))))
+    for arg, result in zip(cargo.signature.outputs, cargo.results, strict=True):
+        classes = _classes_of(cargo, arg.name)
+        tensor = c_tensor(result.dtype, result.shape)
+        outputs.append(braces((c_string(arg.name), tensor, len(classes), tables.strings(classes) if classes else 0)))
+    shapes = "; ".join(f"{name!r} as {shape_text(shape)}" for name, (_, shape) in types.items())
+    words = {"INPUTS": tables.array("Input", inputs), "OUTPUTS": tables.array("Port", outputs), "MAIN": main}
+    words["ITEM_BYTES"] = tables.array("int", (f"[{code_of(dtype)}] = {dtype.itemsize}" for dtype in _DTYPES))
+    words |= {"TARGET": c_string(cargo.target), "SHAPES": c_string(shapes[:300])}
+    numbered = {f"ABI_{name}": value for name, value in vars(abi).items() if type(value) is int}
+    numbered |= {f"ENTRY_{name.upper()}": place for place, name in enumerate(abi.ENTRIES)}
+    numbered |= {"N_SLOTS": tables.n_slots + 1, "N_SYMBOLS": len(symbols), "MOST_ELEMENTS": MAX_TENSOR_BYTES}
+    yield from tables.lines
+    yield from (f"#define {name} {value}" for name, value in (words | numbered).items())
+
+
+def _classes_of(cargo: Cargo, output: str) -> list[object]:
+    node = cargo.model.graph.producers.get(output)
+    while node and node.is_op("Identity"):
+        node = cargo.model.graph.producers.get(node.inputs[0])
+    return zipmap_keys(node).tolist() if node and node.is_op("ZipMap", domain=ML) else []

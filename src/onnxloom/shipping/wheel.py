@@ -1,0 +1,91 @@
+"""A wheel: the library, the weights, and a copy of the `executable` package to load them."""
+
+import base64
+import hashlib
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+
+from blake3 import blake3
+
+from onnxloom.executable import shipped, storage
+from onnxloom.shipping.cargo import Cargo
+from onnxloom.shipping.linker import c_source, link_library
+from onnxloom.version import __version__
+
+_PLATFORMS = {
+    "linux": ("manylinux2014_{}", "manylinux_2_17_{}"),
+    "macos": ("macosx_11_0_{}",),
+    "windows": ("win_{}",),
+}
+_ARCHITECTURES = {("macos", "aarch64"): "arm64", ("windows", "x86_64"): "amd64"}
+_PACKAGE = '''"""A model that onnxloom has compiled. `InferenceSession().run(None, feeds)` gives its outputs."""
+
+from {0}._loader.errors import FeedError, OnnxLoomError, RunError
+from {0}._loader.executable.shipped import InferenceSession
+
+__all__ = ["FeedError", "InferenceSession", "OnnxLoomError", "RunError"]
+'''
+
+
+def write_wheel(cargo: Cargo, name: str, version: str | None) -> Path:
+    library = link_library(cargo, "model", c_source("wheel.c"))
+    description = storage.dumps((cargo.signature, cargo.executable, library.name))
+    contents: dict[str, bytes | Path] = {f"{name}/__init__.py": _PACKAGE.format(name).encode()}
+    contents |= {f"{name}/_loader/{path}": source.encode() for path, source in _loader_files(f"{name}._loader")}
+    contents |= {f"{name}/{shipped.DESCRIPTION}": description, f"{name}/{shipped.WEIGHTS}": cargo.weights}
+    contents[f"{name}/{library.name}"] = library
+    record = [_record_line(path, content) for path, content in contents.items()]
+    version = version or f"{max(cargo.signature.metadata.version, 0)}+m{blake3(''.join(record).encode()).hexdigest(4)}"
+    system, architecture = cargo.target.system, cargo.target.architecture
+    platforms = [tag.format(_ARCHITECTURES.get((system, architecture), architecture)) for tag in _PLATFORMS[system]]
+    stem = f"{re.sub('_+', '_', name).lower()}-{version}"
+    for path, text in _dist_info(name, version, str(cargo.target), platforms).items():
+        contents[path := f"{stem}.dist-info/{path}"] = text.encode()
+        record.append(_record_line(path, text.encode()))
+    contents[f"{stem}.dist-info/RECORD"] = "".join((*record, f"{stem}.dist-info/RECORD,,\n")).encode()
+    _write_archive(wheel := cargo.folder / f"{stem}-py3-none-{'.'.join(platforms)}.whl", contents)
+    return wheel
+
+
+def _loader_files(package: str) -> Iterator[tuple[str, str]]:
+    root = files("onnxloom")
+    own = sorted(f"executable/{file.name}" for file in (root / "executable").iterdir() if file.name.endswith(".py"))
+    yield "__init__.py", ""
+    for path in ("errors.py", "limits.py", "values.py", *own):
+        yield path, re.sub(r"(?m)^from onnxloom\b", f"from {package}", (root / path).read_text(encoding="utf-8"))
+
+
+def _dist_info(name: str, version: str, target: str, platforms: list[str]) -> dict[str, str]:
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    metadata += [f"Summary: A model compiled for {target}", "Requires-Python: >=3.11", "Requires-Dist: numpy>=2,<3"]
+    wheel = ["Wheel-Version: 1.0", f"Generator: onnxloom {__version__}", "Root-Is-Purelib: false"]
+    wheel += [f"Tag: py3-none-{platform}" for platform in platforms]
+    return {"METADATA": "\n".join((*metadata, "")), "WHEEL": "\n".join((*wheel, ""))}
+
+
+def _record_line(path: str, content: bytes | Path) -> str:
+    if isinstance(content, bytes):
+        digest, size = hashlib.sha256(content), len(content)
+    else:
+        with content.open("rb") as file:
+            digest, size = hashlib.file_digest(file, "sha256"), file.tell()
+    return f"{path},sha256={base64.urlsafe_b64encode(digest.digest()).rstrip(b'=').decode()},{size}\n"
+
+
+def _write_archive(wheel: Path, contents: dict[str, bytes | Path]) -> None:
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for path, content in contents.items():
+            entry = zipfile.ZipInfo(path)
+            entry.external_attr, is_large = 0o100644 << 16, isinstance(content, Path) and content.stat().st_size >> 24
+            # Large weights hardly shrink, and trying takes longer than compiling.
+            entry.compress_type = zipfile.ZIP_STORED if is_large else zipfile.ZIP_DEFLATED
+            if isinstance(content, bytes):
+                archive.writestr(entry, content)
+                continue
+            entry.file_size = content.stat().st_size
+            with content.open("rb") as source, archive.open(entry, "w") as member:
+                shutil.copyfileobj(source, member)

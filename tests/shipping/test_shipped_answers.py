@@ -1,0 +1,104 @@
+"""A wheel and a C library give what a session gives."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxloom
+from support.cases import CASES, data_sets, feeds_of
+from support.models import assert_same, parse
+from support.native import normal
+from support.shipped import CError, CModel, shipped_package
+
+EXPORTS = [
+    *("columns_onehot_logreg", "columns_ordinal_forest", "lgbm_multiclass_strings", "knn_classifier_scan"),
+    *("torch_cnn_dynamo", "torch_embedding_bag_legacy", "torch_lstm_legacy", "quantized_mlp_dynamic"),
+]
+BRANCH_IN_LOOP = """g (int64 count, float[N] x) => (grown, a, b, stack, picked) {
+    grown, a, b, stack = Loop <body = turn (int64 i, bool go, s, p, q) => (on, longer, q2, p2, total) {
+        on = Identity(go)
+        total = ReduceSum <keepdims = 0> (s)
+        positive = Greater(total, zero)
+        longer = If (positive) <
+            then_branch = t () => (less) { n = Neg(x) less = Concat <axis = 0> (s, n, n) },
+            else_branch = e () => (more) { m = Abs(x) more = Concat <axis = 0> (s, m) }>
+        q2 = Identity(q)
+        p2 = Identity(p)
+    }> (count, "", x, x, three)
+    large = Greater(grown, zero)
+    picked = Compress(grown, large)
+}"""
+
+
+def check_shipped(model, all_feeds, folder):
+    wheel, library = shipped_package(model, folder).InferenceSession(), CModel(model, folder)
+    with_maps, with_arrays = (onnxloom.InferenceSession(model, engine="numpy", zipmap=z) for z in (True, False))
+    for feeds in all_feeds * 2:
+        assert_same(wheel.run(None, feeds), with_maps.run(None, feeds), 1e-4, 1e-4)
+        assert_same(library.run([*feeds.values()]), with_arrays.run(None, feeds), 1e-4, 1e-4)
+    assert [vars(arg) for arg in wheel.get_outputs()] == [vars(arg) for arg in with_maps.get_outputs()]
+    assert vars(wheel.get_modelmeta()) == vars(with_maps.get_modelmeta())
+    return wheel, library
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_exports(name, tmp_path):
+    model = onnx.load((case := CASES / "exports" / name) / "model.onnx")
+    check_shipped(model, [feeds_of(model, inputs) for inputs, _ in data_sets(case)], tmp_path)
+
+
+def test_branches_loops_and_sizes_from_data(tmp_path):
+    model = parse(BRANCH_IN_LOOP, zero=np.float32(0), three=normal(3))
+    check_shipped(model, [{"count": np.array(n), "x": normal(size)} for n, size in [(5, 2), (0, 4), (40, 7)]], tmp_path)
+
+
+def test_outputs_that_are_feeds_constants_or_one_another(tmp_path):
+    model = parse(
+        "g (float[N] x) => (a, b, c, d) { a = Identity(x) b = Neg(x) c = Identity(b) d = Identity(w) }", w=normal(2000)
+    )
+    wheel, _ = check_shipped(model, [{"x": normal(3)}], tmp_path)
+    a, b, c, d = wheel.run(None, {"x": (x := normal(3))})
+    assert not (np.shares_memory(a, x) or np.shares_memory(b, c)) and d.flags.writeable
+
+
+def test_each_run_draws_anew(tmp_path):
+    model = parse("g (float[N] x) => (y) { y = RandomNormalLike(x) }")
+    wheel, library = shipped_package(model, tmp_path).InferenceSession(), CModel(model, tmp_path)
+    draws = [run()[0][0] for run in [lambda: wheel.run(None, {"x": normal(2)}), lambda: library.run([normal(2)])] * 2]
+    assert len(set(draws)) == 4
+
+
+def test_names_and_strings_stay_text(tmp_path):
+    odd = ['*/ #error no\n"??/', "%s%n\\", "é\U0001f600"]
+    model = parse("""g (string[N] x) => (y) { y = ai.onnx.ml.LabelEncoder <default_string = "?"> (x) }""")
+    (node,) = model.graph.node
+    node.attribute.extend(
+        onnx.helper.make_attribute(*pair) for pair in [("keys_strings", odd), ("values_strings", odd[::-1])]
+    )
+    model.graph.input[0].name = node.input[0] = node.name = odd[0]
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = model.doc_string = odd[0]
+    model.graph.output[0].name = node.output[0] = odd[1]
+    _, library = check_shipped(model, [{odd[0]: np.array([*odd, "other", ""], object)}], tmp_path)
+    with pytest.raises(CError, match="#error no"):
+        library.run([normal(2)])
+
+
+def test_errors_name_their_cause(tmp_path):
+    model = parse("g (float[N, 3] x, int64[N] i) => (y) { [pick] y = Gather(x, i) }")
+    package, library = shipped_package(model, tmp_path), CModel(model, tmp_path)
+    wheel, x, i = package.InferenceSession(threads=2), normal(2, 3), np.array([1, 0])
+    for feeds, error, in_python, status, in_c in [
+        ((x[:, :2], i), package.FeedError, "dimension 1 must be 3, not 2", 1, "dimension 1 must be 3, not 2"),
+        ((x, i[:1]), package.FeedError, "must be equal", 1, "dimension 0 must be 2, not 1"),
+        ((x, i + 0.5), package.FeedError, "not every value fits int64", 1, "'i' expects int64"),
+        ((x, i + 1), package.RunError, "'pick' failed: an index", 2, "'pick' failed: an index"),
+    ]:
+        with pytest.raises(error, match=in_python):
+            wheel.run(None, dict(zip("xi", feeds, strict=True)))
+        with pytest.raises(CError, match=in_c) as caught:
+            library.run(feeds)
+        assert caught.value.args[0] == status
+    for outputs, feeds, message in [(["z"], {"x": x, "i": i}, "no output 'z'"), (None, {"x": x}, "input 'i'")]:
+        with pytest.raises(package.FeedError, match=message):
+            wheel.run(outputs, feeds)
+    assert_same([*wheel.run(["y"], {"x": x.tolist(), "i": i}), *library.run([x, i])], [x[::-1]] * 2)
