@@ -10,6 +10,7 @@ from onnxloom.gradients.registry import rules as gradient_rules
 from onnxloom.graph.model import PRIVATE
 from onnxloom.kernels.registry import kernel
 from onnxloom.opset.contrib import CONTRIB
+from onnxloom.opset.functions import composites
 from onnxloom.passes.expand_ml import EXPANSIONS
 from onnxloom.shapes.registry import rule as shape_rule
 
@@ -32,7 +33,10 @@ def current_page():
 
 def _row(domain, name, versions):
     registries = kernel, shape_rule, gradient_rules, lowering
-    cells = ["yes" if registry.lookup(domain, name, versions[-1]) else "" for registry in registries]
+    key = domain, name, versions[-1]
+    cells = [
+        "yes" if registry.lookup(*key) else "composite" if composites.lookup(*key) else "" for registry in registries
+    ]
     cells[-1] = "yes" if (domain, name) in EXPANSIONS else cells[-1]
     return f"| {name} | {', '.join(map(str, versions))} | {' | '.join(cells)} |"
 

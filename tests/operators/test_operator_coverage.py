@@ -8,6 +8,7 @@ from onnx import defs
 
 from onnxloom.kernels.registry import kernel
 from onnxloom.opset.contrib import CONTRIB
+from onnxloom.opset.functions import composites
 from onnxloom.shapes.registry import rule
 
 # Gradient nodes are replaced by standard ones at load.
@@ -21,7 +22,8 @@ def test_every_schema_version_has_an_entry_or_a_body(registry, exempt):
         for schema in defs.get_all_schemas_with_history()
         if not (schema.has_function or schema.has_context_dependent_function)
     ]
-    assert {key for key in (*bodiless, *((*key, 1) for key in CONTRIB)) if not registry.lookup(*key)} == exempt
+    keys = (*bodiless, *((*key, 1) for key in CONTRIB))
+    assert {key for key in keys if not registry.lookup(*key) and not composites.lookup(*key)} == exempt
 
 
 def test_the_operator_page_is_current():

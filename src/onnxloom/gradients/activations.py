@@ -2,9 +2,9 @@
 
 import math
 
+from onnxloom.composites.values import Var, where
 from onnxloom.gradients.broadcasting import unbroadcast
 from onnxloom.gradients.registry import Gradients, rule
-from onnxloom.gradients.values import Var, where
 
 
 @rule("Relu")

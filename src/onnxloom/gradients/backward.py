@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from onnxloom.composites.tape import Tape
+from onnxloom.composites.values import Var, total
 from onnxloom.errors import GradientError, printable, quoted
 from onnxloom.gradients.functions import expand_schema_body
 from onnxloom.gradients.paths import carriers
 from onnxloom.gradients.registry import Expansion, Gradients, Step, rules
-from onnxloom.gradients.tape import Tape
-from onnxloom.gradients.values import Var, total
 from onnxloom.graph.model import Node
 from onnxloom.opset.functions import has_schema_body
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from onnxloom.composites.tape import Tape
+from onnxloom.composites.values import Var, total, zeros_like
 from onnxloom.gradients.backward import pull_back
 from onnxloom.gradients.paths import downstream, upstream
 from onnxloom.gradients.registry import Gradients, Step
-from onnxloom.gradients.tape import Tape
-from onnxloom.gradients.values import Var, total, zeros_like
 from onnxloom.graph.model import Graph, ValueInfo
-
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+from onnxloom.opset.randomness import RANDOM_OPERATORS
 
 
 class Recurrence:
@@ -83,7 +82,7 @@ def backward_body(tape: Tape, inputs: Sequence[Var], outputs: Sequence[Var]) -> 
 def _refuse_random(graph: Graph, tape: Tape) -> None:
     for node in graph.nodes:
         mode = node.inputs[2] if node.is_op("Dropout") and len(node.inputs) > 2 else ""
-        if node.is_op(*_RANDOM) or (mode and ((training := tape.var(mode).value) is None or training)):
+        if node.is_op(*RANDOM_OPERATORS) or (mode and ((training := tape.var(mode).value) is None or training)):
             raise ValueError(
                 f"its body would run again for the gradient, and the {node.op_type} in it would draw "
                 "other random numbers. Draw them outside the body"

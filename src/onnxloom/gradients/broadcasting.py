@@ -1,6 +1,6 @@
 """Undoing a broadcast."""
 
-from onnxloom.gradients.values import Var
+from onnxloom.composites.values import Var
 
 
 def unbroadcast(g: Var, x: Var) -> Var:

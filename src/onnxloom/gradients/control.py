@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.composites.tape import Tape
+from onnxloom.composites.values import Var, zeros_like
 from onnxloom.gradients.backward import pull_back
 from onnxloom.gradients.bodies import Recurrence, backward_body, extended
 from onnxloom.gradients.registry import Gradients, Step, rules
-from onnxloom.gradients.tape import Tape
-from onnxloom.gradients.values import Var, zeros_like
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Graph
 from onnxloom.opset.axes import positive_axis

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from onnxloom.composites.values import Var, identity_matrix
 from onnxloom.gradients.registry import Gradients, rule
 from onnxloom.gradients.sliding import Sliding, fit, spatial_sizes
-from onnxloom.gradients.values import Var, identity_matrix
 
 
 def _by_bias(g: Var) -> Var:

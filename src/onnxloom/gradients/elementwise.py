@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
+from onnxloom.composites.values import Var, nonzero, where
 from onnxloom.gradients.broadcasting import unbroadcast
 from onnxloom.gradients.registry import Gradients, rule
-from onnxloom.gradients.values import Var, nonzero, where
 
 # Each takes the gradient, the output and the input.
 _UNARY: dict[str, Callable[[Var, Var, Var], Var]] = {

@@ -1,7 +1,7 @@
 """Range."""
 
+from onnxloom.composites.values import Var, arange
 from onnxloom.gradients.registry import Gradients, rule
-from onnxloom.gradients.values import Var, arange
 
 
 @rule("Range")

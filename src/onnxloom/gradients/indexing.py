@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from onnxloom.composites.values import Var, where, zeros_like
 from onnxloom.gradients.reduce import product_of_others
 from onnxloom.gradients.registry import Gradients, Step, rule, rules
 from onnxloom.gradients.tracing import trace_elements
-from onnxloom.gradients.values import Var, where, zeros_like
 from onnxloom.opset.axes import positive_axis
 from onnxloom.opset.schemas import attribute_value
 

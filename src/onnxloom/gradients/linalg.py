@@ -3,9 +3,9 @@
 import string
 from collections import Counter
 
+from onnxloom.composites.values import Var, identity_matrix, where
 from onnxloom.gradients.broadcasting import unbroadcast
 from onnxloom.gradients.registry import Gradients, rule
-from onnxloom.gradients.values import Var, identity_matrix, where
 
 _REST = "."  # An ellipsis as one character.
 

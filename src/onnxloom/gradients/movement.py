@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxloom.composites.values import Var, arange, concat, where
 from onnxloom.gradients.broadcasting import unbroadcast
 from onnxloom.gradients.registry import Gradients, Step, rule, rules
 from onnxloom.gradients.tracing import trace_elements
-from onnxloom.gradients.values import Var, arange, concat, where
 from onnxloom.graph.model import Node
 from onnxloom.opset.schemas import attribute_value
 

@@ -1,12 +1,12 @@
-"""Pooling over sliding windows and over whole images, and its partial inverse."""
+"""Pooling over sliding windows, and its partial inverse."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from onnxloom.gradients.registry import Gradients, Step, expansion, rule, rules
+from onnxloom.composites.values import Var, arange, nonzero, where
+from onnxloom.gradients.registry import Gradients, Step, rule, rules
 from onnxloom.gradients.sliding import Sliding, fit, spatial_sizes
 from onnxloom.gradients.tracing import add_at
-from onnxloom.gradients.values import Var, arange, nonzero, where
 
 
 class _Box:
@@ -55,19 +55,3 @@ def max_unpool(g: Var, y: Var, x: Var, indices: Var, output_shape: Var | None = 
     flat = indices.reshape(-1)
     writers = positions.like(0).op("Expand", y.count().unsqueeze(0)).op("ScatterElements", flat, positions)
     return where(writers.op("Gather", flat).equals(positions), g.reshape(-1).op("Gather", flat), 0).reshape_like(x)
-
-
-@expansion("GlobalAveragePool")
-def global_average_pool(x: Var) -> Var:
-    return x.reduce("ReduceMean", range(2, x.rank), keep=True)
-
-
-@expansion("GlobalMaxPool")
-def global_max_pool(x: Var) -> Var:
-    return x.reduce("ReduceMax", range(2, x.rank), keep=True)
-
-
-@expansion("GlobalLpPool")
-def global_lp_pool(x: Var, *, p: int) -> Var:
-    sums = x.op("Abs").op("Pow", p).sum(range(2, x.rank), keep=True)
-    return where(sums > 0, nonzero(sums).op("Pow", 1 / p), 0)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from onnxloom.composites.values import Var, nonzero, where, zeros_like
 from onnxloom.gradients.registry import Gradients, Step, rule, rules
-from onnxloom.gradients.values import Var, nonzero, where, zeros_like
 from onnxloom.opset.schemas import attribute_value
 
 

@@ -3,7 +3,8 @@
 An entry of `rules` takes a `Step` and gives one gradient for each input of the node, each with the shape of that
 input. None is a gradient of zero. An input left off the end has no gradient, and asking for it is an error. A rule
 refuses with ValueError, whose text completes "Cannot differentiate the <Operator> node 'name': ...". Rules see
-nodes of opset 21 or later only, and use only operators that have rules themselves.
+nodes of opset 21 or later only, and use only operators that have rules themselves. An operator with no entry is
+differentiated through its function body.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,8 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from onnxloom.gradients.tape import Tape
-from onnxloom.gradients.values import Var, zeros_like
+from onnxloom.composites.tape import Tape
+from onnxloom.composites.values import Var, zeros_like
 from onnxloom.graph.model import Node
 from onnxloom.opset.binding import keywords_for
 from onnxloom.opset.registry import Registry
@@ -78,5 +79,5 @@ def _registrar(apply: Callable[..., Any], *op_types: str, domain: str = "") -> C
 
 # Registers `function(g, y, *inputs, **attributes)` for an operator whose one float output `y` has the gradient `g`.
 rule = partial(_registrar, _apply_rule)
-# Registers `function(*inputs, **attributes)`, which computes the operator's outputs from simpler ones.
+# Registers `function(*inputs, **attributes)`, a composite that serves for the gradient alone.
 expansion = partial(_registrar, _apply_expansion)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from onnxloom.composites.values import Var, concat, identity_matrix
 from onnxloom.gradients.registry import rule
-from onnxloom.gradients.values import Var, concat, identity_matrix
 from onnxloom.opset.axes import positive_axes
 
 

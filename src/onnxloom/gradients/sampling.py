@@ -1,7 +1,7 @@
 """Dropout."""
 
+from onnxloom.composites.values import Var, where
 from onnxloom.gradients.registry import Gradients, expansion
-from onnxloom.gradients.values import Var, where
 
 
 @expansion("Dropout")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from onnxloom.composites.values import Var, where, zeros_like
 from onnxloom.gradients.registry import Gradients, rule
-from onnxloom.gradients.values import Var, where, zeros_like
 
 
 def _from_front(position: Var | None, length: Var) -> Var:

@@ -1,7 +1,7 @@
 """Fourier transforms. The transpose of one is the other, up to a factor."""
 
-from onnxloom.gradients.registry import expansion, rule
-from onnxloom.gradients.values import Var, arange, where
+from onnxloom.composites.values import Var, arange, where
+from onnxloom.gradients.registry import rule
 
 
 def _size(x: Var, axes: Var) -> Var:
@@ -27,12 +27,3 @@ def dft(
         bins = arange(_size(back, along).reshape()).op("Reshape", shape)
         back = where((bins * 2).op("Mod", length).equals(0), back, back * 2)
     return _resized(_resized(back, along, _size(x, along)), parts, x.sizes([-1]))
-
-
-@expansion("STFT")
-def stft(signal: Var, step: Var, window: Var | None = None, frame_length: Var | None = None, *, onesided: int) -> Var:
-    signal = signal.unsqueeze(2) if signal.rank == 2 else signal
-    length = frame_length.cast("int64").reshape() if frame_length else window.size(0) if window else signal.size(1)
-    starts = length.like(0).op("Range", signal.size(1) - length + 1, step.cast("int64").reshape())
-    frames = signal.op("Gather", starts.unsqueeze(1) + arange(length), axis=1)
-    return (frames * window.unsqueeze(1) if window else frames).op("DFT", onesided=onesided)

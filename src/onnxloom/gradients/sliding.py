@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnxloom.gradients.values import Var, concat
+from onnxloom.composites.values import Var, concat
 from onnxloom.opset.windows import make_windows
 
 

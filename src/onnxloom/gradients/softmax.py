@@ -1,7 +1,7 @@
 """Softmax and LogSoftmax."""
 
+from onnxloom.composites.values import Var
 from onnxloom.gradients.registry import rule
-from onnxloom.gradients.values import Var
 
 
 @rule("Softmax")

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import onnx
 
+from onnxloom.composites.facts import Facts
+from onnxloom.composites.tape import Tape
+from onnxloom.composites.values import Var, zeros_like
 from onnxloom.errors import GradientError, listed, quoted
 from onnxloom.gradients.backward import no_gradient, pull_back
-from onnxloom.gradients.facts import Facts
 from onnxloom.gradients.paths import carriers, is_mask, numbers_read, upstream
-from onnxloom.gradients.tape import Tape
 from onnxloom.gradients.upgrade import raised_model
-from onnxloom.gradients.values import Var, zeros_like
 from onnxloom.graph.builder import Names
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, Node, ValueInfo

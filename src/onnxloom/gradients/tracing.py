@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from onnxloom.composites.values import Var, arange
 from onnxloom.gradients.registry import Gradients, Step
-from onnxloom.gradients.values import Var, arange
 
 
 def trace_elements(step: Step, data: Sequence[int] = (0,)) -> Gradients:

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnxloom.composites.facts import Facts
 from onnxloom.errors import GradientError, quoted
-from onnxloom.gradients.facts import Facts
 from onnxloom.graph.builder import GraphBuilder, Names, make_attribute, make_node
 from onnxloom.graph.model import Graph, Model, Node, ValueInfo
 from onnxloom.graph.rewrite import map_subgraphs

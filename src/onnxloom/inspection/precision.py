@@ -25,6 +25,7 @@ from onnxloom.inspection.scopes import node_label
 from onnxloom.inspection.trees import SIGNS, forests_in, table_of
 from onnxloom.inspection.view import is_forest
 from onnxloom.opset.prepare import prepare_model
+from onnxloom.opset.randomness import RANDOM_OPERATORS
 from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.editing import widened
 from onnxloom.passes.prune import prune
@@ -33,7 +34,6 @@ from onnxloom.runtime.session import InferenceSession
 from onnxloom.values import Tensor, TensorType, Value
 
 _ONE_ROUNDING = 2.0**-24
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
 def check_precision(
@@ -48,7 +48,7 @@ def check_precision(
         raise OnnxLoomError(f"The tolerance must be zero or more, not {tolerance}.")
     prepared = prepare_model(model)
     graph = prune(strip_zipmaps(prepared.graph, prepared.opsets.get("", newest_opsets()[""])))
-    for node in (node for inner in graph.walk() for node in inner.nodes if node.is_op(*_RANDOM)):
+    for node in (node for inner in graph.walk() for node in inner.nodes if node.is_op(*RANDOM_OPERATORS)):
         raise ModelError(f"The {node} draws random numbers, which hide what rounding does. Extract a part without it.")
     study = _Study(replace(prepared, graph=graph), feeds)
     findings = [*study.split_findings(), *study.growth_findings(tolerance)] if study.n_rows else []

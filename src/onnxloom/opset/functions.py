@@ -1,4 +1,4 @@
-"""Function bodies with their attributes bound: local functions, and the bodies in operators' schemas."""
+"""Function bodies with their attributes bound: local functions, composites, and the bodies in operators' schemas."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,8 +10,12 @@ from onnxloom.graph.model import Attribute, Function, Graph, Node
 from onnxloom.graph.rewrite import map_subgraphs, redirect
 from onnxloom.graph.save import write_node
 from onnxloom.graph.type_protos import write_type
+from onnxloom.opset.registry import Registry
 from onnxloom.opset.schemas import attributes_of, newest_opsets, schema_of
 from onnxloom.values import ValueType
+
+# An entry takes a node and the types of its inputs, and gives a body.
+composites = Registry("onnxloom.composites")
 
 
 def bound_body(function: Function, call: Node) -> Graph:
@@ -41,17 +45,23 @@ def _resolve_references(graph: Graph, values: Mapping[str, Attribute]) -> Graph:
 
 
 def has_schema_body(node: Node) -> bool:
-    schema = schema_of(node)
-    standard = schema and schema.standard
-    return bool(standard and (standard.has_function or standard.has_context_dependent_function))  # type: ignore[attr-defined]
+    """Whether the operator is defined by simpler ones, in its schema or as a composite."""
+    if (schema := schema_of(node)) is None:
+        return False
+    standard = schema.standard
+    in_schema = standard and (standard.has_function or standard.has_context_dependent_function)  # type: ignore[attr-defined]
+    return bool(in_schema or composites.find(node))
 
 
 def schema_body(node: Node, input_types: Sequence[ValueType | None]) -> Graph | None:
-    """The bound body that the schema gives for `node`, or None. Some bodies depend on the inputs' types.
+    """The bound body of `node`: its composite, or else the schema's, or None. Some depend on the inputs' types.
 
-    The body's nodes may be of a later opset than `node`; each carries its own version.
+    The body's nodes may be of a later opset than `node`; each carries its own version. A composite raises ValueError
+    if the node is invalid.
     """
     schema = schema_of(node)
+    if schema and (composite := composites.find(node)):
+        return composite(node, input_types)
     if schema is None or schema.standard is None:
         return None
     standard = schema.standard

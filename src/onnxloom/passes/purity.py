@@ -4,17 +4,15 @@ from collections.abc import Collection
 from typing import TypeAlias
 
 from onnxloom.graph.model import Node
+from onnxloom.opset.randomness import RANDOM_OPERATORS
 from onnxloom.opset.schemas import schema_of
 
 OwnOperators: TypeAlias = Collection[tuple[str, str]]
-_RANDOM = frozenset(
-    ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
-)
 
 
 def is_pure(node: Node, own_operators: OwnOperators) -> bool:
     """Whether the same inputs are known to give the same outputs. Nothing is known of a user's own operator."""
-    if (node.domain, node.op_type) in own_operators or schema_of(node) is None or node.op_type in _RANDOM:
+    if (node.domain, node.op_type) in own_operators or schema_of(node) is None or node.op_type in RANDOM_OPERATORS:
         return False
     if node.is_op("Dropout"):
         return node.version >= 7 and not any(node.inputs[2:])

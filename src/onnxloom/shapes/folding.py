@@ -8,11 +8,9 @@ import numpy as np
 from onnxloom.executable.plan import as_results
 from onnxloom.graph.model import Node
 from onnxloom.kernels.registry import bind_kernel, kernel
+from onnxloom.opset.randomness import RANDOM_OPERATORS
 from onnxloom.shapes.result import MOST_VALUES, OnnxKind, ShapeResult
 
-_RANDOM = frozenset(
-    ["Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
-)
 _SELECTING = frozenset(["Compress", "NonZero", "Unique"])
 # Operators that only move elements can move formulas. Each has the positions of the inputs that it moves.
 _MOVING: dict[str, Sequence[int] | None] = {
@@ -25,7 +23,12 @@ _MOVING: dict[str, Sequence[int] | None] = {
 
 def with_contents(node: Node, inputs: Sequence[ShapeResult | None], outputs: list[ShapeResult]) -> list[ShapeResult]:
     """`outputs` with their contents, where the inputs' contents are known and everything is small."""
-    if node.domain or node.op_type in _RANDOM or not inputs or all(output.array is not None for output in outputs):
+    if (
+        node.domain
+        or node.is_op(*RANDOM_OPERATORS, "Dropout")
+        or not inputs
+        or all(o.array is not None for o in outputs)
+    ):
         return outputs
     given = [result for result in inputs if result]
     constant = all(result.array is not None and result.array.size <= MOST_VALUES for result in given)

@@ -34,7 +34,7 @@ Requirements
 - Naming a list attribute converts it to a tuple. For the length of a long one, take `node` and look at
   `node.attributes[name].value`.
 
-An operator with no rule is inferred through the function body in its schema.
+An operator with no rule is inferred through its composite, or the function body in its schema.
 """
 
 from collections.abc import Callable, Mapping

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxloom.graph.model import Graph, Model, Node, ValueInfo
+from onnxloom.opset.randomness import RANDOM_OPERATORS
 from onnxloom.passes.prune import prune
 from onnxloom.runtime.planner import Operators
 from onnxloom.training.flow import downstream
@@ -14,7 +15,6 @@ from onnxloom.training.rows import Rows, count_rows, take_rows
 from onnxloom.training.runner import Runner
 from onnxloom.values import Value
 
-_RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
 # Dynamic quantization lets the rows of a batch sway one another a little.
 _SWAY = 0.05
 
@@ -42,7 +42,7 @@ def _is_random(graph: Graph, node: Node) -> bool:
     if node.is_op("Dropout") and any(node.inputs[2:]):
         training = constant_value(graph, node.inputs[2])
         return training is None or bool(training.any())
-    return node.is_op(*_RANDOM)
+    return node.is_op(*RANDOM_OPERATORS)
 
 
 def _is_per_row(three: Value, two: Value) -> bool:

@@ -10,12 +10,11 @@ from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import log1p
 from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
 from onnxloom.compiler.lowering.special import erf
-from onnxloom.graph.model import MICROSOFT
 
 Activation = Callable[..., Expr]
 
 
-def _activation(op_type: str, since: int = 1, domain: str = "") -> Callable[[Activation], Activation]:
+def _activation(op_type: str, since: int = 1) -> Callable[[Activation], Activation]:
     def register(function: Activation) -> Activation:
         # The wrapper takes the function's signature, which tells the attributes that it wants.
         @functools.wraps(function)
@@ -25,7 +24,7 @@ def _activation(op_type: str, since: int = 1, domain: str = "") -> Callable[[Act
             expect(result.shape == x.shape, "its second input is larger than its first")
             return result
 
-        lowering(op_type, since=since, domain=domain)(rule)
+        lowering(op_type, since=since)(rule)
         return function
 
     return register
@@ -91,7 +90,6 @@ def hard_swish(x: Expr) -> Expr:
 
 
 @_activation("Swish")
-@_activation("QuickGelu", domain=MICROSOFT)
 def swish(x: Expr, *, alpha: float) -> Expr:
     return x * sigmoid(alpha * x)
 
@@ -112,19 +110,8 @@ def mish(x: Expr) -> Expr:
 
 
 @_activation("Gelu")
-@_activation("Gelu", domain=MICROSOFT)
-def gelu(x: Expr, *, approximate: str = "none") -> Expr:
+def gelu(x: Expr, *, approximate: str) -> Expr:
     expect(approximate in ("none", "tanh"), f"its approximation {approximate!r} is unknown")
     if approximate == "none":
         return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
     return x * (0.5 + 0.5 * (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).apply("tanh"))
-
-
-@_activation("BiasGelu", domain=MICROSOFT)
-def bias_gelu(x: Expr, bias: Expr) -> Expr:
-    return gelu(x + bias)
-
-
-@_activation("FastGelu", domain=MICROSOFT)
-def fast_gelu(x: Expr, bias: Expr | None = None) -> Expr:
-    return gelu(x if bias is None else x + bias, approximate="tanh")

@@ -7,7 +7,6 @@ from onnxloom.compiler.formulas import Expr, Position, reduced
 from onnxloom.compiler.lowering.builder import Builder, Operand
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise
 from onnxloom.dims import Size
-from onnxloom.graph.model import MICROSOFT
 
 
 @lowering("MatMul")
@@ -42,15 +41,6 @@ def gemm(
     result = y if c is None or beta == 0 else pointwise(Expr.__add__, y, _scaled(c, beta))
     expect(result.shape == y.shape, "its bias is larger than the product")
     return result
-
-
-@lowering("FusedMatMul", domain=MICROSOFT)
-def fused_matmul(
-    a: Operand, b: Operand, *, alpha: float, transA: int, transB: int, transBatchA: int, transBatchB: int
-) -> Operand:
-    expect_float(a)
-    expect(not transBatchA and not transBatchB, "it transposes a batch axis")
-    return _scaled(matmul(_flipped(a, transA), _flipped(b, transB)), alpha)
 
 
 @lowering("Einsum")

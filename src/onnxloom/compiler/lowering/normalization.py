@@ -6,9 +6,8 @@ from functools import partial
 from onnxloom.compiler.formulas import Expr
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT32, log1p
-from onnxloom.compiler.lowering.reduce import Axes, fold, mean, sum_of_squares, total
+from onnxloom.compiler.lowering.reduce import Axes, fold, mean, total
 from onnxloom.compiler.lowering.registry import along, axis_in, expect, expect_float, lowering, pointwise
-from onnxloom.graph.model import MICROSOFT
 
 
 def _below_peak(x: Operand, peak: Operand) -> Operand:
@@ -69,38 +68,10 @@ def layer_normalization(
     return _affine(y, scale, bias), *(statistic.map(lambda v: v.cast(FLOAT32)) for statistic in statistics)
 
 
-@lowering("SkipLayerNormalization", domain=MICROSOFT)
-def skip_layer_normalization(
-    x: Operand,
-    skip: Operand,
-    scale: Operand,
-    shift: Operand | None = None,
-    bias: Operand | None = None,
-    *,
-    epsilon: float,
-) -> Operand:
-    x = pointwise(Expr.__add__, x, skip)
-    x = x if bias is None else pointwise(Expr.__add__, x, bias)
-    return layer_normalization(x, scale, shift, axis=-1, epsilon=epsilon)[0]
-
-
 @lowering("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(x: Operand, scale: Operand, *, axis: int, epsilon: float) -> Operand:
     inverse = _inverse_deviation(x, range(axis_in(axis, x.rank), x.rank), epsilon)
     return _affine(pointwise(Expr.__mul__, x, inverse), scale, None)
-
-
-@lowering("InstanceNormalization")
-def instance_normalization(x: Operand, scale: Operand, bias: Operand, *, epsilon: float) -> Operand:
-    return _affine(_standardised(x, range(2, x.rank), epsilon)[0], *_per_channel(x, (scale, bias)))
-
-
-@lowering("GroupNormalization", since=21)
-def group_normalization(x: Operand, scale: Operand, bias: Operand, *, epsilon: float, num_groups: int) -> Operand:
-    expect(x.rank >= 2 and num_groups > 0, "it has no groups of channels")
-    groups = x.builder.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    y = x.builder.reshape(_standardised(groups, range(2, groups.rank), epsilon)[0], x.shape)
-    return _affine(y, *_per_channel(x, (scale, bias)))
 
 
 @lowering("BatchNormalization", since=7)
@@ -113,16 +84,3 @@ def batch_normalization(
     scale, bias, centre, variance = _per_channel(x, parameters)
     gain = pointwise(lambda s, v: s / (v + epsilon).apply("sqrt"), scale, variance)
     return _affine(pointwise(Expr.__sub__, x, centre), gain, bias)
-
-
-@lowering("LpNormalization")
-def lp_normalization(x: Operand, *, axis: int, p: int) -> Operand:
-    expect_float(x)
-    expect(p in (1, 2), "its p is neither 1 nor 2")
-    axes = [axis_in(axis, x.rank)]
-    norm = (
-        total(x.map(lambda v: v.apply("abs")), axes)
-        if p == 1
-        else sum_of_squares(x, axes).map(lambda v: v.apply("sqrt"))
-    )
-    return pointwise(lambda v, n: n.apply("eq", 0).select(0, v / n), x, norm)

@@ -8,7 +8,6 @@ import numpy as np
 from onnxloom.compiler.formulas import Expr, Index, Position, index_value, neutral, reduced
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.padding import padded
-from onnxloom.compiler.lowering.reduce import fold, mean
 from onnxloom.compiler.lowering.registry import (
     along,
     expect,
@@ -116,15 +115,3 @@ def average_pool(x: Operand, *, count_include_pad: int = 0, **geometry: Any) -> 
         return count.cast(x.dtype)
 
     return pointwise(Expr.__truediv__, sums, x.builder.compute(sums.shape[2:], counted))
-
-
-@lowering("GlobalAveragePool")
-def global_average_pool(x: Operand) -> Operand:
-    expect(x.rank >= 2, "its input has no channel axis")
-    return mean(x, range(2, x.rank))
-
-
-@lowering("GlobalMaxPool")
-def global_max_pool(x: Operand) -> Operand:
-    expect(x.rank >= 2, "its input has no channel axis")
-    return fold("max", x, range(2, x.rank))

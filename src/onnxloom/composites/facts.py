@@ -24,6 +24,7 @@ class Facts:
         known = {
             name: ShapeResult.tensor(t.dtype, t.shape) for name, t in graph.initializers.items() if name in changing
         }
+        self.failures: list[ShapeError] = []
         self._results = ChainMap(dict(infer_graph(graph, known, lenient=True)))
         for node in graph.nodes:
             if any(self.shape(name) is None and not self.is_sequence(name) for name in filter(None, node.outputs)):
@@ -98,6 +99,7 @@ class Facts:
     def add_node(self, node: Node) -> None:
         try:
             results, _ = infer_node(node, [self._of(n) if n else None for n in (*node.inputs, *node.captured)])
-        except ShapeError:  # It may stand in a branch that these sizes never take.
+        except ShapeError as error:  # It may stand in a branch that these sizes never take.
+            self.failures.append(error)
             results = [_NOTHING_KNOWN] * len(node.outputs)
         self._results.update(zip(node.outputs, results, strict=True))

@@ -2,33 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
-from onnxloom.gradients.registry import Gradients, expansion
-from onnxloom.gradients.values import Var, arange, concat, where
+from onnxloom.composites.activations import Activation, named_activation
+from onnxloom.composites.registry import Outputs, composite
+from onnxloom.composites.values import Var, arange, at_most, concat, where
 
-Activation: TypeAlias = Callable[[Var], Var]
 # From one step's projected input and the states (hidden first) to the next states. The first operand of each
 # operation comes from these, which puts the operation in the Scan's body.
 Cell: TypeAlias = Callable[..., Sequence[Var]]
 
 _PASSES = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-# Each function, with the defaults of the parameters that it takes from activation_alpha and activation_beta.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Var], dict[str, float]]] = {
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
-    "scaledtanh": (lambda x, alpha, beta: (x * beta).op("Tanh") * alpha, {"alpha": 1.0, "beta": 1.0}),
-    **{
-        op_type.lower(): (partial(Var.op, op_type=op_type), defaults)
-        for op_type, defaults in {
-            **{op_type: dict[str, float]() for op_type in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
-            "LeakyRelu": {"alpha": 0.01},
-            "ThresholdedRelu": {"alpha": 1.0},
-            "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
-            "Elu": {"alpha": 1.0},
-        }.items()
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -46,16 +30,6 @@ class _Pass:
         return self.activations[which](x if self.limit is None else x.op("Clip", -self.limit, self.limit))
 
 
-def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
-    if unknown := [name for name in names if name.lower() not in _ACTIVATIONS]:
-        raise ValueError(f"{unknown[0]!r} is not an activation")
-    supplies = {"alpha": iter(alphas), "beta": iter(betas)}
-    return [
-        partial(function, **{name: next(supplies[name], default) for name, default in defaults.items()})
-        for function, defaults in (_ACTIVATIONS[name.lower()] for name in names)
-    ]
-
-
 def _recur(
     make_cell: Callable[[_Pass], tuple[Var, Cell]],
     usual_activations: tuple[str, ...],
@@ -63,22 +37,23 @@ def _recur(
     initial: Sequence[Var | None],
     *,
     direction: str,
-    layout: int,
+    layout: int = 0,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     clip: float | None = None,
     **_other_attributes: Any,
-) -> Gradients:
+) -> Outputs:
     """All the hidden states, then the last value of each state. `make_cell` also gives the projection's bias."""
     x, w, r, bias, lengths = inputs
     passes, each = _PASSES.get(direction, ()), len(usual_activations)
-    chain = _activations(activations or usual_activations * len(passes), activation_alpha, activation_beta)
+    supplies = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
+    chain = [named_activation(name, supplies) for name in activations or usual_activations * len(passes)]
     if not passes or len(chain) < each * len(passes):
         raise ValueError(f"the direction {direction!r} does not go with {len(chain)} activations")
     x = x.transpose(1, 0, 2) if layout else x
     zeros = x.like(0).op("Expand", concat([x.sizes([1]), r.sizes([2])]))
-    running = lengths and arange(x.size(0)).unsqueeze(1, 2) < lengths.cast("int64").unsqueeze(1)
+    running = lengths and arange(x.size(0)).unsqueeze(1, 2) < at_most(lengths.cast("int64"), x.size(0)).unsqueeze(1)
     results = []
     for number, backwards in enumerate(passes):
         biases = bias.take(number).split(2, 0) if bias else [x.like(0).op("Expand", r.sizes([1]))] * 2
@@ -117,17 +92,17 @@ def _scan(cell: Cell, projected: Var, initial: Sequence[Var], running: Var | Non
     )
 
 
-@expansion("RNN")
+@composite("RNN", since=7)
 def rnn(
     x: Var, w: Var, r: Var, bias: Var | None = None, lengths: Var | None = None, h0: Var | None = None, **settings: Any
-) -> Gradients:
+) -> Outputs:
     def make_cell(p: _Pass) -> tuple[Var, Cell]:
         return p.input_bias + p.hidden_bias, lambda projected, h: [p.activate(0, projected + h @ p.r)]
 
     return _recur(make_cell, ("Tanh",), (x, w, r, bias, lengths), [h0], **settings)
 
 
-@expansion("GRU")
+@composite("GRU", since=7)
 def gru(
     x: Var,
     w: Var,
@@ -138,7 +113,7 @@ def gru(
     *,
     linear_before_reset: int,
     **settings: Any,
-) -> Gradients:
+) -> Outputs:
     def make_cell(p: _Pass) -> tuple[Var, Cell]:
         (update_r, reset_r, candidate_r), biases = p.r.split(3, 1), p.hidden_bias.split(3, 0)
 
@@ -157,7 +132,7 @@ def gru(
     return _recur(make_cell, ("Sigmoid", "Tanh"), (x, w, r, bias, lengths), [h0], **settings)
 
 
-@expansion("LSTM")
+@composite("LSTM", since=7)
 def lstm(
     x: Var,
     w: Var,
@@ -170,7 +145,7 @@ def lstm(
     *,
     input_forget: int,
     **settings: Any,
-) -> Gradients:
+) -> Outputs:
     def make_cell(p: _Pass) -> tuple[Var, Cell]:
         peep = peepholes.take(p.number).split(3, 0) if peepholes else None
 

@@ -1,4 +1,4 @@
-"""The values that rules compute with. Each operation on one adds a node to its tape."""
+"""The values that composites and gradient rules compute with. Each operation on one adds a node to its tape."""
 
 from __future__ import annotations
 
@@ -16,10 +16,14 @@ from onnxloom.opset.axes import positive_axis
 from onnxloom.values import DType, Tensor, is_float
 
 if TYPE_CHECKING:
-    from onnxloom.gradients.tape import Tape
+    from onnxloom.composites.tape import Tape
 
 # A number takes the element type of the value that it meets; a list, tuple or range holds int64.
 VarLike: TypeAlias = "Var | float | Iterable[int] | None"
+
+
+class UnknownRankError(ValueError):
+    """The nodes to add depend on a rank that inference cannot tell."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,7 +54,7 @@ class Var:
     @property
     def shape(self) -> tuple[Any, ...]:
         if (shape := self.known_shape) is None:
-            raise ValueError(f"the rank of {quoted(self.name)} is unknown; declare its shape in the model")
+            raise UnknownRankError(f"the rank of {quoted(self.name)} is unknown; declare its shape in the model")
         return shape
 
     @property
@@ -87,7 +91,8 @@ class Var:
 
     def widened(self) -> Var:
         """A small float as float32, in which sums and counts do not overflow."""
-        return self.cast(np.float32) if self.dtype is not None and self.dtype.itemsize < 4 else self
+        narrow = self.dtype is not None and self.dtype.itemsize < 4 and is_float(self.dtype)
+        return self.cast(np.float32) if narrow else self
 
     def sizes(self, axes: Iterable[int] | None = None) -> Var:
         """The sizes of some or all axes as a vector, constant where they are known."""
@@ -230,6 +235,11 @@ def nonzero(x: Var) -> Var:
 
 def arange(stop: Var) -> Var:
     return stop.like(0).op("Range", stop, 1)
+
+
+def at_most(x: Var, limit: Var) -> Var:
+    """The int64 `x`, by way of a look-up that fails unless all of it lies from 0 to the scalar `limit`."""
+    return arange(limit + 1).op("Gather", where(x < 0, limit + 1, x))
 
 
 def identity_matrix(size: Var, like: Var) -> Var:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from onnxloom.gradients.registry import Gradients, expansion
-from onnxloom.gradients.values import Var, nonzero
+from onnxloom.composites.registry import Outputs, composite
+from onnxloom.composites.values import Var, nonzero, zeros_like
 from onnxloom.graph.element_types import dtype_of
+from onnxloom.graph.model import MICROSOFT
 
 
 def _moments(x: Var, axes: Iterable[int]) -> tuple[Var, Var, Var]:
@@ -17,9 +18,10 @@ def _moments(x: Var, axes: Iterable[int]) -> tuple[Var, Var, Var]:
 
 def _standardised(x: Var, axes: Iterable[int], epsilon: float) -> tuple[Var, Var, Var]:
     """Values of zero mean and unit variance, the mean and the inverse of the standard deviation."""
-    deviations, mean, variance = _moments(x.widened(), axes)
+    _, mean, variance = _moments(wide := x.widened(), axes)
     inverse = 1 / (variance + epsilon).op("Sqrt")
-    return (deviations * inverse).cast_like(x), mean, inverse
+    # Subtracting again is cheaper than storing the deviations.
+    return ((wide - mean) * inverse).cast_like(x), mean, inverse
 
 
 def _trailing_axes(x: Var, axis: int) -> range:
@@ -30,10 +32,10 @@ def _per_channel(values: Var, x: Var) -> Var:
     return values.cast_like(x).unsqueeze(*range(1, x.rank - 1))
 
 
-@expansion("BatchNormalization")
+@composite("BatchNormalization", since=14)
 def batch_normalization(
     x: Var, scale: Var, bias: Var, mean: Var, variance: Var, *, epsilon: float, momentum: float, training_mode: int
-) -> Gradients:
+) -> Outputs:
     wide, running = x.widened(), []
     if training_mode:
         deviations, *batch = _moments(wide, (axis for axis in range(x.rank) if axis != 1))
@@ -46,27 +48,30 @@ def batch_normalization(
     return (deviations * gain + _per_channel(bias, wide)).cast_like(x), *running
 
 
-@expansion("InstanceNormalization")
+@composite("InstanceNormalization")
 def instance_normalization(x: Var, scale: Var, bias: Var, *, epsilon: float) -> Var:
     return _standardised(x, range(2, x.rank), epsilon)[0] * _per_channel(scale, x) + _per_channel(bias, x)
 
 
-@expansion("GroupNormalization")
+@composite("GroupNormalization", since=21)
 def group_normalization(x: Var, scale: Var, bias: Var, *, epsilon: float, num_groups: int) -> Var:
-    groups = x.reshape(0, num_groups, x.sizes(range(1, x.rank)).reduce("ReduceProd", keep=True) / num_groups)
-    return _standardised(groups, [2], epsilon)[0].reshape_like(x) * _per_channel(scale, x) + _per_channel(bias, x)
+    if x.rank < 2 or num_groups < 1:
+        raise ValueError(f"the channels do not divide into {num_groups} groups")
+    groups = x.unsqueeze(2).reshape(0, num_groups, x.sizes([1]) / num_groups, *[0] * (x.rank - 2))
+    y = _standardised(groups, range(2, groups.rank), epsilon)[0].reshape_like(x)
+    return y * _per_channel(scale, x) + _per_channel(bias, x)
 
 
-@expansion("LayerNormalization")
+@composite("LayerNormalization")
 def layer_normalization(
     x: Var, scale: Var, bias: Var | None = None, *, axis: int, epsilon: float, stash_type: int
-) -> Gradients:
+) -> Outputs:
     y, *statistics = _standardised(x, _trailing_axes(x, axis), epsilon)
     y = (y * scale).shaped_as(x)
     return (y + bias).shaped_as(x) if bias else y, *(value.cast(dtype_of(stash_type)) for value in statistics)
 
 
-@expansion("RMSNormalization", "SimplifiedLayerNormalization")
+@composite("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(x: Var, scale: Var, *, axis: int, epsilon: float) -> tuple[Var, Var]:
     wide = x.widened()
     power = (wide * wide).reduce("ReduceMean", _trailing_axes(x, axis), keep=True)
@@ -74,19 +79,46 @@ def rms_normalization(x: Var, scale: Var, *, axis: int, epsilon: float) -> tuple
     return (wide * inverse).cast_like(scale) * scale, inverse.cast("float32")
 
 
-@expansion("MeanVarianceNormalization")
+@composite("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_normalization(
+    x: Var, skip: Var, scale: Var, offset: Var | None = None, bias: Var | None = None, *, epsilon: float
+) -> Outputs:
+    summed = _skip_sum(x, skip, bias)
+    y, *statistics = summed.multi_op(
+        "LayerNormalization", 3, scale.widened(), offset and offset.widened(), epsilon=epsilon
+    )
+    return y.cast_like(x), *statistics, summed.cast_like(x)
+
+
+@composite("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_rms_normalization(x: Var, skip: Var, scale: Var, bias: Var | None = None, *, epsilon: float) -> Outputs:
+    summed = _skip_sum(x, skip, bias)
+    y, inverse = rms_normalization(summed, scale, axis=-1, epsilon=epsilon)
+    return y, zeros_like(inverse), inverse, summed.cast_like(x)
+
+
+def _skip_sum(x: Var, skip: Var, bias: Var | None) -> Var:
+    return (x.widened() + skip.widened() + (bias.widened() if bias else 0)).shaped_as(x)
+
+
+@composite("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Var, *, axes: Sequence[int], epsilon: float = 1e-9) -> Var:
     deviations, _, variance = _moments(x.widened(), axes or range(x.rank))
     return (deviations / (variance.op("Sqrt") + epsilon)).cast_like(x)
 
 
-@expansion("LpNormalization")
+@composite("LpNormalization")
 def lp_normalization(x: Var, *, axis: int, p: int) -> Var:
-    return x / nonzero(x.reduce("ReduceL1" if p == 1 else "ReduceL2", [axis], keep=True))
+    if p not in (1, 2):
+        raise ValueError(f"p must be 1 or 2, not {p}")
+    return x / nonzero(x.reduce(f"ReduceL{p}", [axis], keep=True))
 
 
-@expansion("LRN")
+@composite("LRN")
 def local_response_normalization(x: Var, *, alpha: float, beta: float, bias: float, size: int) -> Var:
-    squares = x * x
-    shifted = [squares.pad([-shift, shift], [1]) for shift in range(-((size - 1) // 2), size // 2 + 1)]
+    if size < 1 or x.rank < 2:
+        raise ValueError(f"it needs a channel axis and a positive size, and has size {size}")
+    channels = x.sizes([1])
+    squares = (x * x).pad([(size - 1) // 2, size // 2], [1])
+    shifted = [squares.op("Slice", [shift], channels + shift, [1]) for shift in range(size)]
     return x / (shifted[0].op("Sum", *shifted[1:]).shaped_as(x) * (alpha / size) + bias).op("Pow", beta)

@@ -7,14 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnxloom.gradients.facts import Facts
-from onnxloom.gradients.values import Var, concat
+from onnxloom.composites.facts import Facts
+from onnxloom.composites.values import Var, concat
 from onnxloom.graph.builder import Names, frozen, make_node
 from onnxloom.graph.model import Graph, Node, SparseTensor, ValueInfo
 from onnxloom.graph.order import ordered
 from onnxloom.graph.rewrite import map_subgraphs, redirect, rename
+from onnxloom.opset.functions import composites
 from onnxloom.passes.prune import prune
 from onnxloom.values import Tensor
+
+# The opset in which function bodies are written.
+COMPOSITE_OPSET = 25
+# The composites that others are built on, and that are newer than the opset of some gradients.
+_RECENT = ("Attention", "RotaryEmbedding")
 
 
 class Tape:
@@ -76,6 +82,10 @@ class Tape:
             names.pop()
         outputs = [self.names.fresh(op_type.lower()) for _ in range(count)]
         node = make_node(op_type, names, outputs, self.opset, **attributes)
+        # An older opset may lack the operator, or some of its inputs and attributes.
+        if self.opset < COMPOSITE_OPSET and op_type in _RECENT:
+            entry: Any = composites.find(node := replace(node, version=COMPOSITE_OPSET))
+            return list(entry.expand(node, inputs[: len(names)])[:count])
         self.add(node)
         self._emitted.update(outputs)
         if count == 1 and (folded := self.facts.integers(outputs[0])) is not None:
@@ -142,7 +152,10 @@ class Tape:
 
     def _without_aliases(self, nodes: Sequence[Node]) -> tuple[Node, ...]:
         """Has emitted nodes write their aliases. onnxruntime's own removal of an Identity can break its fusions."""
-        new_names = {source: node.outputs[0] for source, node in self._aliases.items()}
+        new_names: dict[str, str] = {}
+        # An emitted node may have been replaced in its turn, so an alias can have an earlier alias.
+        for source, node in self._aliases.items():
+            new_names[source] = new_names.get(node.outputs[0], node.outputs[0])
         dropped = set(self._aliases.values())
 
         def renamed(node: Node) -> Node:

@@ -1,0 +1,144 @@
+"""The standard Attention and RotaryEmbedding. Attention's own function body gives NaN for a query that sees no key."""
+
+import math
+from functools import reduce
+
+import numpy as np
+
+from onnxloom.composites.registry import Outputs, composite
+from onnxloom.composites.values import Var, arange, concat, where
+from onnxloom.graph.element_types import dtype_of
+
+
+def split_heads(x: Var, heads: int | None) -> Var:
+    """`x` as (batch, heads, sequence, head size), from that or from (batch, sequence, hidden)."""
+    if x.rank == 4:
+        return x
+    if x.rank != 3 or not heads or heads < 0:
+        raise ValueError("an input must have rank 4, or rank 3 and a number of heads")
+    return x.reshape(0, 0, heads, x.sizes([2]) / heads).swap(1, 2)
+
+
+def merge_heads(x: Var) -> Var:
+    """(batch, sequence, hidden), from one or two axes of heads after the batch."""
+    heads, last = range(1, x.rank - 2), x.rank - 1
+    hidden = reduce(Var.__mul__, (x.sizes([axis]) for axis in (*heads, last)))
+    return x.transpose(0, last - 1, *heads, last).reshape(0, 0, hidden)
+
+
+class _Groups:
+    """Gives the query heads that share a key head an axis of their own, along which a product broadcasts that head."""
+
+    def __init__(self, q: Var, k: Var) -> None:
+        self._q, self._count = q, None if q.shape[1] == k.shape[1] else k.sizes([1])
+
+    def split(self, x: Var) -> Var:
+        """`x` has the heads of the queries or of the keys, or broadcasts to them."""
+        if self._count is None or x.rank < 3:
+            return x
+        x = x.unsqueeze(0) if x.rank == 3 else x
+        if x.shape[1] == 1:
+            return x.unsqueeze(2)
+        count = self._count if x is self._q else self._count.op("Min", x.sizes([1]))
+        return x.unsqueeze(2).reshape(0, count, x.sizes([1]) / count, 0, 0)
+
+    def shared(self, x: Var) -> Var:
+        return x if self._count is None else x.unsqueeze(2)
+
+    def join(self, x: Var) -> Var:
+        return x if self._count is None else x.reshape(0, self._q.sizes([1]), 1, 0, 0).op("Squeeze", [2])
+
+
+@composite("Attention")
+def attention(
+    query: Var,
+    key: Var,
+    value: Var,
+    mask: Var | None = None,
+    past_key: Var | None = None,
+    past_value: Var | None = None,
+    lengths: Var | None = None,
+    *,
+    is_causal: int,
+    kv_num_heads: int | None,
+    q_num_heads: int | None,
+    qk_matmul_output_mode: int,
+    scale: float | None,
+    softcap: float,
+    softmax_precision: int | None,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> Outputs:
+    if (past_key is None) != (past_value is None) or not 0 <= qk_matmul_output_mode <= 3:
+        raise ValueError("it needs both past states or neither, and a qk_matmul_output_mode from 0 to 3")
+    q, k, v = split_heads(query, q_num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    if past_key and past_value:
+        k, v = concat([past_key, k], 2), concat([past_value, v], 2)
+    groups = _Groups(q, k)
+    wide = groups.split(q).widened()
+    scaled = wide / q.size(3).cast_like(wide).op("Sqrt") if scale is None else wide * scale
+    raw = scaled @ groups.shared(k).widened().swap()
+    biased = capped = (raw / softcap).op("Tanh") * softcap if softcap else raw
+    # What the masks alone make of the scores. It is far smaller than they are.
+    bias = groups.split(_mask_bias(mask, k, raw)) if mask else raw.like(0)
+    if mask:
+        biased = (biased + bias).shaped_as(raw)
+    for hidden in _hidden_keys(q, k, past_key, lengths, left_window_size, 0 if is_causal else right_window_size):
+        biased, bias = (where(groups.split(hidden), -math.inf, x) for x in (biased, bias))
+        biased.shaped_as(raw)
+    # A query that sees no key gives zeros, and must not bring NaN into the Softmax.
+    blind = None
+    if mask or lengths or left_window_size >= 0:
+        blind = bias.reduce("ReduceMax", [-1] if bias.rank else [], keep=True).equals(-math.inf)
+    logits = where(blind, 0, biased).shaped_as(raw) if blind else biased
+    weights = (logits.cast(dtype_of(softmax_precision)) if softmax_precision else logits).op("Softmax").cast_like(raw)
+    weights = where(blind, 0, weights).shaped_as(raw) if blind else weights
+    y = (weights @ groups.shared(v).cast_like(raw)).cast_like(query)
+    shown = groups.join((raw, capped, biased, weights)[qk_matmul_output_mode]).cast_like(query)
+    return merge_heads(y) if query.rank == 3 else groups.join(y), k, v, shown
+
+
+def _mask_bias(mask: Var, k: Var, scores: Var) -> Var:
+    bias = where(mask, scores.like(0), -math.inf) if mask.dtype == np.bool_ else mask.cast_like(scores)
+    if not bias.rank or bias.shape[-1] == k.shape[2]:
+        return bias
+    # A mask that is too long stays so, and is refused.
+    return bias.pad(bias.tape.vector(0, (k.sizes([2]) - bias.sizes([-1])).op("Max", 0)), [-1], -math.inf)
+
+
+def _hidden_keys(q: Var, k: Var, past_key: Var | None, lengths: Var | None, left: int, right: int) -> list[Var]:
+    """Masks of the keys that a query may not see. A negative `left` or `right` is no bound."""
+    keys, ends = arange(k.size(2)), lengths and lengths.unsqueeze(1, 2, 3)
+    offset = past_key.size(2) if past_key else ends - q.size(2) if ends else 0
+    ahead = keys - arange(q.size(2)).unsqueeze(1) - offset
+    masks = [ends and keys > ends - 1, left >= 0 and ahead < -left, right >= 0 and ahead > right]
+    return [mask for mask in masks if isinstance(mask, Var)]
+
+
+@composite("RotaryEmbedding")
+def rotary_embedding(
+    x: Var,
+    cos: Var,
+    sin: Var,
+    positions: Var | None = None,
+    *,
+    interleaved: int,
+    num_heads: int | None,
+    rotary_embedding_dim: int,
+) -> Var:
+    heads = split_heads(x, num_heads).widened()
+    half = heads.like([rotary_embedding_dim // 2]) if rotary_embedding_dim else heads.sizes([3]) / 2
+    angles = [table.op("Gather", positions) if positions else table for table in (cos, sin)]
+    if rotary_embedding_dim % 2 or any(table.rank != 3 for table in angles):
+        raise ValueError("the caches do not hold one angle for each token and each pair of features")
+    cos, sin = (table.widened().reshape(0, 0, half).unsqueeze(1) for table in angles)
+    turned = heads.op("Slice", [0], half * 2, [3]) if rotary_embedding_dim else heads
+    pairs, axis = (turned.reshape(0, 0, 0, half, 2), 4) if interleaved else (turned.reshape(0, 0, 0, 2, half), 3)
+    real, imaginary = pairs.take(0, axis), pairs.take(1, axis)
+    parts = [cos * real - sin * imaginary, sin * real + cos * imaginary]
+    if interleaved:
+        parts = [concat((part.unsqueeze(4) for part in parts), 4).reshape(0, 0, 0, half * 2)]
+    if rotary_embedding_dim and rotary_embedding_dim != heads.shape[3]:
+        parts.append(heads.op("Slice", half * 2, heads.sizes([3]), [3]))
+    y = concat(parts, 3).shaped_as(heads).cast_like(x)
+    return merge_heads(y) if x.rank == 3 else y

@@ -1,0 +1,97 @@
+"""How composite operators are registered and written.
+
+A composite is a plain function, like a kernel: a `Var` for each input by position (None if omitted), and attributes by
+keyword. It returns a value for each output. It sees types and shapes, whose sizes may be symbolic, but no contents.
+It refuses with ValueError, whose text completes "<Operator> node 'name' failed on <input types>: ...".
+
+It serves as the operator's function body, so it stands in for each kernel, shape rule, lowering and gradient rule that
+the operator lacks.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, wraps
+from typing import Any, TypeAlias, TypeVar, cast
+
+from onnxloom.composites.facts import Facts
+from onnxloom.composites.tape import COMPOSITE_OPSET, Tape
+from onnxloom.composites.values import UnknownRankError, Var
+from onnxloom.errors import quoted
+from onnxloom.graph.builder import Names
+from onnxloom.graph.model import Graph, Node, ValueInfo
+from onnxloom.opset.binding import keywords_for, parameters_of
+from onnxloom.opset.functions import composites
+from onnxloom.values import ValueType
+
+F = TypeVar("F", bound=Callable[..., Any])
+Outputs: TypeAlias = Sequence[Var | None]
+
+
+def composite(*op_types: str, since: int = 1, domain: str = "") -> Callable[[F], F]:
+    def register(function: F) -> F:
+        composites(*op_types, since=since, domain=domain)(Composite(function))
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Composite:
+    function: Callable[..., Var | Outputs]
+
+    def __call__(self, node: Node, input_types: Sequence[ValueType | None]) -> Graph | None:
+        """The node's function body, or None if too little is known of its inputs."""
+        try:
+            return _body(self, _Call.of(node), tuple(input_types))
+        except UnknownRankError:
+            return None
+
+    def expand(self, node: Node, inputs: Sequence[Var | None]) -> Outputs:
+        """Adds the simpler nodes to the tape of `inputs`."""
+        for parameter, value in zip(parameters_of(self.function), inputs, strict=False):
+            if value is None and parameter.annotation is Var:
+                raise ValueError(f"it omits its required input {quoted(parameter.name)}")
+        results = self.function(*inputs, **keywords_for(self.function, node))
+        return (results,) if isinstance(results, Var) else results
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A node, equal to those that differ in names alone, as the layers of a network do. They share one body."""
+
+    key: tuple[Any, ...]
+    node: Node = field(compare=False)
+
+    @staticmethod
+    def of(node: Node) -> "_Call":
+        settings = tuple((name, repr(a.plain)) for name, a in node.attributes.items() if not name.startswith("__"))
+        return _Call((node.op_type, node.version, tuple(map(bool, node.inputs)), len(node.outputs), settings), node)
+
+
+@lru_cache(maxsize=256)
+def _body(entry: Composite, call: _Call, input_types: tuple[ValueType | None, ...]) -> Graph:
+    node = call.node
+    inputs = tuple(ValueInfo(f"input_{position}", given) for position, given in enumerate(input_types))
+    frame = Graph((), inputs, (), name=node.op_type)
+    tape = Tape(COMPOSITE_OPSET, Names(frame), Facts(frame))
+    values = [tape.var(info.name) if name else None for info, name in zip(inputs, node.inputs, strict=True)]
+    try:
+        results = entry.expand(node, values)[: len(node.outputs)]
+    finally:
+        # A node that cannot take its inputs leaves their rank unknown, which the composite may then stumble on.
+        for failure in tape.facts.failures:
+            raise ValueError(f"in its function body, {failure}")
+    if len(results) < len(node.outputs):
+        raise ValueError(f"it has {len(node.outputs)} outputs, and gives {len(results)} with these attributes")
+    outputs = tuple(ValueInfo(tape.output(value).name if value else "") for value in results)
+    return tape.finish(replace(frame, outputs=outputs))
+
+
+def widened(function: F) -> F:
+    """Computes in float32 if the inputs are narrow floats, and rounds the one result to the type of the first."""
+
+    @wraps(function)
+    def run(x: Var, *others: Var | None, **attributes: Any) -> Var:
+        return function(x.widened(), *(value and value.widened() for value in others), **attributes).cast_like(x)
+
+    return cast(F, run)

@@ -1,0 +1,52 @@
+"""MatMulNBits: a product with weights that are packed in blocks of 2, 4 or 8 bits."""
+
+import numpy as np
+
+from onnxloom.graph.model import MICROSOFT
+from onnxloom.kernels.linalg import wide_product
+from onnxloom.kernels.registry import kernel
+from onnxloom.kernels.widening import widen, widened
+from onnxloom.values import Tensor
+
+
+def _plus(x: Tensor, addend: Tensor | None) -> Tensor:
+    return x if addend is None else x + widen(addend)
+
+
+def _unpacked(packed: Tensor, bits: int, rows: int) -> Tensor:
+    """The fields of each row's bytes, lowest bits first."""
+    fields = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+    return np.stack(fields, axis=-1).reshape(rows, -1)
+
+
+@kernel("MatMulNBits", domain=MICROSOFT)
+@widened
+def matmul_n_bits(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    bits: int,
+    block_size: int,
+    weight_prepacked: int,
+) -> Tensor:
+    if bits not in (2, 4, 8) or min(K, N, block_size) < 1 or weight_prepacked:
+        raise ValueError("it needs 2, 4 or 8 bits, positive sizes, and weights that are not prepacked for a GPU")
+    if not b.size:  # An omitted projection.
+        return _plus(np.zeros_like(a, shape=(*a.shape[:-1], N)), bias)
+    blocks = -(-K // block_size)
+    if b.size * 8 != N * blocks * block_size * bits or scales.size != N * blocks:
+        raise ValueError(f"the weights and scales are not {N} rows of {blocks} blocks of {block_size} values")
+    if zeros is None:
+        zeros = np.full_like(scales, 1 << (bits - 1))
+    zeros = _unpacked(zeros, bits, N) if zeros.dtype == np.uint8 else zeros.reshape(N, blocks)
+    block_of = np.arange(K) // block_size if groups is None else groups[:K]
+    weights = _unpacked(b, bits, N)[:, :K].astype(a.dtype)
+    weights -= zeros.take(block_of, 1)
+    weights *= scales.reshape(N, blocks).take(block_of, 1)
+    return _plus(wide_product(a, weights.T), bias)
