@@ -11,8 +11,11 @@ from support.gradient_table import CASES
 
 NO_GRADIENT = {
     "It rounds to integers, or multiplies rounded ones.": """QuantizeLinear DynamicQuantizeLinear QLinearConv
-        QLinearMatMul DynamicQuantizeMatMul MatMulIntegerToFloat""",
-    "Its data is quantized, and no rule is written for its scale.": "DequantizeLinear",
+        QLinearMatMul DynamicQuantizeMatMul MatMulIntegerToFloat DynamicQuantizeLSTM QAttention QGemm QLinearAdd
+        QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearReduceMean
+        QLinearSigmoid QLinearSoftmax QLinearWhere NhwcMaxPool""",
+    "Its data is quantized, and no rule is written for its scale.": """DequantizeLinear GatherBlockQuantized
+        QEmbedLayerNormalization""",
     "It is a step function of its input.": "TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor",
     "It draws discrete samples.": "Bernoulli Multinomial",
     "It reads bits, text or settings, not magnitudes.": "BitCast Tokenizer MelWeightMatrix",

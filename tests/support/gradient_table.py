@@ -213,6 +213,7 @@ RECURRENT = [
 
 # The bodies of these compute in float32, as the operators are not defined for float64.
 _NARROW = {"opset": 27, "order": 1, "tolerance": 1e-4}
+_GROUPED = {"num_heads": 2, "kv_num_heads": 1, "outputs": 3, "domain": MS}
 _HEADS = (2, 2, 3, 2)
 FUNCTION_BODIES = [
     op("Attention", _HEADS, _HEADS, _HEADS, is_causal=1, opset=23),
@@ -262,6 +263,11 @@ VENDOR = [
     op("FusedGemm", (2, 3), (4, 3), (4,), transB=1, activation="LeakyRelu", activation_alpha=0.2, domain=MS),
     op("FusedConv", (1, 2, 4), (3, 2, 2), (3,), (1, 3, 3), activation="Clip", activation_params=[-1.0, 1.0], domain=MS),
     op("FusedMatMul", (3, 2, 4), (2, 5, 3), alpha=0.5, transA=1, transB=1, transBatchA=1, domain=MS),
+    op("Attention", (2, 3, 4), (4, 12), (12,), i32(3, 2), num_heads=2, unidirectional=1, domain=MS),
+    op("MultiHeadAttention", (2, 3, 4), (2, 2, 4), (2, 2, 4), (12,), num_heads=2, domain=MS),
+    op("GroupQueryAttention", (1, 2, 32), *[(1, 2, 16)] * 2, *[(1, 1, 1, 16)] * 2, i32(2), i32(3), **_GROUPED),
+    op("RotaryEmbedding", (2, 3, 8), [1], (5, 2), (5, 2), domain=MS),
+    op("EmbedLayerNormalization", i32(1, 0, 1)[None], None, (2, 4), (3, 4), None, (4,), (4,), domain=MS),
     op("SkipLayerNormalization", (2, 3, 4), (3, 4), (4,), (4,), (4,), domain=MS),
     op("SkipSimplifiedLayerNormalization", (2, 3, 4), (2, 3, 4), (4,), (4,), domain=MS),
     op("SimplifiedLayerNormalization", (2, 4), (4,)),

@@ -5,22 +5,27 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from onnxloom.composites.activations import Activation, named_activation
+from onnxloom.composites.integer_products import dynamic_quantize_matmul
 from onnxloom.composites.registry import Outputs, composite
 from onnxloom.composites.values import Var, arange, at_most, concat, where
+from onnxloom.graph.model import MICROSOFT
 
 # From one step's projected input and the states (hidden first) to the next states. The first operand of each
 # operation comes from these, which puts the operation in the Scan's body.
 Cell: TypeAlias = Callable[..., Sequence[Var]]
+# Multiplies a value by the weights of the direction with this number.
+Product: TypeAlias = Callable[[Var, int], Var]
+# The input, its product with the weights, the recurrent weights, the bias and the lengths.
+_Inputs: TypeAlias = tuple[Var, Product, Var, Var | None, Var | None]
 
 _PASSES = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
 @dataclass(frozen=True)
 class _Pass:
-    """The parameters of one direction. `r` is transposed, to multiply the hidden state from the right."""
+    """The parameters of one direction."""
 
     number: int
-    r: Var
     input_bias: Var
     hidden_bias: Var
     activations: Sequence[Activation]
@@ -30,10 +35,14 @@ class _Pass:
         return self.activations[which](x if self.limit is None else x.op("Clip", -self.limit, self.limit))
 
 
+def _product_with(weights: Var) -> Product:
+    return lambda x, number: x @ weights.take(number).swap()
+
+
 def _recur(
     make_cell: Callable[[_Pass], tuple[Var, Cell]],
     usual_activations: tuple[str, ...],
-    inputs: tuple[Var, Var, Var, Var | None, Var | None],
+    inputs: _Inputs,
     initial: Sequence[Var | None],
     *,
     direction: str,
@@ -44,8 +53,11 @@ def _recur(
     clip: float | None = None,
     **_other_attributes: Any,
 ) -> Outputs:
-    """All the hidden states, then the last value of each state. `make_cell` also gives the projection's bias."""
-    x, w, r, bias, lengths = inputs
+    """All the hidden states, then the last value of each state. `make_cell` also gives the projection's bias.
+
+    Of the recurrent weights, only the shape is used.
+    """
+    x, project, r, bias, lengths = inputs
     passes, each = _PASSES.get(direction, ()), len(usual_activations)
     supplies = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
     chain = [named_activation(name, supplies) for name in activations or usual_activations * len(passes)]
@@ -57,11 +69,9 @@ def _recur(
     results = []
     for number, backwards in enumerate(passes):
         biases = bias.take(number).split(2, 0) if bias else [x.like(0).op("Expand", r.sizes([1]))] * 2
-        offset, cell = make_cell(
-            _Pass(number, r.take(number).swap(), biases[0], biases[1], chain[number * each :], clip)
-        )
+        offset, cell = make_cell(_Pass(number, biases[0], biases[1], chain[number * each :], clip))
         states = [state.take(number, axis=layout).shaped_as(zeros) if state else zeros for state in initial]
-        *states, y = _scan(cell, x @ w.take(number).swap() + offset, states, running, backwards)
+        *states, y = _scan(cell, project(x, number) + offset, states, running, backwards)
         if lengths:  # An empty sequence has no last output.
             states = [where(lengths.unsqueeze(1) > 0, state, 0) for state in states]
         results.append([y.unsqueeze(1), *(state.unsqueeze(layout) for state in states)])
@@ -97,9 +107,11 @@ def rnn(
     x: Var, w: Var, r: Var, bias: Var | None = None, lengths: Var | None = None, h0: Var | None = None, **settings: Any
 ) -> Outputs:
     def make_cell(p: _Pass) -> tuple[Var, Cell]:
-        return p.input_bias + p.hidden_bias, lambda projected, h: [p.activate(0, projected + h @ p.r)]
+        return p.input_bias + p.hidden_bias, lambda projected, h: [
+            p.activate(0, projected + h @ r.take(p.number).swap())
+        ]
 
-    return _recur(make_cell, ("Tanh",), (x, w, r, bias, lengths), [h0], **settings)
+    return _recur(make_cell, ("Tanh",), (x, _product_with(w), r, bias, lengths), [h0], **settings)
 
 
 @composite("GRU", since=7)
@@ -115,7 +127,7 @@ def gru(
     **settings: Any,
 ) -> Outputs:
     def make_cell(p: _Pass) -> tuple[Var, Cell]:
-        (update_r, reset_r, candidate_r), biases = p.r.split(3, 1), p.hidden_bias.split(3, 0)
+        (update_r, reset_r, candidate_r), biases = r.take(p.number).swap().split(3, 1), p.hidden_bias.split(3, 0)
 
         def cell(projected: Var, h: Var) -> Sequence[Var]:
             update, reset, candidate = projected.split(3, 1)
@@ -129,7 +141,7 @@ def gru(
 
         return p.input_bias, cell
 
-    return _recur(make_cell, ("Sigmoid", "Tanh"), (x, w, r, bias, lengths), [h0], **settings)
+    return _recur(make_cell, ("Sigmoid", "Tanh"), (x, _product_with(w), r, bias, lengths), [h0], **settings)
 
 
 @composite("LSTM", since=7)
@@ -142,6 +154,41 @@ def lstm(
     h0: Var | None = None,
     c0: Var | None = None,
     peepholes: Var | None = None,
+    **settings: Any,
+) -> Outputs:
+    return _lstm((x, _product_with(w), r, bias, lengths), _product_with(r), [h0, c0], peepholes, **settings)
+
+
+@composite("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantized_lstm(
+    x: Var,
+    w: Var,
+    r: Var,
+    bias: Var | None,
+    lengths: Var | None,
+    h0: Var | None,
+    c0: Var | None,
+    peepholes: Var | None,
+    w_scale: Var,
+    w_zero: Var,
+    r_scale: Var,
+    r_zero: Var,
+    **settings: Any,
+) -> Outputs:
+    """Its weights are stored transposed. The whole input is quantized at once, and the hidden state at each step."""
+
+    def product_with(*weights: Var) -> Product:
+        return lambda value, number: dynamic_quantize_matmul(value, *(part.take(number) for part in weights))
+
+    inputs = x, product_with(w, w_scale, w_zero), r.swap(), bias, lengths
+    return _lstm(inputs, product_with(r, r_scale, r_zero), [h0, c0], peepholes, **settings)
+
+
+def _lstm(
+    inputs: _Inputs,
+    recall: Product,
+    initial: Sequence[Var | None],
+    peepholes: Var | None,
     *,
     input_forget: int,
     **settings: Any,
@@ -150,7 +197,7 @@ def lstm(
         peep = peepholes.take(p.number).split(3, 0) if peepholes else None
 
         def cell(projected: Var, h: Var, c: Var) -> Sequence[Var]:
-            write, read, forget, candidate = (projected + h @ p.r).split(4, 1)
+            write, read, forget, candidate = (projected + recall(h, p.number)).split(4, 1)
             if peep:
                 write, forget = write + c * peep[0], forget + c * peep[2]
             write = p.activate(0, write)
@@ -159,4 +206,4 @@ def lstm(
 
         return p.input_bias + p.hidden_bias, cell
 
-    return _recur(make_cell, ("Sigmoid", "Tanh", "Tanh"), (x, w, r, bias, lengths), [h0, c0], **settings)
+    return _recur(make_cell, ("Sigmoid", "Tanh", "Tanh"), inputs, initial, **settings)

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from onnxloom.composites.facts import Facts
 from onnxloom.composites.tape import COMPOSITE_OPSET, Tape
-from onnxloom.composites.values import UnknownRankError, Var
+from onnxloom.composites.values import UnknownShapeError, Var
 from onnxloom.errors import quoted
 from onnxloom.graph.builder import Names
 from onnxloom.graph.model import Graph, Node, ValueInfo
@@ -43,7 +43,7 @@ class Composite:
         """The node's function body, or None if too little is known of its inputs."""
         try:
             return _body(self, _Call.of(node), tuple(input_types))
-        except UnknownRankError:
+        except UnknownShapeError:
             return None
 
     def expand(self, node: Node, inputs: Sequence[Var | None]) -> Outputs:
@@ -65,7 +65,9 @@ class _Call:
     @staticmethod
     def of(node: Node) -> "_Call":
         settings = tuple((name, repr(a.plain)) for name, a in node.attributes.items() if not name.startswith("__"))
-        return _Call((node.op_type, node.version, tuple(map(bool, node.inputs)), len(node.outputs), settings), node)
+        return _Call(
+            (node.op_type, node.version, settings, *(tuple(map(bool, n)) for n in (node.inputs, node.outputs))), node
+        )
 
 
 @lru_cache(maxsize=256)
@@ -81,10 +83,18 @@ def _body(entry: Composite, call: _Call, input_types: tuple[ValueType | None, ..
         # A node that cannot take its inputs leaves their rank unknown, which the composite may then stumble on.
         for failure in tape.facts.failures:
             raise ValueError(f"in its function body, {failure}")
-    if len(results) < len(node.outputs):
-        raise ValueError(f"it has {len(node.outputs)} outputs, and gives {len(results)} with these attributes")
-    outputs = tuple(ValueInfo(tape.output(value).name if value else "") for value in results)
-    return tape.finish(replace(frame, outputs=outputs))
+    results = [*results, *[None] * (len(node.outputs) - len(results))]
+    for position in (position for position, name in enumerate(node.outputs) if name and not results[position]):
+        raise ValueError(f"it has no output {position} with these attributes")
+    # An omitted output still has a place in the body, which the cheapest value fills.
+    kept = (
+        value if name and value else tape.constant(0, "int64")
+        for name, value in zip(node.outputs, results, strict=True)
+    )
+    outputs = tuple(ValueInfo(tape.output(value).name) for value in kept)
+    body = tape.finish(replace(frame, outputs=outputs))
+    # An error in a run names the node of the body that it comes from.
+    return replace(body, nodes=tuple(replace(part, name=f"{node.op_type}/{part.outputs[0]}") for part in body.nodes))
 
 
 def widened(function: F) -> F:

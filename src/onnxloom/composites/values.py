@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 VarLike: TypeAlias = "Var | float | Iterable[int] | None"
 
 
-class UnknownRankError(ValueError):
-    """The nodes to add depend on a rank that inference cannot tell."""
+class UnknownShapeError(ValueError):
+    """The nodes to add depend on a rank or size that inference cannot tell."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,7 +54,7 @@ class Var:
     @property
     def shape(self) -> tuple[Any, ...]:
         if (shape := self.known_shape) is None:
-            raise UnknownRankError(f"the rank of {quoted(self.name)} is unknown; declare its shape in the model")
+            raise UnknownShapeError(f"the rank of {quoted(self.name)} is unknown; declare its shape in the model")
         return shape
 
     @property

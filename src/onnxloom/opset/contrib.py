@@ -6,12 +6,21 @@ from onnx import AttributeProto
 
 from onnxloom.graph.model import MICROSOFT, PRIVATE
 
+UNBOUNDED = 2**31 - 1
+
 
 class Absent(NamedTuple):
     """An attribute with no default."""
 
     kind: int
     required: bool = False
+
+
+class Only(NamedTuple):
+    """An attribute that is supported at its default alone, or at a `synonym` of that."""
+
+    default: Any
+    synonym: Any = None
 
 
 def _between(low: int, high: int) -> range:
@@ -29,24 +38,45 @@ _TOKENIZER = {
     "separators": Absent(AttributeProto.STRINGS),
     "tokenexp": _STRING,
 }
+_FLOATS, _NEEDED_INTS = Absent(AttributeProto.FLOATS), Absent(AttributeProto.INTS, required=True)
+_CONV = {"auto_pad": "NOTSET", "group": 1, **dict.fromkeys(("kernel_shape", "dilations", "strides", "pads"), _INTS)}
+_POOL = {"auto_pad": "NOTSET", "ceil_mode": 0, "kernel_shape": _NEEDED_INTS, "pads": _INTS, "strides": _INTS}
+# A scale of 0 stands for the usual one.
+_ATTENTION = {"num_heads": _NEEDED_INT, "mask_filter_value": -10000.0, "scale": 0.0, "unidirectional": 0}
+_SELF_ATTENTION = {**_ATTENTION, "do_rotary": Only(0), "past_present_share_buffer": Only(0)}
+_GROUP_QUERY = {
+    **{"num_heads": _NEEDED_INT, "kv_num_heads": _NEEDED_INT, "scale": 0.0, "softcap": 0.0},
+    **{"causal": 1, "local_window_size": -1, "do_rotary": 0, "rotary_interleaved": 0},
+    **dict.fromkeys(("qk_output", "sliding_window_cache", "kv_cache_bit_width"), Only(0)),
+    **dict.fromkeys(("k_quant_type", "v_quant_type"), Only("NONE")),
+    # These concern only inputs that are refused.
+    **dict.fromkeys(("q_norm_epsilon", "k_norm_epsilon", "qk_norm_epsilon"), _FLOAT),
+    "smooth_softmax": Only(-1, synonym=0),
+}
+_QUANTIZED_LSTM = {
+    **{"direction": "forward", "hidden_size": _INT, "input_forget": 0, "clip": _FLOAT},
+    **{"activations": Absent(AttributeProto.STRINGS), "activation_alpha": _FLOATS, "activation_beta": _FLOATS},
+}
 
 # (domain, operator): (input count, output count, each attribute's default).
 CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
+    (MICROSOFT, "Attention"): (
+        _between(2, 7),
+        _between(1, 2),
+        {**_SELF_ATTENTION, "qkv_hidden_sizes": _INTS, "rotary_embedding_dim": Only(0)},
+    ),
     (MICROSOFT, "BiasGelu"): (_TWO, _ONE, {}),
     (MICROSOFT, "CDist"): (_TWO, _ONE, {"metric": "sqeuclidean"}),
+    (MICROSOFT, "DequantizeLinear"): (_between(2, 3), _ONE, {"axis": _INT}),
+    (MICROSOFT, "DynamicQuantizeLSTM"): (_between(12, 12), _between(0, 3), _QUANTIZED_LSTM),
     (MICROSOFT, "DynamicQuantizeMatMul"): (_between(3, 5), _ONE, {}),
-    (MICROSOFT, "FastGelu"): (_between(1, 2), _ONE, {}),
-    (MICROSOFT, "FusedConv"): (
-        _between(2, 4),
-        _ONE,
-        {
-            "auto_pad": "NOTSET",
-            "group": 1,
-            "activation": _STRING,
-            "activation_params": Absent(AttributeProto.FLOATS),
-            **dict.fromkeys(("kernel_shape", "dilations", "strides", "pads"), _INTS),
-        },
+    (MICROSOFT, "EmbedLayerNormalization"): (
+        _between(7, 9),
+        _between(1, 3),
+        {"epsilon": 1e-12, "mask_index_type": _INT},
     ),
+    (MICROSOFT, "FastGelu"): (_between(1, 2), _ONE, {}),
+    (MICROSOFT, "FusedConv"): (_between(2, 4), _ONE, {**_CONV, "activation": _STRING, "activation_params": _FLOATS}),
     (MICROSOFT, "FusedGemm"): (
         _between(2, 3),
         _ONE,
@@ -64,14 +94,48 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
         _ONE,
         {"alpha": 1.0, "transA": 0, "transB": 0, "transBatchA": 0, "transBatchB": 0},
     ),
+    (MICROSOFT, "GatherBlockQuantized"): (
+        _between(3, 4),
+        _ONE,
+        {"bits": 4, "block_size": 128, "gather_axis": 0, "quantize_axis": 1},
+    ),
     (MICROSOFT, "Gelu"): (_ONE, _ONE, {}),
+    (MICROSOFT, "GroupQueryAttention"): (_between(7, 17), _between(1, 4), _GROUP_QUERY),
     (MICROSOFT, "MatMulIntegerToFloat"): (_between(4, 7), _ONE, {}),
     (MICROSOFT, "MatMulNBits"): (
         _between(3, 6),
         _ONE,
         {"bits": 4, "accuracy_level": 0, "weight_prepacked": 0, **dict.fromkeys(("K", "N", "block_size"), _NEEDED_INT)},
     ),
+    (MICROSOFT, "MultiHeadAttention"): (_between(1, 10), _between(1, 4), _ATTENTION),
+    (MICROSOFT, "NhwcMaxPool"): (_ONE, _ONE, {**_POOL, "dilations": _INTS}),
+    (MICROSOFT, "QAttention"): (_between(5, 9), _between(1, 2), _SELF_ATTENTION),
+    (MICROSOFT, "QEmbedLayerNormalization"): (_between(18, 18), _TWO, {"epsilon": 1e-12}),
+    (MICROSOFT, "QGemm"): (_between(6, 9), _ONE, {"alpha": 1.0, "transA": 0, "transB": 0}),
+    (MICROSOFT, "QLinearAdd"): (_between(7, 8), _ONE, {}),
+    (MICROSOFT, "QLinearAveragePool"): (_between(4, 5), _ONE, {**_POOL, "channels_last": 0, "count_include_pad": 0}),
+    (MICROSOFT, "QLinearConcat"): (_between(3, UNBOUNDED), _ONE, {"axis": _NEEDED_INT}),
+    (MICROSOFT, "QLinearConv"): (_between(8, 9), _ONE, {**_CONV, "channels_last": 0}),
+    (MICROSOFT, "QLinearGlobalAveragePool"): (_between(5, 5), _ONE, {"channels_last": 0}),
+    (MICROSOFT, "QLinearLeakyRelu"): (_between(4, 5), _ONE, {"alpha": 0.01}),
+    (MICROSOFT, "QLinearMul"): (_between(7, 8), _ONE, {}),
+    (MICROSOFT, "QLinearReduceMean"): (_between(4, 5), _ONE, {"axes": _NEEDED_INTS, "keepdims": _NEEDED_INT}),
+    (MICROSOFT, "QLinearSigmoid"): (_between(4, 5), _ONE, {}),
+    (MICROSOFT, "QLinearSoftmax"): (_between(5, 5), _ONE, {"axis": -1, "opset": _NEEDED_INT}),
+    (MICROSOFT, "QLinearWhere"): (_between(9, 9), _ONE, {}),
+    (MICROSOFT, "QuantizeLinear"): (_between(2, 3), _ONE, {"axis": _INT}),
     (MICROSOFT, "QuickGelu"): (_ONE, _ONE, {"alpha": 1.702}),
+    (MICROSOFT, "RotaryEmbedding"): (
+        _between(4, 4),
+        _ONE,
+        {
+            "interleaved": 0,
+            "num_heads": 0,
+            "rotary_embedding_dim": 0,
+            "scale": Only(1.0),
+            "is_packed_batching": Only(0),
+        },
+    ),
     (MICROSOFT, "SkipLayerNormalization"): (_between(3, 5), _between(1, 4), {"epsilon": 1e-12}),
     (MICROSOFT, "SkipSimplifiedLayerNormalization"): (_between(3, 4), _between(1, 4), {"epsilon": 1e-12}),
     (MICROSOFT, "Tokenizer"): (_ONE, _ONE, _TOKENIZER),
@@ -82,4 +146,14 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     # onnxruntime's optimizer writes these into the default domain, the first where the opset is too old to have it.
     ("", "LayerNormalization"): (_between(2, 3), _between(1, 3), {"axis": -1, "epsilon": 1e-5, "stash_type": 1}),
     ("", "SimplifiedLayerNormalization"): (_TWO, _between(1, 2), {"axis": -1, "epsilon": 1e-5, "stash_type": 1}),
+}
+
+# The inputs and the outputs at the end of an operator's lists that are not supported.
+UNSUPPORTED_VALUES: dict[tuple[str, str], tuple[tuple[str, ...], tuple[str, ...]]] = {
+    (MICROSOFT, "Attention"): (("past_sequence_length",), ()),
+    (MICROSOFT, "GroupQueryAttention"): (
+        ("head_sink", "k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"),
+        ("output_qk",),
+    ),
+    (MICROSOFT, "MultiHeadAttention"): (("past_sequence_length", "cache_indirection"), ("qk",)),
 }

@@ -12,9 +12,8 @@ from onnxloom.errors import ModelError, quoted
 from onnxloom.graph.builder import make_attribute
 from onnxloom.graph.load import Reader
 from onnxloom.graph.model import MICROSOFT, Attribute, Node
-from onnxloom.opset.contrib import CONTRIB, Absent
+from onnxloom.opset.contrib import CONTRIB, UNBOUNDED, UNSUPPORTED_VALUES, Absent, Only
 
-_UNBOUNDED = 2**31 - 1
 # Converters write numbers of either kind here, and the meaning is plain.
 _INTERCHANGEABLE = ({AttributeProto.INT, AttributeProto.FLOAT}, {AttributeProto.INTS, AttributeProto.FLOATS})
 
@@ -62,7 +61,8 @@ def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
 def _contrib_schema(domain: str, op_type: str) -> Schema:
     inputs, outputs, attributes = CONTRIB[domain, op_type]
     absent = {name: value for name, value in attributes.items() if isinstance(value, Absent)}
-    defaults = {name: make_attribute(value) for name, value in attributes.items() if name not in absent}
+    plain = {name: value.default if isinstance(value, Only) else value for name, value in attributes.items()}
+    defaults = {name: make_attribute(value) for name, value in plain.items() if name not in absent}
     kinds = {name: value.kind for name, value in (absent | defaults).items()}
     return Schema(1, kinds, defaults, frozenset(name for name in absent if absent[name].required), inputs, outputs)
 
@@ -83,9 +83,27 @@ def attribute_value(node: Node, name: str, default: Any = None) -> Any:
 
 def check_against_schema(node: Node, schema: Schema) -> None:
     """Raises ModelError if the node's attributes, inputs or outputs are not those of its operator."""
-    fault = _attribute_fault(node, schema) or _arity_fault(node, schema)
+    fault = (
+        _attribute_fault(node, schema)
+        or _arity_fault(node, schema)
+        or (None if schema.standard else _gap(node, schema))
+    )
     if fault:
         raise ModelError(f"{node} {fault}.", node=node.name, operator=node.op_type)
+
+
+def _gap(node: Node, schema: Schema) -> str | None:
+    """What the node uses of a vendor's operator that is not supported here."""
+    key = node.domain, node.op_type
+    for name, attribute in node.attributes.items():
+        if isinstance(allowed := CONTRIB[key][2].get(name), Only) and attribute.plain not in allowed:
+            return f"sets {quoted(name)} to {quoted(attribute.plain)}, which is not supported"
+    sides = ("input", node.inputs, schema.inputs), ("output", node.outputs, schema.outputs)
+    for (noun, names, counts), refused in zip(sides, UNSUPPORTED_VALUES.get(key, ()), strict=False):
+        for name, formal in zip(names[counts[-1] - len(refused) :], refused, strict=False):
+            if name:
+                return f"has the {noun} {quoted(formal)}, which is not supported"
+    return None
 
 
 def _attribute_fault(node: Node, schema: Schema) -> str | None:
@@ -117,7 +135,7 @@ def _arity_fault(node: Node, schema: Schema) -> str | None:
     for noun, names, allowed in (("inputs", node.inputs, schema.inputs), ("outputs", node.outputs, schema.outputs)):
         if len(names) not in allowed:
             low, high = allowed[0], allowed[-1]
-            takes = f"at least {low}" if high >= _UNBOUNDED else low if low == high else f"{low} to {high}"
+            takes = f"at least {low}" if high >= UNBOUNDED else low if low == high else f"{low} to {high}"
             return f"has {len(names)} {noun}, and the operator takes {takes}"
     if schema.standard and "" in node.inputs:
         for name, formal in zip(node.inputs, schema.standard.inputs, strict=False):

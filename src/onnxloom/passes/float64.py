@@ -35,7 +35,8 @@ _ANY_FLOAT = {("", "LayerNormalization")} | {
     (MICROSOFT, op_type)
     for op_type in (
         *("BiasGelu", "CDist", "FastGelu", "FusedConv", "FusedGemm", "FusedMatMul"),
-        *("Gelu", "QuickGelu", "SkipLayerNormalization"),
+        *("Gelu", "QuickGelu", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+        *("Attention", "EmbedLayerNormalization", "GroupQueryAttention", "MultiHeadAttention", "RotaryEmbedding"),
     )
 }
 # The ai.onnx.ml operators that become standard ones, with the first opset that has what they need in float64.

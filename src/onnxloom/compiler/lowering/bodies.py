@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from onnxloom.compiler.formulas import UnsupportedError
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.registry import LowerBody, lowering, validating
-from onnxloom.graph.model import Node
+from onnxloom.graph.model import MICROSOFT, Node
 from onnxloom.graph.rewrite import rename, with_unique_names
 from onnxloom.opset.functions import has_schema_body, schema_body
 from onnxloom.passes.fold import fold_constants
@@ -28,3 +30,14 @@ def through_body(*inputs: Operand | None, node: Node, lower_body: LowerBody) -> 
     own = {name: tensor for name, tensor in folded.initializers.items() if name not in constants}
     body, prefix = prune(replace(folded, inputs=tuple(given), initializers=own)), next(filter(None, node.outputs), "")
     return tuple(lower_body(rename(body, lambda name: f"{prefix}##{name}"), [*given.values()]))
+
+
+@lowering("GatherBlockQuantized", domain=MICROSOFT)
+def gather_blocks(*inputs: Operand | None, node: Node, lower_body: LowerBody) -> tuple[Operand, ...]:
+    """Native code has no 4-bit type. A loaded table holds each value in a byte anyway."""
+
+    def in_bytes(x: Operand) -> Operand:
+        narrow = x.known.array is not None and x.dtype.name in ("int4", "uint4")
+        return x.builder.constant(np.asarray(x.known.array, np.int8)) if narrow else x
+
+    return through_body(*(x and in_bytes(x) for x in inputs), node=node, lower_body=lower_body)

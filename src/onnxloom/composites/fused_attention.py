@@ -1,0 +1,119 @@
+"""onnxruntime's Attention, QAttention and MultiHeadAttention, each as the standard Attention with a float mask."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxloom.composites.attention import merge_heads, split_heads
+from onnxloom.composites.integer_products import matmul_integer_to_float
+from onnxloom.composites.registry import Outputs, composite
+from onnxloom.composites.values import Var, arange, concat, where
+from onnxloom.graph.model import MICROSOFT
+
+
+def _visible_keys(mask: Var, q: Var, total: Var) -> Var:
+    """With four axes. `mask` holds a flag for each key, or the sequences' ends and then perhaps their starts."""
+    if mask.rank in (2, 3):
+        return (mask > 0).unsqueeze(*range(1, 5 - mask.rank))
+    if mask.rank != 1:
+        raise ValueError(f"a mask of rank {mask.rank} is not supported")
+    keys, (count,), batch = arange(total), mask.shape, q.shape[0]
+    if count != batch and count == 2 * batch:
+        ends, starts = mask.cast(np.int64).unsqueeze(1, 2, 3).split(2, 0)
+        return (keys < ends).op("And", keys > starts - 1)
+    if isinstance(count, int) and isinstance(batch, int) and count != batch:
+        raise ValueError(f"a mask of {count} positions for {batch} sequences is not supported")
+    return keys < mask.cast(np.int64).reshape(q.sizes([0]), 1, 1, 1)
+
+
+def _attend(
+    inputs: Sequence[Var],
+    mask: Var | None,
+    bias: Var | None,
+    past: Sequence[Var | None],
+    *,
+    mask_filter_value: float,
+    num_heads: int,
+    scale: float,
+    unidirectional: int,
+    **_other_attributes: Any,
+) -> list[Var]:
+    """The result, and all the keys and values. A masked key is only made unlikely, never impossible."""
+    q, k, v = (split_heads(x, num_heads) for x in inputs)
+    total = k.size(2) + (past[0].size(2) if past[0] else 0)
+    if mask:
+        penalty = where(_visible_keys(mask, q, total), q.like(0), mask_filter_value)
+        # The standard operator would take a short last axis for padding, and not broadcast it.
+        bias = penalty.op("Expand", total.unsqueeze(0)) + (bias or 0)
+    settings = {"is_causal": unidirectional, "scale": scale or None}
+    y, *others = q.multi_op("Attention", 3, k, v, bias, *past, **settings)
+    return [merge_heads(y), *others]
+
+
+def _attend_to_itself(
+    projected: Var, mask: Var | None, past: Var | None, bias: Var | None, widths: Sequence[int] = (), **settings: Any
+) -> Outputs:
+    if projected.rank != 3 or len(widths) not in (0, 3):
+        raise ValueError("it needs an input of rank 3, and three qkv_hidden_sizes or none")
+    parts = projected.multi_op("Split", 3, widths or projected.sizes([2]) / [3] * [1, 1, 1], axis=2)
+    y, *present = _attend(parts, mask, bias, [past and past.take(number) for number in range(2)], **settings)
+    # With values of another size than the keys, there is no state.
+    return y, None if len(set(widths)) > 1 else concat(state.unsqueeze(0) for state in present)
+
+
+@composite("Attention", domain=MICROSOFT)
+def attention(
+    x: Var,
+    weights: Var,
+    bias: Var | None = None,
+    mask: Var | None = None,
+    past: Var | None = None,
+    attention_bias: Var | None = None,
+    *_unsupported: None,
+    qkv_hidden_sizes: Sequence[int] = (),
+    **settings: Any,
+) -> Outputs:
+    return _attend_to_itself(x @ weights + (bias or 0), mask, past, attention_bias, qkv_hidden_sizes, **settings)
+
+
+@composite("QAttention", domain=MICROSOFT)
+def quantized_attention(
+    x: Var,
+    weights: Var,
+    bias: Var,
+    x_scale: Var,
+    weight_scale: Var,
+    mask: Var | None = None,
+    x_zero: Var | None = None,
+    weight_zero: Var | None = None,
+    past: Var | None = None,
+    **settings: Any,
+) -> Outputs:
+    projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return _attend_to_itself(projected, mask, past, None, **settings)
+
+
+@composite("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(
+    query: Var,
+    key: Var | None = None,
+    value: Var | None = None,
+    bias: Var | None = None,
+    mask: Var | None = None,
+    attention_bias: Var | None = None,
+    past_key: Var | None = None,
+    past_value: Var | None = None,
+    *_unsupported: None,
+    **settings: Any,
+) -> Outputs:
+    if query.rank != 3 or not key or not value:
+        raise ValueError("a packed query or key is not supported, so it needs a query of rank 3, a key and a value")
+    inputs = [query, key, value]
+    if bias:
+        starts = [query.sizes([2]) * number for number in range(3)]
+        shares = (bias.op("Slice", start, end) for start, end in itertools.pairwise([*starts, bias.sizes()]))
+        # Keys and values that are already split into heads come from a cache, and have their bias.
+        inputs = [x + share if x.rank == 3 else x for x, share in zip(inputs, shares, strict=True)]
+    return _attend(inputs, mask, attention_bias, [past_key, past_value], **settings)

@@ -1,0 +1,160 @@
+"""The operators that onnxruntime's transformer optimizer and model builder write."""
+
+import numpy as np
+import pytest
+
+import onnxloom
+from support.contrib import check_contrib, contrib_node, integers
+from support.models import run, single_node
+from support.native import check_native, normal
+
+MASKS = {
+    "none": lambda total: None,
+    "ends": lambda total: np.int32([total, 2, 0]),
+    "keys": lambda total: integers(np.int32, 3, total, high=2),
+    "pairs": lambda total: integers(np.int32, 3, 5, total, high=2),
+}
+# A row whose keys are all masked has scores near -10000, where float32 keeps three decimals.
+MASKED = 2e-3
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(("past", "unidirectional"), [(0, 0), (0, 1), (6, 1)])
+def test_attention(mask, past, unidirectional):
+    state = normal(2, 3, 2, past, 4) if past else None
+    inputs = [normal(3, 5, 7), normal(7, 24) / 3, normal(24), MASKS[mask](5 + past), state]
+    options = {"num_heads": 2, "unidirectional": unidirectional, "n_outputs": 2 if past else 1}
+    check_contrib("Attention", inputs, free=0 if past else 2, atol=MASKED, constants=[1, 2], **options)
+
+
+def test_attention_with_left_padding_a_bias_and_wider_values():
+    mask, bias = np.int32([5, 4, 3, 0, 1, 2]), normal(1, 2, 5, 5)
+    options = {"num_heads": 2, "qkv_hidden_sizes": [4, 4, 10], "scale": 0.3, "mask_filter_value": -3.0}
+    check_contrib("Attention", [normal(3, 5, 7), normal(7, 18), normal(18), mask, None, bias], free=0, **options)
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_multi_head_attention(mask):
+    inputs = [normal(3, 5, 8), normal(3, 7, 8), normal(3, 7, 12), normal(28), MASKS[mask](7), normal(3, 1, 5, 7)]
+    check_contrib("MultiHeadAttention", inputs, free=1, atol=MASKED, constants=[3], num_heads=2)
+
+
+@pytest.mark.parametrize(("length", "unidirectional"), [(1, 1), (5, 0), (5, 1)])
+def test_multi_head_attention_with_a_past(length, unidirectional):
+    inputs = [*(normal(3, length, 8, seed=seed) for seed in range(3)), None, None, None]
+    inputs += [normal(3, 2, 6, 4, seed=seed) for seed in range(2)]
+    check_contrib("MultiHeadAttention", inputs, free=1, n_outputs=3, num_heads=2, unidirectional=unidirectional)
+
+
+def test_multi_head_attention_to_cached_keys():
+    inputs = [normal(3, 5, 8), normal(3, 2, 7, 4), normal(3, 2, 7, 4, seed=1), normal(24)]
+    check_contrib("MultiHeadAttention", inputs, free=1, num_heads=2, scale=0.7)
+
+
+def decoder_step(lengths, new, cached, *others, packed=False):
+    """Six query heads and two key heads, of 16 features."""
+    batch, total = len(lengths), np.int32(max(lengths))
+    fresh = [normal(batch, new, 16 * heads, seed=seed) for seed, heads in enumerate((6, 2, 2))]
+    past = [None if cached is None else normal(batch, 2, cached, 16, seed=seed) for seed in range(2)]
+    return [
+        *([np.concatenate(fresh, 2), None, None] if packed else fresh),
+        *past,
+        np.int32(lengths) - 1,
+        total,
+        *others,
+    ]
+
+
+def check_decoder(lengths, new, cached, *others, packed=False, **options):
+    def specified(results):
+        """Neither the rows of padding nor the cache past a sequence's end."""
+        y, *caches = results
+        return [part for row, n in enumerate(lengths) for part in (y[row, :n], *(c[row, :, :n] for c in caches))]
+
+    inputs = decoder_step(lengths, new, cached, *others, packed=packed)
+    options |= {
+        "num_heads": 6,
+        "kv_num_heads": 2,
+        "n_outputs": 3,
+        "constants": [7, 8] if others else [],
+    }
+    check_contrib("GroupQueryAttention", inputs, free=1, select=specified, **options)
+
+
+STEPS = {
+    "prompt": ([5, 3], 5, 0),
+    "prompt with no cache": ([5, 3], 5, None),
+    "prompt into a buffer": ([5, 3], 5, 9),
+    "token": ([8, 4], 1, 7),
+    "token into a buffer": ([6, 4], 1, 9),
+    "second prompt": ([7], 3, 4),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_group_query_attention(step):
+    check_decoder(*STEPS[step])
+    angles = [normal(12, 8, seed=seed) for seed in range(2)]
+    check_decoder(*STEPS[step], *angles, packed=True, do_rotary=1, local_window_size=3, softcap=2.0, scale=0.3)
+
+
+@pytest.mark.parametrize("step", ["prompt", "token", "token into a buffer"])
+def test_group_query_attention_with_positions_and_a_bias(step):
+    lengths, new, cached = STEPS[step]
+    angles, positions = [normal(12, 8, seed=seed) for seed in range(2)], np.arange(new) + np.array([[2], [4]])
+    bias = normal(2, 6, new, max(lengths))
+    check_decoder(lengths, new, cached, *angles, positions, bias, do_rotary=1, rotary_interleaved=1)
+
+
+def test_group_query_attention_in_both_directions():
+    check_decoder(*STEPS["prompt"], causal=0)
+
+
+def test_a_sequence_longer_than_its_cache_is_refused(engine):
+    with pytest.raises(onnxloom.RunError, match="GroupQueryAttention"):
+        run(*contrib_node("GroupQueryAttention", decoder_step([9], 1, 4), num_heads=6, kv_num_heads=2), engine)
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize("positions", [np.array([2]), integers(np.int64, 3, 5, high=9)], ids=["first", "each"])
+@pytest.mark.parametrize(
+    ("shape", "half", "options"),
+    [((3, 5, 16), 4, {}), ((3, 2, 5, 8), 4, {}), ((3, 5, 16), 2, {"num_heads": 2, "rotary_embedding_dim": 4})],
+)
+def test_rotary_embedding(shape, half, options, positions, interleaved):
+    inputs = [normal(*shape), positions, normal(9, half), normal(9, half, seed=1)]
+    check_contrib("RotaryEmbedding", inputs, constants=[2, 3], interleaved=interleaved, **options)
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_embeddings(full):
+    ids, kinds, positions = (integers(np.int32, 3, 5, high=high) for high in (11, 2, 6))
+    inputs = [ids, kinds, normal(11, 8), normal(6, 8), normal(2, 8), normal(8), normal(8, seed=1)]
+    inputs += [np.tri(3, 5, 1, np.int32), positions]
+    if not full:
+        inputs[1] = inputs[4] = inputs[7] = inputs[8] = None
+    check_contrib("EmbedLayerNormalization", inputs, n_outputs=3, constants=[2, 3, 5, 6], epsilon=0.01)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "options", "named"),
+    [
+        ("Attention", [normal(1, 2, 4), normal(4, 12)], {"do_rotary": 1}, "do_rotary"),
+        ("Attention", [normal(1, 2, 4), normal(4, 12), *[None] * 4, np.int32(0)], {}, "past_sequence_length"),
+        ("MultiHeadAttention", [normal(1, 2, 4)] * 3, {"n_outputs": 4}, "'qk'"),
+        ("GroupQueryAttention", decoder_step([3], 3, 0, *[None] * 4, normal(6)), {"kv_num_heads": 2}, "head_sink"),
+        ("GroupQueryAttention", decoder_step([3], 3, 0), {"kv_num_heads": 2, "smooth_softmax": 1}, "smooth_softmax"),
+        ("RotaryEmbedding", [normal(1, 2, 4), [0], normal(3, 2), normal(3, 2)], {"scale": 2.0}, "scale"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name_at_load(op_type, inputs, options, named):
+    with pytest.raises(onnxloom.ModelError, match=f"{named}.*not supported"):
+        onnxloom.InferenceSession(contrib_node(op_type, inputs, num_heads=2, **options)[0])
+
+
+@pytest.mark.parametrize("key_heads", [1, 2, 6])
+@pytest.mark.parametrize("mask", [None, normal(6, 5, 9), normal(3, 1, 5, 7) > 0.8], ids=["none", "bias", "short"])
+def test_the_standard_attention_is_native(key_heads, mask):
+    keys = [normal(3, key_heads, length, 8, seed=seed) for seed, length in enumerate((5, 5, 4, 4))]
+    inputs = [normal(3, 6, 5, 8), *keys[:2], mask, *keys[2:]]
+    check_native(*single_node("Attention", inputs, 24, n_outputs=4, is_causal=1, qk_matmul_output_mode=3))
