@@ -21,6 +21,13 @@ def test_dft():
     check_network_nodes("DFT", make, 30, reference)
 
 
+def test_small_bins_of_a_float32_signal_keep_their_digits(engine):
+    signal = np.cos(np.arange(20) * np.pi / 5).astype(np.float32)
+    model, feeds = single_node("STFT", [signal.reshape(1, -1, 1), int64(5), None, int64(20)], constants=[1, 3])
+    (got,) = onnxloom.InferenceSession(model, engine=engine).run(None, feeds)
+    np.testing.assert_allclose(got[0, 0] @ [1, 1j], np.fft.rfft(signal.astype(np.float64)), rtol=1e-6, atol=1e-14)
+
+
 def test_stft():
     def make(draw):
         onesided, length = draw.flag(), draw.between(2, 8)

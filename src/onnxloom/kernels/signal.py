@@ -62,7 +62,9 @@ def stft(
     onesided: int,
 ) -> Tensor:
     # PyTorch exports a real signal without its last axis.
-    numbers = _as_numbers(signal[..., None] if signal.ndim == 2 else signal)
+    parts = signal[..., None] if signal.ndim == 2 else signal
+    # A float32 transform rounds small bins to exactly 0, and vocoders divide by them.
+    numbers = _as_numbers(parts.astype(np.float64, copy=False))
     if numbers.ndim != 2:
         raise ValueError("the signal must have rank 3")
     natural = numbers.shape[1] if window is None else len(window)
