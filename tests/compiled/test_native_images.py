@@ -33,10 +33,22 @@ def test_transposed_convolution(kernel, attributes):
     check_both_ways("ConvTranspose", [x, normal(5, 18, *kernel), normal(18)], **attributes)
 
 
-@pytest.mark.parametrize("transformation", ["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"])
-@pytest.mark.parametrize("mode", ["linear", "floor", "round_prefer_floor"])
+@pytest.mark.parametrize(
+    "transformation", ["asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"]
+)
+@pytest.mark.parametrize(
+    "mode",
+    [
+        {"nearest_mode": "floor"},
+        {"nearest_mode": "round_prefer_floor"},
+        {"mode": "linear"},
+        {"mode": "cubic"},
+        {"mode": "cubic", "cubic_coeff_a": -0.5, "exclude_outside": 1},
+    ],
+    ids=str,
+)
 def test_resize(mode, transformation):
-    options = {"coordinate_transformation_mode": transformation, "mode" if mode == "linear" else "nearest_mode": mode}
+    options = {"coordinate_transformation_mode": transformation, **mode}
     x = normal(2, 3, 9, 12)
     x[0, 0, 4, 4] = np.nan
     check_both_ways("Resize", [x, None, np.array([1, 1, 2, 0.75], np.float32)], **options)

@@ -1,6 +1,7 @@
-"""Nearest and linear Resize, one axis at a time, with the arithmetic of the NumPy kernel."""
+"""Resize, one axis at a time, with the arithmetic of the NumPy kernel."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from onnxloom.compiler.formulas import INT64, Expr, Index, Position, UnsupportedError, index_value
@@ -40,9 +41,9 @@ def resize(
     shapes: Shapes,
     **options: Any,
 ) -> Operand:
-    expect(mode in ("nearest", "linear"), f"its mode is {mode!r}")
+    expect(mode in ("nearest", "linear", "cubic"), f"its mode {mode!r} is unknown")
     expect(nearest_mode in _ROUNDINGS, f"its nearest_mode {nearest_mode!r} is unknown")
-    expect(not options.get("antialias") and not options["exclude_outside"], "it sets antialias or exclude_outside")
+    expect(not options.get("antialias"), "it sets antialias")
     expect(options.get("keep_aspect_ratio_policy", "stretch") == "stretch", "it keeps the aspect ratio")
     resized = axes_in(axes or range(x.rank), x.rank)
     by_scale, by_size = (given if given is not None and 0 not in given.shape else None for given in (scales, sizes))
@@ -56,11 +57,12 @@ def resize(
         if factor != 1 and (factor is not None or old != new):
             x.builder.at_most(1, old)
             positions = _positions(x, old, new, factor, coordinate_transformation_mode, nearest=mode == "nearest")
-            x = (
-                _nearest(x, axis, positions.map(_ROUNDINGS[nearest_mode]))
-                if mode == "nearest"
-                else _linear(x, axis, positions)
-            )
+            if mode == "nearest":
+                x = _nearest(x, axis, positions.map(_ROUNDINGS[nearest_mode]))
+            else:
+                cubic = partial(_cubic_weight, a=options["cubic_coeff_a"])
+                radius, weight = (1, _linear_weight) if mode == "linear" else (2, cubic)
+                x = _interpolated(x, axis, positions, radius, weight, options["exclude_outside"])
     return x
 
 
@@ -78,6 +80,10 @@ def _positions(x: Operand, old: Size, new: Size, scale: float | None, transforma
         match transformation:
             case "asymmetric":
                 return unscaled(index)
+            case "tf_half_pixel_for_nn":
+                return unscaled(index + 0.5)
+            case "half_pixel_symmetric":
+                return (index + 0.5 - after / 2) / (after / before if scale is None else scale) + (before - 1) / 2
             case "half_pixel":
                 return unscaled(index + 0.5) - 0.5
             case "pytorch_half_pixel":
@@ -99,13 +105,37 @@ def _nearest(x: Operand, axis: int, places: Operand) -> Operand:
     return x.builder.compute((*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]), _picker(x, axis, places))
 
 
-def _linear(x: Operand, axis: int, positions: Operand) -> Operand:
-    """At a whole position both taps are that pixel, so that no NaN comes in from the next."""
+def _linear_weight(distance: Expr) -> Expr:
+    return 1 - distance
+
+
+def _cubic_weight(distance: Expr, a: float) -> Expr:
+    """Keys' cubic convolution kernel."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return (distance > 1).select(a * (distance - 1) * (distance - 2) * (distance - 2), near)
+
+
+def _interpolated(
+    x: Operand, axis: int, positions: Operand, radius: int, weight: Callable[[Expr], Expr], exclude_outside: int
+) -> Operand:
+    """A tap of no weight reads the nearest pixel, so that it cannot bring in a NaN from further off."""
     expect_float(x)
-    below, above = (_picker(x, axis, positions.map(_ROUNDINGS[side])) for side in ("floor", "ceil"))
-    shares = positions.map(lambda position: position - position.apply("floor"))
-    first, second = shares.map(lambda share: (1 - share).cast(x.dtype)), shares.map(lambda share: share.cast(x.dtype))
+    steps, size = range(1 - radius, radius + 1), index_value(x.shape[axis]).cast(FLOAT64)
+
+    def weight_at(step: int, position: Expr) -> Expr:
+        place = position.apply("floor") + step
+        share = weight((place - position).apply("abs"))
+        return (place > -1).apply("and", place < size).select(share, 0) if exclude_outside else share
+
+    def source(step: int, position: Expr) -> Expr:
+        return weight_at(step, position).apply("eq", 0).select(position.apply("round"), position.apply("floor") + step)
+
+    def share(step: int, position: Expr) -> Expr:
+        total = reduce(Expr.__add__, (weight_at(other, position) for other in steps))
+        return (weight_at(step, position) / total).cast(x.dtype)
+
+    taps = [(_picker(x, axis, positions.map(partial(source, s))), positions.map(partial(share, s))) for s in steps]
     return x.builder.compute(
         (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]),
-        lambda at: below(at) * first.at([at[axis]]) + above(at) * second.at([at[axis]]),
+        lambda at: reduce(Expr.__add__, (pixel(at) * shares.at([at[axis]]) for pixel, shares in taps)),
     )
