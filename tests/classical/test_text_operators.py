@@ -48,7 +48,8 @@ def test_a_weight_belongs_to_its_ngram_not_to_its_column():
     [
         (tokenizer("a"), "exactly one"),
         (tokenizer("a", tokenexp="("), "pattern"),
-        (tokenizer("a", tokenexp=r"\p{Greek}"), "general category"),
+        (tokenizer("a", tokenexp=r"\p{Xx}"), "general category"),
+        (tokenizer("a", tokenexp=r"\p{Klingon}"), "Klingon"),
         (single_node("RegexFullMatch", [texts("a")], pattern="a)|(b"), "not valid RE2"),
         (single_node("StringNormalizer", [texts("a")], case_change_action="TITLE"), "case_change_action"),
         (single_node("TfIdfVectorizer", [TOKENS], pool_int64s=[4, 5, 4], ngram_indexes=[0], **NGRAMS), "2-grams"),

@@ -97,7 +97,9 @@ def test_a_tokenizer_of_the_users_own_is_kept():
     assert onnxloom.InferenceSession(model, operators=operators).run(None, {"X": ["a"]})[0].tolist() == [[0, 3]]
 
 
-@pytest.mark.parametrize("pattern", [r"[a-zA-Z0-9_]+", r"\w+", r"\d+", r"[^,a]+", r"[^\s,]+", r"[a\]+b]+", r"[a-f]+?"])
+@pytest.mark.parametrize(
+    "pattern", [r"[a-zA-Z0-9_]+", r"\w+", r"\d+", r"[^,a]+", r"[^\s,]+", r"[a\]+b]+", r"[a-f]{1,2}"]
+)
 def test_runs_of_one_class_are_the_matches_of_the_pattern(pattern):
     random = np.random.default_rng(0)
     for characters in (list(map(chr, range(1, 128))), list("ab1 ,é\xa0")):

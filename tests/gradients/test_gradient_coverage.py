@@ -18,7 +18,7 @@ NO_GRADIENT = {
         QEmbedLayerNormalization""",
     "It is a step function of its input.": "TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor",
     "It draws discrete samples.": "Bernoulli Multinomial",
-    "It reads bits, text or settings, not magnitudes.": "BitCast Tokenizer MelWeightMatrix",
+    "It reads bits, text or settings, not magnitudes.": "BitCast Tokenizer MurmurHash3 MelWeightMatrix",
     "A small change can merge or part its results.": "Unique",
     "Maps and optionals have no gradient.": "CastMap DictVectorizer ZipMap Optional OptionalGetElement",
     "It is a step of training, not of a model.": "Adagrad Adam Momentum",

@@ -23,6 +23,8 @@ FILES = {
     "zip archive": b"PK\x03\x04\x14\x00",
     "pickle": pickle.dumps({}, 2),
     "Git LFS": b"version https://git-lfs.github.com/spec/v1\n",
+    "text syntax": b'<\n  ir_version: 10,\n  opset_import: ["" : 21]\n>',
+    "web page": b"<html>",
     "JSON": b'{"learner": {}}',
 }
 

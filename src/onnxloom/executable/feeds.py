@@ -113,10 +113,11 @@ def _tensor(expected: TensorType, value: Value) -> Tensor:
 
 def _check_shape(expected: TensorType, array: Tensor) -> None:
     assert expected.shape is not None
-    if array.ndim != len(expected.shape):
+    # Code written for onnxruntime, which checks no shape against a scalar's, often feeds one as a vector.
+    if array.ndim != len(expected.shape) and (expected.shape or array.size != 1):
         hint = " (for one row, add a leading axis)" if array.ndim + 1 == len(expected.shape) > 1 else ""
         raise _MismatchError(f"the rank must be {len(expected.shape)}, not {array.ndim}{hint}")
-    for axis, (wanted, size) in enumerate(zip(expected.shape, array.shape, strict=True)):
+    for axis, (wanted, size) in enumerate(zip(expected.shape, array.shape, strict=False)):
         # Some exporters write -1 for a size that may vary.
         if isinstance(wanted, int) and 0 <= wanted != size:
             raise _MismatchError(f"dimension {axis} must be {wanted}, not {size}")

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnxloom.composites.experimental import early_normalization_axes
 from onnxloom.composites.facts import Facts
 from onnxloom.errors import GradientError, quoted
 from onnxloom.graph.builder import GraphBuilder, Names, make_attribute, make_node
@@ -177,6 +178,14 @@ def _batch_normalization(c: _Context, node: Node) -> Node:
     flat = c.names.fresh("flat")
     c.nodes.append(replace(node, inputs=inputs, outputs=(flat, *statistics), version=c.opsets[""], name=""))
     return c.finishing(node, "Reshape", flat, c.op("Shape", x), allowzero=1)
+
+
+@_upgrade("MeanVarianceNormalization", at=9)
+def _early_normalization(c: _Context, node: Node) -> Node:
+    (x,), axes = node.inputs, early_normalization_axes(attribute_value(node, "across_channels"))
+    if attribute_value(node, "normalize_variance"):
+        return c.finishing(node, node.op_type, x, axes=axes)
+    return c.finishing(node, "Sub", x, c.op("ReduceMean", x, c.integers(axes)))
 
 
 @_upgrade("GroupNormalization", at=21)

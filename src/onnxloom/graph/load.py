@@ -1,6 +1,7 @@
 """From a path, bytes or a ModelProto to a `Model`."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from onnxloom.graph.tensors import read_sparse, read_tensor
 from onnxloom.graph.type_protos import read_type, readable
 from onnxloom.graph.wire import OWN_BYTES, without_large_tensors
 from onnxloom.limits import MAX_SUBGRAPH_DEPTH
-from onnxloom.values import Tensor, decode_text
+from onnxloom.values import Tensor, decode_text, is_float
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -55,6 +56,7 @@ _OTHER_FORMATS = {
     b"<": "a web page or XML",
     b"{": "JSON",
 }
+_TEXT_HEADER = re.compile(rb"\s*<\s*[a-z_]+\s*:\s*[\d\"\[]")
 
 
 def load_model(source: ModelSource | Model, files: ExternalFiles | None = None) -> Model:
@@ -99,6 +101,8 @@ def parse_model(data: bytes, label: str) -> onnx.ModelProto:
     except DecodeError:
         cause = "it cannot be parsed, so it is truncated, damaged, nested too deep or in another format"
     cause = next((f"it is {what}" for start, what in _OTHER_FORMATS.items() if data.startswith(start)), cause)
+    if _TEXT_HEADER.match(data):
+        cause = "it is in ONNX's text syntax; convert it with `onnx.parser.parse_model`"
     raise ModelError(f"{label} is not an ONNX model: {cause}.")
 
 
@@ -155,10 +159,12 @@ class Reader:
         for stored in (*proto.initializer, *proto.sparse_initializer):
             dense = isinstance(stored, onnx.TensorProto)
             named = stored if dense else stored.values
-            if named.name in initializers:
-                raise ModelError(f"The initializer {quoted(named.name)} is defined more than once.")
             with _blaming(f"The initializer {quoted(named.name)}"):
-                initializers[_text(named.name)] = (read_tensor if dense else read_sparse)(stored, self.files)
+                tensor = (read_tensor if dense else read_sparse)(stored, self.files)
+            if not _is_same(initializers.setdefault(_text(named.name), tensor), tensor):
+                raise ModelError(
+                    f"The initializer {quoted(named.name)} is defined more than once, with other contents."
+                )
             if annotations := _annotations(named, _NOTES):
                 notes[named.name] = annotations
         graph = Graph(
@@ -230,6 +236,12 @@ class Reader:
         if isinstance(stored, onnx.GraphProto):
             return replace(self, depth=self.depth + 1).graph(stored)
         return read_type(stored)
+
+
+def _is_same(first: Tensor | SparseTensor, second: Tensor | SparseTensor) -> bool:
+    if first is second or isinstance(first, SparseTensor) or isinstance(second, SparseTensor):
+        return first is second
+    return first.dtype == second.dtype and np.array_equal(first, second, equal_nan=is_float(first.dtype))
 
 
 def _text(name: str | bytes) -> str:

@@ -16,7 +16,9 @@ def map_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Node:
         for name, a in node.attributes.items()
         if a.graphs
     }
-    return replace(node, attributes={**node.attributes, **changed}) if changed else node
+    if all(new.graphs == node.attributes[name].graphs for name, new in changed.items()):
+        return node
+    return replace(node, attributes={**node.attributes, **changed})
 
 
 def redirect(node: Node, sources: Mapping[str, str]) -> Node:

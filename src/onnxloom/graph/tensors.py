@@ -65,7 +65,8 @@ def _check_length(found: int, expected: int, shape: tuple[int, ...], unit: str) 
 def _external_bytes(proto: onnx.TensorProto, files: ExternalFiles, needed: int) -> Tensor:
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = entries.get("location", "")
-    data, offset, length = files(location), int(entries.get("offset", 0)), int(entries.get("length", needed))
+    # Some writers give a length of 0 for one that they do not state.
+    data, offset, length = files(location), int(entries.get("offset", 0)), int(entries.get("length", 0)) or needed
     if offset < 0 or length < 0 or offset + length > data.size:
         raise ValueError(
             f"the external data file {quoted(location)} is too short: "

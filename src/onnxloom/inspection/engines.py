@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-
-import onnx
+from tempfile import TemporaryDirectory
 
 from onnxloom.errors import OnnxLoomError, RunError, printable
 from onnxloom.executable.feeds import checked_feed
-from onnxloom.graph.model import Model, ValueInfo
-from onnxloom.graph.save import to_proto
+from onnxloom.graph.builder import make_attribute
+from onnxloom.graph.model import Graph, Model, ValueInfo
+from onnxloom.graph.save import save_model
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.values import Value
 
@@ -32,20 +32,24 @@ def run_on(engine: str, model: Model, names: Sequence[str], feeds: Mapping[str, 
     checked = {name: checked_feed(inputs[name], value) if name in inputs else value for name, value in feeds.items()}
     # It returns only what the graph declares as an output, and infers a type that is left out.
     added = tuple(ValueInfo(name) for name in dict.fromkeys(names) if name not in graph.output_names)
-    proto = to_proto(replace(model, graph=replace(graph, outputs=graph.outputs + added)))
-    if sys.platform == "linux":
-        _name_a_locale(proto.graph)
+    graph = replace(graph, outputs=graph.outputs + added)
+    model = replace(model, graph=_with_locales(graph) if sys.platform == "linux" else graph)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    try:
-        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
-        return session.run(list(names), checked)
-    except Exception as error:  # Its exceptions share no base class.
-        raise RunError(f"onnxruntime cannot run the model: {printable(' '.join(str(error).split())[:400])}") from None
+    # Only a file can hold a model past protobuf's limit.
+    with TemporaryDirectory() as folder:
+        save_model(model, path := f"{folder}/model.onnx")
+        try:
+            return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(list(names), checked)
+        except Exception as error:  # Its exceptions share no base class.
+            cause = printable(" ".join(str(error).replace(f" from {path}", "").split())[:400])
+            raise RunError(f"onnxruntime cannot run the model: {cause}") from None
 
 
-def _name_a_locale(graph: onnx.GraphProto) -> None:
+def _with_locales(graph: Graph) -> Graph:
     """onnxruntime's default is en_US.UTF-8, which most containers lack. C.UTF-8 changes case in the same way."""
-    for node in graph.node:
-        if node.op_type == "StringNormalizer" and all(attribute.name != "locale" for attribute in node.attribute):
-            node.attribute.append(onnx.helper.make_attribute("locale", "C.UTF-8"))
+    locale = {"locale": make_attribute("C.UTF-8")}
+    nodes = (
+        replace(n, attributes={**locale, **n.attributes}) if n.is_op("StringNormalizer") else n for n in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))

@@ -51,7 +51,7 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 
 @kernel("Squeeze")
 def squeeze(x: Tensor, axes: Integers = None) -> Tensor:
-    if axes is None:
+    if axes is None or not np.size(axes):
         return x.squeeze()
     removed = tuple({positive_axis(axis, x.ndim) for axis in integers(axes)})
     for axis in removed:

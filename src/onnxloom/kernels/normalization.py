@@ -125,7 +125,7 @@ def rms_normalization(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) ->
     return y.astype(scale.dtype, copy=False), inverse.astype(np.float32, copy=False)
 
 
-@kernel("MeanVarianceNormalization")
+@kernel("MeanVarianceNormalization", since=9)
 @widened
 def mean_variance_normalization(x: Tensor, *, axes: tuple[int, ...], epsilon: float = 1e-9) -> Tensor:
     deviations, _, variance = _moments(x, positive_axes(axes or range(x.ndim), x.ndim))

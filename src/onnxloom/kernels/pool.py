@@ -49,7 +49,7 @@ def _tap_positions(window: Window, size: int) -> Tensor:
 @kernel("MaxPool")
 @widened
 def max_pool(x: Tensor, *, n_outputs: int, storage_order: int = 0, **geometry: Any) -> Tensor | tuple[Tensor, Tensor]:
-    windows = make_windows(**geometry)
+    windows = make_windows(**geometry, pools=True)
     y = _pool(np.maximum, x, windows, _lowest(x))
     return y if n_outputs == 1 else (y, _indices_of_maxima(x, y, windows, storage_order))
 
@@ -69,7 +69,7 @@ def _indices_of_maxima(x: Tensor, y: Tensor, windows: Sequence[Window], column_m
 @kernel("AveragePool")
 @widened
 def average_pool(x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
-    windows = make_windows(**geometry)
+    windows = make_windows(**geometry, pools=True)
     y = _pool(np.add, x, windows, 0)
     # The specification does not say whether ceil_mode's overhang is padding. Plain windows follow PyTorch, which
     # exports them, and leave it out. Dilated ones, which PyTorch lacks, follow ONNX's own cases and count it.
@@ -93,7 +93,8 @@ def _check_order(p: float) -> None:
 @widened
 def lp_pool(x: Tensor, *, p: float, kernel_shape: Sequence[int] | None, **geometry: Any) -> Tensor:
     _check_order(p)
-    return _pool(np.add, np.abs(x) ** p, make_windows(kernel_shape or x.shape[2:], **geometry), 0) ** (1 / p)
+    windows = make_windows(kernel_shape or x.shape[2:], **geometry, pools=True)
+    return _pool(np.add, np.abs(x) ** p, windows, 0) ** (1 / p)
 
 
 def _spatial_axes(x: Tensor) -> tuple[int, ...]:

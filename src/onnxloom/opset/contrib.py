@@ -108,6 +108,7 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
         {"bits": 4, "accuracy_level": 0, "weight_prepacked": 0, **dict.fromkeys(("K", "N", "block_size"), _NEEDED_INT)},
     ),
     (MICROSOFT, "MultiHeadAttention"): (_between(1, 10), _between(1, 4), _ATTENTION),
+    (MICROSOFT, "MurmurHash3"): (_ONE, _ONE, {"positive": 1, "seed": 0}),
     (MICROSOFT, "NhwcMaxPool"): (_ONE, _ONE, {**_POOL, "dilations": _INTS}),
     (MICROSOFT, "QAttention"): (_between(5, 9), _between(1, 2), _SELF_ATTENTION),
     (MICROSOFT, "QEmbedLayerNormalization"): (_between(18, 18), _TWO, {"epsilon": 1e-12}),
@@ -146,6 +147,16 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     # onnxruntime's optimizer writes these into the default domain, the first where the opset is too old to have it.
     ("", "LayerNormalization"): (_between(2, 3), _between(1, 3), {"axis": -1, "epsilon": 1e-5, "stash_type": 1}),
     ("", "SimplifiedLayerNormalization"): (_TWO, _between(1, 2), {"axis": -1, "epsilon": 1e-5, "stash_type": 1}),
+    # ONNX has dropped these, or had them as experimental ones before their first standard version.
+    ("", "Affine"): (_ONE, _ONE, {"alpha": 1.0, "beta": 0.0}),
+    ("", "Crop"): (_ONE, _ONE, {"border": _INTS, "scale": _INTS}),
+    ("", "DynamicSlice"): (_between(3, 4), _ONE, {}),
+    ("", "ImageScaler"): (_ONE, _ONE, {"scale": 1.0, "bias": _FLOATS}),
+    ("", "MeanVarianceNormalization"): (_ONE, _ONE, {"across_channels": 0, "normalize_variance": 1}),
+    ("", "ParametricSoftplus"): (_ONE, _ONE, {"alpha": 1.0, "beta": 1.0}),
+    ("", "Scale"): (_ONE, _ONE, {"scale": 1.0}),
+    ("", "ScaledTanh"): (_ONE, _ONE, {"alpha": 1.0, "beta": 1.0}),
+    ("", "ThresholdedRelu"): (_ONE, _ONE, {"alpha": 1.0}),
 }
 
 # The inputs and the outputs at the end of an operator's lists that are not supported.

@@ -8,6 +8,7 @@ from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Model
 from onnxloom.opset.declared import mark_double_outputs
 from onnxloom.opset.inline import inline_functions
+from onnxloom.opset.repairs import repaired
 from onnxloom.opset.schemas import check_against_schema, newest_opsets, schema_of
 from onnxloom.opset.subgraphs import without_listed_constants
 
@@ -16,11 +17,11 @@ LAST_IR_WITHOUT_DEFAULTS = 3
 
 
 def prepare_model(source: ModelSource | Model, own_operators: Collection[tuple[str, str]] = ()) -> Model:
-    """Loads a model, inlines its local functions and checks each node against its schema.
+    """Loads a model, inlines its local functions, repairs it and checks each node against its schema.
 
     Nodes of `own_operators`, given as (domain, operator), and of unknown operators are left as they are.
     """
-    model = inline_functions(load_model(source), lambda node: (node.domain, node.op_type) in own_operators)
+    model = repaired(inline_functions(load_model(source), lambda node: (node.domain, node.op_type) in own_operators))
     for domain, version in model.opsets.items():
         _check_opset(domain, version)
     for node in (node for graph in model.graph.walk() for node in graph.nodes):

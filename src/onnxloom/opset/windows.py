@@ -12,7 +12,10 @@ _SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
 class Window(NamedTuple):
-    """How a kernel slides along one axis. `before` and `after` are the explicit pads."""
+    """How a kernel slides along one axis. `before` and `after` are the explicit pads.
+
+    One that `pools` is cut short, and not left out, if it exceeds the padded axis by less than a stride.
+    """
 
     kernel: Size
     stride: int = 1
@@ -21,17 +24,33 @@ class Window(NamedTuple):
     after: int = 0
     auto_pad: str = "NOTSET"
     ceil_mode: bool = False
+    pools: bool = False
 
     @property
     def span(self) -> Size:
         return (self.kernel - 1) * self.dilation + 1
 
+    @property
+    def _rounds_down(self) -> bool:
+        return self.auto_pad == "VALID" or not (self.ceil_mode or self.auto_pad in _SAME)
+
+    @property
+    def may_be_cut_short(self) -> bool:
+        return self.pools and self._rounds_down and self.stride > 1 and self.room(1) < 0
+
+    def room(self, size: Size) -> Size:
+        """How far the kernel can slide along an axis of `size` with explicit pads."""
+        return size + self.before + self.after - self.span
+
     def count(self, size: Size) -> Size:
         """How many windows fit on an axis of `size`. It is negative if the kernel is far too large."""
         if self.auto_pad in _SAME:
             return (size + self.stride - 1) // self.stride
-        if not self.ceil_mode or self.auto_pad == "VALID":
-            return (size + self.before + self.after - self.span) // self.stride + 1
+        if self._rounds_down:
+            room = self.room(size)
+            # A formula leaves this case out. It would put a max() into every size after every pool.
+            cut_short = self.pools and isinstance(room, int) and -self.stride < room < 0 < size
+            return 1 if cut_short else room // self.stride + 1
         # The last window may overhang the padding, but must not start in it.
         starts = size + self.before + min(self.after - self.span + self.stride, 0)
         return (starts + self.stride - 1) // self.stride
@@ -72,6 +91,7 @@ def make_windows(
     pads: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    pools: bool = False,
     **_other_attributes: Any,
 ) -> tuple[Window, ...]:
     """One window for each spatial axis, from a node's attributes. Raises ValueError if they do not fit."""
@@ -84,7 +104,7 @@ def make_windows(
     dilations = per_axis("dilations", dilations, rank, 1)
     pads = per_axis("pads", pads if auto_pad in ("NOTSET", "") else None, 2 * rank, 0)
     return tuple(
-        Window(kernel, strides[axis], dilations[axis], pads[axis], pads[rank + axis], auto_pad, bool(ceil_mode))
+        Window(kernel, strides[axis], dilations[axis], pads[axis], pads[rank + axis], auto_pad, bool(ceil_mode), pools)
         for axis, kernel in enumerate(kernel_shape)
     )
 

@@ -44,10 +44,10 @@ def flatten(x: ShapeResult, *, axis: int) -> ShapeResult:
 
 @rule("Squeeze")
 def squeeze(x: ShapeResult, axes: Integers = None, *, context: Context) -> ShapeResult:
-    if axes is None:
+    listed = () if axes is None else constant_ints(axes)
+    if listed is not None and not listed:
         kept = [size for size in x.dims if size != 1]
         return x.like(kept if all(map(is_never_one, kept)) else None)
-    listed = constant_ints(axes)
     if listed is None:
         return x.like([None] * (x.rank - 1) if len(entries_of(axes)) == 1 else None)
     removed = {positive_axis(axis, x.rank) for axis in listed}

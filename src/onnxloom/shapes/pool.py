@@ -16,7 +16,7 @@ from onnxloom.shapes.result import ShapeResult
 def pool(
     x: ShapeResult, *, kernel_shape: Sequence[int] | None, context: Context, **geometry: Any
 ) -> tuple[ShapeResult, ShapeResult]:
-    windows = make_windows(kernel_shape or x.dims[2:], **geometry)
+    windows = make_windows(kernel_shape or x.dims[2:], **geometry, pools=True)
     batch, channels, *sizes = dims_of(x, len(windows) + 2)
     y = x.like((batch, channels, *window_counts(context, windows, sizes)))
     return y, y.astype(np.int64)

@@ -29,7 +29,9 @@ def _slid_over(x: Operand, windows: Sequence[Window], fill: float) -> tuple[Oper
     for window, size in zip(windows, x.shape[2:], strict=True):
         before, after = window.padding(size)
         counts.append(window.count(size))
-        overhangs = window.ceil_mode and window.stride > 1
+        if window.may_be_cut_short and isinstance(size, Dim):
+            x.builder.at_most(0, window.room(size))
+        overhangs = window.stride > 1 and (window.ceil_mode or (window.may_be_cut_short and isinstance(size, int)))
         pads.append((before, maximum(window.reach(counts[-1]) - size - before, 0) if overhangs else after))
     # No stage may be empty, so a border that could be gets a spare element.
     spare = [(int(isinstance(before, Dim)), int(isinstance(after, Dim))) for before, after in pads]
@@ -94,12 +96,14 @@ def _pooled(kind: str, x: Operand, windows: Sequence[Window], fill: float) -> Op
 
 @lowering("MaxPool")
 def max_pool(x: Operand, **geometry: Any) -> Operand:
-    return _pooled("max", x, windows_of(geometry["kernel_shape"], 1, geometry), neutral("max", x.dtype))
+    return _pooled(
+        "max", x, windows_of(geometry["kernel_shape"], 1, geometry | {"pools": True}), neutral("max", x.dtype)
+    )
 
 
 @lowering("AveragePool")
 def average_pool(x: Operand, *, count_include_pad: int = 0, **geometry: Any) -> Operand:
-    windows = windows_of(geometry["kernel_shape"], 1, geometry)
+    windows = windows_of(geometry["kernel_shape"], 1, geometry | {"pools": True})
     expect(all(window.dilation == 1 for window in windows), "its windows are dilated")
     expect_float(x)
     sums = _pooled("add", x, windows, 0)
