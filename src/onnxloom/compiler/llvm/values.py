@@ -160,6 +160,10 @@ class Value:
         order = self.writer.vector(positions, INT32)
         return self.writer.assign(f"shufflevector {self}, {other}, {order}", self.dtype, len(positions))
 
+    def woven(self, other: Value) -> Value:
+        """A lane of this vector, then one of `other`, and so on."""
+        return self.shuffle(other, [lane + side for lane in range(self.lanes) for side in (0, self.lanes)])
+
     def any(self) -> Value:
         if self.lanes == 1:
             return self

@@ -1,6 +1,6 @@
 """Scores a block of rows with a row in each bit of a vector. `forests.block_table` explains the method."""
 
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -90,7 +90,7 @@ class Blocks:
                 else:
                     bits = self._gray_code(self.cuts.after(first_cut.get()), n_cuts := unsigned_at(trees, tree))
                     first_cut.set(first_cut.get() + n_cuts)
-                self._store_leaves(bits, member)
+                self._store_leaves(bits, member, rows)
             with writer.loop(0, group["n_slabs"]) as slab:
                 self._add_leaves(n_slabs_done.get(), self._slab_totals(group["first_slab"] + slab), rows)
                 n_slabs_done.set(n_slabs_done.get() + 1)
@@ -121,13 +121,21 @@ class Blocks:
             high[(zeros - _LOW_BITS) * size] ^= run[(CUTS_AT_ONCE - 1) * size]
         return [*(mask.get() for mask in low), *(high[bit * size] for bit in range(n_high))][: self.kind.leaf_bits]
 
-    def _store_leaves(self, bits: list[Value], member: Integer) -> None:
-        leaves = self.writer.element(self.leaves, self.leaf_dtype, member * self.block_rows)
-        halves = [_transposed(bits[first : first + 8], self.cuts.empty) for first in range(0, len(bits), 8)]
-        for part, (low, *high) in enumerate(zip(*halves, strict=True)):
-            woven = [lane + side for lane in range(low.lanes) for side in (0, low.lanes)]
-            numbers = low.shuffle(high[0], woven).regrouped(self.leaf_dtype) if high else low
-            self.writer.store(numbers, leaves, part * low.lanes)
+    def _store_leaves(self, bits: list[Value], member: Integer, rows: Value) -> None:
+        writer, octets = self.writer, [bits[first : first + 8] for first in range(0, len(bits), 8)]
+        leaves = writer.element(self.leaves, self.leaf_dtype, member * self.block_rows)
+
+        def store(halves: list[list[Value]]) -> None:
+            for part, (low, *high) in enumerate(zip(*halves, strict=True)):
+                writer.store(low.woven(high[0]).regrouped(self.leaf_dtype) if high else low, leaves, part * low.lanes)
+
+        # Only symmetric trees are quick enough for blocks so nearly empty.
+        is_full = rows > self.kind.mask_bytes if self.kind.symmetric else writer.constant(1, BOOL)
+        with writer.when(is_full):
+            store([_transposed(octet, self.cuts.empty) for octet in octets])
+        if self.kind.symmetric:
+            with writer.when(~is_full):
+                store([[_lowest_bits(octet)] for octet in octets])
 
     def _add_leaves(self, slab_number: Value, totals: Value, rows: Value) -> None:
         writer, kind, dtype, width = self.writer, self.kind, self.weight_dtype, self.kind.slab_targets
@@ -162,3 +170,8 @@ def _transposed(bits: list[Value], empty: Value) -> list[Value]:
             change = (masks[low] >> distance ^ masks[high]) & lower
             masks[low], masks[high] = masks[low] ^ change << distance, masks[high] ^ change
     return [mask.regrouped(BYTE) for mask in masks]
+
+
+def _lowest_bits(bits: list[Value]) -> Value:
+    """The first vector of `_transposed`, for masks with no other rows."""
+    return reduce(lambda higher, bit: higher + higher + bit, reversed(bits)).regrouped(BYTE)

@@ -6,7 +6,7 @@ An item is one row in one tree. Many rows take one tree at a time, which then st
 
 import math
 
-from onnxloom.compiler.llvm.values import FLOAT64, INT64, Value
+from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64, INT32, INT64, Value
 from onnxloom.compiler.llvm.writer import Integer
 from onnxloom.compiler.routines.forest_call import BYTE, UINT32, ForestCall, Record, shifted, unsigned_at
 from onnxloom.forests.records import VOTE
@@ -76,14 +76,14 @@ class Walk:
             done.set(first + n_trees)
 
     def _start(self, first_tree: Value, n_trees: Value, rows: Value) -> None:
-        """Items go by row, and then by tree. A vector's worth may spill over, which the next ones overwrite."""
-        writer, lanes = self.writer, self.writer.vector(range(WALKERS), UINT32)
-        root = (first_tree + 1).cast(UINT32)
-        with writer.loop(0, rows) as row, writer.loop(0, n_trees, WALKERS) as tree:
-            item = n_trees * row + tree
-            writer.store(lanes + item.cast(UINT32), self.walking, item)
-            writer.store(lanes + (root + writer.integer(tree).cast(UINT32)), self.at, item)
-            writer.store((self.row_bytes * row).cast(UINT32).spread(WALKERS), self.row_of, item)
+        """Items go by row, and then by tree. They are so few that a product of floats divides them exactly."""
+        writer, share = self.writer, 1 / n_trees.cast(FLOAT32)
+        with writer.loop(0, n_trees * rows, WALKERS) as first:
+            items = writer.vector(range(WALKERS), INT32) + writer.integer(first).cast(INT32)
+            row = ((items.cast(FLOAT32) + 0.5) * share).cast(INT32)
+            writer.store(items, self.walking, first)
+            writer.store(items - row * n_trees.cast(INT32) + (first_tree + 1).cast(INT32), self.at, first)
+            writer.store(row * self.row_bytes.cast(INT32), self.row_of, first)
 
     def _fetch(self, tree: Value, rows: Value) -> None:
         """Many rows touch most of a tree, and reading it in order beats missing the cache on each line in turn."""

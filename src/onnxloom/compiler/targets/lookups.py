@@ -70,8 +70,7 @@ def _by_bytes(table: Value) -> LookUp:
     ]
 
     def woven(even: Value, odd: Value) -> Value:
-        both = even.shuffle(odd, [lane + side for lane in range(16) for side in (0, 16)])
-        return both.regrouped(np.dtype(f"u{2 * even.dtype.itemsize}"))
+        return even.woven(odd).regrouped(np.dtype(f"u{2 * even.dtype.itemsize}"))
 
     def look_up(positions: Value) -> Value:
         name = f"llvm.aarch64.neon.tbl{len(planes[0])}.v16i8"
