@@ -24,7 +24,7 @@ class BackendRep(base.BackendRep):
     def __init__(self, session: InferenceSession) -> None:
         self.session = session
         self._input_names = [argument.name for argument in session.get_inputs()]
-        self._outputs = base.namedtupledict("Outputs", [argument.name for argument in session.get_outputs()])
+        self._outputs = base.namedtupledict("Outputs", session._output_names)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Value, ...]:
         """`inputs` is a dict, a list in the model's order, or one array. Outputs are read by position or name."""

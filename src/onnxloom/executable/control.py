@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from onnxloom.executable.plan import Observer
+from onnxloom.executable.stopping import stop_if_asked, stoppable
 from onnxloom.values import Tensor, TensorType, Value, ValueType, single, type_of
 
 _TRUE = np.array(True)
@@ -32,6 +33,8 @@ class Body:
     empty_stacks: EmptyStacks
 
     def __call__(self, *inputs: Value) -> list[Value]:
+        if stoppable:
+            stop_if_asked()
         values = [*inputs, *self.outer_values]
         if self.observer is None:
             return self.plan.run(values)

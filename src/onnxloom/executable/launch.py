@@ -11,6 +11,7 @@ from onnxloom.executable.arenas import address_of, give_back, idle_arenas, take_
 from onnxloom.executable.format import Region, Section
 from onnxloom.executable.plan import AssumptionError, BadIndexError, Observer, Step
 from onnxloom.executable.python_api import object_function, python_table
+from onnxloom.executable.stopping import stop_if_asked
 from onnxloom.executable.workers import Entries, pool
 from onnxloom.values import Tensor, Value
 
@@ -86,7 +87,7 @@ class Launcher:
         def own() -> None:
             try:
                 while self._entries.run(address) == abi.PAUSED:
-                    pass
+                    stop_if_asked()
             except BaseException:
                 arena[abi.IS_OVER] = 1
                 raise
@@ -111,7 +112,7 @@ class Launcher:
             for section, step in steps:
                 observer.begin_step(step, ())
                 while (status := run(address)) == abi.PAUSED and arena[abi.POSITION] != section.stop:
-                    pass
+                    stop_if_asked()
                 observer.end_step(step, [np.broadcast_to(np.uint8(0), arena[FRAME + section.written])])
                 if status == abi.BAD_INDEX:
                     raise BadIndexError(section.nodes)

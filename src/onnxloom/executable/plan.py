@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from onnxloom.errors import OnnxLoomError, RunError, sentence
+from onnxloom.executable.stopping import stop_if_asked, stoppable
 from onnxloom.values import STRING, Value, type_of
 
 
@@ -98,6 +99,8 @@ class Plan:
         """The outputs, which may share memory with the inputs and the model's constants."""
         values = [None, *inputs, *self._rest]
         for step, kernel, arguments, exact, own, ended in self._calls:
+            if stoppable:
+                stop_if_asked()
             try:
                 if observer is not None:
                     values[own] = _observed(step, arguments(values), observer)

@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
 from onnxloom.executable.signature import ModelMetadata, NodeArg, Signature
+from onnxloom.executable.stopping import run_stoppable
 from onnxloom.executable.workers import available_cores
 from onnxloom.values import Value
 
@@ -33,6 +34,8 @@ class BaseSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Value], run_options: Any = None
     ) -> list[Value]:
         """The values named; None gives the model's outputs."""
+        if run_options is not None and hasattr(run_options, "terminate"):
+            return run_stoppable(self._program_for(output_names, input_feed).run, input_feed, run_options)
         if output_names is None and type(input_feed) is dict and input_feed.keys() == self._plain_inputs:
             return self._main.run(input_feed)
         return self._program_for(output_names, input_feed).run(input_feed)

@@ -101,6 +101,8 @@ def parse_model(data: bytes, label: str) -> onnx.ModelProto:
     except DecodeError:
         cause = "it cannot be parsed, so it is truncated, damaged, nested too deep or in another format"
     cause = next((f"it is {what}" for start, what in _OTHER_FORMATS.items() if data.startswith(start)), cause)
+    if data[4:8] == b"ORTM":
+        cause = "it is in onnxruntime's own format; use the .onnx file that it was made from"
     if _TEXT_HEADER.match(data):
         cause = "it is in ONNX's text syntax; convert it with `onnx.parser.parse_model`"
     raise ModelError(f"{label} is not an ONNX model: {cause}.")

@@ -1,6 +1,5 @@
 """Times a model on onnxloom and, if it is installed, on onnxruntime: in turns, after checking that they agree."""
 
-import importlib.util
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.graph.save import to_proto
 from onnxloom.inspection.compare import compare
 from onnxloom.limits import check_tensor_size
+from onnxloom.replace import real_session_class
 from onnxloom.reports import Block, Report, Table, plain
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.values import STRING, TensorType, Value, is_float
@@ -106,7 +106,7 @@ def _serve(session: Any, requests: Sequence[Feeds]) -> None:
 
 
 def _add_peer(sessions: list[Any], model: Model, feeds: Feeds, threads: int) -> list[str]:
-    if importlib.util.find_spec("onnxruntime") is None:
+    if (real_session := real_session_class()) is None:
         return ["To time onnxruntime beside it: pip install 'onnxloom[compare]'."]
     try:
         agree = compare(proto := to_proto(model), feeds).ok
@@ -118,7 +118,7 @@ def _add_peer(sessions: list[Any], model: Model, feeds: Feeds, threads: int) -> 
     options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
     # Its idle threads would otherwise spin through onnxloom's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    sessions.append(onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"]))
+    sessions.append(real_session(proto.SerializeToString(), options, ["CPUExecutionProvider"]))
     return [] if agree else ["The two give different values. `onnxloom compare` shows where they part."]
 
 

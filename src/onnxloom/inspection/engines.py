@@ -10,6 +10,7 @@ from onnxloom.executable.feeds import checked_feed
 from onnxloom.graph.builder import make_attribute
 from onnxloom.graph.model import Graph, Model, ValueInfo
 from onnxloom.graph.save import save_model
+from onnxloom.replace import real_session_class
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.values import Value
 
@@ -20,13 +21,13 @@ _FATAL_ONLY = 4
 def run_on(engine: str, model: Model, names: Sequence[str], feeds: Mapping[str, Value]) -> list[Value]:
     if engine != "onnxruntime":
         return InferenceSession(model, engine=engine).run(names, feeds)
-    try:
-        import onnxruntime
-    except ImportError:
+    if (real_session := real_session_class()) is None:
         raise OnnxLoomError(
             "Comparing with onnxruntime needs it installed: pip install 'onnxloom[compare]'. "
             "Or compare the engines 'compiled' and 'numpy'."
-        ) from None
+        )
+    import onnxruntime
+
     graph = model.graph
     inputs = {info.name: info for info in graph.inputs}
     checked = {name: checked_feed(inputs[name], value) if name in inputs else value for name, value in feeds.items()}
@@ -40,7 +41,7 @@ def run_on(engine: str, model: Model, names: Sequence[str], feeds: Mapping[str, 
     with TemporaryDirectory() as folder:
         save_model(model, path := f"{folder}/model.onnx")
         try:
-            return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(list(names), checked)
+            return real_session(path, options, ["CPUExecutionProvider"]).run(list(names), checked)
         except Exception as error:  # Its exceptions share no base class.
             cause = printable(" ".join(str(error).replace(f" from {path}", "").split())[:400])
             raise RunError(f"onnxruntime cannot run the model: {cause}") from None

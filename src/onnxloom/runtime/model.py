@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import onnx
 
+from onnxloom.compat.descriptions import inferred_outputs, node_arg
 from onnxloom.errors import FeedError, listed
 from onnxloom.executable.signature import Input, ModelMetadata, NodeArg, Signature
-from onnxloom.graph.element_types import code_of
 from onnxloom.graph.load import ModelSource
-from onnxloom.graph.model import Graph, Model, ValueInfo
+from onnxloom.graph.model import Graph, Model
 from onnxloom.graph.type_protos import readable
 from onnxloom.kernels.optimizers import TRAINING
 from onnxloom.opset.prepare import LAST_IR_WITHOUT_DEFAULTS, prepare_model
@@ -19,7 +19,6 @@ from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.planner import Operators, Planner
 from onnxloom.runtime.program import Program, select
-from onnxloom.values import DType, MapType, OptionalType, SequenceType, TensorType, ValueType
 
 if TYPE_CHECKING:
     from onnxloom.compiler.lowered import Lowered
@@ -60,13 +59,17 @@ class ParsedModel:
     def signature(self) -> Signature:
         graph, has_defaults = self.graph, self.model.ir_version > LAST_IR_WITHOUT_DEFAULTS
         return Signature(
-            tuple(_node_arg(info) for info in graph.inputs if info.name not in graph.initializers),
-            tuple(map(_node_arg, graph.outputs)),
-            tuple(_node_arg(info) for info in graph.inputs if info.name in graph.initializers and has_defaults),
+            tuple(node_arg(info) for info in graph.inputs if info.name not in graph.initializers),
+            tuple(map(node_arg, graph.outputs)),
+            tuple(node_arg(info) for info in graph.inputs if info.name in graph.initializers and has_defaults),
             graph.input_names,
             tuple(Input(info.name, info.type) for info in self.main.graph.inputs),
             _metadata(self.model),
         )
+
+    def inferred_outputs(self) -> tuple[NodeArg, ...]:
+        """The signature has only what the model declares, which is all that a run needs."""
+        return inferred_outputs(self.graph, [*self._planner.operators])
 
 
 def _without_gradient_nodes(model: Model, operators: Operators) -> Model:
@@ -76,28 +79,6 @@ def _without_gradient_nodes(model: Model, operators: Operators) -> Model:
     from onnxloom.gradients.operator import expand_gradient_nodes
 
     return expand_gradient_nodes(model)
-
-
-def _node_arg(info: ValueInfo) -> NodeArg:
-    inner = info.type.element if isinstance(info.type, OptionalType) else info.type
-    shape = inner.shape or () if isinstance(inner, TensorType) else ()
-    return NodeArg(info.name, _type_text(info.type), [None if size == -1 else size for size in shape])
-
-
-def _type_text(value_type: ValueType | None) -> str:
-    if isinstance(value_type, TensorType):
-        return f"{'sparse_' * value_type.sparse}tensor({_element_text(value_type.dtype)})"
-    if isinstance(value_type, SequenceType):
-        return f"seq({_type_text(value_type.element)})"
-    if isinstance(value_type, OptionalType):
-        return f"optional({_type_text(value_type.element)})"
-    if isinstance(value_type, MapType):
-        return f"map({_element_text(value_type.key)},{_type_text(value_type.value)})"
-    return str(value_type or "undefined")
-
-
-def _element_text(dtype: DType | None) -> str:
-    return str(onnx.TensorProto.DataType.Name(0 if dtype is None else code_of(dtype))).lower()
 
 
 def _metadata(model: Model) -> ModelMetadata:

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from onnxloom.compiler.targets.target import host_target
-from onnxloom.executable.signature import Signature
+from onnxloom.executable.signature import NodeArg, Signature
 from onnxloom.runtime.compiled import CompiledGraph, Engine
 from onnxloom.runtime.compiled_program import CompiledProgram
 from onnxloom.runtime.source import Source
@@ -48,6 +48,10 @@ class NumpyPrograms:
     def program(self, outputs: tuple[str, ...], overridden: frozenset[str], _missing: frozenset[str]) -> Program:
         return self.model.program(outputs, overridden)
 
+    @cached_property
+    def outputs(self) -> tuple[NodeArg, ...]:
+        return self.model.parsed.inferred_outputs()
+
 
 class CompiledPrograms:
     def __init__(self, given: ModelSource | Model | Source, operators: Operators, zipmap: bool, threads: int) -> None:
@@ -67,6 +71,10 @@ class CompiledPrograms:
         )
         types = [info.type for info in self.signature.needed]
         self._main = CompiledGraph(self._engine, (), types, lambda: model.parsed.simplified(model.parsed.main.graph))
+
+    @cached_property
+    def outputs(self) -> tuple[NodeArg, ...]:
+        return self._engine.store.outputs(lambda: self.model.parsed.inferred_outputs())
 
     def program(self, outputs: tuple[str, ...], overridden: frozenset[str], missing: frozenset[str]) -> CompiledProgram:
         """Any of the model's outputs come from one executable, unless that needs what these can do without."""

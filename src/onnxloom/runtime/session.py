@@ -7,21 +7,24 @@ import warnings
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from onnxloom.compat.methods import CompatibleSession
+from onnxloom.compat.settings import check_keywords
 from onnxloom.compiler.targets.target import host_target
-from onnxloom.errors import OnnxLoomError, listed, quoted
+from onnxloom.errors import OnnxLoomError, quoted
 from onnxloom.executable.plan import Observer
-from onnxloom.executable.session import CPU_PROVIDER, BaseSession, Request, thread_count
+from onnxloom.executable.session import Request, thread_count
+from onnxloom.executable.signature import NodeArg
 from onnxloom.runtime.compiled import CompilerWarning
 from onnxloom.runtime.programs import CompiledPrograms, NumpyPrograms
 from onnxloom.values import Value
 
 if TYPE_CHECKING:
+    from onnxloom.compat.options import SessionOptions
     from onnxloom.graph.load import ModelSource
     from onnxloom.graph.model import Model
     from onnxloom.inspection.profile import Profile
     from onnxloom.inspection.trace import Trace
     from onnxloom.runtime.model import ParsedModel
-    from onnxloom.runtime.options import SessionOptions
     from onnxloom.runtime.planner import Operators
     from onnxloom.runtime.source import Source
 
@@ -29,7 +32,7 @@ _ENGINES = ("compiled", "numpy")
 _PICKLE_FORMAT = 1
 
 
-class InferenceSession(BaseSession):
+class InferenceSession(CompatibleSession):
     """A model, ready to run. One session serves several threads at once.
 
     `engine` is "compiled" or "numpy". `threads=None` uses the cores available to the process. `zipmap=False`
@@ -38,7 +41,7 @@ class InferenceSession(BaseSession):
 
     def __init__(
         self,
-        model: ModelSource | Model | Source,
+        model: ModelSource | Model | Source | None = None,
         sess_options: SessionOptions | None = None,
         providers: Sequence[str | tuple[str, Any]] | None = None,
         provider_options: Any = None,
@@ -47,19 +50,27 @@ class InferenceSession(BaseSession):
         threads: int | None = None,
         zipmap: bool = True,
         operators: Operators | None = None,
+        path_or_bytes: ModelSource | None = None,
+        **keywords: Any,
     ) -> None:
+        check_keywords(keywords, ("engine", "threads", "zipmap", "operators"))
+        if model is not None and path_or_bytes is not None:
+            raise TypeError("InferenceSession takes one model: `path_or_bytes` is another name for it.")
+        model = path_or_bytes if model is None else model
         if engine not in _ENGINES:
             raise OnnxLoomError(f"The engine must be 'compiled' or 'numpy', not {quoted(engine)}.")
-        _check_providers(providers)
-        if threads is None:
-            threads = getattr(sess_options, "intra_op_num_threads", 0) or None
+        settings = self._configure(model, sess_options, providers)
+        threads = settings.threads if threads is None else threads
         self._engine, self._requested_threads, self._zipmap = engine, threads, zipmap
         self._threads, self._operators = thread_count(threads), _checked_operators(operators or {})
         if engine == "compiled" and host_target() is None:
             warnings.warn("Models run on NumPy, since no code can be made for this processor.", CompilerWarning, 2)
         maker = CompiledPrograms if engine == "compiled" and host_target() else NumpyPrograms
-        self._maker = maker(model, self._operators, zipmap, self._threads)
+        self._maker = maker(settings.edited(model), self._operators, zipmap, self._threads)
         self._begin(self._maker.signature)
+        if settings.needs_graph:
+            settings.use_graph(self._parsed.model)
+        self._start_recording()
 
     @property
     def _parsed(self) -> ParsedModel:
@@ -67,7 +78,12 @@ class InferenceSession(BaseSession):
 
     def _new_program(self, request: Request) -> Any:
         outputs, differences = request
-        return self._maker.program(outputs, differences - self._plain_inputs, differences & self._plain_inputs)
+        plain = self._plain_inputs
+        return self._recorded(self._maker.program(outputs, differences - plain, differences & plain))
+
+    def get_outputs(self) -> list[NodeArg]:
+        """With the types and sizes that inference adds to those declared."""
+        return copy.deepcopy([*self._maker.outputs])
 
     def trace(
         self,
@@ -132,13 +148,6 @@ class InferenceSession(BaseSession):
         unread = (name for name in (*feeds, *graph.producers) if name not in read)
         ends = tuple(dict.fromkeys((*graph.output_names, *unread)))
         return dict(zip(ends, self._parsed.program(ends, frozenset(feeds)).run(feeds, observer), strict=True))
-
-
-def _check_providers(providers: Sequence[str | tuple[str, Any]] | None) -> None:
-    given = [providers] if isinstance(providers, str) else providers or [CPU_PROVIDER]
-    names = [provider if isinstance(provider, str) else provider[0] for provider in given]
-    if CPU_PROVIDER not in names:
-        raise OnnxLoomError(f"Only the CPU is used, so providers must include {CPU_PROVIDER!r}; got {listed(names)}.")
 
 
 def _checked_operators(operators: Operators) -> Operators:

@@ -12,7 +12,7 @@ from blake3 import blake3
 from onnxloom.compiler.targets.target import Target
 from onnxloom.executable import storage
 from onnxloom.executable.format import Executable
-from onnxloom.executable.signature import Signature
+from onnxloom.executable.signature import NodeArg, Signature
 from onnxloom.runtime.cache import NewFile, read_blob, read_entry, write_entry
 from onnxloom.runtime.source import Source
 from onnxloom.values import DType, Tensor
@@ -39,6 +39,12 @@ class Store:
 
     def keep_signature(self, signature: Signature) -> None:
         write_entry(self._key(), storage.dumps((self.source.external_digests(), signature)))
+
+    def outputs(self, infer: Callable[[], tuple[NodeArg, ...]]) -> tuple[NodeArg, ...]:
+        key = self._key(self.source.external_digests(), "outputs")
+        if (outputs := _read(key)) is None:
+            write_entry(key, storage.dumps(outputs := infer()))
+        return outputs
 
     def executable(self, request: object, build: Callable[[NewFile], Executable]) -> Executable:
         """From the cache, or from `build`, which writes the first of its banks and leaves that one's name open."""

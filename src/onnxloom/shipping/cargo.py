@@ -44,7 +44,7 @@ class _Bank:
 
 def cargo_of(model: ModelSource, target: Target, folder: Path, *, zipmap: bool) -> Cargo:
     parsed = ParsedModel(model, {}, zipmap, threads=1)
-    signature = parsed.signature()
+    signature = parsed.signature()._replace(outputs=parsed.inferred_outputs())
     # Defaults have become constants.
     signature = signature._replace(overridable=(), input_names=tuple(arg.name for arg in signature.inputs))
     vague = (name for name, type_ in signature.needed if isinstance(type_, TensorType) and type_.shape is None)

@@ -1,0 +1,108 @@
+"""IOBinding: feeds and the places for results, set ahead of a run."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxloom.compat.memory import check_device
+from onnxloom.compat.values import OrtValue, checked_shape, plain_value, raw_dtype
+from onnxloom.errors import FeedError, listed, quoted
+from onnxloom.values import Tensor, Value, type_of
+
+if TYPE_CHECKING:
+    from onnxloom.compat.methods import CompatibleSession
+
+
+class IOBinding:
+    """Inputs are read where they lie, at each run. A result is copied to the memory that is bound to it, if any."""
+
+    def __init__(self, session: CompatibleSession) -> None:
+        self._session = session
+        self._inputs: dict[str, Any] = {}
+        # The OrtValue that each output is written to, or None for a new one at each run.
+        self._places: dict[str, Any] = {}
+        self._results: dict[str, Any] = {}
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Value) -> None:
+        if name not in (known := self._session._signature.input_names):
+            raise FeedError(f"The model has no input {quoted(name)}. Its inputs are {listed(known)}.")
+        self._inputs[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, ortvalue)
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+    ) -> None:
+        """The caller keeps the memory at `buffer_ptr` alive."""
+        check_device(device_type)
+        self.bind_cpu_input(name, _array_at(buffer_ptr, element_type, shape))
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        check_device(device_type)
+        if buffer_ptr is None:
+            self._places[name], self._results[name] = None, OrtValue(None)
+        elif element_type is None or shape is None:
+            raise FeedError(f"The output {quoted(name)} is bound to memory, so it needs an element type and a shape.")
+        else:
+            self.bind_ortvalue_output(name, self._session._wrapped(_array_at(buffer_ptr, element_type, shape)))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._places[name] = self._results[name] = ortvalue
+
+    def get_outputs(self) -> list[OrtValue]:
+        """In the order in which they were bound."""
+        return [*self._results.values()]
+
+    def copy_outputs_to_cpu(self) -> list[Value]:
+        values = map(plain_value, self._results.values())
+        return [value.copy() if isinstance(value, np.ndarray) else value for value in values]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._places.clear()
+        self._results.clear()
+
+    def synchronize_inputs(self) -> None:
+        """There is no other device to wait for."""
+
+    synchronize_outputs = synchronize_inputs
+
+    def _run(self, session: CompatibleSession, run_options: Any) -> None:
+        if not self._places:
+            raise FeedError("No output is bound. Call bind_output for each that you want.")
+        feeds = {name: plain_value(value) for name, value in self._inputs.items()}
+        results = session.run([*self._places], feeds, run_options)
+        for (name, place), result in zip(self._places.items(), results, strict=True):
+            if place is None:
+                self._results[name] = session._wrapped(result)
+            elif (room := type_of(plain_value(place))) != type_of(result):
+                raise FeedError(f"The output {quoted(name)} is {type_of(result)}, and its memory is for {room}.")
+            else:
+                place.update_inplace(result)
+
+
+def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Tensor:
+    dtype = raw_dtype(element_type)
+    sizes = checked_shape(shape, dtype)
+    # An empty tensor, such as a decoder's first past, often has no address.
+    if not (count := math.prod(sizes)):
+        return np.empty(sizes, dtype)
+    if not address:
+        raise FeedError(f"A tensor of shape {list(sizes)} cannot lie at the address 0.")
+    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype).reshape(sizes)
