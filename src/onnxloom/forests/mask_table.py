@@ -82,9 +82,8 @@ def _searches(columns: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
     entries[last >= count[entry_owner]] = highest
     searches = np.zeros(column.size, SEARCH)
     searches["column"], searches["n_bounds"], searches["n_levels"] = column, count, n_levels
-    searches["first_bound"], searches["first_mask"] = (
-        (np.cumsum(sizes) - sizes)[np.cumsum(n_levels) - n_levels],
-        start + 1,
-    )
+    level_starts, n_levels_so_far = np.cumsum(sizes) - sizes, np.cumsum(n_levels)
+    searches["first_bound"], searches["first_mask"] = level_starts[n_levels_so_far - n_levels], start + 1
+    searches["last_level"] = level_starts[n_levels_so_far - 1]
     # A search spoils the mask before its first, so the last one runs first.
     return searches[::-1].copy(), entries ^ bounds.dtype.type(highest // 2 + 1)

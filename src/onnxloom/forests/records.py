@@ -14,7 +14,7 @@ def _record(dtype: type, *names: str) -> np.dtype[np.void]:
 
 
 VOTE = np.dtype([("weight", np.float64), ("target", np.int32), ("is_last", np.int32)])
-SEARCH = _record(np.uint32, "column", "first_bound", "n_bounds", "n_levels", "first_mask")
+SEARCH = _record(np.uint32, "column", "first_bound", "last_level", "n_bounds", "n_levels", "first_mask")
 TERM = _record(np.uint32, "source", "out", "is_first")
 # To fit 16 bits, the places of cuts are in units of CUT_UNIT bytes.
 STEP, CUT_UNIT = np.dtype([("test", np.uint32), ("start", np.uint16), ("stop", np.uint16), ("out", np.uint16)]), 8

@@ -9,6 +9,8 @@ from functools import cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.routines.convention import GO_ON, new_kernel
@@ -133,10 +135,10 @@ def _walked(table: TreeTable, splits: Splits, votes: Votes, dtype: DType) -> tup
         return None
     row_bytes = (walk.columns.size + 1) * dtype.itemsize
     rows = min(max(_WALK_KEY_BYTES // row_bytes, WALKERS), _MOST_WALK_ROWS)
-    items = max(rows, _LEAST_WALK_ITEMS)
+    items, columns = max(rows, _LEAST_WALK_ITEMS), np.append(walk.columns, [0] * WALKERS).astype(np.uint32)
     fields: dict[str, int | Tensor] = {
         **{"walk_rows": rows, "walk_items": items, "first_steps": _first_steps(table), "shift": walk.shift},
-        **{"n_columns": walk.columns.size, "columns": walk.columns, "slots": walk.slots, "votes": vote_records},
+        **{"n_columns": walk.columns.size, "columns": columns, "slots": walk.slots, "votes": vote_records},
     }
     scratch_bytes, work = walk_scratch_bytes(rows, row_bytes, items), _walk_work(table, walk.columns.size)
     return _Method("trees, walked", fields, scratch_bytes, work, rows), tally

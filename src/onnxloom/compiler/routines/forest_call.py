@@ -29,7 +29,8 @@ class ForestCall:
     """`x` is [rows, width] of `dtype`, and `scores` is float64 [rows, targets]."""
 
     def __init__(self, writer: Writer, dtype: DType) -> None:
-        self.writer, self.dtype, self.key_dtype = writer, dtype, np.dtype(f"u{dtype.itemsize}")
+        self.writer, self.dtype = writer, dtype
+        self.key_dtype, self.signed_dtype = (np.dtype(f"{kind}{dtype.itemsize}") for kind in "ui")
         self.rows, self.width, *addresses = (argument(writer, position) for position in range(6))
         self.x, self.scores, self.scratch, self._memory = map(writer.pointer, addresses)
         self.numbers = Record(self._memory, FOREST)
@@ -39,7 +40,7 @@ class ForestCall:
 
     def keys(self, values: Value, column: Value) -> Value:
         """As `forests.splits` defines them."""
-        signed, top = np.dtype(f"i{self.dtype.itemsize}"), 8 * self.dtype.itemsize - 1
+        signed, top = self.signed_dtype, 8 * self.dtype.itemsize - 1
         # Adding zero makes -0.0 plain.
         bits = (values + 0).bits_as(signed)
         return values.is_nan().select(-(column & 1).cast(signed), bits ^ (bits >> top | -1 << top)).cast(self.key_dtype)

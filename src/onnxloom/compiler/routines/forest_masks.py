@@ -13,6 +13,8 @@ from onnxloom.forests.mask_table import FAN_OUT, LEVEL_BITS
 from onnxloom.forests.records import SEARCH, TERM
 
 WORD = np.dtype(np.uint64)
+# So many vectors of keys are compared in the time that one key takes for a level of a search, or for its mark.
+_COMPARED_VECTORS = 3
 
 
 class Masks:
@@ -37,9 +39,14 @@ def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, ro
     keys, ranks = writer.scratch(call.dtype, block_rows), writer.scratch(UINT32, block_rows)
     with writer.loop(0, call.numbers["n_searches"]) as number:
         search = Record(call.table("searches"), SEARCH, number)
-        _fill_keys(call, search["column"], first, rows, keys, ranks)
-        _rank(call, search, rows, keys, ranks)
-        _mark(masks.after(search["first_mask"] - 1), search["n_bounds"], rows, ranks)
+        _fill_keys(call, search["column"], first, rows, keys)
+        compared_bytes = search["n_bounds"] * (rows + kind.mask_bytes) * call.dtype.itemsize
+        are_few = compared_bytes < rows * (search["n_levels"] + 1) * (_COMPARED_VECTORS * writer.target.vector_bytes)
+        with writer.when(are_few):
+            _compare(call, search, rows, keys, masks.after(search["first_mask"]))
+        with writer.when(~are_few):
+            _rank(call, search, rows, keys, ranks)
+            _mark(masks.after(search["first_mask"] - 1), search["n_bounds"], rows, ranks)
     masks[0] = masks.empty
     if kind.has_terms:
         terms, mixed = call.table("terms"), writer.variable(masks.empty)
@@ -49,8 +56,8 @@ def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, ro
             masks[term["out"]] = mixed.get()
 
 
-def _fill_keys(call: ForestCall, column: Value, first: Value, rows: Value, keys: Value, ranks: Value) -> None:
-    """The keys are signed, as the bounds are, and the ranks start at 0."""
+def _fill_keys(call: ForestCall, column: Value, first: Value, rows: Value, keys: Value) -> None:
+    """The keys are signed, as the bounds are."""
     writer, lanes = call.writer, call.writer.target.vector_bytes // call.dtype.itemsize
     source = writer.element(call.x, call.dtype, first * call.width + (column >> 1))
     with writer.loop(0, rows) as row:
@@ -58,13 +65,26 @@ def _fill_keys(call: ForestCall, column: Value, first: Value, rows: Value, keys:
     with writer.loop(0, rows, lanes) as row:
         unsigned = call.keys(writer.load(keys, call.dtype, row, lanes), column)
         writer.store(unsigned ^ (-1 << 8 * call.dtype.itemsize - 1), keys, row)
-        writer.store(writer.constant(0, UINT32).spread(lanes), ranks, row)
+
+
+def _compare(call: ForestCall, search: Record, rows: Value, keys: Value, masks: Masks) -> None:
+    """Compares each bound with all the keys. The last rows go first, as their bit is shifted furthest."""
+    writer, signed, size = call.writer, call.signed_dtype, masks.mask_bytes
+    bounds, last = writer.element(call.table("bounds"), signed, search["last_level"]), (rows - 1) & -size
+    with writer.loop(0, search["n_bounds"]) as number:
+        bound, bits = writer.load(bounds, signed, number), writer.variable(writer.constant(0, signed).spread(size))
+        with writer.loop(0, rows, size) as passed:
+            is_above = writer.load(keys, signed, last - passed, size) > bound
+            bits.set(bits.get() + bits.get() + is_above.cast(signed))
+        masks[number * size] = bits.get().cast(BYTE)
 
 
 def _rank(call: ForestCall, search: Record, rows: Value, keys: Value, ranks: Value) -> None:
     """Counts the bounds below each key, a level of the search for all rows at a time."""
-    writer, signed, bounds = call.writer, np.dtype(f"i{call.dtype.itemsize}"), call.table("bounds")
+    writer, signed, bounds = call.writer, call.signed_dtype, call.table("bounds")
     start, n_levels, n_bounds = writer.variable(search["first_bound"]), search["n_levels"], search["n_bounds"]
+    with writer.loop(0, rows, FAN_OUT) as row:
+        writer.store(writer.constant(0, UINT32).spread(FAN_OUT), ranks, row)
     with writer.loop(0, n_levels) as depth:
         level = writer.element(bounds, signed, start.get())
         with writer.loop(0, rows) as row:

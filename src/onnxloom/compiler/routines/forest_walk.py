@@ -55,9 +55,10 @@ class Walk:
             source = writer.element(call.x, call.dtype, (first + row) * call.width)
             keys = shifted(call.scratch, self.row_bytes * row)
             writer.store(writer.constant(0, call.key_dtype), keys)
-            with writer.loop(0, n_columns) as number:
-                column = writer.load(columns, INT64, number)
-                writer.store(call.keys(writer.load(source, call.dtype, column >> 1), column), keys, number + 1)
+            # A vector's worth may spill over, into the next row or into lists that are not yet in use.
+            with writer.loop(0, n_columns, WALKERS) as number:
+                column = writer.load(columns, UINT32, number, WALKERS)
+                writer.store(call.keys(writer.load(source, call.dtype, column >> 1, WALKERS), column), keys, number + 1)
 
     def _add_trees(self, rows: Value, scores: Value) -> None:
         writer, numbers = self.writer, self.call.numbers
