@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+LIBRARIES := .venv/libraries
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # With no cached bytecode, each process that a test starts would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-downloads lint bench
+.PHONY: demo test test-downloads test-libraries lint bench
 
 demo: .venv/installed
 	$(BIN)/onnxloom run examples/wine.onnx examples/wine.csv --keep id
@@ -17,6 +18,10 @@ test: demo .venv/installed-test
 # MiniLM and a piper voice, from Hugging Face.
 test-downloads: .venv/installed-test
 	$(PYTEST) -m download
+
+# Libraries that use onnxruntime, on it and on onnxloom. They pin packages that the tests need, so they live apart.
+test-libraries: $(LIBRARIES)/installed
+	$(LIBRARIES)/bin/python scripts/libraries $(TASKS)
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .
@@ -30,6 +35,11 @@ bench: .venv/installed-test
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e .
+	touch $@
+
+$(LIBRARIES)/installed: pyproject.toml scripts/libraries/requirements.txt
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/pip install --quiet --disable-pip-version-check --no-compile -r scripts/libraries/requirements.txt -e .
 	touch $@
 
 # The tests import few of these packages' modules, so compiling them all would be slower.

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-import onnxloom
 from onnxloom.compat import environment
 from onnxloom.compat.binding import IOBinding
 from onnxloom.compat.exceptions import as_onnxruntimes
@@ -63,6 +62,7 @@ class ReplacingSession(InferenceSession):
     def __setstate__(self, state: dict[str, Any]) -> None:
         replace_onnxruntime()
         super().__setstate__(state)
+        self._model_bytes, self._sess_options = None, _package().SessionOptions()
 
 
 def replace_onnxruntime() -> None:
@@ -75,12 +75,12 @@ def replace_onnxruntime() -> None:
     if find_spec("onnxruntime") is None:
         from onnxloom.compat.stand_in import install_stand_in
 
-        install_stand_in(onnxloom.__all__)
+        install_stand_in()
     else:
         ReplacingSession.replaced = _package().InferenceSession
         _adapt(_package())
-    for module in (_package(), sys.modules[_COLLECTION]):
-        vars(module).update(InferenceSession=ReplacingSession, IOBinding=IOBinding)
+    vars(_package()).update(InferenceSession=ReplacingSession, IOBinding=IOBinding)
+    vars(sys.modules[_COLLECTION]).update(InferenceSession=ReplacingSession)
 
 
 def real_session_class() -> Any:

@@ -105,4 +105,5 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Tensor:
         return np.empty(sizes, dtype)
     if not address:
         raise FeedError(f"A tensor of shape {list(sizes)} cannot lie at the address 0.")
-    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype).reshape(sizes)
+    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype).reshape(sizes)

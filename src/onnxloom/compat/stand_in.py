@@ -12,17 +12,15 @@ from onnxloom.executable.signature import ModelMetadata, NodeArg
 _VERSION = "1.32.0"
 
 
-def install_stand_in(names: list[str]) -> ModuleType:
-    """It has those of `names` that this layer defines."""
+def install_stand_in() -> None:
     defined = {"NodeArg": NodeArg, "ModelMetadata": ModelMetadata}
     for module in (binding, environment, memory, options, values):
-        defined |= {name: thing for name, thing in vars(module).items() if name in names}
-    package = _module("onnxruntime", __version__=_VERSION, **defined)
+        defined |= {name: x for name, x in vars(module).items() if name in sys.modules["onnxloom"].__all__}
+    _module("onnxruntime", **defined | {"__version__": _VERSION})
     _module("onnxruntime.capi")
     _module("onnxruntime.capi.onnxruntime_inference_collection", **defined)
     errors = {name: type(name, (Exception,), {"__module__": exceptions.HOME}) for name in exceptions.NAMES}
     _module(exceptions.HOME, **defined, **errors)
-    return package
 
 
 def _module(path: str, **members: object) -> ModuleType:

@@ -57,9 +57,8 @@ class OrtValue:
 
     def numpy(self) -> Tensor:
         if not isinstance(self._value, np.ndarray):
-            raise FeedError(
-                f"This OrtValue holds {'nothing' if self._value is None else self.data_type()}, not a tensor."
-            )
+            held = self.data_type() if self.has_value() else "nothing"
+            raise FeedError(f"This OrtValue holds {held}, not a tensor.")
         return self._value
 
     def update_inplace(self, data: Tensor | OrtValue) -> None:

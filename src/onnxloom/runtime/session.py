@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from onnxloom.compat.methods import CompatibleSession
 from onnxloom.compat.settings import check_keywords
 from onnxloom.compiler.targets.target import host_target
-from onnxloom.errors import OnnxLoomError, quoted
+from onnxloom.errors import ModelError, OnnxLoomError, quoted
 from onnxloom.executable.plan import Observer
 from onnxloom.executable.session import Request, thread_count
 from onnxloom.executable.signature import NodeArg
@@ -54,8 +54,8 @@ class InferenceSession(CompatibleSession):
         **keywords: Any,
     ) -> None:
         check_keywords(keywords, ("engine", "threads", "zipmap", "operators"))
-        if model is not None and path_or_bytes is not None:
-            raise TypeError("InferenceSession takes one model: `path_or_bytes` is another name for it.")
+        if (model is None) == (path_or_bytes is None):
+            raise ModelError("A session needs one model: a path, bytes or a ModelProto, as `model` or `path_or_bytes`.")
         model = path_or_bytes if model is None else model
         if engine not in _ENGINES:
             raise OnnxLoomError(f"The engine must be 'compiled' or 'numpy', not {quoted(engine)}.")
