@@ -8,15 +8,19 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from onnxloom.dims import Size, evaluate
 from onnxloom.values import DType, Tensor
 
-BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
+BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
+# These are stored, moved and converted, but never computed with.
+HALVES = frozenset((np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)))
 Shape: TypeAlias = tuple[Size, ...]
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
-TYPICAL_SYMBOL = 100
+# An image of this side is still some pixels wide in the last layers of a network.
+TYPICAL_SYMBOL = 224
 
 
 class UnsupportedError(Exception):
@@ -120,7 +124,8 @@ class Reduction(NamedTuple):
 @dataclass(frozen=True, eq=False, slots=True)
 class Expr:
     """`detail` is the Read of a "read", the Index of an "index", the Reduction of a "reduce", the bytes of a
-    "literal", or the size that a "checked" index must fit. The other operations are those of `loops.operations`."""
+    "literal", or the size that a "checked" index must fit. A "word" is the int32 that starts at a read of a dense
+    stage. The other operations are those of `loops.operations`."""
 
     op: str
     dtype: DType
@@ -131,13 +136,22 @@ class Expr:
         args = (self, *map(self.like, others))
         if any(arg.dtype != self.dtype for arg in args):
             raise UnsupportedError("its inputs differ in type")
+        _check_not_half(self.dtype)
         return Expr(op, BOOL if op in _COMPARISONS else self.dtype, args)
 
     def like(self, term: Term) -> Expr:
         return term if isinstance(term, Expr) else literal(term, self.dtype)
 
     def cast(self, dtype: DType) -> Expr:
-        return self if dtype == self.dtype else Expr("cast", dtype, (self,))
+        if dtype == self.dtype:
+            return self
+        if self.dtype in HALVES:
+            return Expr(f"from_{self.dtype.name}", FLOAT32, (self,)).cast(dtype)
+        if dtype in HALVES and self.dtype == np.float64:
+            raise UnsupportedError("it rounds float64 to 16 bits")
+        return (
+            Expr(f"to_{dtype.name}", dtype, (self.cast(FLOAT32),)) if dtype in HALVES else Expr("cast", dtype, (self,))
+        )
 
     def select(self, if_true: Term, if_false: Term) -> Expr:
         typed = if_true if isinstance(if_true, Expr) else if_false
@@ -185,6 +199,11 @@ class Expr:
 Term: TypeAlias = Expr | float
 
 
+def _check_not_half(dtype: DType) -> None:
+    if dtype in HALVES:
+        raise UnsupportedError(f"it computes in {dtype.name}")
+
+
 def literal(number: Any, dtype: DType) -> Expr:
     return Expr("literal", dtype, detail=np.array(number).astype(dtype).tobytes())
 
@@ -199,11 +218,27 @@ def index_value(index: Index | Size) -> Expr:
     return literal(index.offset, INT64) if constant else Expr("index", INT64, detail=index)
 
 
+def quotient(index: Index, divisor: int) -> Index:
+    """Of an index that is not negative. It is affine if one axis is all that the divisor leaves over."""
+    whole = {term: factor // divisor for term, factor in index.terms.items() if factor % divisor == 0}
+    rest = Index({term: factor for term, factor in index.terms.items() if term not in whole}, index.offset)
+    if not rest.terms and isinstance(rest.offset, int):
+        return Index(whole, rest.offset // divisor)
+    return Index(whole) if rest.spans(divisor) else Index.of(index_value(index).apply("div", divisor))
+
+
+def as_quotient(term: Axis | Expr) -> tuple[Index, int] | None:
+    """The arguments of `quotient`, if that made the term."""
+    is_quotient = isinstance(term, Expr) and term.op == "div" and term.args[0].op == "index" and term.args[1].number
+    return (term.args[0].detail, term.args[1].number) if is_quotient and isinstance(term, Expr) else None
+
+
 def reduced(kind: str, sizes: Iterable[Size], element: Callable[[Position], Expr]) -> Expr:
     """`element` joined over all positions within `sizes`."""
     axes = [Axis(size) for size in sizes]
     body = element([Index.of(axis) for axis in axes])
     looped = tuple(axis for axis in axes if axis.size != 1)
+    _check_not_half(body.dtype)
     if any(axis.size == 0 for axis in axes):
         return literal(neutral(kind, body.dtype), body.dtype)
     return Expr("reduce", body.dtype, (body,), Reduction(kind, looped)) if looped else body
@@ -258,7 +293,12 @@ class Substitution:
     def index(self, index: Index) -> Index:
         result = Index(offset=index.offset)
         for term, factor in index.terms.items():
-            moved = self._positions.get(term) or Index.of(term) if isinstance(term, Axis) else Index.of(self.expr(term))
+            if isinstance(term, Axis):
+                moved = self._positions.get(term) or Index.of(term)
+            elif repeated := as_quotient(term):
+                moved = quotient(self.index(repeated[0]), repeated[1])
+            else:
+                moved = Index.of(self.expr(term))
             result += moved * factor
         return result
 

@@ -14,7 +14,6 @@ from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.loops.schedule import Pointer
 from onnxloom.compiler.lowered import origin_of
 from onnxloom.compiler.partition import Part
-from onnxloom.compiler.rows import row_symbol
 from onnxloom.compiler.sizes import Register, SizeProgram
 from onnxloom.compiler.slots import assign_slots
 from onnxloom.compiler.statements import Invoke, all_statements
@@ -51,7 +50,7 @@ class _Encoder:
         self.ports = [*((dtype, shape) for _, dtype, shape in inputs)]
         self.ports += [(stage.dtype, port.shape) for stage, port in part.outputs.items()]
         *self.firsts, end = accumulate((1 + len(shape) for _, shape in self.ports), initial=abi.FIRST_PORT)
-        self.sizes, self.rows = SizeProgram(end), row_symbol(part)
+        self.sizes, self.rows = SizeProgram(end), tape.row_symbol
         self.addresses = dict(zip(part.inputs, self.firsts, strict=False))
         self.addresses |= zip(part.outputs, self.firsts[len(inputs) :], strict=True)
         self.fixed = {stage for stages in tape.used for stage in stages if stage.array is not None}
@@ -151,6 +150,7 @@ class _Encoder:
                 starts.append(len(words))
                 length, cycles = abi.CALL_HEAD + 3 * len(call.arguments), self.sizes.of(call.work).number
                 words += [number_of(call.kernel), length, 0, cycles, call.divisible, bits, section]
+                words.append(self.sizes.of(call.skipped).number)
                 words += (word for argument in call.arguments for word in self._argument(argument))
         return [*words, *[-1] * abi.CALL_HEAD], [*starts, len(words)]
 

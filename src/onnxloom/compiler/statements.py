@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnxloom.compiler.formulas import Axis, Expr, Index, Stage, indices_of, parts_of, read
+from onnxloom.compiler.formulas import HALVES, Axis, Expr, Index, Stage, UnsupportedError, indices_of, parts_of, read
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.dims import Size
 from onnxloom.graph.model import Node
@@ -41,6 +41,10 @@ class Invoke:
     targets: tuple[Stage, ...]
     work: Size
     best_rows: int = 1
+
+    def __post_init__(self) -> None:
+        if any(isinstance(item, Stage) and item.dtype in HALVES for item in self.arguments):
+            raise UnsupportedError("it computes in 16-bit floats")
 
 
 @dataclass(eq=False, slots=True)

@@ -7,6 +7,7 @@ from onnxloom.compiler.loops.fusion import Fused, Item, fuse
 from onnxloom.compiler.loops.schedule import KernelCall, Pointer, schedule
 from onnxloom.compiler.partition import Part
 from onnxloom.compiler.routines.loops import enter_loop, next_turn
+from onnxloom.compiler.rows import row_symbol
 from onnxloom.compiler.statements import Invoke
 from onnxloom.compiler.targets.target import Target
 from onnxloom.executable.abi import OUTPUT_BITS
@@ -24,7 +25,7 @@ class Stretch(NamedTuple):
 
 class Tape:
     def __init__(self, part: Part, target: Target) -> None:
-        self._target, self._outputs = target, list(part.outputs)
+        self._target, self._outputs, self.row_symbol = target, list(part.outputs), row_symbol(part)
         self.calls: list[KernelCall] = []
         self.stretches: list[Stretch] = []
         self.jumps: dict[int, int] = {}
@@ -38,7 +39,7 @@ class Tape:
 
     def _add(self, item: Item) -> None:
         if isinstance(item, Fused):
-            self.calls += schedule(item, self._target)
+            self.calls += schedule(item, self._target, self.row_symbol)
         elif isinstance(item, Invoke):
             arguments = tuple(Pointer(given) if isinstance(given, Stage) else given for given in item.arguments)
             rows = arguments[0]

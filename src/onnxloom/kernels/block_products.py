@@ -35,18 +35,26 @@ def matmul_n_bits(
     block_size: int,
     weight_prepacked: int,
 ) -> Tensor:
+    if not b.size and min(K, N) > 0:  # An omitted projection.
+        return _plus(np.zeros_like(a, shape=(*a.shape[:-1], N)), bias)
+    fields, scales, zeros = decode_blocks(b, scales, zeros, K, N, bits, block_size, weight_prepacked)
+    block_of = np.arange(K) // block_size if groups is None else groups[:K]
+    weights = fields.reshape(N, -1)[:, :K].astype(a.dtype)
+    weights -= zeros.take(block_of, 1)
+    weights *= scales.take(block_of, 1)
+    return _plus(wide_product(a, weights.T), bias)
+
+
+def decode_blocks(
+    b: Tensor, scales: Tensor, zeros: Tensor | None, K: int, N: int, bits: int, block_size: int, weight_prepacked: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights as [N, blocks, block_size] bytes, and the scale and zero point of each block."""
     if bits not in (2, 4, 8) or min(K, N, block_size) < 1 or weight_prepacked:
         raise ValueError("it needs 2, 4 or 8 bits, positive sizes, and weights that are not prepacked for a GPU")
-    if not b.size:  # An omitted projection.
-        return _plus(np.zeros_like(a, shape=(*a.shape[:-1], N)), bias)
     blocks = -(-K // block_size)
     if b.size * 8 != N * blocks * block_size * bits or scales.size != N * blocks:
         raise ValueError(f"the weights and scales are not {N} rows of {blocks} blocks of {block_size} values")
     if zeros is None:
         zeros = np.full_like(scales, 1 << (bits - 1))
-    zeros = _unpacked(zeros, bits, N) if zeros.dtype == np.uint8 else zeros.reshape(N, blocks)
-    block_of = np.arange(K) // block_size if groups is None else groups[:K]
-    weights = _unpacked(b, bits, N)[:, :K].astype(a.dtype)
-    weights -= zeros.take(block_of, 1)
-    weights *= scales.reshape(N, blocks).take(block_of, 1)
-    return _plus(wide_product(a, weights.T), bias)
+    zeros = _unpacked(zeros, bits, N)[:, :blocks] if zeros.dtype == np.uint8 else zeros
+    return _unpacked(b, bits, N).reshape(N, blocks, block_size), scales.reshape(N, blocks), zeros.reshape(N, blocks)

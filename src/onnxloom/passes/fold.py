@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,19 +15,25 @@ from onnxloom.graph.rewrite import map_subgraphs
 from onnxloom.kernels.registry import bind_kernel, kernel
 from onnxloom.limits import MAX_FOLDED_BYTES
 from onnxloom.passes.purity import OwnOperators, is_pure
+from onnxloom.passes.small_weights import WIDENING
 from onnxloom.shapes.inference import infer_graph, infer_node
 from onnxloom.shapes.result import OnnxKind, ShapeResult
 from onnxloom.values import Tensor
 
 # All that folding makes may take this many times the model's own constants, and this many times the limit.
 _TOTAL_GROWTH, _TOTAL_LIMITS = 8, 64
-_WIDENING = ("Cast", "DequantizeLinear")
 
 
-def fold_constants(graph: Graph, own_operators: OwnOperators = (), *, widen_weights: bool = False) -> Graph:
-    """`graph`, whose names must be unique, with constant values as initializers.
+def fold_constants(
+    graph: Graph,
+    own_operators: OwnOperators = (),
+    *,
+    widen_weights: bool = False,
+    kept: Callable[[Node], bool] = lambda _: False,
+) -> Graph:
+    """`graph`, whose names must be unique, with constant values as initializers, but for the nodes that are `kept`.
 
-    `widen_weights` also folds the casts of stored weights to a wider type, which makes a run faster and a file larger.
+    `widen_weights` also folds the casts of stored weights to a wider type, which makes a file larger.
     """
     stored = [tensor for inner in graph.walk() for tensor in inner.initializers.values()]
     stored += [
@@ -35,7 +41,7 @@ def fold_constants(graph: Graph, own_operators: OwnOperators = (), *, widen_weig
     ]
     size = sum(tensor.nbytes for tensor in stored if isinstance(tensor, np.ndarray))
     budget = _TOTAL_GROWTH * size + _TOTAL_LIMITS * MAX_FOLDED_BYTES
-    return _Folder(own_operators, widen_weights, budget).graph(graph, {})
+    return _Folder(own_operators, widen_weights, kept, budget).graph(graph, {})
 
 
 def fold_shapes(graph: Graph, own_operators: OwnOperators = ()) -> Graph:
@@ -55,6 +61,7 @@ def fold_shapes(graph: Graph, own_operators: OwnOperators = ()) -> Graph:
 class _Folder:
     own_operators: OwnOperators
     widen_weights: bool
+    kept: Callable[[Node], bool]
     budget: int
 
     def graph(self, graph: Graph, outer: MutableMapping[str, Tensor]) -> Graph:
@@ -83,7 +90,7 @@ class _Folder:
         return branch if not branch.inputs and len(branch.outputs) == len(node.outputs) else None
 
     def _evaluated(self, node: Node, constants: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-        if not all(name in constants for name in node.reads) or any(node.subgraphs):
+        if not all(name in constants for name in node.reads) or any(node.subgraphs) or self.kept(node):
             return None
         function = kernel.find(node) if is_pure(node, self.own_operators) else None
         inputs = [constants[name] if name else None for name in node.inputs]
@@ -108,7 +115,7 @@ class _Folder:
                 return False
             size += math.prod(result.static_shape) * result.dtype.itemsize
         given = sum(x.nbytes for x in inputs if x is not None)
-        growth = _TOTAL_GROWTH if self.widen_weights and node.is_op(*_WIDENING) else 1
+        growth = _TOTAL_GROWTH if self.widen_weights and node.is_op(*WIDENING) else 1
         if size > min(growth * given + MAX_FOLDED_BYTES, self.budget):
             return False
         self.budget -= size

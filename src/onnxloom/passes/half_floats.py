@@ -47,12 +47,8 @@ class _Widener:
 
     def graph(self, graph: Graph, results: Mapping[str, ShapeResult]) -> Graph:
         halves = {name: r.dtype for name, r in results.items() if r.dtype is not None and r.dtype in _HALVES}
-        able = [node for node in graph.nodes if not halves.keys().isdisjoint(node.inputs)]
-        able = [node for node in able if self._takes_float32(node, graph, results)]
-        # A node that stands alone already computes in float32 inside its kernel.
-        links = {name for node in able for name in node.inputs} & {name for node in able for name in node.outputs}
-        links &= halves.keys()
-        chosen = {node for node in able if not links.isdisjoint((*node.inputs, *node.outputs))}
+        reading = (node for node in graph.nodes if not halves.keys().isdisjoint(node.inputs))
+        chosen = {node for node in reading if self._takes_float32(node, graph, results)}
         twins, nodes = dict[str, str](), list[Node]()
         for node in graph.nodes:
             if node in chosen:
@@ -70,6 +66,9 @@ class _Widener:
             return False
         # Widening a table of embeddings would cost more than the look-up.
         if node.is_op("Gather") and node.inputs[0] in graph.initializers:
+            return False
+        # A decoder's cache would be copied twice.
+        if node.is_op("Concat") and node.inputs[0] in graph.input_names and node.outputs[0] in graph.output_names:
             return False
         found = (results.get(name, ShapeResult()) for name in (*node.inputs, *node.outputs) if name)
         return all(result.kind is OnnxKind.TENSOR and result.dtype is not None for result in found)

@@ -16,6 +16,7 @@ from onnxloom.graph.type_protos import readable
 from onnxloom.kernels.optimizers import TRAINING
 from onnxloom.opset.prepare import LAST_IR_WITHOUT_DEFAULTS, prepare_model
 from onnxloom.opset.schemas import newest_opsets
+from onnxloom.passes.half_floats import with_wide_intermediates
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.planner import Operators, Planner
 from onnxloom.runtime.program import Program, select
@@ -33,16 +34,18 @@ class ParsedModel:
     def __init__(self, source: ModelSource | Model, operators: Operators, zipmap: bool, threads: int) -> None:
         self.model = _without_gradient_nodes(prepare_model(source, operators), operators)
         self.graph, self._planner, self._threads = self.model.graph, Planner(operators), threads
+        opset = self.model.opsets.get("", newest_opsets()[""])
         if not zipmap:
-            self.graph = strip_zipmaps(self.graph, self.model.opsets.get("", newest_opsets()[""]))
+            self.graph = strip_zipmaps(self.graph, opset)
         self._planner.check_supported(self.graph)
+        self._running = with_wide_intermediates(self.graph, opset, operators)
         self.main = self.program(self.graph.output_names, frozenset())
 
     def program(self, outputs: Sequence[str], overridden: frozenset[str]) -> Program:
         if unknown := [name for name in outputs if name not in self.graph.local_names]:
             known = listed(self.graph.output_names)
             raise FeedError(f"The model has no value {listed(unknown)}. Its outputs are {known}.")
-        return Program(select(self.graph, outputs, overridden), self._planner, self._threads)
+        return Program(select(self._running, outputs, overridden), self._planner, self._threads)
 
     def simplified(self, graph: Graph) -> Graph:
         """A selection from `graph`, as the compiler takes it."""

@@ -29,9 +29,9 @@ def run(target: Target) -> Writer:
         writer.store(writer.integer(0), state, abi.POSITION)
         with writer.when(writer.load(call, INT64, abi.KERNEL) > -1):
             following = writer.variable(position + writer.load(call, INT64, abi.LENGTH))
-            with writer.when(
-                (writer.load(call, INT64, abi.OUTPUTS) & writer.load(state, INT64, abi.WANTED)).cast(BOOL)
-            ):
+            is_wanted = (writer.load(call, INT64, abi.OUTPUTS) & writer.load(state, INT64, abi.WANTED)).cast(BOOL)
+            is_skipped = writer.load(state, INT64, writer.load(call, INT64, abi.SKIPPED) + FRAME).cast(BOOL)
+            with writer.when(is_wanted & ~is_skipped):
                 status, cycles, is_whole = _call_slice(writer, state, call)
                 with writer.when(status > JUMP):
                     writer.store(writer.load(call, INT64, abi.SECTION), leader, abi.GUARD)

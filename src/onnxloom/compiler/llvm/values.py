@@ -183,6 +183,11 @@ class Value:
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return self.writer.assign(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
 
+    def as_lanes_of(self, dtype: DType) -> Value:
+        """The same bytes, as more or fewer lanes."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.writer.assign(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
+
     def bits_as(self, dtype: DType) -> Value:
         return self._convert("bitcast", dtype)
 

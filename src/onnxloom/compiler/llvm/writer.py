@@ -143,10 +143,11 @@ class Writer:
         name = f"llvm.masked.{kind}.{_suffixes(stored.dtype, value.lanes, pointer)}"
         self.call_void(name, [stored, pointer, self._mask(mask, value.lanes)])
 
-    def prefetch(self, base: Value, dtype: DType, index: Integer) -> None:
-        """Asks for an element in the second-level cache. Any address will do."""
+    def prefetch(self, base: Value, dtype: DType, index: Integer, level: int = 2) -> None:
+        """Asks for an element in the cache of that level. Any address will do."""
         self._declarations["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)\n"
-        self._lines.append(f"call void @llvm.prefetch.p0({self.element(base, dtype, index)}, i32 0, i32 2, i32 1)")
+        pointer = self.element(base, dtype, index)
+        self._lines.append(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {4 - level}, i32 1)")
 
     def shared_add(self, base: Value, index: int, amount: Integer) -> Value:
         """Adds to an int64 that threads share, and gives what it held."""

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from onnxloom.compiler.formulas import dense_strides, typical
 from onnxloom.compiler.llvm.functions import multiply_add
 from onnxloom.compiler.llvm.values import BOOL, INT32, INT64, POINTER, Value
 from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
 from onnxloom.compiler.loops.operations import OPERATIONS
+from onnxloom.compiler.loops.tiling import Tiling
 from onnxloom.compiler.routines.convention import FAULT, GO_ON
-from onnxloom.compiler.targets.instructions import add_byte_products
+from onnxloom.compiler.targets.instructions import add_dot_products
 from onnxloom.dims import Dim, Size
 from onnxloom.values import DType
 
 _LARGEST_SHORT_STRIDE = 1 << 20
+# How far ahead of its reads a single row asks for its weights.
+_FETCHED_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class Place:
     """A position, and the `lanes` neighbours along `axis` that start there, of which `mask` picks the real ones.
 
-    `tile_start` is where the current tile of the vector axis begins. `known` holds values already computed in a
-    block that leads here. `only_first` says that the mask is a constant that picks one lane.
+    `tile_start` is where the current panel of the vector axis begins, and `in_panel` how far the lanes are from there.
+    `panel` holds what has been staged. `known` holds values already computed in a block that leads here. `only_first`
+    says that the mask is a constant that picks one lane.
     """
 
     position: Mapping[int, Integer] = field(default_factory=dict)
@@ -35,6 +42,8 @@ class Place:
     mask: Value | None = None
     only_first: bool = False
     tile_start: Integer = 0
+    in_panel: int = 0
+    panel: Value | None = None
     known: dict[Any, Value] = field(default_factory=dict)
 
     def at(self, axis: int | None, index: Integer) -> Place:
@@ -48,8 +57,8 @@ class Evaluator:
     """The function takes a pointer for each buffer, the value of each formula in `sizes`, the bits of each scalar,
     then `extra` parameters."""
 
-    def __init__(self, nest: Nest, name: str, extra: Sequence[DType]) -> None:
-        self.nest = nest
+    def __init__(self, nest: Nest, name: str, extra: Sequence[DType], tiling: Tiling) -> None:
+        self.nest, self.tiling = nest, tiling
         sizes = [*nest.sizes, *(op.detail for op in nest.ops if op.name == "checked")]
         for address in nest.addresses:
             sizes += [*address.strides, address.offset, *(factor for _, factor in address.indirect)]
@@ -92,15 +101,56 @@ class Evaluator:
         if reduction.detail == "add" and term.name == "mul" and term.dtype.kind == "f":
             a, b = (self.value(number, place) for number in term.args)
             return multiply_add(a, b, total)
-        if reduction.detail == "add" and term.name == "dot4":
-            return add_byte_products(total, *(self.value(number, place) for number in term.args))
+        if reduction.detail == "add" and term.name == "dot":
+            return add_dot_products(total, *(self.value(number, place) for number in term.args))
         return OPERATIONS[reduction.detail](total, self.value(reduction.args[0], place))
 
     def value(self, number: int, place: Place) -> Value:
         key = self._key(number, place)
         if key not in place.known:
-            place.known[key] = self._compute(self.nest.ops[number], place)
+            op = self.nest.ops[number]
+            if place.panel is not None and number == self.tiling.staged:
+                place.known[key] = self.writer.load(place.panel, op.dtype, self.place_in_panel(place), place.lanes)
+            else:
+                place.known[key] = self._compute(op, place)
         return place.known[key]
+
+    def place_in_panel(self, place: Place) -> Integer:
+        strides = dense_strides([*self.nest.sizes[self.nest.n_outer :], self.tiling.panel_width])
+        terms = (_scaled(place.position[a], typical(s)) for a, s in zip(self.nest.reduced_axes, strides, strict=False))
+        return reduce(_sum, [*terms, place.in_panel])
+
+    def _in_panel(self, op: Op, place: Place) -> Value:
+        """A pointer to the row of a packed constant's panel that holds the lanes at `place`."""
+        assert op.address is not None
+        strides = tuple(0 if axis == place.axis else stride for axis, stride in enumerate(op.address.strides))
+        start, _ = self._offsets(op.address._replace(strides=strides), place, short=True)
+        start = _sum(start, _scaled(place.tile_start, op.address.panel))
+        start = self.writer.integer(start).binary("shr", 1) if op.address.in_nibbles else start
+        return self.writer.element(self.writer.parameters[op.address.buffer], op.dtype, start)
+
+    def panel_of(self, number: int, corner: Place) -> tuple[Value, int]:
+        """Where the terms of a packed constant start for this tile, and how many bytes they take."""
+        op, first = self.nest.ops[number], {**corner.position, **dict.fromkeys(self.nest.reduced_axes, 0)}
+        assert op.address is not None
+        terms = math.prod(typical(self.nest.sizes[a]) for a in self.nest.reduced_axes if op.address.strides[a] != 0)
+        size = terms * self.tiling.panel_width * op.dtype.itemsize >> op.address.in_nibbles
+        return self._in_panel(op, replace(corner, position=first, axis=self.tiling.vector_axis)), size
+
+    def fetch_ahead(self, number: int, place: Place) -> None:
+        self.writer.prefetch(self._in_panel(self.nest.ops[number], place), BOOL, _FETCHED_BYTES, level=1)
+
+    def _packed(self, op: Op, place: Place) -> Value:
+        """Panels are padded to whole tiles, so no lane needs a mask."""
+        assert op.address is not None
+        if not op.address.in_nibbles:
+            return self.writer.load(self._in_panel(op, place), op.dtype, place.in_panel, place.lanes)
+        pair, is_high = divmod(place.in_panel // place.lanes, 2)
+        key = op, place.tile_start, pair
+        if key not in place.known:
+            both = self.writer.load(self._in_panel(op, place), op.dtype, pair * place.lanes, place.lanes)
+            place.known[key] = both.cast(INT32)
+        return (place.known[key].binary("shr", 4) if is_high else place.known[key] & 15).cast(op.dtype)
 
     def _key(self, number: int, place: Place) -> tuple[Any, ...]:
         return number, *(place.position.get(axis) for axis in sorted(self.nest.moving_axes[number]))
@@ -116,9 +166,10 @@ class Evaluator:
             if op.address.buffer == NO_BUFFER:
                 start, spread = self._offsets(op.address, place, short=False)
                 return writer.integer(start) if spread is None else spread + start
+            if op.address.panel:
+                return self._packed(op, place)
             base, index, lanes = self._locate(op.address, op, place)
-            # Panels are padded to whole tiles.
-            return writer.load(base, op.dtype, index, lanes, None if op.address.panel else place.mask)
+            return writer.load(base, op.dtype, index, lanes, place.mask)
         args = [self.value(number, place) for number in op.args]
         if op.name == "cast":
             return args[0].cast(op.dtype)
@@ -141,8 +192,7 @@ class Evaluator:
         if place.axis is not None and address.strides[place.axis] == 1 and not any(moving):
             flat = address._replace(strides=tuple(0 if a == place.axis else s for a, s in enumerate(address.strides)))
             start, _ = self._offsets(flat, place, short=True)
-            start = _sum(start, place.position[place.axis])
-            return base, _sum(start, _scaled(place.tile_start, max(address.panel - 1, 0))), place.lanes
+            return base, _sum(start, place.position[place.axis]), place.lanes
         start, spread = self._offsets(address, place, short=True)
         if spread is None:
             return base, start, 1

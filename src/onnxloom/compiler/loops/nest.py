@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from onnxloom.compiler.formulas import Expr, Index, Shape, Stage, dense_strides, flat_index, typical
+import numpy as np
+
+from onnxloom.compiler.formulas import HALVES, Expr, Index, Shape, Stage, dense_strides, flat_index, typical
 from onnxloom.compiler.loops.fusion import Fused
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Size
@@ -20,6 +22,7 @@ class Address(NamedTuple):
     """`offset`, plus a stride for each axis, plus multiples of the integers that `indirect` operations give.
 
     In a packed constant, each tile of the vector axis has a panel of its own, `panel` elements for each column.
+    If it is `in_nibbles`, each two vectors of a panel's row share their bytes.
     """
 
     buffer: int
@@ -27,6 +30,7 @@ class Address(NamedTuple):
     offset: Size = 0
     indirect: tuple[tuple[int, Size], ...] = ()
     panel: int = 0
+    in_nibbles: bool = False
 
 
 class Op(NamedTuple):
@@ -82,6 +86,9 @@ class Nest:
             axes.append(frozenset(own).union(*(axes[number] for number in op.needs)))
         return axes
 
+    def moves_along(self, op: Op, axis: int | None) -> bool:
+        return axis in self.moving_axes[self.ops.index(op)]
+
     @property
     def addresses(self) -> Iterator[Address]:
         return (op.address for op in self.ops if op.address)
@@ -125,6 +132,11 @@ def _merged(nest: Nest, axes: Sequence[int]) -> list[list[int]]:
     return groups
 
 
+def held_as(dtype: DType) -> DType:
+    """Kernels know a 16-bit float only by its bits."""
+    return np.dtype(np.int16) if dtype in HALVES else dtype
+
+
 def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
     """The nest and its buffers, of which the first is written. One with no layout yet has strides of 0."""
     outer = [axis for axis in kernel.write.axes if axis.size != 1]
@@ -146,15 +158,19 @@ def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
             expr = kernel.inlined[expr]
         if expr not in numbers:
             if expr.op == "read":
-                op = Op("load", expr.dtype, address=element(*expr.detail))
+                op = Op("load", held_as(expr.dtype), address=element(*expr.detail))
+            elif expr.op == "word":
+                # The offset goes into the stage's pointer, and so stays in its own elements.
+                own, count = element(*expr.args[0].detail), expr.dtype.itemsize // expr.args[0].dtype.itemsize
+                op = Op("load", expr.dtype, address=own._replace(strides=tuple(s // count for s in own.strides)))
             elif expr.op == "index":
                 op = Op("index", expr.dtype, address=address(NO_BUFFER, expr.detail))
             else:
                 detail = expr.detail.kind if expr.op == "reduce" else expr.detail
-                op = Op(expr.op, expr.dtype, tuple(map(number, expr.args)), detail)
+                op = Op(expr.op, held_as(expr.dtype), tuple(map(number, expr.args)), detail)
             numbers[expr] = ops.setdefault(op, len(ops))
         return numbers[expr]
 
     value = number(kernel.value)
-    store = Op("store", kernel.value.dtype, (value,), address=element(kernel.write.target, kernel.indices))
+    store = Op("store", held_as(kernel.value.dtype), (value,), address=element(kernel.write.target, kernel.indices))
     return Nest(target, tuple(axis.size for axis in axes), len(outer), (*ops, store)), list(buffers)

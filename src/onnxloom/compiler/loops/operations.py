@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from onnxloom.compiler.llvm import functions
-from onnxloom.compiler.llvm.values import Value
-from onnxloom.compiler.targets.instructions import add_byte_products
+from onnxloom.compiler.llvm.values import FLOAT32, INT32, Value
+from onnxloom.compiler.targets.instructions import INT16, add_dot_products, from_float16, to_float16
 
 _BINARY = ("add", "sub", "mul", "div", "rem", "and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge")
 _INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "sin", "cos", "pow")} | {"round": "rint"}
@@ -30,6 +30,13 @@ def _order_key(x: Value) -> Value:
     return x.is_nan().select(highest, (bits < 0).select(bits.binary("xor", highest), bits))
 
 
+def _to_bfloat16(x: Value) -> Value:
+    word = x.bits_as(INT32)
+    return (
+        x.is_nan().select(word | 0x400000, word + (word.binary("shr", 16) & 1) + 0x7FFF).binary("shr", 16).cast(INT16)
+    )
+
+
 OPERATIONS: dict[str, Callable[..., Value]] = {
     **{name: partial(lambda name, a, b: a.binary(name, b), name) for name in _BINARY},
     **{name: partial(lambda own, x, *rest: x.intrinsic(own, *rest), own) for name, own in _INTRINSICS.items()},
@@ -41,7 +48,13 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "not": Value.__invert__,
     "abs": _absolute,
     "order_key": _order_key,
-    "dot4": partial(add_byte_products, 0),
+    "dot": partial(add_dot_products, 0),
+    # An int16's two bytes as the two int16s of an int32.
+    "spread": lambda pair: pair.as_lanes_of(np.dtype(np.int8)).cast(INT16).as_lanes_of(INT32),
+    "from_float16": from_float16,
+    "to_float16": to_float16,
+    "from_bfloat16": lambda bits: bits.cast(INT32).binary("shl", 16).bits_as(FLOAT32),
+    "to_bfloat16": _to_bfloat16,
     "select": Value.select,
     "exp": functions.exp,
     "log": functions.log,

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from onnxloom.compiler.formulas import Shape, Stage, dense_strides, typical
-from onnxloom.compiler.loops.nest import Address, Nest, Op
+from onnxloom.compiler.loops.nest import Address, Nest, Op, held_as
 from onnxloom.dims.dim import constant_of
 from onnxloom.values import Tensor
 
@@ -16,16 +16,20 @@ def constant_stage(array: Tensor) -> Stage:
     return Stage(array.dtype, array.shape, dense=True, array=np.asarray(array, order="C"))
 
 
-def packed_constant(stage: Stage, address: Address, nest: Nest, axis: int, width: int = 0) -> tuple[Stage, Address]:
-    """A constant with `axis` innermost. If `width` is given, that axis is cut into panels so wide, padded with 0."""
+def packed_constant(
+    stage: Stage, address: Address, nest: Nest, axis: int, lanes: int = 0, vectors: int = 0
+) -> tuple[Stage, Address]:
+    """A constant with `axis` innermost. If `vectors` is given, that axis is cut into panels so wide, padded with 0."""
     assert stage.array is not None
-    order = _order(address, axis)
+    order, width = _order(address, axis), lanes * vectors
     shape = [typical(nest.sizes[moving]) for moving in order]
     steps = [constant_of(address.strides[moving]) * stage.dtype.itemsize for moving in order]
     source = np.lib.stride_tricks.as_strided(stage.array.reshape(-1)[constant_of(address.offset) :], shape, steps)
     shape[-1] = width or shape[-1]
-    packed = Stage(stage.dtype, source.shape, dense=True, array=source, pack=partial(_in_panels, width=shape[-1]))
-    return packed, Address(address.buffer, _strides(nest, order, shape), panel=math.prod(shape[:-1]) if width else 0)
+    in_nibbles = bool(width) and vectors % 2 == 0 and stage.dtype == np.uint8 and stage.array.max(initial=0) < 16
+    pack = partial(_in_nibbles, width=width, lanes=lanes) if in_nibbles else partial(_in_panels, width=shape[-1])
+    packed, panel = Stage(stage.dtype, source.shape, dense=True, array=source, pack=pack), math.prod(shape[:-1])
+    return packed, Address(address.buffer, _strides(nest, order, shape), 0, (), panel * bool(width), bool(in_nibbles))
 
 
 def _in_panels(source: Tensor, width: int) -> Tensor:
@@ -36,12 +40,18 @@ def _in_panels(source: Tensor, width: int) -> Tensor:
     return packed
 
 
+def _in_nibbles(source: Tensor, width: int, lanes: int) -> Tensor:
+    pairs = _in_panels(source, width).reshape(-1, 2, lanes)
+    return pairs[:, 0] | pairs[:, 1] << 4
+
+
 def transposed_copy(stage: Stage, address: Address, nest: Nest, axis: int) -> tuple[Stage, Address, Nest]:
     """A new stage with `axis` innermost, where to find its elements, and the nest that fills it from buffer 1."""
     order = _order(address, axis)
     shape = tuple(nest.sizes[moving] for moving in order)
-    load = Op("load", stage.dtype, address=Address(1, tuple(address.strides[a] for a in order), address.offset))
-    store = Op("store", stage.dtype, (0,), address=Address(0, dense_strides(shape)))
+    dtype = held_as(stage.dtype)
+    load = Op("load", dtype, address=Address(1, tuple(address.strides[a] for a in order), address.offset))
+    store = Op("store", dtype, (0,), address=Address(0, dense_strides(shape)))
     copy = Stage(stage.dtype, shape, dense=True)
     return (
         copy,

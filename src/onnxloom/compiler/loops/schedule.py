@@ -9,17 +9,19 @@ import numpy as np
 
 from onnxloom.compiler.formulas import Stage, dense_strides, product, typical
 from onnxloom.compiler.llvm.writer import Code
+from onnxloom.compiler.loops.caching import fitted, for_one_row
 from onnxloom.compiler.loops.emit import compile_nest
 from onnxloom.compiler.loops.fusion import Fused
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op, axis_groups, make_nest
 from onnxloom.compiler.loops.packing import packed_constant, transposed_copy
-from onnxloom.compiler.loops.tiling import Tiling, can_repack, choose_tiling, is_worth_copying
+from onnxloom.compiler.loops.tiling import Tiling, can_repack, choose_tiling, choose_untiled, is_worth_copying
 from onnxloom.compiler.targets.target import Target
-from onnxloom.dims import Size, symbols_of
+from onnxloom.dims import Dim, Size, minimum, symbols_of
 from onnxloom.executable.abi import LEAST_DIVIDED_WORK
 
 # On integers these are many times quicker if the second operand is known.
 _BY_CONSTANTS = ("div", "rem", "shl", "shr")
+_FEW_ROWS = 2
 
 
 class Pointer(NamedTuple):
@@ -30,22 +32,27 @@ class Pointer(NamedTuple):
 
 
 class KernelCall(NamedTuple):
-    """`work` is about the cycles that it takes. Threads can each take a share of a `divisible` one."""
+    """`work` is about the cycles that it takes. Threads can each take a share of a `divisible` one.
+
+    It is left out of a run in which `skipped` is not 0.
+    """
 
     kernel: Code
     arguments: tuple[Pointer | Size, ...]
     written: tuple[Stage, ...]
     work: Size = 0
     divisible: bool = False
+    skipped: Size = 0
 
 
-def schedule(kernel: Fused, target: Target) -> Iterator[KernelCall]:
+def schedule(kernel: Fused, target: Target, row_symbol: str | None) -> Iterator[KernelCall]:
+    """Threads may cut the size `row_symbol` into blocks, which must change no bit of a result."""
     written = kernel.write.target
     if any(axis.size == 0 for axis in kernel.write.axes):
         return iter(())
     if not written.dense and written.strides is None:
         _lay_out(kernel, target)
-    return _calls(*make_nest(kernel, target))
+    return _calls(*make_nest(kernel, target), row_symbol)
 
 
 def _lay_out(kernel: Fused, target: Target) -> None:
@@ -64,31 +71,56 @@ def _lay_out(kernel: Fused, target: Target) -> None:
     written.strides = tuple(strides[axis] for axis in range(len(order)))
 
 
-def _calls(nest: Nest, buffers: list[Stage]) -> Iterator[KernelCall]:
+def _calls(nest: Nest, buffers: list[Stage], row_symbol: str | None = None) -> Iterator[KernelCall]:
+    """A product whose rows may be few, as a decoder's are, gets a second kernel for that."""
     nest = nest.regrouped(axis_groups(nest, buffers))
     tiling = choose_tiling(nest, buffers)
+    copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling)
+    tiling = fitted(packed, packed_buffers, tiling)
+    main, rows = (
+        [*copies, _call(packed, packed_buffers, tiling)],
+        1 if tiling.row_axis is None else nest.sizes[tiling.row_axis],
+    )
+    if tiling.streamed is not None and (isinstance(rows, Dim) or rows <= _FEW_ROWS):
+        other = [_call(packed, packed_buffers, for_one_row(tiling))]
+    elif copies and isinstance(rows, Dim) and row_symbol not in rows.symbols:
+        copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling := choose_untiled(nest, buffers))
+        other = [*copies, _call(packed, packed_buffers, tiling)]
+    else:
+        yield from main
+        return
+    are_many = minimum(rows // (_FEW_ROWS + 1), 1)
+    for calls, skipped in ((main, 1 - are_many), (other, are_many)):
+        yield from (call._replace(skipped=skipped) for call in calls if skipped != 1)
+
+
+def _with_operands_in_order(
+    nest: Nest, buffers: list[Stage], tiling: Tiling
+) -> tuple[list[KernelCall], Nest, list[Stage]]:
+    """Packs the constants, and gives the calls that copy other operands."""
+    copies: list[KernelCall] = []
     ops = list(nest.ops)
     for number, op in enumerate(ops):
         if op.name != "load" or op.address is None:
             continue
         stage, in_body = buffers[op.address.buffer], op in nest.body
         axis = tiling.along if in_body and tiling.along is not None else tiling.vector_axis
-        if axis is None or op.address.strides[axis] == 0:
+        if axis is None or op.address.strides[axis] == 0 or op.dtype.itemsize != stage.dtype.itemsize:
             continue
         if can_repack(op.address, nest, buffers):
             in_panels = in_body and tiling.along is None and op not in nest.epilogue
             if not in_panels and op.address.strides[axis] == 1:
                 continue
-            stage, address = packed_constant(stage, op.address, nest, axis, tiling.lanes * tiling.vectors * in_panels)
+            stage, address = packed_constant(stage, op.address, nest, axis, tiling.lanes, tiling.vectors * in_panels)
         elif in_body and is_worth_copying(op.address, tiling):
             copy, address, copying = transposed_copy(stage, op.address, nest, axis)
-            yield from _calls(copying, [copy, stage])
+            copies += _calls(copying, [copy, stage])
             stage = copy
         else:
             continue
         ops[number] = op._replace(address=address._replace(buffer=len(buffers)))
         buffers = [*buffers, stage]
-    yield _call(replace(nest, ops=tuple(ops)), buffers, tiling)
+    return copies, replace(nest, ops=tuple(ops)), buffers
 
 
 def _call(nest: Nest, buffers: list[Stage], tiling: Tiling) -> KernelCall:

@@ -3,18 +3,25 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from onnxloom.compiler.formulas import neutral, product, typical
-from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64, INT32, Value
+from onnxloom.compiler.llvm.values import BOOL, FLOAT32, FLOAT64, INT32, Value
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.operations import OPERATIONS
-from onnxloom.compiler.loops.tiling import Tiling
 
 # Sums of one row that run side by side, to hide the latency of an addition.
 _CHAINS = 4
 # A float32 total takes about this many terms. The totals of more batches than the second are added in float64.
 _LONGEST_BATCH, _MOST_NARROW_BATCHES = 256, 64
+
+
+class Ahead(NamedTuple):
+    """Memory to fetch while a tile is summed, `step` bytes further for each term."""
+
+    start: Value
+    step: int
 
 
 def divided(size: Integer, piece: int) -> tuple[Integer, Integer]:
@@ -26,8 +33,8 @@ def divided(size: Integer, piece: int) -> tuple[Integer, Integer]:
 
 
 class Sums:
-    def __init__(self, evaluator: Evaluator, tiling: Tiling) -> None:
-        self.evaluator, self.tiling = evaluator, tiling
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator, self.tiling = evaluator, evaluator.tiling
         self.nest, self.writer = evaluator.nest, evaluator.writer
         reduction = self.nest.ops[-1 if self.nest.reduction is None else self.nest.reduction]
         self.kind, self.dtype = reduction.detail, reduction.dtype
@@ -152,26 +159,66 @@ class Sums:
             result = self._join(result, total.get())
         return result
 
-    def tile(self, corner: Place, rows: int, columns: Integer, target: Value) -> None:
-        """Sums `rows` by `columns` results at once, in registers, and stores them as rows of a whole tile's width."""
-        tiling, lanes = self.tiling, self.tiling.lanes
-        offsets = range(0, columns if isinstance(columns, int) else 1, lanes)
-        ragged = not isinstance(columns, int) or columns % lanes
-        masks = [self._first_lanes(columns - o, lanes) if ragged and o == offsets[-1] else None for o in offsets]
+    def _columns(self, corner: Place, columns: Integer) -> list[tuple[int, Place]]:
+        """The offset of each vector of a tile's row, and its place but for the rows and the terms."""
+        lanes, axis, width, made = self.tiling.lanes, self.tiling.vector_axis, self.tiling.panel_width, []
+        offsets, corner = range(0, columns if isinstance(columns, int) else 1, lanes), replace(corner, axis=axis)
+        starts = [corner.tile_start + offset for offset in range(0, offsets.stop, width)]
+        for offset in offsets:
+            is_ragged = offset == offsets[-1] and (not isinstance(columns, int) or columns % lanes)
+            mask = self._first_lanes(columns - offset, lanes) if is_ragged else None
+            place = replace(corner, lanes=lanes, mask=mask, tile_start=starts[offset // width], in_panel=offset % width)
+            made.append((offset, place.at(axis, corner.tile_start + offset)))
+        return made
+
+    def stage(self, corner: Place, columns: Integer, panel: Value) -> None:
+        """Computes what all the rows share of each term, for one tile of columns."""
+        assert self.tiling.staged is not None
+        vectors = self._columns(corner, columns)
+        with self.plain_loops(self.nest.reduced_axes, corner) as step:
+            for _, column in vectors:
+                place = self._cell(step, column)
+                value = self.evaluator.value(self.tiling.staged, place).spread(self.tiling.lanes)
+                self.writer.store(value, panel, self.evaluator.place_in_panel(place))
+
+    def _cell(self, step: Place, column: Place) -> Place:
+        reduced = {axis: step.position[axis] for axis in self.nest.reduced_axes}
+        return replace(column, position={**column.position, **reduced}, known=step.known)
+
+    def tile(
+        self, corner: Place, rows: int, columns: Integer, target: Value, ahead: Ahead | None, may_overhang: bool
+    ) -> None:
+        """Sums `rows` by `columns` results at once, in registers, and stores them as rows of a whole tile's width.
+
+        If the tile `may_overhang`, the last row stands in for those past it.
+        """
+        tiling, writer, vectors = self.tiling, self.writer, self._columns(corner, columns)
         first_row = 0 if tiling.row_axis is None else corner.position[tiling.row_axis]
         row_indices = [first_row + row for row in range(rows)]
-        column_indices = [corner.tile_start + offset for offset in offsets]
-        totals = [[self._new_total(lanes) for _ in offsets] for _ in row_indices]
-        corner, every = replace(corner, axis=tiling.vector_axis, lanes=lanes), [t for own in totals for t in own]
+        if may_overhang:
+            last = self.size(tiling.row_axis) - 1
+            row_indices[1:] = (writer.integer(row).intrinsic("smin", last) for row in row_indices[1:])
+        totals = [[self._new_total(tiling.lanes) for _ in vectors] for _ in row_indices]
+        fetched = writer.variable(writer.integer(0))
         with (
-            self._batches(self.nest.reduced_axes, corner, every) as (outer, axes, start, count),
-            self.writer.loop(start, start + count) as index,
+            self._batches(self.nest.reduced_axes, corner, [t for own in totals for t in own]) as (
+                outer,
+                axes,
+                start,
+                count,
+            ),
+            writer.loop(start, start + count) as index,
             self.plain_loops(axes[1:], outer.at(axes[0], index)) as step,
         ):
+            if ahead is not None:
+                writer.prefetch(ahead.start, BOOL, fetched.get())
+                fetched.set(fetched.get() + ahead.step)
             for row, row_totals in zip(row_indices, totals, strict=True):
-                for column, mask, total in zip(column_indices, masks, row_totals, strict=True):
-                    cell = replace(step, mask=mask).at(tiling.row_axis, row).at(tiling.vector_axis, column)
-                    total.set(self.evaluator.joined(total.get(), cell))
+                for (_, column), total in zip(vectors, row_totals, strict=True):
+                    total.set(self.evaluator.joined(total.get(), self._cell(step, column).at(tiling.row_axis, row)))
+            if rows == 1 and tiling.streamed is not None:
+                for _, column in vectors[:: tiling.panel_width // tiling.lanes]:
+                    self.evaluator.fetch_ahead(tiling.streamed, self._cell(step, column))
         for number, row_totals in enumerate(totals):
-            for offset, total in zip(offsets, row_totals, strict=True):
-                self.writer.store(total.get(), target, number * lanes * tiling.vectors + offset)
+            for (offset, _), total in zip(vectors, row_totals, strict=True):
+                writer.store(total.get(), target, number * tiling.lanes * tiling.vectors + offset)

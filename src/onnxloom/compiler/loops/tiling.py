@@ -9,8 +9,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from onnxloom.compiler.formulas import Stage, typical
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
+from onnxloom.dims import Dim
 
 _CYCLES = {
     "exp": 8,
@@ -22,6 +25,7 @@ _CYCLES = {
     "sqrt": 6,
     "literal": 0,
     "reduce": 0,
+    "dot": 0.55,
 }
 _SCALAR_CALL_CYCLES = {"sin": 30, "cos": 30, "pow": 50}
 _SIMPLE_CYCLES = 0.4
@@ -30,6 +34,7 @@ _ADD_LATENCY = 4
 # A panel of the operand that all rows share should stay in the second-level cache.
 _LARGEST_PANEL = 512 << 10
 _MOST_TILE_ROWS, _MOST_TILE_VECTORS = 12, 4
+_ANY_ROWS = 840
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class Tiling:
     """`lanes` neighbours along `vector_axis` are computed together.
 
     If `along` names a reduced axis, each of them is summed on its own, in vectors of `along_lanes` along that axis.
-    Otherwise a tile of `rows` along `row_axis` by `vectors` vectors is summed at once.
+    Otherwise a tile of `rows` along `row_axis` by `vectors` vectors is summed at once. It reads its constants in panels
+    of `panel_vectors`, if that differs. The fields after that are those of `loops.caching`.
     """
 
     vector_axis: int | None = None
@@ -47,11 +53,35 @@ class Tiling:
     row_axis: int | None = None
     rows: int = 1
     vectors: int = 1
+    panel_vectors: int = 0
+    staged: int | None = None
+    streamed: int | None = None
+    keeps_all_panels: bool = False
+    chunk: int = 0
     cycles: float = field(default=0, compare=False)
+
+    @property
+    def panel_width(self) -> int:
+        return self.lanes * (self.panel_vectors or self.vectors)
+
+    def fewest_rows(self, sums: int) -> int:
+        return min(-(-sums // self.vectors), -(-self.rows * 2 // 3))
+
+
+def shared_addresses(nest: Nest, tiling: Tiling) -> list[Address]:
+    """Those that the reduction reads as vectors."""
+    axis = tiling.vector_axis
+    return [op.address for op in nest.body if op.address and axis is not None and op.address.strides[axis] != 0]
 
 
 def choose_tiling(nest: Nest, buffers: Sequence[Stage]) -> Tiling:
     return min(_Chooser(nest, buffers).candidates(), key=lambda tiling: tiling.cycles)
+
+
+def choose_untiled(nest: Nest, buffers: Sequence[Stage]) -> Tiling:
+    """The best that sums each result on its own."""
+    candidates = (tiling for tiling in _Chooser(nest, buffers).candidates() if tiling.along is not None)
+    return min(candidates, key=lambda tiling: tiling.cycles)
 
 
 def can_repack(address: Address, nest: Nest, buffers: Sequence[Stage]) -> bool:
@@ -131,11 +161,19 @@ class _Chooser:
             if op.address and self._is_scattered(op.address, axis) and is_worth_copying(op.address, tiling):
                 moving = (size for size, stride in zip(self.sizes, op.address.strides, strict=True) if stride != 0)
                 copies += math.prod(moving) * _CYCLES_PER_SCATTERED_LANE
-            elif tiling.row_axis is None or op.name != "load" or (op.address and self._is_scattered(op.address, axis)):
+            elif (
+                tiling.row_axis is None
+                or (op.address and self._is_scattered(op.address, axis))
+                or (
+                    op.name != "load" and self.nest.moves_along(op, axis) and self.nest.moves_along(op, tiling.row_axis)
+                )
+            ):
                 steady.append(op)
         step = max(self._cycles(steady, axis), 0.5)
         rows, columns = 1 if tiling.row_axis is None else self.sizes[tiling.row_axis], self.sizes[axis]
         vectors = math.ceil(columns / self.lanes)
+        # No tile should be chosen for dividing a guess.
+        rows = _ANY_ROWS if tiling.row_axis is not None and isinstance(self.nest.sizes[tiling.row_axis], Dim) else rows
 
         def tile_cycles(tile: tuple[int, int]) -> float:
             return sum(
@@ -158,6 +196,14 @@ class _Chooser:
         # A long body hides the latency of the sum by itself, and needs the registers.
         most = 2 if step > _ADD_LATENCY else nest.target.vector_registers // width
         for v in range(1, min(vectors, _MOST_TILE_VECTORS, most) + 1):
+            # Nibbles are packed for pairs of vectors.
+            if (
+                v % 2
+                and v < vectors
+                and any(op.name == "load" and op.dtype == np.uint8 for op in nest.body)
+                and most > 2
+            ):
+                continue
             if v > 2 and rows > 1 and self.terms * v * nest.target.vector_bytes > _LARGEST_PANEL:
                 return
             spare = v + 1 + (step > 0.5)

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from onnxloom.compiler.formulas import (
+    HALVES,
     TYPICAL_SYMBOL,
     Axis,
     Expr,
@@ -26,6 +27,7 @@ from onnxloom.compiler.formulas import (
     literal,
     parts_of,
     product,
+    quotient,
     read,
 )
 from onnxloom.compiler.loops.packing import constant_stage
@@ -38,7 +40,7 @@ from onnxloom.values import DType, Tensor, dtype_name
 
 Element: TypeAlias = Callable[[Position], Expr]
 _MOST_AXES = 12
-_NATIVE = frozenset(map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")))
+_NATIVE = frozenset(map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"))) | HALVES
 
 
 def is_native(dtype: DType | None) -> bool:
@@ -54,9 +56,10 @@ class Guard(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """A tensor as a rule sees it. `value` is its element at `axes`: a literal, an index or a read, but no arithmetic.
+    """A tensor as a rule sees it. `value` is its element at `axes`: a literal, an index or a read, perhaps widened.
 
-    `known` may hold its contents. If `limit` is set, its elements are indices from 0 to below that.
+    `known` may hold its contents. If `limit` is set, its elements are indices from 0 to below that. If `factors` is
+    set, it is their product, and a matrix product may apply the second to its result instead.
     """
 
     builder: Builder
@@ -64,6 +67,7 @@ class Operand:
     value: Expr
     known: ShapeResult = field(default_factory=ShapeResult)
     limit: Size | None = None
+    factors: tuple[Operand, Operand] | None = None
 
     @property
     def shape(self) -> Shape:
@@ -134,8 +138,9 @@ class Builder:
             self.guards[guard] = None
 
     def assumes(self, guard: ShapeConstraint) -> bool:
-        """Whether the guard holds at typical sizes, in which case it is required."""
-        if likely := bool(guard.holds(dict.fromkeys(guard.symbols, TYPICAL_SYMBOL))):
+        """Whether the guard holds at typical sizes, and not by chance. It is then required."""
+        sizes = [TYPICAL_SYMBOL, 1000 * TYPICAL_SYMBOL][: 1 + (guard.kind == "equal")]
+        if likely := all(guard.holds(dict.fromkeys(guard.symbols, size)) for size in sizes):
             self.require(guard)
         return likely
 
@@ -284,6 +289,8 @@ class Builder:
             )
         if product(operand.shape) == 1:
             return operand.view(shape, lambda _: [Index()] * operand.rank)
+        if repeated := _with_repeats_joined(operand, shape):
+            return repeated
         stage, start = self.contiguous(operand)
         flat = self.formula(shape, lambda at: read(stage, [start + flat_index(at, dense_strides(shape))], flat=True))
         return Operand(self, flat.axes, flat.value, limit=operand.limit)
@@ -320,6 +327,16 @@ def _split_groups(old: Sequence[Size], new: Sequence[Size]) -> list[slice] | Non
             stop += 1
         groups.append(slice(start, stop))
     return groups
+
+
+def _with_repeats_joined(operand: Operand, shape: Sequence[Size]) -> Operand | None:
+    """A view, if the new shape only joins an axis of copies to the one before, as grouped heads of attention do."""
+    used, old = {a for part in parts_of(operand.value) for i in indices_of(part) for a in i.axes}, operand.shape
+    for place, axis in enumerate(operand.axes[1:-1]):
+        joined = (*old[:place], old[place] * axis.size, *old[place + 2 :])
+        if isinstance(count := axis.size, int) and count > 1 and axis not in used and joined == tuple(shape):
+            return operand.view(shape, lambda at: [*at[:place], quotient(at[place], count), Index(), *at[place + 1 :]])  # noqa: B023
+    return None
 
 
 def _depth_of(value: Expr) -> int:

@@ -1,18 +1,19 @@
 """Arithmetic, comparisons, logic and casts."""
 
 import math
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
 
-from onnxloom.compiler.formulas import BOOL, Expr, literal
+from onnxloom.compiler.formulas import BOOL, FLOAT32, HALVES, Expr, literal
 from onnxloom.compiler.lowering.builder import Operand, is_native
 from onnxloom.compiler.lowering.measuring import provided
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise, validating
 from onnxloom.graph.element_types import dtype_of
 from onnxloom.values import DType, dtype_name
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+FLOAT64 = np.dtype(np.float64)
 _HIGHEST_PRODUCT, _HIGHEST_FRACTION = 16, 4
 # Each operator's operation, and the kinds of dtype that it is lowered for.
 _UNARY = {
@@ -20,7 +21,7 @@ _UNARY = {
     **{"Abs": ("abs", "fiu"), "Neg": ("neg", "fi"), "Not": ("not", "b"), "BitwiseNot": ("not", "iu")},
 }
 _BINARY = {
-    **{name: (name.lower(), "fiu") for name in ("Add", "Sub", "Mul")},
+    **{name: (name.lower(), "fiu") for name in ("Add", "Sub")},
     **{name: (name.lower(), "b") for name in ("And", "Or", "Xor")},
     **{f"Bitwise{name}": (name.lower(), "iu") for name in ("And", "Or", "Xor")},
     **{"Equal": ("eq", "fiub"), "Less": ("lt", "fiu"), "LessOrEqual": ("le", "fiu")},
@@ -46,6 +47,14 @@ def _register_families() -> None:
 
 
 _register_families()
+
+
+@lowering("Mul", since=7)
+def multiply(a: Operand, b: Operand) -> Operand:
+    y = _operation("mul", "fiu", a, b)
+    # Exporters scale attention's queries and keys by a constant.
+    is_scale = a.rank == 4 and a.dtype.kind == "f" and b.rank <= 1 and 2**-20 < (b.value.number or 0) <= 1
+    return replace(y, factors=(a, a.builder.reshape(b, ()))) if is_scale and y.shape == a.shape else y
 
 
 def is_nan(x: Expr) -> Expr:
@@ -169,7 +178,11 @@ def clip(x: Operand, min: Operand | float | None = None, max: Operand | float | 
 def _converted(x: Operand, dtype: DType) -> Operand:
     expect(is_native(dtype), f"it has no native form for {dtype_name(dtype)}")
     expect(x.dtype.kind != "f" or dtype != np.uint64, "it converts floats to uint64")
-    return x if x.dtype == dtype else x.map(lambda v: v.cast(dtype))
+    if x.dtype == dtype:
+        return x
+    # Each reader widens for itself, so that weights stay small.
+    is_widened = x.dtype in HALVES and dtype == FLOAT32
+    return (x.builder.formula if is_widened else x.builder.compute)(x.shape, lambda at: x.at(at).cast(dtype))
 
 
 @lowering("Cast", since=6)

@@ -1,23 +1,22 @@
 """Products and convolutions of quantized tensors. Their sums are exact, in int32."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr, Position, Stage, product, reduced
+from onnxloom.compiler.formulas import FLOAT32, Expr, Position, product, reduced
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import FLOAT32
+from onnxloom.compiler.lowering.dot_products import INT32, Words, dot
 from onnxloom.compiler.lowering.linalg import matmul
-from onnxloom.compiler.lowering.quantization import UINT8, rounded_into
+from onnxloom.compiler.lowering.quantization import rounded_into
 from onnxloom.compiler.lowering.registry import along, expect, lowering, pointwise
-from onnxloom.compiler.lowering.windows import biased, conv
-from onnxloom.compiler.routines.copy import copy_kernel
-from onnxloom.compiler.statements import Invoke
-from onnxloom.compiler.targets.instructions import has_byte_products
-from onnxloom.values import Tensor, dtype_name
+from onnxloom.compiler.lowering.windows import biased, convolved, slid_over, windows_of
+from onnxloom.values import DType, Tensor, dtype_name
 
-INT32 = np.dtype(np.int32)
+# float32 holds a sum of this many products of bytes exactly.
+_MOST_EXACT_TERMS = 256
 
 
 def _spread(parameter: Operand, place: Callable[[Operand], Operand] = lambda given: given) -> Operand:
@@ -29,87 +28,64 @@ def _by_row(parameter: Operand, a: Operand) -> Operand:
     return _spread(parameter, lambda given: along(given, 0, 2) if given.rank == 1 and a.rank > 1 else given)
 
 
-def _centred(x: Operand, zero: Operand | None, *, stored: bool) -> Operand:
-    """In int32, less its zero point. Unless it is `stored`, each reader widens the bytes for itself."""
+def _check_bytes(x: Operand, zero: Operand | None) -> None:
     expect(x.dtype.char in "bB", f"it has no native form for {dtype_name(x.dtype)}")
-    if zero is not None:
-        expect(x.builder.broadcast(x.shape, zero.shape) == x.shape, "a zero point does not fit its tensor")
+    fits = zero is None or (zero.dtype == x.dtype and x.builder.broadcast(x.shape, zero.shape) == x.shape)
+    expect(fits, "a zero point does not fit its tensor")
+
+
+def _centred(x: Operand, zero: Operand | None, dtype: DType, *, stored: bool) -> Operand:
+    """Less its zero point. Unless it is `stored`, each reader widens the bytes for itself."""
 
     def element(at: Position) -> Expr:
-        return x.at(at).cast(INT32) if zero is None else x.at(at).cast(INT32) - zero.at(at).cast(INT32)
+        return x.at(at).cast(dtype) if zero is None else x.at(at).cast(dtype) - zero.at(at).cast(dtype)
 
     return (x.builder.compute if stored else x.builder.formula)(x.shape, element)
 
 
-def _unless_zero(zero: Operand | None) -> Operand | None:
-    return None if zero is None or (zero.known.array is not None and not zero.known.array.any()) else zero
+def _constants(w: Operand, zero: Operand | None) -> tuple[Tensor, Tensor] | None:
+    weights, zeros = w.known.array, np.zeros((), w.dtype) if zero is None else zero.known.array
+    return None if weights is None or zeros is None or not weights.size else (weights, zeros)
 
 
 @lowering("MatMulInteger")
 def matmul_integer(a: Operand, b: Operand, a_zero: Operand | None = None, b_zero: Operand | None = None) -> Operand:
-    weights, offsets = b.known.array, np.zeros((), b.dtype) if b_zero is None else b_zero.known.array
-    if weights is not None and offsets is not None and _takes_fours(a, a_zero, weights, offsets):
-        return _product_in_fours(a, a_zero, weights, offsets)
-    a_zero, b_zero = _unless_zero(a_zero), _unless_zero(b_zero)
-    rows = _centred(a, a_zero and _by_row(a_zero, a), stored=True)
-    return matmul(rows, _centred(b, b_zero and _spread(b_zero), stored=False))
+    constants, a_zero, b_zero = _constants(b, b_zero), a_zero and _by_row(a_zero, a), b_zero and _spread(b_zero)
+    _check_bytes(a, a_zero)
+    _check_bytes(b, b_zero)
+    by_row = a_zero is None or a_zero.shape[-1:] in ((), (1,))
+    if constants is None or b.rank != 2 or not a.rank or not by_row or (b_zero and b_zero.rank > 1):
+        return matmul(_centred(a, a_zero, INT32, stored=True), _centred(b, b_zero, INT32, stored=False))
+    expect(isinstance(a.builder.equal(a.shape[-1], b.shape[0]), int), "its depth is not constant")
+    words = Words(a.view((*a.shape[:-1], b.shape[0]), lambda at: at), a_zero)
+    rows = words.along(a.rank - 1, [(0, 0)] * a.rank)
 
-
-def _takes_fours(a: Operand, a_zero: Operand | None, weights: Tensor, offsets: Tensor) -> bool:
-    if not has_byte_products(a.builder.target) or a.dtype != UINT8 or not a.rank or a.builder.hidden_axes(a):
-        return False
-    if weights.ndim != 2 or len(weights) % 4 or not weights.size or weights.dtype.char not in "bB":
-        return False
-    one_zero = a_zero is None or (a_zero.dtype == UINT8 and product(a_zero.shape) == 1)
-    return one_zero and offsets.dtype == weights.dtype and offsets.shape in ((), (1,), weights.shape[1:])
-
-
-def _product_in_fours(a: Operand, a_zero: Operand | None, weights: Tensor, offsets: Tensor) -> Operand:
-    """The bytes are multiplied as they are, and the zero points come off afterwards."""
-    builder, depth, shift = a.builder, len(weights), 128 * (weights.dtype == UINT8)
-    builder.equal(a.shape[-1], depth)
-    signed, offsets = (weights ^ shift).view(np.int8), offsets.astype(INT32).reshape(-1) - shift
-    fours, rows = builder.constant(np.ascontiguousarray(signed.T).view(INT32)), _in_fours(a)
-
-    def products(others: Operand) -> Operand:
+    def products(columns: Operand) -> Operand:
         def element(at: Position) -> Expr:
-            return reduced(
-                "add", [depth // 4], lambda k: rows.at([*at[:-1], *k]).apply("dot4", others.at([at[-1], *k]))
-            )
+            return reduced("add", columns.shape[1:], lambda k: dot(rows.at([*at[:-1], *k]), columns.at([at[-1], *k])))
 
-        return builder.compute((*a.shape[:-1], others.shape[0]), element)
+        return a.builder.compute((*a.shape[:-1], columns.shape[0]), element)
 
-    y = products(fours)
-    if offsets.any():
-        sums = products(builder.constant(np.ones((1, depth), np.int8).view(INT32)))
-        y = pointwise(lambda total, row, offset: total - row * offset, y, sums, builder.constant(offsets))
-    if a_zero is None:
-        return y
-    columns = builder.constant(signed.sum(axis=0, dtype=INT32) - depth * offsets)
-    return pointwise(
-        lambda total, zero, column: total - zero.cast(INT32) * column, y, builder.reshape(a_zero, ()), columns
-    )
-
-
-def _in_fours(x: Operand) -> Operand:
-    """The bytes of each row as int32s."""
-    source = x.builder.dense(x)
-    words = Stage(INT32, (*x.shape[:-1], x.shape[-1] // 4), source.depth, dense=True)
-    arguments = (product(x.shape[:-1]), x.shape[-1], source, words)
-    x.builder.blocks[source.depth].append(
-        Invoke(x.builder.node, "copy", copy_kernel(x.builder.target), arguments, (words,), x.shape[-1] // 32)
-    )
-    return x.builder.whole(words)
+    return words.sums(products, constants[0].T, constants[1], -1)
 
 
 @lowering("ConvInteger")
 def conv_integer(
-    x: Operand, w: Operand, x_zero: Operand | None = None, w_zero: Operand | None = None, **attributes: Any
+    x: Operand, w: Operand, x_zero: Operand | None = None, w_zero: Operand | None = None, *, group: int, **geometry: Any
 ) -> Operand:
-    x_zero, w_zero = _unless_zero(x_zero), _unless_zero(w_zero)
-    pixels = _centred(x, x_zero and x.builder.reshape(x_zero, ()), stored=True)
-    filters = _centred(w, w_zero and _spread(w_zero, lambda given: along(given, 0, w.rank)), stored=False)
-    return conv(pixels, filters, **attributes)
+    builder, constants, windows = x.builder, _constants(w, w_zero), windows_of(w.shape[2:], group, geometry)
+    x_zero, w_zero = x_zero and builder.reshape(x_zero, ()), w_zero and _spread(w_zero, lambda z: along(z, 0, w.rank))
+    _check_bytes(x, x_zero)
+    _check_bytes(w, w_zero)
+    x = x.view((x.shape[0], builder.equal(w.shape[1] * group, x.shape[1]), *x.shape[2:]), lambda at: at)
+    if constants is None or (group > 1 and w.shape[1] % 4 != 0):
+        is_short = isinstance(terms := product(w.shape[1:]), int) and terms <= _MOST_EXACT_TERMS
+        dtype = FLOAT32 if is_short else INT32
+        pixels, filters = (_centred(*pair, dtype, stored=True) for pair in ((x, x_zero), (w, w_zero)))
+        return convolved(*slid_over(pixels, windows, 0), filters, windows, group).map(lambda v: v.cast(INT32))
+    words = Words(x, x_zero)
+    source, counts = slid_over(x, windows, partial(words.along, 1))
+    return words.sums(lambda own: convolved(source, counts, own, windows, group, dot), *constants, 1, grouped=group > 1)
 
 
 def _requantized(sums: Operand, factors: Operand, zero: Operand) -> Operand:

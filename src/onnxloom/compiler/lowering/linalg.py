@@ -3,7 +3,7 @@
 import re
 from functools import reduce
 
-from onnxloom.compiler.formulas import Expr, Position, reduced
+from onnxloom.compiler.formulas import Expr, Index, Position, as_quotient, indices_of, parts_of, reduced
 from onnxloom.compiler.lowering.builder import Builder, Operand
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise
 from onnxloom.dims import Size
@@ -13,6 +13,13 @@ from onnxloom.dims import Size
 def matmul(a: Operand, b: Operand) -> Operand:
     expect(a.rank and b.rank, "an input of it is a scalar")
     expect_kind(a, "fiu")
+    # Scaling the result costs less than a scaled copy of an operand. A factor is the same along the summed axis.
+    if a.factors and a.rank > 2 and b.rank > 1:
+        return pointwise(Expr.__mul__, matmul(a.factors[0], b), a.factors[1])
+    if b.factors and b.factors[1].rank == 0:
+        return pointwise(Expr.__mul__, matmul(a, b.factors[0]), b.factors[1])
+    if a.rank == b.rank and (repeats := _repeated_batch(b)) and a.shape[repeats[0]] == b.shape[repeats[0]]:
+        return _by_group(a, b, *repeats)
     builder, rows, columns = a.builder, a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     batch, inner = builder.broadcast(a.shape[:-2], b.shape[:-2]), builder.equal(a.shape[-1], b.shape[-min(b.rank, 2)])
 
@@ -21,6 +28,23 @@ def matmul(a: Operand, b: Operand) -> Operand:
         return reduced("add", [inner], lambda k: a.at([*outer, *row, *k]) * b.at([*outer, *k, *column]))
 
     return builder.compute((*batch, *rows, *columns), element)
+
+
+def _repeated_batch(b: Operand) -> tuple[int, int] | None:
+    """A batch axis along which each matrix stands several times in a row, and how many."""
+    terms = (term for part in parts_of(b.value) for index in indices_of(part) for term in index.terms)
+    for index, count in filter(None, map(as_quotient, terms)):
+        for place, axis in enumerate(b.axes[:-2]):
+            if index == Index.of(axis) and axis.size % count == 0:
+                return place, count
+    return None
+
+
+def _by_group(a: Operand, b: Operand, place: int, count: int) -> Operand:
+    """With an axis for the members of a group, which then share their reads of `b`."""
+    size = b.shape[place]
+    y = matmul(*(x.builder.reshape(x, (*x.shape[:place], size // count, count, *x.shape[place + 1 :])) for x in (a, b)))
+    return a.builder.reshape(y, (*y.shape[:place], size, *y.shape[place + 2 :]))
 
 
 def _flipped(x: Operand, flip: int) -> Operand:

@@ -1,11 +1,12 @@
 """Softmax and the normalisations. A variance is taken about the mean, so data far from the origin loses nothing."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
-from onnxloom.compiler.formulas import Expr
+from onnxloom.compiler.formulas import FLOAT32, Expr
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import FLOAT32, log1p
+from onnxloom.compiler.lowering.elementwise import log1p
 from onnxloom.compiler.lowering.reduce import Axes, fold, mean, total
 from onnxloom.compiler.lowering.registry import along, axis_in, expect, expect_float, lowering, pointwise
 
@@ -16,7 +17,8 @@ def _below_peak(x: Operand, peak: Operand) -> Operand:
 
 def _softmax(x: Operand, axes: Axes) -> Operand:
     powers = _below_peak(x, fold("max_of_numbers", x, axes)).map(lambda v: v.apply("exp"))
-    return pointwise(Expr.__mul__, powers, total(powers, axes).map(lambda v: 1 / v))
+    inverse = fold("add", powers, axes).map(lambda v: 1 / v)
+    return replace(pointwise(Expr.__mul__, powers, inverse), factors=(powers, inverse) if x.rank - 1 in axes else None)
 
 
 def _log_softmax(x: Operand, axes: Axes) -> Operand:

@@ -31,6 +31,13 @@ def padded(x: Operand, pads: Sequence[tuple[Size, Size]], fill: Operand) -> Oper
     return x.builder.assemble(shape, pieces)
 
 
+def padded_in_order(x: Operand, pads: Sequence[tuple[Size, Size]], fill: Operand, order: Sequence[int]) -> Operand:
+    """In dense memory of its own, which has the axes in that order."""
+    y = padded(x.transposed(order).map(lambda value: value), [pads[axis] for axis in order], fill)
+    x.builder.dense(y)
+    return y.transposed([order.index(axis) for axis in range(x.rank)])
+
+
 @lowering("Pad", since=2)
 def pad(
     x: Operand,

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr
+from onnxloom.compiler.formulas import FLOAT32, Expr
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import FLOAT32
 from onnxloom.compiler.lowering.reduce import fold
 from onnxloom.compiler.lowering.registry import along, axis_in, expect, lowering, pointwise
 
@@ -24,7 +23,12 @@ def _scaling(
         return along(parameter, place, x.rank)
 
     expect(scale.dtype == FLOAT32, "its scale is not float32")
-    return pointwise(function, x, spread(scale), spread(zero or x.builder.constant(np.array(0, UINT8))))
+    operands = x, spread(scale), spread(zero or x.builder.constant(np.array(0, UINT8)))
+    # Each reader of constant weights widens them for itself, so that they stay small.
+    is_lazy = x.known.array is not None and x.dtype.kind in "iu"
+    return (x.builder.formula if is_lazy else x.builder.compute)(
+        x.shape, lambda at: function(*(y.at(at) for y in operands))
+    )
 
 
 def _quantized(x: Expr, step: Expr, origin: Expr) -> Expr:
@@ -47,7 +51,12 @@ def _expect_unset(options: dict[str, int], *names: str) -> None:
 @lowering("DequantizeLinear")
 def dequantize(x: Operand, scale: Operand, zero: Operand | None = None, *, axis: int = 1, **options: int) -> Operand:
     _expect_unset(options, *options)
-    return _scaling(lambda v, step, origin: (v.cast(FLOAT32) - origin.cast(FLOAT32)) * step, x, scale, zero, axis)
+    is_centred = zero is None or (zero.known.array is not None and not zero.known.array.any())
+    return _scaling(_dequantized, x, scale, None if is_centred else zero, axis)
+
+
+def _dequantized(x: Expr, step: Expr, origin: Expr) -> Expr:
+    return (x.cast(FLOAT32) if origin.number == 0 else x.cast(FLOAT32) - origin.cast(FLOAT32)) * step
 
 
 @lowering("QuantizeLinear")

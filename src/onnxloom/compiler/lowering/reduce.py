@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxloom.compiler.formulas import INT64, Expr, Position, index_value, product, reduced
+from onnxloom.compiler.formulas import FLOAT32, INT64, Expr, Position, index_value, product, reduced
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import FLOAT32, FLOAT64, is_nan
+from onnxloom.compiler.lowering.elementwise import FLOAT64, is_nan
 from onnxloom.compiler.lowering.registry import (
     Integers,
     axis_in,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from onnxloom.compiler.formulas import Expr, Index, Position, Shape, UnsupportedError
+from onnxloom.compiler.formulas import HALVES, Expr, Index, Position, Shape, UnsupportedError
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.dims import Size
 from onnxloom.graph.model import Graph
@@ -42,7 +42,10 @@ def expect_float(*operands: Operand | Expr) -> None:
 
 
 def expect_kind(operand: Operand | Expr, kinds: str) -> None:
-    expect(operand.dtype.kind in kinds, f"it has no native form for {dtype_name(operand.dtype)}")
+    expect(
+        operand.dtype.kind in kinds and operand.dtype not in HALVES,
+        f"it has no native form for {dtype_name(operand.dtype)}",
+    )
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from onnxloom.compiler.formulas import INT64, Expr, Index, Position, UnsupportedError, index_value
+from onnxloom.compiler.formulas import FLOAT32, INT64, Expr, Index, Position, UnsupportedError, index_value
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import FLOAT32, FLOAT64
+from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.registry import (
     Shapes,
     axes_in,

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnxloom.compiler.formulas import INT64, Expr, Position, dense_strides, flat_index, index_value
+from onnxloom.compiler.formulas import FLOAT32, INT64, Expr, Position, dense_strides, flat_index, index_value
 from onnxloom.compiler.lowering.builder import Builder, Operand, is_native
-from onnxloom.compiler.lowering.elementwise import FLOAT32
 from onnxloom.compiler.lowering.measuring import within_limit
 from onnxloom.compiler.lowering.registry import RunSeed, expect, lowering, validating
 from onnxloom.compiler.lowering.special import polynomial

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from onnxloom.compiler.formulas import Stage
+from onnxloom.compiler.formulas import FLOAT32, Stage
 from onnxloom.compiler.loops.packing import constant_stage
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import FLOAT32, FLOAT64
+from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.registry import expect, lowering
 from onnxloom.compiler.routines.forest import native_forest
 from onnxloom.compiler.statements import Invoke

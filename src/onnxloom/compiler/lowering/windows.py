@@ -1,7 +1,7 @@
 """Convolution and pooling. A convolution is a matrix product whose rows are read in place, with no copy of patches."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,11 +17,15 @@ from onnxloom.compiler.lowering.registry import (
     pointwise,
     validating,
 )
+from onnxloom.compiler.lowering.winograd import tile_side, winograd
 from onnxloom.dims import Dim, Size, maximum
 from onnxloom.opset.windows import Window, make_windows
 
+Padder: TypeAlias = Callable[[Sequence[tuple[Size, Size]]], Operand]
+Multiply: TypeAlias = Callable[[Expr, Expr], Expr]
 
-def _slid_over(x: Operand, windows: Sequence[Window], fill: float) -> tuple[Operand, list[Size]]:
+
+def slid_over(x: Operand, windows: Sequence[Window], fill: float | Padder) -> tuple[Operand, list[Size]]:
     """`x` padded as far as the windows reach, and how many there are along each axis."""
     expect_kind(x, "fiu")
     expect(x.rank == len(windows) + 2, "its kernel_shape does not fit its input")
@@ -36,7 +40,7 @@ def _slid_over(x: Operand, windows: Sequence[Window], fill: float) -> tuple[Oper
     # No stage may be empty, so a border that could be gets a spare element.
     spare = [(int(isinstance(before, Dim)), int(isinstance(after, Dim))) for before, after in pads]
     wider = [(before + a, after + b) for (before, after), (a, b) in zip(pads, spare, strict=True)]
-    source = padded(x, wider, x.builder.constant(np.array(fill, x.dtype)))
+    source = fill(wider) if callable(fill) else padded(x, wider, x.builder.constant(np.array(fill, x.dtype)))
     shape = [size - sum(pair) for size, pair in zip(source.shape, spare, strict=True)]
     return source.view(shape, lambda at: [index + a for index, (a, _) in zip(at, spare, strict=True)]), counts
 
@@ -55,27 +59,36 @@ def windows_of(kernel: Sequence[Size], group: int, geometry: dict[str, Any]) -> 
 
 @lowering("Conv")
 def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **geometry: Any) -> Operand:
-    builder, (filters, depth, *kernel) = x.builder, w.shape
-    windows = windows_of(kernel, group, geometry)
-    per_group = filters // group
-    builder.equal(x.shape[1], depth * group)
+    windows = windows_of(w.shape[2:], group, geometry)
+    x.builder.equal(x.shape[1], w.shape[1] * group)
+    if group == 1 and w.known.array is not None and (side := tile_side(x, w, windows)):
+        return biased(winograd(x, w.known.array, windows, side), bias)
+    return biased(convolved(*slid_over(x, windows, 0), w, windows, group), bias)
+
+
+def convolved(
+    source: Operand,
+    counts: Sequence[Size],
+    w: Operand,
+    windows: Sequence[Window],
+    group: int,
+    multiply: Multiply = Expr.__mul__,
+) -> Operand:
+    builder, (filters, depth, *_) = source.builder, w.shape
+    per_group, shape = filters // group, (source.shape[0], filters, *counts)
     builder.equal(filters, per_group * group)
-    source, counts = _slid_over(x, windows, 0)
-    shape = (x.shape[0], filters, *counts)
 
     def element(row: Index, part: Index, channel: Index, places: Position) -> Expr:
         def term(k: Position) -> Expr:
-            return source.at([row, part * depth + k[0], *_taps(windows, places, k[1:])]) * w.at([channel, *k])
+            return multiply(source.at([row, part * depth + k[0], *_taps(windows, places, k[1:])]), w.at([channel, *k]))
 
         return reduced("add", w.shape[1:], term)
 
     if group == 1 or per_group == 1:
-        y = builder.compute(shape, lambda at: element(at[0], at[1] * int(group > 1), at[1], at[2:]))
-    else:
-        grouped = (x.shape[0], group, per_group, *counts)
-        parts = builder.compute(grouped, lambda at: element(at[0], at[1], at[1] * per_group + at[2], at[3:]))
-        y = builder.assemble(shape, [(parts, lambda at: [at[0], at[1] * per_group + at[2], *at[3:]])])
-    return biased(y, bias)
+        return builder.compute(shape, lambda at: element(at[0], at[1] * int(group > 1), at[1], at[2:]))
+    grouped = (source.shape[0], group, per_group, *counts)
+    parts = builder.compute(grouped, lambda at: element(at[0], at[1], at[1] * per_group + at[2], at[3:]))
+    return builder.assemble(shape, [(parts, lambda at: [at[0], at[1] * per_group + at[2], *at[3:]])])
 
 
 def biased(y: Operand, bias: Operand | None) -> Operand:
@@ -86,7 +99,7 @@ def biased(y: Operand, bias: Operand | None) -> Operand:
 
 
 def _pooled(kind: str, x: Operand, windows: Sequence[Window], fill: float) -> Operand:
-    source, counts = _slid_over(x, windows, fill)
+    source, counts = slid_over(x, windows, fill)
     kernel = [window.kernel for window in windows]
     return x.builder.compute(
         (*x.shape[:2], *counts),

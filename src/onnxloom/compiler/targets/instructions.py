@@ -2,11 +2,21 @@
 
 import numpy as np
 
-from onnxloom.compiler.llvm.values import INT32, Value, ValueOrNumber, matched, type_name
+from onnxloom.compiler.llvm.values import FLOAT32, INT32, Value, ValueOrNumber, matched, type_name
 from onnxloom.compiler.llvm.writer import Writer
 from onnxloom.compiler.targets.target import Target
+from onnxloom.values import DType
 
-_BYTE = np.dtype(np.uint8)
+INT16 = np.dtype(np.int16)
+_DOT_PRODUCTS: dict[str, tuple[str, type]] = {
+    "baseline": ("llvm.x86.sse2.pmadd.wd", np.int16),
+    "avx2": ("llvm.x86.avx2.pmadd.wd", np.int16),
+    "avxvnni": ("llvm.x86.avx512.vpdpbusd.256", np.uint8),
+    "avx512": ("llvm.x86.avx512.pmaddw.d.512", np.int16),
+    "avx512vnni": ("llvm.x86.avx512.vpdpbusd.512", np.uint8),
+    "neon": ("", np.int16),
+    "dotprod": ("llvm.aarch64.neon.sdot.v4i32.v16i8", np.int8),
+}
 
 
 def pause(writer: Writer) -> None:
@@ -18,19 +28,66 @@ def pause(writer: Writer) -> None:
         writer.call_void("llvm.aarch64.isb", [writer.constant(15, INT32)])
 
 
-def has_byte_products(target: Target) -> bool:
-    return target.level in ("avxvnni", "avx512vnni")
+def dot_product_dtype(target: Target) -> DType:
+    """What `add_dot_products` takes its first words for. Their partners are signed, and of the same size.
+
+    Where bytes cannot be multiplied without saturating, they are widened first.
+    """
+    return np.dtype(_DOT_PRODUCTS[target.level][1])
 
 
-def add_byte_products(total: ValueOrNumber, unsigned: Value, signed: Value) -> Value:
-    """`total` plus the products of the four bytes in each int32 of the two."""
-    total, unsigned, signed = matched(unsigned.like(total), unsigned, signed)
-    writer, lanes = total.writer, total.lanes
-    if has_byte_products(writer.target) and lanes >= 4:
-        as_bytes = [
-            writer.assign(f"bitcast {x} to {type_name(_BYTE, 4 * lanes)}", _BYTE, 4 * lanes) for x in (unsigned, signed)
-        ]
-        return writer.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", [total, *as_bytes], INT32, lanes)
-    for bit in range(0, 32, 8):
-        total += (unsigned.binary("shr", bit) & 255) * signed.binary("shl", 24 - bit).binary("shr", 24)
+def add_dot_products(total: ValueOrNumber, first: Value, second: Value) -> Value:
+    """`total` plus the products of the parts of each int32 of the two, exactly."""
+    total, first, second = matched(first.like(total), first, second)
+    writer, lanes, part = total.writer, total.lanes, dot_product_dtype(total.writer.target)
+    name, bits = _DOT_PRODUCTS[writer.target.level][0], 8 * part.itemsize
+    if name and 4 * lanes == writer.target.vector_bytes:
+        parts = [word.as_lanes_of(part) for word in (first, second)]
+        return (
+            writer.call(name, [total, *parts], INT32, lanes)
+            if bits == 8
+            else total + writer.call(name, parts, INT32, lanes)
+        )
+    if bits == 16 and lanes > 1:
+        products = first.as_lanes_of(part).cast(INT32) * second.as_lanes_of(part).cast(INT32)
+        return total + (
+            products.shuffle(products, range(0, 2 * lanes, 2)) + products.shuffle(products, range(1, 2 * lanes, 2))
+        )
+    for shift in range(32 - bits, -1, -bits):
+        a, b = (word.binary("shl", shift).binary("shr", 32 - bits) for word in (first, second))
+        total += (a & 255 if part.kind == "u" else a) * b
     return total
+
+
+def from_float16(bits: Value) -> Value:
+    writer = bits.writer
+    if writer.target.level != "baseline":
+        half = writer.assign(f"bitcast {bits} to {_halves(bits.lanes)}", bits.dtype, bits.lanes)
+        return writer.assign(
+            f"fpext {_halves(bits.lanes)} {half.name} to {type_name(FLOAT32, bits.lanes)}", FLOAT32, bits.lanes
+        )
+    word = bits.cast(INT32)
+    size = (word & 0x7FFF).binary("shl", 13)
+    size = (size < 0x7C00 << 13).select((size.bits_as(FLOAT32) * 2.0**112).bits_as(INT32), size | 0x7F800000)
+    return (size | (word & 0x8000).binary("shl", 16)).bits_as(FLOAT32)
+
+
+def to_float16(x: Value) -> Value:
+    """The bits of the nearest, as an int16."""
+    writer = x.writer
+    if writer.target.level != "baseline":
+        half = writer.assign(f"fptrunc {x} to {_halves(x.lanes)}", INT16, x.lanes)
+        return writer.assign(f"bitcast {_halves(x.lanes)} {half.name} to {type_name(INT16, x.lanes)}", INT16, x.lanes)
+    size = x.intrinsic("fabs")
+    word = size.bits_as(INT32)
+    # Adding a half rounds away all that is below the smallest float16.
+    small = (size + 0.5).bits_as(INT32) - 0x3F000000
+    normal = (word + (0xFFF - (112 << 23)) + (word.binary("shr", 13) & 1)).binary("shr", 13)
+    made = (size < 2.0**-14).select(
+        small, (size < 65520.0).select(normal, x.is_nan().select(word.like(0x7E00), 0x7C00))
+    )
+    return (made | x.bits_as(INT32).binary("shr", 16) & 0x8000).cast(INT16)
+
+
+def _halves(lanes: int) -> str:
+    return "half" if lanes == 1 else f"<{lanes} x half>"

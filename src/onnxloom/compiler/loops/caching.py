@@ -1,0 +1,63 @@
+"""Fits a tiled reduction to the caches: what its rows share, in which order they go, and what is fetched ahead.
+
+`staged` is an operation, such as the widening of weights, that is computed once for all the rows of a panel. `streamed`
+is the load of weights too large for a cache. Rows go `chunk` at a time, so that they stay in cache for all the panels.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxloom.compiler.formulas import Stage, typical
+from onnxloom.compiler.loops.nest import Nest
+from onnxloom.compiler.loops.tiling import Tiling
+
+# These fit the second-level cache. A staged panel lies on the stack.
+_SMALL_WEIGHTS, _LARGEST_STAGED, _CHUNK_BYTES = 192 << 10, 256 << 10, 192 << 10
+_LEAST_STREAMED = 64 << 10
+_SHORT_CHUNK_BYTES, _FEWEST_CHUNK_ROWS = 24 << 10, 192
+# The sums side by side that one row needs, to hide their latency.
+_ROW_VECTORS = 8
+
+
+def fitted(nest: Nest, buffers: Sequence[Stage], tiling: Tiling) -> Tiling:
+    if nest.reduction is None or tiling.along is not None or tiling.vector_axis is None:
+        return tiling
+    loads = {n: _packed_bytes(nest, n, buffers) for n, op in enumerate(nest.ops) if op.address and op.address.panel}
+    weights = sum(loads.values())
+    tiling = replace(tiling, streamed=max(loads, key=loads.__getitem__) if weights > _LEAST_STREAMED else None)
+    if tiling.row_axis is None or not loads:
+        return tiling
+    terms = math.prod(map(typical, nest.sizes[nest.n_outer :]))
+    staged, row_bytes = _staged(nest, tiling, terms), 4 * terms
+    is_small = weights <= _SMALL_WEIGHTS and staged is None
+    rows = _SHORT_CHUNK_BYTES // row_bytes if is_small else max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS)
+    chunk = max(rows // tiling.rows, 1) * tiling.rows
+    streamed = None if is_small else tiling.streamed
+    return replace(tiling, staged=staged, streamed=streamed, keeps_all_panels=is_small, chunk=chunk)
+
+
+def for_one_row(tiling: Tiling) -> Tiling:
+    """Several panels side by side. Each result adds the same terms in the same order as in a full tile."""
+    vectors = max(_ROW_VECTORS // tiling.vectors, 1) * tiling.vectors
+    return replace(tiling, rows=1, vectors=vectors, panel_vectors=tiling.vectors, staged=None, chunk=0)
+
+
+def _packed_bytes(nest: Nest, number: int, buffers: Sequence[Stage]) -> int:
+    """Of the part that one pass over the rows reads."""
+    address = nest.ops[number].address
+    assert address is not None
+    return typical(buffers[address.buffer].nbytes) >> address.in_nibbles
+
+
+def _staged(nest: Nest, tiling: Tiling, terms: int) -> int | None:
+    assert nest.reduction is not None and tiling.row_axis is not None
+    if typical(nest.sizes[tiling.row_axis]) <= tiling.rows and nest.n_outer == 2:
+        return None
+    for number in nest.ops[nest.ops[nest.reduction].args[0]].args:
+        op, moving = nest.ops[number], nest.moving_axes[number]
+        fits = terms * tiling.panel_width * op.dtype.itemsize <= _LARGEST_STAGED
+        is_static = all(isinstance(size, int) for size in nest.sizes[nest.n_outer :])
+        if op.name != "load" and moving & set(nest.outer_axes) == {tiling.vector_axis} and fits and is_static:
+            return number
+    return None
