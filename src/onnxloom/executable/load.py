@@ -21,9 +21,6 @@ from onnxloom.values import Tensor, Value
 
 # Makes a step of a node that the executable leaves to a session.
 Host = Callable[[format.Foreign], Step]
-# These make new arrays of what they get, and refuse what is not of the right type.
-_CHECKING = (format.Region, format.TextCodes)
-_FRESH = (format.Region, format.Labels, format.ZipMap)
 
 
 class Loaded:
@@ -44,19 +41,6 @@ class Loaded:
         program = self.executable.program
         outputs = tuple(program.outputs[position] for position in positions)
         return self._plan(program._replace(outputs=outputs), whole=set(outputs) == set(program.outputs))
-
-    def is_self_sufficient(self, plan: Plan) -> bool:
-        """Whether feeds need no check before `plan`, and its results no copy after it."""
-        program, made = self.executable.program, {name for step in plan.steps for name in step.output_names}
-        read, fresh = set[str](), set[str]()
-        for action, inputs, outputs, _ in program.steps:
-            if isinstance(action, format.Branch | format.Loop | format.Foreign):
-                return False
-            if not made.isdisjoint(outputs):
-                fresh.update(outputs if isinstance(action, _FRESH) else ())
-                read.update(inputs[: getattr(action, "n_read", None)] if isinstance(action, _CHECKING) else ())
-        results = plan.output_names
-        return read.issuperset(program.inputs) and len(fresh.intersection(results)) == len(results)
 
     def _plan(self, program: Program, *, whole: bool = True) -> Plan:
         needed, steps = set(program.outputs), []

@@ -16,9 +16,10 @@ from onnxloom.executable.feeds import checked_feeds
 from onnxloom.executable.format import Executable
 from onnxloom.executable.image import Functions
 from onnxloom.executable.load import Loaded, fits
-from onnxloom.executable.plan import AssumptionError, BadIndexError, NodeLike, picker
+from onnxloom.executable.plan import AssumptionError, BadIndexError, NodeLike
 from onnxloom.executable.results import owned
 from onnxloom.executable.session import BaseSession, Request, thread_count
+from onnxloom.executable.shortcut import Shortcut
 from onnxloom.executable.signature import Input, Signature
 from onnxloom.values import Tensor, Value
 
@@ -48,17 +49,15 @@ class InferenceSession(BaseSession):
 class _Program:
     def __init__(self, loaded: Loaded, inputs: Sequence[Input], positions: Sequence[int]) -> None:
         self._executable, self._inputs, self._plan = loaded.executable, inputs, loaded.plan(positions)
-        self._pick = picker([info.name for info in inputs]) if loaded.is_self_sufficient(self._plan) else None
+        self._shortcut = Shortcut(loaded.executable.program, self._plan, [info.name for info in inputs])
 
     def run(self, feeds: Mapping[str, Value]) -> list[Value]:
-        if self._pick is not None:
-            try:
-                return self._plan.run(self._pick(feeds))
-            except (AssumptionError, KeyError):
-                pass
+        if (results := self._shortcut.run(feeds)) is not None:
+            return results
         inputs = checked_feeds(self._inputs, feeds)
         if not fits(self._executable.variant, inputs):
             raise FeedError(f"Sizes of one name must be equal. The model takes {self._wanted(inputs)}.")
+        self._shortcut.note(inputs)
         try:
             return owned(self._plan.run(inputs), inputs)
         except BadIndexError as error:

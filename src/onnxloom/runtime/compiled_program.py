@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 from onnxloom.errors import RunError
 from onnxloom.executable.feeds import Declared, checked_feeds
-from onnxloom.executable.plan import AssumptionError, Observer, picker
+from onnxloom.executable.load import fits
+from onnxloom.executable.plan import AssumptionError, Observer
 from onnxloom.executable.results import owned
+from onnxloom.executable.shortcut import Shortcut
 from onnxloom.runtime.compiled import CompiledGraph
 from onnxloom.values import Value
 
@@ -32,17 +34,13 @@ class CompiledProgram:
         sharing: bool = False,
     ) -> None:
         self._compiled, self._inputs, self._positions, self._as_written = compiled, inputs, positions, as_written
-        self._pick, self._sharing = picker([info.name for info in inputs]), sharing
-        self._unchecked: Callable[[Sequence[Value]], list[Value]] | None = None
+        self._sharing = sharing
+        self._shortcut: Shortcut | None = None
         self._served: object = None
 
     def run(self, feeds: Mapping[str, Value], observer: Observer | None = None) -> list[Value]:
-        # Native code checks the feeds as it reads them. Whatever it refuses takes the long way.
-        if self._unchecked is not None and observer is None:
-            try:
-                return self._unchecked(self._pick(feeds))
-            except (AssumptionError, KeyError):
-                pass
+        if self._shortcut is not None and observer is None and (results := self._shortcut.run(feeds)) is not None:
+            return results
         inputs = checked_feeds(self._inputs, feeds)
         try:
             results = owned(self._compiled.run(inputs, self._positions, observer), inputs)
@@ -54,13 +52,19 @@ class CompiledProgram:
                 raise
             reason = "a node that other outputs need fails"
         else:
-            self._follow()
+            self._follow(inputs)
             return results
         program = self._as_written()
         return program.execute(checked_feeds(program.graph.inputs, feeds), observer, reason)
 
-    def _follow(self) -> None:
-        """Prepares for more feeds like the last."""
-        if (served := self._compiled.latest) is not None and served is not self._served:
-            self._served, plan = served, served.plan(self._positions)
-            self._unchecked = plan.run if served.loaded.is_self_sufficient(plan) else None
+    def _follow(self, inputs: Sequence[Value]) -> None:
+        """Prepares for more feeds like these."""
+        served, shortcut = self._compiled.latest, self._shortcut
+        assert served is not None
+        if shortcut is None or served is not self._served:
+            names = [info.name for info in self._inputs]
+            shortcut = Shortcut(served.loaded.executable.program, served.plan(self._positions), names)
+            self._served, self._shortcut = served, shortcut
+        # Another thread may have run another executable meanwhile.
+        if fits(served.loaded.executable.variant, inputs):
+            shortcut.note(inputs)

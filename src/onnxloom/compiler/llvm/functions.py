@@ -1,6 +1,6 @@
 """exp, log, tanh, erf and powers on vectors, right to a few ulp. NaN and infinities come out as in NumPy.
 
-Each polynomial interpolates its function at Chebyshev points, so no coefficient is typed in.
+Each polynomial is fitted to its function, so no coefficient is typed in.
 """
 
 import math
@@ -80,21 +80,25 @@ def _split_logarithm(x: Value) -> tuple[Value, Value]:
 
 
 def erf(x: Value) -> Value:
-    """For float32."""
+    """For float32. Far from zero, what it lacks of 1 is the fourth power of a polynomial, which needs no exp."""
     size = x.intrinsic("fabs")
-    inner = multiply_add(size, _polynomial(size * size, _fit(_erf_slope, 0, _ERF_SEAM**2, 6)), size)
+    inner = multiply_add(size, _polynomial(size * size, _fit(_erf_slope, 0, _ERF_SEAM**2, 5)), size)
     distance = (size > _ERF_END).select(_ERF_END, size) - _ERF_SEAM
-    exponent, rest = _split_exponent(_polynomial(distance, _fit(_log_erfc, 0, _ERF_END - _ERF_SEAM, 9)))
-    outer = 1 - _polynomial(rest, (1, 1, *_exp_terms(x.dtype))) * _power_of_two(exponent, x.dtype)
-    return (size > _ERF_SEAM).select(outer, inner).intrinsic("copysign", x)
+    root = _polynomial(distance, _erfc_root())
+    square = root * root
+    return (size > _ERF_SEAM).select(multiply_add(-square, square, 1), inner).intrinsic("copysign", x)
 
 
 def _erf_slope(square: float) -> float:
     return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
 
 
-def _log_erfc(distance: float) -> float:
-    return math.log(math.erfc(distance + float(np.float32(_ERF_SEAM))))
+@cache
+def _erfc_root() -> tuple[float, ...]:
+    """By least squares on the error that each point makes in the fourth power."""
+    distances = np.linspace(0, _ERF_END - _ERF_SEAM, 400)
+    roots = np.array([math.erfc(distance + float(np.float32(_ERF_SEAM))) for distance in distances]) ** 0.25
+    return tuple(map(float, np.polynomial.polynomial.polyfit(distances, roots, 8, w=roots**3)))
 
 
 def _exp_curve(x: float) -> float:

@@ -10,12 +10,14 @@ from onnxloom.compiler.loops.nest import Nest
 from onnxloom.compiler.loops.shares import Shares, pieces
 from onnxloom.compiler.loops.sums import Sums
 from onnxloom.compiler.loops.tiles import Tiles
-from onnxloom.compiler.loops.tiling import Tiling
+from onnxloom.compiler.loops.tiling import Tiling, chain_cycles
 from onnxloom.compiler.routines.convention import argument, new_kernel, number_argument
 from onnxloom.dims import Dim
 
 # The elements of a row that one thread takes at least.
 _LONGEST_UNIT = 4096
+# In cycles. The processor cannot look far enough ahead to overlap longer work on one vector with that on the next.
+_LONGEST_LONE_CHAIN = 6
 
 
 @lru_cache(maxsize=4096)
@@ -24,7 +26,7 @@ def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tup
     evaluator, target = Evaluator(nest, "loops", [INT64, INT64], tiling), nest.ops[-1].address
     sums, shares, helpers = Sums(evaluator), Shares(evaluator.writer, evaluator.extra if divisible else ()), []
     assert target is not None
-    others = [axis for axis in nest.outer_axes if axis not in (tiling.vector_axis, tiling.row_axis)]
+    others = [axis for axis in nest.outer_axes if axis not in (tiling.vector_axis, *tiling.row_axes)]
     others.sort(key=lambda axis: -abs(typical(target.strides[axis])))
     if nest.reduction is not None and tiling.along is None:
         (tiles := Tiles(sums, shares)).write(others)
@@ -49,7 +51,9 @@ def _write_vectors(sums: Sums, shares: Shares, others: list[int], divisible: boo
             is_cut = divisible and not (isinstance(size, int) and size <= piece)
             with writer.loop(0, size if is_cut else 1, piece) as start, shares.unit():
                 count = writer.integer(size - start).intrinsic("smin", piece) if is_cut else size
-                for place, _ in sums.vectors(outer, axis, start, count):
+                is_long = axis is not None and typical(sums.nest.sizes[axis]) >= 8 * sums.tiling.lanes
+                together = 2 if is_long and chain_cycles(sums.nest.ops) > _LONGEST_LONE_CHAIN else 1
+                for place, _ in sums.vectors(outer, axis, start, count, together):
                     sums.evaluator.store(place)
             return
         for place, count in sums.vectors(outer, axis, 0, size):

@@ -49,6 +49,9 @@ class Place:
     def at(self, axis: int | None, index: Integer) -> Place:
         return self if axis is None else replace(self, position={**self.position, axis: index})
 
+    def at_all(self, position: Mapping[int, Integer]) -> Place:
+        return replace(self, position={**self.position, **position})
+
     def in_new_block(self) -> Place:
         return replace(self, known={})
 
@@ -123,10 +126,10 @@ class Evaluator:
     def _in_panel(self, op: Op, place: Place) -> Value:
         """A pointer to the row of a packed constant's panel that holds the lanes at `place`."""
         assert op.address is not None
-        strides = tuple(0 if axis == place.axis else stride for axis, stride in enumerate(op.address.strides))
+        halved = int(op.address.in_nibbles)
+        strides = tuple(0 if a == place.axis else typical(s) >> halved for a, s in enumerate(op.address.strides))
         start, _ = self._offsets(op.address._replace(strides=strides), place, short=True)
-        start = _sum(start, _scaled(place.tile_start, op.address.panel))
-        start = self.writer.integer(start).binary("shr", 1) if op.address.in_nibbles else start
+        start = _sum(start, _scaled(self.writer.integer(place.tile_start).binary("shr", halved), op.address.panel))
         return self.writer.element(self.writer.parameters[op.address.buffer], op.dtype, start)
 
     def panel_of(self, number: int, corner: Place) -> tuple[Value, int]:
@@ -143,14 +146,14 @@ class Evaluator:
     def _packed(self, op: Op, place: Place) -> Value:
         """Panels are padded to whole tiles, so no lane needs a mask."""
         assert op.address is not None
+        writer, row, lanes = self.writer, self._in_panel(op, place), place.lanes
         if not op.address.in_nibbles:
-            return self.writer.load(self._in_panel(op, place), op.dtype, place.in_panel, place.lanes)
-        pair, is_high = divmod(place.in_panel // place.lanes, 2)
-        key = op, place.tile_start, pair
-        if key not in place.known:
-            both = self.writer.load(self._in_panel(op, place), op.dtype, pair * place.lanes, place.lanes)
-            place.known[key] = both.cast(INT32)
-        return (place.known[key].binary("shr", 4) if is_high else place.known[key] & 15).cast(op.dtype)
+            return writer.load(row, op.dtype, place.in_panel, lanes)
+        word = np.dtype(f"i{min(lanes // 2, 4)}")
+        words = writer.load(row, word, place.in_panel // 2 // word.itemsize, max(lanes // 8, 1)).cast(INT32)
+        words = words.spread(lanes) if words.lanes == 1 else words.shuffle(words, [lane // 8 for lane in range(lanes)])
+        tops = words.binary("shl", writer.vector([28 - 4 * (lane % 8) for lane in range(lanes)], INT32))
+        return tops.binary("shr", 28).cast(op.dtype)
 
     def _key(self, number: int, place: Place) -> tuple[Any, ...]:
         return number, *(place.position.get(axis) for axis in sorted(self.nest.moving_axes[number]))

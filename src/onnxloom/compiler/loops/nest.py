@@ -22,7 +22,7 @@ class Address(NamedTuple):
     """`offset`, plus a stride for each axis, plus multiples of the integers that `indirect` operations give.
 
     In a packed constant, each tile of the vector axis has a panel of its own, `panel` elements for each column.
-    If it is `in_nibbles`, each two vectors of a panel's row share their bytes.
+    If it is `in_nibbles`, two neighbours share a byte.
     """
 
     buffer: int

@@ -9,7 +9,7 @@ from onnxloom.compiler.llvm import functions
 from onnxloom.compiler.llvm.values import FLOAT32, INT32, Value
 from onnxloom.compiler.targets.instructions import INT16, add_dot_products, from_float16, to_float16
 
-_BINARY = ("add", "sub", "mul", "div", "rem", "and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge")
+_BINARY = ("add", "sub", "mul", "div", "rem", "and", "or", "xor", "shr", "eq", "ne", "lt", "le", "gt", "ge")
 _INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "sin", "cos", "pow")} | {"round": "rint"}
 
 

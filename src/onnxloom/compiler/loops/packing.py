@@ -26,10 +26,10 @@ def packed_constant(
     steps = [constant_of(address.strides[moving]) * stage.dtype.itemsize for moving in order]
     source = np.lib.stride_tricks.as_strided(stage.array.reshape(-1)[constant_of(address.offset) :], shape, steps)
     shape[-1] = width or shape[-1]
-    in_nibbles = bool(width) and vectors % 2 == 0 and stage.dtype == np.uint8 and stage.array.max(initial=0) < 16
-    pack = partial(_in_nibbles, width=width, lanes=lanes) if in_nibbles else partial(_in_panels, width=shape[-1])
+    in_nibbles = bool(width) and lanes >= 4 and stage.dtype == np.int8 and not ((stage.array + 8) & -16).any()
+    pack = partial(_in_nibbles if in_nibbles else _in_panels, width=shape[-1])
     packed, panel = Stage(stage.dtype, source.shape, dense=True, array=source, pack=pack), math.prod(shape[:-1])
-    return packed, Address(address.buffer, _strides(nest, order, shape), 0, (), panel * bool(width), bool(in_nibbles))
+    return packed, Address(address.buffer, _strides(nest, order, shape), 0, (), panel * bool(width), in_nibbles)
 
 
 def _in_panels(source: Tensor, width: int) -> Tensor:
@@ -40,9 +40,9 @@ def _in_panels(source: Tensor, width: int) -> Tensor:
     return packed
 
 
-def _in_nibbles(source: Tensor, width: int, lanes: int) -> Tensor:
-    pairs = _in_panels(source, width).reshape(-1, 2, lanes)
-    return pairs[:, 0] | pairs[:, 1] << 4
+def _in_nibbles(source: Tensor, width: int) -> Tensor:
+    pairs = _in_panels(source, width).view(np.uint16)
+    return (pairs & 15 | pairs >> 4 & 240).astype(np.uint8)
 
 
 def transposed_copy(stage: Stage, address: Address, nest: Nest, axis: int) -> tuple[Stage, Address, Nest]:

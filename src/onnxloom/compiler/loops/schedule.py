@@ -79,9 +79,10 @@ def _calls(nest: Nest, buffers: list[Stage], row_symbol: str | None = None) -> I
     tiling = fitted(packed, packed_buffers, tiling)
     main, rows = (
         [*copies, _call(packed, packed_buffers, tiling)],
-        1 if tiling.row_axis is None else nest.sizes[tiling.row_axis],
+        product(nest.sizes[axis] for axis in tiling.row_axes),
     )
-    if tiling.streamed is not None and (isinstance(rows, Dim) or rows <= _FEW_ROWS):
+    is_matrix = nest.n_outer == 1 + len(tiling.row_axes) > 1
+    if tiling.streamed is not None and is_matrix and (isinstance(rows, Dim) or rows <= _FEW_ROWS):
         other = [_call(packed, packed_buffers, for_one_row(tiling))]
     elif copies and isinstance(rows, Dim) and row_symbol not in rows.symbols:
         copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling := choose_untiled(nest, buffers))

@@ -1,16 +1,19 @@
 """Writes the loops of a reduction: along one row at a time, or across a tile of rows and columns."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxloom.compiler.formulas import neutral, product, typical
-from onnxloom.compiler.llvm.values import BOOL, FLOAT32, FLOAT64, INT32, Value
+from onnxloom.compiler.llvm.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Value
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.operations import OPERATIONS
 
+_UNSIGNED = np.dtype(np.uint64)
 # Sums of one row that run side by side, to hide the latency of an addition.
 _CHAINS = 4
 # A float32 total takes about this many terms. The totals of more batches than the second are added in float64.
@@ -21,7 +24,7 @@ class Ahead(NamedTuple):
     """Memory to fetch while a tile is summed, `step` bytes further for each term."""
 
     start: Value
-    step: int
+    step: Value
 
 
 def divided(size: Integer, piece: int) -> tuple[Integer, Integer]:
@@ -50,13 +53,15 @@ class Sums:
             yield place.in_new_block()
 
     def vectors(
-        self, place: Place, axis: int | None, start: Integer, count: Integer
+        self, place: Place, axis: int | None, start: Integer, count: Integer, together: int = 1
     ) -> Iterator[tuple[Place, Integer]]:
         """Writes loops over `count` positions from `start` on, around what the caller writes for each place.
 
         It yields once for the whole vectors and once for the masked rest, each time with the number of real lanes.
+        Several vectors taken `together` hide one another's latency.
         """
         lanes = self.tiling.along_lanes if axis is not None and axis == self.tiling.along else self.tiling.lanes
+        lanes *= together
         place, (whole, rest) = replace(place, axis=axis, lanes=lanes, mask=None), divided(count, lanes)
         if whole != 0:
             with self.writer.loop(start, start + whole, lanes) as index:
@@ -185,19 +190,41 @@ class Sums:
         reduced = {axis: step.position[axis] for axis in self.nest.reduced_axes}
         return replace(column, position={**column.position, **reduced}, known=step.known)
 
+    def n_rows(self) -> Integer:
+        return product(map(self.size, self.tiling.row_axes))  # type: ignore[arg-type, return-value]
+
+    def row_at(self, number: Integer) -> dict[int, Integer]:
+        """The position of a row on each of the axes that rows run along."""
+        position = {}
+        for axis in reversed(self.tiling.row_axes[1:]):
+            whole, size = (
+                self.writer.integer(number).cast(_UNSIGNED),
+                self.writer.integer(self.size(axis)).cast(_UNSIGNED),
+            )
+            number, position[axis] = (whole / size).cast(INT64), whole.binary("rem", size).cast(INT64)
+        return {**dict.fromkeys(self.tiling.row_axes[:1], number), **position}
+
+    def row_after(self, row: Mapping[int, Integer], step: Integer = 1) -> dict[int, Integer]:
+        """`step` is 0 or 1."""
+        position = {}
+        for axis in reversed(self.tiling.row_axes[1:]):
+            wraps = (moved := self.writer.integer(row[axis]) + step).binary("eq", self.size(axis))
+            step, position[axis] = wraps.cast(INT64), wraps.select(0, moved)
+        return {**{axis: row[axis] + step for axis in self.tiling.row_axes[:1]}, **position}
+
     def tile(
-        self, corner: Place, rows: int, columns: Integer, target: Value, ahead: Ahead | None, may_overhang: bool
+        self, corner: Place, rows: int, columns: Integer, target: Value, ahead: Ahead | None, real_rows: Value | None
     ) -> None:
         """Sums `rows` by `columns` results at once, in registers, and stores them as rows of a whole tile's width.
 
-        If the tile `may_overhang`, the last row stands in for those past it.
+        If there are only `real_rows`, the last stands in for the others.
         """
         tiling, writer, vectors = self.tiling, self.writer, self._columns(corner, columns)
-        first_row = 0 if tiling.row_axis is None else corner.position[tiling.row_axis]
-        row_indices = [first_row + row for row in range(rows)]
-        if may_overhang:
-            last = self.size(tiling.row_axis) - 1
-            row_indices[1:] = (writer.integer(row).intrinsic("smin", last) for row in row_indices[1:])
+        row_indices = [{axis: corner.position[axis] for axis in tiling.row_axes}]
+        for number in range(1, rows):
+            row_indices.append(
+                self.row_after(row_indices[-1], 1 if real_rows is None else (real_rows > number).cast(INT64))
+            )
         totals = [[self._new_total(tiling.lanes) for _ in vectors] for _ in row_indices]
         fetched = writer.variable(writer.integer(0))
         with (
@@ -215,7 +242,7 @@ class Sums:
                 fetched.set(fetched.get() + ahead.step)
             for row, row_totals in zip(row_indices, totals, strict=True):
                 for (_, column), total in zip(vectors, row_totals, strict=True):
-                    total.set(self.evaluator.joined(total.get(), self._cell(step, column).at(tiling.row_axis, row)))
+                    total.set(self.evaluator.joined(total.get(), self._cell(step, column).at_all(row)))
             if rows == 1 and tiling.streamed is not None:
                 for _, column in vectors[:: tiling.panel_width // tiling.lanes]:
                     self.evaluator.fetch_ahead(tiling.streamed, self._cell(step, column))

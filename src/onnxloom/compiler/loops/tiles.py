@@ -9,7 +9,7 @@ from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.shares import Shares, pieces
 from onnxloom.compiler.loops.sums import Ahead, Sums, divided
-from onnxloom.compiler.loops.tiling import Tiling, shared_addresses
+from onnxloom.compiler.loops.tiling import sharing_axes
 from onnxloom.compiler.routines.convention import GO_ON
 
 # A larger tile gets a function of its own. Otherwise the epilogue's constants would push its sums out of registers.
@@ -33,22 +33,17 @@ class Tiles:
             terms = typical(product(self.nest.sizes[self.nest.n_outer :]))
             self._panel = self.writer.scratch(self.nest.ops[staged].dtype, terms * self.width)
         self._is_staged = self.writer.variable(self.writer.constant(0, BOOL))
-        self._tiles_done = self.writer.variable(self.writer.integer(0))
+        self._tiles_done, self._fetchers = self.writer.variable(self.writer.integer(0)), self.writer.integer(1)
 
     def write(self, others: list[int]) -> None:
-        sums, tiling, axis, shared = (
-            self.sums,
-            self.tiling,
-            self.tiling.vector_axis,
-            shared_addresses(self.nest, self.tiling),
-        )
-        inner = [a for a in others if tiling.row_axis is not None and all(s.strides[a] == 0 for s in shared)]
-        inner = [] if tiling.keeps_all_panels else inner
-        (whole, rest), n_rows = divided(sums.size(axis), self.width), sums.size(tiling.row_axis)
+        sums, tiling, axis = self.sums, self.tiling, self.tiling.vector_axis
+        inner = [other for other in others if other in sharing_axes(self.nest, tiling) and not tiling.keeps_all_panels]
+        (whole, rest), n_rows = divided(sums.size(axis), self.width), sums.n_rows()
         n_tiles = pieces(whole, self.width) + pieces(rest, self.width if isinstance(rest, int) else tiling.lanes)
         self.shares.divide([*map(sums.size, others), n_tiles, pieces(n_rows, tiling.rows)])
         with sums.plain_loops((other for other in others if other not in inner), Place()) as outer:
             for first, stop in self._row_chunks(n_rows, 0 if inner else tiling.chunk):
+                self._fetchers = self.writer.integer(_FETCHING_TILES if inner else pieces(stop - first, tiling.rows))
                 for start, count in self._column_tiles(whole, rest):
                     self._is_staged.set(0)
                     self._tiles_done.set(0)
@@ -81,17 +76,21 @@ class Tiles:
                 with writer.when(~self._is_staged.get()):
                     self.sums.stage(place, columns, self._panel)
                     self._is_staged.set(1)
-            rows = self._sum_rows(place, first, columns, spilled)
+            corner = self.sums.row_at(first)
+            rows = self._sum_rows(place.at_all(corner), first, columns, spilled)
+            together = tiling.vectors if columns == self.width and tiling.vectors in (2, 4) else 1
+            position = {axis: writer.variable(writer.integer(index)) for axis, index in corner.items()}
             with writer.loop(0, rows) as row:
-                in_row = place.at(tiling.row_axis, first + row)
-                for vector, _ in self.sums.vectors(in_row, tiling.vector_axis, start, columns):
+                in_row = place.at_all({axis: index.get() for axis, index in position.items()})
+                for vector, _ in self.sums.vectors(in_row, tiling.vector_axis, start, columns, together):
                     column = 0 if vector.axis is None else vector.position[vector.axis] - start
-                    self.evaluator.store(vector, writer.load(spilled, dtype, row * self.width + column, tiling.lanes))
+                    self.evaluator.store(vector, writer.load(spilled, dtype, row * self.width + column, vector.lanes))
+                for axis, index in self.sums.row_after(in_row.position).items():
+                    position[axis].set(index)
 
-    def _sum_rows(self, place: Place, first: Integer, columns: Integer, spilled: Value) -> Integer:
+    def _sum_rows(self, corner: Place, first: Integer, columns: Integer, spilled: Value) -> Integer:
         """Sums the tile of rows from `first` on into `spilled`, and gives how many they are."""
-        writer, tiling, size = self.writer, self.tiling, self.sums.size(self.tiling.row_axis)
-        corner = place.at(tiling.row_axis, first)
+        writer, tiling, size = self.writer, self.tiling, self.sums.n_rows()
         if tiling.rows == 1 or (isinstance(size, int) and size % tiling.rows == 0):
             self._sum_tile(corner, tiling.rows, columns, spilled)
             return tiling.rows
@@ -104,30 +103,29 @@ class Tiles:
             else:
                 with writer.loop(0, rows, few) as row:
                     target = writer.element(spilled, self.sums.dtype, row * self.width)
-                    self._sum_tile(place.at(tiling.row_axis, first + row), few, columns, target, may_overhang=True)
+                    self._sum_tile(corner.at_all(self.sums.row_at(first + row)), few, columns, target, rows - row)
         return rows
 
     def _sum_tile(
-        self, corner: Place, rows: int, columns: Integer, target: Value, *, may_overhang: bool = False
+        self, corner: Place, rows: int, columns: Integer, target: Value, real_rows: Value | None = None
     ) -> None:
         ahead = self._ahead(corner)
         if rows * self.tiling.vectors <= _LARGEST_INLINE_TILE:
-            self.sums.tile(replace(corner, panel=self._panel), rows, columns, target, ahead, may_overhang)
+            self.sums.tile(replace(corner, panel=self._panel), rows, columns, target, ahead, real_rows)
             return
-        numbers = [columns, corner.tile_start, *corner.position.values()]
         pointers = [target, self._panel or target, ahead.start if ahead else target]
-        evaluator = Evaluator(
-            self.nest, f"tile{len(self.functions)}", [POINTER] * 3 + [INT64] * len(numbers), self.tiling
-        )
-        own_target, panel, start, own_columns, tile_start, *position = evaluator.extra
+        numbers = [ahead.step if ahead else 0, real_rows or 0, columns, corner.tile_start, *corner.position.values()]
+        extra = [POINTER] * len(pointers) + [INT64] * len(numbers)
+        evaluator = Evaluator(self.nest, f"tile{len(self.functions)}", extra, self.tiling)
+        own_target, panel, start, step, own_rows, own_columns, tile_start, *position = evaluator.extra
         places = dict(zip(corner.position, position, strict=True))
         Sums(evaluator).tile(
             Place(places, tile_start=tile_start, panel=self._panel and panel),
             rows,
             columns if isinstance(columns, int) else own_columns,
             own_target,
-            ahead and Ahead(start, ahead.step),
-            may_overhang,
+            ahead and Ahead(start, step),
+            real_rows and own_rows,
         )
         evaluator.finish()
         evaluator.writer.attributes += " noinline"
@@ -137,12 +135,12 @@ class Tiles:
 
     def _ahead(self, corner: Place) -> Ahead | None:
         """Weights that no cache holds would stall the first tile of rows that reads each panel."""
-        tiling: Tiling = self.tiling
-        if tiling.streamed is None or tiling.rows == 1:
+        if self.tiling.streamed is None or self.tiling.rows == 1:
             return None
-        start, size = self.evaluator.panel_of(tiling.streamed, corner)
-        step = max(size // typical(product(self.nest.sizes[self.nest.n_outer :])) // _FETCHING_TILES, 1)
-        done = self._tiles_done.get()
+        start, size = self.evaluator.panel_of(self.tiling.streamed, corner)
+        terms, done = typical(product(self.nest.sizes[self.nest.n_outer :])), self._tiles_done.get()
+        halvings = sum(((self._fetchers > count).cast(INT64) for count in (1, 3)), (self._fetchers > 7).cast(INT64))
+        step = self.writer.integer(size // terms).binary("shr", halvings).intrinsic("smax", 1)
         self._tiles_done.set(done + 1)
-        offset = done.intrinsic("smin", _FETCHING_TILES - 1) * (size // _FETCHING_TILES) + size
+        offset = (done * step * terms).intrinsic("smin", size - step * terms) + size
         return Ahead(self.writer.element(start, BOOL, offset), step)

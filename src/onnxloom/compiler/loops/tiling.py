@@ -9,8 +9,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from onnxloom.compiler.formulas import Stage, typical
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
 from onnxloom.dims import Dim
@@ -19,7 +17,7 @@ _CYCLES = {
     "exp": 8,
     "log": 14,
     "tanh": 12,
-    "erf": 16,
+    "erf": 10,
     "fractional_power": 30,
     "div": 4,
     "sqrt": 6,
@@ -35,6 +33,8 @@ _ADD_LATENCY = 4
 _LARGEST_PANEL = 512 << 10
 _MOST_TILE_ROWS, _MOST_TILE_VECTORS = 12, 4
 _ANY_ROWS = 840
+# Each row of a joined tile needs a register for its address.
+_LONGEST_JOINED_ROW, _FEWEST_JOINED_TERMS, _MOST_JOINED_ROWS = 40, 64, 8
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Tiling:
 
     If `along` names a reduced axis, each of them is summed on its own, in vectors of `along_lanes` along that axis.
     Otherwise a tile of `rows` along `row_axis` by `vectors` vectors is summed at once. It reads its constants in panels
-    of `panel_vectors`, if that differs. The fields after that are those of `loops.caching`.
+    of `panel_vectors`, if that differs. Its rows run on along the `joined` axes. The fields after that are those of `loops.caching`.
     """
 
     vector_axis: int | None = None
@@ -54,11 +54,16 @@ class Tiling:
     rows: int = 1
     vectors: int = 1
     panel_vectors: int = 0
+    joined: tuple[int, ...] = ()
     staged: int | None = None
     streamed: int | None = None
     keeps_all_panels: bool = False
     chunk: int = 0
     cycles: float = field(default=0, compare=False)
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        return () if self.row_axis is None else (*self.joined, self.row_axis)
 
     @property
     def panel_width(self) -> int:
@@ -68,10 +73,17 @@ class Tiling:
         return min(-(-sums // self.vectors), -(-self.rows * 2 // 3))
 
 
-def shared_addresses(nest: Nest, tiling: Tiling) -> list[Address]:
-    """Those that the reduction reads as vectors."""
-    axis = tiling.vector_axis
-    return [op.address for op in nest.body if op.address and axis is not None and op.address.strides[axis] != 0]
+def sharing_axes(nest: Nest, tiling: Tiling) -> list[int]:
+    """The axes besides the rows' along which all that the reduction reads as vectors stays the same."""
+    if (axis := tiling.vector_axis) is None or tiling.row_axis is None:
+        return []
+    vectors = [op for op in nest.body if op.address and nest.moves_along(op, axis)]
+    others = (other for other in nest.outer_axes if other != axis and other not in tiling.row_axes)
+    return [other for other in others if not any(nest.moves_along(op, other) for op in vectors)]
+
+
+def chain_cycles(ops: Sequence[Op]) -> float:
+    return sum(_CYCLES.get(op.name, _SIMPLE_CYCLES) for op in ops)
 
 
 def choose_tiling(nest: Nest, buffers: Sequence[Stage]) -> Tiling:
@@ -174,6 +186,8 @@ class _Chooser:
         vectors = math.ceil(columns / self.lanes)
         # No tile should be chosen for dividing a guess.
         rows = _ANY_ROWS if tiling.row_axis is not None and isinstance(self.nest.sizes[tiling.row_axis], Dim) else rows
+        if self._joins_rows(tiling):
+            tiling, rows = replace(tiling, joined=tuple(sharing_axes(self.nest, tiling))), _ANY_ROWS
 
         def tile_cycles(tile: tuple[int, int]) -> float:
             return sum(
@@ -185,9 +199,16 @@ class _Chooser:
                 for v, column_count in _pieces(vectors, tile[1])
             )
 
-        best = min(self._tiles(rows, vectors, step), key=tile_cycles)
+        best = min(self._tiles(min(rows, _MOST_JOINED_ROWS) if tiling.joined else rows, vectors, step), key=tile_cycles)
         cycles = tile_cycles(best) * self.points / (rows * columns) * self.terms + copies
         return replace(tiling, rows=best[0], vectors=best[1], cycles=cycles)
+
+    def _joins_rows(self, tiling: Tiling) -> bool:
+        """The lines of a small image would each end in a part of a tile."""
+        if tiling.row_axis is None or self.terms < _FEWEST_JOINED_TERMS or not sharing_axes(self.nest, tiling):
+            return False
+        size = self.nest.sizes[tiling.row_axis]
+        return typical(size) < _LONGEST_JOINED_ROW and (isinstance(size, Dim) or size % 6 != 0)
 
     def _tiles(self, rows: int, vectors: int, step: float) -> Iterator[tuple[int, int]]:
         nest = self.nest
@@ -196,14 +217,6 @@ class _Chooser:
         # A long body hides the latency of the sum by itself, and needs the registers.
         most = 2 if step > _ADD_LATENCY else nest.target.vector_registers // width
         for v in range(1, min(vectors, _MOST_TILE_VECTORS, most) + 1):
-            # Nibbles are packed for pairs of vectors.
-            if (
-                v % 2
-                and v < vectors
-                and any(op.name == "load" and op.dtype == np.uint8 for op in nest.body)
-                and most > 2
-            ):
-                continue
             if v > 2 and rows > 1 and self.terms * v * nest.target.vector_bytes > _LARGEST_PANEL:
                 return
             spare = v + 1 + (step > 0.5)

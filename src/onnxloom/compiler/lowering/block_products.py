@@ -5,6 +5,7 @@ import numpy as np
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, UnsupportedError, reduced
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.padding import padded
+from onnxloom.compiler.lowering.quantization import dequantized
 from onnxloom.compiler.lowering.registry import expect, lowering, pointwise, validating
 from onnxloom.graph.model import MICROSOFT
 from onnxloom.kernels.block_products import decode_blocks
@@ -37,15 +38,18 @@ def matmul_n_bits(
         in_order = groups.known.array is not None and np.array_equal(groups.known.array[:K], np.arange(K) // block_size)
         expect(in_order, "its blocks are not in order")
     builder.equal(a.shape[-1], K)
+    # Signed weights are quicker to widen, and most have no other zero point.
+    middle = 1 << bits - 1
+    fields, origins = (fields - middle).view(np.int8), origins.astype(FLOAT32) - middle
     if origins.min() == origins.max():
         origins = origins[:1, :1]
     rows = padded(a, [*[(0, 0)] * (a.rank - 1), (0, -K % block_size)], builder.constant(np.zeros((), FLOAT32)))
-    weights, factors, centres = map(builder.constant, (fields, steps.astype(FLOAT32), origins.astype(FLOAT32)))
+    weights, factors, centres = map(builder.constant, (fields, steps.astype(FLOAT32), origins))
 
     def element(at: Position) -> Expr:
         def term(k: Position) -> Expr:
             block = [at[-1], k[0]]
-            weight = (weights.at([*block, k[1]]).cast(FLOAT32) - centres.at(block)) * factors.at(block)
+            weight = dequantized(weights.at([*block, k[1]]), factors.at(block), centres.at(block))
             return rows.at([*at[:-1], k[0] * block_size + k[1]]) * weight
 
         return reduced("add", fields.shape[1:], term)

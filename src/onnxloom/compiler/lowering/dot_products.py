@@ -25,6 +25,11 @@ def dot(first: Expr, second: Expr) -> Expr:
     return first.apply("dot", second)
 
 
+def word_at(x: Operand, position: Position) -> Expr:
+    """The four bytes that start there. `x` must lie in a dense stage whose rows are whole words."""
+    return Expr("word", INT32, (x.at(position),))
+
+
 class Words:
     """Data as the instruction takes it: `parts`, in which the zero point has become `origin`."""
 
@@ -50,7 +55,7 @@ class Words:
         source = padded_in_order(parts, pads, fill, order)
 
         def word(at: Position) -> Expr:
-            return Expr("word", INT32, (source.at(replaced(at, axis, at[axis] * self.count)),))
+            return word_at(source, replaced(at, axis, at[axis] * self.count))
 
         return self.builder.formula([s // self.count if a == axis else s for a, s in enumerate(source.shape)], word)
 

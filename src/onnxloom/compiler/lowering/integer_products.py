@@ -8,11 +8,12 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, product, reduced
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.dot_products import INT32, Words, dot
+from onnxloom.compiler.lowering.dot_products import INT16, INT32, Words, dot
 from onnxloom.compiler.lowering.linalg import matmul
 from onnxloom.compiler.lowering.quantization import rounded_into
 from onnxloom.compiler.lowering.registry import along, expect, lowering, pointwise
 from onnxloom.compiler.lowering.windows import biased, convolved, slid_over, windows_of
+from onnxloom.compiler.lowering.winograd import tile_side, winograd
 from onnxloom.values import DType, Tensor, dtype_name
 
 # float32 holds a sum of this many products of bytes exactly.
@@ -84,6 +85,10 @@ def conv_integer(
         pixels, filters = (_centred(*pair, dtype, stored=True) for pair in ((x, x_zero), (w, w_zero)))
         return convolved(*slid_over(pixels, windows, 0), filters, windows, group).map(lambda v: v.cast(INT32))
     words = Words(x, x_zero)
+    if group == 1 and words.part == INT16:
+        centred = constants[0].astype(INT16) - constants[1].reshape(-1, *[1] * (w.rank - 1))
+        if side := tile_side(words.parts, centred, windows):
+            return winograd(words.parts, centred, windows, side)
     source, counts = slid_over(x, windows, partial(words.along, 1))
     return words.sums(lambda own: convolved(source, counts, own, windows, group, dot), *constants, 1, grouped=group > 1)
 

@@ -52,10 +52,10 @@ def _expect_unset(options: dict[str, int], *names: str) -> None:
 def dequantize(x: Operand, scale: Operand, zero: Operand | None = None, *, axis: int = 1, **options: int) -> Operand:
     _expect_unset(options, *options)
     is_centred = zero is None or (zero.known.array is not None and not zero.known.array.any())
-    return _scaling(_dequantized, x, scale, None if is_centred else zero, axis)
+    return _scaling(dequantized, x, scale, None if is_centred else zero, axis)
 
 
-def _dequantized(x: Expr, step: Expr, origin: Expr) -> Expr:
+def dequantized(x: Expr, step: Expr, origin: Expr) -> Expr:
     return (x.cast(FLOAT32) if origin.number == 0 else x.cast(FLOAT32) - origin.cast(FLOAT32)) * step
 
 

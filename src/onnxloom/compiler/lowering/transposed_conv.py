@@ -47,6 +47,8 @@ def conv_transpose(
     expect(all(window.dilation == 1 for window in windows), "its windows are dilated")
     if weights is None:
         raise UnsupportedError("its weights are not constant")
+    # With the filters last in the weights, they are last in the result too, as the next convolution wants them.
+    w = builder.constant(np.moveaxis(np.ascontiguousarray(np.moveaxis(weights, 1, -1)), -1, 1))
     depth, finite = builder.equal(x.shape[1], channels) // group, np.isfinite(weights).all()
     strides, margins = [win.stride for win in windows], [(win.kernel - 1) // win.stride for win in windows]
     extras = per_axis("output_padding", output_padding, rank, 0)

@@ -61,7 +61,7 @@ def windows_of(kernel: Sequence[Size], group: int, geometry: dict[str, Any]) -> 
 def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **geometry: Any) -> Operand:
     windows = windows_of(w.shape[2:], group, geometry)
     x.builder.equal(x.shape[1], w.shape[1] * group)
-    if group == 1 and w.known.array is not None and (side := tile_side(x, w, windows)):
+    if group == 1 and w.known.array is not None and (side := tile_side(x, w.known.array, windows)):
         return biased(winograd(x, w.known.array, windows, side), bias)
     return biased(convolved(*slid_over(x, windows, 0), w, windows, group), bias)
 

@@ -8,54 +8,71 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, reduced, typical
 from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.dot_products import INT16, INT32, dot, word_at
 from onnxloom.compiler.lowering.padding import padded_in_order
 from onnxloom.compiler.lowering.registry import replaced
 from onnxloom.dims import Size, is_nonnegative
 from onnxloom.opset.windows import Window
-from onnxloom.values import Tensor
+from onnxloom.values import DType, Tensor
 
 # Where the polynomials are evaluated, besides at infinity, for each side of a tile. These keep the rounding small.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_WHOLE_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
+# With whole points the result comes out times this, along each axis.
+_GAINS = {2: 2, 4: 8}
 _FEWEST_CHANNELS = 16
-# In the time of one product: reading a weight from memory, and one term of a change of basis.
-_WEIGHT_COST, _TRANSFORM_COST = 13, 4
+# In the time of one product: reading a weight from memory, and one term of a change of basis, in cache and out of it.
+_WEIGHT_COST, _TRANSFORM_COSTS, _MOST_CACHED_ELEMENTS = 13, (4, 7), 1 << 18
 
 
-def tile_side(x: Operand, w: Operand, windows: Sequence[Window]) -> int:
-    """The side of the tiles that cost least for one image, or 0 if the plain convolution does."""
-    weights, is_plain = w.known.array, [(win.kernel, win.stride, win.dilation) for win in windows] == [(3, 1, 1)] * 2
-    if weights is None or not is_plain or x.rank != 4 or {x.dtype, w.dtype} != {FLOAT32}:
+def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window]) -> int:
+    """The side of the tiles that cost least for one image, or 0 if the plain convolution does.
+
+    `x` and `weights` are float32, or bytes less their zero points as int16.
+    """
+    is_plain = [(window.kernel, window.stride, window.dilation) for window in windows] == [(3, 1, 1)] * 2
+    if not is_plain or x.rank != 4 or x.dtype != weights.dtype or x.dtype not in (FLOAT32, INT16):
         return 0
-    filters, channels = weights.shape[:2]
-    if min(filters, channels) < _FEWEST_CHANNELS or not np.isfinite(weights).all():
-        return 0
-    if not all(
-        is_nonnegative(pad) for win, size in zip(windows, x.shape[2:], strict=True) for pad in win.padding(size)
+    (filters, channels, *_), pairs = weights.shape, list(zip(windows, x.shape[2:], strict=True))
+    if (
+        min(filters, channels) < _FEWEST_CHANNELS
+        or (x.dtype == INT16 and channels % 2)
+        or not np.isfinite(weights).all()
     ):
         return 0
-    counts = [typical(window.count(size)) for window, size in zip(windows, x.shape[2:], strict=True)]
+    if not all(is_nonnegative(pad) for window, size in pairs for pad in window.padding(size)):
+        return 0
+    counts = [typical(window.count(size)) for window, size in pairs]
+    largest = 255 * int(np.abs(weights).sum(axis=(1, 2, 3)).max()) if x.dtype == INT16 else 0
+    term_cost = _TRANSFORM_COSTS[math.prod(counts) * (channels + filters) // 2 > _MOST_CACHED_ELEMENTS]
 
     def cost(side: int) -> float:
         if not side:
             return max(math.prod(counts), _WEIGHT_COST) * weights.size
         tiles, span = math.prod(-(-count // side) for count in counts), side + 2
         transforms = tiles * (channels * 2 * span**3 + filters * span * side * (span + side))
-        return max(tiles, _WEIGHT_COST) * span**2 * filters * channels + _TRANSFORM_COST * transforms
+        return max(tiles, _WEIGHT_COST) * span**2 * filters * channels + term_cost * transforms
 
-    return min((0, *_POINTS), key=cost)
+    return min((0, *(side for side, gain in _GAINS.items() if largest * gain**2 < 2**31)), key=cost)
 
 
 @cache
-def _bases(side: int) -> tuple[Tensor, Tensor, Tensor]:
+def _bases(side: int, dtype: DType) -> tuple[Tensor, Tensor, Tensor]:
     """For the image, the filter and the result: the transposed Toom-Cook product of polynomials."""
+    points = (_POINTS if dtype == FLOAT32 else _WHOLE_POINTS)[side]
 
     def values(n_terms: int) -> Tensor:
-        return np.vstack([np.vander(_POINTS[side], n_terms, increasing=True), np.eye(n_terms)[-1]]).astype(float)
+        return np.vstack([np.vander(points, n_terms, increasing=True), np.eye(n_terms)[-1]]).astype(float)
 
     image = np.linalg.inv(values(side + 2)).T
     # With its last coefficient made 1, a row has few bits, and float32 holds it exactly.
     scales = np.array([row[np.abs(row) > 1e-9][-1] for row in image])[:, None]
-    return (image / scales).round(12), values(3) * scales, values(side).T
+    image = (image / scales).round(12)
+    if dtype == FLOAT32:
+        return image.astype(dtype), values(3) * scales, values(side).T.astype(dtype)
+    # Sums wrap around, and so a third is a whole number too.
+    thrice = (values(side) * scales * 3 * _GAINS[side]).round().astype(np.int64)
+    return image.astype(dtype), values(3), (thrice.T * pow(3, -1, 2**32)).astype(INT32)
 
 
 def _stored(x: Operand, order: Sequence[int]) -> Operand:
@@ -67,7 +84,7 @@ def _stored(x: Operand, order: Sequence[int]) -> Operand:
 
 def _changed(x: Operand, axis: int, basis: Tensor, step: int, count: Size) -> Operand:
     """Applies `basis` to `count` windows along an axis, which becomes two: the windows, and each one's results."""
-    matrix = x.builder.constant(basis.astype(FLOAT32))
+    matrix = x.builder.constant(basis)
 
     def element(at: Position) -> Expr:
         def term(k: Position) -> Expr:
@@ -79,32 +96,43 @@ def _changed(x: Operand, axis: int, basis: Tensor, step: int, count: Size) -> Op
 
 
 def _restored(x: Operand, axis: int, basis: Tensor) -> Operand:
-    matrix = x.builder.constant(basis.astype(FLOAT32))
+    matrix = x.builder.constant(basis)
     return x.builder.compute(
         (*x.shape[:axis], len(basis), *x.shape[axis + 1 :]),
         lambda at: reduced("add", matrix.shape[1:], lambda k: matrix.at([at[axis], *k]) * x.at(replaced(at, axis, *k))),
     )
 
 
+def _products(spread: Operand, filters: Tensor) -> Operand:
+    in_words = filters.dtype == INT16
+    own = spread.builder.constant(filters.view(INT32) if in_words else filters)
+
+    def element(at: Position) -> Expr:
+        def term(k: Position) -> Expr:
+            weight = own.at([at[2], at[4], at[5], *k])
+            return dot(word_at(spread, [*at[:5], k[0] * 2]), weight) if in_words else spread.at([*at[:5], *k]) * weight
+
+        return reduced("add", own.shape[3:], term)
+
+    return spread.builder.compute((*spread.shape[:5], own.shape[2]), element)
+
+
 def winograd(x: Operand, weights: Tensor, windows: Sequence[Window], side: int) -> Operand:
-    builder, (for_image, for_filter, for_result) = x.builder, _bases(side)
+    builder, (for_image, for_filter, for_result) = x.builder, _bases(side, x.dtype)
     counts = [window.count(size) for window, size in zip(windows, x.shape[2:], strict=True)]
     tiles, pads = [(count + side - 1) // side for count in counts], list[tuple[Size, Size]]([(0, 0), (0, 0)])
     for window, size, count, n_tiles in zip(windows, x.shape[2:], counts, tiles, strict=True):
         builder.at_most(1, count)
         before = window.padding(size)[0]
         pads.append((before, n_tiles * side + 2 - size - before))
-    pixels = padded_in_order(x, pads, builder.constant(np.zeros((), FLOAT32)), (0, 2, 3, 1)).transposed((0, 2, 3, 1))
+    pixels = padded_in_order(x, pads, builder.constant(np.zeros((), x.dtype)), (0, 2, 3, 1)).transposed((0, 2, 3, 1))
     # From here on the axes are the image, a tile's row and a place in it, the same for columns, and the channel.
     spread = _stored(_changed(pixels, 1, for_image, side, tiles[0]), range(5))
     spread = _stored(_changed(spread, 3, for_image, side, tiles[1]), (2, 4, 0, 1, 3, 5))
     both = np.kron(for_filter, for_filter).astype(FLOAT32)
-    filters = builder.constant((both @ weights.reshape(-1, 9).T).reshape(side + 2, side + 2, *weights.shape[:2]))
-
-    def product(at: Position) -> Expr:
-        return reduced("add", x.shape[1:2], lambda k: spread.at([*at[:5], *k]) * filters.at([at[2], at[4], at[5], *k]))
-
-    y = _stored(builder.compute((*spread.shape[:5], len(weights)), product), (2, 4, 0, 1, 3, 5))
-    y = _stored(_restored(_stored(_restored(y, 2, for_result), range(6)), 4, for_result), range(6))
+    filters = (both @ weights.reshape(-1, 9).T.astype(FLOAT32)).reshape(side + 2, side + 2, *weights.shape[:2])
+    y = _stored(_products(spread, filters.astype(x.dtype)), (2, 4, 0, 1, 3, 5))
+    y = _restored(_stored(_restored(y, 2, for_result), range(6)), 4, for_result)
+    y = _stored(y.map(lambda v: v.apply("shr", 2 * _GAINS[side].bit_length() - 2)) if x.dtype == INT16 else y, range(6))
     y = builder.reshape(y, (x.shape[0], tiles[0] * side, tiles[1] * side, len(weights)))
     return y.view((x.shape[0], len(weights), *counts), lambda at: [at[0], at[2], at[3], at[1]])

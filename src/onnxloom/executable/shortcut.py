@@ -1,0 +1,71 @@
+"""Runs a plan on feeds that need no checking in Python. For one row, the checks would take longer than the run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxloom.executable import format
+from onnxloom.executable.format import Program
+from onnxloom.executable.load import all_steps
+from onnxloom.executable.plan import AssumptionError, Plan, picker
+from onnxloom.executable.results import owned
+from onnxloom.values import STRING, Value
+
+
+class Shortcut:
+    """`plan` gives some outputs of `program`, whose inputs are the feeds of these `names`.
+
+    Native code checks the arrays that it reads. If it reads them all, any feeds may be tried. Otherwise they must have
+    the types of the last ones that were `noted` to pass the checks.
+    """
+
+    def __init__(self, program: Program, plan: Plan, names: Sequence[str]) -> None:
+        self._run, self._pick = plan.run, picker(names)
+        made = {name for step in plan.steps for name in step.output_names}
+        steps = [step for step in program.steps if not made.isdisjoint(step.outputs)]
+        read = (step.inputs[: _n_checked(step)] for step in steps)
+        # A user's kernel must not run twice, as it would if the long way followed.
+        self._is_native = not any(isinstance(step.action, format.Foreign) for step in all_steps(program))
+        self._is_checked = self._is_native and set[str]().union(*read).issuperset(program.inputs)
+        self._is_fresh = _are_fresh(program, plan.output_names)
+        self._types: list[Any] | None = None
+
+    def note(self, inputs: Sequence[Value]) -> None:
+        if (
+            not self._is_checked
+            and self._is_native
+            and all(type(x) is np.ndarray and x.dtype != STRING for x in inputs)
+        ):
+            self._types = _types_of(inputs)
+
+    def run(self, feeds: Mapping[str, Value]) -> list[Value] | None:
+        """None leaves the feeds to the long way, which converts them or words their fault."""
+        try:
+            inputs = self._pick(feeds)
+            if self._is_checked or (self._types is not None and _types_of(inputs) == self._types):
+                return self._run(inputs) if self._is_fresh else owned(self._run(inputs), inputs)
+        except (AssumptionError, KeyError):
+            pass
+        return None
+
+
+def _types_of(inputs: Sequence[Value]) -> list[Any]:
+    return [type(x) is np.ndarray and (x.dtype, x.shape) for x in inputs]
+
+
+def _n_checked(step: format.Step) -> int:
+    if isinstance(step.action, format.Region):
+        return step.action.n_read
+    return len(step.inputs) if isinstance(step.action, format.TextCodes) else 0
+
+
+def _are_fresh(program: Program, outputs: Sequence[str]) -> bool:
+    """Whether each is a new array, and none comes twice."""
+    fresh = set[str]()
+    for action, _, made, _ in program.steps:
+        is_fresh_branch = isinstance(action, format.Branch) and all(_are_fresh(body, body.outputs) for body in action)
+        fresh.update(
+            made if is_fresh_branch or isinstance(action, format.Region | format.Labels | format.ZipMap) else ()
+        )
+    return len(fresh.intersection(outputs)) == len(outputs)
