@@ -32,15 +32,16 @@ def make_mask_table(splits: Splits, branches: Tensor, mask_bytes: int) -> MaskTa
     """For `branches`, among which some may repeat."""
     key, is_used = splits.threshold.dtype, np.zeros(splits.low.size, bool)
     is_used[branches] = True
-    sets = {branch: boundaries_of(members) for branch, members in splits.sets.items() if is_used[branch]}
+    in_sets, sets = [branch for branch in splits.sets if is_used[branch]], dict[tuple[int, ...], int]()
+    set_numbers = [sets.setdefault((splits.column[branch], *splits.sets[branch]), len(sets)) for branch in in_sets]
     nan_high = np.unique(splits.column[is_used & (splits.column & 1 == 1)])
-    is_used[list(sets)] = False
+    is_used[in_sets] = False
     plain = np.flatnonzero(is_used)
-    column, set_sizes = splits.column[plain], np.array([len(bounds) for bounds in sets.values()], np.int64)
+    column, set_sizes = splits.column[plain], np.array([2 * len(members) for _, *members in sets], np.int64)
     turned = np.isin(column + 1, nan_high) & (column & 1 == 0)
     column += turned
-    set_columns = np.repeat(splits.column[list(sets)], set_sizes)
-    set_bounds = np.array([bound for bounds in sets.values() for bound in bounds], key)
+    set_columns = np.repeat(np.array([own for own, *_ in sets], np.int64), set_sizes)
+    set_bounds = np.array([bound for _, *members in sets for bound in boundaries_of(members)], key)
     below_nan = np.full(turned.sum(), np.iinfo(key).max - 1, key)
     columns, bounds, numbers = _distinct(
         np.concatenate([column, column[turned], set_columns]),
@@ -54,7 +55,7 @@ def make_mask_table(splits: Splits, branches: Tensor, mask_bytes: int) -> MaskTa
     of_branch = np.zeros(splits.low.size, np.int64)
     of_branch[plain] = of_plain
     of_branch[plain[turned]] = first_mixed + turned_number
-    of_branch[list(sets)] = np.where(set_sizes > 0, first_mixed + firsts.size + np.arange(len(sets)), 0)
+    of_branch[in_sets] = np.where(set_sizes > 0, first_mixed + firsts.size + np.arange(len(sets)), 0)[set_numbers]
     terms, outs = np.zeros(sources.size, TERM), np.repeat(first_mixed + np.arange(sizes.size), sizes)
     terms["source"], terms["out"] = sources * mask_bytes, outs * mask_bytes
     terms["is_first"] = np.diff(outs, prepend=0) != 0

@@ -24,7 +24,7 @@ FOREST = _record(
     *("n_trees", "n_targets", "walk_rows", "walk_items", "first_steps", "shift", "n_columns"),
     *("least_block_rows", "n_searches", "n_terms", "n_masks", "n_groups", "n_slabs"),
     # Where the tables start.
-    *("slots", "columns", "votes", "searches", "bounds", "terms", "groups", "steps", "trees", "values"),
+    *("slots", "columns", "votes", "searches", "bounds", "terms", "groups", "steps", "trees", "twigs", "values"),
 )
 
 

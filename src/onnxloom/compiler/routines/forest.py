@@ -31,7 +31,7 @@ _MOST_BLOCK_TARGETS, _LEAST_MASK_BYTES = 256, 32
 # The keys of the rows that walk a tree together, which share the second-level cache with that tree.
 _WALK_KEY_BYTES, _MOST_WALK_ROWS, _LEAST_WALK_ITEMS = 256 << 10, 2048, 1024
 # In cycles.
-_WALK_STEP, _BLOCK_STEP, _MASK, _TRANSPOSITION, _SEARCH, _LOOKUP = 4, 6, 6, 50, 14, 1.5
+_WALK_STEP, _BLOCK_STEP, _TWIG_TEST, _MASK, _TRANSPOSITION, _SEARCH, _LOOKUP = 4, 6, 2, 6, 50, 14, 1.5
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,9 @@ def _in_blocks(
     # A lone float64 is added straight from memory, which saves more than the smaller table would.
     in_vectors = kind.slab_targets > 1 or lookup_lanes(target, FLOAT32, 1 << kind.leaf_bits) > 1
     weight_dtype = FLOAT32 if in_vectors and votes.fit_float32 else FLOAT64
-    per_block = made.steps.size * _BLOCK_STEP + (masks.n_masks + masks.terms.size) * _MASK
+    per_block = (
+        made.steps.size * _BLOCK_STEP + made.twigs.size * _TWIG_TEST + (masks.n_masks + masks.terms.size) * _MASK
+    )
     per_block += table.roots.size * _TRANSPOSITION
     per_row = masks.searches.size * _SEARCH + (made.values.size >> kind.leaf_bits) * _LOOKUP / min(kind.slab_targets, 4)
     walk_work = _walk_work(table, masks.searches.size) + table.roots.size * votes.weights.size / table.n_leaves
@@ -119,7 +121,8 @@ def _in_blocks(
         **{"n_searches": masks.searches.size, "n_terms": masks.terms.size, "n_masks": masks.n_masks},
         **{"searches": masks.searches, "bounds": masks.bounds, "terms": masks.terms},
         **{"n_groups": made.groups.size, "n_slabs": n_slabs, "groups": made.groups},
-        **{"steps": made.steps, "trees": made.trees, "values": made.values.astype(weight_dtype, copy=False)},
+        **{"steps": made.steps, "trees": made.trees, "twigs": made.twigs},
+        **{"values": made.values.astype(weight_dtype, copy=False)},
     }
     label = "symmetric trees" if kind.symmetric else "trees in blocks"
     return _Method(label, fields, block_scratch_bytes(kind, masks.n_masks, n_slabs), work, block_rows), (

@@ -1,42 +1,46 @@
 """Scores a block of rows with a row in each bit of a vector. `forests.block_table` explains the method."""
 
 from functools import partial, reduce
+from operator import or_, xor
 
 import numpy as np
 
 from onnxloom.compiler.llvm.values import BOOL, FLOAT64, INT64, Value
-from onnxloom.compiler.llvm.writer import Integer
+from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.routines.forest_call import BYTE, UINT32, ForestCall, Record, shifted, unsigned_at
 from onnxloom.compiler.routines.forest_masks import Masks, fill_masks
 from onnxloom.compiler.targets.lookups import LookUp, lookup_lanes, table_lookup
-from onnxloom.forests.block_table import ALL_ROWS, CUTS_AT_ONCE, FIRST_CUT, NO_ROWS, BlockKind
+from onnxloom.forests.block_table import ALL_ROWS, FIRST_CUT, LOW_BITS, NO_ROWS, BlockKind
 from onnxloom.forests.records import CUT_UNIT, GROUP, STEP
 from onnxloom.values import DType
 
-_LOW_BITS = CUTS_AT_ONCE.bit_length() - 1
 # For each distance between the bits that a transposition swaps, the lower ones of a word.
 _SWAPPED_BITS = {4: 0x0F0F0F0F0F0F0F0F, 2: 0x3333333333333333, 1: 0x5555555555555555}
 _STEPS_AT_ONCE = 2
+# Twelve bytes for each row hold its key and rank, and later its leaves. On the stack they would need Windows' probes.
+_SPARE_MASKS = 8 * 12
 
 
 def block_scratch_bytes(kind: BlockKind, n_masks: int, n_slabs: int) -> int:
-    return (n_masks + _most_cuts(kind) + 8 * FLOAT64.itemsize * n_slabs * kind.slab_targets) * kind.mask_bytes
+    return (
+        _SPARE_MASKS + n_masks + _most_cuts(kind) + 8 * FLOAT64.itemsize * n_slabs * kind.slab_targets
+    ) * kind.mask_bytes
 
 
 def _most_cuts(kind: BlockKind) -> int:
-    return 0 if kind.symmetric else FIRST_CUT + kind.group_trees * max(1 << kind.leaf_bits, CUTS_AT_ONCE)
+    return 0 if kind.symmetric else FIRST_CUT + (kind.group_trees << max(kind.leaf_bits, LOW_BITS) - kind.twig_height)
 
 
 class Blocks:
-    """Scratch memory holds the cuts, the masks of the tests, and float64 totals [slabs, rows, targets of the slab]."""
+    """Scratch memory holds spare bytes, cuts, the tests' masks, and float64 totals [slabs, rows, slab's targets]."""
 
     def __init__(self, call: ForestCall, kind: BlockKind, weight_dtype: DType) -> None:
         self.call, self.writer, self.kind, self.weight_dtype = call, call.writer, kind, weight_dtype
         self.block_rows, self.leaf_dtype = 8 * kind.mask_bytes, BYTE if kind.leaf_bits <= 8 else np.dtype(np.uint16)
-        self.cuts = Masks(call.scratch, kind.mask_bytes)
+        self.cuts = Masks(call.scratch, kind.mask_bytes).after(_SPARE_MASKS)
         self.tests = self.cuts.after(_most_cuts(kind))
         self.totals = self.tests.after(call.numbers["n_masks"]).start
-        self.leaves = self.writer.scratch(self.leaf_dtype, kind.group_trees * self.block_rows)
+        self.leaves = call.scratch
 
     def score(self) -> Value:
         """Gives how many rows are done. Those left are too few for a block to pay."""
@@ -45,7 +49,7 @@ class Blocks:
         with writer.as_long_as(lambda: (call.rows - done.get()).binary("ge", call.numbers["least_block_rows"])):
             first = done.get()
             rows = (call.rows - first).intrinsic("smin", self.block_rows)
-            fill_masks(call, self.kind, self.tests, first, rows)
+            fill_masks(call, self.kind, self.tests, first, rows, call.scratch)
             self._clear_totals(rows)
             self._add_groups(rows)
             self._copy_totals(first, rows)
@@ -73,53 +77,74 @@ class Blocks:
 
     def _add_groups(self, rows: Value) -> None:
         call, writer, kind = self.call, self.writer, self.kind
-        trees, first_step, n_slabs_done = call.table("trees"), *(writer.variable(writer.integer(0)) for _ in range(2))
+        trees, first_twig, n_slabs_done = call.table("trees"), *(writer.variable(writer.integer(0)) for _ in range(2))
         if not kind.symmetric:
             self.cuts[NO_ROWS * kind.mask_bytes] = self.cuts.empty
             self.cuts[ALL_ROWS * kind.mask_bytes] = ~self.cuts.empty
         with writer.loop(0, call.numbers["n_groups"]) as number:
             group, first_cut = Record(call.table("groups"), GROUP, number), writer.variable(writer.integer(FIRST_CUT))
             if not kind.symmetric:
-                self._run_steps(first_step.get(), stop := first_step.get() + group["n_steps"])
-                first_step.set(stop)
+                self._run_steps(first_twig.get(), first_twig.get() + group["n_steps"])
             with writer.loop(0, kind.group_trees) as member:
                 tree = number * kind.group_trees + member
                 if kind.symmetric:
                     tests = writer.element(trees, UINT32, tree * kind.leaf_bits)
                     bits = [self.tests[unsigned_at(tests, level)] for level in range(kind.leaf_bits)]
                 else:
-                    bits = self._gray_code(self.cuts.after(first_cut.get()), n_cuts := unsigned_at(trees, tree))
-                    first_cut.set(first_cut.get() + n_cuts)
+                    n_twigs = unsigned_at(trees, tree)
+                    bits = self._leaf_bits(self.cuts.after(first_cut.get()), first_twig.get(), n_twigs)
+                    first_cut.set(first_cut.get() + n_twigs)
+                    first_twig.set(first_twig.get() + n_twigs)
                 self._store_leaves(bits, member, rows)
             with writer.loop(0, group["n_slabs"]) as slab:
                 self._add_leaves(n_slabs_done.get(), self._slab_totals(group["first_slab"] + slab), rows)
                 n_slabs_done.set(n_slabs_done.get() + 1)
 
     def _run_steps(self, start: Value, stop: Value) -> None:
-        steps, cuts = self.call.table("steps"), self.cuts
-        with self.writer.loop(start, stop, _STEPS_AT_ONCE) as first:
+        """There is one for each twig."""
+        steps, cuts, at_once = self.call.table("steps"), self.cuts, min(_STEPS_AT_ONCE, self.kind.twigs_at_once)
+        with self.writer.loop(start, stop, at_once) as first:
             run = shifted(steps, first * STEP.itemsize)
-            for step in (Record(run, STEP, number) for number in range(_STEPS_AT_ONCE)):
+            for step in (Record(run, STEP, number) for number in range(at_once)):
                 high = self.tests[step["test"]] & cuts[step["start"] * CUT_UNIT]
                 cuts[step["out"] * CUT_UNIT] = high | cuts[step["stop"] * CUT_UNIT]
 
-    def _gray_code(self, cuts: Masks, n_cuts: Value) -> list[Value]:
+    def _leaf_bits(self, cuts: Masks, first_twig: Value, n_twigs: Value) -> list[Value]:
         """`cuts` starts at cut 1. The last is empty, and may land on a spare bit."""
-        writer, size, n_high = self.writer, self.kind.mask_bytes, max(self.kind.leaf_bits - _LOW_BITS, 0)
+        writer, kind, size = self.writer, self.kind, self.kind.mask_bytes
+        n_high, n_tests, at_once = max(kind.leaf_bits - LOW_BITS, 0), (1 << kind.twig_height) - 1, kind.twigs_at_once
         low, high = (
-            [writer.variable(cuts.empty) for _ in range(_LOW_BITS)],
+            [writer.variable(cuts.empty) for _ in range(LOW_BITS)],
             Masks(writer.scratch(BYTE, (n_high + 1) * size), size),
         )
         for bit in range(n_high):
             high[bit * size] = cuts.empty
-        with writer.loop(0, n_cuts, CUTS_AT_ONCE) as first:
-            run = cuts.after(first)
-            for bit, mask in enumerate(low):
-                for cut in range(1 << bit, CUTS_AT_ONCE, 2 << bit):
-                    mask.set(mask.get() ^ run[(cut - 1) * size])
-            zeros = writer.call("llvm.cttz.i64", [writer.integer(first + CUTS_AT_ONCE), writer.constant(1, BOOL)])
-            high[(zeros - _LOW_BITS) * size] ^= run[(CUTS_AT_ONCE - 1) * size]
-        return [*(mask.get() for mask in low), *(high[bit * size] for bit in range(n_high))][: self.kind.leaf_bits]
+        start, twigs = (
+            writer.variable(~cuts.empty),
+            writer.element(self.call.table("twigs"), UINT32, first_twig * n_tests),
+        )
+        with writer.loop(0, n_twigs, at_once) as first:
+            run, tests = cuts.after(first), writer.element(twigs, UINT32, first * n_tests)
+            for twig in range(at_once):
+                stop = run[twig * size]
+                self._descend_twig(start.get() ^ stop, writer.element(tests, UINT32, twig * n_tests), low)
+                start.set(stop)
+                if twig + 1 < at_once:
+                    gray = low[kind.twig_height + (twig ^ twig + 1).bit_length() - 1]
+                    gray.set(gray.get() ^ stop)
+            zeros = writer.call("llvm.cttz.i64", [writer.integer(first + at_once), writer.constant(1, BOOL)])
+            high[(zeros - (LOW_BITS - kind.twig_height)) * size] ^= stop
+        return [*(mask.get() for mask in low), *(high[bit * size] for bit in range(n_high))][: kind.leaf_bits]
+
+    def _descend_twig(self, rows: Value, tests: Value, bits: list[Variable]) -> None:
+        """Adds to each level's bit the rows that go high there."""
+        reached = [rows]
+        for bit in bits[: self.kind.twig_height]:
+            highs = [
+                own & self.tests[unsigned_at(tests, len(reached) - 1 + turns)] for turns, own in enumerate(reached)
+            ]
+            bit.set(reduce(or_, highs) | bit.get())
+            reached = [*map(xor, reached, highs), *highs]
 
     def _store_leaves(self, bits: list[Value], member: Integer, rows: Value) -> None:
         writer, octets = self.writer, [bits[first : first + 8] for first in range(0, len(bits), 8)]

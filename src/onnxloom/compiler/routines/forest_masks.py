@@ -34,9 +34,10 @@ class Masks:
         return Masks(shifted(self.start, count * self.mask_bytes), self.mask_bytes)
 
 
-def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, rows: Value) -> None:
-    writer, block_rows = call.writer, 8 * kind.mask_bytes
-    keys, ranks = writer.scratch(call.dtype, block_rows), writer.scratch(UINT32, block_rows)
+def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, rows: Value, keys: Value) -> None:
+    """At `keys` is room for a key and a rank of each row."""
+    writer = call.writer
+    ranks = writer.element(keys, call.dtype, 8 * kind.mask_bytes)
     with writer.loop(0, call.numbers["n_searches"]) as number:
         search = Record(call.table("searches"), SEARCH, number)
         _fill_keys(call, search["column"], first, rows, keys)
