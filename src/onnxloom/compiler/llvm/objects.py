@@ -8,6 +8,9 @@ from onnxloom.compiler.llvm.writer import Module
 from onnxloom.compiler.lock import compiler_lock
 from onnxloom.compiler.targets.target import LEVELS, Target
 
+# The code comes with its vectors and tiles chosen. LLVM's usual pipeline would double the time and gain nothing.
+_PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "simplify_cfg")
+
 
 @lru_cache(maxsize=2048)
 def object_file(source: Module, triple: str) -> bytes:
@@ -16,15 +19,14 @@ def object_file(source: Module, triple: str) -> bytes:
         module.triple, module.data_layout = triple, str(machine.target_data)
         for function in module.functions:
             if function.name in source.exported:
-                function.name = source.symbol(function.name)
+                function.name, function.visibility = source.symbol(function.name), "hidden"
             elif not function.is_declaration:
                 function.linkage = "internal"
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        # The code comes with its vectors and tiles chosen.
-        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-        builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
+        passes = llvm.create_new_module_pass_manager()
+        for name in _PASSES:
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
         return bytes(machine.emit_object(module))
 
 

@@ -2,41 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
-from onnxloom.gradients.registry import Gradients, expansion
-from onnxloom.gradients.values import Var, arange, concat, where
+from onnxloom.composites.activations import Activation, named_activation
+from onnxloom.composites.integer_products import dynamic_quantize_matmul
+from onnxloom.composites.registry import Outputs, composite
+from onnxloom.composites.values import Var, arange, at_most, concat, where
+from onnxloom.graph.model import MICROSOFT
 
-Activation: TypeAlias = Callable[[Var], Var]
 # From one step's projected input and the states (hidden first) to the next states. The first operand of each
 # operation comes from these, which puts the operation in the Scan's body.
 Cell: TypeAlias = Callable[..., Sequence[Var]]
+# Multiplies a value by the weights of the direction with this number.
+Product: TypeAlias = Callable[[Var, int], Var]
+# The input, its product with the weights, the recurrent weights, the bias and the lengths.
+_Inputs: TypeAlias = tuple[Var, Product, Var, Var | None, Var | None]
 
 _PASSES = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-# Each function, with the defaults of the parameters that it takes from activation_alpha and activation_beta.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Var], dict[str, float]]] = {
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
-    "scaledtanh": (lambda x, alpha, beta: (x * beta).op("Tanh") * alpha, {"alpha": 1.0, "beta": 1.0}),
-    **{
-        op_type.lower(): (partial(Var.op, op_type=op_type), defaults)
-        for op_type, defaults in {
-            **{op_type: dict[str, float]() for op_type in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
-            "LeakyRelu": {"alpha": 0.01},
-            "ThresholdedRelu": {"alpha": 1.0},
-            "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
-            "Elu": {"alpha": 1.0},
-        }.items()
-    },
-}
 
 
 @dataclass(frozen=True)
 class _Pass:
-    """The parameters of one direction. `r` is transposed, to multiply the hidden state from the right."""
+    """The parameters of one direction."""
 
     number: int
-    r: Var
     input_bias: Var
     hidden_bias: Var
     activations: Sequence[Activation]
@@ -46,47 +35,43 @@ class _Pass:
         return self.activations[which](x if self.limit is None else x.op("Clip", -self.limit, self.limit))
 
 
-def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
-    if unknown := [name for name in names if name.lower() not in _ACTIVATIONS]:
-        raise ValueError(f"{unknown[0]!r} is not an activation")
-    supplies = {"alpha": iter(alphas), "beta": iter(betas)}
-    return [
-        partial(function, **{name: next(supplies[name], default) for name, default in defaults.items()})
-        for function, defaults in (_ACTIVATIONS[name.lower()] for name in names)
-    ]
+def _product_with(weights: Var) -> Product:
+    return lambda x, number: x @ weights.take(number).swap()
 
 
 def _recur(
     make_cell: Callable[[_Pass], tuple[Var, Cell]],
     usual_activations: tuple[str, ...],
-    inputs: tuple[Var, Var, Var, Var | None, Var | None],
+    inputs: _Inputs,
     initial: Sequence[Var | None],
     *,
     direction: str,
-    layout: int,
+    layout: int = 0,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     clip: float | None = None,
     **_other_attributes: Any,
-) -> Gradients:
-    """All the hidden states, then the last value of each state. `make_cell` also gives the projection's bias."""
-    x, w, r, bias, lengths = inputs
+) -> Outputs:
+    """All the hidden states, then the last value of each state. `make_cell` also gives the projection's bias.
+
+    Of the recurrent weights, only the shape is used.
+    """
+    x, project, r, bias, lengths = inputs
     passes, each = _PASSES.get(direction, ()), len(usual_activations)
-    chain = _activations(activations or usual_activations * len(passes), activation_alpha, activation_beta)
+    supplies = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
+    chain = [named_activation(name, supplies) for name in activations or usual_activations * len(passes)]
     if not passes or len(chain) < each * len(passes):
         raise ValueError(f"the direction {direction!r} does not go with {len(chain)} activations")
     x = x.transpose(1, 0, 2) if layout else x
     zeros = x.like(0).op("Expand", concat([x.sizes([1]), r.sizes([2])]))
-    running = lengths and arange(x.size(0)).unsqueeze(1, 2) < lengths.cast("int64").unsqueeze(1)
+    running = lengths and arange(x.size(0)).unsqueeze(1, 2) < at_most(lengths.cast("int64"), x.size(0)).unsqueeze(1)
     results = []
     for number, backwards in enumerate(passes):
         biases = bias.take(number).split(2, 0) if bias else [x.like(0).op("Expand", r.sizes([1]))] * 2
-        offset, cell = make_cell(
-            _Pass(number, r.take(number).swap(), biases[0], biases[1], chain[number * each :], clip)
-        )
+        offset, cell = make_cell(_Pass(number, biases[0], biases[1], chain[number * each :], clip))
         states = [state.take(number, axis=layout).shaped_as(zeros) if state else zeros for state in initial]
-        *states, y = _scan(cell, x @ w.take(number).swap() + offset, states, running, backwards)
+        *states, y = _scan(cell, project(x, number) + offset, states, running, backwards)
         if lengths:  # An empty sequence has no last output.
             states = [where(lengths.unsqueeze(1) > 0, state, 0) for state in states]
         results.append([y.unsqueeze(1), *(state.unsqueeze(layout) for state in states)])
@@ -117,17 +102,19 @@ def _scan(cell: Cell, projected: Var, initial: Sequence[Var], running: Var | Non
     )
 
 
-@expansion("RNN")
+@composite("RNN", since=7)
 def rnn(
     x: Var, w: Var, r: Var, bias: Var | None = None, lengths: Var | None = None, h0: Var | None = None, **settings: Any
-) -> Gradients:
+) -> Outputs:
     def make_cell(p: _Pass) -> tuple[Var, Cell]:
-        return p.input_bias + p.hidden_bias, lambda projected, h: [p.activate(0, projected + h @ p.r)]
+        return p.input_bias + p.hidden_bias, lambda projected, h: [
+            p.activate(0, projected + h @ r.take(p.number).swap())
+        ]
 
-    return _recur(make_cell, ("Tanh",), (x, w, r, bias, lengths), [h0], **settings)
+    return _recur(make_cell, ("Tanh",), (x, _product_with(w), r, bias, lengths), [h0], **settings)
 
 
-@expansion("GRU")
+@composite("GRU", since=7)
 def gru(
     x: Var,
     w: Var,
@@ -138,9 +125,9 @@ def gru(
     *,
     linear_before_reset: int,
     **settings: Any,
-) -> Gradients:
+) -> Outputs:
     def make_cell(p: _Pass) -> tuple[Var, Cell]:
-        (update_r, reset_r, candidate_r), biases = p.r.split(3, 1), p.hidden_bias.split(3, 0)
+        (update_r, reset_r, candidate_r), biases = r.take(p.number).swap().split(3, 1), p.hidden_bias.split(3, 0)
 
         def cell(projected: Var, h: Var) -> Sequence[Var]:
             update, reset, candidate = projected.split(3, 1)
@@ -154,10 +141,10 @@ def gru(
 
         return p.input_bias, cell
 
-    return _recur(make_cell, ("Sigmoid", "Tanh"), (x, w, r, bias, lengths), [h0], **settings)
+    return _recur(make_cell, ("Sigmoid", "Tanh"), (x, _product_with(w), r, bias, lengths), [h0], **settings)
 
 
-@expansion("LSTM")
+@composite("LSTM", since=7)
 def lstm(
     x: Var,
     w: Var,
@@ -167,15 +154,50 @@ def lstm(
     h0: Var | None = None,
     c0: Var | None = None,
     peepholes: Var | None = None,
+    **settings: Any,
+) -> Outputs:
+    return _lstm((x, _product_with(w), r, bias, lengths), _product_with(r), [h0, c0], peepholes, **settings)
+
+
+@composite("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantized_lstm(
+    x: Var,
+    w: Var,
+    r: Var,
+    bias: Var | None,
+    lengths: Var | None,
+    h0: Var | None,
+    c0: Var | None,
+    peepholes: Var | None,
+    w_scale: Var,
+    w_zero: Var,
+    r_scale: Var,
+    r_zero: Var,
+    **settings: Any,
+) -> Outputs:
+    """Its weights are stored transposed. The whole input is quantized at once, and the hidden state at each step."""
+
+    def product_with(*weights: Var) -> Product:
+        return lambda value, number: dynamic_quantize_matmul(value, *(part.take(number) for part in weights))
+
+    inputs = x, product_with(w, w_scale, w_zero), r.swap(), bias, lengths
+    return _lstm(inputs, product_with(r, r_scale, r_zero), [h0, c0], peepholes, **settings)
+
+
+def _lstm(
+    inputs: _Inputs,
+    recall: Product,
+    initial: Sequence[Var | None],
+    peepholes: Var | None,
     *,
     input_forget: int,
     **settings: Any,
-) -> Gradients:
+) -> Outputs:
     def make_cell(p: _Pass) -> tuple[Var, Cell]:
         peep = peepholes.take(p.number).split(3, 0) if peepholes else None
 
         def cell(projected: Var, h: Var, c: Var) -> Sequence[Var]:
-            write, read, forget, candidate = (projected + h @ p.r).split(4, 1)
+            write, read, forget, candidate = (projected + recall(h, p.number)).split(4, 1)
             if peep:
                 write, forget = write + c * peep[0], forget + c * peep[2]
             write = p.activate(0, write)
@@ -184,4 +206,4 @@ def lstm(
 
         return p.input_bias + p.hidden_bias, cell
 
-    return _recur(make_cell, ("Sigmoid", "Tanh", "Tanh"), (x, w, r, bias, lengths), [h0, c0], **settings)
+    return _recur(make_cell, ("Sigmoid", "Tanh", "Tanh"), inputs, initial, **settings)
