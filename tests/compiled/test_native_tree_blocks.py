@@ -93,6 +93,19 @@ def test_symmetric_trees(seed, least, most, n_trees):
     check(forest, "symmetric trees")
 
 
+@pytest.mark.parametrize(("grow", "n_targets"), [(twiggy(0, 16), 1), (twiggy(3, 8), 1), (twiggy(3, 8), 3)])
+def test_a_row_has_the_same_bits_alone_as_in_a_block(grow, n_targets):
+    settings = {"op_type": "TreeEnsembleRegressor", "dtype": np.float64, "votes": "all", "n_targets": n_targets}
+    forest = regrown(0, 30, grow, n_features=3, **settings)
+    for leaf in (node for tree in forest.trees for node in nodes_of(tree) if isinstance(node, Leaf)):
+        leaf.votes = [(target, weight / 7) for target, weight in leaf.votes]
+    session, x = onnxloom.InferenceSession(forest.model()), forest.rows(256)
+    together = session.run(None, {"X": x})
+    assert "native:trees in blocks" in kernels_run(session, {"X": x})
+    assert_same(together, forest.expected(x), 0, 1e-13)
+    assert_same(together, [np.concatenate([session.run(None, {"X": row[None]})[0] for row in x])], 0, 0)
+
+
 def test_one_odd_branch_spoils_the_symmetry():
     forest = regrown(0, 30, symmetric(4, 4), n_features=3, modes=("LEQ",))
     forest.trees[-1].true.false.operand = 0.3125
