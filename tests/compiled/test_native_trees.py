@@ -30,6 +30,15 @@ def test_deep_trees_are_walked(seed):
     check(forest, forest.rows(100), "trees, walked")
 
 
+@pytest.mark.parametrize("n_features", [7, 8, 9, 255, 256, 700])
+def test_the_walk_takes_any_number_of_features(n_features):
+    forest = Forest("TreeEnsembleRegressor", np.float32, n_features, 2, "MAX", 0)
+    forest.trees = [
+        Branch(i, "LEQ", 0.0, i % 2 == 0, Leaf([(i % 2, i / 64)]), Leaf([(0, -1.0)])) for i in range(n_features)
+    ]
+    check(forest, forest.rows(41), "trees, walked")
+
+
 def stumps(operands, mode, dtype=np.float32):
     forest = Forest("TreeEnsemble", dtype, 1, 1, "SUM", 0)
     forest.trees = [

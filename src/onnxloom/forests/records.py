@@ -21,7 +21,7 @@ STEP, CUT_UNIT = np.dtype([("test", np.uint32), ("start", np.uint16), ("stop", n
 GROUP = _record(np.uint32, "n_steps", "first_slab", "n_slabs")
 FOREST = _record(
     np.int64,
-    *("n_trees", "n_targets", "walk_rows", "walk_items", "first_steps", "shift", "n_columns"),
+    *("n_trees", "n_targets", "walk_rows", "walk_items", "first_steps", "n_columns"),
     *("least_block_rows", "n_searches", "n_terms", "n_masks", "n_groups", "n_slabs"),
     # Where the tables start.
     *("slots", "columns", "votes", "searches", "bounds", "terms", "groups", "steps", "trees", "twigs", "values"),

@@ -24,8 +24,9 @@ def make_walk_table(splits: Splits, payloads: Tensor) -> WalkTable | None:
     column, threshold, low, high = _without_sets(splits)
     columns, numbers = _numbered(column)
     targets = np.concatenate([[-1], splits.roots, np.stack([low, high], axis=1).reshape(-1)])
-    shift = columns.size.bit_length()
-    if targets.size.bit_length() + shift >= 8 * threshold.itemsize:
+    room = 8 * threshold.itemsize - 1 - targets.size.bit_length()
+    # A column that fills a byte is the quickest to take out.
+    if (shift := max(columns.size.bit_length(), min(room, 8))) > room:
         return None
     # One table for leaves and branches: a leaf's negative number counts from its end.
     first_words = np.concatenate([threshold, payloads[::-1].view(threshold.dtype)])

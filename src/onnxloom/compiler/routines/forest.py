@@ -68,29 +68,31 @@ def native_forest(table: TreeTable, dtype: DType, target: Target) -> NativeFores
 
 
 @cache
-def forest_kernel(target: Target, dtype: DType, blocks: tuple[BlockKind, DType] | None, tally: Tally | None) -> Code:
-    """It has blocks if `blocks` gives their kind and the type of their values, and a walk if `tally` is given."""
+def forest_kernel(
+    target: Target, dtype: DType, blocks: tuple[BlockKind, DType] | None, walk: tuple[Tally, int] | None
+) -> Code:
+    """`blocks` gives their kind and the type of their values, and `walk` its tally and shift. Either may be absent."""
     writer = new_kernel(target)
     call = ForestCall(writer, dtype)
     done = Blocks(call, *blocks).score() if blocks else writer.integer(0)
-    if tally is not None:
-        Walk(call, tally).score_from(done)
+    if walk:
+        Walk(call, *walk).score_from(done)
     writer.give(GO_ON)
     return writer.compile()
 
 
 def _make_forest(table: TreeTable, dtype: DType, target: Target) -> NativeForest:
     splits, votes = make_splits(table, dtype), votes_by_leaf(table)
-    methods, blocks, tally = list[_Method](), None, None
+    methods, blocks, walk = list[_Method](), None, None
     if in_blocks := _in_blocks(table, splits, votes, target):
         methods, blocks = [in_blocks[0]], in_blocks[1]
     if not methods or methods[0].fields["least_block_rows"] != 1:
         if (walked := _walked(table, splits, votes, dtype)) is None:
             return _make_forest(table, FLOAT64, target)
-        methods, tally = [*methods, walked[0]], walked[1]
+        methods, walk = [*methods, walked[0]], walked[1]
     fields = {name: field for method in methods for name, field in method.fields.items()}
     memory, best = joined(fields | {"n_trees": table.roots.size, "n_targets": table.n_targets}), methods[0]
-    scratch_bytes, kernel = max(method.scratch_bytes for method in methods), forest_kernel(target, dtype, blocks, tally)
+    scratch_bytes, kernel = max(method.scratch_bytes for method in methods), forest_kernel(target, dtype, blocks, walk)
     return NativeForest(dtype, memory, scratch_bytes, kernel, best.label, best.work, best.best_rows)
 
 
@@ -107,10 +109,8 @@ def _in_blocks(
     # A lone float64 is added straight from memory, which saves more than the smaller table would.
     in_vectors = kind.slab_targets > 1 or lookup_lanes(target, FLOAT32, 1 << kind.leaf_bits) > 1
     weight_dtype = FLOAT32 if in_vectors and votes.fit_float32 else FLOAT64
-    per_block = (
-        made.steps.size * _BLOCK_STEP + made.twigs.size * _TWIG_TEST + (masks.n_masks + masks.terms.size) * _MASK
-    )
-    per_block += table.roots.size * _TRANSPOSITION
+    per_block = made.steps.size * _BLOCK_STEP + made.twigs.size * _TWIG_TEST + table.roots.size * _TRANSPOSITION
+    per_block += (masks.n_masks + masks.terms.size) * _MASK
     per_row = masks.searches.size * _SEARCH + (made.values.size >> kind.leaf_bits) * _LOOKUP / min(kind.slab_targets, 4)
     walk_work = _walk_work(table, masks.searches.size) + table.roots.size * votes.weights.size / table.n_leaves
     block_rows = 8 * kind.mask_bytes
@@ -125,13 +125,11 @@ def _in_blocks(
         **{"values": made.values.astype(weight_dtype, copy=False)},
     }
     label = "symmetric trees" if kind.symmetric else "trees in blocks"
-    return _Method(label, fields, block_scratch_bytes(kind, masks.n_masks, n_slabs), work, block_rows), (
-        kind,
-        weight_dtype,
-    )
+    scratch_bytes = block_scratch_bytes(kind, masks.n_masks, n_slabs)
+    return _Method(label, fields, scratch_bytes, work, block_rows), (kind, weight_dtype)
 
 
-def _walked(table: TreeTable, splits: Splits, votes: Votes, dtype: DType) -> tuple[_Method, Tally] | None:
+def _walked(table: TreeTable, splits: Splits, votes: Votes, dtype: DType) -> tuple[_Method, tuple[Tally, int]] | None:
     """Gives None if the words of `dtype` are too narrow for the forest."""
     tally, payloads, vote_records = leaf_payloads(table, votes, dtype)
     if (walk := make_walk_table(splits, payloads)) is None:
@@ -140,11 +138,11 @@ def _walked(table: TreeTable, splits: Splits, votes: Votes, dtype: DType) -> tup
     rows = min(max(_WALK_KEY_BYTES // row_bytes, WALKERS), _MOST_WALK_ROWS)
     items, columns = max(rows, _LEAST_WALK_ITEMS), np.append(walk.columns, [0] * WALKERS).astype(np.uint32)
     fields: dict[str, int | Tensor] = {
-        **{"walk_rows": rows, "walk_items": items, "first_steps": _first_steps(table), "shift": walk.shift},
+        **{"walk_rows": rows, "walk_items": items, "first_steps": _first_steps(table)},
         **{"n_columns": walk.columns.size, "columns": columns, "slots": walk.slots, "votes": vote_records},
     }
     scratch_bytes, work = walk_scratch_bytes(rows, row_bytes, items), _walk_work(table, walk.columns.size)
-    return _Method("trees, walked", fields, scratch_bytes, work, rows), tally
+    return _Method("trees, walked", fields, scratch_bytes, work, rows), (tally, walk.shift)
 
 
 def _walk_work(table: TreeTable, n_columns: int) -> int:

@@ -22,8 +22,8 @@ def walk_scratch_bytes(rows: int, row_bytes: int, items: int) -> int:
 
 
 class Walk:
-    def __init__(self, call: ForestCall, tally: Tally) -> None:
-        self.call, self.writer, self.tally = call, call.writer, tally
+    def __init__(self, call: ForestCall, tally: Tally, shift: int) -> None:
+        self.call, self.writer, self.tally, self.shift = call, call.writer, tally, shift
         numbers, self.slots = call.numbers, call.table("slots")
         self.row_bytes = (numbers["n_columns"] + 1) * call.dtype.itemsize
         # The items that have not arrived; and for each item, its slot and the place of its row's keys.
@@ -77,27 +77,27 @@ class Walk:
             done.set(first + n_trees)
 
     def _start(self, first_tree: Value, n_trees: Value, rows: Value) -> None:
-        """Items go by row, and then by tree. They are so few that a product of floats divides them exactly."""
-        writer, share = self.writer, 1 / n_trees.cast(FLOAT32)
+        """Items go by tree, and then by row. They are so few that a product of floats divides them exactly."""
+        writer, share = self.writer, 1 / rows.cast(FLOAT32)
         with writer.loop(0, n_trees * rows, WALKERS) as first:
             items = writer.vector(range(WALKERS), INT32) + writer.integer(first).cast(INT32)
-            row = ((items.cast(FLOAT32) + 0.5) * share).cast(INT32)
+            tree = ((items.cast(FLOAT32) + 0.5) * share).cast(INT32)
             writer.store(items, self.walking, first)
-            writer.store(items - row * n_trees.cast(INT32) + (first_tree + 1).cast(INT32), self.at, first)
-            writer.store(row * self.row_bytes.cast(INT32), self.row_of, first)
+            writer.store(tree + (first_tree + 1).cast(INT32), self.at, first)
+            writer.store((items - tree * rows.cast(INT32)) * self.row_bytes.cast(INT32), self.row_of, first)
 
     def _fetch(self, tree: Value, rows: Value) -> None:
         """Many rows touch most of a tree, and reading it in order beats missing the cache on each line in turn."""
-        writer, slot_bytes, shift = self.writer, 2 * self.call.dtype.itemsize, self.call.numbers["shift"]
-        start, stop = ((self._link(tree + root) >> shift) * slot_bytes for root in (1, 2))
+        writer, slot_bytes = self.writer, 2 * self.call.dtype.itemsize
+        start, stop = ((self._link(tree + root) >> self.shift) * slot_bytes for root in (1, 2))
         pays = stop - start < (rows * _FETCHED_PER_ROW).intrinsic("smin", _LARGEST_FETCH)
         with writer.when(pays), writer.loop(start, stop, _CACHE_LINE) as line:
             writer.prefetch(self.slots, BYTE, line)
 
     def _descend(self, n_items: Value) -> None:
         """Moves each item to a leaf. The item after the last is a spare, which fills a last group of walkers."""
-        call, writer, shift = self.call, self.writer, self.call.numbers["shift"]
-        mask, zero = (writer.integer(1) << shift) - 1, writer.constant(0, UINT32)
+        call, writer, shift = self.call, self.writer, self.shift
+        mask, zero = (1 << shift) - 1, writer.constant(0, UINT32)
         count, steps = writer.variable(n_items), writer.variable(call.numbers["first_steps"])
         writer.store(zero, self.at, n_items)
         writer.store(zero, self.row_of, n_items)
@@ -127,13 +127,14 @@ class Walk:
         writer = self.writer
         with writer.loop(0, rows) as row:
             total = writer.variable(writer.load(scores, FLOAT64, row))
-            with writer.loop(n_trees * row, n_trees * row + n_trees) as item:
-                total.set(total.get() + self._payload(item).bits_as(self.call.dtype).cast(FLOAT64))
+            with writer.loop(0, n_trees) as tree:
+                total.set(total.get() + self._payload(rows * tree + row).bits_as(self.call.dtype).cast(FLOAT64))
             writer.store(total.get(), scores, row)
 
     def _count_votes(self, n_trees: Value, rows: Value, scores: Value) -> None:
         writer, votes, n_targets = self.writer, self.call.table("votes"), self.call.numbers["n_targets"]
-        with writer.loop(0, rows) as row, writer.loop(n_trees * row, n_trees * row + n_trees) as item:
+        with writer.loop(0, n_trees) as tree, writer.loop(0, rows) as row:
+            item = rows * tree + row
             number, ended = writer.variable(self._payload(item).cast(INT64)), writer.variable(writer.integer(0))
             with writer.as_long_as(lambda: ended.get().binary("eq", 0)):
                 vote = Record(votes, VOTE, number.get())

@@ -19,9 +19,9 @@ def lookup_lanes(target: Target, dtype: DType, size: int) -> int:
     """How many of `size` floats to look up at once. Where that is 1, nothing beats plain loads."""
     if target.vector_bytes == 64:
         return 64 // dtype.itemsize if size * dtype.itemsize <= 1024 else 1
-    if dtype != FLOAT32 or size > 32:
-        return 1
-    return 8 if target.vector_bytes == 32 else 16 if target.architecture == "aarch64" else 1
+    if target.architecture == "aarch64":
+        return 16 if dtype == FLOAT32 and size <= 32 else 1
+    return 8 if target.vector_bytes == 32 and dtype == FLOAT32 and size <= 16 else 1
 
 
 def table_lookup(table: Value, dtype: DType, size: int) -> LookUp:
