@@ -7,7 +7,7 @@ An item is one row in one tree. Many rows take one tree at a time, which then st
 import math
 
 from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64, INT32, INT64, Value
-from onnxloom.compiler.llvm.writer import Integer
+from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.routines.forest_call import BYTE, UINT32, ForestCall, Record, shifted, unsigned_at
 from onnxloom.forests.records import VOTE
 from onnxloom.forests.votes import Tally
@@ -69,7 +69,7 @@ class Walk:
             self._start(first, n_trees, rows)
             with writer.when(n_trees.binary("eq", 1) & (first + 1 < numbers["n_trees"])):
                 self._fetch(first, rows)
-            self._descend(n_trees * rows)
+            self._descend(n_trees * rows, rows)
             if self.tally == Tally.ONE_WEIGHT:
                 self._add_weights(n_trees, rows, scores)
             else:
@@ -94,10 +94,10 @@ class Walk:
         with writer.when(pays), writer.loop(start, stop, _CACHE_LINE) as line:
             writer.prefetch(self.slots, BYTE, line)
 
-    def _descend(self, n_items: Value) -> None:
+    def _descend(self, n_items: Value, rows: Value) -> None:
         """Moves each item to a leaf. The item after the last is a spare, which fills a last group of walkers."""
-        call, writer, shift = self.call, self.writer, self.shift
-        mask, zero = (1 << shift) - 1, writer.constant(0, UINT32)
+        call, writer = self.call, self.writer
+        zero = writer.constant(0, UINT32)
         count, steps = writer.variable(n_items), writer.variable(call.numbers["first_steps"])
         writer.store(zero, self.at, n_items)
         writer.store(zero, self.row_of, n_items)
@@ -108,20 +108,30 @@ class Walk:
                 group = writer.element(self.walking, UINT32, first)
                 items = [unsigned_at(group, walker) for walker in range(WALKERS)]
                 slots = [writer.variable(unsigned_at(self.at, item)) for item in items]
-                row_keys = [shifted(call.scratch, unsigned_at(self.row_of, item)) for item in items]
-                with writer.loop(0, steps.get()):
-                    for slot, keys in zip(slots, row_keys, strict=True):
-                        link = self._link(here := slot.get())
-                        is_above = writer.load(keys, call.key_dtype, link & mask) > self._first_word(here)
-                        slot.set((link >> shift) + is_above.cast(INT64))
+                # The walkers of one row share its keys, and then all fit the registers.
+                with writer.when(rows.binary("eq", 1)):
+                    self._step(steps.get(), slots, [call.scratch] * WALKERS)
+                with writer.when(rows.binary("ne", 1)):
+                    row_keys = [shifted(call.scratch, unsigned_at(self.row_of, item)) for item in items]
+                    self._step(steps.get(), slots, row_keys)
                 n_kept = kept.get()
                 for slot, item in zip(slots, items, strict=True):
                     writer.store((here := slot.get()).cast(UINT32), self.at, item)
                     writer.store(item.cast(UINT32), self.walking, n_kept)
-                    n_kept += (self._link(here) & mask).binary("ne", 0).cast(INT64)
+                    n_kept += self._column(self._link(here)).binary("ne", 0).cast(INT64)
                 kept.set(n_kept)
             count.set(kept.get())
             steps.set(_LATER_STEPS)
+
+    def _step(self, count: Value, slots: list[Variable], row_keys: list[Value]) -> None:
+        with self.writer.loop(0, count):
+            for slot, keys in zip(slots, row_keys, strict=True):
+                link = self._link(here := slot.get())
+                is_above = self.writer.load(keys, self.call.key_dtype, self._column(link)) > self._first_word(here)
+                slot.set((link >> self.shift) + is_above.cast(INT64))
+
+    def _column(self, link: Value) -> Value:
+        return link & (1 << self.shift) - 1
 
     def _add_weights(self, n_trees: Value, rows: Value, scores: Value) -> None:
         writer = self.writer
