@@ -76,6 +76,8 @@ def check(forest, kernel):
     want = plain.run(None, {"X": x})
     for count in ROW_COUNTS:
         assert_same(compiled.run(None, {"X": x[len(x) - count :]}), [y[len(x) - count :] for y in want], 0, 0)
+    alone = [compiled.run(None, {"X": row[None]})[-1] for row in x[:100]]
+    assert_same([np.concatenate(alone)], [want[-1][:100]], 0, 0)
     assert f"native:{kernel}" in kernels_run(compiled, {"X": x})
 
 
@@ -104,6 +106,12 @@ def test_a_row_has_the_same_bits_alone_as_in_a_block(grow, n_targets):
     assert "native:trees in blocks" in kernels_run(session, {"X": x})
     assert_same(together, forest.expected(x), 0, 1e-13)
     assert_same(together, [np.concatenate([session.run(None, {"X": row[None]})[0] for row in x])], 0, 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_symmetric_trees_that_each_vote_for_one_class(dtype):
+    settings = {"op_type": "TreeEnsembleClassifier", "votes": "tree", "n_targets": 4, "missing": 0.5, "dtype": dtype}
+    check(regrown(1, 50, symmetric(1, 4), n_features=2, modes=("LEQ", "GT", "EQ"), **settings), "symmetric trees")
 
 
 def test_one_odd_branch_spoils_the_symmetry():

@@ -16,6 +16,7 @@ from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.routines.convention import GO_ON, new_kernel
 from onnxloom.compiler.routines.forest_blocks import Blocks, block_scratch_bytes
 from onnxloom.compiler.routines.forest_call import ForestCall
+from onnxloom.compiler.routines.forest_row import score_row
 from onnxloom.compiler.routines.forest_walk import WALKERS, Walk, walk_scratch_bytes
 from onnxloom.compiler.targets.lookups import lookup_lanes
 from onnxloom.compiler.targets.target import Target
@@ -74,6 +75,10 @@ def forest_kernel(
     """`blocks` gives their kind and the type of their values, and `walk` its tally and shift. Either may be absent."""
     writer = new_kernel(target)
     call = ForestCall(writer, dtype)
+    if blocks and blocks[0].symmetric and blocks[0].slab_targets == 1:
+        with writer.when(call.rows.binary("eq", 1)):
+            score_row(call, *blocks)
+            writer.give(GO_ON)
     done = Blocks(call, *blocks).score() if blocks else writer.integer(0)
     if walk:
         Walk(call, *walk).score_from(done)

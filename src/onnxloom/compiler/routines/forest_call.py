@@ -45,6 +45,10 @@ class ForestCall:
         bits = (values + 0).bits_as(signed)
         return values.is_nan().select(-(column & 1).cast(signed), bits ^ (bits >> top | -1 << top)).cast(self.key_dtype)
 
+    def signed_keys(self, values: Value, column: Value) -> Value:
+        """In the same order, as the bounds of a search are."""
+        return self.keys(values, column).cast(self.signed_dtype) ^ (-1 << 8 * self.dtype.itemsize - 1)
+
 
 def shifted(pointer: Value, n_bytes: Integer) -> Value:
     return pointer if isinstance(n_bytes, int) and not n_bytes else pointer.writer.element(pointer, BYTE, n_bytes)

@@ -58,14 +58,12 @@ def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, ro
 
 
 def _fill_keys(call: ForestCall, column: Value, first: Value, rows: Value, keys: Value) -> None:
-    """The keys are signed, as the bounds are."""
     writer, lanes = call.writer, call.writer.target.vector_bytes // call.dtype.itemsize
     source = writer.element(call.x, call.dtype, first * call.width + (column >> 1))
     with writer.loop(0, rows) as row:
         writer.store(writer.load(source, call.dtype, call.width * row), keys, row)
     with writer.loop(0, rows, lanes) as row:
-        unsigned = call.keys(writer.load(keys, call.dtype, row, lanes), column)
-        writer.store(unsigned ^ (-1 << 8 * call.dtype.itemsize - 1), keys, row)
+        writer.store(call.signed_keys(writer.load(keys, call.dtype, row, lanes), column), keys, row)
 
 
 def _compare(call: ForestCall, search: Record, rows: Value, keys: Value, masks: Masks) -> None:
