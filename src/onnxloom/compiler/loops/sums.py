@@ -1,20 +1,30 @@
 """Writes the loops of a reduction: along one row at a time, or across a tile of rows and columns."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from onnxloom.compiler.formulas import neutral, product, typical
-from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64, INT32, Value
+from onnxloom.compiler.llvm.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Value
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.operations import OPERATIONS
-from onnxloom.compiler.loops.tiling import Tiling
 
+_UNSIGNED = np.dtype(np.uint64)
 # Sums of one row that run side by side, to hide the latency of an addition.
 _CHAINS = 4
 # A float32 total takes about this many terms. The totals of more batches than the second are added in float64.
 _LONGEST_BATCH, _MOST_NARROW_BATCHES = 256, 64
+
+
+class Ahead(NamedTuple):
+    """Memory to fetch while a tile is summed, `step` bytes further for each term."""
+
+    start: Value
+    step: Value
 
 
 def divided(size: Integer, piece: int) -> tuple[Integer, Integer]:
@@ -26,8 +36,8 @@ def divided(size: Integer, piece: int) -> tuple[Integer, Integer]:
 
 
 class Sums:
-    def __init__(self, evaluator: Evaluator, tiling: Tiling) -> None:
-        self.evaluator, self.tiling = evaluator, tiling
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator, self.tiling = evaluator, evaluator.tiling
         self.nest, self.writer = evaluator.nest, evaluator.writer
         reduction = self.nest.ops[-1 if self.nest.reduction is None else self.nest.reduction]
         self.kind, self.dtype = reduction.detail, reduction.dtype
@@ -43,13 +53,15 @@ class Sums:
             yield place.in_new_block()
 
     def vectors(
-        self, place: Place, axis: int | None, start: Integer, count: Integer
+        self, place: Place, axis: int | None, start: Integer, count: Integer, together: int = 1
     ) -> Iterator[tuple[Place, Integer]]:
         """Writes loops over `count` positions from `start` on, around what the caller writes for each place.
 
         It yields once for the whole vectors and once for the masked rest, each time with the number of real lanes.
+        Several vectors taken `together` hide one another's latency.
         """
         lanes = self.tiling.along_lanes if axis is not None and axis == self.tiling.along else self.tiling.lanes
+        lanes *= together
         place, (whole, rest) = replace(place, axis=axis, lanes=lanes, mask=None), divided(count, lanes)
         if whole != 0:
             with self.writer.loop(start, start + whole, lanes) as index:
@@ -152,26 +164,88 @@ class Sums:
             result = self._join(result, total.get())
         return result
 
-    def tile(self, corner: Place, rows: int, columns: Integer, target: Value) -> None:
-        """Sums `rows` by `columns` results at once, in registers, and stores them as rows of a whole tile's width."""
-        tiling, lanes = self.tiling, self.tiling.lanes
-        offsets = range(0, columns if isinstance(columns, int) else 1, lanes)
-        ragged = not isinstance(columns, int) or columns % lanes
-        masks = [self._first_lanes(columns - o, lanes) if ragged and o == offsets[-1] else None for o in offsets]
-        first_row = 0 if tiling.row_axis is None else corner.position[tiling.row_axis]
-        row_indices = [first_row + row for row in range(rows)]
-        column_indices = [corner.tile_start + offset for offset in offsets]
-        totals = [[self._new_total(lanes) for _ in offsets] for _ in row_indices]
-        corner, every = replace(corner, axis=tiling.vector_axis, lanes=lanes), [t for own in totals for t in own]
+    def _columns(self, corner: Place, columns: Integer) -> list[tuple[int, Place]]:
+        """The offset of each vector of a tile's row, and its place but for the rows and the terms."""
+        lanes, axis, width, made = self.tiling.lanes, self.tiling.vector_axis, self.tiling.panel_width, []
+        offsets, corner = range(0, columns if isinstance(columns, int) else 1, lanes), replace(corner, axis=axis)
+        starts = [corner.tile_start + offset for offset in range(0, offsets.stop, width)]
+        for offset in offsets:
+            is_ragged = offset == offsets[-1] and (not isinstance(columns, int) or columns % lanes)
+            mask = self._first_lanes(columns - offset, lanes) if is_ragged else None
+            place = replace(corner, lanes=lanes, mask=mask, tile_start=starts[offset // width], in_panel=offset % width)
+            made.append((offset, place.at(axis, corner.tile_start + offset)))
+        return made
+
+    def stage(self, corner: Place, columns: Integer, panel: Value) -> None:
+        """Computes what all the rows share of each term, for one tile of columns."""
+        assert self.tiling.staged is not None
+        vectors = self._columns(corner, columns)
+        with self.plain_loops(self.nest.reduced_axes, corner) as step:
+            for _, column in vectors:
+                place = self._cell(step, column)
+                value = self.evaluator.value(self.tiling.staged, place).spread(self.tiling.lanes)
+                self.writer.store(value, panel, self.evaluator.place_in_panel(place))
+
+    def _cell(self, step: Place, column: Place) -> Place:
+        reduced = {axis: step.position[axis] for axis in self.nest.reduced_axes}
+        return replace(column, position={**column.position, **reduced}, known=step.known)
+
+    def n_rows(self) -> Integer:
+        return product(map(self.size, self.tiling.row_axes))  # type: ignore[arg-type, return-value]
+
+    def row_at(self, number: Integer) -> dict[int, Integer]:
+        """The position of a row on each of the axes that rows run along."""
+        position = {}
+        for axis in reversed(self.tiling.row_axes[1:]):
+            whole, size = (
+                self.writer.integer(number).cast(_UNSIGNED),
+                self.writer.integer(self.size(axis)).cast(_UNSIGNED),
+            )
+            number, position[axis] = (whole / size).cast(INT64), whole.binary("rem", size).cast(INT64)
+        return {**dict.fromkeys(self.tiling.row_axes[:1], number), **position}
+
+    def row_after(self, row: Mapping[int, Integer], step: Integer = 1) -> dict[int, Integer]:
+        """`step` is 0 or 1."""
+        position = {}
+        for axis in reversed(self.tiling.row_axes[1:]):
+            wraps = (moved := self.writer.integer(row[axis]) + step).binary("eq", self.size(axis))
+            step, position[axis] = wraps.cast(INT64), wraps.select(0, moved)
+        return {**{axis: row[axis] + step for axis in self.tiling.row_axes[:1]}, **position}
+
+    def tile(
+        self, corner: Place, rows: int, columns: Integer, target: Value, ahead: Ahead | None, real_rows: Value | None
+    ) -> None:
+        """Sums `rows` by `columns` results at once, in registers, and stores them as rows of a whole tile's width.
+
+        If there are only `real_rows`, the last stands in for the others.
+        """
+        tiling, writer, vectors = self.tiling, self.writer, self._columns(corner, columns)
+        row_indices = [{axis: corner.position[axis] for axis in tiling.row_axes}]
+        for number in range(1, rows):
+            row_indices.append(
+                self.row_after(row_indices[-1], 1 if real_rows is None else (real_rows > number).cast(INT64))
+            )
+        totals = [[self._new_total(tiling.lanes) for _ in vectors] for _ in row_indices]
+        fetched = writer.variable(writer.integer(0))
         with (
-            self._batches(self.nest.reduced_axes, corner, every) as (outer, axes, start, count),
-            self.writer.loop(start, start + count) as index,
+            self._batches(self.nest.reduced_axes, corner, [t for own in totals for t in own]) as (
+                outer,
+                axes,
+                start,
+                count,
+            ),
+            writer.loop(start, start + count) as index,
             self.plain_loops(axes[1:], outer.at(axes[0], index)) as step,
         ):
+            if ahead is not None:
+                writer.prefetch(ahead.start, BOOL, fetched.get())
+                fetched.set(fetched.get() + ahead.step)
             for row, row_totals in zip(row_indices, totals, strict=True):
-                for column, mask, total in zip(column_indices, masks, row_totals, strict=True):
-                    cell = replace(step, mask=mask).at(tiling.row_axis, row).at(tiling.vector_axis, column)
-                    total.set(self.evaluator.joined(total.get(), cell))
+                for (_, column), total in zip(vectors, row_totals, strict=True):
+                    total.set(self.evaluator.joined(total.get(), self._cell(step, column).at_all(row)))
+            if rows == 1 and tiling.streamed is not None:
+                for _, column in vectors[:: tiling.panel_width // tiling.lanes]:
+                    self.evaluator.fetch_ahead(tiling.streamed, self._cell(step, column))
         for number, row_totals in enumerate(totals):
-            for offset, total in zip(offsets, row_totals, strict=True):
-                self.writer.store(total.get(), target, number * lanes * tiling.vectors + offset)
+            for (offset, _), total in zip(vectors, row_totals, strict=True):
+                writer.store(total.get(), target, number * tiling.lanes * tiling.vectors + offset)

@@ -11,17 +11,19 @@ from dataclasses import dataclass, field, replace
 
 from onnxloom.compiler.formulas import Stage, typical
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
+from onnxloom.dims import Dim
 
 _CYCLES = {
     "exp": 8,
     "log": 14,
     "tanh": 12,
-    "erf": 16,
+    "erf": 10,
     "fractional_power": 30,
     "div": 4,
     "sqrt": 6,
     "literal": 0,
     "reduce": 0,
+    "dot": 0.55,
 }
 _SCALAR_CALL_CYCLES = {"sin": 30, "cos": 30, "pow": 50}
 _SIMPLE_CYCLES = 0.4
@@ -30,6 +32,9 @@ _ADD_LATENCY = 4
 # A panel of the operand that all rows share should stay in the second-level cache.
 _LARGEST_PANEL = 512 << 10
 _MOST_TILE_ROWS, _MOST_TILE_VECTORS = 12, 4
+_ANY_ROWS = 840
+# Each row of a joined tile needs a register for its address.
+_LONGEST_JOINED_ROW, _FEWEST_JOINED_TERMS, _MOST_JOINED_ROWS = 40, 64, 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class Tiling:
     """`lanes` neighbours along `vector_axis` are computed together.
 
     If `along` names a reduced axis, each of them is summed on its own, in vectors of `along_lanes` along that axis.
-    Otherwise a tile of `rows` along `row_axis` by `vectors` vectors is summed at once.
+    Otherwise a tile of `rows` along `row_axis` by `vectors` vectors is summed at once. It reads its constants in panels
+    of `panel_vectors`, if that differs. Its rows run on along the `joined` axes. The fields after that are those of `loops.caching`.
     """
 
     vector_axis: int | None = None
@@ -47,11 +53,47 @@ class Tiling:
     row_axis: int | None = None
     rows: int = 1
     vectors: int = 1
+    panel_vectors: int = 0
+    joined: tuple[int, ...] = ()
+    staged: int | None = None
+    streamed: int | None = None
+    keeps_all_panels: bool = False
+    chunk: int = 0
     cycles: float = field(default=0, compare=False)
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        return () if self.row_axis is None else (*self.joined, self.row_axis)
+
+    @property
+    def panel_width(self) -> int:
+        return self.lanes * (self.panel_vectors or self.vectors)
+
+    def fewest_rows(self, sums: int) -> int:
+        return min(-(-sums // self.vectors), -(-self.rows * 2 // 3))
+
+
+def sharing_axes(nest: Nest, tiling: Tiling) -> list[int]:
+    """The axes besides the rows' along which all that the reduction reads as vectors stays the same."""
+    if (axis := tiling.vector_axis) is None or tiling.row_axis is None:
+        return []
+    vectors = [op for op in nest.body if op.address and nest.moves_along(op, axis)]
+    others = (other for other in nest.outer_axes if other != axis and other not in tiling.row_axes)
+    return [other for other in others if not any(nest.moves_along(op, other) for op in vectors)]
+
+
+def chain_cycles(ops: Sequence[Op]) -> float:
+    return sum(_CYCLES.get(op.name, _SIMPLE_CYCLES) for op in ops)
 
 
 def choose_tiling(nest: Nest, buffers: Sequence[Stage]) -> Tiling:
     return min(_Chooser(nest, buffers).candidates(), key=lambda tiling: tiling.cycles)
+
+
+def choose_untiled(nest: Nest, buffers: Sequence[Stage]) -> Tiling:
+    """The best that sums each result on its own."""
+    candidates = (tiling for tiling in _Chooser(nest, buffers).candidates() if tiling.along is not None)
+    return min(candidates, key=lambda tiling: tiling.cycles)
 
 
 def can_repack(address: Address, nest: Nest, buffers: Sequence[Stage]) -> bool:
@@ -131,11 +173,21 @@ class _Chooser:
             if op.address and self._is_scattered(op.address, axis) and is_worth_copying(op.address, tiling):
                 moving = (size for size, stride in zip(self.sizes, op.address.strides, strict=True) if stride != 0)
                 copies += math.prod(moving) * _CYCLES_PER_SCATTERED_LANE
-            elif tiling.row_axis is None or op.name != "load" or (op.address and self._is_scattered(op.address, axis)):
+            elif (
+                tiling.row_axis is None
+                or (op.address and self._is_scattered(op.address, axis))
+                or (
+                    op.name != "load" and self.nest.moves_along(op, axis) and self.nest.moves_along(op, tiling.row_axis)
+                )
+            ):
                 steady.append(op)
         step = max(self._cycles(steady, axis), 0.5)
         rows, columns = 1 if tiling.row_axis is None else self.sizes[tiling.row_axis], self.sizes[axis]
         vectors = math.ceil(columns / self.lanes)
+        # No tile should be chosen for dividing a guess.
+        rows = _ANY_ROWS if tiling.row_axis is not None and isinstance(self.nest.sizes[tiling.row_axis], Dim) else rows
+        if self._joins_rows(tiling):
+            tiling, rows = replace(tiling, joined=tuple(sharing_axes(self.nest, tiling))), _ANY_ROWS
 
         def tile_cycles(tile: tuple[int, int]) -> float:
             return sum(
@@ -147,9 +199,16 @@ class _Chooser:
                 for v, column_count in _pieces(vectors, tile[1])
             )
 
-        best = min(self._tiles(rows, vectors, step), key=tile_cycles)
+        best = min(self._tiles(min(rows, _MOST_JOINED_ROWS) if tiling.joined else rows, vectors, step), key=tile_cycles)
         cycles = tile_cycles(best) * self.points / (rows * columns) * self.terms + copies
         return replace(tiling, rows=best[0], vectors=best[1], cycles=cycles)
+
+    def _joins_rows(self, tiling: Tiling) -> bool:
+        """The lines of a small image would each end in a part of a tile."""
+        if tiling.row_axis is None or self.terms < _FEWEST_JOINED_TERMS or not sharing_axes(self.nest, tiling):
+            return False
+        size = self.nest.sizes[tiling.row_axis]
+        return typical(size) < _LONGEST_JOINED_ROW and (isinstance(size, Dim) or size % 6 != 0)
 
     def _tiles(self, rows: int, vectors: int, step: float) -> Iterator[tuple[int, int]]:
         nest = self.nest

@@ -34,9 +34,10 @@ class Masks:
         return Masks(shifted(self.start, count * self.mask_bytes), self.mask_bytes)
 
 
-def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, rows: Value) -> None:
-    writer, block_rows = call.writer, 8 * kind.mask_bytes
-    keys, ranks = writer.scratch(call.dtype, block_rows), writer.scratch(UINT32, block_rows)
+def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, rows: Value, keys: Value) -> None:
+    """At `keys` is room for a key and a rank of each row."""
+    writer = call.writer
+    ranks = writer.element(keys, call.dtype, 8 * kind.mask_bytes)
     with writer.loop(0, call.numbers["n_searches"]) as number:
         search = Record(call.table("searches"), SEARCH, number)
         _fill_keys(call, search["column"], first, rows, keys)
@@ -57,14 +58,12 @@ def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, ro
 
 
 def _fill_keys(call: ForestCall, column: Value, first: Value, rows: Value, keys: Value) -> None:
-    """The keys are signed, as the bounds are."""
     writer, lanes = call.writer, call.writer.target.vector_bytes // call.dtype.itemsize
     source = writer.element(call.x, call.dtype, first * call.width + (column >> 1))
     with writer.loop(0, rows) as row:
         writer.store(writer.load(source, call.dtype, call.width * row), keys, row)
     with writer.loop(0, rows, lanes) as row:
-        unsigned = call.keys(writer.load(keys, call.dtype, row, lanes), column)
-        writer.store(unsigned ^ (-1 << 8 * call.dtype.itemsize - 1), keys, row)
+        writer.store(call.signed_keys(writer.load(keys, call.dtype, row, lanes), column), keys, row)
 
 
 def _compare(call: ForestCall, search: Record, rows: Value, keys: Value, masks: Masks) -> None:

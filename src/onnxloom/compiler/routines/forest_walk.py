@@ -7,7 +7,7 @@ An item is one row in one tree. Many rows take one tree at a time, which then st
 import math
 
 from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64, INT32, INT64, Value
-from onnxloom.compiler.llvm.writer import Integer
+from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.routines.forest_call import BYTE, UINT32, ForestCall, Record, shifted, unsigned_at
 from onnxloom.forests.records import VOTE
 from onnxloom.forests.votes import Tally
@@ -22,8 +22,8 @@ def walk_scratch_bytes(rows: int, row_bytes: int, items: int) -> int:
 
 
 class Walk:
-    def __init__(self, call: ForestCall, tally: Tally) -> None:
-        self.call, self.writer, self.tally = call, call.writer, tally
+    def __init__(self, call: ForestCall, tally: Tally, shift: int) -> None:
+        self.call, self.writer, self.tally, self.shift = call, call.writer, tally, shift
         numbers, self.slots = call.numbers, call.table("slots")
         self.row_bytes = (numbers["n_columns"] + 1) * call.dtype.itemsize
         # The items that have not arrived; and for each item, its slot and the place of its row's keys.
@@ -69,7 +69,7 @@ class Walk:
             self._start(first, n_trees, rows)
             with writer.when(n_trees.binary("eq", 1) & (first + 1 < numbers["n_trees"])):
                 self._fetch(first, rows)
-            self._descend(n_trees * rows)
+            self._descend(n_trees * rows, rows)
             if self.tally == Tally.ONE_WEIGHT:
                 self._add_weights(n_trees, rows, scores)
             else:
@@ -77,27 +77,27 @@ class Walk:
             done.set(first + n_trees)
 
     def _start(self, first_tree: Value, n_trees: Value, rows: Value) -> None:
-        """Items go by row, and then by tree. They are so few that a product of floats divides them exactly."""
-        writer, share = self.writer, 1 / n_trees.cast(FLOAT32)
+        """Items go by tree, and then by row. They are so few that a product of floats divides them exactly."""
+        writer, share = self.writer, 1 / rows.cast(FLOAT32)
         with writer.loop(0, n_trees * rows, WALKERS) as first:
             items = writer.vector(range(WALKERS), INT32) + writer.integer(first).cast(INT32)
-            row = ((items.cast(FLOAT32) + 0.5) * share).cast(INT32)
+            tree = ((items.cast(FLOAT32) + 0.5) * share).cast(INT32)
             writer.store(items, self.walking, first)
-            writer.store(items - row * n_trees.cast(INT32) + (first_tree + 1).cast(INT32), self.at, first)
-            writer.store(row * self.row_bytes.cast(INT32), self.row_of, first)
+            writer.store(tree + (first_tree + 1).cast(INT32), self.at, first)
+            writer.store((items - tree * rows.cast(INT32)) * self.row_bytes.cast(INT32), self.row_of, first)
 
     def _fetch(self, tree: Value, rows: Value) -> None:
         """Many rows touch most of a tree, and reading it in order beats missing the cache on each line in turn."""
-        writer, slot_bytes, shift = self.writer, 2 * self.call.dtype.itemsize, self.call.numbers["shift"]
-        start, stop = ((self._link(tree + root) >> shift) * slot_bytes for root in (1, 2))
+        writer, slot_bytes = self.writer, 2 * self.call.dtype.itemsize
+        start, stop = ((self._link(tree + root) >> self.shift) * slot_bytes for root in (1, 2))
         pays = stop - start < (rows * _FETCHED_PER_ROW).intrinsic("smin", _LARGEST_FETCH)
         with writer.when(pays), writer.loop(start, stop, _CACHE_LINE) as line:
             writer.prefetch(self.slots, BYTE, line)
 
-    def _descend(self, n_items: Value) -> None:
+    def _descend(self, n_items: Value, rows: Value) -> None:
         """Moves each item to a leaf. The item after the last is a spare, which fills a last group of walkers."""
-        call, writer, shift = self.call, self.writer, self.call.numbers["shift"]
-        mask, zero = (writer.integer(1) << shift) - 1, writer.constant(0, UINT32)
+        call, writer = self.call, self.writer
+        zero = writer.constant(0, UINT32)
         count, steps = writer.variable(n_items), writer.variable(call.numbers["first_steps"])
         writer.store(zero, self.at, n_items)
         writer.store(zero, self.row_of, n_items)
@@ -108,32 +108,43 @@ class Walk:
                 group = writer.element(self.walking, UINT32, first)
                 items = [unsigned_at(group, walker) for walker in range(WALKERS)]
                 slots = [writer.variable(unsigned_at(self.at, item)) for item in items]
-                row_keys = [shifted(call.scratch, unsigned_at(self.row_of, item)) for item in items]
-                with writer.loop(0, steps.get()):
-                    for slot, keys in zip(slots, row_keys, strict=True):
-                        link = self._link(here := slot.get())
-                        is_above = writer.load(keys, call.key_dtype, link & mask) > self._first_word(here)
-                        slot.set((link >> shift) + is_above.cast(INT64))
+                # The walkers of one row share its keys, and then all fit the registers.
+                with writer.when(rows.binary("eq", 1)):
+                    self._step(steps.get(), slots, [call.scratch] * WALKERS)
+                with writer.when(rows.binary("ne", 1)):
+                    row_keys = [shifted(call.scratch, unsigned_at(self.row_of, item)) for item in items]
+                    self._step(steps.get(), slots, row_keys)
                 n_kept = kept.get()
                 for slot, item in zip(slots, items, strict=True):
                     writer.store((here := slot.get()).cast(UINT32), self.at, item)
                     writer.store(item.cast(UINT32), self.walking, n_kept)
-                    n_kept += (self._link(here) & mask).binary("ne", 0).cast(INT64)
+                    n_kept += self._column(self._link(here)).binary("ne", 0).cast(INT64)
                 kept.set(n_kept)
             count.set(kept.get())
             steps.set(_LATER_STEPS)
+
+    def _step(self, count: Value, slots: list[Variable], row_keys: list[Value]) -> None:
+        with self.writer.loop(0, count):
+            for slot, keys in zip(slots, row_keys, strict=True):
+                link = self._link(here := slot.get())
+                is_above = self.writer.load(keys, self.call.key_dtype, self._column(link)) > self._first_word(here)
+                slot.set((link >> self.shift) + is_above.cast(INT64))
+
+    def _column(self, link: Value) -> Value:
+        return link & (1 << self.shift) - 1
 
     def _add_weights(self, n_trees: Value, rows: Value, scores: Value) -> None:
         writer = self.writer
         with writer.loop(0, rows) as row:
             total = writer.variable(writer.load(scores, FLOAT64, row))
-            with writer.loop(n_trees * row, n_trees * row + n_trees) as item:
-                total.set(total.get() + self._payload(item).bits_as(self.call.dtype).cast(FLOAT64))
+            with writer.loop(0, n_trees) as tree:
+                total.set(total.get() + self._payload(rows * tree + row).bits_as(self.call.dtype).cast(FLOAT64))
             writer.store(total.get(), scores, row)
 
     def _count_votes(self, n_trees: Value, rows: Value, scores: Value) -> None:
         writer, votes, n_targets = self.writer, self.call.table("votes"), self.call.numbers["n_targets"]
-        with writer.loop(0, rows) as row, writer.loop(n_trees * row, n_trees * row + n_trees) as item:
+        with writer.loop(0, n_trees) as tree, writer.loop(0, rows) as row:
+            item = rows * tree + row
             number, ended = writer.variable(self._payload(item).cast(INT64)), writer.variable(writer.integer(0))
             with writer.as_long_as(lambda: ended.get().binary("eq", 0)):
                 vote = Record(votes, VOTE, number.get())

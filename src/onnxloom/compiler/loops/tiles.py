@@ -1,0 +1,146 @@
+"""Writes the loops of a reduction that is summed a tile of rows and columns at a time, as a matrix product is."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onnxloom.compiler.formulas import product, typical
+from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, Value
+from onnxloom.compiler.llvm.writer import Integer, Writer
+from onnxloom.compiler.loops.evaluate import Evaluator, Place
+from onnxloom.compiler.loops.shares import Shares, pieces
+from onnxloom.compiler.loops.sums import Ahead, Sums, divided
+from onnxloom.compiler.loops.tiling import sharing_axes
+from onnxloom.compiler.routines.convention import GO_ON
+
+# A larger tile gets a function of its own. Otherwise the epilogue's constants would push its sums out of registers.
+_LARGEST_INLINE_TILE = 8
+# It takes this many sums side by side to keep the multipliers busy, so a smaller tile would be no quicker.
+_BUSY_SUMS = 8
+# Each of the first tiles of rows fetches a part of the next panel.
+_FETCHING_TILES = 8
+
+
+class Tiles:
+    """Rows are the innermost loop, so that the panel of the operand that they share stays in cache."""
+
+    def __init__(self, sums: Sums, shares: Shares) -> None:
+        self.sums, self.shares, self.tiling, self.nest = sums, shares, sums.tiling, sums.nest
+        self.evaluator, self.writer = sums.evaluator, sums.writer
+        self.width = self.tiling.lanes * self.tiling.vectors
+        self.functions: list[Writer] = []
+        self._panel: Value | None = None
+        if (staged := self.tiling.staged) is not None:
+            terms = typical(product(self.nest.sizes[self.nest.n_outer :]))
+            self._panel = self.writer.scratch(self.nest.ops[staged].dtype, terms * self.width)
+        self._is_staged = self.writer.variable(self.writer.constant(0, BOOL))
+        self._tiles_done, self._fetchers = self.writer.variable(self.writer.integer(0)), self.writer.integer(1)
+
+    def write(self, others: list[int]) -> None:
+        sums, tiling, axis = self.sums, self.tiling, self.tiling.vector_axis
+        inner = [other for other in others if other in sharing_axes(self.nest, tiling) and not tiling.keeps_all_panels]
+        (whole, rest), n_rows = divided(sums.size(axis), self.width), sums.n_rows()
+        n_tiles = pieces(whole, self.width) + pieces(rest, self.width if isinstance(rest, int) else tiling.lanes)
+        self.shares.divide([*map(sums.size, others), n_tiles, pieces(n_rows, tiling.rows)])
+        with sums.plain_loops((other for other in others if other not in inner), Place()) as outer:
+            for first, stop in self._row_chunks(n_rows, 0 if inner else tiling.chunk):
+                self._fetchers = self.writer.integer(_FETCHING_TILES if inner else pieces(stop - first, tiling.rows))
+                for start, count in self._column_tiles(whole, rest):
+                    self._is_staged.set(0)
+                    self._tiles_done.set(0)
+                    with sums.plain_loops(inner, replace(outer, tile_start=start).at(axis, start)) as place:
+                        self._write_rows(place, count, first, stop)
+
+    def _row_chunks(self, n_rows: Integer, chunk: int) -> Iterator[tuple[Integer, Integer]]:
+        if not chunk or (isinstance(n_rows, int) and n_rows <= chunk):
+            yield 0, n_rows
+            return
+        with self.writer.loop(0, n_rows, chunk) as first:
+            yield first, self.writer.integer(first + chunk).intrinsic("smin", n_rows)
+
+    def _column_tiles(self, whole: Integer, rest: Integer) -> Iterator[tuple[Integer, Integer]]:
+        """Where each tile starts, and its width. A width known only at run time is one vector at most."""
+        if whole != 0:
+            with self.writer.loop(0, whole, self.width) as start:
+                yield start, self.width
+        if isinstance(rest, Value):
+            with self.writer.loop(whole, size := whole + rest, self.tiling.lanes) as start:
+                yield start, self.writer.integer(size - start).intrinsic("smin", self.tiling.lanes)
+        elif rest:
+            yield whole, rest
+
+    def _write_rows(self, place: Place, columns: Integer, first_row: Integer, stop: Integer) -> None:
+        writer, tiling, dtype, start = self.writer, self.tiling, self.sums.dtype, place.tile_start
+        spilled = writer.scratch(dtype, (tiling.rows + _BUSY_SUMS) * self.width)
+        with writer.loop(first_row, stop, tiling.rows) as first, self.shares.unit():
+            if self._panel is not None:
+                with writer.when(~self._is_staged.get()):
+                    self.sums.stage(place, columns, self._panel)
+                    self._is_staged.set(1)
+            corner = self.sums.row_at(first)
+            rows = self._sum_rows(place.at_all(corner), first, columns, spilled)
+            together = tiling.vectors if columns == self.width and tiling.vectors in (2, 4) else 1
+            position = {axis: writer.variable(writer.integer(index)) for axis, index in corner.items()}
+            with writer.loop(0, rows) as row:
+                in_row = place.at_all({axis: index.get() for axis, index in position.items()})
+                for vector, _ in self.sums.vectors(in_row, tiling.vector_axis, start, columns, together):
+                    column = 0 if vector.axis is None else vector.position[vector.axis] - start
+                    self.evaluator.store(vector, writer.load(spilled, dtype, row * self.width + column, vector.lanes))
+                for axis, index in self.sums.row_after(in_row.position).items():
+                    position[axis].set(index)
+
+    def _sum_rows(self, corner: Place, first: Integer, columns: Integer, spilled: Value) -> Integer:
+        """Sums the tile of rows from `first` on into `spilled`, and gives how many they are."""
+        writer, tiling, size = self.writer, self.tiling, self.sums.n_rows()
+        if tiling.rows == 1 or (isinstance(size, int) and size % tiling.rows == 0):
+            self._sum_tile(corner, tiling.rows, columns, spilled)
+            return tiling.rows
+        rows, few = writer.integer(size - first).intrinsic("smin", tiling.rows), tiling.fewest_rows(_BUSY_SUMS)
+        with writer.when(rows.binary("eq", tiling.rows)):
+            self._sum_tile(corner, tiling.rows, columns, spilled)
+        with writer.when(rows < tiling.rows):
+            if isinstance(size, int):
+                self._sum_tile(corner, size % tiling.rows, columns, spilled)
+            else:
+                with writer.loop(0, rows, few) as row:
+                    target = writer.element(spilled, self.sums.dtype, row * self.width)
+                    self._sum_tile(corner.at_all(self.sums.row_at(first + row)), few, columns, target, rows - row)
+        return rows
+
+    def _sum_tile(
+        self, corner: Place, rows: int, columns: Integer, target: Value, real_rows: Value | None = None
+    ) -> None:
+        ahead = self._ahead(corner)
+        if rows * self.tiling.vectors <= _LARGEST_INLINE_TILE:
+            self.sums.tile(replace(corner, panel=self._panel), rows, columns, target, ahead, real_rows)
+            return
+        pointers = [target, self._panel or target, ahead.start if ahead else target]
+        numbers = [ahead.step if ahead else 0, real_rows or 0, columns, corner.tile_start, *corner.position.values()]
+        extra = [POINTER] * len(pointers) + [INT64] * len(numbers)
+        evaluator = Evaluator(self.nest, f"tile{len(self.functions)}", extra, self.tiling)
+        own_target, panel, start, step, own_rows, own_columns, tile_start, *position = evaluator.extra
+        places = dict(zip(corner.position, position, strict=True))
+        Sums(evaluator).tile(
+            Place(places, tile_start=tile_start, panel=self._panel and panel),
+            rows,
+            columns if isinstance(columns, int) else own_columns,
+            own_target,
+            ahead and Ahead(start, step),
+            real_rows and own_rows,
+        )
+        evaluator.finish()
+        evaluator.writer.attributes += " noinline"
+        self.functions.append(evaluator.writer)
+        arguments = [*self.evaluator.common, *pointers, *map(self.writer.integer, numbers)]
+        self.evaluator.note_fault(self.writer.call(evaluator.writer.name, arguments).binary("ne", GO_ON))
+
+    def _ahead(self, corner: Place) -> Ahead | None:
+        """Weights that no cache holds would stall the first tile of rows that reads each panel."""
+        if self.tiling.streamed is None or self.tiling.rows == 1:
+            return None
+        start, size = self.evaluator.panel_of(self.tiling.streamed, corner)
+        terms, done = typical(product(self.nest.sizes[self.nest.n_outer :])), self._tiles_done.get()
+        halvings = sum(((self._fetchers > count).cast(INT64) for count in (1, 3)), (self._fetchers > 7).cast(INT64))
+        step = self.writer.integer(size // terms).binary("shr", halvings).intrinsic("smax", 1)
+        self._tiles_done.set(done + 1)
+        offset = (done * step * terms).intrinsic("smin", size - step * terms) + size
+        return Ahead(self.writer.element(start, BOOL, offset), step)
