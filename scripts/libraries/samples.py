@@ -49,7 +49,8 @@ def speaker():
 
     name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     voice = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", name + end) for end in ("", ".json")))
-    settings = SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0)
+    # Durations are rounded up, and at the default pace one of them is 2.000002, which rounding can send either way.
+    settings = SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0, length_scale=1.1)
     return lambda text: np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text, settings)])
 
 

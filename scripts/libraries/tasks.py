@@ -132,15 +132,24 @@ def _generating(model, inputs):
     return lambda: np.asarray(model.generate(**inputs, max_new_tokens=_NEW_TOKENS, do_sample=False))
 
 
-@task("optimum-onnx")
-def optimum_gpt2(**options):
-    model, tokenize = _optimum("ORTModelForCausalLM", "distilbert/distilgpt2", **options)
+def _continuing(name, **options):
+    model, tokenize = _optimum("ORTModelForCausalLM", name, **options)
     return _generating(model, tokenize(SENTENCES[3], return_tensors="pt") | {"pad_token_id": tokenize.eos_token_id})
 
 
 @task("optimum-onnx")
+def optimum_gpt2():
+    return _continuing("distilbert/distilgpt2")
+
+
+@task("optimum-onnx")
 def optimum_gpt2_io_binding():
-    return optimum_gpt2(use_io_binding=True)
+    return _continuing("distilbert/distilgpt2", use_io_binding=True)
+
+
+@task("optimum-onnx")
+def optimum_smollm():
+    return _continuing("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @task("optimum-onnx")

@@ -8,9 +8,9 @@ import pytest
 
 HERE = Path(__file__).parent
 UNINSTALL = """
-import importlib.machinery as machinery
-find = machinery.PathFinder.find_spec
-machinery.PathFinder.find_spec = lambda name, *rest: None if name == "onnxruntime" else find(name, *rest)
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = classmethod(lambda _, name, *rest: None if name == "onnxruntime" else find(name, *rest))
 """
 
 
