@@ -81,7 +81,8 @@ class _Widener:
         made = {name: self._names.fresh(f"{name}_float32") for name in node.outputs if name in halves}
         twins |= made
         inputs, outputs = (tuple(twins.get(name, name) for name in names) for names in (node.inputs, node.outputs))
-        node = replace(node, op_type="Identity", attributes={}) if made and node.is_op("Cast") else node
+        is_done = node.is_op("Cast") and (made or attribute_value(node, "to") == TensorProto.FLOAT)
+        node = replace(node, op_type="Identity", attributes={}) if is_done else node
         yield replace(node, inputs=inputs, outputs=outputs)
         for name, twin in made.items():
             yield make_node("Cast", [twin], [name], self._opset, to=code_of(halves[name]))

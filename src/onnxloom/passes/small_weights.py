@@ -1,4 +1,4 @@
-"""Keeps a shrunken network's weights small for the compiler, and finds the integer products that QDQ nodes stand for."""
+"""Keeps a network's weights small for the compiler, and finds the integer products that QDQ nodes stand for."""
 
 from collections import defaultdict
 from dataclasses import replace

@@ -43,7 +43,7 @@ class Tiling:
 
     If `along` names a reduced axis, each of them is summed on its own, in vectors of `along_lanes` along that axis.
     Otherwise a tile of `rows` along `row_axis` by `vectors` vectors is summed at once. It reads its constants in panels
-    of `panel_vectors`, if that differs. Its rows run on along the `joined` axes. The fields after that are those of `loops.caching`.
+    of `panel_vectors`, if that differs. Its rows run on along the `joined` axes. `loops.caching` sets the other fields.
     """
 
     vector_axis: int | None = None

@@ -1,0 +1,188 @@
+"""Products of small weights, on vectors of every width and with every kind of dot product."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import onnxloom
+from onnxloom.compiler.targets import instructions, target
+from onnxloom.runtime import programs
+from support.models import assert_same, parse, run, single_node
+from support.native import check_native, normal
+
+# This processor stands in for others: LLVM cuts wide vectors up, and the dot products take their portable form.
+STAND_INS = {"wide": (64, 32, np.uint8), "narrow": (16, 32, np.int8), "pairs": (16, 32, np.int16)}
+
+
+@pytest.fixture(params=["own", *STAND_INS])
+def level(request, monkeypatch):
+    if request.param != "own":
+        (size, registers, part), own = STAND_INS[request.param], target.host_target()
+        made = target.LEVELS[own.level]._replace(vector_bytes=size, vector_registers=registers)
+        monkeypatch.setitem(target.LEVELS, request.param, made)
+        monkeypatch.setitem(instructions._DOT_PRODUCTS, request.param, ("", part))
+        monkeypatch.setattr(programs, "host_target", lambda: own._replace(level=request.param))
+
+
+def extremes(dtype, *shape, seed=0):
+    """Half are the ends of the range, which a saturating instruction would get wrong."""
+    rng, limits = np.random.default_rng([seed, *shape]), np.iinfo(dtype)
+    anywhere = rng.integers(limits.min, limits.max, shape, endpoint=True)
+    return np.where(rng.random(shape) < 0.5, rng.choice([limits.min, limits.max], shape), anywhere).astype(dtype)
+
+
+def stored_bytes(tmp_path):
+    return max(path.stat().st_size for path in (tmp_path / "cache").glob("*.blob"))
+
+
+@pytest.mark.parametrize(("data", "weights", "depth", "columns"), [("u1", "i1", 600, 170), ("i1", "u1", 37, 21)])
+def test_integer_matrix_products_are_exact(level, data, weights, depth, columns):
+    name = {"u1": "uint8", "i1": "int8"}[data]
+    model = parse(
+        f"g ({name}[N, {depth}] x, {name} zero) => (y, z) {{ y = MatMulInteger(x, w, zero, zeros) z = MatMulInteger(x, w) }}",
+        w=extremes(weights, depth, columns),
+        zeros=extremes(weights, columns),
+    )
+    check_native(model, *({"x": extremes(data, rows, depth), "zero": np.array(7, data)} for rows in (1, 2, 5, 29, 0)))
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "kernel", "options"),
+    [
+        (3, 20, 5, "strides = [2, 2], pads = [2, 1, 0, 2]"),
+        (32, 40, 3, "pads = [1, 1, 1, 1]"),
+        (24, 12, 3, "group = 3, pads = [1, 0, 0, 1], dilations = [2, 1]"),
+        (12, 12, 3, "group = 12, pads = [1, 1, 1, 1]"),
+    ],
+)
+def test_integer_convolutions_are_exact(level, channels, filters, kernel, options):
+    group = int(options[8:10].strip(",")) if "group" in options else 1
+    model = parse(
+        f"g (uint8[N, {channels}, H, W] x) => (y) {{ y = ConvInteger <{options}> (x, w, zero, zeros) }}",
+        w=extremes("i1", filters, channels // group, kernel, kernel),
+        zero=np.uint8(131),
+        zeros=extremes("i1", filters) // 16,
+    )
+    check_native(model, *({"x": extremes("u1", n, channels, h, w)} for n, h, w in [(1, 9, 14), (2, 5, 7)]))
+
+
+def test_an_integer_convolution_with_the_largest_sums_is_exact():
+    feeds = {"x": np.full((1, 512, 12, 12), 255, np.uint8)}
+    model = parse("g (uint8[1, 512, H, W] x) => (y) { y = ConvInteger(x, w) }", w=np.full((16, 512, 3, 3), -128, "i1"))
+    assert (run(model, feeds, "compiled")[0] == -128 * 255 * 9 * 512).all()
+
+
+@pytest.mark.parametrize(("side", "pads"), [("H, W", "1, 1, 1, 1"), ("7, 6", "1, 0, 2, 1"), ("13, 18", "0, 0, 0, 0")])
+def test_convolutions_by_tiles(side, pads):
+    text = f"g (float[N, 96, {side}] x) => (y) {{ c = Conv <pads = [{pads}]> (x, w, b) y = Relu(c) }}"
+    model = parse(text, w=normal(80, 96, 3, 3) / 30, b=normal(80))
+    sides = [(1, 1), (9, 14)] if side == "H, W" else [map(int, side.split(","))]
+    check_native(model, *({"x": normal(2, 96, *own)} for own in sides), threads=2)
+
+
+@pytest.mark.parametrize(
+    ("bits", "block", "depth", "zeros"), [(4, 32, 576, 0), (4, 16, 70, 1), (8, 64, 128, 2), (2, 16, 32, 1)]
+)
+def test_weights_in_blocks(level, bits, block, depth, zeros):
+    blocks, columns = -(-depth // block), 250
+    packed, scales = extremes("u1", columns, blocks, block * bits // 8), normal(columns * blocks) / 2**bits / 10
+    origins = [None, extremes("u1", columns, -(-blocks * bits // 8)), normal(columns, blocks) + 100][zeros]
+    inputs = [normal(1, depth), packed, scales, origins, None, normal(columns)]
+    settings = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+    constants = [1, 2, 5, *[3] * bool(zeros)]
+    model, _ = single_node("MatMulNBits", inputs, 1, "com.microsoft", constants=constants, **settings)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "N"
+    check_native(model, *({"x0": normal(rows, depth)} for rows in (1, 3, 20)))
+
+
+@pytest.mark.parametrize(
+    ("widening", "weights", "scale", "most_bytes"),
+    [
+        ("Cast <to = 1> (q)", np.float16, (), 2),
+        ("Cast <to = 1> (q)", ml_dtypes.bfloat16, (), 2),
+        ("DequantizeLinear <axis = 1> (q, s)", np.int8, (320,), 1),
+        ("DequantizeLinear <axis = 0, block_size = 32> (q, s)", ml_dtypes.int4, (8, 320), 0.63),
+        ("DequantizeLinear <axis = 0, block_size = 100> (q, s)", np.int8, (3, 320), 1.25),
+        ("DequantizeLinear (q, s)", ml_dtypes.uint4, (), 0.52),
+    ],
+)
+def test_widened_weights_stay_small_and_give_the_same_bits_in_any_batch(
+    compilations, tmp_path, widening, weights, scale, most_bytes
+):
+    q = np.abs(normal(256, 320) * 2).clip(0, 7).astype(weights)
+    model = parse(f"g (float[N, 256] x) => (y) {{ w = {widening} y = MatMul(x, w) }}", q=q, s=normal(*scale) / 20)
+    session, x = check_native(model, {"x": normal(1, 256)}, {"x": normal(23, 256)}, atol=1e-4), normal(23, 256)
+    assert stored_bytes(tmp_path) <= 1.03 * most_bytes * q.size
+    assert_same(session.run(None, {"x": x[7:8]})[0], session.run(None, {"x": x})[0][7:8], 0, 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_float_converts_both_ways(dtype):
+    name, code = ("float16", 10) if dtype == np.float16 else ("bfloat16", 16)
+    model = parse(f"g ({name}[N] x, float[M] z) => (y, w) {{ y = Cast <to = 1> (x) w = Cast <to = {code}> (z) }}")
+    x = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        between = x[:-1].astype(np.float32) / 2 + x[1:].astype(np.float32) / 2
+        z = np.concatenate([between, *(np.nextafter(between, np.float32(way)) for way in (0, np.inf)), normal(9) * 1e5])
+        check_native(model, {"x": x, "z": z}, rtol=0, atol=0)
+
+
+QDQ = """
+    xq = QuantizeLinear(x, step, zero)
+    xr = DequantizeLinear(xq, step, zero)
+    wr = DequantizeLinear <axis = {}> (w, steps)
+"""
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "axis", "node"),
+    [
+        ((8, 6, 5), (10, 8, 3, 3), 0, "Conv <pads = [1, 1, 1, 1]> (xr, wr, b)"),
+        ((8,), (10, 8), 0, "Gemm <transB = 1, alpha = 0.5, beta = 2.0> (xr, wr, b)"),
+        ((3, 8), (8, 10), 1, "MatMul(xr, wr)"),
+    ],
+)
+def test_nodes_between_dequantizers_multiply_integers(shape, weights, axis, node):
+    constants = {"w": extremes("i1", *weights), "steps": normal(10) / 100, "b": normal(10)}
+    text = f"g (float[N, {', '.join(map(str, shape))}] x) => (y) {{ {QDQ.format(axis)} y = {node} }}"
+    model, feeds = parse(text, step=np.float32(0.02), zero=np.uint8(120), **constants), {"x": normal(4, *shape)}
+    assert any("Integer" in cost.operator for cost in check_native(model, feeds).profile(feeds, runs=1).nodes)
+
+
+def test_grouped_heads_are_read_in_place():
+    model = parse(
+        """g (float[B, 6, S, 16] q, float[B, 2, T, 16] k) => (y) {
+            apart = Unsqueeze(k, two)
+            copies = Expand(apart, thrice)
+            keys = Reshape(copies, joined)
+            turned = Transpose <perm = [0, 1, 3, 2]> (keys)
+            scaled = Mul(turned, quarter)
+            scores = MatMul(q, scaled)
+            shares = Softmax(scores)
+            y = MatMul(shares, keys)
+        }""",
+        two=[2],
+        thrice=[1, 1, 3, 1, 1],
+        joined=[0, 6, -1, 16],
+        quarter=np.float32(0.25),
+    )
+    all_feeds = [{"q": normal(2, 6, new, 16), "k": normal(2, 2, known, 16)} for new, known in [(9, 9), (1, 50), (2, 3)]]
+    profile = check_native(model, *all_feeds).profile(all_feeds[1], runs=1)
+    assert max(cost.own_bytes for cost in profile.nodes) < all_feeds[1]["k"].nbytes
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx512vnni", "avxvnni", "baseline", "dotprod", "neon"])
+def test_every_level_has_code_for_small_weights(name, tmp_path):
+    model = parse(
+        """g (float[N, 128] x) => (y) {
+            q, step, zero = DynamicQuantizeLinear(x)
+            sums = MatMulInteger(q, bytes, zero)
+            real = Cast <to = 1> (sums)
+            wide = Cast <to = 1> (halves)
+            product = MatMul(real, wide)
+            y = Cast <to = 10> (product)
+        }""",
+        bytes=extremes("i1", 128, 600),
+        halves=normal(600, 64, dtype=np.float16),
+    )
+    assert onnxloom.compile(model, tmp_path, target=f"linux-{name}")[0].stat().st_size > 100_000
