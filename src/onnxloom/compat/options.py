@@ -38,18 +38,18 @@ class MissingEntryError(OnnxLoomError, RuntimeError):
     """Code written for onnxruntime catches RuntimeError to learn that an entry is not set."""
 
 
-@dataclass
 class Additions:
-    """What the methods of a SessionOptions have added."""
+    """What the methods of a SessionOptions have added. Each dataclass would add a millisecond to every start."""
 
-    entries: dict[str, str] = field(default_factory=dict)
-    sizes_by_name: dict[str, int] = field(default_factory=dict)
-    sizes_by_denotation: dict[str, int] = field(default_factory=dict)
-    initializers: dict[str, Any] = field(default_factory=dict)
-    external_initializers: dict[str, Any] = field(default_factory=dict)
-    external_files: dict[str, bytes] = field(default_factory=dict)
-    providers: list[str] = field(default_factory=list)
-    is_load_cancelled: bool = False
+    def __init__(self) -> None:
+        self.entries: dict[str, str] = {}
+        self.sizes_by_name: dict[str, int] = {}
+        self.sizes_by_denotation: dict[str, int] = {}
+        self.initializers: dict[str, Any] = {}
+        self.external_initializers: dict[str, Any] = {}
+        self.external_files: dict[str, bytes] = {}
+        self.providers: list[str] = []
+        self.is_load_cancelled = False
 
 
 @dataclass
@@ -72,7 +72,7 @@ class SessionOptions:
     enable_mem_reuse: bool = True
     log_verbosity_level: int = 0
     logid: str = ""
-    _added: Additions = field(default_factory=Additions, init=False, repr=False)
+    _added: Additions = field(default_factory=Additions, init=False, repr=False, compare=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._added.entries[key] = value
@@ -120,16 +120,13 @@ class SessionOptions:
         )
 
 
-@dataclass(eq=False)
 class RunOptions:
     """Setting `terminate`, from any thread, stops the runs that have these options. The rest has no effect."""
 
-    terminate: bool = False
-    only_execute_path_to_fetches: bool = False
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
-    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    def __init__(self) -> None:
+        self.terminate = self.only_execute_path_to_fetches = False
+        self.log_severity_level, self.log_verbosity_level, self.logid = -1, 0, ""
+        self._entries: dict[str, str] = {}
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
