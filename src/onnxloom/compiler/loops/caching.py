@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from onnxloom.compiler.formulas import Stage, typical
 from onnxloom.compiler.loops.nest import Nest
-from onnxloom.compiler.loops.tiling import Tiling
+from onnxloom.compiler.loops.tiling import Tiling, sharing_axes
 
 # These fit the second-level cache. A staged panel lies on the stack.
 _SMALL_WEIGHTS, _LARGEST_STAGED, _CHUNK_BYTES = 192 << 10, 256 << 10, 192 << 10
 _LEAST_STREAMED = 64 << 10
-_SHORT_CHUNK_BYTES, _FEWEST_CHUNK_ROWS = 24 << 10, 192
+_FEWEST_CHUNK_ROWS = 192
 # The sums side by side that one row needs, to hide their latency.
 _ROW_VECTORS = 8
 
@@ -31,8 +31,8 @@ def fitted(nest: Nest, buffers: Sequence[Stage], tiling: Tiling) -> Tiling:
     terms = math.prod(map(typical, nest.sizes[nest.n_outer :]))
     staged, row_bytes = _staged(nest, tiling, terms), 4 * terms
     is_small = weights <= _SMALL_WEIGHTS and staged is None
-    rows = _SHORT_CHUNK_BYTES // row_bytes if is_small else max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS)
-    chunk = max(rows // tiling.rows, 1) * tiling.rows
+    # With all the weights in cache, whole rows are written one after another.
+    chunk = tiling.rows * (1 if is_small else max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS) // tiling.rows)
     streamed = None if is_small else tiling.streamed
     return replace(tiling, staged=staged, streamed=streamed, keeps_all_panels=is_small, chunk=chunk)
 
@@ -52,12 +52,13 @@ def _packed_bytes(nest: Nest, number: int, buffers: Sequence[Stage]) -> int:
 
 def _staged(nest: Nest, tiling: Tiling, terms: int) -> int | None:
     assert nest.reduction is not None and tiling.row_axis is not None
-    if typical(nest.sizes[tiling.row_axis]) <= tiling.rows and nest.n_outer == 2:
+    row_axes = [*tiling.row_axes, *sharing_axes(nest, tiling)]
+    if math.prod(typical(nest.sizes[axis]) for axis in row_axes) <= tiling.rows:
         return None
     for number in nest.ops[nest.ops[nest.reduction].args[0]].args:
         op, moving = nest.ops[number], nest.moving_axes[number]
         fits = terms * tiling.panel_width * op.dtype.itemsize <= _LARGEST_STAGED
         is_static = all(isinstance(size, int) for size in nest.sizes[nest.n_outer :])
-        if op.name != "load" and moving & set(nest.outer_axes) == {tiling.vector_axis} and fits and is_static:
+        if op.name != "load" and tiling.vector_axis in moving and moving.isdisjoint(row_axes) and fits and is_static:
             return number
     return None

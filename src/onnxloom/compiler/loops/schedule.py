@@ -14,7 +14,14 @@ from onnxloom.compiler.loops.emit import compile_nest
 from onnxloom.compiler.loops.fusion import Fused
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op, axis_groups, make_nest
 from onnxloom.compiler.loops.packing import packed_constant, transposed_copy
-from onnxloom.compiler.loops.tiling import Tiling, can_repack, choose_tiling, choose_untiled, is_worth_copying
+from onnxloom.compiler.loops.tiling import (
+    Tiling,
+    can_repack,
+    choose_tiling,
+    choose_untiled,
+    is_worth_copying,
+    sharing_axes,
+)
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Dim, Size, minimum, symbols_of
 from onnxloom.executable.abi import LEAST_DIVIDED_WORK
@@ -77,12 +84,11 @@ def _calls(nest: Nest, buffers: list[Stage], row_symbol: str | None = None) -> I
     tiling = choose_tiling(nest, buffers)
     copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling)
     tiling = fitted(packed, packed_buffers, tiling)
-    main, rows = (
-        [*copies, _call(packed, packed_buffers, tiling)],
-        product(nest.sizes[axis] for axis in tiling.row_axes),
-    )
-    is_matrix = nest.n_outer == 1 + len(tiling.row_axes) > 1
-    if tiling.streamed is not None and is_matrix and (isinstance(rows, Dim) or rows <= _FEW_ROWS):
+    main, row_axes = [*copies, _call(packed, packed_buffers, tiling)], [*tiling.row_axes, *sharing_axes(nest, tiling)]
+    rows, all_rows = (product(nest.sizes[axis] for axis in axes) for axes in (tiling.row_axes, row_axes))
+    # An image has three sizes that vary, and is never a single row.
+    if tiling.streamed is not None and row_axes and len(symbols_of(all_rows)) < 3:
+        rows = all_rows
         other = [_call(packed, packed_buffers, for_one_row(tiling))]
     elif copies and isinstance(rows, Dim) and row_symbol not in rows.symbols:
         copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling := choose_untiled(nest, buffers))

@@ -29,6 +29,7 @@ from onnxloom.compiler.formulas import (
     product,
     quotient,
     read,
+    typical,
 )
 from onnxloom.compiler.loops.packing import constant_stage
 from onnxloom.compiler.statements import Statement, Write
@@ -332,11 +333,18 @@ def _split_groups(old: Sequence[Size], new: Sequence[Size]) -> list[slice] | Non
 def _with_repeats_joined(operand: Operand, shape: Sequence[Size]) -> Operand | None:
     """A view, if the new shape only joins an axis of copies to the one before, as grouped heads of attention do."""
     used, old = {a for part in parts_of(operand.value) for i in indices_of(part) for a in i.axes}, operand.shape
-    for place, axis in enumerate(operand.axes[1:-1]):
-        joined = (*old[:place], old[place] * axis.size, *old[place + 2 :])
-        if isinstance(count := axis.size, int) and count > 1 and axis not in used and joined == tuple(shape):
-            return operand.view(shape, lambda at: [*at[:place], quotient(at[place], count), Index(), *at[place + 1 :]])  # noqa: B023
-    return None
+    copies = [place for place, axis in enumerate(operand.axes[1:-1]) if axis not in used and axis.size != 1]
+    if not copies or not isinstance(count := old[(place := copies[0]) + 1], int) or count < 1:
+        return None
+    joined = (*old[:place], old[place] * count, *old[place + 2 :])
+    if [*map(typical, joined)] != [*map(typical, shape)]:
+        return None
+    # A Reshape's formula differs where its size could be 0, which stands for another.
+    if not all(
+        a == b or operand.builder.assumes(ShapeConstraint("equal", (a, b))) for a, b in zip(joined, shape, strict=True)
+    ):
+        return None
+    return operand.view(joined, lambda at: [*at[:place], quotient(at[place], count), Index(), *at[place + 1 :]])
 
 
 def _depth_of(value: Expr) -> int:
