@@ -34,9 +34,9 @@ def minilm() -> Path:
     return folder
 
 
-def exported(kind: type, name: str, **options: object) -> str:
+def exported(kind: type, name: str, variant: str = "", **options: object) -> str:
     """The folder of a model from the hub, as optimum or sentence-transformers exports it."""
-    if not (folder := FOLDER / name.replace("/", "--")).exists():
+    if not (folder := FOLDER / (name.replace("/", "--") + variant)).exists():
         load = getattr(kind, "from_pretrained", kind)
         load(name, **options).save_pretrained(str(partial := folder.with_suffix(".partial")))
         partial.rename(folder)

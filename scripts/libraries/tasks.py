@@ -115,9 +115,9 @@ def _optimum(class_name, name, **options):
     from transformers import AutoProcessor
 
     kind = getattr(optimum.onnxruntime, class_name)
-    return kind.from_pretrained(samples.exported(kind, name, export=True), **options), AutoProcessor.from_pretrained(
-        name
-    )
+    variant = "-merged" * options.get("use_merged", False)
+    folder = samples.exported(kind, name, variant, export=True, **options)
+    return kind.from_pretrained(folder, **options), AutoProcessor.from_pretrained(name)
 
 
 @task("optimum-onnx")
@@ -134,7 +134,8 @@ def _generating(model, inputs):
 
 def _continuing(name, **options):
     model, tokenize = _optimum("ORTModelForCausalLM", name, **options)
-    return _generating(model, tokenize(SENTENCES[3], return_tensors="pt") | {"pad_token_id": tokenize.eos_token_id})
+    settings = {"pad_token_id": tokenize.eos_token_id, "min_new_tokens": _NEW_TOKENS}
+    return _generating(model, {**tokenize(SENTENCES[3], return_tensors="pt"), **settings})
 
 
 @task("optimum-onnx")
@@ -153,10 +154,16 @@ def optimum_smollm():
 
 
 @task("optimum-onnx")
-def optimum_t5():
-    model, tokenize = _optimum("ORTModelForSeq2SeqLM", "google-t5/t5-small")
+def optimum_t5(**options):
+    model, tokenize = _optimum("ORTModelForSeq2SeqLM", "google-t5/t5-small", **options)
     prompts = [f"translate English to German: {text}" for text in SENTENCES[:2]]
     return _generating(model, tokenize(prompts, padding=True, return_tensors="pt"))
+
+
+@task("optimum-onnx")
+def optimum_t5_merged():
+    """Both decoders in one file, as the branches of an If. Most models on the hub are published so."""
+    return optimum_t5(use_merged=True)
 
 
 @task("optimum-onnx")

@@ -10,7 +10,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 import onnxloom
 from onnxloom.replace import real_session_class
-from support.models import assert_same, parse
+from support.models import assert_same, parse, single_node
 
 X, W = np.float32([[1, -2], [3, 4]]), np.float32([[1, 2], [0, 1]])
 MODEL = parse("g (float[N,2] x) => (float[N,2] y) { y = MatMul(x, w) }", w=W).SerializeToString()
@@ -55,6 +55,17 @@ def test_bindings_take_and_give_its_values():
         assert isinstance(result, ort.OrtValue)
         assert_same(result.numpy(), X @ W)
     assert_same(place.numpy(), X @ W)
+
+
+@pytest.mark.parametrize("x", [np.array(2.0), np.zeros((0, 3), "f4"), np.array([True]), np.float16([1])])
+def test_any_tensor_is_bound_by_address(x):
+    model, _ = single_node("Identity", [x])
+    session, y = ort.InferenceSession(model.SerializeToString()), np.zeros_like(x)
+    binding = session.io_binding()
+    binding.bind_input("x0", "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
+    binding.bind_output("y0", "cpu", 0, x.dtype.type, x.shape, y.ctypes.data)
+    session.run_with_iobinding(binding)
+    assert_same([y, *binding.copy_outputs_to_cpu()], [x, x])
 
 
 def running(text, feeds):
