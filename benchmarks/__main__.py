@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import chart, inference, scaling, shapes, startup, tables, training
+from benchmarks import chart, inference, real_networks, scaling, shapes, startup, tables, training
 
 PARTS = {
-    module.__name__.rpartition(".")[2]: module for module in (inference, scaling, startup, shapes, training, tables)
+    module.__name__.rpartition(".")[2]: module
+    for module in (inference, real_networks, scaling, startup, shapes, training, tables)
 }
 
 

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +20,8 @@ from benchmarks.workloads import BUILDERS, Workload, load
 from onnxloom.inspection.bench import in_turns, median_ratio
 
 SINGLE_ROWS = 200
+LARGEST_VARYING, VARYING_BATCHES = 400, 20
 SECONDS_PER_CALLER = 0.7
-# Dynamic quantization turns a last-bit difference into a whole step, and a vocoder amplifies it.
-TOLERANCES = {"minilm_int8": 0.5, "piper": 1e-3}
 
 
 class Row(NamedTuple):
@@ -32,17 +32,17 @@ class Row(NamedTuple):
     one_row: float | None
 
 
-def peer_session(model: onnx.ModelProto, threads: int = 1) -> Any:
+def peer_session(model: onnx.ModelProto | Path, threads: int = 1) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnxruntime.InferenceSession(model if isinstance(model, Path) else model.SerializeToString(), options)
 
 
-def check_agreement(got: Sequence[Any], want: Sequence[Any], tolerance: float = 1e-4) -> None:
+def check_agreement(got: Sequence[Any], want: Sequence[Any]) -> None:
     for ours, theirs in zip(got, want, strict=True):
         arrays = [pd.DataFrame(x).to_numpy() if isinstance(x, list) else x for x in (ours, theirs)]
-        np.testing.assert_allclose(*arrays, rtol=tolerance, atol=tolerance)
+        np.testing.assert_allclose(*arrays, rtol=1e-4, atol=1e-4)
 
 
 def source_call(workload: Workload, result: Any) -> Callable[[], Any]:
@@ -68,21 +68,25 @@ def measure(name: str) -> Row:
     model, feeds, source = workload = load(name)
     sessions = onnxloom.InferenceSession(model, threads=1), peer_session(model)
     results = [session.run(None, feeds) for session in sessions]
-    check_agreement(*results, TOLERANCES.get(name, 1e-4))
+    check_agreement(*results)
     calls = [partial(session.run, None, feeds) for session in sessions]
     ours, theirs, *own = rounds_of(calls if source is None else [*calls, source_call(workload, results[0][0])])
     count = len(next(iter(feeds.values())))
     cells = [f"{count:,}", *(f"{statistics.median(times) * 1e3:.2f}" for times in (ours, theirs))]
     cells += [f"**{(batch := median_ratio(theirs, ours)):.1f}x**", f"{median_ratio(own[0], ours):.1f}x" if own else "-"]
     one_row = None
-    if name in ("recurrence", "piper"):
-        cells += ["-"] * 3
+    if name == "recurrence":
+        cells += ["-"] * 4
     else:
         rows = [{key: x[row : row + 1] for key, x in feeds.items()} for row in range(min(count, SINGLE_ROWS))]
         serve(sessions[0], rows[:1])
         ours, theirs = rounds_of([partial(serve, session, rows) for session in sessions])
         cells += [f"{statistics.median(times) / len(rows) * 1e6:,.1f}" for times in (ours, theirs)]
         cells.append(f"**{(one_row := median_ratio(theirs, ours)):.1f}x**")
+        sizes = np.random.default_rng(0).permutation(min(count, LARGEST_VARYING)) + 1
+        batches = [{key: x[:size] for key, x in feeds.items()} for size in sizes[:VARYING_BATCHES]]
+        ours, theirs = rounds_of([partial(serve, session, batches) for session in sessions])
+        cells.append(f"**{median_ratio(theirs, ours):.1f}x**")
     print(f"| {BUILDERS[name][0]} | {' | '.join(cells)} |", flush=True)
     return Row(BUILDERS[name][0], batch, one_row)
 
@@ -106,7 +110,7 @@ def beside_onedal(names: Sequence[str]) -> None:
 
 def main(names: Sequence[str] = ()) -> list[Row]:
     print("| Model | Rows | onnxloom, ms | onnxruntime, ms | Speed | Against the source library ", end="")
-    print("| One row: onnxloom, µs | onnxruntime, µs | Speed |\n|---|" + "--:|" * 8)
+    print("| One row: onnxloom, µs | onnxruntime, µs | Speed | Varying batches |\n|---|" + "--:|" * 9)
     with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=UserWarning):
         rows = [measure(name) for name in names or BUILDERS]
         if boosted := [name for name in ("trees_depth6", "trees_leafwise") if name in (names or BUILDERS)]:

@@ -1,11 +1,13 @@
 """How time and memory grow with threads, rows and nodes: `python -m benchmarks.scaling`."""
 
+import os
 import pickle
 import statistics
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -18,7 +20,7 @@ from benchmarks.tables import measured
 from benchmarks.workloads import BUILDERS, data, exported, load
 from onnxloom.inspection.bench import median_ratio
 
-THREADED = ("trees_depth6", "trees_leafwise", "trees_deep", "svc", "neighbours", "minilm", "resnet18")
+THREADED = ("trees_depth6", "trees_leafwise", "trees_deep", "svc", "neighbours")
 NEIGHBOURS = """
 import pickle, sys
 import numpy as np, onnxloom
@@ -30,14 +32,12 @@ onnxloom.InferenceSession(model, threads=1).run(None, {"X": np.resize(x, (int(sy
 
 def threads() -> None:
     print("| Model | Two threads against one | Against onnxruntime on two |\n|---|--:|--:|")
-    for name, rows in (*((name, None) for name in THREADED), ("minilm", 1), ("resnet18", 1)):
+    for name in THREADED:
         model, feeds, _ = load(name)
-        feeds = {key: x[:rows] for key, x in feeds.items()}
         sessions = [*(onnxloom.InferenceSession(model, threads=count) for count in (1, 2)), peer_session(model, 2)]
         np.testing.assert_equal(*(session.run(None, feeds) for session in sessions[:2]))
         one, two, peer = rounds_of([partial(session.run, None, feeds) for session in sessions])
-        title = BUILDERS[name][0] + ", one row" * (rows == 1)
-        print(f"| {title} | {median_ratio(one, two):.2f}x | {median_ratio(peer, two):.1f}x |", flush=True)
+        print(f"| {BUILDERS[name][0]} | {median_ratio(one, two):.2f}x | {median_ratio(peer, two):.1f}x |", flush=True)
 
 
 def rows() -> None:
@@ -58,7 +58,8 @@ def nodes() -> None:
     for count in (2_000, 20_000):
         steps = "\n".join(f"v{i + 1} = {f'Tanh(v{i})' if i % 2 else f'Add(v{i}, c)'}" for i in range(count))
         model = parsed(f"chain (float[N, 8] v0) => (float[N, 8] v{count}) {{ {steps} }}", c=normal(1, 8))
-        loaded, answered = map(statistics.median, zip(*(_first_answer(model) for _ in range(3)), strict=True))
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ONNXLOOM_CACHE_DIR=cache):
+            loaded, answered = _first_answer(model)
         print(f"| {count:,} | {loaded:.2f} | {answered:.2f} |")
 
 

@@ -114,6 +114,12 @@ BUILDERS: dict[str, tuple[str, Callable[[Data], Workload]]] = {
         "LightGBM, 500 trees of 31 leaves",
         lambda d: booster(LGBMRegressor(n_estimators=500, verbose=-1).fit(d.x, d.targets), d.unseen),
     ),
+    "trees_depth10": (
+        "XGBoost, 300 trees of depth 10",
+        lambda d: booster(
+            XGBRegressor(n_estimators=300, max_depth=10, learning_rate=0.05).fit(d.x, d.targets), d.unseen
+        ),
+    ),
     "trees_nan": ("XGBoost, 5 classes, 10% NaN", trees_with_nan),
     "trees_categorical": ("LightGBM, categorical splits", categorical_trees),
     "trees_deep": (
@@ -166,10 +172,6 @@ BUILDERS: dict[str, tuple[str, Callable[[Data], Workload]]] = {
     "tfidf": ("TF-IDF, logistic regression", documents),
     "recurrence": ("Recurrence in Scan, 10,000 steps", lambda _: Workload(*networks.recurrence())),
     "lstm": ("LSTM, 128 units, 100 steps", lambda _: Workload(*networks.lstm())),
-    "minilm": ("MiniLM, 128 tokens", lambda _: Workload(*networks.minilm("model"))),
-    "minilm_int8": ("MiniLM, quantized", lambda _: Workload(*networks.minilm("model_quantized"))),
-    "piper": ("Piper voice, 80 phonemes", lambda _: Workload(*networks.piper())),
-    "resnet18": ("ResNet-18 shape, 224 x 224", lambda _: Workload(*networks.resnet18())),
 }
 
 

@@ -38,11 +38,9 @@ def stored_bytes(tmp_path):
 @pytest.mark.parametrize(("data", "weights", "depth", "columns"), [("u1", "i1", 600, 170), ("i1", "u1", 37, 21)])
 def test_integer_matrix_products_are_exact(level, data, weights, depth, columns):
     name = {"u1": "uint8", "i1": "int8"}[data]
-    model = parse(
-        f"g ({name}[N, {depth}] x, {name} zero) => (y, z) {{ y = MatMulInteger(x, w, zero, zeros) z = MatMulInteger(x, w) }}",
-        w=extremes(weights, depth, columns),
-        zeros=extremes(weights, columns),
-    )
+    nodes = "y = MatMulInteger(x, w, zero, zeros) z = MatMulInteger(x, w)"
+    constants = {"w": extremes(weights, depth, columns), "zeros": extremes(weights, columns)}
+    model = parse(f"g ({name}[N, {depth}] x, {name} zero) => (y, z) {{ {nodes} }}", **constants)
     check_native(model, *({"x": extremes(data, rows, depth), "zero": np.array(7, data)} for rows in (1, 2, 5, 29, 0)))
 
 

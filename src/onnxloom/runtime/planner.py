@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.errors import ModelError, printable, quoted
+from onnxloom.errors import ModelError, RunError, printable, quoted
 from onnxloom.executable.control import Runnable
 from onnxloom.executable.plan import Plan, Step
 from onnxloom.graph.builder import frozen
@@ -101,7 +101,11 @@ class _SchemaFunction:
     def __call__(self, *inputs: Value) -> tuple[Value, ...]:
         types = tuple(None if value is None else type_of(value) for value in inputs)
         plan = self._plans.get(types) or self._plan(types)
-        return tuple(plan.run(inputs))
+        try:
+            return tuple(plan.run(inputs))
+        except RunError as error:
+            # The node that the user knows is the one to blame.
+            raise ValueError(f"in its function body, {error}") from error
 
     def _plan(self, types: Sequence[Any]) -> Plan:
         body = schema_body(self._node, types)

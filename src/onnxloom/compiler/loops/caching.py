@@ -21,14 +21,15 @@ _ROW_VECTORS = 8
 
 
 def fitted(nest: Nest, buffers: Sequence[Stage], tiling: Tiling) -> Tiling:
-    if nest.reduction is None or tiling.along is not None or tiling.vector_axis is None:
+    if nest.reduction is None or tiling.along is not None or (axis := tiling.vector_axis) is None:
         return tiling
     loads = {n: _packed_bytes(nest, n, buffers) for n, op in enumerate(nest.ops) if op.address and op.address.panel}
     weights = sum(loads.values())
     tiling = replace(tiling, streamed=max(loads, key=loads.__getitem__) if weights > _LEAST_STREAMED else None)
-    if tiling.row_axis is None or not loads:
+    if tiling.row_axis is None:
         return tiling
     terms = math.prod(map(typical, nest.sizes[nest.n_outer :]))
+    weights = weights or 4 * terms * typical(nest.sizes[axis])
     staged, row_bytes = _staged(nest, tiling, terms), 4 * terms
     is_small = weights <= _SMALL_WEIGHTS and staged is None
     # With all the weights in cache, whole rows are written one after another.

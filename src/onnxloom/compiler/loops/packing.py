@@ -9,6 +9,7 @@ import numpy as np
 from onnxloom.compiler.formulas import Shape, Stage, dense_strides, typical
 from onnxloom.compiler.loops.nest import Address, Nest, Op, held_as
 from onnxloom.dims.dim import constant_of
+from onnxloom.executable.arenas import CACHE_LINE
 from onnxloom.values import Tensor
 
 
@@ -48,16 +49,14 @@ def _in_nibbles(source: Tensor, width: int) -> Tensor:
 def transposed_copy(stage: Stage, address: Address, nest: Nest, axis: int) -> tuple[Stage, Address, Nest]:
     """A new stage with `axis` innermost, where to find its elements, and the nest that fills it from buffer 1."""
     order = _order(address, axis)
-    shape = tuple(nest.sizes[moving] for moving in order)
-    dtype = held_as(stage.dtype)
+    shape, dtype = tuple(nest.sizes[moving] for moving in order), held_as(stage.dtype)
+    # Rows of an odd number of cache lines do not crowd into a few of the cache's sets.
+    line = CACHE_LINE // dtype.itemsize
+    spaced = (*shape[:-1], (shape[-1] + line - 1) // (2 * line) * 2 * line + line)
     load = Op("load", dtype, address=Address(1, tuple(address.strides[a] for a in order), address.offset))
-    store = Op("store", dtype, (0,), address=Address(0, dense_strides(shape)))
-    copy = Stage(stage.dtype, shape, dense=True)
-    return (
-        copy,
-        Address(address.buffer, _strides(nest, order, shape)),
-        Nest(nest.target, shape, len(shape), (load, store)),
-    )
+    store = Op("store", dtype, (0,), address=Address(0, dense_strides(spaced)))
+    copy, copying = Stage(stage.dtype, spaced, dense=True), Nest(nest.target, shape, len(shape), (load, store))
+    return copy, Address(address.buffer, _strides(nest, order, spaced)), copying
 
 
 def _order(address: Address, innermost: int) -> list[int]:
