@@ -12,12 +12,18 @@ import onnx
 import platformdirs
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
-from onnxruntime.transformers.onnx_model import OnnxModel
 
 FOLDER = platformdirs.user_cache_path("onnxloom-benchmarks")
 # They need older libraries than the tests do, so they get an environment of their own.
 EXPORTERS = "torch==2.13.0", "optimum-onnx==0.1.0", "transformers==4.57.6", "onnxruntime", "onnxscript", "pillow"
 CARRIERS = "rapidocr==3.10.0", "silero-vad==6.3"
+FLOAT16 = """
+import sys, onnx
+from onnxruntime.transformers.onnx_model import OnnxModel
+model = OnnxModel(onnx.load(sys.argv[1]))
+model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+model.save_model_to_file(sys.argv[2])
+"""
 FOUR_BITS = """
 import sys, onnx
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
@@ -49,16 +55,8 @@ def exported(repository: str, task: str, path: Path) -> None:
     subprocess.run([*command, path.parent], check=True, capture_output=True)
 
 
-def in_float16(name: str, path: Path) -> None:
-    model = OnnxModel(onnx.load(path_of(name)))
-    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
-    model.save_model_to_file(str(path))
-
-
-def in_four_bits(name: str, path: Path) -> None:
-    subprocess.run(
-        [exporters() / "bin" / "python", "-c", FOUR_BITS, path_of(name), path], check=True, capture_output=True
-    )
+def scripted(script: str, name: str, path: Path) -> None:
+    subprocess.run([exporters() / "bin" / "python", "-c", script, path_of(name), path], check=True, capture_output=True)
 
 
 def in_bytes(name: str, path: Path) -> None:
@@ -94,7 +92,11 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     **{
         f"{name}_{form}": partial(shrink, name)
         for name in ("minilm", "smollm")
-        for form, shrink in {"int8": in_bytes, "fp16": in_float16, "q4": in_four_bits}.items()
+        for form, shrink in {
+            "int8": in_bytes,
+            "fp16": partial(scripted, FLOAT16),
+            "q4": partial(scripted, FOUR_BITS),
+        }.items()
     },
 }
 

@@ -15,7 +15,8 @@ from onnxloom.compiler.loops.tiling import Tiling, sharing_axes
 # These fit the second-level cache. A staged panel lies on the stack.
 _SMALL_WEIGHTS, _LARGEST_STAGED, _CHUNK_BYTES = 192 << 10, 256 << 10, 192 << 10
 _LEAST_STREAMED = 64 << 10
-_FEWEST_CHUNK_ROWS = 192
+# Attention's rows are long, and what they share is not far away.
+_FEWEST_CHUNK_ROWS, _UNPACKED_CHUNK_ROWS = 192, 24
 # The sums side by side that one row needs, to hide their latency.
 _ROW_VECTORS = 8
 
@@ -32,8 +33,9 @@ def fitted(nest: Nest, buffers: Sequence[Stage], tiling: Tiling) -> Tiling:
     weights = weights or 4 * terms * typical(nest.sizes[axis])
     staged, row_bytes = _staged(nest, tiling, terms), 4 * terms
     is_small = weights <= _SMALL_WEIGHTS and staged is None
+    rows = max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS) if loads else _UNPACKED_CHUNK_ROWS
     # With all the weights in cache, whole rows are written one after another.
-    chunk = tiling.rows * (1 if is_small else max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS) // tiling.rows)
+    chunk = tiling.rows * (1 if is_small else rows // tiling.rows)
     streamed = None if is_small else tiling.streamed
     return replace(tiling, staged=staged, streamed=streamed, keeps_all_panels=is_small, chunk=chunk)
 

@@ -19,6 +19,7 @@ from onnxloom.compiler.loops.tiling import (
     can_repack,
     choose_tiling,
     choose_untiled,
+    is_worth_compacting,
     is_worth_copying,
     sharing_axes,
 )
@@ -90,7 +91,7 @@ def _calls(nest: Nest, buffers: list[Stage], row_symbol: str | None = None) -> I
     if tiling.streamed is not None and row_axes and len(symbols_of(all_rows)) < 3:
         rows = all_rows
         other = [_call(packed, packed_buffers, for_one_row(tiling))]
-    elif copies and isinstance(rows, Dim) and row_symbol not in rows.symbols:
+    elif copies and _is_transposed(nest, tiling) and isinstance(rows, Dim) and row_symbol not in rows.symbols:
         copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling := choose_untiled(nest, buffers))
         other = [*copies, _call(packed, packed_buffers, tiling)]
     else:
@@ -99,6 +100,10 @@ def _calls(nest: Nest, buffers: list[Stage], row_symbol: str | None = None) -> I
     are_many = minimum(rows // (_FEW_ROWS + 1), 1)
     for calls, skipped in ((main, 1 - are_many), (other, are_many)):
         yield from (call._replace(skipped=skipped) for call in calls if skipped != 1)
+
+
+def _is_transposed(nest: Nest, tiling: Tiling) -> bool:
+    return any(is_worth_copying(op.address, tiling) for op in nest.body if op.address)
 
 
 def _with_operands_in_order(
@@ -119,7 +124,7 @@ def _with_operands_in_order(
             if not in_panels and op.address.strides[axis] == 1:
                 continue
             stage, address = packed_constant(stage, op.address, nest, axis, tiling.lanes, tiling.vectors * in_panels)
-        elif in_body and is_worth_copying(op.address, tiling):
+        elif in_body and (is_worth_copying(op.address, tiling) or is_worth_compacting(op.address, nest, tiling)):
             copy, address, copying = transposed_copy(stage, op.address, nest, axis)
             copies += _calls(copying, [copy, stage])
             stage = copy
