@@ -17,6 +17,8 @@ _SMALL_WEIGHTS, _LARGEST_STAGED, _CHUNK_BYTES = 192 << 10, 256 << 10, 192 << 10
 _LEAST_STREAMED = 64 << 10
 # Attention's rows are long, and what they share is not far away.
 _FEWEST_CHUNK_ROWS, _UNPACKED_CHUNK_ROWS = 192, 24
+# Fewer instructions count where two threads share a core. Each unrolled term costs time to compile.
+_UNROLLED, _FEWEST_UNROLLED_TERMS = 4, 96
 # The sums side by side that one row needs, to hide their latency.
 _ROW_VECTORS = 8
 
@@ -37,13 +39,14 @@ def fitted(nest: Nest, buffers: Sequence[Stage], tiling: Tiling) -> Tiling:
     # With all the weights in cache, whole rows are written one after another.
     chunk = tiling.rows * (1 if is_small else rows // tiling.rows)
     streamed = None if is_small else tiling.streamed
+    tiling = replace(tiling, unrolled=_UNROLLED if loads and terms >= _FEWEST_UNROLLED_TERMS else 1)
     return replace(tiling, staged=staged, streamed=streamed, keeps_all_panels=is_small, chunk=chunk)
 
 
 def for_one_row(tiling: Tiling) -> Tiling:
     """Several panels side by side. Each result adds the same terms in the same order as in a full tile."""
     vectors = max(_ROW_VECTORS // tiling.vectors, 1) * tiling.vectors
-    return replace(tiling, rows=1, vectors=vectors, panel_vectors=tiling.vectors, staged=None, chunk=0)
+    return replace(tiling, rows=1, vectors=vectors, panel_vectors=tiling.vectors, staged=None, chunk=0, unrolled=1)
 
 
 def _packed_bytes(nest: Nest, number: int, buffers: Sequence[Stage]) -> int:

@@ -227,25 +227,28 @@ class Sums:
             )
         totals = [[self._new_total(tiling.lanes) for _ in vectors] for _ in row_indices]
         fetched = writer.variable(writer.integer(0))
-        with (
-            self._batches(self.nest.reduced_axes, corner, [t for own in totals for t in own]) as (
-                outer,
-                axes,
-                start,
-                count,
-            ),
-            writer.loop(start, start + count) as index,
-            self.plain_loops(axes[1:], outer.at(axes[0], index)) as step,
-        ):
-            if ahead is not None:
-                writer.prefetch(ahead.start, BOOL, fetched.get())
-                fetched.set(fetched.get() + ahead.step)
+
+        def add_terms(step: Place) -> None:
             for row, row_totals in zip(row_indices, totals, strict=True):
                 for (_, column), total in zip(vectors, row_totals, strict=True):
                     total.set(self.evaluator.joined(total.get(), self._cell(step, column).at_all(row)))
             if rows == 1 and tiling.streamed is not None:
                 for _, column in vectors[:: tiling.panel_width // tiling.lanes]:
                     self.evaluator.fetch_ahead(tiling.streamed, self._cell(step, column))
+
+        every, last = [total for own in totals for total in own], self.nest.reduced_axes[-1]
+        with self._batches(self.nest.reduced_axes, corner, every) as (outer, axes, start, count), ExitStack() as stack:
+            if len(axes) > 1:
+                outer = outer.at(axes[0], stack.enter_context(writer.loop(start, start + count)))
+                outer, start, count = stack.enter_context(self.plain_loops(axes[1:-1], outer)), 0, self.size(last)
+            is_even = rows == tiling.rows and isinstance(count, int) and count % tiling.unrolled == 0
+            together = tiling.unrolled if is_even and columns == tiling.lanes * tiling.vectors else 1
+            with writer.loop(start, start + count, together) as index:
+                if ahead is not None:
+                    writer.prefetch(ahead.start, BOOL, fetched.get())
+                    fetched.set(fetched.get() + ahead.step * together)
+                for offset in range(together):
+                    add_terms(outer.at(last, index + offset).in_new_block())
         for number, row_totals in enumerate(totals):
             for (offset, _), total in zip(vectors, row_totals, strict=True):
                 writer.store(total.get(), target, number * tiling.lanes * tiling.vectors + offset)

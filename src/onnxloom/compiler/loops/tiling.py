@@ -59,6 +59,7 @@ class Tiling:
     streamed: int | None = None
     keeps_all_panels: bool = False
     chunk: int = 0
+    unrolled: int = 1
     cycles: float = field(default=0, compare=False)
 
     @property
