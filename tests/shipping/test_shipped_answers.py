@@ -102,3 +102,8 @@ def test_errors_name_their_cause(tmp_path):
         with pytest.raises(package.FeedError, match=message):
             wheel.run(outputs, feeds)
     assert_same([*wheel.run(["y"], {"x": x.tolist(), "i": i}), *library.run([x, i])], [x[::-1]] * 2)
+
+
+def test_a_size_that_is_one_by_chance_may_be_any(tmp_path):
+    model = parse("g (float16[N] x) => (y) { y = Slice(x, zero, end, zero, step) }", zero=[0], end=[2**40], step=[300])
+    check_shipped(model, [{"x": normal(size, dtype=np.float16)} for size in (200, 1000)], tmp_path)

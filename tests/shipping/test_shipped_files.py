@@ -184,3 +184,8 @@ def test_a_missing_linker_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(onnxloom.OnnxLoomError, match=r"onnxloom\[compile\]"):
         onnxloom.compile(WINE, tmp_path)
+
+
+def test_a_type_that_numpy_lacks_makes_no_wheel(tmp_path):
+    with pytest.raises(onnxloom.ModelError, match="bfloat16, a type that NumPy alone lacks"):
+        onnxloom.compile(parse("g (bfloat16[N] x) => (y) { y = Neg(x) }"), tmp_path)

@@ -7,6 +7,7 @@ from string import Template
 
 import numpy as np
 
+from onnxloom.compiler.formulas import HALVES
 from onnxloom.errors import ModelError, listed
 from onnxloom.executable import abi
 from onnxloom.executable.shipped import shape_text
@@ -21,7 +22,11 @@ from onnxloom.shipping.linker import c_source, link_library
 from onnxloom.values import STRING, DType, dtype_name
 
 _MAX_RANK = 16
-_DTYPES = (*map(np.dtype, ("f4", "u1", "i1", "u2", "i2", "i4", "i8", "?", "f2", "f8", "u4", "u8")), STRING)
+_DTYPES = (
+    *map(np.dtype, ("f4", "u1", "i1", "u2", "i2", "i4", "i8", "?", "f8", "u4", "u8")),
+    *sorted(HALVES, key=code_of),
+    STRING,
+)
 _SECTIONS = {"linux": ".section .rodata", "macos": ".const", "windows": '.section .rdata,"dr"'}
 
 

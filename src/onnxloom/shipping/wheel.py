@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
 from blake3 import blake3
 
+from onnxloom.errors import ModelError
 from onnxloom.executable import shipped, storage
 from onnxloom.shipping.cargo import Cargo
 from onnxloom.shipping.linker import c_source, link_library
+from onnxloom.values import DType
 from onnxloom.version import __version__
 
 _PLATFORMS = {
@@ -32,6 +35,7 @@ __all__ = ["FeedError", "InferenceSession", "OnnxLoomError", "RunError"]
 
 
 def write_wheel(cargo: Cargo, name: str, version: str | None) -> Path:
+    storage.loads(storage.dumps((cargo.signature, cargo.executable)), _check_dtype)
     library = link_library(cargo, "model", c_source("wheel.c"))
     description = storage.dumps((cargo.signature, cargo.executable, library.name))
     contents: dict[str, bytes | Path] = {f"{name}/__init__.py": _PACKAGE.format(name).encode()}
@@ -49,6 +53,13 @@ def write_wheel(cargo: Cargo, name: str, version: str | None) -> Path:
     contents[f"{stem}.dist-info/RECORD"] = "".join((*record, f"{stem}.dist-info/RECORD,,\n")).encode()
     _write_archive(wheel := cargo.folder / f"{stem}-py3-none-{'.'.join(platforms)}.whl", contents)
     return wheel
+
+
+def _check_dtype(name: str) -> DType:
+    # Importing ml_dtypes has taught this process's NumPy its names.
+    if np.dtype(name).type.__module__ != "numpy":
+        raise ModelError(f"The model cannot be a wheel: it passes arrays of {name}, a type that NumPy alone lacks.")
+    return np.dtype(name)
 
 
 def _loader_files(package: str) -> Iterator[tuple[str, str]]:

@@ -29,7 +29,7 @@ typedef enum {
     ${PREFIX}_BAD_PROCESSOR  /* This processor lacks what the library needs. */
 } ${prefix}_status;
 
-/* ONNX's numbers. A BOOL is a byte of 0 or 1, and a STRING is a `const char *` to UTF-8 that ends with 0. */
+/* ONNX's numbers. A BOOL is a byte of 0 or 1, a 16-bit float is its bits, and a STRING is a `const char *` to UTF-8. */
 typedef enum {
 $types
 } ${prefix}_type;
