@@ -123,9 +123,13 @@ class SessionOptions:
 class RunOptions:
     """Setting `terminate`, from any thread, stops the runs that have these options. The rest has no effect."""
 
+    terminate = False
+    only_execute_path_to_fetches = False
+    log_severity_level = -1
+    log_verbosity_level = 0
+    logid = ""
+
     def __init__(self) -> None:
-        self.terminate = self.only_execute_path_to_fetches = False
-        self.log_severity_level, self.log_verbosity_level, self.logid = -1, 0, ""
         self._entries: dict[str, str] = {}
 
     def add_run_config_entry(self, key: str, value: str) -> None:
