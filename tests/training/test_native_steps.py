@@ -11,7 +11,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC, SVR
 
 from onnxloom import InferenceSession
-from onnxloom.training import devices
+from onnxloom.training.fitting import devices
 from support.native import is_native
 from support.training import class_data, classifier, export, regression_data, regressor
 

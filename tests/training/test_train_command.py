@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from onnxloom.cli.main import build_app
-from onnxloom.training.stepper import Stepper
+from onnxloom.training.fitting.stepper import Stepper
 from support.models import parse, run_onnxruntime
 from support.training import class_data, initializers, linear_model, regression_data, softmax_model
 

@@ -12,8 +12,8 @@ import pytest
 from onnxloom import OnnxLoomError
 from onnxloom.estimators import Constant, DivergenceError, OnnxRegressor, TrainingError
 from onnxloom.runtime.planner import Planner
-from onnxloom.training import devices
-from onnxloom.training.stepper import Stepper
+from onnxloom.training.fitting import devices
+from onnxloom.training.fitting.stepper import Stepper
 from support.models import parse
 from support.training import (
     assert_same_weights,

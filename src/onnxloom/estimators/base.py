@@ -12,8 +12,8 @@ from sklearn.utils.validation import validate_data
 
 from onnxloom.graph.model import ValueInfo
 from onnxloom.training import schedules
+from onnxloom.training.data.rows import is_frame
 from onnxloom.training.errors import TrainingError
-from onnxloom.training.rows import is_frame
 from onnxloom.values import STRING, TensorType
 
 _PICKLE_FORMAT = 1

@@ -16,12 +16,12 @@ from sklearn.utils.validation import check_is_fitted
 from onnxloom.estimators.base import OnnxEstimator
 from onnxloom.graph.load import ModelSource
 from onnxloom.training.errors import TrainingError
-from onnxloom.training.original import Original
-from onnxloom.training.plot import plot_loss
+from onnxloom.training.fitting.state import TrainingState, read_checkpoint, write_checkpoint
+from onnxloom.training.model.original import Original
 from onnxloom.training.predict import Predictor
+from onnxloom.training.reports.plot import plot_loss
 from onnxloom.training.schedules import Schedule
 from onnxloom.training.settings import Settings
-from onnxloom.training.state import TrainingState, read_checkpoint, write_checkpoint
 from onnxloom.training.tuner import Samples, Tuner
 from onnxloom.values import Tensor
 

@@ -12,9 +12,9 @@ from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Model
 from onnxloom.graph.save import from_portable, to_portable
 from onnxloom.opset.prepare import prepare_model
-from onnxloom.training.outputs import check_value, default_output
-from onnxloom.training.rows import rows_from, take_rows
-from onnxloom.training.runner import Runner
+from onnxloom.training.data.rows import rows_from, take_rows
+from onnxloom.training.data.runner import Runner
+from onnxloom.training.model.outputs import check_value, default_output
 from onnxloom.values import Tensor
 
 

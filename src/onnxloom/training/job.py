@@ -11,13 +11,13 @@ from onnxloom.errors import quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.read import read_feeds, read_labelled
+from onnxloom.training.data.rows import rows_from, take_rows
+from onnxloom.training.data.runner import Runner
 from onnxloom.training.errors import TrainingError
-from onnxloom.training.original import Original
-from onnxloom.training.plot import loss_plotter
-from onnxloom.training.rows import rows_from, take_rows
-from onnxloom.training.runner import Runner
+from onnxloom.training.fitting.state import read_checkpoint
+from onnxloom.training.model.original import Original
+from onnxloom.training.reports.plot import loss_plotter
 from onnxloom.training.settings import Settings
-from onnxloom.training.state import read_checkpoint
 from onnxloom.training.tuner import Samples, Tuner
 from onnxloom.values import STRING, Tensor
 

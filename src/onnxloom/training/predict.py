@@ -6,13 +6,13 @@ import numpy as np
 
 from onnxloom.graph.model import Model
 from onnxloom.opset.prepare import prepare_model
+from onnxloom.training.data.rows import rows_from
+from onnxloom.training.data.runner import Runner
 from onnxloom.training.errors import TrainingError
-from onnxloom.training.outputs import Outputs
-from onnxloom.training.rows import rows_from
-from onnxloom.training.runner import Runner
+from onnxloom.training.fitting.state import TrainingState
+from onnxloom.training.model.outputs import Outputs
+from onnxloom.training.model.storage import with_weights
 from onnxloom.training.settings import Settings
-from onnxloom.training.state import TrainingState
-from onnxloom.training.storage import with_weights
 from onnxloom.values import Tensor
 
 

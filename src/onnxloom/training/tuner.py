@@ -10,30 +10,30 @@ import numpy as np
 from onnxloom.errors import listed, quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.opset.prepare import prepare_model
-from onnxloom.training.arithmetic import builder_beside, working_dtype
-from onnxloom.training.devices import open_device
-from onnxloom.training.errors import TrainingError
-from onnxloom.training.logits import are_probabilities, find_logits
-from onnxloom.training.loop import Loop
-from onnxloom.training.objective import Objective
-from onnxloom.training.original import Original
-from onnxloom.training.outputs import Outputs, find_outputs
-from onnxloom.training.predict import Predictor
-from onnxloom.training.roles import Role
-from onnxloom.training.rows import Rows, count_rows, rows_from, take_rows
-from onnxloom.training.runner import Runner, part_for
-from onnxloom.training.settings import LOSSES, Settings
-from onnxloom.training.state import TrainingState
-from onnxloom.training.stepper import Stepper
-from onnxloom.training.storage import stored_floats, with_weights
-from onnxloom.training.svm import with_pair_probabilities
-from onnxloom.training.targets import (
+from onnxloom.training.data.rows import Rows, count_rows, rows_from, take_rows
+from onnxloom.training.data.runner import Runner, part_for
+from onnxloom.training.data.targets import (
     checked_sample_weight,
     checked_target,
     choose_classes,
     class_indices,
     number_targets,
 )
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.fitting.devices import open_device
+from onnxloom.training.fitting.loop import Loop
+from onnxloom.training.fitting.state import TrainingState
+from onnxloom.training.fitting.stepper import Stepper
+from onnxloom.training.loss.arithmetic import builder_beside, working_dtype
+from onnxloom.training.loss.logits import are_probabilities, find_logits
+from onnxloom.training.loss.objective import Objective
+from onnxloom.training.loss.svm import with_pair_probabilities
+from onnxloom.training.model.original import Original
+from onnxloom.training.model.outputs import Outputs, find_outputs
+from onnxloom.training.model.roles import Role
+from onnxloom.training.model.storage import stored_floats, with_weights
+from onnxloom.training.predict import Predictor
+from onnxloom.training.settings import LOSSES, Settings
 from onnxloom.training.weights import choose_weights, weight_roles
 from onnxloom.values import Tensor
 

@@ -9,9 +9,9 @@ from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Model
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.errors import TrainingError
-from onnxloom.training.outputs import find_outputs
-from onnxloom.training.roles import Role, roles_of
-from onnxloom.training.storage import lift, stored_floats
+from onnxloom.training.model.outputs import find_outputs
+from onnxloom.training.model.roles import Role, roles_of
+from onnxloom.training.model.storage import lift, stored_floats
 from onnxloom.values import DType
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onnxloom.training.data.rows import Rows, count_rows, take_rows
 from onnxloom.training.errors import DivergenceError, TrainingError
-from onnxloom.training.optimizers import SLOTS, step_scalars
-from onnxloom.training.progress import Report, progress
-from onnxloom.training.rows import Rows, count_rows, take_rows
+from onnxloom.training.fitting.optimizers import SLOTS, step_scalars
+from onnxloom.training.fitting.state import TrainingState, write_checkpoint
+from onnxloom.training.fitting.stepper import Stepper
+from onnxloom.training.reports.progress import Report, progress
 from onnxloom.training.settings import Settings
-from onnxloom.training.state import TrainingState, write_checkpoint
-from onnxloom.training.stepper import Stepper
 from onnxloom.values import Tensor
 
 # A stretch of steps is one call. It is kept this short for Ctrl-C and the progress bar, and its data this small.

@@ -9,10 +9,10 @@ from onnxloom.graph.model import Graph, Model, Node, ValueInfo
 from onnxloom.opset.randomness import RANDOM_OPERATORS
 from onnxloom.passes.prune import prune
 from onnxloom.runtime.planner import Operators
-from onnxloom.training.flow import downstream
-from onnxloom.training.outputs import constant_value
-from onnxloom.training.rows import Rows, count_rows, take_rows
-from onnxloom.training.runner import Runner
+from onnxloom.training.data.rows import Rows, count_rows, take_rows
+from onnxloom.training.data.runner import Runner
+from onnxloom.training.model.flow import downstream
+from onnxloom.training.model.outputs import constant_value
 from onnxloom.values import Value
 
 # Dynamic quantization lets the rows of a batch sway one another a little.

@@ -13,7 +13,7 @@ from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Node
 from onnxloom.kernels.ml.scores import read_transform
 from onnxloom.kernels.registry import Kernel
-from onnxloom.training.arithmetic import Arithmetic
+from onnxloom.training.loss.arithmetic import Arithmetic
 from onnxloom.values import Tensor
 
 # Adds the nodes that bring an updated weight back among its valid values.

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from onnxloom.training.state import TrainingState
+from onnxloom.training.fitting.state import TrainingState
 
 # Takes the share of the fit that is done.
 Report = Callable[[float], None]

@@ -8,7 +8,7 @@ from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.model import ML, Graph, Node
 from onnxloom.opset.schemas import attribute_value, schema_of
-from onnxloom.training.storage import lifted_attributes
+from onnxloom.training.model.storage import lifted_attributes
 from onnxloom.values import is_float
 
 # The operator of a made-up node that carries a loop's state into its body.

@@ -8,8 +8,8 @@ from onnxloom.graph.builder import GraphBuilder, make_attribute
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import ML, Model, Node, ValueInfo
 from onnxloom.opset.schemas import attribute_value
-from onnxloom.training.arithmetic import Arithmetic
-from onnxloom.training.outputs import label_source
+from onnxloom.training.loss.arithmetic import Arithmetic
+from onnxloom.training.model.outputs import label_source
 
 _FLOAT64 = np.dtype(np.float64)
 

@@ -7,10 +7,10 @@ import numpy as np
 from onnxloom.gradients.sweep import differentiate
 from onnxloom.graph.builder import GraphBuilder, Names
 from onnxloom.graph.model import Model, ValueInfo
-from onnxloom.training.arithmetic import OPSETS, Arithmetic, builder_beside
-from onnxloom.training.objective import Objective
-from onnxloom.training.optimizers import SLOTS, update
-from onnxloom.training.rows import Rows
+from onnxloom.training.data.rows import Rows
+from onnxloom.training.fitting.optimizers import SLOTS, update
+from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside
+from onnxloom.training.loss.objective import Objective
 from onnxloom.training.settings import Settings
 from onnxloom.values import DType, TensorType
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxloom.training.arithmetic import Arithmetic
+from onnxloom.training.loss.arithmetic import Arithmetic
 from onnxloom.training.settings import Settings
 
 # Keeps the log of a probability finite, where the graph has no logits to take instead.

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxloom.errors import OnnxLoomError, listed, quoted
 from onnxloom.files import replacing
-from onnxloom.training.state import TrainingState
+from onnxloom.training.fitting.state import TrainingState
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -12,12 +12,12 @@ from onnxloom.graph.model import ML, Model, Node
 from onnxloom.kernels.ml.linear import decode_linear
 from onnxloom.kernels.registry import Kernel
 from onnxloom.passes.expand_ml import expand_ml_node
-from onnxloom.training.arithmetic import Arithmetic, builder_beside
-from onnxloom.training.flow import downstream
-from onnxloom.training.rows import Rows
-from onnxloom.training.runner import Runner, part_for
-from onnxloom.training.storage import TRAINABLE_ATTRIBUTES, lift, lifted_attributes
-from onnxloom.training.trees import Projection, leaf_scores, share_projection
+from onnxloom.training.data.rows import Rows
+from onnxloom.training.data.runner import Runner, part_for
+from onnxloom.training.loss.arithmetic import Arithmetic, builder_beside
+from onnxloom.training.loss.trees import Projection, leaf_scores, share_projection
+from onnxloom.training.model.flow import downstream
+from onnxloom.training.model.storage import TRAINABLE_ATTRIBUTES, lift, lifted_attributes
 from onnxloom.values import Tensor, TensorType
 
 _LEAF_ATTRIBUTES = ("target_weights", "class_weights", "leaf_weights")

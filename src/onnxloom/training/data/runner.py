@@ -11,9 +11,9 @@ from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.planner import Operators
 from onnxloom.runtime.program import select
 from onnxloom.runtime.session import InferenceSession
-from onnxloom.training.arithmetic import OPSETS
+from onnxloom.training.data.rows import Rows, chunk_size, count_rows, slices, take_rows, with_any_batch
 from onnxloom.training.errors import TrainingError
-from onnxloom.training.rows import Rows, chunk_size, count_rows, slices, take_rows, with_any_batch
+from onnxloom.training.loss.arithmetic import OPSETS
 from onnxloom.values import Tensor, TensorType, Value
 
 

@@ -15,7 +15,7 @@ from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Graph, Model
 from onnxloom.graph.save import from_portable, save_model, to_portable, to_proto
 from onnxloom.graph.tensors import write_tensor
-from onnxloom.training.storage import with_weights
+from onnxloom.training.model.storage import with_weights
 from onnxloom.values import Tensor
 
 

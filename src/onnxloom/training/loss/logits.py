@@ -9,8 +9,8 @@ from onnxloom.graph.builder import GraphBuilder
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import PRIVATE, Graph, Node
 from onnxloom.opset.schemas import attribute_value
-from onnxloom.training.outputs import constant_value
-from onnxloom.training.svm import pair_logits
+from onnxloom.training.loss.svm import pair_logits
+from onnxloom.training.model.outputs import constant_value
 from onnxloom.values import Tensor
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")

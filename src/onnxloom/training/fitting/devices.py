@@ -10,8 +10,8 @@ from onnxloom.graph.model import Model
 from onnxloom.graph.save import to_proto
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.training.errors import TrainingError
+from onnxloom.training.fitting.step import scanned
 from onnxloom.training.settings import Settings
-from onnxloom.training.step import scanned
 from onnxloom.values import Tensor
 
 # Takes a graph's inputs in order, and gives its outputs.
@@ -77,6 +77,6 @@ def open_device(settings: Settings) -> Device:
         raise TrainingError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {name!r:.60}.")
     if name == "cpu":
         return Cpu(settings)
-    from onnxloom.training.cuda import Cuda
+    from onnxloom.training.fitting.cuda import Cuda
 
     return Cuda(int(match[1] or 0))

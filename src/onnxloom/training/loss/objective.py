@@ -10,17 +10,17 @@ from onnxloom.graph.builder import GraphBuilder, make_node
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Graph, Model, ValueInfo
 from onnxloom.passes.prune import prune
-from onnxloom.training.arithmetic import OPSETS, Arithmetic, builder_beside, working_dtype
+from onnxloom.training.data.rows import Rows, count_rows, take_rows
+from onnxloom.training.data.runner import Runner
 from onnxloom.training.errors import TrainingError
-from onnxloom.training.front import behind, per_row_values
-from onnxloom.training.logits import Logits, are_probabilities, find_logits
-from onnxloom.training.losses import class_loss, error_loss, log_of_probabilities, penalty_of
-from onnxloom.training.network import open_network
-from onnxloom.training.roles import Role
-from onnxloom.training.rows import Rows, count_rows, take_rows
-from onnxloom.training.runner import Runner
+from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside, working_dtype
+from onnxloom.training.loss.front import behind, per_row_values
+from onnxloom.training.loss.logits import Logits, are_probabilities, find_logits
+from onnxloom.training.loss.losses import class_loss, error_loss, log_of_probabilities, penalty_of
+from onnxloom.training.loss.network import open_network
+from onnxloom.training.loss.trees import Projection
+from onnxloom.training.model.roles import Role
 from onnxloom.training.settings import Settings
-from onnxloom.training.trees import Projection
 from onnxloom.values import Tensor, TensorType
 
 _SAMPLE_ROWS = 8

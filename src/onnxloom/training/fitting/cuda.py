@@ -11,8 +11,8 @@ from onnxloom.executable.plan import Plan, Step
 from onnxloom.graph.model import Graph, Model, Node
 from onnxloom.opset.schemas import schema_of
 from onnxloom.runtime.planner import Planner
-from onnxloom.training.devices import Function
 from onnxloom.training.errors import TrainingError
+from onnxloom.training.fitting.devices import Function
 from onnxloom.values import Tensor, Value, is_float
 
 # Inputs that kernels read as Python numbers, besides those that can only be int64.

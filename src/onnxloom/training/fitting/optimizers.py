@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxloom.training.arithmetic import Arithmetic
+from onnxloom.training.loss.arithmetic import Arithmetic
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxloom.graph.model import Graph, Node
 from onnxloom.graph.rewrite import with_unique_names
-from onnxloom.training.flow import STATE, downstream, flat_nodes, reaching, upstream
-from onnxloom.training.storage import TRAINABLE_ATTRIBUTES, lifted_attributes
+from onnxloom.training.model.flow import STATE, downstream, flat_nodes, reaching, upstream
+from onnxloom.training.model.storage import TRAINABLE_ATTRIBUTES, lifted_attributes
 from onnxloom.values import Tensor
 
 

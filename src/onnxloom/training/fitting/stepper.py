@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnxloom.training.devices import Function, open_device
-from onnxloom.training.objective import Objective
-from onnxloom.training.rows import Rows, chunk_size, count_rows, slices
+from onnxloom.training.data.rows import Rows, chunk_size, count_rows, slices
+from onnxloom.training.fitting.devices import Function, open_device
+from onnxloom.training.fitting.step import step_model
+from onnxloom.training.loss.objective import Objective
 from onnxloom.training.settings import Settings
-from onnxloom.training.step import step_model
 from onnxloom.values import Tensor
 
 _MOST_CACHED_FUNCTIONS = 16

@@ -1,0 +1,1 @@
+"""Samples: rows and targets, checked, and a model run over them."""
