@@ -59,7 +59,10 @@ def _scan_first_axis(
         results = body(*states, *(tensor[step, ...] for tensor in scanned))
         states = results[:kept]
         if step == 0:
-            stacks = [np.empty(check_tensor_size((length, *r.shape), r.dtype), r.dtype) for r in results[kept:]]
+            stacks = [
+                np.empty_like(first, order="C", shape=check_tensor_size((length, *first.shape), first.dtype))
+                for first in results[kept:]
+            ]
         for stack, result in zip(stacks, results[kept:], strict=True):
             if result.shape != stack.shape[1:]:
                 raise changed_shape(stack.shape[1:], result.shape)
@@ -92,7 +95,7 @@ def batched_scan(
 
 
 def _padded(stack: Tensor, length: int) -> Tensor:
-    padded = np.full((length, *stack.shape[1:]), zero_of(stack.dtype), stack.dtype)
+    padded = np.full_like(stack, zero_of(stack.dtype), order="C", shape=(length, *stack.shape[1:]))
     padded[: len(stack)] = stack
     return padded
 

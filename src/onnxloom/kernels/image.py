@@ -46,7 +46,7 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
     ticks = [np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in shape[1:-1]]
     coordinates = np.meshgrid(*ticks, indexing="ij")[::-1]
     points = np.stack([*coordinates, np.ones(shape[1:-1])], axis=-1).reshape(-1, rank + 1)
-    return (points @ theta.swapaxes(1, 2)).astype(theta.dtype).reshape(shape)
+    return (np.asarray(points, like=theta) @ theta.swapaxes(1, 2)).astype(theta.dtype).reshape(shape)
 
 
 @kernel("GridSample")

@@ -32,7 +32,8 @@ def _pool(combine: np.ufunc, x: Tensor, windows: Sequence[Window], fill: float) 
         starts = (slice(None),) * axis + (slice(0, count * window.stride, window.stride),)
         view = sliding_window_view(y, window.span, axis)[starts][..., :: window.dilation]
         if not 1 < window.kernel <= _FEW_TAPS:
-            y = combine.reduce(view, axis=-1)
+            # CuPy's maximum has no `reduce`.
+            y = view.max(-1) if combine is np.maximum else combine.reduce(view, axis=-1)
             continue
         y = combine(view[..., 0], view[..., 1])
         for tap in range(2, window.kernel):
@@ -58,12 +59,13 @@ def _indices_of_maxima(x: Tensor, y: Tensor, windows: Sequence[Window], column_m
     if not y.size:
         return np.empty(y.shape, np.int64)
     sizes, area = x.shape[2:], math.prod(x.shape[2:])
-    numbers = np.arange(area).reshape(sizes, order="F" if column_major else "C")
+    numbers: Tensor = np.arange(area, like=x)
+    numbers = numbers.reshape(sizes[::-1]).T if column_major else numbers.reshape(sizes)
     places = patches(numbers[None, None], windows, -1).reshape(1, 1, -1, *y.shape[2:])
     values = patches(x, windows).reshape(*x.shape[:2], -1, *y.shape[2:])
     winners = ((values == y[:, :, None]) | (values != values)) & (places >= 0)
     indices = np.take_along_axis(places, winners.argmax(2, keepdims=True), 2)[:, :, 0]
-    return indices + area * np.arange(len(x) * x.shape[1]).reshape(x.shape[:2] + (1,) * len(sizes))
+    return indices + area * np.arange(len(x) * x.shape[1], like=x).reshape(x.shape[:2] + (1,) * len(sizes))
 
 
 @kernel("AveragePool")

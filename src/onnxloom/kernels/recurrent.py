@@ -96,7 +96,7 @@ def _sweep(
     cell: Cell, projected: Tensor, states: tuple[Tensor, ...], lengths: Tensor | None, backwards: bool, y: Tensor
 ) -> tuple[Tensor, ...]:
     """Fills `y`, and gives the last states. Past its length, a sequence holds its states and gives zeros."""
-    shortest = len(y) if lengths is None else int(lengths.min(initial=len(y)))
+    shortest = len(y) if lengths is None or not lengths.size else int(lengths.min())
     for step in range(len(y))[:: -1 if backwards else 1]:
         following = cell(projected[step], *states)
         if lengths is None or step < shortest:

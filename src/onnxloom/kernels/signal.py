@@ -17,7 +17,7 @@ def _as_numbers(x: Tensor) -> Tensor:
     """Real or complex numbers, from their parts on the last axis."""
     if x.ndim < 2 or x.shape[-1] not in (1, 2):
         raise ValueError("the last axis must hold a real part, or a real and an imaginary part")
-    parts = np.ascontiguousarray(x)
+    parts = np.ascontiguousarray(x, like=x)
     return (parts.view(np.result_type(x.dtype, np.complex64)) if x.shape[-1] == 2 else parts)[..., 0]
 
 

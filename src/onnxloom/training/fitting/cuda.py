@@ -3,20 +3,26 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from onnxloom.executable.plan import Plan, Step
-from onnxloom.graph.model import Graph, Model, Node
-from onnxloom.opset.schemas import schema_of
+from onnxloom.executable.control import Runnable
+from onnxloom.executable.plan import Observer, Plan, Step, as_results
+from onnxloom.graph.model import ML, PRIVATE, Graph, Model, Node
+from onnxloom.kernels.registry import Kernel
+from onnxloom.opset.functions import schema_body
+from onnxloom.opset.schemas import attribute_value, schema_of
 from onnxloom.runtime.planner import Planner
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.devices import Function
-from onnxloom.values import Tensor, Value, is_float
+from onnxloom.values import Tensor, Value, ValueType, is_float, type_of
 
 # Inputs that kernels read as Python numbers, besides those that can only be int64.
 _SETTINGS = frozenset(("starts", "ends", "axes", "steps", "axis", "roi", "scales", "ratio", "training_mode", "cond"))
+# Their kernels keep tables on the host, or need what CuPy lacks. So do those of ai.onnx.ml.
+_ON_HOST = frozenset(("CDist", "GridSample", "LogCumSumExp"))
 
 
 class Cuda:
@@ -76,19 +82,82 @@ class _DevicePlanner(Planner):
         moved = {name: self.put(graph.constant(name)) for name in floats if name not in settings}
         return super().plan(replace(graph, initializers={**graph.initializers, **moved}), steps)
 
+    def plan_body(self, node: Node, attribute: str) -> Runnable:
+        plan = super().plan_body(node, attribute)
+        # A body may give a host array at one turn and a device array at the next, and they are stacked together.
+        if not node.is_op("Loop", "Scan"):
+            return plan
+        n_inputs = len(node.attributes[attribute].value.inputs)
+        first = n_inputs - (1 if node.is_op("Loop") else attribute_value(node, "num_scan_inputs"))
+        return _Stacked(plan, plan.input_names, first, self.put)
+
     def step(self, node: Node) -> Step:
         call = super().step(node)
         if call.nested:
-            return call
+            return call._replace(kernel=partial(self._loop, node, call.kernel)) if node.is_op("Loop") else call
+        if _needs_host(node):
+            return call._replace(kernel=partial(self._on_host, call.kernel))
+        kernel = call.kernel if self.function_for(node) else self._function_body(node)
         moves = [self.get if _is_setting(node, at) else self.put for at in range(len(node.inputs))]
 
         def run(*values: Value) -> Any:
-            if all(isinstance(value, np.ndarray | list | None) for value in values):
+            if not any(map(_is_on_device, values)):
                 return call.kernel(*values)
-            pairs = zip(moves, values, strict=True)
-            return call.kernel(*(move(value) if hasattr(value, "dtype") else value for move, value in pairs))
+            return kernel(*(_moved(move, value) for move, value in zip(moves, values, strict=True)))
 
         return call._replace(kernel=run)
+
+    def _function_body(self, node: Node) -> Kernel:
+        """The body has constants and sizes of its own, so it is planned for the device too."""
+
+        @cache
+        def plan(*types: ValueType | None) -> Plan:
+            body = schema_body(node, types)
+            if body is None:
+                raise ValueError("the operator is not defined for these inputs and attributes")
+            return self.plan(body)
+
+        return lambda *values: tuple(plan(*(v if v is None else type_of(v) for v in values)).run(values))
+
+    def _on_host(self, kernel: Kernel, *values: Value) -> tuple[Value, ...]:
+        """Its results go back to the device when a node there reads them."""
+        return as_results(kernel(*(_moved(self.get, value) for value in values)))
+
+    def _loop(self, node: Node, kernel: Kernel, *values: Value) -> Any:
+        """A loop of no turns infers the shapes of its results, and inference reads values."""
+        is_idle = any(limit is not None and int(limit.reshape(())) <= 0 for limit in values[: len(node.inputs)][:2])
+        return self._on_host(kernel, *values) if is_idle else kernel(*values)
+
+
+@dataclass
+class _Stacked:
+    """A loop's body, whose outputs from `first` on are all on the device."""
+
+    plan: Runnable
+    input_names: tuple[str, ...]
+    first: int
+    put: Callable[[Tensor], Tensor]
+
+    def run(self, inputs: Sequence[Value], observer: Observer | None = None) -> list[Value]:
+        results = self.plan.run(inputs, observer)
+        return [*results[: self.first], *map(self.put, results[self.first :])]
+
+
+def _is_on_device(value: Value) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_on_device, value))
+    return hasattr(value, "dtype") and not isinstance(value, np.ndarray)
+
+
+def _moved(move: Callable[[Tensor], Tensor], value: Value) -> Value:
+    if isinstance(value, list):
+        return [_moved(move, item) for item in value]
+    return move(value) if hasattr(value, "dtype") else value
+
+
+def _needs_host(node: Node) -> bool:
+    multiplies = node.is_op("ScatterElements", "ScatterND") and attribute_value(node, "reduction", "none") == "mul"
+    return multiplies or node.domain in (ML, PRIVATE) or node.op_type in _ON_HOST
 
 
 def _is_setting(node: Node, position: int) -> bool:
