@@ -5,6 +5,7 @@ import onnx
 from onnx import numpy_helper
 
 from onnxloom.estimators import OnnxClassifier, OnnxRegressor
+from support.cases import CASES, data_sets, feeds_of
 from support.models import parse
 
 QUICK = {"engine": "numpy", "tol": None, "random_state": 0}
@@ -47,6 +48,19 @@ def export(estimator, x, **options):
     from skl2onnx import to_onnx
 
     return to_onnx(estimator, x[:1], target_opset={"": 21, "ai.onnx.ml": 3}, options=options or None)
+
+
+def export_lightgbm(estimator):
+    from onnxmltools import convert_lightgbm
+    from onnxmltools.convert.common.data_types import FloatTensorType
+
+    return convert_lightgbm(estimator, initial_types=[("x", FloatTensorType([None, estimator.n_features_in_]))])
+
+
+def load_case(name):
+    folder = CASES / "exports" / name
+    model = onnx.load(folder / "model.onnx")
+    return model, feeds_of(model, max((inputs for inputs, _ in data_sets(folder)), key=lambda inputs: len(inputs[0])))
 
 
 def initializers(model):

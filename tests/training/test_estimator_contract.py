@@ -54,6 +54,7 @@ def test_parameters_are_nested_cloned_and_checked():
     [
         *({"loss": "hinge"}, {"penalty": "l3"}, {"optimizer": "lbfgs"}, {"learning_rate": "fast"}, {"device": "tpu"}),
         *({"learning_rate": -1}, {"batch_size": 0}, {"max_iter": 2.5}, {"tol": -1}, {"momentum": 1}, {"engine": "x"}),
+        {"anchor": -1},
     ],
 )
 def test_bad_parameters_are_refused_by_name_when_fitting(params):
@@ -93,11 +94,24 @@ def test_pickle_format_1_still_opens():
     assert fitted_classifier.score(x, np.array(["a", "b", "c"])[y]) > 0.9
     assert transformer.get_feature_names_out().tolist() == ["z_0", "z_1", "z_2"]
     assert fitted_regressor.partial_fit(X, Y).n_iter_ == 31
+    added = (fitted_regressor.anchor, fitted_regressor.monotone, fitted_regressor.tweedie_power)
+    assert (added, fitted_classifier.class_weight, fitted_classifier.holdout_) == ((0, None, 1.5), None, None)
+
+
+def test_pickle_format_2_still_opens():
+    with (FIXTURES / "estimators_format_2.pickle").open("rb") as file:
+        fitted_regressor, fitted_classifier = pickle.load(file)
+    x, y = class_data()
+    assert (fitted_regressor.anchor, fitted_regressor.monotone, fitted_regressor.tweedie_power) == (0.1, {0: 1}, 1.2)
+    assert fitted_regressor.holdout_["score_after"] == pytest.approx(fitted_regressor.score(X, np.exp(Y / 4)))
+    assert fitted_regressor.partial_fit(X, np.exp(Y / 4)).n_iter_ == 6
+    assert fitted_classifier.class_weight == {0: 2}
+    assert fitted_classifier.score(x, y) > 0.8
 
 
 def test_a_pickle_from_a_newer_release_is_refused():
     with pytest.raises(TrainingError, match="newer onnxloom"):
-        regressor().__setstate__(regressor().__getstate__() | {"format": 2})
+        regressor().__setstate__(regressor().__getstate__() | {"format": 3})
 
 
 def test_pipeline_and_grid_search_in_worker_processes():

@@ -1,18 +1,20 @@
 """`onnxloom train`."""
 
 import json
+import re
 import signal
 
 import numpy as np
 import onnx
 import pandas as pd
 import pytest
+from lightgbm import LGBMRegressor
 from typer.testing import CliRunner
 
 from onnxloom.cli.main import build_app
 from onnxloom.training.fitting.stepper import Stepper
 from support.models import parse, run_onnxruntime
-from support.training import class_data, initializers, linear_model, regression_data, softmax_model
+from support.training import class_data, export_lightgbm, initializers, linear_model, regression_data, softmax_model
 
 ZIPPED = """g (float[N,3] x) => (string[N] label, seq(map(string, float)) chances) {
     label, p = ai.onnx.ml.LinearClassifier <classlabels_strings = ["1", "2", "3"], post_transform = "SOFTMAX",
@@ -69,6 +71,41 @@ def test_resuming_gives_the_same_file(tmp_path):
     assert (tmp_path / "tuned.onnx").read_bytes() == whole
 
 
+def test_overfitting_is_warned_of_and_measured():
+    write(linear_model(), *(values[:20] for values in regression_data()))
+    result = train(f"{BASIC} -q")
+    assert "warning: Training 4 numbers on 20 samples" in result.stderr and "Nothing was measured" in result.stderr
+    result = train(f"{BASIC} -q --early-stopping --validation-fraction 0.25")
+    assert "warning" not in result.stderr
+    assert re.search(r"On 5 held-out samples, the loss went from \S+ to \S+ and R2 went from", result.stderr)
+    report = json.loads(train(f"{BASIC} --json --validation data.csv --anchor 1000 --weights w").stdout)
+    assert report["holdout"]["loss_after"] == pytest.approx(report["holdout"]["loss_before"], rel=0.05)
+
+
+def test_a_monotone_forest_of_counts():
+    x, y = regression_data(200)
+    y = np.round(np.exp(y / 4)).astype(int)
+    source = LGBMRegressor(objective="poisson", monotone_constraints=[0, 1, -1], n_estimators=5, verbose=-1, n_jobs=1)
+    write(export_lightgbm(source.fit(x, y)), x, y[::-1])
+    arguments = f"{BASIC} --json -q --epochs 3 --loss tweedie --tweedie-power 1.2 --anchor 0.01"
+    (warning,) = json.loads(train(arguments).stdout)["warnings"]
+    assert "never fell as column 'b' grew" in warning and "never rose as column 'c' grew" in warning
+    kept, named = (json.loads(train(f"{arguments} --monotone {m}").stdout) for m in ("keep", "b=1 --monotone 2=-1"))
+    assert kept["warnings"] == named["warnings"] == []
+    line = np.zeros((50, 3), np.float32) + np.float32([0, 1, -1]) * np.linspace(-3, 3, 50, dtype=np.float32)[:, None]
+    assert (np.diff(run_onnxruntime(onnx.load("tuned.onnx"), {"x": line})[0][:, 0]) >= 0).all()
+
+
+@pytest.mark.parametrize("model", [parse(ZIPPED), softmax_model()], ids=["text", "numbers"])
+def test_class_weights(model):
+    x, y = class_data()
+    write(model, x, y + 1)
+    assert train(f"{BASIC} --class-weight balanced").exit_code == 0
+    assert train(f"{BASIC} --class-weight 1=0 --class-weight 2=0.5").exit_code == 0
+    chances = run_onnxruntime(onnx.load("tuned.onnx"), {"x": x})[-1]
+    assert np.mean([row["1"] if isinstance(row, dict) else row[0] for row in chances]) < 0.1 < np.mean(y == 0)
+
+
 def test_ctrl_c_still_writes_the_model(monkeypatch):
     calls, take_steps = [], Stepper.take_steps
 
@@ -94,6 +131,11 @@ def test_listing_the_weights():
         ("model.onnx data.csv -o tuned.onnx", 2, "--target"),
         (f"{BASIC} --resume", 2, "--checkpoint"),
         ("model.onnx data.csv --target price -o tuned.onnx", 1, "price"),
+        (f"{BASIC} --monotone a", 2, "NAME=NUMBER"),
+        (f"{BASIC} --monotone a=1 --monotone a=-1", 2, "twice"),
+        (f"{BASIC} --monotone z=1", 1, "named 'a', 'b', 'c'"),
+        (f"{BASIC} --monotone a=1", 1, "MatMul node"),
+        (f"{BASIC} --class-weight balanced", 1, "needs a classifier"),
         (f"{BASIC} --weights nothing", 1, "No weight matches"),
         (f"{BASIC} -o absent/tuned.onnx", 1, "folder does not exist"),
         (f"{BASIC} -o data.csv", 1, "would replace"),

@@ -1,83 +1,20 @@
 """The `device` parameter. A stand-in for CuPy checks what can be checked with no GPU."""
 
-import contextlib
 import pickle
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from onnxloom.estimators import TrainingError
-from support.models import parse
-from support.training import class_data, classifier, normal, regression_data, regressor
-
-
-class OnDevice(np.lib.mixins.NDArrayOperatorsMixin):
-    """Like a CuPy array, it serves NumPy's dispatch protocols, and never converts or mixes with a host array."""
-
-    def __init__(self, array):
-        self._array = np.asarray(array)
-
-    def __array__(self, *arguments, **keywords):
-        raise TypeError("implicit conversion to a NumPy array")
-
-    def __array_ufunc__(self, ufunc, method, *inputs, **keywords):
-        return _on_device(getattr(ufunc, method), inputs, keywords)
-
-    def __array_function__(self, function, types, arguments, keywords):
-        return _on_device(function, arguments, keywords)
-
-    def __getattr__(self, name):
-        if name.startswith("_"):
-            raise AttributeError(name)
-        found = getattr(self._array, name)
-        return (lambda *a, **k: _on_device(found, a, k)) if callable(found) else _wrapped(found)
-
-    def __getitem__(self, index):
-        return _wrapped(self._array[index])
-
-    def __len__(self):
-        return len(self._array)
-
-    def __bool__(self):
-        return bool(self._array)
-
-    def __float__(self):
-        return float(self._array)
-
-
-def _on_device(function, arguments, keywords):
-    return _wrapped(function(*_unwrapped(arguments), **{key: _unwrapped(value) for key, value in keywords.items()}))
-
-
-def _unwrapped(value):
-    if isinstance(value, np.ndarray):
-        raise TypeError("a NumPy array meets an array on the device")
-    if isinstance(value, list | tuple):
-        return type(value)(map(_unwrapped, value))
-    return value._array if isinstance(value, OnDevice) else value
-
-
-def _wrapped(value):
-    return OnDevice(value) if isinstance(value, np.ndarray | np.generic) else value
-
-
-def stand_in(monkeypatch, count_devices):
-    fetched, chosen = [], []
-
-    def asnumpy(array):
-        if isinstance(array, OnDevice):
-            fetched.append(array.shape)
-        return array._array if isinstance(array, OnDevice) else array
-
-    cuda = SimpleNamespace(
-        runtime=SimpleNamespace(getDeviceCount=count_devices),
-        Device=lambda index: contextlib.nullcontext(chosen.append(index)),
-    )
-    cupy = SimpleNamespace(cuda=cuda, asnumpy=asnumpy, asarray=lambda a: a if isinstance(a, OnDevice) else OnDevice(a))
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    return fetched, chosen
+from onnxloom.graph.load import load_model
+from onnxloom.opset.prepare import prepare_model
+from onnxloom.training.fitting.cuda import Cuda
+from support.cupy_stand_in import OnDevice, stand_in
+from support.finite_differences import differentiated
+from support.gradient_table import CASES
+from support.models import assert_same, parse, run
+from support.training import class_data, classifier, load_case, normal, regression_data, regressor
 
 
 def assert_trains_as_on_the_cpu(device):
@@ -88,6 +25,13 @@ def assert_trains_as_on_the_cpu(device):
     for name, value in cpu.trained_coef_.items():
         np.testing.assert_allclose(gpu.trained_coef_[name], value, atol=1e-4)
     return gpu
+
+
+def assert_runs_as_on_the_cpu(model, feeds):
+    device, prepared = Cuda(0), prepare_model(load_model(model))
+    with np.errstate(all="ignore"):
+        results = device.function(prepared)([device.put(feeds[name]) for name in prepared.graph.input_names])
+    assert_same([device.get(result) for result in results], run(model, feeds), rtol=1e-4, atol=1e-5)
 
 
 def test_on_a_real_gpu():
@@ -121,3 +65,67 @@ def test_with_no_gpu_fit_says_so(monkeypatch):
     stand_in(monkeypatch, lambda: 1)
     with pytest.raises(TrainingError, match="no GPU 'cuda:1': CUDA finds 1"):
         regressor(device="cuda:1").fit(*regression_data())
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: np.maximum.reduce(x),
+        lambda x: np.logaddexp.accumulate(x),
+        lambda x: np.multiply.at(x, 0, 2),
+        lambda x: np.add(x, 1, where=True),
+        lambda x: x + np.ones(3),
+        lambda x: np.ones(3)[x.argmax()],
+        lambda x: np.take_along_axis(np.ones(3), x.argmax(keepdims=True), 0),
+        lambda x: np.empty((2, 3)).__setitem__(0, x),
+        lambda x: x.__setitem__(slice(None), np.ones(3)),
+        lambda x: x.max(initial=0),
+        lambda x: np.median(x),
+    ],
+)
+def test_the_stand_in_refuses_what_cupy_refuses(misuse):
+    misuse(np.ones(3))
+    with pytest.raises((TypeError, NotImplementedError)):
+        misuse(OnDevice(np.ones(3)))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.name}-{case.opset}-")
+def test_each_gradient_rule_runs_on_the_device(case, monkeypatch):
+    """A step restates many operators as simpler ones, and the loss on a holdout runs them as they are."""
+    stand_in(monkeypatch)
+    model, feeds, wrt = case.build(np.float32)
+    assert_runs_as_on_the_cpu(model, feeds)
+    assert_runs_as_on_the_cpu(*differentiated(model, feeds, wrt)[:2])
+
+
+def test_long_and_single_tap_pooling_windows(monkeypatch):
+    stand_in(monkeypatch)
+    text = "g (float[2,2,3,20] x) => (y, i) { y, i = MaxPool <kernel_shape = [1, 17]> (x) }"
+    assert_runs_as_on_the_cpu(parse(text), {"x": normal(2, 2, 3, 20)})
+
+
+def test_a_loop_stacks_a_state_that_starts_on_the_host(monkeypatch):
+    stand_in(monkeypatch)
+    text = """g (float[2] x) => (y, stack) { zero = ConstantOfShape(two)
+        y, stack = Loop(turns, "", zero) <body = b (int64 i, bool c, float[2] s) => (bool d, float[2] t, float[2] o) {
+            d = Identity(c)\n t = Add(s, x)\n o = Identity(s) }> }"""
+    assert_runs_as_on_the_cpu(parse(text, two=[2], turns=np.array(3)), {"x": normal(2)})
+
+
+NETWORKS = """torch_cnn_dynamo torch_cnn_legacy torch_conv1d_legacy torch_embedding_bag_legacy torch_encoder_dynamo
+torch_encoder_legacy torch_gru_legacy torch_lstm_legacy torch_masked_bag_dynamo torch_resnet_dynamo torch_unet_dynamo
+torch_unet_legacy lgbm_regressor_nan nusvr_sigmoid gpr_std_double"""
+CLASSIFIERS = "forest_multiclass lgbm_multiclass_strings logreg_binary_zipmap nusvc_proba stacking_classifier"
+
+
+@pytest.mark.parametrize("name", [*NETWORKS.split(), *CLASSIFIERS.split()])
+def test_an_export_trains_as_on_the_cpu(name, monkeypatch):
+    stand_in(monkeypatch)
+    model, feeds = load_case(name)
+    make, y = classifier if name in CLASSIFIERS.split() else regressor, run(model, feeds)[0][::-1]
+    y = y.reshape(-1) if make is classifier else y
+    params = {"max_iter": 2, "batch_size": len(y), "optimizer": "momentum", "anchor": 0.1}
+    cpu, gpu = (make(model, device=device, **params).fit(feeds, y, None, feeds, y) for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(gpu.validation_loss_curve_, cpu.validation_loss_curve_, rtol=1e-5)
+    for weight, value in cpu.trained_coef_.items():
+        np.testing.assert_allclose(gpu.trained_coef_[weight], value, atol=1e-6)

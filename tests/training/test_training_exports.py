@@ -3,7 +3,6 @@
 import warnings
 
 import numpy as np
-import onnx
 import pytest
 from sklearn.datasets import load_diabetes, load_digits
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier, SGDClassifier
@@ -12,9 +11,8 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
 
 from onnxloom.estimators import OnnxClassifier, OnnxRegressor
-from support.cases import CASES, data_sets, feeds_of
 from support.models import run, run_onnxruntime
-from support.training import class_data, classifier, export, regressor, without_floats
+from support.training import class_data, classifier, export, load_case, regressor, without_floats
 
 NAMES = np.array(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"])
 
@@ -67,12 +65,6 @@ def test_a_sigmoid_that_is_spelled_out_trains_where_it_saturates(n_classes):
     wanted = (y + 1) % n_classes
     fitted = classifier(export(source, x), learning_rate=20, max_iter=60).fit(x, wanted)
     assert fitted.loss_curve_[-1] < fitted.loss_curve_[0] / 5
-
-
-def load_case(name):
-    folder = CASES / "exports" / name
-    model = onnx.load(folder / "model.onnx")
-    return model, feeds_of(model, max((inputs for inputs, _ in data_sets(folder)), key=lambda inputs: len(inputs[0])))
 
 
 CLASSIFIERS = """bagging_classifier calibrated_sigmoid catboost_binary columns_onehot_logreg

@@ -103,7 +103,8 @@ def test_a_warm_start_may_change_the_optimizer_but_not_the_choice_of_weights():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "format 2"),
+        ({"format": 3}, "format 3"),
+        ({"holdout": 1}, "holdout"),
         ({"weights": {"w": np.zeros(3)}, "optimizer": {}}, "has shape"),
         ({"weights": {"v": np.zeros(3)}, "optimizer": {}}, "no weight named 'v'"),
         ({"weights": {"w": np.full((3, 1), np.nan)}}, "not finite"),
@@ -147,7 +148,7 @@ def test_a_checkpoint_is_versioned_json_and_plain_arrays(tmp_path):
     fitted = classifier().fit(x, np.array(["a", "b", "c"])[y])
     fitted.save_checkpoint(tmp_path / "c")
     with zipfile.ZipFile(tmp_path / "c") as archive:
-        assert json.loads(archive.read("header.json"))["format"] == 1
+        assert json.loads(archive.read("header.json"))["format"] == 2
         for member in set(archive.namelist()) - {"header.json"}:
             assert np.load(archive.open(member), allow_pickle=False).dtype == np.float32
     assert classifier().load_checkpoint(tmp_path / "c").predict(x).tolist() == fitted.predict(x).tolist()
@@ -179,7 +180,7 @@ def test_bad_checkpoints_are_refused(tmp_path):
     for path, message in [
         (tmp_path / "absent", "Cannot read"),
         (tmp_path / "cut", "damaged"),
-        (archive("newer", {"format": 2}), "format 2"),
+        (archive("newer", {"format": 3}), "format 3"),
         (archive("pickled", {"format": 1, "weights": {"w": {"npy": "0.npy"}}}, np.array([{}])), "damaged"),
     ]:
         with pytest.raises(TrainingError, match=message):
@@ -192,6 +193,23 @@ def test_checkpoint_format_1_still_resumes():
     resumed = regressor(**params).fit(X, Y, resume_from=FIXTURES / "checkpoint_format_1.ckpt")
     np.testing.assert_allclose(resumed.loss_curve_, regressor(**params).fit(X, Y).loss_curve_, rtol=1e-5)
     assert regressor().load_checkpoint(FIXTURES / "checkpoint_format_1.ckpt").n_iter_ == 2
+
+
+def test_a_checkpoint_of_format_1_is_written_again_as_format_2(tmp_path):
+    old = regressor().load_checkpoint(FIXTURES / "checkpoint_format_1.ckpt")
+    old.save_checkpoint(tmp_path / "c")
+    state = regressor().load_checkpoint(tmp_path / "c").get_state()
+    assert (state["format"], state["holdout"], state["step"]) == (2, None, 6)
+    np.testing.assert_equal(state, old.get_state())
+
+
+def test_checkpoint_format_2_still_resumes():
+    """The fixture is that of format 1, with an anchor of 0.1 and the training data as its holdout."""
+    params = {"max_iter": 4, "learning_rate": 0.1, "shuffle": False, "anchor": 0.1}
+    resumed = regressor(**params).fit(X, Y, resume_from=FIXTURES / "checkpoint_format_2.ckpt")
+    np.testing.assert_allclose(resumed.loss_curve_, regressor(**params).fit(X, Y).loss_curve_, rtol=1e-5)
+    loaded = regressor().load_checkpoint(FIXTURES / "checkpoint_format_2.ckpt")
+    assert loaded.holdout_["score_after"] == pytest.approx(loaded.score(X, Y))
 
 
 def test_divergence_stops_with_a_message_and_leaves_finite_weights(engine):

@@ -8,7 +8,7 @@ if importlib.util.find_spec("sklearn") is None:
 from onnxloom.estimators.classifier import OnnxClassifier
 from onnxloom.estimators.regressor import OnnxRegressor
 from onnxloom.estimators.transformer import OnnxTransformer
-from onnxloom.training.errors import DivergenceError, TrainingError
+from onnxloom.training.errors import DivergenceError, MonotonicityWarning, OverfittingWarning, TrainingError
 from onnxloom.training.schedules import Constant, Cosine, InverseScaling, Optimal, Schedule
 from onnxloom.training.weights import Weight, list_weights
 
@@ -17,10 +17,12 @@ __all__ = [
     "Cosine",
     "DivergenceError",
     "InverseScaling",
+    "MonotonicityWarning",
     "OnnxClassifier",
     "OnnxRegressor",
     "OnnxTransformer",
     "Optimal",
+    "OverfittingWarning",
     "Schedule",
     "TrainingError",
     "Weight",

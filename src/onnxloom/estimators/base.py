@@ -16,7 +16,8 @@ from onnxloom.training.data.rows import is_frame
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import STRING, TensorType
 
-_PICKLE_FORMAT = 1
+# Format 2 added parameters, which an estimator of format 1 takes at their defaults.
+_PICKLE_FORMAT = 2
 _LONGEST_VALUE = 60
 # What scikit-learn's set_output and set_fit_request store on an estimator.
 _FRAMEWORK_ATTRIBUTES = ("_sklearn_output_config", "_metadata_request")
@@ -46,7 +47,9 @@ class OnnxEstimator(BaseEstimator):  # type: ignore[misc]
     def __setstate__(self, stored: dict[str, Any]) -> None:
         if stored["format"] > _PICKLE_FORMAT:
             raise TrainingError("This estimator was pickled by a newer onnxloom. Upgrade onnxloom to open it.")
-        params = {name: schedules.from_plain(value) for name, value in stored["params"].items()}
+        params = dict(stored["params"])
+        if "learning_rate" in params:
+            params["learning_rate"] = schedules.from_plain(params["learning_rate"])
         if stored["model_is_proto"]:
             params["model_onnx"] = onnx.ModelProto.FromString(params["model_onnx"])
         type(self).__init__(self, **params)

@@ -1,6 +1,7 @@
 """OnnxClassifier."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +10,8 @@ from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from onnxloom.estimators.trainable import TrainableEstimator
-from onnxloom.training.tuner import Samples, Tuner
+from onnxloom.training.data.samples import Samples
+from onnxloom.training.tuner import Tuner
 from onnxloom.values import Tensor
 
 
@@ -22,6 +24,8 @@ class OnnxClassifier(ClassifierMixin, TrainableEstimator):  # type: ignore[misc]
     """
 
     loss: str = "log_loss"
+    _: KW_ONLY
+    class_weight: str | Mapping[Any, float] | None = None
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One more epoch, on these samples. `classes` labels the columns of a model that has no labels itself."""

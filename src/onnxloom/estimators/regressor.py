@@ -1,21 +1,28 @@
 """OnnxRegressor."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 from sklearn.base import RegressorMixin
 
 from onnxloom.estimators.trainable import TrainableEstimator
-from onnxloom.training.tuner import Samples
+from onnxloom.training.data.samples import Samples
+from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor
 
 
+@dataclass(repr=False, eq=False)
 class OnnxRegressor(RegressorMixin, TrainableEstimator):  # type: ignore[misc]
     """Fine-tunes an ONNX model so that its output matches numbers, or so that a loss of its own falls.
 
     `model_onnx` is a path, bytes or a ModelProto. `weights_to_train` holds names or patterns; see `list_weights`.
-    `loss` is "squared_error", "absolute_error", "elastic", "huber", "log_loss", or the name of a value of the model.
-    `max_iter` counts epochs, and `tol=None` runs all of them. docs/training.md describes every parameter.
+    `loss` is "squared_error", "absolute_error", "elastic", "huber", "log_loss", "poisson", "tweedie", or the name of a
+    value of the model. `max_iter` counts epochs, and `tol=None` runs all of them. docs/training.md describes every
+    parameter.
     """
+
+    _: KW_ONLY
+    tweedie_power: float = Settings.tweedie_power
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """One more epoch, on these samples."""

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -15,14 +16,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from onnxloom.estimators.base import OnnxEstimator
 from onnxloom.graph.load import ModelSource
+from onnxloom.training.data.samples import Samples
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.state import TrainingState, read_checkpoint, write_checkpoint
 from onnxloom.training.model.original import Original
 from onnxloom.training.predict import Predictor
 from onnxloom.training.reports.plot import plot_loss
 from onnxloom.training.schedules import Schedule
-from onnxloom.training.settings import Settings
-from onnxloom.training.tuner import Samples, Tuner
+from onnxloom.training.settings import Monotone, Settings
+from onnxloom.training.tuner import Tuner
 from onnxloom.values import Tensor
 
 Path = str | os.PathLike[str]
@@ -49,6 +51,8 @@ class TrainableEstimator(OnnxEstimator):
     output_name: str | None = None
     huber_delta: float = Settings.huber_delta
     loss_l1_ratio: float = Settings.loss_l1_ratio
+    anchor: float = Settings.anchor
+    monotone: Monotone | None = None
     alpha: float = Settings.alpha
     l1_ratio: float = Settings.l1_ratio
     learning_rate_init: float = Settings.learning_rate_init
@@ -129,6 +133,11 @@ class TrainableEstimator(OnnxEstimator):
         return list(self._state.validation_loss_curve)
 
     @property
+    def holdout_(self) -> dict[str, Any] | None:
+        """The loss and the score of the original and the tuned model on the last fit's holdout, if it had one."""
+        return copy.copy(self._state.holdout)
+
+    @property
     def n_iter_(self) -> int:
         return len(self._state.loss_curve)
 
@@ -147,10 +156,14 @@ class TrainableEstimator(OnnxEstimator):
 
     def _settings(self) -> Settings:
         # A copy, so that a later change to a schedule or a list of names is seen as a change.
-        params = {field.name: getattr(self, field.name) for field in fields(Settings)}
+        params: dict[str, Any] = {field.name: getattr(self, field.name, field.default) for field in fields(Settings)}
         if isinstance(names := self.weights_to_train, Iterable) and not isinstance(names, str):
             params["weights_to_train"] = tuple(names)
-        params["learning_rate"] = copy.copy(self.learning_rate)
+        if hasattr(directions := params["monotone"], "tolist"):
+            # A pandas Series is a mapping, and an array a list.
+            params["monotone"] = getattr(directions, "to_dict", directions.tolist)()
+        for name in ("learning_rate", "monotone", "class_weight"):
+            params[name] = copy.copy(params[name])
         return Settings(**params)
 
     def _partial_fit(self, samples: Samples, classes: Any = None) -> Self:
@@ -169,9 +182,10 @@ class TrainableEstimator(OnnxEstimator):
         try:
             samples = self._checked(samples, tuner, reset=not going_on)
             validation = validation and self._checked(validation, tuner, reset=False)
-            tuner.fit(
-                samples, validation, start=start, mode=mode, seed=None if start else self._seed(), classes=classes
-            )
+            # The levels are Tuner.fit, this method, the public one and its caller.
+            warn = partial(warnings.warn, stacklevel=4 + (mode == "partial"))
+            seed = None if start else self._seed()
+            tuner.fit(samples, validation, start=start, mode=mode, seed=seed, classes=classes, warn=warn)
         finally:
             if tuner.state is before or tuner.state is None:
                 self._set_features(*features)

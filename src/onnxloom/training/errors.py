@@ -1,4 +1,4 @@
-"""The refusals of training. They are ValueErrors too, as scikit-learn's conventions ask."""
+"""The refusals and warnings of training. Refusals are ValueErrors too, as scikit-learn's conventions ask."""
 
 from onnxloom.errors import OnnxLoomError
 
@@ -9,3 +9,11 @@ class TrainingError(OnnxLoomError, ValueError):
 
 class DivergenceError(TrainingError):
     """The loss or a weight stopped being finite. The last finite weights are kept."""
+
+
+class OverfittingWarning(UserWarning):
+    """A fit is likely to overfit with nothing to show it, or its holdout shows that it has."""
+
+
+class MonotonicityWarning(UserWarning):
+    """A forest was monotone in a column, and is no longer."""

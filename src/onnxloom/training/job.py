@@ -1,7 +1,8 @@
 """Training from files to a file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,16 @@ from onnxloom.errors import quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.read import read_feeds, read_labelled
+from onnxloom.training.data.names import names_in_file
 from onnxloom.training.data.rows import rows_from, take_rows
 from onnxloom.training.data.runner import Runner
+from onnxloom.training.data.samples import Samples
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.state import read_checkpoint
 from onnxloom.training.model.original import Original
 from onnxloom.training.reports.plot import loss_plotter
 from onnxloom.training.settings import Settings
-from onnxloom.training.tuner import Samples, Tuner
+from onnxloom.training.tuner import Tuner
 from onnxloom.values import STRING, Tensor
 
 
@@ -35,7 +38,14 @@ class Job:
     plot: Path | None
 
     def run(
-        self, task: str | None, loss: str | None, settings: Mapping[str, Any], *, seed: int, resume: bool
+        self,
+        task: str | None,
+        loss: str | None,
+        settings: Mapping[str, Any],
+        *,
+        seed: int,
+        resume: bool,
+        warn: Callable[[str], None],
     ) -> dict[str, Any]:
         """Trains, writes the files, and gives a report of plain data."""
         self._check_destinations(settings["checkpoint"])
@@ -45,10 +55,17 @@ class Job:
         inputs = tuner.sample_inputs if self.target else tuner.inputs
         samples = [self._read(inputs, path) for path in (self.data, self.validation) if path]
         if task == "classify" or (task is None and _looks_like_classes(tuner, samples[0])):
-            tuner = Tuner(model, Settings(loss or "log_loss", **settings), classifier=True)
             samples = [s._replace(y=_as_labels(s.y, tuner.outputs.classes)) for s in samples]
+            settings = {**settings, "class_weight": _by_label(settings["class_weight"], samples[0].y)}
+            tuner = Tuner(model, Settings(loss or "log_loss", **settings), classifier=True)
         start = read_checkpoint(settings["checkpoint"]) if resume else None
-        tuner.fit(*samples, start=start, mode="resume" if resume else "fit", seed=seed)
+        warned: list[str] = []
+
+        def note(warning: Warning) -> None:
+            warned.append(str(warning))
+            warn(warned[-1])
+
+        tuner.fit(*samples, start=start, mode="resume" if resume else "fit", seed=seed, warn=note)
         state = tuner.state
         assert state is not None
         model.save_tuned(state.weights, self.output)
@@ -61,12 +78,15 @@ class Job:
             "stop_reason": state.stop_reason,
             "loss_curve": state.loss_curve,
             "validation_loss_curve": state.validation_loss_curve,
+            "holdout": state.holdout,
+            "warnings": warned,
         }
 
     def _read(self, inputs: Sequence[ValueInfo], path: str) -> Samples:
+        names = partial(names_in_file, inputs, path, self.target, self.reading)
         if self.target:
-            return Samples(*read_labelled(inputs, path, self.target, **self.reading))
-        return Samples(read_feeds(inputs, path, **self.reading))
+            return Samples(*read_labelled(inputs, path, self.target, **self.reading), names=names)
+        return Samples(read_feeds(inputs, path, **self.reading), names=names)
 
     def _check_destinations(self, checkpoint: Path | None) -> None:
         """Before the work, and not after it. Only the tuned model may take the place of the model."""
@@ -80,7 +100,7 @@ class Job:
 
 
 def _looks_like_classes(tuner: Tuner, samples: Samples) -> bool:
-    if tuner.settings.own_loss or samples.y is None:
+    if tuner.settings.own_loss or tuner.settings.power or samples.y is None:
         return False
     if tuner.outputs.classes is not None or samples.y.dtype.kind in "OSU":
         return True
@@ -88,6 +108,21 @@ def _looks_like_classes(tuner: Tuner, samples: Samples) -> bool:
         return False
     runner = Runner(prepare_model(tuner.original.model), [tuner.outputs.scores], "numpy")
     return runner.run(take_rows(rows_from(runner.inputs, samples.x), slice(1)))[0].size > 1
+
+
+def _by_label(class_weight: str | Mapping[str, float] | None, y: Tensor | None) -> Any:
+    """The labels of a command line are text, and those of y may be numbers."""
+    if not isinstance(class_weight, Mapping) or y is None or y.dtype.kind in "OSU":
+        return class_weight
+    return {_number_in(label): weight for label, weight in class_weight.items()}
+
+
+def _number_in(label: str) -> float | str:
+    try:
+        number = float({"false": "0", "true": "1"}.get(label.lower(), label))
+    except ValueError:
+        return label
+    return int(label) if label.isdecimal() else number
 
 
 def _as_labels(y: Tensor | None, classes: Tensor | None) -> Tensor | None:

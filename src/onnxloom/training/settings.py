@@ -2,15 +2,20 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any, TypeAlias
 
 from onnxloom.errors import listed
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.schedules import Schedule, make_schedule
 
-LOSSES = ("squared_error", "absolute_error", "elastic", "huber", "log_loss")
+# "keep", a direction for each column, or directions by the name or the number of a column.
+Monotone: TypeAlias = str | Sequence[int] | Mapping[str | int, int]
+
+DEVIANCES = ("poisson", "tweedie")
+LOSSES = ("squared_error", "absolute_error", "elastic", "huber", "log_loss", *DEVIANCES)
 OPTIMIZERS = ("sgd", "momentum", "nesterov", "adam", "adamw")
 PENALTIES = ("l1", "l2", "elasticnet")
 
@@ -18,7 +23,8 @@ PENALTIES = ("l1", "l2", "elasticnet")
 _NUMBERS: tuple[tuple[type, Callable[[float], bool], str, str], ...] = (
     (Integral, lambda n: n >= 1, "a positive integer", "batch_size max_iter n_iter_no_change threads"),
     (Real, lambda n: 0 < n < math.inf, "a positive number", "learning_rate_init huber_delta epsilon"),
-    (Real, lambda n: 0 <= n < math.inf, "a number from 0 up", "alpha weight_decay tol"),
+    (Real, lambda n: 0 <= n < math.inf, "a number from 0 up", "alpha anchor weight_decay tol"),
+    (Real, lambda n: 1 <= n <= 2, "a number from 1 to 2", "tweedie_power"),
     (Real, lambda n: 0 <= n <= 1, "a number from 0 to 1", "l1_ratio loss_l1_ratio"),
     (Real, lambda n: 0 <= n < 1, "a number from 0 to below 1", "momentum beta_1 beta_2"),
     (Real, lambda n: 0 < n < 1, "a number between 0 and 1", "validation_fraction"),
@@ -32,6 +38,10 @@ class Settings:
     output_name: str | None = None
     huber_delta: float = 1.0
     loss_l1_ratio: float = 0.5
+    tweedie_power: float = 1.5
+    class_weight: str | Mapping[Any, float] | None = None
+    monotone: Monotone | None = None
+    anchor: float = 0.0
     penalty: str | None = None
     alpha: float = 1e-4
     l1_ratio: float = 0.15
@@ -55,6 +65,8 @@ class Settings:
     engine: str = "compiled"
     threads: int | None = None
     verbose: int = 0
+    # No setting, but a fact of the model: it has a value named like the loss.
+    loss_is_a_value: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         for kind, holds, wanted, names in _NUMBERS:
@@ -74,6 +86,15 @@ class Settings:
             self._check_choice("loss", LOSSES)
         if not isinstance(self.weights_to_train, Iterable | None):
             raise TrainingError(f"weights_to_train holds names and patterns, not {self.weights_to_train!r:.60}.")
+        if not _is_monotone(self.monotone):
+            raise TrainingError(
+                "monotone must be 'keep', or hold 1, -1 or 0 for each column, or map columns to those, "
+                f"not {self.monotone!r:.60}."
+            )
+        if not _is_class_weight(self.class_weight):
+            raise TrainingError(
+                f"class_weight must be 'balanced' or map labels to numbers from 0 up, not {self.class_weight!r:.60}."
+            )
 
     @property
     def schedule(self) -> Schedule:
@@ -81,10 +102,28 @@ class Settings:
 
     @property
     def own_loss(self) -> bool:
-        """Whether the loss is a value of the graph itself."""
-        return self.loss not in LOSSES
+        """Whether the loss is a value of the graph itself. Older models may have a value named like a deviance."""
+        return self.loss not in LOSSES or (self.loss in DEVIANCES and self.loss_is_a_value)
+
+    @property
+    def power(self) -> float | None:
+        """The Tweedie power of the loss, if it is a deviance."""
+        return None if self.own_loss else {"poisson": 1.0, "tweedie": self.tweedie_power}.get(self.loss)
 
     def _check_choice(self, name: str, choices: Collection[str]) -> None:
         value = getattr(self, name)
         if not isinstance(value, str) or value not in choices:
             raise TrainingError(f"{name} must be one of {listed(choices)}, not {value!r:.60}.")
+
+
+def _is_monotone(value: object) -> bool:
+    if value is None or isinstance(value, str):
+        return value in (None, "keep")
+    directions = list(value.values()) if isinstance(value, Mapping) else value
+    return isinstance(directions, list | tuple) and all(isinstance(d, Real) and d in (-1, 0, 1) for d in directions)
+
+
+def _is_class_weight(value: object) -> bool:
+    if value is None or isinstance(value, str):
+        return value in (None, "balanced")
+    return isinstance(value, Mapping) and all(isinstance(w, Real) and 0 <= float(w) < math.inf for w in value.values())

@@ -8,12 +8,19 @@ from typing import Annotated, Any, Literal
 import typer
 
 from onnxloom.cli.data_options import Columns, Decimal, Encoding, Header, Keep, Separator, split_names
-from onnxloom.errors import printable
+from onnxloom.errors import printable, quoted
 
 _DATA = "A .csv, .tsv or .parquet table, or a .npz file with an array for each input and for the target."
 _TARGET = "The column to predict. A regressor may have several."
 _WEIGHTS = "A name or pattern of the weights to train; repeat for more. By default all that are weights."
-_LOSS = "squared_error, absolute_error, elastic, huber, log_loss, or a value of the model. By default as the task asks."
+_LOSS = (
+    "squared_error, absolute_error, elastic, huber, log_loss, poisson, tweedie, or a value of the model. "
+    "By default as the task asks."
+)
+_ANCHOR = "The strength of a penalty on moving from the original weights."
+_MONOTONE = "The forest must rise (COLUMN=1) or fall (COLUMN=-1) with a column; repeat for more. Or: keep."
+_CLASS_WEIGHT = "The weight of a class in the loss; repeat for more. Or: balanced."
+_FRACTION = "The share of DATA that --early-stopping holds out, if there is no --validation."
 _TASK = "By default classify, if the model has labels or the target is text, or is integers for several scores."
 _PATIENCE = "Stop after this many epochs with no gain above --tol."
 
@@ -28,6 +35,10 @@ def command(
     output_name: Annotated[str | None, typer.Option(metavar="NAME", help="The value to fit to the target.")] = None,
     task: Annotated[Literal["classify", "regress"] | None, typer.Option(help=_TASK)] = None,
     loss: Annotated[str | None, typer.Option(metavar="NAME", help=_LOSS)] = None,
+    tweedie_power: Annotated[float, typer.Option(help="From 1 (Poisson) to 2 (gamma).")] = 1.5,
+    class_weight: Annotated[list[str] | None, typer.Option(metavar="LABEL=W", help=_CLASS_WEIGHT)] = None,
+    monotone: Annotated[list[str] | None, typer.Option(metavar="COLUMN=1", help=_MONOTONE)] = None,
+    anchor: Annotated[float, typer.Option(help=_ANCHOR)] = 0.0,
     penalty: Annotated[Literal["l1", "l2", "elasticnet"] | None, typer.Option(help="By default none.")] = None,
     alpha: Annotated[float, typer.Option(help="The strength of the penalty.")] = 1e-4,
     optimizer: Annotated[Literal["sgd", "momentum", "nesterov", "adam", "adamw"], typer.Option()] = "adam",
@@ -40,8 +51,9 @@ def command(
     validation: Annotated[str | None, typer.Option(metavar="DATA", help="Samples to measure the loss on.")] = None,
     early_stopping: Annotated[
         bool,
-        typer.Option("--early-stopping", help="Keep the weights that do best on --validation, or a tenth of DATA."),
+        typer.Option("--early-stopping", help="Keep the weights that do best on --validation, or a part of DATA."),
     ] = False,
+    validation_fraction: Annotated[float, typer.Option(help=_FRACTION)] = 0.1,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the order of the samples.")] = 0,
     checkpoint: Annotated[Path | None, typer.Option(metavar="FILE", help="Written after each epoch.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from --checkpoint.")] = False,
@@ -67,6 +79,7 @@ def command(
       onnxloom train model.onnx data.csv --target species --keep id -o tuned.onnx
       onnxloom train model.onnx --list-weights
       onnxloom train model.onnx data.npz --target y --weights 'head.*' --early-stopping -o tuned.onnx
+      onnxloom train forest.onnx claims.csv --target n --loss poisson --anchor 0.1 --monotone age=-1 -o tuned.onnx
     """
     if list_only:
         return _print_weights(model, output_name, as_json)
@@ -81,23 +94,56 @@ def command(
         **{"optimizer": optimizer, "learning_rate": schedule, "learning_rate_init": learning_rate},
         **{"batch_size": batch_size, "max_iter": epochs, "tol": tol, "n_iter_no_change": patience},
         **{"early_stopping": early_stopping, "checkpoint": checkpoint, "device": device, "engine": engine},
-        **{"threads": threads, "verbose": int(not quiet)},
+        **{"threads": threads, "verbose": int(not quiet), "validation_fraction": validation_fraction},
+        **{"anchor": anchor, "tweedie_power": tweedie_power, "monotone": _pairs("--monotone", monotone, "keep")},
+        "class_weight": _pairs("--class-weight", class_weight, "balanced"),
     }
     reading = {"encoding": encoding, "separator": separator, "decimal": decimal, "header": header}
     job = Job(model, data, validation, target or (), {"keep": keep, "columns": columns, **reading}, output, plot)
-    report = job.run(task, loss, settings, seed=seed, resume=resume)
+    report = job.run(task, loss, settings, seed=seed, resume=resume, warn=_warn)
     print(json.dumps(report, indent=2) if as_json else _summary(report), file=sys.stdout if as_json else sys.stderr)
     if report["stop_reason"] == "interrupted":
         raise KeyboardInterrupt
 
 
+def _pairs(option: str, entries: list[str] | None, word: str) -> str | dict[str, float] | None:
+    if not entries or entries == [word]:
+        return word if entries else None
+    found: dict[str, float] = {}
+    for entry in entries:
+        name, equals, text = entry.rpartition("=")
+        try:
+            number = float(text if equals else "")
+        except ValueError:
+            raise typer.BadParameter(f"{option} takes NAME=NUMBER, or {word} alone, not {quoted(entry)}.") from None
+        if name in found:
+            raise typer.BadParameter(f"{option} names {quoted(name)} twice.")
+        found[name] = number
+    return found
+
+
+def _warn(message: str) -> None:
+    print(f"onnxloom: warning: {printable(message)}", file=sys.stderr)
+
+
 def _summary(report: dict[str, Any]) -> str:
     curve, sizes = report["loss_curve"], report["weights"]
-    losses = f" The loss went from {curve[0]:.5g} to {curve[-1]:.5g}." if curve else ""
+    losses = f" The training loss went from {curve[0]:.5g} to {curve[-1]:.5g}." if curve else ""
     return (
         f"Trained {len(sizes)} weights ({sum(sizes.values()):,} numbers) for {len(curve)} epochs "
-        f"({report['stop_reason']}).{losses} Wrote {printable(report['output'])}."
+        f"({report['stop_reason']}).{losses}\n{_holdout(report['holdout'])}\nWrote {printable(report['output'])}."
     )
+
+
+def _holdout(figures: dict[str, Any] | None) -> str:
+    if figures is None:
+        return "Nothing was measured on held-out samples, so whether the model got better is not known."
+    changes = [
+        f"{name} went from {figures[f'{key}_before']:.5g} to {figures[f'{key}_after']:.5g}"
+        for key, name in (("loss", "the loss"), ("score", "R2" if figures["metric"] == "r2" else "accuracy"))
+        if None not in (figures[f"{key}_before"], figures[f"{key}_after"])
+    ]
+    return f"On {figures['samples']:,} held-out samples, {' and '.join(changes)}."
 
 
 def _print_weights(model: Path, output_name: str | None, as_json: bool) -> None:

@@ -14,6 +14,8 @@ from onnxloom.training.errors import TrainingError
 from onnxloom.values import STRING, Tensor, TensorType
 
 Rows: TypeAlias = dict[str, Tensor]
+# For each input, what a table calls the columns that feed it.
+ColumnNames: TypeAlias = Mapping[str, Sequence[str]]
 
 _CHUNK_ELEMENTS = 1 << 16
 _MOST_CHUNK_ROWS = 4096
@@ -25,6 +27,11 @@ def count_rows(rows: Rows) -> int:
 
 def take_rows(rows: Rows, which: Tensor | slice) -> Rows:
     return {name: values[which] for name, values in rows.items()}
+
+
+def spread_rows(rows: Rows, count: int) -> Rows:
+    """So many rows, from the first to the last, with repeats if there are fewer."""
+    return take_rows(rows, np.linspace(0, count_rows(rows) - 1, count).astype(int))
 
 
 def chunk_size(rows: Rows) -> int:

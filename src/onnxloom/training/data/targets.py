@@ -1,5 +1,6 @@
 """Targets and sample weights as the loss takes them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,14 @@ def number_targets(y: Tensor, n_columns: int, *, probabilities: bool) -> Tensor:
     if probabilities and not ((target >= 0) & (target <= 1)).all():
         raise TrainingError("y must hold probabilities, from 0 to 1, for this loss.")
     return target
+
+
+def check_amounts(y: Tensor, power: float) -> None:
+    """What a deviance of that Tweedie power is defined for."""
+    if (y < 0).any() or (power == 2 and not y.all()):
+        raise TrainingError(
+            f"y must be {'above 0' if power == 2 else 'from 0 up'} for this loss, and holds {y.min():g}."
+        )
 
 
 def choose_classes(own: Tensor | None, given: Any, y: Tensor, n_columns: int) -> Tensor:
@@ -56,6 +65,21 @@ def class_indices(y: Tensor, classes: Tensor) -> Tensor:
         known = ", ".join(f"{label!r:.40}" for label in list(positions)[:12]) + (", ..." if len(positions) > 12 else "")
         raise TrainingError(f"y holds labels that the model lacks: {shown}. Its classes are {known}.")
     return np.array([positions[label] for label in labels])[:, None]
+
+
+def class_weights(
+    wanted: str | Mapping[Any, float], classes: Tensor, y: Tensor, sample_weight: Tensor | None
+) -> Tensor:
+    """The weight of each of `classes`. "balanced" gives each class that y holds the same total."""
+    if isinstance(wanted, str):
+        totals = np.bincount(class_indices(y, classes)[:, 0], sample_weight, len(classes))
+        return np.divide(totals.sum() / np.count_nonzero(totals), totals, np.ones(len(classes)), where=totals > 0)
+    labels = classes.tolist()
+    if unknown := [label for label in wanted if label not in labels]:
+        raise TrainingError(
+            f"class_weight names {unknown[0]!r:.40}, a label that the model lacks. Its classes are {labels!r:.200}."
+        )
+    return np.array([wanted.get(label, 1) for label in labels], np.float64)
 
 
 def checked_sample_weight(sample_weight: Any, count: int) -> Tensor | None:

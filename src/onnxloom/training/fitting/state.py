@@ -15,13 +15,13 @@ from onnxloom.files import replacing
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import STRING, Tensor
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = "header.json"
 
 
 @dataclass
 class TrainingState:
-    """The fields are the keys of format 1: add to them, with a default, and never rename one."""
+    """The fields are the stored keys: never rename one. A new one takes a new format, and a default for older ones."""
 
     weights: dict[str, Tensor]
     seed: int = 0
@@ -41,6 +41,8 @@ class TrainingState:
     flat_target: bool = True
     n_features: int | None = None
     feature_names: list[str] | None = None
+    # Since format 2. The figures of the original and the tuned model on the last fit's holdout.
+    holdout: dict[str, Any] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """A deep copy, of plain Python data and arrays."""
@@ -58,6 +60,8 @@ class TrainingState:
                 fits = name in state.weights and value.shape == state.weights[name].shape
                 if not (fits and value.dtype.kind in "fiu" and np.isfinite(value).all()):
                     raise TrainingError(f"The state of {quoted(name)} is not finite numbers of the weight's shape.")
+        if not isinstance(state.holdout, dict | None):
+            raise TrainingError("The state's 'holdout' is neither a dict nor None.")
         return state
 
 

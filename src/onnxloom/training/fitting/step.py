@@ -35,8 +35,8 @@ def step_model(objective: Objective, settings: Settings, examples: Rows, batch: 
         slots = [replace(info, name=builder.names.fresh(slot)) for slot in SLOTS[settings.optimizer]]
         factors = [calc.cast(scalar.name, objective.dtype) for scalar in scalars]
         results = update(calc, settings, info.name, gradient, [s.name for s in slots], factors, parameter.is_bias)
-        if parameter.projection:
-            results[0] = parameter.projection(calc, results[0])
+        for projection in parameter.projections:
+            results[0] = projection(calc, results[0])
         old += [info, *slots]
         new += [replace(info, name=name) for name in results]
     step = replace(

@@ -1,6 +1,6 @@
 """Takes steps and measures losses, with graphs that are made once for each batch size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -40,6 +40,11 @@ class Stepper:
             count = chunk.stop - chunk.start
             total += count * self._batch_loss(weights, examples, np.resize(np.r_[chunk], fixed or count))
         return total / count_rows(examples)
+
+    def loss_of(self, weights: Iterable[Tensor], examples: Rows) -> float:
+        """`mean_loss`, for weights on the host."""
+        with self.device.active(), np.errstate(all="ignore"):
+            return self.mean_loss([self.device.put(weight) for weight in weights], examples)
 
     def _batch_loss(self, weights: Sequence[Tensor], examples: Rows, batch: Tensor) -> float:
         def make() -> Function:

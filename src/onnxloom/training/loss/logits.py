@@ -29,6 +29,11 @@ def find_logits(graph: Graph, scores: str, builder: GraphBuilder) -> Logits | No
     return _Search(graph, builder).behind(scores, _MOST_LEVELS)
 
 
+def find_log_means(graph: Graph, means: str, builder: GraphBuilder) -> str | None:
+    """What the Exp that gives `means` reads, if one does."""
+    return _Search(graph, builder).exponent_of(means)
+
+
 def are_probabilities(scores: Tensor) -> bool:
     """Whether each row is a distribution over several classes, however the graph made it one."""
     rows = scores.reshape(len(scores), -1).astype(np.float64)
@@ -65,6 +70,10 @@ class _Search:
         if node.is_op("Concat", "Slice", "Gather", *_RESHAPES) or node.op_type == "ArrayFeatureExtractor":
             return self._rearranged(node, levels - 1)
         return None
+
+    def exponent_of(self, name: str) -> str | None:
+        node = self._producer(name, _RESHAPES)
+        return node.inputs[0] if node and node.is_op("Exp") else None
 
     def _rearranged(self, node: Node, levels: int) -> Logits | None:
         """Moving probabilities about is moving their logits about."""

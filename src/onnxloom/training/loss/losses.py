@@ -6,9 +6,12 @@ import numpy as np
 
 from onnxloom.training.loss.arithmetic import Arithmetic
 from onnxloom.training.settings import Settings
+from onnxloom.values import Tensor
 
 # Keeps the log of a probability finite, where the graph has no logits to take instead.
 _SMALLEST_PROBABILITY = 1e-6
+# The same for a mean, where the graph has no logarithm to take instead, and for a target of zero.
+_SMALLEST_MEAN, _SMALLEST_TARGET = 1e-6, 1e-30
 
 
 def _squared(calc: Arithmetic, error: str, settings: Settings) -> str:
@@ -57,6 +60,31 @@ def class_loss(calc: Arithmetic, logits: str, link: str, target: str, n_columns:
 
 def log_of_probabilities(calc: Arithmetic, probabilities: str) -> str:
     return calc("Log", calc("Add", calc("Max", probabilities, 0), _SMALLEST_PROBABILITY))
+
+
+def log_of_means(calc: Arithmetic, means: str) -> str:
+    """Below zero it goes on as a line, so that a negative mean still has a gradient that raises it."""
+    return calc("Add", calc("Log", calc("Max", means, _SMALLEST_MEAN)), calc("Min", means, 0))
+
+
+def deviance(calc: Arithmetic, log_mean: str, target: str, power: float) -> str:
+    """Half the Tweedie deviance, which is 0 where the mean is the target. Power 1 is Poisson's, and 2 the gamma's."""
+    if power in (1, 2):
+        log_ratio = calc("Sub", calc("Log", calc("Max", target, _SMALLEST_TARGET)), log_mean)
+        if power == 2:
+            return calc("Sub", calc("Sub", calc("Exp", log_ratio), 1), log_ratio)
+        return calc("Add", calc("Mul", target, log_ratio), calc("Sub", calc("Exp", log_mean), target))
+
+    def term(exponent: float) -> str:
+        return calc("Div", calc("Exp", calc("Mul", log_mean, exponent)), exponent)
+
+    least = calc("Div", calc("Pow", target, 2 - power), (1 - power) * (2 - power))
+    return calc("Add", calc("Sub", term(2 - power), calc("Mul", target, term(1 - power))), least)
+
+
+def anchor_of(calc: Arithmetic, weight: str, original: Tensor, settings: Settings) -> str:
+    moved = _squared(calc, calc("Sub", weight, original), settings)
+    return calc("Mul", calc("ReduceSum", moved, keepdims=0), settings.anchor)
 
 
 def penalty_of(calc: Arithmetic, weight: str, settings: Settings) -> str:

@@ -15,12 +15,10 @@ from onnxloom.passes.expand_ml import expand_ml_node
 from onnxloom.training.data.rows import Rows
 from onnxloom.training.data.runner import Runner, part_for
 from onnxloom.training.loss.arithmetic import Arithmetic, builder_beside
-from onnxloom.training.loss.trees import Projection, leaf_scores, share_projection
+from onnxloom.training.loss.trees import LEAF_ATTRIBUTES, Projection, leaf_scores, share_projection
 from onnxloom.training.model.flow import downstream
 from onnxloom.training.model.storage import TRAINABLE_ATTRIBUTES, lift, lifted_attributes
 from onnxloom.values import Tensor, TensorType
-
-_LEAF_ATTRIBUTES = ("target_weights", "class_weights", "leaf_weights")
 
 
 @dataclass
@@ -59,7 +57,7 @@ def open_network(model: Model, chosen: Collection[str], output: str, sample: Row
 
 def _open_node(node: Node, input_type: TensorType, builder: GraphBuilder, network: Network) -> None:
     homes = lifted_attributes(node)
-    votes = next((homes[key] for key in _LEAF_ATTRIBUTES if key in homes), None)
+    votes = next((homes[key] for key in LEAF_ATTRIBUTES if key in homes), None)
     if votes and (projection := share_projection(node)):
         network.projections[votes] = projection
     if _has_mirrored_rows(node):

@@ -1,6 +1,6 @@
 """The loss of a batch, as a graph of the trained weights and of what the frozen front computes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,13 +10,21 @@ from onnxloom.graph.builder import GraphBuilder, make_node
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Graph, Model, ValueInfo
 from onnxloom.passes.prune import prune
-from onnxloom.training.data.rows import Rows, count_rows, take_rows
+from onnxloom.training.data.rows import Rows, count_rows, spread_rows
 from onnxloom.training.data.runner import Runner
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside, working_dtype
 from onnxloom.training.loss.front import behind, per_row_values
-from onnxloom.training.loss.logits import Logits, are_probabilities, find_logits
-from onnxloom.training.loss.losses import class_loss, error_loss, log_of_probabilities, penalty_of
+from onnxloom.training.loss.logits import Logits, are_probabilities, find_log_means, find_logits
+from onnxloom.training.loss.losses import (
+    anchor_of,
+    class_loss,
+    deviance,
+    error_loss,
+    log_of_means,
+    log_of_probabilities,
+    penalty_of,
+)
 from onnxloom.training.loss.network import open_network
 from onnxloom.training.loss.trees import Projection
 from onnxloom.training.model.roles import Role
@@ -24,28 +32,40 @@ from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor, TensorType
 
 _SAMPLE_ROWS = 8
+_MEAN_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """A trained weight. `info` is its input of the loss graph."""
+    """A trained weight. `info` is its input of the loss graph, and `projections` follow each update, in order."""
 
     info: ValueInfo
+    original: Tensor
     is_bias: bool
-    projection: Projection | None
+    projections: tuple[Projection, ...]
 
 
 class Objective:
-    """`task` is "regress", "classify" or "multilabel". `output` is the scores, or the model's own loss."""
+    """`task` is "regress", "classify" or "multilabel". `output` is the scores, or the model's own loss.
+
+    `constraints` are projections beyond those that the model itself needs, by the name of the weight.
+    """
 
     def __init__(
-        self, model: Model, roles: Mapping[str, Role], output: str, task: str, settings: Settings, rows: Rows
+        self,
+        model: Model,
+        roles: Mapping[str, Role],
+        output: str,
+        task: str,
+        settings: Settings,
+        rows: Rows,
+        constraints: Mapping[str, Projection],
     ) -> None:
         self._settings, self._task, self._output = settings, task, output
         probe = Runner(model, [output], "numpy")
         self.fixed_batch = probe.fixed_batch(rows)
         count = self.fixed_batch or min(_SAMPLE_ROWS, max(2, count_rows(rows)))
-        sample = take_rows(rows, np.linspace(0, count_rows(rows) - 1, count).astype(int))
+        sample = spread_rows(rows, count)
         scores = np.asarray(probe.run_once(sample)[0])
         self._is_per_row = scores.shape[:1] == (count,)
         if not (self._is_per_row or (settings.own_loss and scores.size == 1)):
@@ -63,11 +83,14 @@ class Objective:
         self.parameters = {
             name: Parameter(
                 self._weight_input(builder, home, graph.constant(home)),
+                graph.constant(home),
                 roles[name] is Role.BIAS,
-                network.projections.get(home),
+                tuple(filter(None, (network.projections.get(home), constraints.get(name)))),
             )
             for name, home in network.homes.items()
         }
+        if settings.power and not find_log_means(graph, output, builder):
+            self._check_means(probe.run(spread_rows(rows, _MEAN_ROWS))[0])
         loss = self._loss(graph, Arithmetic(builder, self.dtype), scores)
         homes = set(network.homes.values())
         cuts = set() if self.fixed_batch else per_row_values(network.model, homes, sample, network.operators)
@@ -106,12 +129,9 @@ class Objective:
         graph, weights = self._model.graph, [parameter.info for parameter in self.parameters.values()]
         data = (ValueInfo(name, TensorType(v.dtype, (batch, *v.shape[1:]))) for name, v in examples.items())
         graph = replace(graph, inputs=(*weights, *data))
-        if penalised and self._settings.penalty:
+        if penalised and (self._settings.penalty or self._settings.anchor):
             calc = Arithmetic(builder_beside(graph), self.dtype)
-            shrunk = (
-                calc("Cast", p.info.name, to=code_of(self.dtype)) for p in self.parameters.values() if not p.is_bias
-            )
-            total = calc("Sum", graph.outputs[0].name, *(penalty_of(calc, name, self._settings) for name in shrunk))
+            total = calc("Sum", graph.outputs[0].name, *self._penalties(calc))
             graph = replace(
                 graph,
                 nodes=(*graph.nodes, *calc.builder.nodes),
@@ -119,6 +139,21 @@ class Objective:
                 initializers={**graph.initializers, **calc.builder.initializers},
             )
         return replace(self._model, graph=prune(graph))
+
+    def _penalties(self, calc: Arithmetic) -> Iterator[str]:
+        for parameter in (parameter for parameter in self.parameters.values() if not parameter.is_bias):
+            weight = calc("Cast", parameter.info.name, to=code_of(self.dtype))
+            if self._settings.penalty:
+                yield penalty_of(calc, weight, self._settings)
+            if self._settings.anchor:
+                yield anchor_of(calc, weight, parameter.original, self._settings)
+
+    def _check_means(self, means: Tensor) -> None:
+        if np.mean(means < 0) > 0.5:
+            raise TrainingError(
+                f"The loss {quoted(self._settings.loss)} takes {quoted(self._output)} as the mean of y, and it is "
+                "negative for most samples. If it is the logarithm of the mean, end the model with an Exp node."
+            )
 
     @staticmethod
     def _weight_input(builder: GraphBuilder, home: str, stored: Tensor) -> ValueInfo:
@@ -131,6 +166,10 @@ class Objective:
         logits = None if settings.own_loss else self._logits(graph, calc, scores)
         if settings.own_loss:
             losses = self._matrix(calc, self._output)
+        elif settings.power:
+            found = find_log_means(graph, self._output, calc.builder)
+            logs = self._matrix(calc, found) if found else log_of_means(calc, self._matrix(calc, self._output))
+            losses = deviance(calc, logs, self._target, settings.power)
         elif logits is None:
             losses = error_loss(calc, self._matrix(calc, self._output), self._target, settings)
         else:

@@ -19,6 +19,7 @@ from onnxloom.values import Tensor
 # Adds the nodes that bring an updated weight back among its valid values.
 Projection = Callable[[Arithmetic, str], str]
 
+LEAF_ATTRIBUTES = ("target_weights", "class_weights", "leaf_weights")
 _DOMAIN = "onnxloom.training"
 _FLOAT64 = np.dtype(np.float64)
 _SMALLEST_SHARE = 1e-12
