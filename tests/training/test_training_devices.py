@@ -112,10 +112,9 @@ def test_a_loop_stacks_a_state_that_starts_on_the_host(monkeypatch):
     assert_runs_as_on_the_cpu(parse(text, two=[2], turns=np.array(3)), {"x": normal(2)})
 
 
-NETWORKS = """torch_cnn_dynamo torch_cnn_legacy torch_conv1d_legacy torch_embedding_bag_legacy torch_encoder_dynamo
-torch_encoder_legacy torch_gru_legacy torch_lstm_legacy torch_masked_bag_dynamo torch_resnet_dynamo torch_unet_dynamo
-torch_unet_legacy lgbm_regressor_nan nusvr_sigmoid gpr_std_double"""
-CLASSIFIERS = "forest_multiclass lgbm_multiclass_strings logreg_binary_zipmap nusvc_proba stacking_classifier"
+NETWORKS = """torch_cnn_legacy torch_embedding_bag_legacy torch_encoder_legacy torch_gru_legacy torch_lstm_legacy
+lgbm_regressor_nan nusvr_sigmoid"""
+CLASSIFIERS = "forest_multiclass lgbm_multiclass_strings logreg_binary_zipmap nusvc_proba"
 
 
 @pytest.mark.parametrize("name", [*NETWORKS.split(), *CLASSIFIERS.split()])

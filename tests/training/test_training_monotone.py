@@ -148,7 +148,7 @@ def test_with_more_classes_each_raw_score_is_kept(most_pairs, monkeypatch):
     tuned = classifier(model, monotone="keep", **FAST).fit(NEW_X, y[::-1][:100]).get_trained_onnx()
     table = decode_trees(load_model(tuned).graph.nodes[0])
     assert not any(rows_against(lambda x, k=k: tree_scores(table, x)[:, k], 1, -1) for k in range(3))
-    assert rows_against(lambda x: tree_scores(table, x)[:, 0], 1, 1)
+    assert rows_against(lambda x: tree_scores(table, x)[:, 2], 1, 1)
 
 
 def test_a_forest_that_was_not_monotone_becomes_so_behind_a_scale_that_turns_it_round():

@@ -59,10 +59,11 @@ def test_the_holdout_figures_are_those_of_the_original_and_the_tuned_model(story
     source, tune, (x, y) = story
     with pytest.warns(OverfittingWarning, match="worse than the original"):
         fitted = tune(x, y)
-    expected = {"samples": 1000, "metric": "accuracy"}
+    expected = {"samples": 1000}
     for when, model in (("before", source), ("after", fitted)):
         expected |= {f"loss_{when}": log_loss(y, model.predict_proba(x)), f"score_{when}": model.score(x, y)}
-    assert fitted.holdout_ == pytest.approx(expected, rel=1e-5)
+    figures = fitted.holdout_
+    assert (figures.pop("metric"), figures) == ("accuracy", pytest.approx(expected, rel=1e-5))
     assert pickle.loads(pickle.dumps(fitted)).holdout_ == fitted.holdout_
 
 
