@@ -1,0 +1,82 @@
+"""Where the steps run. The state of a fit stays on its device between calls."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+from onnxloom.graph.model import Model
+from onnxloom.graph.save import to_proto
+from onnxloom.runtime.session import InferenceSession
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.fitting.step import scanned
+from onnxloom.training.settings import Settings
+from onnxloom.values import Tensor
+
+# Takes a graph's inputs in order, and gives its outputs.
+Function = Callable[[Sequence[Tensor]], list[Tensor]]
+# A session with more constant elements is not kept past its fit.
+_LARGEST_SHARED = 1 << 20
+_MOST_SHARED = 16
+_sessions: dict[tuple[bytes, str, int | None], InferenceSession] = {}
+
+
+class Device(Protocol):
+    def active(self) -> AbstractContextManager[Any]:
+        """Everything else is called inside this."""
+
+    def put(self, array: Tensor) -> Tensor: ...
+
+    def get(self, array: Tensor) -> Tensor: ...
+
+    def function(self, model: Model) -> Function: ...
+
+    def steps(self, step: Model) -> Function:
+        """The function of `scanned(step)`."""
+
+
+class Cpu:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def active(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def put(self, array: Tensor) -> Tensor:
+        return array
+
+    def get(self, array: Tensor) -> Tensor:
+        return array
+
+    def function(self, model: Model) -> Function:
+        session = _session_for(model, self._settings.engine, self._settings.threads)
+        return lambda values: session.run(None, dict(zip(model.graph.input_names, values, strict=True)))
+
+    def steps(self, step: Model) -> Function:
+        return self.function(scanned(step))
+
+
+def _session_for(model: Model, engine: str, threads: int | None) -> InferenceSession:
+    """Weights are inputs, so the fits of a search or a cross-validation run equal graphs, which compile once."""
+    stored = (tensor for graph in model.graph.walk() for tensor in graph.initializers.values())
+    if sum(math.prod(tensor.shape) for tensor in stored) > _LARGEST_SHARED:
+        return InferenceSession(model, engine=engine, threads=threads)
+    key = to_proto(model).SerializeToString(), engine, threads
+    if (session := _sessions.get(key)) is None:
+        if len(_sessions) >= _MOST_SHARED:
+            _sessions.clear()
+        session = _sessions[key] = InferenceSession(model, engine=engine, threads=threads)
+    return session
+
+
+def open_device(settings: Settings) -> Device:
+    name = settings.device
+    match = re.fullmatch(r"cpu|cuda(?::(\d{1,4}))?", name) if isinstance(name, str) else None
+    if match is None:
+        raise TrainingError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {name!r:.60}.")
+    if name == "cpu":
+        return Cpu(settings)
+    from onnxloom.training.fitting.cuda import Cuda
+
+    return Cuda(int(match[1] or 0))
