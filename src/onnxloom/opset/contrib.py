@@ -143,6 +143,11 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     (PRIVATE, "TokenNumbers"): (_ONE, _ONE, {**_TOKENIZER, "words": Absent(AttributeProto.STRINGS, required=True)}),
     (PRIVATE, "RunSeed"): (_between(0, 0), _ONE, {}),
     (PRIVATE, "Probit"): (_ONE, _ONE, {}),
+    (PRIVATE, "ForestShapley"): (
+        _between(2, 4),
+        _ONE,
+        {"patterns": _STRING, **dict.fromkeys(("size", "scratch_bytes", "block_rows", "work"), _NEEDED_INT)},
+    ),
     (PRIVATE, "PairwiseCoupling"): (_ONE, _ONE, {"classes": _NEEDED_INT}),
     # onnxruntime's optimizer writes these into the default domain, the first where the opset is too old to have it.
     ("", "LayerNormalization"): (_between(2, 3), _between(1, 3), {"axis": -1, "epsilon": 1e-5, "stash_type": 1}),
