@@ -10,8 +10,8 @@ from onnx import numpy_helper
 
 from onnxloom import FeedError
 from onnxloom.graph.load import load_model
-from onnxloom.tables import csv_file, csv_plain
 from onnxloom.tables.read import read_feeds, read_labelled
+from onnxloom.tables.reading import csv_file, csv_plain
 from support.tables import digits_model, echo_model
 
 MATRIX = load_model(digits_model()).graph.inputs

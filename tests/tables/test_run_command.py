@@ -171,7 +171,7 @@ def test_the_separator_may_be_named():
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    monkeypatch.delitem(sys.modules, "onnxloom.tables.cluster", raising=False)
+    monkeypatch.delitem(sys.modules, "onnxloom.tables.spread.cluster", raising=False)
     assert "pip install 'onnxloom[dask]'" in run("model.onnx", "data.csv", "--scheduler", "unused", status=1)
 
 

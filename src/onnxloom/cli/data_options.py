@@ -16,7 +16,7 @@ def _csv_option(parameter: typer.CallbackParam, value: str | None) -> str | None
     """A value that suits no file is wrong usage."""
     if value == parameter.default:
         return value
-    from onnxloom.tables.csv_layout import CsvOptions
+    from onnxloom.tables.reading.csv_layout import CsvOptions
 
     value = "\t" if value in ("tab", "\\t") else value
     option: dict[str, Any] = {str(parameter.name): value}

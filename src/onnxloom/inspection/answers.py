@@ -8,8 +8,8 @@ from pathlib import Path
 from onnxloom.errors import FeedError, listed, quoted
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.inspection.protos import from_bytes
-from onnxloom.tables.arrays import ARRAY_SUFFIXES, read_arrays
 from onnxloom.tables.read import read_feeds
+from onnxloom.tables.reading.arrays import ARRAY_SUFFIXES, read_arrays
 from onnxloom.values import TensorType, Value
 
 _OUTPUT_FILE = re.compile(r"output_(\d+)\.(pb|json)")

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxloom.graph.model import Graph, ValueInfo
-from onnxloom.tables.frames import frame_of
-from onnxloom.tables.matching import ColumnNames, Request
+from onnxloom.tables.columns.matching import ColumnNames, Request
+from onnxloom.tables.reading.frames import frame_of
 from onnxloom.values import Value
 
 

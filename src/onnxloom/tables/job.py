@@ -6,17 +6,17 @@ from pathlib import Path
 
 from onnxloom.errors import OnnxLoomError, quoted
 from onnxloom.runtime.session import InferenceSession
-from onnxloom.tables.array_results import deliver, save_arrays
-from onnxloom.tables.arrays import ARRAY_SUFFIXES
-from onnxloom.tables.csv_layout import CsvOptions
 from onnxloom.tables.feeds import required_inputs
-from onnxloom.tables.labels import class_labels
 from onnxloom.tables.read import array_path, read_feeds
+from onnxloom.tables.reading.arrays import ARRAY_SUFFIXES
+from onnxloom.tables.reading.csv_layout import CsvOptions
+from onnxloom.tables.reading.sources import table_paths
 from onnxloom.tables.scorer import Scorer, output_names
 from onnxloom.tables.sessions import parts_of
-from onnxloom.tables.sources import table_paths
 from onnxloom.tables.stream import Progress, score_files
-from onnxloom.tables.write import Destination
+from onnxloom.tables.writing.array_results import deliver, save_arrays
+from onnxloom.tables.writing.labels import class_labels
+from onnxloom.tables.writing.sinks import Destination
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Job:
         if self.scheduler is None:
             score_files(scorer, paths, self.options, self.destination, progress)
         else:
-            from onnxloom.tables.cluster import score_on_cluster
+            from onnxloom.tables.spread.cluster import score_on_cluster
 
             score_on_cluster(scorer, paths, self.destination, self.scheduler, progress)
 

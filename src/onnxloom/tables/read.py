@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 
 from onnxloom.errors import FeedError, quoted
 from onnxloom.graph.model import ValueInfo
-from onnxloom.tables.arrays import holds_arrays, read_arrays
-from onnxloom.tables.cells import is_text, plain
-from onnxloom.tables.csv_layout import CsvOptions
-from onnxloom.tables.matching import ColumnNames, Request
-from onnxloom.tables.rows import Rows
-from onnxloom.tables.sources import DataPath, open_tables, table_paths
+from onnxloom.tables.columns.cells import is_text, plain
+from onnxloom.tables.columns.matching import ColumnNames, Request
+from onnxloom.tables.columns.rows import Rows
+from onnxloom.tables.reading.arrays import holds_arrays, read_arrays
+from onnxloom.tables.reading.csv_layout import CsvOptions
+from onnxloom.tables.reading.sources import DataPath, open_tables, table_paths
 from onnxloom.values import Tensor, Value
 
 _BATCH_ROWS = 1 << 16

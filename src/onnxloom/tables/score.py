@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 
 from onnxloom.errors import FeedError
-from onnxloom.tables.frames import is_instance
-from onnxloom.tables.matching import ColumnNames
+from onnxloom.tables.columns.matching import ColumnNames
+from onnxloom.tables.reading.frames import is_instance
 from onnxloom.tables.scorer import Scorer
 from onnxloom.tables.sessions import Scorable, array_session
 
@@ -33,7 +33,7 @@ def score(
     session = array_session(model_or_session, threads=1 if lazy else None)
     scorer = Scorer(session, keep=keep, columns=columns, outputs=outputs, prefix=prefix, batch_rows=batch_rows)
     if lazy:
-        from onnxloom.tables.dask_frames import score_lazily
+        from onnxloom.tables.spread.dask_frames import score_lazily
 
         return score_lazily(scorer, table)
     return scorer.score_frame(table)

@@ -10,14 +10,14 @@ import pyarrow as pa
 from onnxloom.errors import FeedError, OnnxLoomError, RunError, quoted
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.runtime.session import InferenceSession
-from onnxloom.tables.categories import CategoryCheck
+from onnxloom.tables.columns.categories import CategoryCheck
+from onnxloom.tables.columns.matching import ColumnNames, Request, width_of
+from onnxloom.tables.columns.rows import Rows
 from onnxloom.tables.feeds import required_inputs
-from onnxloom.tables.frames import frame_of
-from onnxloom.tables.labels import class_labels
-from onnxloom.tables.matching import ColumnNames, Request, width_of
-from onnxloom.tables.results import as_rows, check_distinct, result_table
-from onnxloom.tables.rows import Rows
+from onnxloom.tables.reading.frames import frame_of
 from onnxloom.tables.sessions import parts_of
+from onnxloom.tables.writing.labels import class_labels
+from onnxloom.tables.writing.results import as_rows, check_distinct, result_table
 from onnxloom.values import STRING, Tensor, TensorType, Value
 
 # Not a power of two, at which the columns of a batch would compete for the same lines of the cache.

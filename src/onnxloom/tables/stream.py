@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from onnxloom.errors import OnnxLoomError
-from onnxloom.tables.csv_layout import CsvOptions
-from onnxloom.tables.rows import Rows
+from onnxloom.tables.columns.rows import Rows
+from onnxloom.tables.reading.csv_layout import CsvOptions
+from onnxloom.tables.reading.sources import open_tables
 from onnxloom.tables.scorer import Scorer
 from onnxloom.tables.sessions import parts_of
-from onnxloom.tables.sources import open_tables
-from onnxloom.tables.write import Destination, open_sink
+from onnxloom.tables.writing.sinks import Destination, open_sink
 
 # Told the rows written so far, and the share of the job that they are.
 Progress: TypeAlias = Callable[[int, float], None]

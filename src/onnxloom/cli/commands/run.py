@@ -47,9 +47,9 @@ def command(
     import pyarrow
 
     from onnxloom.runtime.session import InferenceSession
-    from onnxloom.tables.csv_layout import CsvOptions
     from onnxloom.tables.job import Job
-    from onnxloom.tables.write import Destination
+    from onnxloom.tables.reading.csv_layout import CsvOptions
+    from onnxloom.tables.writing.sinks import Destination
 
     if threads:
         pyarrow.set_cpu_count(threads)

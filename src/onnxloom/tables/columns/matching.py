@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from onnxloom.errors import FeedError, listed, quoted
 from onnxloom.graph.model import ValueInfo
-from onnxloom.tables.names import NameIndex
+from onnxloom.tables.columns.names import NameIndex
 from onnxloom.values import STRING, MapType, OptionalType, TensorType
 
 # One column's name, or several. pandas also names columns by numbers.

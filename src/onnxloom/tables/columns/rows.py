@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from onnxloom.errors import FeedError, quoted
 from onnxloom.graph.model import ValueInfo
-from onnxloom.tables.cells import CellError, cast_column, is_list, is_text, plain
-from onnxloom.tables.matching import Binding, row_shape, width_of
+from onnxloom.tables.columns.cells import CellError, cast_column, is_list, is_text, plain
+from onnxloom.tables.columns.matching import Binding, row_shape, width_of
 from onnxloom.values import STRING, DType, MapType, Tensor, TensorType, Value
 
 _NUMBER = r"^\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*$"

@@ -4,9 +4,9 @@ from typing import Any
 
 import dask
 
-from onnxloom.tables.frames import frame_of
+from onnxloom.tables.reading.frames import frame_of
 from onnxloom.tables.scorer import Scorer
-from onnxloom.tables.shipping import Shipment
+from onnxloom.tables.spread.shipment import Shipment
 
 
 def score_lazily(scorer: Scorer, frame: Any) -> Any:

@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 
 from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
 from onnxloom.files import replacing
-from onnxloom.tables.csv_file import codec_of, uncompressed_suffix
-from onnxloom.tables.csv_text import CsvStyle
-from onnxloom.tables.sources import is_parquet
+from onnxloom.tables.reading.csv_file import codec_of, uncompressed_suffix
+from onnxloom.tables.reading.sources import is_parquet
+from onnxloom.tables.writing.csv_text import CsvStyle
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
 _ROW_GROUP_BYTES = 8 << 20

@@ -17,7 +17,7 @@ from onnxloom.errors import FeedError, listed, printable, quoted
 from onnxloom.graph.mapped import files_beside
 from onnxloom.graph.model import ValueInfo
 from onnxloom.graph.tensors import read_tensor
-from onnxloom.tables.names import NameIndex
+from onnxloom.tables.columns.names import NameIndex
 from onnxloom.values import STRING, MapType, OptionalType, SequenceType, Value
 
 ARRAY_SUFFIXES = (".npy", ".npz")

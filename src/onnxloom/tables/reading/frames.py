@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from onnxloom.errors import FeedError, quoted
-from onnxloom.tables.cells import is_list
-from onnxloom.tables.matching import Request, bind
-from onnxloom.tables.rows import Rows
+from onnxloom.tables.columns.cells import is_list
+from onnxloom.tables.columns.matching import Request, bind
+from onnxloom.tables.columns.rows import Rows
 
 
 class Frame(ABC):

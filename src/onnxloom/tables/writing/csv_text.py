@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnxloom.tables.cells import is_text, plain
+from onnxloom.tables.columns.cells import is_text, plain
 
 _TEXT = pa.large_string()
 _FORMULA = r"^[=+\-@\t\r]"

@@ -11,14 +11,14 @@ from distributed import Client, KilledWorker
 from distributed.client import FutureCancelledError
 
 from onnxloom.errors import FeedError, OnnxLoomError, RunError, quoted
-from onnxloom.tables.csv_layout import CsvOptions
-from onnxloom.tables.matching import Request
-from onnxloom.tables.parquet_file import ParquetFile
+from onnxloom.tables.columns.matching import Request
+from onnxloom.tables.reading.csv_layout import CsvOptions
+from onnxloom.tables.reading.parquet_file import ParquetFile
+from onnxloom.tables.reading.sources import is_parquet, open_tables
 from onnxloom.tables.scorer import Scorer
-from onnxloom.tables.shipping import Shipment
-from onnxloom.tables.sources import is_parquet, open_tables
+from onnxloom.tables.spread.shipment import Shipment
 from onnxloom.tables.stream import Progress, in_order
-from onnxloom.tables.write import Destination, open_sink, part_path, replacing_parts
+from onnxloom.tables.writing.sinks import Destination, open_sink, part_path, replacing_parts
 
 _ROWS_PER_TASK = 1 << 18
 _CONNECT_SECONDS = 10

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from onnxloom.errors import FeedError, RunError, listed, quoted
-from onnxloom.tables.labels import Labels
+from onnxloom.tables.writing.labels import Labels
 from onnxloom.values import STRING, Tensor, Value, is_float, type_of
 
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from onnxloom.errors import FeedError, printable, quoted
-from onnxloom.tables.cells import is_list
-from onnxloom.tables.matching import Request, bind
-from onnxloom.tables.rows import Rows
+from onnxloom.tables.columns.cells import is_list
+from onnxloom.tables.columns.matching import Request, bind
+from onnxloom.tables.columns.rows import Rows
 
 _BUFFER_BYTES = 1 << 18
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from onnxloom.errors import FeedError, printable, quoted
-from onnxloom.tables.csv_layout import CsvOptions, find_layout
-from onnxloom.tables.csv_plain import convert_options, plain_blocks
-from onnxloom.tables.matching import Binding, Request, bind
-from onnxloom.tables.rows import Rows
+from onnxloom.tables.columns.matching import Binding, Request, bind
+from onnxloom.tables.columns.rows import Rows
+from onnxloom.tables.reading.csv_layout import CsvOptions, find_layout
+from onnxloom.tables.reading.csv_plain import convert_options, plain_blocks
 from onnxloom.values import STRING, TensorType, is_float
 
 _SAMPLE_CHARACTERS = 1 << 16

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TypeAlias
 
 from onnxloom.errors import FeedError, quoted
-from onnxloom.tables.csv_file import CsvFile, uncompressed_suffix
-from onnxloom.tables.csv_layout import CsvOptions
-from onnxloom.tables.matching import Request, width_of
-from onnxloom.tables.parquet_file import ParquetFile
+from onnxloom.tables.columns.matching import Request, width_of
+from onnxloom.tables.reading.csv_file import CsvFile, uncompressed_suffix
+from onnxloom.tables.reading.csv_layout import CsvOptions
+from onnxloom.tables.reading.parquet_file import ParquetFile
 
 DataPath: TypeAlias = str | os.PathLike[str]
 TableFile: TypeAlias = CsvFile | ParquetFile

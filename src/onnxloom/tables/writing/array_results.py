@@ -8,9 +8,9 @@ import numpy as np
 
 from onnxloom.errors import OnnxLoomError, listed, printable, quoted
 from onnxloom.files import replacing
-from onnxloom.tables.labels import Labels
-from onnxloom.tables.results import as_rows, check_distinct, has_rows, result_table, widened
-from onnxloom.tables.write import Destination, open_sink
+from onnxloom.tables.writing.labels import Labels
+from onnxloom.tables.writing.results import as_rows, check_distinct, has_rows, result_table, widened
+from onnxloom.tables.writing.sinks import Destination, open_sink
 from onnxloom.values import STRING, Tensor, Value, type_of
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxloom.errors import FeedError, quoted
-from onnxloom.tables.cells import MISSING_MARKS
-from onnxloom.tables.names import NameIndex
+from onnxloom.tables.columns.cells import MISSING_MARKS
+from onnxloom.tables.columns.names import NameIndex
 
 # The comma is last, because it is also the decimal mark of files that use the others.
 _SEPARATORS = "\t;|,"

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from onnxloom.errors import quoted
 from onnxloom.graph.model import ML, Graph, Node
-from onnxloom.tables.cells import is_text, plain
-from onnxloom.tables.rows import Rows
+from onnxloom.tables.columns.cells import is_text, plain
+from onnxloom.tables.columns.rows import Rows
 from onnxloom.values import STRING, TensorType
 
 _MOVERS = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Concat", "Gather", "Slice", "Split")

@@ -1,0 +1,1 @@
+"""Columns to feeds: which column goes to which input, and how its cells are cast."""

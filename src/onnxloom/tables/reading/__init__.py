@@ -1,0 +1,1 @@
+"""Where rows come from: data frames, CSV, Parquet and files of arrays."""

@@ -1,0 +1,1 @@
+"""Outputs as columns, and the files that they go to."""
