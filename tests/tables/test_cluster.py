@@ -35,7 +35,7 @@ def client():
 def job(tmp_path, monkeypatch, client):
     monkeypatch.chdir(tmp_path)
     dd.from_pandas(FRAME, PARTS).to_parquet(tmp_path / "data", write_index=False)
-    options = ["--keep", "id", "--engine", "numpy", "--scheduler", client.scheduler.address]
+    options = ["--keep", "id", "--columns", "a,b,c", "--engine", "numpy", "--scheduler", client.scheduler.address]
     return ["run", str(saved(digits_model(), tmp_path)), "data", *options]
 
 
@@ -51,6 +51,15 @@ def test_a_dask_frame_is_scored_lazily():
     pd.testing.assert_frame_equal(result.compute(scheduler="threads"), WANT)
     with pytest.raises(onnxloom.FeedError, match="takes 3 columns"):
         onnxloom.score(digits_model(), frame)
+
+
+@pytest.mark.parametrize("out", ["scores", "scores.parquet"])
+def test_a_cluster_gathers_the_rejects(job, out):
+    FRAME[:3].assign(a=["1", "oops", "?"]).to_parquet("data/part.99.parquet")
+    with pytest.warns(UserWarning, match="Rejected 1 of 1,203 rows"):
+        assert invoke(*job, "-o", out, "--rejects", "bad.csv", "--na", "?").exit_code == 0
+    np.testing.assert_array_equal(pd.read_parquet(out)["y"], [*WANT["y"], 100, np.nan])
+    assert pd.read_csv("bad.csv")[["rejected_row", "id", "a"]].to_numpy().tolist() == [[2, 1, "oops"]]
 
 
 def test_the_model_travels_once_and_each_worker_opens_one_session(client):

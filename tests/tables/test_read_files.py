@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from onnxloom import FeedError
 from onnxloom.graph.load import load_model
 from onnxloom.tables.read import read_feeds, read_labelled
-from onnxloom.tables.reading import csv_file, csv_plain
+from onnxloom.tables.reading import csv_blocks, csv_file
 from support.tables import digits_model, echo_model
 
 MATRIX = load_model(digits_model()).graph.inputs
@@ -244,7 +244,7 @@ def test_an_empty_target_is_refused(file):
 )
 def test_an_odd_row_anywhere_in_a_long_file(file, monkeypatch, blocks_at_a_time, decimal, odd_row, want):
     monkeypatch.setattr(csv_file, "_BLOCK_BYTES", 256)
-    monkeypatch.setattr(csv_plain, "_BLOCKS_AT_A_TIME", blocks_at_a_time)
+    monkeypatch.setattr(csv_blocks, "_BLOCKS_AT_A_TIME", blocks_at_a_time)
     numbers = (np.arange(900).reshape(300, 3) / 8).tolist()
     rows = [f"é{n};{a};{b};{c}".replace(".", decimal) for n, (a, b, c) in enumerate(numbers)]
     for place, end in ((0, "\n"), (137, ""), (300, "\n"), (300, "")):

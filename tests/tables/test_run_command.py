@@ -239,4 +239,4 @@ def test_a_terminal_shows_progress_and_cannot_be_driven_by_the_data():
     Path("data.csv").write_text("id,a,b,c\n\x1b[2J,1,2,3\nx,4,5,6\n")
     shown = on_a_terminal("data.csv", "-o", "out.csv")
     assert "100%" in shown and "2 rows" in shown
-    assert on_a_terminal("data.csv").splitlines() == ["id,y", "\ufffd[2J,123", "x,456"]
+    assert on_a_terminal("data.csv", "--columns=a,b,c").splitlines() == ["id,y", "\ufffd[2J,123", "x,456"]

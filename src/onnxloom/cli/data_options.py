@@ -57,6 +57,12 @@ Separator = Annotated[
 Decimal = Annotated[
     str | None, typer.Option("--decimal", metavar="MARK", callback=_csv_option, help="The decimal mark: '.' or ','.")
 ]
+Na = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--na", metavar="MARK", help="A cell that stands for a missing value, such as NA or -999. May repeat."
+    ),
+]
 Header = Annotated[
     bool | None, typer.Option("--header/--no-header", help="Whether the CSV file has a header, if that is misjudged.")
 ]

@@ -3,15 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
-from onnxloom.graph.model import Graph, ValueInfo
+from onnxloom.graph.model import Graph, Model, ValueInfo
 from onnxloom.tables.columns.matching import ColumnNames, Request
+from onnxloom.tables.columns.stored import named_inputs
 from onnxloom.tables.reading.frames import frame_of
 from onnxloom.values import Value
 
 
-def required_inputs(graph: Graph) -> tuple[ValueInfo, ...]:
-    """The inputs that have no default."""
-    return tuple(info for info in graph.inputs if info.name not in graph.initializers)
+def required_inputs(model: Model | Graph) -> tuple[ValueInfo, ...]:
+    """The inputs that have no default. Those of a model carry the columns that its metadata names."""
+    graph, inputs = (model.graph, named_inputs(model)) if isinstance(model, Model) else (model, model.inputs)
+    return tuple(info for info in inputs if info.name not in graph.initializers)
 
 
 def table_feeds(

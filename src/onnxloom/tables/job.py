@@ -37,8 +37,11 @@ class Job:
     def run(self, progress: Progress) -> None:
         arrays, target = array_path(self.data), self.destination.path
         paths = [arrays] if arrays else table_paths(self.data)
-        if target is not None and target.exists():
-            _check_not_replaced(paths, target)
+        rejects = self.destination.rejects
+        for written in filter(None, (target, rejects)):
+            _check_not_replaced(paths, written)
+        if rejects and target and rejects.resolve().is_relative_to(target.resolve()):
+            raise OnnxLoomError(f"The result would replace the rejects {quoted(rejects)}. Write them somewhere else.")
         to_arrays = target if target is not None and target.suffix.lower() in ARRAY_SUFFIXES else None
         if arrays or to_arrays:
             self._run_whole(to_arrays)
@@ -56,14 +59,16 @@ class Job:
         else:
             from onnxloom.tables.spread.cluster import score_on_cluster
 
-            score_on_cluster(scorer, paths, self.destination, self.scheduler, progress)
+            score_on_cluster(scorer, paths, self.options.marks, self.destination, self.scheduler, progress)
 
     def _run_whole(self, array_file: Path | None) -> None:
         if self.scheduler is not None:
             raise OnnxLoomError("A cluster reads Parquet and writes Parquet or CSV, not arrays.")
-        graph = parts_of(self.session).graph
+        if self.destination.rejects is not None:
+            raise OnnxLoomError("Rows are rejected only from a table that is scored into a table, not with arrays.")
+        graph, _, model = parts_of(self.session)
         defaults = [name for name in graph.input_names if name in graph.initializers]
-        inputs, names = required_inputs(graph), output_names(graph, self.outputs)
+        inputs, names = required_inputs(model), output_names(graph.output_names, self.outputs)
         feeds = read_feeds(
             inputs, self.data, keep=self.keep, columns=self.columns, optional=defaults, **asdict(self.options)
         )

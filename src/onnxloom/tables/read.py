@@ -100,11 +100,11 @@ def _target(runs: Sequence[Rows], number: int) -> Tensor:
     def cast(dtype: type) -> Tensor:
         return np.concatenate([rows.cast(rows.binding.kept[number], np.dtype(dtype)) for rows in runs])
 
-    cells = [plain(rows.columns[rows.binding.kept[number]]) for rows in runs]
+    cells = [plain(rows.cells(rows.binding.kept[number])) for rows in runs]
     for rows, column in zip(runs, cells, strict=True):
         if (row := pc.index(column.is_null(nan_is_null=True), True).as_py()) >= 0:
             name = rows.binding.names[rows.binding.kept[number]]
-            raise FeedError(f"In {rows.place(rows.first + row)}, column {quoted(name)}: the target is empty.")
+            raise FeedError(f"In {rows.where(row)}, column {quoted(name)}: the target is empty.")
     texts = [column for column in cells if is_text(column.type)]
     if not texts:
         whole = all(pa.types.is_integer(column.type) or pa.types.is_boolean(column.type) for column in cells)

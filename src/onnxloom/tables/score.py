@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from onnxloom.errors import FeedError
 from onnxloom.tables.columns.matching import ColumnNames
+from onnxloom.tables.columns.notices import Notices
 from onnxloom.tables.reading.frames import is_instance
 from onnxloom.tables.scorer import Scorer
 from onnxloom.tables.sessions import Scorable, array_session
@@ -22,11 +23,11 @@ def score(
     prefix: str = "",
     batch_rows: int | None = None,
 ) -> Any:
-    """Scores a pandas, Polars, PyArrow or Dask table, and returns one of the same kind with the rows in order.
+    """Scores a pandas, Polars, PyArrow or Dask table, a dict or a list of dicts, and returns the same kind, in order.
 
-    Columns go to inputs by name. A single matrix input takes them in order, less those in `keep`, or takes those in
-    `columns`. The result holds the `keep` columns and then the `outputs`, whose names start with `prefix`.
-    `batch_rows` is how many rows the model sees at a time. A Dask frame is scored lazily.
+    Columns go to inputs by name. A matrix input whose columns the model does not name takes them in order, less
+    those in `keep`, or takes those in `columns`. The result holds the `keep` columns and then the `outputs`, whose
+    names start with `prefix`. `batch_rows` is how many rows the model sees at a time. A Dask frame is scored lazily.
     """
     lazy = is_instance(table, "dask.dataframe", "DataFrame")
     # Dask already runs a partition on each core.
@@ -68,20 +69,21 @@ def score_schema(
 ) -> Any:
     """The schema of the result for a table with `schema`: a Spark StructType for one, or else an Arrow schema."""
     spark = is_instance(schema, "pyspark.sql.types", "StructType")
-    if spark:
-        from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
-
-        schema = to_arrow_schema(schema)
-    if not isinstance(schema, pa.Schema):
+    if not (spark or isinstance(schema, pa.Schema)):
         raise FeedError(f"score_schema takes a Spark or Arrow schema, not a {type(schema).__name__}.")
-    result = score(model_or_session, schema.empty_table(), keep, columns=columns, outputs=outputs, prefix=prefix)
-    return from_arrow_schema(result.schema) if spark else result.schema
+    scorer = Scorer(array_session(model_or_session), keep=keep, columns=columns, outputs=outputs, prefix=prefix)
+    if spark:
+        from onnxloom.tables.spread.spark import spark_schema
+
+        return spark_schema(scorer, schema)
+    return scorer.score_frame(schema.empty_table()).schema
 
 
 def _scored(scorer: Scorer, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    first = 0
+    first, notices = 0, Notices()
     for batch in batches:
         if not isinstance(batch, pa.RecordBatch):
             raise FeedError(f"score_batches takes Arrow record batches, and got a {type(batch).__name__}.")
-        yield scorer.score_frame(batch, first)
+        yield scorer.score_frame(batch, first, notices)
         first += len(batch)
+    notices.warn()

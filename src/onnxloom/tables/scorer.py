@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -10,20 +11,52 @@ import pyarrow as pa
 from onnxloom.errors import FeedError, OnnxLoomError, RunError, quoted
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.runtime.session import InferenceSession
-from onnxloom.tables.columns.categories import CategoryCheck
-from onnxloom.tables.columns.matching import ColumnNames, Request, width_of
+from onnxloom.tables.columns.categories import known_categories
+from onnxloom.tables.columns.matching import Binding, ColumnNames, Request, bind, column_names, width_of
+from onnxloom.tables.columns.notices import Notices, categories_by_column, is_unseen
 from onnxloom.tables.columns.rows import Rows
+from onnxloom.tables.columns.stored import Category
 from onnxloom.tables.feeds import required_inputs
-from onnxloom.tables.reading.frames import frame_of
+from onnxloom.tables.reading.frames import Frame, RecordsFrame, frame_of
+from onnxloom.tables.reading.records import RecordFeeder
 from onnxloom.tables.sessions import parts_of
 from onnxloom.tables.writing.labels import class_labels
-from onnxloom.tables.writing.results import as_rows, check_distinct, result_table
+from onnxloom.tables.writing.results import as_rows, check_distinct, result_names, result_table, widened
 from onnxloom.values import STRING, Tensor, TensorType, Value
 
 # Not a power of two, at which the columns of a batch would compete for the same lines of the cache.
 _MOST_ROWS = 16_000
 _FEWEST_ROWS = 1 << 8
 _MOST_CELLS = 1 << 25
+_MOST_LAYOUTS = 64
+
+
+class _Layout(NamedTuple):
+    """How tables with one set of columns meet the model."""
+
+    binding: Binding
+    feeder: RecordFeeder | None
+    categories: dict[int, frozenset[Category]]
+
+
+class _Facts:
+    """What scoring needs to know of a model. Finding it out costs many times what one row does."""
+
+    def __init__(self, session: InferenceSession) -> None:
+        parts = parts_of(session)
+        self.inputs = Request.of(required_inputs(parts.model), None, None).inputs
+        self.batch_rows = _rows_that_fit(parts.graph, self.inputs)
+        self.labels, self.categories = class_labels(parts.graph), known_categories(parts.graph, self.inputs)
+        self.fixed_rows = next(filter(None, map(_fixed_rows, self.inputs)), None)
+        self.outputs, self.declared = parts.graph.output_names, dict(parts.graph.declared_types)
+        self.layouts: dict[object, _Layout] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what it has cached, so that equal scorers give equal pickles."""
+        return vars(self) | {"layouts": {}}
+
+
+_facts: WeakKeyDictionary[InferenceSession, _Facts] = WeakKeyDictionary()
 
 
 class Scorer:
@@ -41,47 +74,96 @@ class Scorer:
     ) -> None:
         if batch_rows is not None and not (hasattr(batch_rows, "__index__") and batch_rows >= 1):
             raise OnnxLoomError(f"batch_rows must be a positive integer or None, not {batch_rows!r}.")
-        graph = parts_of(session).graph
+        self._facts = facts = _facts.get(session) or _facts.setdefault(session, _Facts(session))
         self.session = session
-        self.request = Request.of(required_inputs(graph), keep, columns)
-        self.batch_rows = int(batch_rows or _rows_that_fit(graph, self.request.inputs))
-        self._outputs = output_names(graph, outputs)
-        self._labels, self._prefix = class_labels(graph), prefix
-        self._categories = CategoryCheck(graph)
-        self._declared = {name: graph.declared_types.get(name) for name in self._outputs}
-        self._fixed_rows = next(filter(None, map(_fixed_rows, self.request.inputs)), None)
+        self.request = Request(facts.inputs, column_names(keep) or (), column_names(columns))
+        self.batch_rows = int(batch_rows or facts.batch_rows)
+        self._outputs, self._prefix = output_names(facts.outputs, outputs), prefix
 
-    def score_frame(self, table: Any, first: int = 0) -> Any:
-        """A table in memory gives one of the same kind. Messages count its rows from `first`."""
-        frame = frame_of(table)
-        rows = replace(frame.rows(self.request), first=first)
-        return frame.joined(rows.binding.kept, self._results(rows))
+    def score_frame(self, table: Any, first: int = 0, notices: Notices | None = None) -> Any:
+        """A table in memory gives one of the same kind. Messages count its rows from `first`.
 
-    def score_rows(self, rows: Rows) -> pa.Table:
+        What there is to warn of is added to `notices`, or without them is said at once.
+        """
+        frame, gathered = frame_of(table), notices or Notices()
+        if isinstance(frame, RecordsFrame) and not frame.records:
+            return []
+        layout = self._layout(frame)
+        result = self._plain_records(frame, layout, gathered) if isinstance(frame, RecordsFrame) else None
+        if result is None:
+            rows = replace(frame.bound(layout.binding), first=first)
+            result = frame.joined(rows.binding.kept, self._results(rows, gathered))
+        if notices is None:
+            gathered.warn()
+        return result
+
+    def score_rows(self, rows: Rows, notices: Notices) -> pa.Table:
         """The kept columns, and then the results."""
-        results, kept = self._results(rows), rows.binding.kept
+        results, kept = self._results(rows, notices), rows.binding.kept
         names = [*(rows.binding.names[position] for position in kept), *results.column_names]
         return pa.table([*(rows.columns[position] for position in kept), *results.columns], names)
 
-    def _results(self, rows: Rows) -> pa.Table:
+    def run_part(self, feeds: dict[str, Value], start: int, stop: int) -> dict[str, Tensor]:
+        """Each output as a matrix, for some rows of `feeds`."""
+        runs = []
+        for first in range(start, stop, self.batch_rows):
+            last = min(first + self.batch_rows, stop)
+            runs += self._runs({name: value[first:last] for name, value in feeds.items()}, last - first)
+        return self._joined(runs)
+
+    def _layout(self, frame: Frame) -> _Layout:
+        layouts, lists, keys = self._facts.layouts, frame.lists, frame.keys if isinstance(frame, RecordsFrame) else None
+        key = (self.request.keep, self.request.columns, tuple(frame.names), keys, lists)
+        if (layout := layouts.get(key)) is None:
+            binding = bind(self.request, frame.names, lists)
+            feeder = None if keys is None else RecordFeeder(binding, keys)
+            if len(layouts) >= _MOST_LAYOUTS:
+                layouts.clear()
+            layout = layouts[key] = _Layout(binding, feeder, categories_by_column(binding, self._facts.categories))
+        return layout
+
+    def _plain_records(self, frame: RecordsFrame, layout: _Layout, notices: Notices) -> Any:
+        """None if there is anything to cast, refuse or count, for which the records go as a table."""
+        records, binding = frame.records, layout.binding
+        feeds = layout.feeder.feeds(records) if layout.feeder and len(records) <= self.batch_rows else None
+        if feeds is None:
+            return None
+        for position, categories in layout.categories.items():
+            if any(is_unseen(record.get(frame.keys[position]), categories) for record in records):
+                return None
+        try:
+            matrices = self._joined(self._runs(feeds, len(records)))
+        except RunError:
+            return None
+        notices.order = notices.order or binding.order_notice
+        names = result_names(matrices, self._facts.labels, self._prefix)
+        check_distinct([binding.names[position] for position in binding.kept], names)
+        columns = [column for matrix in matrices.values() for column in widened(matrix).T.tolist()]
+        return frame.with_results(binding.kept, names, columns)
+
+    def _results(self, rows: Rows, notices: Notices) -> pa.Table:
         if len(rows):
-            runs = [run for part in rows.split(self.batch_rows) for run in self._checked_runs(part)]
-            matrices = {name: _stacked(name, [run[name] for run in runs]) for name in self._outputs}
+            parts = rows.split(self.batch_rows)
+            matrices = self._joined([run for part in parts for run in self._checked_runs(part, notices)])
         else:
             matrices = self._no_rows(rows.feeds())
-        results = result_table(matrices, self._labels, self._prefix)
+        notices.order = notices.order or rows.binding.order_notice
+        results = result_table(matrices, self._facts.labels, self._prefix)
         check_distinct([rows.binding.names[position] for position in rows.binding.kept], results.column_names)
         return results
 
-    def _checked_runs(self, rows: Rows) -> list[dict[str, Tensor]]:
+    def _joined(self, runs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        return runs[0] if len(runs) == 1 else {name: _stacked(name, [run[name] for run in runs]) for name in runs[0]}
+
+    def _checked_runs(self, rows: Rows, notices: Notices) -> list[dict[str, Tensor]]:
         feeds = rows.feeds()
-        self._categories.check(rows)
+        notices.look_at(rows, self._facts.categories)
         try:
             return self._runs(feeds, len(rows))
         except RunError as error:
             if error.operator is None or (row := self._faulty_row(feeds, len(rows))) is None:
                 raise
-            error.args = (f"In {rows.place(rows.first + row)}: {error}",)
+            error.args = (f"In {rows.where(row)}: {error}",)
             raise
 
     def _faulty_row(self, feeds: dict[str, Value], count: int) -> int | None:
@@ -89,7 +171,7 @@ class Scorer:
 
         def fails(start: int, stop: int) -> bool:
             try:
-                self._runs({name: value[start:stop] for name, value in feeds.items()}, stop - start)
+                self.run_part(feeds, start, stop)
             except RunError:
                 return True
             return False
@@ -102,7 +184,7 @@ class Scorer:
         return start if others_pass and fails(start, stop) else None
 
     def _runs(self, feeds: dict[str, Value], count: int) -> list[dict[str, Tensor]]:
-        size = self._fixed_rows
+        size = self._facts.fixed_rows
         if size is None:
             return [self._run(feeds, count)]
         # The model was exported for batches of one size. The last row fills up the last batch.
@@ -130,15 +212,15 @@ class Scorer:
             return {name: matrix for name, matrix in declared.items() if matrix is not None}
 
     def _as_declared(self, name: str) -> Tensor | None:
-        declared = self._declared[name]
+        declared, labels = self._facts.declared.get(name), self._facts.labels
         if not isinstance(declared, TensorType):
-            return np.zeros((0, len(self._labels[name])), np.float32) if name in self._labels else None
+            return np.zeros((0, len(labels[name])), np.float32) if name in labels else None
         width = width_of(ValueInfo(name, declared))
         return None if width is None or declared.dtype is None else np.zeros((0, width), declared.dtype)
 
 
-def output_names(graph: Graph, outputs: str | Iterable[str] | None) -> list[str]:
-    names = [outputs] if isinstance(outputs, str) else list(outputs or graph.output_names)
+def output_names(own: Iterable[str], outputs: str | Iterable[str] | None) -> list[str]:
+    names = [outputs] if isinstance(outputs, str) else list(outputs or own)
     return list(dict.fromkeys(names))
 
 
@@ -168,4 +250,4 @@ def _blank_rows(empty: Value, count: int) -> Value:
 def _stacked(name: str, matrices: list[Tensor]) -> Tensor:
     if len({matrix.shape[1] for matrix in matrices}) > 1:
         raise FeedError(f"The output {quoted(name)} changes its width with the rows fed, so it has no fixed columns.")
-    return matrices[0] if len(matrices) == 1 else np.concatenate(matrices)
+    return np.concatenate(matrices)

@@ -1,27 +1,29 @@
 """All that the tables need from the inside of a session."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from onnxloom.graph.load import ModelSource
-from onnxloom.graph.model import Graph
+from onnxloom.graph.model import Graph, Model
 from onnxloom.passes.zipmap import zipmap_labels
 from onnxloom.runtime.session import InferenceSession
 
 Scorable: TypeAlias = ModelSource | InferenceSession
 
-_without_zipmap: WeakKeyDictionary[InferenceSession, InferenceSession] = WeakKeyDictionary()
+# None for a session that needs no stand-in, which as its own value would never be freed.
+_without_zipmap: WeakKeyDictionary[InferenceSession, InferenceSession | None] = WeakKeyDictionary()
 
 
 class SessionParts(NamedTuple):
-    """`graph` is the model's own, with any ZipMap still in it."""
+    """`graph` is the model's own, with any ZipMap still in it. `model` holds it, and the metadata."""
 
     graph: Graph
     threads: int
+    model: Model
 
 
 def parts_of(session: InferenceSession) -> SessionParts:
-    return SessionParts(session._parsed.model.graph, session._threads)
+    return SessionParts(session._parsed.model.graph, session._threads, session._parsed.model)
 
 
 def array_session(model: Scorable, threads: int | None = None) -> InferenceSession:
@@ -29,9 +31,7 @@ def array_session(model: Scorable, threads: int | None = None) -> InferenceSessi
     if not isinstance(model, InferenceSession):
         return InferenceSession(model, threads=threads, zipmap=False)
     if model not in _without_zipmap:
-        if not zipmap_labels(model._parsed.graph):
-            return model
-        _without_zipmap[model] = InferenceSession(
-            model._maker.source, engine=model._engine, threads=model._threads, zipmap=False, operators=model._operators
-        )
-    return _without_zipmap[model]
+        settings: dict[str, Any] = {"engine": model._engine, "threads": model._threads, "operators": model._operators}
+        needed = zipmap_labels(model._parsed.graph)
+        _without_zipmap[model] = InferenceSession(model._maker.source, zipmap=False, **settings) if needed else None
+    return _without_zipmap[model] or model

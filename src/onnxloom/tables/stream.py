@@ -8,8 +8,10 @@ from typing import Any, TypeAlias, TypeVar
 
 from onnxloom.errors import OnnxLoomError
 from onnxloom.tables.columns.rows import Rows
+from onnxloom.tables.ledger import open_ledger
 from onnxloom.tables.reading.csv_layout import CsvOptions
 from onnxloom.tables.reading.sources import open_tables
+from onnxloom.tables.rejects import score_run
 from onnxloom.tables.scorer import Scorer
 from onnxloom.tables.sessions import parts_of
 from onnxloom.tables.writing.sinks import Destination, open_sink
@@ -25,19 +27,20 @@ _MOST_WORKERS = 4
 def score_files(
     scorer: Scorer, paths: Sequence[Path], options: CsvOptions, destination: Destination, progress: Progress
 ) -> None:
-    workers, written = min(parts_of(scorer.session).threads, _MOST_WORKERS), 0
-    with open_sink(destination) as sink, ThreadPoolExecutor(workers) as pool:
+    workers, rejecting = min(parts_of(scorer.session).threads, _MOST_WORKERS), destination.rejects is not None
+    with open_sink(destination) as sink, open_ledger(destination) as ledger, ThreadPoolExecutor(workers) as pool:
 
-        def scored(batch: tuple[Rows, float]) -> tuple[Any, int, float]:
+        def scored(batch: tuple[Rows, float]) -> tuple[Any, ...]:
             rows, share = batch
-            return sink.encode(scorer.score_rows(rows)), len(rows), share
+            table, notices, rejects = score_run(scorer, rows, rejecting)
+            return sink.encode(table), share, len(rows), notices, rejects
 
-        batches = _batches(scorer, paths, options)
+        batches = _batches(scorer, paths, options, rejecting)
         window = workers + 1 if workers > 1 else 1
-        for encoded, count, share in in_order(lambda batch: pool.submit(scored, batch), batches, window):
+        for encoded, share, *account in in_order(lambda batch: pool.submit(scored, batch), batches, window):
             sink.write(encoded)
-            written += count
-            progress(written, share)
+            ledger.add(*account)
+            progress(ledger.rows, share)
 
 
 def in_order(submit: Callable[[Item], Any], items: Iterable[Item], window: int) -> Iterator[Any]:
@@ -64,10 +67,10 @@ def in_order(submit: Callable[[Item], Any], items: Iterable[Item], window: int) 
             future.cancel()
 
 
-def _batches(scorer: Scorer, paths: Sequence[Path], options: CsvOptions) -> Iterator[tuple[Rows, float]]:
+def _batches(scorer: Scorer, paths: Sequence[Path], options: CsvOptions, lenient: bool) -> Iterator[tuple[Rows, float]]:
     sizes = [path.stat().st_size for path in paths]
     total, before = sum(sizes) or 1, 0
-    for size, file in zip(sizes, open_tables(paths, scorer.request, options), strict=True):
+    for size, file in zip(sizes, open_tables(paths, scorer.request, options, lenient), strict=True):
         for rows in file.batches(scorer.batch_rows):
             for part in rows.split(2 * scorer.batch_rows):
                 yield part, (before + file.done * size) / total

@@ -6,12 +6,13 @@ from typing import Annotated, Literal
 
 import typer
 
-from onnxloom.cli.data_options import Columns, Decimal, Encoding, Header, Keep, Separator, split_names
+from onnxloom.cli.data_options import Columns, Decimal, Encoding, Header, Keep, Na, Separator, split_names
 from onnxloom.cli.progress import row_progress
 
 _DATA = "CSV, TSV or Parquet files, folders or globs; or one .npy, .npz or test_data_set folder."
 _OUTPUT = "A .csv, .tsv, .parquet, .npy or .npz file, or a folder of Parquet parts. By default CSV is printed."
 _OUTPUTS = "The values to compute, which may be inner ones. By default the model's outputs."
+_REJECTS = "Write the rows that cannot be scored to this .csv or .parquet file, and go on with the others."
 _FORMULAS = "Put an apostrophe before text that a spreadsheet would run as a formula."
 
 
@@ -27,6 +28,8 @@ def command(
     separator: Separator = None,
     decimal: Decimal = None,
     header: Header = None,
+    na: Na = None,
+    rejects: Annotated[Path | None, typer.Option(metavar="FILE", help=_REJECTS)] = None,
     escape_formulas: Annotated[bool, typer.Option("--escape-formulas", help=_FORMULAS)] = False,
     engine: Annotated[Literal["compiled", "numpy"], typer.Option(help="How the model runs.")] = "compiled",
     threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, every core.")] = None,
@@ -35,13 +38,14 @@ def command(
 ) -> None:
     """Score a table of any size, or run a model on arrays.
 
-    Columns go to the model's inputs by name. A single matrix input takes them in order, less those that --keep
-    copies to the result.
+    Columns go to the model's inputs by name. A matrix input whose columns the model does not name takes them in
+    order, less those that --keep copies to the result.
 
     \b
     Examples:
       onnxloom run model.onnx data.csv --keep id
       onnxloom run model.onnx 'days/*.parquet' -o scores.parquet
+      onnxloom run model.onnx loans.csv --na -999 --rejects bad.csv -o scores.csv
       onnxloom run model.onnx images.npy -o results.npz
     """
     import pyarrow
@@ -53,8 +57,8 @@ def command(
 
     if threads:
         pyarrow.set_cpu_count(threads)
-    options = CsvOptions(encoding, separator, decimal, header)
-    destination = Destination(None if output == Path("-") else output, escape_formulas)
+    options = CsvOptions(encoding, separator, decimal, header, na)
+    destination = Destination(None if output == Path("-") else output, escape_formulas, rejects)
     # A cluster already runs a task on each core.
     session = InferenceSession(model, engine=engine, threads=threads or (1 if scheduler else None), zipmap=False)
     job = Job(session, data, options, destination, keep, columns, outputs, prefix, batch_rows, scheduler)

@@ -1,66 +1,67 @@
-"""Warns of text that nearly spells one of a model's categories, which the model would silently take as unknown."""
+"""Finds the categories that a model knows for each column of its inputs."""
 
-import unicodedata
-import warnings
 from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeAlias
 
-import pyarrow.compute as pc
+import numpy as np
 
-from onnxloom.errors import quoted
-from onnxloom.graph.model import ML, Graph, Node
-from onnxloom.tables.columns.cells import is_text, plain
-from onnxloom.tables.columns.rows import Rows
-from onnxloom.values import STRING, TensorType
+from onnxloom.graph.model import ML, Graph, Node, ValueInfo
+from onnxloom.tables.columns.matching import width_of
+from onnxloom.tables.columns.stored import Category, stored_columns
 
-_MOVERS = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Concat", "Gather", "Slice", "Split")
-_CATEGORY_ATTRIBUTES = ("cats_strings", "keys_strings", "classes_strings")
+# An input's name, and the number of one of its columns.
+Slot: TypeAlias = tuple[str, int]
+Known: TypeAlias = dict[Slot, frozenset[Category]]
 
-
-class CategoryCheck:
-    """Text is never changed: the model's answer must be its source library's. Each column warns once."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._known = _categories(graph)
-        self._by_key = {name: {_key(text): text for text in sorted(known)} for name, known in self._known.items()}
-        self._warned: set[str] = set()
-
-    def check(self, rows: Rows) -> None:
-        for info, positions in rows.binding.inputs:
-            for position in positions if info.name in self._known else ():
-                if rows.binding.names[position] not in self._warned:
-                    self._check_column(rows, position, info.name)
-
-    def _check_column(self, rows: Rows, position: int, input_name: str) -> None:
-        column, name = plain(rows.columns[position]), rows.binding.names[position]
-        for text in pc.unique(column).drop_null().to_pylist() if is_text(column.type) else ():
-            if text not in self._known[input_name] and (near := self._by_key[input_name].get(_key(text))):
-                self._warned.add(name)
-                place = rows.place(rows.first + pc.index(column, text).as_py())
-                # Where the two look the same, show how they differ.
-                show = ascii if unicodedata.normalize("NFC", text) == unicodedata.normalize("NFC", near) else quoted
-                message = f"the model knows {show(near)} but not {show(text)}, which it takes as a new category"
-                warnings.warn(f"In {place}, column {quoted(name)}: {message}.", stacklevel=1)
-                return
+_KEEP_COLUMNS = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_CATEGORY_ATTRIBUTES = ("cats_strings", "cats_int64s", "keys_strings", "keys_int64s", "keys_floats", "classes_strings")
 
 
-def _key(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().strip().rstrip(".")
+def known_categories(graph: Graph, inputs: Iterable[ValueInfo]) -> Known:
+    """Those that the metadata lists, and those of the encoders that a column reaches unchanged."""
+    known: dict[Slot, set[Category]] = defaultdict(set)
+    origins: dict[str, list[Slot]] = {}
+    coded: Known = {}
+    encodes = any(key in node.attributes for node in graph.nodes for key in _CATEGORY_ATTRIBUTES)
+    for info in inputs:
+        if encodes:
+            origins[info.name] = [(info.name, number) for number in range(width_of(info) or 1)]
+        for number, column in enumerate(stored_columns(info)):
+            if column.categories is not None:
+                coded[info.name, number] = frozenset(column.categories)
+    for node in graph.nodes if encodes else ():
+        if categories := _listed_in(node):
+            for slot in origins.get(node.inputs[0], ()):
+                known[slot].update(categories)
+        elif moved := _moved(graph, node, origins):
+            origins |= moved
+    return {slot: frozenset(categories) for slot, categories in known.items()} | coded
 
 
-def _categories(graph: Graph) -> dict[str, set[str]]:
-    """For each text input, the categories of the encoders that it reaches unchanged."""
-    texts = [info.name for info in graph.inputs if isinstance(info.type, TensorType) and info.type.dtype == STRING]
-    origins = {name: {name} for name in texts}
-    known: dict[str, set[str]] = defaultdict(set)
-    for node in graph.nodes if texts else ():
-        reached = set[str]().union(*(origins.get(name, ()) for name in node.inputs))
-        if reached and (node.is_op(*_MOVERS) or node.is_op("ArrayFeatureExtractor", domain=ML)):
-            origins |= dict.fromkeys(node.outputs, reached)
-        elif reached and (categories := _listed_in(node)):
-            for name in reached:
-                known[name].update(categories)
-    return dict(known)
+def _listed_in(node: Node) -> list[Category]:
+    listed = [item for key in _CATEGORY_ATTRIBUTES if key in node.attributes for item in node.attributes[key].plain]
+    # An imputer of text finds its gaps with a table of one key.
+    return [] if node.op_type == "LabelEncoder" and len(listed) == 1 else listed
 
 
-def _listed_in(node: Node) -> list[str]:
-    return [text for key in _CATEGORY_ATTRIBUTES if key in node.attributes for text in node.attributes[key].value]
+def _moved(graph: Graph, node: Node, origins: dict[str, list[Slot]]) -> dict[str, list[Slot]]:
+    """The input columns that each output of `node` holds, if it only moves or fills them."""
+    reached = [origins[name] for name in node.inputs if name in origins]
+    if not reached:
+        return {}
+    slots, output = reached[0], node.outputs[0]
+    constants = [graph.constant(name).ravel() for name in node.inputs[1:] if name in graph.initializers]
+    along_columns = "axis" in node.attributes and node.attributes["axis"].value in (1, -1)
+    if node.is_op(*_KEEP_COLUMNS) or node.is_op("Imputer", domain=ML) or (node.is_op("Where") and len(reached) == 1):
+        return {output: slots}
+    if node.is_op("Concat") and along_columns and len(reached) == len(node.inputs):
+        return {output: [slot for part in reached for slot in part]}
+    if node.is_op("Split") and along_columns and len(node.outputs) == len(slots):
+        return {name: [slot] for name, slot in zip(node.outputs, slots, strict=True)}
+    picks = node.is_op("ArrayFeatureExtractor", domain=ML) or (node.is_op("Gather") and along_columns)
+    if picks and constants and np.all((-len(slots) <= constants[0]) & (constants[0] < len(slots))):
+        return {output: [slots[number] for number in constants[0]]}
+    if node.is_op("Slice") and len(constants) == len(node.inputs) - 1 == 3 and constants[2].tolist() in ([1], [-1]):
+        return {output: slots[constants[0][0] : constants[1][0]]}
+    return {}

@@ -1,7 +1,7 @@
 """Casts one Arrow column to the element type of an input."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -14,6 +14,7 @@ from onnxloom.values import STRING, DType, Tensor, dtype_name, is_float
 MISSING_MARKS = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "<NA>", "\\N")
 # Thousands are taken as such only where they cannot be decimals: before a fraction, or set off by spaces.
 _GROUPED = "^[-+]?\\d{1,3}(([,' \xa0\u202f]\\d{3})+\\.\\d+|([ \xa0\u202f]\\d{3})+)$"
+_PLAIN_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _TRIAL_CELLS = 64
 _TRUTH = ("false", "true")
 _LARGEST_EXACT_INTEGER = 2**53
@@ -63,6 +64,28 @@ def cast_column(column: pa.Array | pa.ChunkedArray, dtype: DType, decimal: str =
     return _whole_numbers(numbers, dtype)
 
 
+def without_marks(column: pa.Array, marks: Sequence[str], decimal: str) -> pa.Array:
+    """`column` with null for each of the `marks`. One that is a number also stands for its other spellings."""
+    numbers = []
+    for mark in marks:
+        with suppress(ValueError):
+            numbers.append(float(mark.replace(decimal, ".")))
+    if is_text(column.type):
+        text = pc.utf8_trim_whitespace(column)
+        marked = pc.is_in(text, value_set=pa.array(marks, text.type))
+        if numbers:
+            spelled = pc.replace_substring(text, decimal, ".")
+            values = pc.if_else(pc.match_substring_regex(spelled, _PLAIN_NUMBER), spelled, None).cast(pa.float64())
+            marked = pc.or_(marked, pc.is_in(values, value_set=pa.array(numbers)))
+    elif numbers and pa.types.is_floating(column.type):
+        marked = pc.is_in(column, value_set=pa.array(numbers).cast(column.type, safe=False))
+    elif numbers and (pa.types.is_integer(column.type) or pa.types.is_decimal(column.type)):
+        marked = pc.is_in(column.cast(pa.float64(), safe=False), value_set=pa.array(numbers))
+    else:
+        return column
+    return pc.if_else(marked, None, column)
+
+
 def _text(column: pa.Array) -> Tensor:
     if pa.types.is_boolean(column.type):
         # As Python spelled them when the model was fitted.
@@ -95,6 +118,8 @@ def _parsed(text: pa.Array, dtype: DType, decimal: str) -> pa.Array:
         # A point stands for thousands here, so it becomes another mark for them.
         for old, new in ((".", "'"), (",", ".")):
             text = pc.replace_substring(text, old, new)
+    if pc.any(marked := pc.is_in(text, value_set=pa.array(MISSING_MARKS))).as_py():
+        text = pc.if_else(marked, None, text)
     # Arrow is slow to fail on many cells, so a few are tried first.
     with suppress(pa.ArrowInvalid):
         text[:_TRIAL_CELLS].cast(exact)

@@ -1,18 +1,22 @@
 """Decides which columns of a table go to which input of a model."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeAlias
 
-from onnxloom.errors import FeedError, listed, quoted
+from onnxloom.errors import FeedError, ModelError, listed, quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.names import NameIndex
+from onnxloom.tables.columns.stored import StoredColumn, stored_columns
 from onnxloom.values import STRING, MapType, OptionalType, TensorType
 
 # One column's name, or several. pandas also names columns by numbers.
 ColumnNames: TypeAlias = str | Iterable[object]
 _MOST_LISTED = 60
+_NUMBERED = re.compile(r"(.*?)(\d{1,9})", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -28,24 +32,46 @@ class Request:
         tabular = tuple(map(_as_tabular, inputs))
         if not tabular:
             raise FeedError("The model has no inputs, so it cannot take a table.")
-        return cls(tabular, () if keep is None else _texts(keep), None if columns is None else _texts(columns))
+        return cls(tabular, column_names(keep) or (), column_names(columns))
 
     @property
     def header_names(self) -> tuple[str, ...]:
         """The names that a header is expected to hold."""
         # A lone input named like X says nothing of the table, and its name may well be the text of a cell.
         several = len(self.inputs) > 1
-        by_name = [info.name for info in self.inputs if several or (width_of(info) == 1 and len(info.name) > 1)]
+        unnamed = [info for info in self.inputs if not stored_columns(info)]
+        by_name = [info.name for info in unnamed if several or (width_of(info) == 1 and len(info.name) > 1)]
+        by_name += [column.name for info in self.inputs for column in stored_columns(info)]
         return (*self.keep, *(self.columns or by_name))
 
 
 @dataclass(frozen=True)
 class Binding:
-    """A request met by one table. Columns are given by their positions in `names`."""
+    """A request met by one table. Columns are given by their positions in `names`.
+
+    `in_order` names the input, if any, that takes several columns as they come, with nothing to check them against.
+    """
 
     names: tuple[str, ...]
     inputs: tuple[tuple[ValueInfo, tuple[int, ...]], ...]
     kept: tuple[int, ...]
+    in_order: str | None = None
+
+    @cached_property
+    def coded(self) -> dict[int, StoredColumn]:
+        """The columns whose values are fed as the codes of their categories."""
+        pairs = (pair for info, positions in self.inputs for pair in zip(positions, stored_columns(info), strict=False))
+        return {position: column for position, column in pairs if column.categories is not None}
+
+    @cached_property
+    def order_notice(self) -> str | None:
+        names = [self.names[p] for info, positions in self.inputs if info.name == self.in_order for p in positions]
+        if len(names) < 2 or _are_numbered(names):
+            return None
+        return (
+            f"The model does not name the columns of its input {quoted(self.in_order)}, so it takes them by position: "
+            f"{listed(names)}. To vouch for that order, name them with `columns`."
+        )
 
     @property
     def fed(self) -> list[int]:
@@ -78,10 +104,12 @@ def bind(request: Request, names: Sequence[str], lists: Collection[int] = (), sp
         in_order = [position for position in offered if position not in kept and position not in spare]
     else:
         offered = in_order = [_position(index, name, "columns") for name in request.columns]
-    found = _by_name(request.inputs, index, set(offered), kept, lists)
+    named = _by_stored_names(request, index, offered, in_order, lists)
+    found = named | _by_name(request.inputs, named, index, set(offered), kept, lists)
     missing = [info for info in request.inputs if info.name not in found]
+    unchecked = missing[0].name if missing and request.columns is None and _is_tensor(missing[0]) else None
     if len(request.inputs) == 1:
-        if missing or request.columns is not None:
+        if missing or (request.columns is not None and not named):
             found[request.inputs[0].name] = _all_of(request.inputs[0], in_order, names, lists)
     elif len(missing) == 1 and width_of(missing[0]) not in (1, None):
         taken = {position for positions in found.values() for position in positions}
@@ -94,11 +122,58 @@ def bind(request: Request, names: Sequence[str], lists: Collection[int] = (), sp
                 f"The columns are {listed((names[position] for position in offered), _MOST_LISTED) or 'none'}."
             )
         found = dealt
-    return Binding(tuple(names), tuple((info, found[info.name]) for info in request.inputs), kept)
+    return Binding(tuple(names), tuple((info, found[info.name]) for info in request.inputs), kept, unchecked)
 
 
-def _texts(names: ColumnNames) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(map(str, names))
+def _is_tensor(info: ValueInfo) -> bool:
+    return isinstance(info.type, TensorType)
+
+
+def _are_numbered(names: Sequence[str]) -> bool:
+    """Names such as 0, 1, 2 or x1, x2, x3 say no more than their order does."""
+    parts = [match.groups() for name in names if (match := _NUMBERED.fullmatch(name))]
+    numbers = [int(number) for _, number in parts]
+    return len(parts) == len(names) and len({stem for stem, _ in parts}) == 1 and numbers == sorted(numbers)
+
+
+def _by_stored_names(
+    request: Request, index: NameIndex, offered: list[int], in_order: list[int], lists: Collection[int]
+) -> dict[str, tuple[int, ...]]:
+    """An input is left out if the table may fill it by position: through `columns`, or for want of a header."""
+    found, allowed = {}, set(offered)
+    for info in filter(stored_columns, request.inputs):
+        wanted = [column.name for column in stored_columns(info)]
+        # A column that bears exactly one of the names stands for no other.
+        free = allowed.difference(position for name in wanted for position in index.exactly(name))
+        fits = [
+            [p for p in index.exactly(name) if p in allowed] or [p for p in index.fitting(name) if p in free]
+            for name in wanted
+        ]
+        for name, positions in zip(wanted, fits, strict=True):
+            if len(positions) > 1:
+                rivals = listed(index.names[position] for position in positions)
+                raise FeedError(f"More than one column fits the model's column {quoted(name)}: {rivals}.")
+        taken = [position for positions in fits for position in positions]
+        if len(set(taken)) == len(wanted):
+            found[info.name] = tuple(taken)
+            continue
+        names = [index.names[position] for position in in_order]
+        in_place = all(not positions or positions == in_order[n : n + 1] for n, positions in enumerate(fits))
+        nameless = _are_numbered(names) and _NUMBERED.sub(r"\1", names[0]) in ("", "column_")
+        one_list = not taken and any(position in lists for position in in_order)
+        renamed = request.columns is not None and (in_place or len(request.inputs) > 1)
+        if not (renamed or (nameless and in_place) or one_list):
+            absent = [name for name, ps in zip(wanted, fits, strict=True) if not ps or taken.count(ps[0]) > 1]
+            raise FeedError(
+                f"The model takes the column{'s' * (len(absent) > 1)} {listed(absent)}, which the table lacks. Its "
+                f"columns are {listed((index.names[p] for p in offered), _MOST_LISTED) or 'none'}. If they go by other "
+                "names, give them in the model's order with `columns`."
+            )
+    return found
+
+
+def column_names(names: ColumnNames | None) -> tuple[str, ...] | None:
+    return None if names is None else (names,) if isinstance(names, str) else tuple(map(str, names))
 
 
 def _as_tabular(info: ValueInfo) -> ValueInfo:
@@ -106,7 +181,9 @@ def _as_tabular(info: ValueInfo) -> ValueInfo:
     tensor = isinstance(inner, TensorType) and inner.dtype is not None and inner.dtype.kind != "c" and inner.shape != ()
     if not (tensor or (isinstance(inner, MapType) and inner.key == STRING)):
         raise FeedError(f"The input {quoted(info.name)} is of type {info.type}, which a table's rows cannot fill.")
-    return ValueInfo(info.name, inner)
+    if (count := len(stored_columns(info))) and (not tensor or width_of(info) not in (None, count)):
+        raise ModelError(f"The model's metadata names {count} columns for the input {quoted(info.name)}, of {inner}.")
+    return info if inner is info.type else replace(info, type=inner)
 
 
 def _position(index: NameIndex, name: str, option: str) -> int:
@@ -121,7 +198,12 @@ def _position(index: NameIndex, name: str, option: str) -> int:
 
 
 def _by_name(
-    inputs: Sequence[ValueInfo], index: NameIndex, offered: set[int], kept: Collection[int], lists: Collection[int]
+    inputs: Sequence[ValueInfo],
+    settled: Collection[str],
+    index: NameIndex,
+    offered: set[int],
+    kept: Collection[int],
+    lists: Collection[int],
 ) -> dict[str, tuple[int, ...]]:
     input_names = {info.name for info in inputs}
     owners: dict[int, str] = {}
@@ -141,7 +223,7 @@ def _by_name(
         return fits[0] if fits else None
 
     found: dict[str, tuple[int, ...]] = {}
-    for info in inputs:
+    for info in (info for info in inputs if info.name not in settled):
         width, several = width_of(info), len(inputs) > 1
         whole = offered if width == 1 or (several and width is None) else offered.intersection(lists)
         if (position := only_fit(info.name, whole)) is not None:

@@ -20,6 +20,7 @@ _MOST_TITLE_ROWS_FOR_ONE_NAME = 4
 _NUMBER = re.compile(
     r"[-+\N{MINUS SIGN}]?(\d[\d.,'\xa0\u202f]*|[.,]\d+|inf|infinity|nan)(e[-+]?\d+)?|true|false", re.IGNORECASE
 )
+_QUOTED = re.compile(r'"((?:[^"]|"")*)(?:"|\Z)')
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 
 
@@ -31,6 +32,12 @@ class CsvOptions:
     separator: str | None = None
     decimal: str | None = None
     header: bool | None = None
+    na: Sequence[str] | None = None
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """What the user says stands for a missing value."""
+        return (self.na,) if isinstance(self.na, str) else tuple(self.na or ())
 
     def __post_init__(self) -> None:
         try:
@@ -56,7 +63,10 @@ class _Record(NamedTuple):
 
 @dataclass(frozen=True)
 class CsvLayout:
-    """`sample` is the first rows of data. `padded` says that a space follows each separator."""
+    """`sample` is the first rows of data. `padded` says that a space follows each separator.
+
+    `quotes_text` says that all text is in quotes, as R writes it, so that a bare NA cannot be text.
+    """
 
     separator: str
     skipped_lines: int
@@ -64,6 +74,7 @@ class CsvLayout:
     names: tuple[str, ...]
     empty_columns: frozenset[int]
     padded: bool
+    quotes_text: bool
     sample: Sequence[Sequence[str]]
 
     def decimal_mark(self, numeric: Collection[int]) -> str:
@@ -90,7 +101,9 @@ def find_layout(lines: Sequence[str], wanted: Sequence[str], options: CsvOptions
     # Rows of data above the names are never passed over as a title.
     if not found or any(_is_data(record, len(records[top].filled)) for record in records[first:top]):
         found, top = 0, first
-    has_header = options.header if options.header is not None else bool(found) or _is_header(records[top:])
+    has_header = (
+        options.header if options.header is not None else bool(found) or _is_header(records[top:], options.marks)
+    )
     head, body = records[top], records[top + has_header :]
     titles = [cell.strip() for cell in head.cells] if has_header else []
     width = _usual_width(body or [head])
@@ -105,6 +118,7 @@ def find_layout(lines: Sequence[str], wanted: Sequence[str], options: CsvOptions
         tuple(title or f"column_{position + 1}" for position, title in enumerate(titles)),
         frozenset(empty if has_header else _trailing(empty, width)),
         _is_padded([head, *body[:1]]),
+        _quotes_text("".join(lines[head.lines_before :]), separator),
         [row.cells for row in body],
     )
 
@@ -121,6 +135,13 @@ def _records(lines: Sequence[str], separator: str) -> list[_Record]:
         # A cell past the csv module's limit, which with the wrong separator is any long line.
         return records or [_Record(0, 1, [lines[0]])]
     return records
+
+
+def _quotes_text(text: str, separator: str) -> bool:
+    """Whether some cell is quoted that need not be, and no word stands outside quotes."""
+    needless = any(cell and not set(cell) & {separator, *'"\r\n'} for cell in _QUOTED.findall(text))
+    bare = re.split(f"[\r\n{re.escape(separator)}]", _QUOTED.sub("", text)) if needless else []
+    return needless and not any(cell[:1].isalpha() and not _is_numeric(cell) for cell in set(bare))
 
 
 def _named_row(records: Sequence[_Record], wanted: Sequence[str]) -> tuple[int, int]:
@@ -172,7 +193,7 @@ def _is_numeric(cell: str) -> bool:
     return cell in MISSING_MARKS or _is_number(cell)
 
 
-def _is_header(records: Sequence[_Record]) -> bool:
+def _is_header(records: Sequence[_Record], marks: Collection[str]) -> bool:
     """A header has words above the columns of numbers. With no such columns, the first row is taken for one."""
     head, body = [cell.strip() for cell in records[0].cells], records[1:_MOST_TITLE_ROWS]
     if not body:
@@ -183,7 +204,8 @@ def _is_header(records: Sequence[_Record]) -> bool:
     votes = [
         not _is_number(cell)
         for position, cell in enumerate(head)
-        if cell not in MISSING_MARKS and any(_is_number("".join(row.cells[position : position + 1])) for row in body)
+        if cell not in (*MISSING_MARKS, *marks)
+        and any(_is_number("".join(row.cells[position : position + 1])) for row in body)
     ]
     return 2 * sum(votes) > len(votes) if votes else not all(map(_is_numeric, records[0].filled))
 

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from onnxloom.errors import FeedError, quoted
 from onnxloom.tables.columns.cells import is_list
-from onnxloom.tables.columns.matching import Request, bind
+from onnxloom.tables.columns.matching import Binding, Request, bind
 from onnxloom.tables.columns.rows import Rows
+from onnxloom.tables.reading.records import Records, keys_of, records_of
 
 
 class Frame(ABC):
@@ -31,8 +32,14 @@ class Frame(ABC):
     def place(self, row: int) -> str:
         return f"row {row} (counting from 0)"
 
+    @property
+    def lists(self) -> tuple[int, ...]:
+        return tuple(position for position in range(len(self.names)) if self.holds_lists(position))
+
     def rows(self, request: Request) -> Rows:
-        binding = bind(request, self.names, [p for p in range(len(self.names)) if self.holds_lists(p)])
+        return self.bound(bind(request, self.names, self.lists))
+
+    def bound(self, binding: Binding) -> Rows:
         return Rows(binding, {position: self.column(position) for position in binding.fed}, self.place)
 
 
@@ -75,8 +82,7 @@ class PandasFrame(Frame):
         if dtype.name != "object":
             return False
         # With no rows to tell, as in Dask's description of a frame, they may be lists.
-        first = self.native.iat[0, position] if len(self.native) else ()
-        return isinstance(first, list | tuple) or getattr(first, "ndim", 0) == 1
+        return not len(self.native) or _is_vector(self.native.iat[0, position])
 
     def joined(self, kept: Sequence[int], results: pa.Table) -> Any:
         # Joined by position, because an index may repeat its labels.
@@ -93,7 +99,17 @@ class PolarsFrame(Frame):
         super().__init__(native, native.columns)
 
     def column(self, position: int) -> pa.Array:
-        return self.native.to_series(position).to_arrow()
+        series = self.native.to_series(position)
+        if series.dtype == sys.modules["polars"].Object:
+            return _array_of(series.to_list())
+        return series.cast(self._for_arrow(series.dtype)).to_arrow()
+
+    def _for_arrow(self, dtype: Any) -> Any:
+        """Arrow has no integers of 128 bits. As text they lose nothing."""
+        polars = sys.modules["polars"]
+        if "Int128" not in str(dtype):
+            return dtype
+        return polars.List(self._for_arrow(dtype.inner)) if hasattr(dtype, "inner") else polars.String
 
     def holds_lists(self, position: int) -> bool:
         return hasattr(self.native.to_series(position).dtype, "inner")
@@ -103,12 +119,49 @@ class PolarsFrame(Frame):
         return polars.DataFrame([*map(self.native.to_series, kept), *polars.from_arrow(results).get_columns()])
 
 
+class RecordsFrame(Frame):
+    """A key that a record lacks is an empty cell."""
+
+    def __init__(self, native: Any, records: Records) -> None:
+        self.records, self.keys = records, keys_of(records)
+        super().__init__(native, self.keys)
+
+    def column(self, position: int) -> pa.Array:
+        return _array_of([record.get(self.keys[position]) for record in self.records])
+
+    def holds_lists(self, position: int) -> bool:
+        return _is_vector(self.records[0].get(self.keys[position]))
+
+    def joined(self, kept: Sequence[int], results: pa.Table) -> Any:
+        return self.with_results(kept, results.column_names, [column.to_pylist() for column in results.columns])
+
+    def with_results(self, kept: Sequence[int], names: Sequence[str], columns: Sequence[Sequence[Any]]) -> Any:
+        keys = [self.keys[position] for position in kept]
+        names, columns = [*keys, *names], [*([record.get(key) for record in self.records] for key in keys), *columns]
+        rows = [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
+        return rows[0] if isinstance(self.native, Mapping) else rows
+
+
+def _is_vector(cell: object) -> bool:
+    return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
+
+
+def _array_of(cells: list[Any]) -> pa.Array:
+    try:
+        return pa.array(cells, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        gaps = (cell is None or (isinstance(cell, float) and cell != cell) for cell in cells)
+        return pa.array([None if gap else str(cell) for cell, gap in zip(cells, gaps, strict=True)], pa.string())
+
+
 def is_instance(value: object, module: str, *kinds: str) -> bool:
     """`isinstance`, for a library that is imported already if `value` comes from it."""
     return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], kind) for kind in kinds))
 
 
 def frame_of(table: Any) -> Frame:
+    if (records := records_of(table)) is not None:
+        return RecordsFrame(table, records)
     if is_instance(table, "pandas", "DataFrame"):
         return PandasFrame(table)
     if is_instance(table, "polars", "DataFrame"):
@@ -121,4 +174,4 @@ def frame_of(table: Any) -> Frame:
         except (pa.ArrowException, TypeError, ValueError) as error:
             raise FeedError(f"The {type(table).__name__} does not hold a table's columns: {error}.") from None
     advice = " Call its collect() first." if hasattr(table, "collect") else ""
-    raise FeedError(f"A table is a pandas, Polars or Arrow data frame, not a {type(table).__name__}.{advice}")
+    raise FeedError(f"A table is a data frame, a dict or a list of dicts, not a {type(table).__name__}.{advice}")

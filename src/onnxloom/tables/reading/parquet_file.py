@@ -20,8 +20,8 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 class ParquetFile:
     """`done` is the share of the file that has been read. Folders named `key=value` add a column of text."""
 
-    def __init__(self, path: Path, request: Request) -> None:
-        self.done = 0.0
+    def __init__(self, path: Path, request: Request, na: tuple[str, ...] = ()) -> None:
+        self.done, self._na = 0.0, na
         self.path, self.request, self._label = path, request, quoted(path)
         with self._opened() as file:
             self._schema = file.schema_arrow
@@ -58,7 +58,9 @@ class ParquetFile:
             return pa.repeat(pa.scalar(None if text == _NULL_PARTITION else text, pa.string()), len(batch))
 
         columns = {position: column(self.binding.names[position]) for position in self.binding.used}
-        return Rows(self.binding, columns, lambda row: f"{self._label}, row {row + 1}", first)
+        return Rows(
+            self.binding, columns, lambda row: f"{self._label}, row {row + 1}", first, na=self._na, file=str(self.path)
+        )
 
     @contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:

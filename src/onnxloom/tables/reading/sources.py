@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from onnxloom.errors import FeedError, quoted
 from onnxloom.tables.columns.matching import Request, width_of
+from onnxloom.tables.columns.stored import stored_columns
 from onnxloom.tables.reading.csv_file import CsvFile, uncompressed_suffix
 from onnxloom.tables.reading.csv_layout import CsvOptions
 from onnxloom.tables.reading.parquet_file import ParquetFile
@@ -39,10 +40,16 @@ def table_paths(data: DataPath | Sequence[DataPath]) -> list[Path]:
     return paths
 
 
-def open_tables(paths: Sequence[Path], request: Request, options: CsvOptions) -> Iterator[TableFile]:
+def open_tables(
+    paths: Sequence[Path], request: Request, options: CsvOptions, lenient: bool = False
+) -> Iterator[TableFile]:
+    """With `lenient`, a CSV row of the wrong width is one of its run's `faults`."""
     for number, path in enumerate(paths):
-        file = ParquetFile(path, request) if is_parquet(path) else CsvFile(path, request, options)
-        if number == 0 and len(request.inputs) == 1 and width_of(request.inputs[0]) != 1:
+        file = (
+            ParquetFile(path, request, options.marks) if is_parquet(path) else CsvFile(path, request, options, lenient)
+        )
+        only = request.inputs[0] if len(request.inputs) == 1 else None
+        if number == 0 and only is not None and width_of(only) != 1 and not stored_columns(only):
             # A matrix takes its columns by order, so later files are held to the first one's.
             request = replace(request, columns=tuple(file.binding.names[position] for position in file.binding.fed))
         yield file

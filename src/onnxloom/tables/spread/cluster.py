@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +12,12 @@ from distributed.client import FutureCancelledError
 
 from onnxloom.errors import FeedError, OnnxLoomError, RunError, quoted
 from onnxloom.tables.columns.matching import Request
+from onnxloom.tables.columns.notices import Notices
+from onnxloom.tables.ledger import open_ledger
 from onnxloom.tables.reading.csv_layout import CsvOptions
 from onnxloom.tables.reading.parquet_file import ParquetFile
 from onnxloom.tables.reading.sources import is_parquet, open_tables
+from onnxloom.tables.rejects import Scored, score_run
 from onnxloom.tables.scorer import Scorer
 from onnxloom.tables.spread.shipment import Shipment
 from onnxloom.tables.stream import Progress, in_order
@@ -34,27 +37,34 @@ class _Task(NamedTuple):
 
 
 def score_on_cluster(
-    scorer: Scorer, paths: Sequence[Path], destination: Destination, address: str, progress: Progress
+    scorer: Scorer,
+    paths: Sequence[Path],
+    na: tuple[str, ...],
+    destination: Destination,
+    address: str,
+    progress: Progress,
 ) -> None:
     """Workers write a folder's parts themselves. For a single file, their results stream through this process."""
     tasks = list(_tasks(paths, scorer.request))
-    total, done = sum(task.rows for task in tasks), 0
+    total, rejecting = sum(task.rows for task in tasks), destination.rejects is not None
     with _connected(address) as client, ExitStack() as stack:
         folder = stack.enter_context(replacing_parts(destination.folder)) if destination.folder else None
         sink = None if folder else stack.enter_context(open_sink(destination))
-        shipment = Shipment.of(scorer)
+        ledger, shipment = stack.enter_context(open_ledger(destination)), Shipment.of(scorer)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             # Submitted, not scattered: the scheduler can then replace it if the worker that holds it dies.
             shared = client.submit(_unchanged, shipment, key=shipment.token)
-        work = ((shared, task, folder and part_path(folder, number)) for number, task in enumerate(tasks))
+        work = (
+            (shared, task, na, rejecting, folder and part_path(folder, number)) for number, task in enumerate(tasks)
+        )
         window = _TASKS_PER_THREAD * max(sum(client.nthreads().values()), 1)
         results = in_order(lambda arguments: client.submit(_score_task, *arguments, pure=False), work, window)
-        for task, result in zip(tasks, results, strict=True):
+        for task, (table, notices, rejects) in zip(tasks, results, strict=True):
             if sink:
-                sink.write(sink.encode(result))
-            done += task.rows
-            progress(done, done / (total or 1))
+                sink.write(sink.encode(table))
+            ledger.add(task.rows, notices, rejects)
+            progress(ledger.rows, ledger.rows / (total or 1))
 
 
 def _tasks(paths: Sequence[Path], request: Request) -> Iterator[_Task]:
@@ -96,13 +106,16 @@ def _unchanged(shipment: Shipment) -> Shipment:
     return shipment
 
 
-def _score_task(shipment: Shipment, task: _Task, part: Path | None) -> pa.Table | None:
-    """Safe to run twice: a part is written whole, under the same name."""
-    scorer = shipment.open()
-    tables = map(scorer.score_rows, ParquetFile(task.path, task.request).batches(scorer.batch_rows, task.groups))
-    if part is None:
-        return pa.concat_tables(tables)
-    with open_sink(Destination(part)) as sink:
-        for table in tables:
-            sink.write(sink.encode(table))
-    return None
+def _score_task(shipment: Shipment, task: _Task, na: tuple[str, ...], rejecting: bool, part: Path | None) -> Scored:
+    """Safe to run twice: a part is written whole, under the same name. The table is then None."""
+    scorer, notices, tables, rejects = shipment.open(), Notices(), [], []
+    with open_sink(Destination(part)) if part else nullcontext() as sink:
+        for rows in ParquetFile(task.path, task.request, na).batches(scorer.batch_rows, task.groups):
+            scored = score_run(scorer, rows, rejecting)
+            notices.merge(scored.notices)
+            rejects.append(scored.rejects)
+            if sink:
+                sink.write(sink.encode(scored.table))
+            else:
+                tables.append(scored.table)
+    return Scored(None if part else pa.concat_tables(tables), notices, pa.concat_tables(rejects) if rejecting else None)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnxloom.tables.columns.cells import is_text, plain
+from onnxloom.tables.columns.cells import plain
 
 _TEXT = pa.large_string()
 _FORMULA = r"^[=+\-@\t\r]"
@@ -41,7 +41,7 @@ class CsvStyle:
         kind = column.type
         if pa.types.is_integer(kind) or pa.types.is_floating(kind):
             return column.cast(_TEXT)
-        text = column.cast(_TEXT) if is_text(kind) else _as_text(column)
+        text = as_text(column)
         if self.escape_controls:
             text = pc.replace_substring_regex(text, _CONTROLS, "\N{REPLACEMENT CHARACTER}")
         if self.escape_formulas:
@@ -57,7 +57,8 @@ class CsvStyle:
         return pc.if_else(needs_quotes, in_quotes, text)
 
 
-def _as_text(column: pa.Array) -> pa.Array:
+def as_text(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    column = plain(column)
     try:
         return column.cast(_TEXT)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

@@ -29,18 +29,23 @@ def as_rows(name: str, value: Value, count: int) -> Tensor:
     )
 
 
-def result_table(matrices: Mapping[str, Tensor], labels: Mapping[str, Labels], prefix: str = "") -> pa.Table:
-    names, columns = [], []
+def result_names(matrices: Mapping[str, Tensor], labels: Mapping[str, Labels], prefix: str = "") -> list[str]:
+    names = []
     for name, matrix in matrices.items():
         width = matrix.shape[1]
         suffixes = labels[name] if len(labels.get(name, ())) == width else range(width) if width != 1 else None
         names += [prefix + name] if suffixes is None else [f"{prefix}{name}_{suffix}" for suffix in suffixes]
-        columns += [_column(name, vector) for vector in np.ascontiguousarray(matrix.T)]
-    return pa.table(columns, names)
+    return names
+
+
+def result_table(matrices: Mapping[str, Tensor], labels: Mapping[str, Labels], prefix: str = "") -> pa.Table:
+    columns = [_column(name, vector) for name, matrix in matrices.items() for vector in np.ascontiguousarray(matrix.T)]
+    return pa.table(columns, result_names(matrices, labels, prefix))
 
 
 def check_distinct(kept: Sequence[str], results: Sequence[str]) -> None:
-    if repeated := [name for name, count in Counter((*kept, *results)).items() if count > 1]:
+    if len({*kept, *results}) < len(kept) + len(results):
+        repeated = [name for name, count in Counter((*kept, *results)).items() if count > 1]
         advice = "Rename the results with `prefix`" if set(repeated) & set(kept) else "Choose with `outputs`"
         raise FeedError(f"The result would have more than one column named {listed(repeated)}. {advice}.")
 

@@ -26,10 +26,11 @@ _PART = re.compile(r"scores-\d{6,}\.parquet")
 
 @dataclass(frozen=True)
 class Destination:
-    """A file, a folder of Parquet parts, or with no path, standard output."""
+    """A file, a folder of Parquet parts, or with no path, standard output. `rejects` is for the rows that fail."""
 
     path: Path | None = None
     escape_formulas: bool = False
+    rejects: Path | None = None
 
     @property
     def folder(self) -> Path | None:

@@ -1,0 +1,79 @@
+"""The column names and category codes that a model keeps in its metadata."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import onnx
+
+from onnxloom.errors import ModelError, quoted, sentence
+from onnxloom.graph.model import Model, ValueInfo
+
+Category: TypeAlias = str | int | float
+METADATA_KEY = "onnxloom.columns"
+
+
+@dataclass(frozen=True)
+class StoredColumn:
+    """A column with `categories` is fed as the position of its value among them, and as NaN if it has none."""
+
+    name: str
+    categories: tuple[Category, ...] | None = None
+
+    @cached_property
+    def codes(self) -> dict[Category, int]:
+        return {category: code for code, category in enumerate(self.categories or ())}
+
+    @cached_property
+    def is_text(self) -> bool:
+        return any(isinstance(category, str) for category in self.categories or ())
+
+
+@dataclass(frozen=True, slots=True)
+class NamedInput(ValueInfo):
+    """An input whose columns the model names."""
+
+    columns: tuple[StoredColumn, ...] = ()
+
+
+def stored_columns(info: ValueInfo) -> tuple[StoredColumn, ...]:
+    return info.columns if isinstance(info, NamedInput) else ()
+
+
+def named_inputs(model: Model) -> tuple[ValueInfo, ...]:
+    """The graph's inputs, each with the columns that the metadata gives it."""
+    entries = onnx.ModelProto.FromString(model.annotations).metadata_props
+    text = next((entry.value for entry in entries if entry.key == METADATA_KEY), "{}")
+    try:
+        stored = {name: tuple(map(_column, columns)) for name, columns in json.loads(text).items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ModelError(f"The model's metadata {quoted(METADATA_KEY)} is damaged: {sentence(error)}") from None
+    return tuple(
+        NamedInput(info.name, info.type, info.annotations, stored[info.name]) if stored.get(info.name) else info
+        for info in model.graph.inputs
+    )
+
+
+def store_columns(proto: onnx.ModelProto, columns: Mapping[str, Sequence[StoredColumn]]) -> None:
+    """Writes the columns of each input into the metadata, in place of any earlier ones."""
+
+    def entry(column: StoredColumn) -> dict[str, Any]:
+        return {"name": column.name} | ({} if column.categories is None else {"categories": column.categories})
+
+    text = json.dumps({name: list(map(entry, listed)) for name, listed in columns.items()}, ensure_ascii=False)
+    others = {entry.key: entry.value for entry in proto.metadata_props}
+    onnx.helper.set_model_props(proto, others | {METADATA_KEY: text})
+
+
+def _column(entry: Mapping[str, Any]) -> StoredColumn:
+    name, categories = entry["name"], entry.get("categories")
+    if not isinstance(name, str):
+        raise TypeError(f"the name {quoted(name)} is not text")
+    if categories is None:
+        return StoredColumn(name)
+    kinds = set(map(type, categories))
+    if not isinstance(categories, list) or not (kinds <= {str} or kinds <= {int, float, bool}):
+        raise TypeError(f"the categories of {quoted(name)} are neither a list of texts nor one of numbers")
+    return StoredColumn(name, tuple(categories))
