@@ -6,17 +6,17 @@ from pathlib import Path
 
 from onnxloom.errors import OnnxLoomError, quoted
 from onnxloom.runtime.session import InferenceSession
-from onnxloom.tables.array_results import deliver, save_arrays
-from onnxloom.tables.arrays import ARRAY_SUFFIXES
-from onnxloom.tables.csv_layout import CsvOptions
 from onnxloom.tables.feeds import required_inputs
-from onnxloom.tables.labels import class_labels
 from onnxloom.tables.read import array_path, read_feeds
+from onnxloom.tables.reading.arrays import ARRAY_SUFFIXES
+from onnxloom.tables.reading.csv_layout import CsvOptions
+from onnxloom.tables.reading.sources import table_paths
 from onnxloom.tables.scorer import Scorer, output_names
 from onnxloom.tables.sessions import parts_of
-from onnxloom.tables.sources import table_paths
 from onnxloom.tables.stream import Progress, score_files
-from onnxloom.tables.write import Destination
+from onnxloom.tables.writing.array_results import deliver, save_arrays
+from onnxloom.tables.writing.labels import class_labels
+from onnxloom.tables.writing.sinks import Destination
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,11 @@ class Job:
     def run(self, progress: Progress) -> None:
         arrays, target = array_path(self.data), self.destination.path
         paths = [arrays] if arrays else table_paths(self.data)
-        if target is not None and target.exists():
-            _check_not_replaced(paths, target)
+        rejects = self.destination.rejects
+        for written in filter(None, (target, rejects)):
+            _check_not_replaced(paths, written)
+        if rejects and target and rejects.resolve().is_relative_to(target.resolve()):
+            raise OnnxLoomError(f"The result would replace the rejects {quoted(rejects)}. Write them somewhere else.")
         to_arrays = target if target is not None and target.suffix.lower() in ARRAY_SUFFIXES else None
         if arrays or to_arrays:
             self._run_whole(to_arrays)
@@ -54,16 +57,18 @@ class Job:
         if self.scheduler is None:
             score_files(scorer, paths, self.options, self.destination, progress)
         else:
-            from onnxloom.tables.cluster import score_on_cluster
+            from onnxloom.tables.spread.cluster import score_on_cluster
 
-            score_on_cluster(scorer, paths, self.destination, self.scheduler, progress)
+            score_on_cluster(scorer, paths, self.options.marks, self.destination, self.scheduler, progress)
 
     def _run_whole(self, array_file: Path | None) -> None:
         if self.scheduler is not None:
             raise OnnxLoomError("A cluster reads Parquet and writes Parquet or CSV, not arrays.")
-        graph = parts_of(self.session).graph
+        if self.destination.rejects is not None:
+            raise OnnxLoomError("Rows are rejected only from a table that is scored into a table, not with arrays.")
+        graph, _, model = parts_of(self.session)
         defaults = [name for name in graph.input_names if name in graph.initializers]
-        inputs, names = required_inputs(graph), output_names(graph, self.outputs)
+        inputs, names = required_inputs(model), output_names(graph.output_names, self.outputs)
         feeds = read_feeds(
             inputs, self.data, keep=self.keep, columns=self.columns, optional=defaults, **asdict(self.options)
         )

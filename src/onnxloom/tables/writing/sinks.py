@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 
 from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
 from onnxloom.files import replacing
-from onnxloom.tables.csv_file import codec_of, uncompressed_suffix
-from onnxloom.tables.csv_text import CsvStyle
-from onnxloom.tables.sources import is_parquet
+from onnxloom.tables.reading.csv_file import codec_of, uncompressed_suffix
+from onnxloom.tables.reading.sources import is_parquet
+from onnxloom.tables.writing.csv_text import CsvStyle
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
 _ROW_GROUP_BYTES = 8 << 20
@@ -26,10 +26,11 @@ _PART = re.compile(r"scores-\d{6,}\.parquet")
 
 @dataclass(frozen=True)
 class Destination:
-    """A file, a folder of Parquet parts, or with no path, standard output."""
+    """A file, a folder of Parquet parts, or with no path, standard output. `rejects` is for the rows that fail."""
 
     path: Path | None = None
     escape_formulas: bool = False
+    rejects: Path | None = None
 
     @property
     def folder(self) -> Path | None:
