@@ -52,7 +52,9 @@ class ForestValues:
 
     def _session(self, feeds: dict[str, Tensor], size: int) -> InferenceSession:
         patterns = Attribute(AttributeProto.STRING, self._plan.patterns)
-        node = make_node("ForestShapley", feeds, ["result"], 1, PRIVATE, "", patterns=patterns, size=size, **self._sizes)
+        node = make_node(
+            "ForestShapley", feeds, ["result"], 1, PRIVATE, "", patterns=patterns, size=size, **self._sizes
+        )
         inputs = (ValueInfo(name, TensorType(feed.dtype, (name, *feed.shape[1:]))) for name, feed in feeds.items())
         model = Model(Graph((node,), tuple(inputs), (ValueInfo("result"),)), {PRIVATE: 1})
         return InferenceSession(model, engine=self._options[0], threads=self._options[1])

@@ -242,7 +242,9 @@ class _Layout:
         steps, leaves = np.zeros(self.n_steps, STEP), np.zeros(self.n_leaves, LEAF)
         if not self.n_leaves:
             return steps, leaves, np.zeros(0, np.int64), self._players[0]
-        step, leaf = ({k: np.concatenate([p[k] for p in parts]) for k in parts[0]} for parts in (self._steps, self._leaves))
+        step, leaf = (
+            {k: np.concatenate([p[k] for p in parts]) for k in parts[0]} for parts in (self._steps, self._leaves)
+        )
         order = np.empty(self.n_steps, np.int64)
         order[step.pop("place")] = np.arange(self.n_steps)
         branch = step.pop("branch")[order]

@@ -229,5 +229,7 @@ def _transposed(quarters: list[Value]) -> list[Value]:
         woven = [half + side + lane + step for half in (0, 4) for step in (0, 1) for side in (0, 8)]
         near, far = a.shuffle(b, woven), c.shuffle(d, woven)
         for pair in (0, 2):
-            found.append(near.shuffle(far, [half + side + pair + n for half in (0, 4) for side in (0, 8) for n in (0, 1)]))
+            found.append(
+                near.shuffle(far, [half + side + pair + n for half in (0, 4) for side in (0, 8) for n in (0, 1)])
+            )
     return found

@@ -101,7 +101,9 @@ class Walkers:
                     with writer.loop(0, self.padded, LANES) as row:
                         key = writer.load(keys, call.signed_dtype, row, LANES)
                         high = step.holds(key) if is_set else key > threshold
-                        writer.store(writer.load(before, call.pattern, row, LANES) | high.select(bit, 0) ^ flip, after, row)
+                        writer.store(
+                            writer.load(before, call.pattern, row, LANES) | high.select(bit, 0) ^ flip, after, row
+                        )
 
     def follow_alone(self, stop: Value, reached: Value) -> None:
         """For a single row: notes its pattern at each leaf, with no branch that depends on the trees' shapes."""

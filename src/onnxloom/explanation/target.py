@@ -1,0 +1,121 @@
+"""Finds the numbers that are explained: a model's output, or the scores before its logistic or softmax."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxloom.errors import ModelError, listed, quoted
+from onnxloom.explanation.running import Feeds, Runner
+from onnxloom.forests.table import TREE_OPERATORS
+from onnxloom.graph.builder import GraphBuilder, Names, make_attribute
+from onnxloom.graph.model import ML, Graph, Model, Node
+from onnxloom.kernels.ml.scores import TRANSFORMS, read_transform
+from onnxloom.kernels.ml.trees import tree_head
+from onnxloom.passes.zipmap import strip_zipmaps
+from onnxloom.tables.writing.labels import Labels
+from onnxloom.values import Tensor, TensorType, is_float
+
+_OPSET = 19
+_WITH_TRANSFORM = (*TREE_OPERATORS, "LinearClassifier", "LinearRegressor", "SVMClassifier")
+# What exporters put after the last logistic or softmax. Whether it changes the numbers is tried.
+_AFTER_LINK = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Slice", "Gather"}
+_AFTER_LINK |= {"ArrayFeatureExtractor", "Normalizer", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "ReduceSum"}
+
+
+class Target(NamedTuple):
+    """The rows of the value `name`, times `mixing`. `outputs` names the columns of that product."""
+
+    name: str
+    mixing: Tensor
+    outputs: tuple[int | str, ...]
+    scale: str
+    is_classifier: bool
+
+    def of(self, runner: Runner, feeds: Feeds) -> Tensor:
+        used = self.mixing.any(axis=1)
+        return runner.matrices([self.name], feeds)[self.name][:, used].astype(np.float64) @ self.mixing[used]
+
+
+def with_plain_outputs(model: Model) -> Model:
+    """Without ZipMaps, and with the logistic or softmax of each ai.onnx.ml node as a node of its own."""
+    graph = strip_zipmaps(model.graph, _OPSET)
+    builder = GraphBuilder({"": _OPSET}, Names(graph))
+    for node in graph.nodes:
+        if node.is_op(*_WITH_TRANSFORM, domain=ML) and read_transform(node) in ("LOGISTIC", "SOFTMAX"):
+            _add_apart(builder, node)
+        else:
+            builder.nodes.append(node)
+    graph = replace(graph, nodes=tuple(builder.nodes), initializers={**graph.initializers, **builder.initializers})
+    return replace(model, graph=graph, opsets={"": _OPSET, **model.opsets}, ir_version=max(model.ir_version, 4))
+
+
+def _add_apart(builder: GraphBuilder, node: Node) -> None:
+    z, none = builder.names.fresh("scores"), make_attribute(0 if node.op_type == "TreeEnsemble" else "NONE")
+    raw = replace(node, outputs=(*node.outputs[:-1], z), attributes={**node.attributes, "post_transform": none})
+    builder.nodes.append(raw)
+    if node.op_type == "TreeEnsembleClassifier" and tree_head(raw).pair_total:
+        # With no transform, margins that are all positive are taken for probabilities.
+        z = builder.op("Sub", z, builder.op("CastLike", builder.constant([1, 0], np.float32), z))
+    scores = builder.op("Sigmoid", z) if read_transform(node) == "LOGISTIC" else builder.op("Softmax", z, axis=-1)
+    builder.alias(scores, node.outputs[-1])
+
+
+def choose_output(graph: Graph, labels: dict[str, Labels], output: str | None) -> str:
+    """By default a classifier's probabilities, or else the first output of floats."""
+    if output is not None:
+        if not isinstance(output, str) or output not in graph.local_names:
+            raise ModelError(f"The model has no output {quoted(output)}. Its outputs are {listed(graph.output_names)}.")
+        return output
+    types = {info.name: info.type for info in graph.outputs}
+    floats = [name for name, t in types.items() if isinstance(t, TensorType) and t.dtype and is_float(t.dtype)]
+    return next(iter([name for name in floats if name in labels] or floats or types))
+
+
+def find_target(runner: Runner, output: str, labels: Labels, sample: Feeds) -> Target:
+    links = list(_links(runner.model.graph, output))
+    found = runner.matrices([output, *(name for name, _ in links)], sample)
+    if not is_float(found[output].dtype):
+        raise ModelError(
+            f"The output {quoted(output)} holds labels or whole numbers, and only scores can be explained. "
+            "Name the model's probabilities or scores with `output`."
+        )
+    scores = found[output].astype(np.float64)
+    width = scores.shape[1]
+    sum_to_one = width > 1 and np.allclose(scores.sum(axis=1), 1, atol=1e-4) and bool((scores > -1e-6).all())
+    is_classifier = len(labels) == width or sum_to_one
+    names = labels if len(labels) == width else tuple(range(width))
+    kept = slice(1, None) if is_classifier and width == 2 else slice(None)
+    for name, transform in links:
+        z = found[name].astype(np.float64)
+        mixing = np.eye(z.shape[1])[:, kept if z.shape[1] == width else slice(None)]
+        linked = TRANSFORMS[transform](z) @ mixing
+        if linked.shape == scores[:, kept].shape and np.allclose(linked, scores[:, kept], 1e-4, 1e-6):
+            mixing = np.array([[-1.0], [1.0]]) if transform == "SOFTMAX" and z.shape[1] == 2 else mixing
+            return Target(name, mixing, names[kept], "log-odds", is_classifier)
+    scale = "probability" if sum_to_one else "output"
+    return Target(output, np.eye(width)[:, kept], names[kept], scale, is_classifier)
+
+
+def _links(graph: Graph, output: str) -> Iterator[tuple[str, str]]:
+    """The scores of the one logistic or softmax from which the output follows, if there is such, and which it is."""
+    varying = {name for name in graph.input_names if name not in graph.initializers}
+    for node in graph.nodes:
+        varying.update(node.outputs if not varying.isdisjoint(node.reads) and not node.is_op("Shape") else ())
+    ends, waiting = set[str](), {output}
+    for node in reversed(graph.nodes):
+        if reached := waiting.intersection(node.outputs):
+            waiting -= reached
+            if node.op_type in _AFTER_LINK:
+                waiting |= varying.intersection(node.inputs)
+            else:
+                ends |= reached
+    if len(ends) != 1 or waiting:
+        return
+    link = graph.producers[ends.pop()]
+    if link.is_op("Sigmoid", "Softmax"):
+        yield link.inputs[0], "LOGISTIC" if link.op_type == "Sigmoid" else "SOFTMAX"
+    # Naive Bayes spells its softmax out.
+    elif link.is_op("Exp") and (inner := graph.producers.get(link.inputs[0])) and inner.is_op("Sub", "LogSoftmax"):
+        yield from [(inner.inputs[0], "SOFTMAX")] * (inner.inputs[0] in varying)
