@@ -1,6 +1,7 @@
 """`Explainer`, `Explanation` and `onnxloom explain`, as users meet them."""
 
 import json
+import pickle
 import re
 import sys
 
@@ -21,6 +22,9 @@ from support.cases import CASES, data_sets
 from support.models import parse
 from support.tables import csv_rows, digits_model, saved
 
+pytestmark = pytest.mark.filterwarnings("ignore:The model does not name the columns")
+
+EXAMPLES = CASES.parents[1] / "examples"
 # The model gives 100 a + 10 b + c, and the background's mean is 1 in each column.
 BACKGROUND = pd.DataFrame({"a": [0.0, 2.0], "b": [0.0, 2.0], "c": [0.0, 2.0]})
 ROWS = pd.DataFrame({"id": ["x", "y"], "a": [2.0, 1.0], "b": [0.0, 1.0], "c": [1.0, 8.5]}, index=[7, 9])
@@ -75,7 +79,8 @@ def test_reasons_are_for_the_likeliest_class_or_the_one_named():
     session, x = onnxloom.InferenceSession(folder / "model.onnx", engine="numpy"), data_sets(folder)[0][0][0][:12]
     explanation = Explainer(session, x)(x)
     assert (
-        explanation.reasons()["class"].to_pylist() == session.run(None, {session.get_inputs()[0].name: x})[0].tolist()
+        explanation.reasons()["explained_class"].to_pylist()
+        == session.run(None, {session.get_inputs()[0].name: x})[0].tolist()
     )
     last = explanation.reasons(1, direction="up", of=explanation.output_names[-1])
     np.testing.assert_array_equal(last["contribution_1"].fill_null(0), explanation.values[..., -1].max(axis=1).clip(0))
@@ -137,9 +142,17 @@ def test_later_changes_to_the_callers_arrays_change_nothing():
     assert page_data(before.to_html())["rows"][0]["cells"] == ["2", "2", "2"]
 
 
+def test_explainers_and_explanations_pickle():
+    table = pd.read_csv(EXAMPLES / "wine.csv", index_col="id")
+    explainer = Explainer(EXAMPLES / "wine.onnx", table[::9], columns=list(table))
+    explanation = explainer(table[:5])
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(explainer))(table[:5]).values, explanation.values)
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(explanation)).reasons(), explanation.reasons())
+
+
 def test_shap_draws_a_waterfall():
-    shap = pytest.importorskip("shap")
     import matplotlib.pyplot as plt
+    import shap
 
     plt.switch_backend("agg")
     model = digits_model()
@@ -176,9 +189,6 @@ def explain(tmp_path, monkeypatch):
     return run
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model does not name the columns")
-
-
 def test_the_command_writes_reasons_and_a_page(explain, tmp_path):
     result = explain("rows.csv --background train.csv --keep id --top 1 -o out.csv --html out.html")
     assert result.exit_code == 0 and "Method: linear" in result.output
@@ -189,7 +199,7 @@ def test_the_command_writes_reasons_and_a_page(explain, tmp_path):
 
 
 def test_files_stream_in_order_and_the_page_keeps_the_first_rows(explain, tmp_path, monkeypatch):
-    monkeypatch.setitem(job._BATCH_ROWS, "linear", 7)
+    monkeypatch.setitem(job._BATCH_ROWS, "linear", 3)
     table = pd.DataFrame({"id": range(200), "a": np.arange(200.0), "b": 1.0, "c": 1.0})
     table[:15].to_parquet("part1.parquet", index=False)
     table[15:][["c", "a", "b", "id"]].to_csv("part2.csv", index=False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 from onnxloom.errors import FeedError, ModelError, listed, quoted
 from onnxloom.executable.feeds import checked_feeds
 from onnxloom.explanation.running import Feeds, count_rows, with_open_rows
-from onnxloom.graph.model import ML, Model, ValueInfo
+from onnxloom.graph.model import ML, Model, Node, ValueInfo
 from onnxloom.kernels.ml.maps import dict_vectorizer, vocabulary_of
 from onnxloom.tables.columns.categories import known_categories
 from onnxloom.tables.columns.cells import is_list, plain
@@ -45,7 +46,7 @@ class Columns:
     def __init__(self, model: Model) -> None:
         self.inputs = Request.of(required_inputs(model), None, None).inputs
         self._categories = known_categories(model.graph, self.inputs)
-        self._vectorizers: dict[str, tuple[Callable[..., Tensor], list[str]]] = {}
+        self._vectorizers: dict[str, tuple[Node, list[str]]] = {}
         self.model = model
         for info in self.inputs:
             if isinstance(info.type, MapType):
@@ -59,7 +60,7 @@ class Columns:
         if len(readers) != 1 or not (node := readers[0]).is_op("DictVectorizer", domain=ML):
             raise ModelError(f"The input {quoted(name)} is a map, whose columns only a DictVectorizer can name.")
         keys = vocabulary_of(node).tolist()
-        self._vectorizers[name] = dict_vectorizer(node=node), keys
+        self._vectorizers[name] = node, keys
         assert isinstance(info.type, MapType) and isinstance(info.type.value, TensorType)
         matrix = ValueInfo(name, TensorType(info.type.value.dtype, (None, len(keys))))
         passing = replace(node, op_type="Identity", domain="", attributes={}, version=1, double_outputs=False)
@@ -121,10 +122,7 @@ class Columns:
             players = self.players[info.name].reshape(-1).tolist()
             if info.name not in self._vectorizers and not is_list(rows.columns[positions[0]].type):
                 own |= zip(players, positions, strict=False)
-
-        def cells(player: int) -> pa.Array:
-            return plain(rows.cells(own[player])) if player in own else batch.cells(player)
-
+        cells = partial(_table_cells, rows, own, batch.cells)
         return Batch(batch.feeds, {player: rows.binding.names[position] for player, position in own.items()}, cells)
 
     def from_feeds(self, given: Mapping[str, Value]) -> Batch:
@@ -139,12 +137,12 @@ class Columns:
             if (shape := self.players[name].shape[1:]) != value.shape[1:] and len(value):
                 found = f"{list(value.shape[1:])} here and {list(shape)} in the background"
                 raise FeedError(f"A row of the input {quoted(name)} has the shape {found}.")
-        return Batch(feeds, {}, lambda player: self._cells(feeds, player))
+        return Batch(feeds, {}, partial(_feed_cells, self.inputs, self.players, self._vectorizers, feeds))
 
     def _tensor(self, info: ValueInfo, value: Value) -> Tensor:
         if info.name in self._vectorizers:
             dtype = self.model.graph.declared_types[info.name].dtype  # type: ignore[union-attr]
-            return self._vectorizers[info.name][0](value).astype(dtype)
+            return dict_vectorizer(node=self._vectorizers[info.name][0])(value).astype(dtype)
         if not isinstance(value, np.ndarray) or not value.ndim:
             raise FeedError(f"The input {quoted(info.name)} needs an array with a row for each prediction.")
         # An explanation reads its rows' values later, and an explainer its background's.
@@ -167,18 +165,29 @@ class Columns:
             self.players[info.name] = players.reshape(shape) + len(self.names)
             self.names += names
 
-    def _cells(self, feeds: Feeds, player: int) -> pa.Array:
-        info = next(info for info in self.inputs if player <= self.players[info.name].max())
-        own = self.players[info.name].reshape(-1)
-        places = np.flatnonzero(own == player)
-        values = widened(feeds[info.name].reshape(count_rows(feeds), own.size)[:, places])
-        if info.name in self._vectorizers and "=" in str((keys := self._vectorizers[info.name][1])[places[0]]):
-            categories = pa.array([keys[place].partition("=")[2] for place in places])
-            return categories.take(pa.array(values.argmax(axis=1), mask=~values.any(axis=1)))
-        if stored_columns(info) and (coded := stored_columns(info)[places[0]].categories):
-            known = np.isin(values[:, 0], np.arange(len(coded)))
-            return pa.array(coded).take(pa.array(np.where(known, values[:, 0], 0).astype(np.int64), mask=~known))
-        return pa.array(values[:, 0], from_pandas=True)
+
+def _table_cells(rows: Rows, positions: Mapping[int, int], others: Callable[[int], pa.Array], player: int) -> pa.Array:
+    return plain(rows.cells(positions[player])) if player in positions else others(player)
+
+
+def _feed_cells(
+    inputs: Sequence[ValueInfo],
+    players: Mapping[str, Tensor],
+    vectorizers: Mapping[str, tuple[Node, list[str]]],
+    feeds: Feeds,
+    player: int,
+) -> pa.Array:
+    info = next(info for info in inputs if player <= players[info.name].max())
+    own = players[info.name].reshape(-1)
+    places = np.flatnonzero(own == player)
+    values = widened(feeds[info.name].reshape(count_rows(feeds), own.size)[:, places])
+    if info.name in vectorizers and "=" in str((keys := vectorizers[info.name][1])[places[0]]):
+        categories = pa.array([keys[place].partition("=")[2] for place in places])
+        return categories.take(pa.array(values.argmax(axis=1), mask=~values.any(axis=1)))
+    if stored_columns(info) and (coded := stored_columns(info)[places[0]].categories):
+        known = np.isin(values[:, 0], np.arange(len(coded)))
+        return pa.array(coded).take(pa.array(np.where(known, values[:, 0], 0).astype(np.int64), mask=~known))
+    return pa.array(values[:, 0], from_pandas=True)
 
 
 def is_nameless(names: Sequence[str]) -> bool:

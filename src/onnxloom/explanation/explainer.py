@@ -37,7 +37,7 @@ class Explainer:
 
     Forests and linear models are exact. Any other model is enumerated if it has few columns. Otherwise, or if
     `samples` is given, it is sampled: that many orders of the columns are drawn with `seed`. `method` says which, and
-    `why_not_exact` says what ruled out the first. One explainer serves several threads at once.
+    `why_not_exact` says what ruled out the first. One explainer serves several threads at once, and pickles.
     """
 
     def __init__(

@@ -1,6 +1,9 @@
 """Runs the kernels of a forest's Shapley values, each as a model of one private node."""
 
+import math
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from onnx import AttributeProto
@@ -42,7 +45,14 @@ class ForestValues:
         if numbers["n_entries"]:
             (tables,) = self._session(self._feeds, numbers["n_entries"]).run(None, self._feeds)
         self._feeds["tables"] = tables
-        self._values = self._session(self._feeds | {"x": background}, numbers["n_cells"])
+
+    @cached_property
+    def _values(self) -> InferenceSession:
+        return self._session(self._feeds | {"x": self._feeds["background"]}, math.prod(self._shape))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A session pickles its model as a file, which cannot hold the private node."""
+        return {name: value for name, value in vars(self).items() if name != "_values"}
 
     def __call__(self, x: Tensor) -> Tensor:
         """The values as [rows, players, outputs]."""

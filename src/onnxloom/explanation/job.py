@@ -28,8 +28,8 @@ from onnxloom.tables.writing.results import check_distinct
 from onnxloom.tables.writing.sinks import Destination, open_sink
 from onnxloom.values import Value
 
-# Rows at a time: few enough for the bar to move, and for their values to stay small.
-_BATCH_ROWS = {"tree": 2048, "linear": 8192, "enumerated": 8, "sampled": 8}
+# Rows at a time for each thread: few enough for the bar to move, and for their values to stay small.
+_BATCH_ROWS = {"tree": 1024, "linear": 4096, "enumerated": 2, "sampled": 2}
 _MOST_BATCH_VALUES = 1 << 21
 _READ_ROWS = 1 << 14
 
@@ -70,7 +70,8 @@ class Job:
             background = self._drawn(self._background_runs(request, names))
         explainer = Explainer(self.session, background, output=self.output, samples=self.samples, seed=self.seed)
         values = len(explainer.feature_names) * len(explainer._target.outputs)
-        size = max(min(_BATCH_ROWS[explainer.method], _MOST_BATCH_VALUES // values), 1)
+        wanted = _BATCH_ROWS[explainer.method] * parts_of(self.session).threads
+        size = max(min(wanted, _MOST_BATCH_VALUES // values), 1)
         if paths:
             score_files(_Reasons(self, explainer, paths, size), paths, self.options, self.destination, progress)
         else:

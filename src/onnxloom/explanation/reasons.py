@@ -32,7 +32,8 @@ def reasons_table(explanation: Explanation, top: int, direction: str, of: int | 
     values, errors = (by_output(a, 3)[rows, :, chosen] for a in (explanation.values, explanation.standard_errors))
     columns = {}
     if explanation._is_classifier or len(explanation.output_names) > 1:
-        columns["class" if explanation._is_classifier else "target"] = pa.array(explanation.output_names).take(chosen)
+        kind = "class" if explanation._is_classifier else "target"
+        columns[f"explained_{kind}"] = pa.array(explanation.output_names).take(chosen)
     columns["prediction"] = pa.array(predictions[rows, chosen])
     columns["base_value"] = pa.array(by_output(explanation.base_values, 2)[rows, chosen])
     # A column that makes the prediction NaN comes first.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -39,6 +39,9 @@ class Runner:
         self._sessions: dict[tuple[str, ...], InferenceSession] = {}
         required = (info for info in model.graph.inputs if info.name not in model.graph.initializers)
         self.fixed_rows = next(filter(None, map(_fixed_rows, required)), None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self.model, self.operators, self.threads, self.engine)
 
     def on(self, engine: str) -> "Runner":
         return Runner(self.model, self.operators, self.threads, engine)
