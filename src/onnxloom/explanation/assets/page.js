@@ -58,7 +58,7 @@ function drawOverall() {
       const value = row.values[state.output][feature];
       if (value === null) return;
       const rank = (sorted.indexOf(numbers[number]) + sorted.lastIndexOf(numbers[number])) / 2 / (sorted.length - 1 || 1);
-      const background = rank < 0 ? "" : `color-mix(in oklab, var(--up) ${percent(rank)}, var(--down))`;
+      const background = !Number.isFinite(numbers[number]) ? "" : `color-mix(in oklab, var(--up) ${percent(rank)}, var(--down))`;
       const dot = add(track, "dot", "", { left: percent(0.5 + value / reach / 2), top: percent(0.2 + 0.6 * (number * 0.618 % 1)), background });
       dot.title = `${row.label}: ${cellOf(row, feature)}, ${format(value, true)}`;
       dot.onclick = () => choose(number);
