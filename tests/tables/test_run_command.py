@@ -171,7 +171,7 @@ def test_the_separator_may_be_named():
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    monkeypatch.delitem(sys.modules, "onnxloom.tables.cluster", raising=False)
+    monkeypatch.delitem(sys.modules, "onnxloom.tables.spread.cluster", raising=False)
     assert "pip install 'onnxloom[dask]'" in run("model.onnx", "data.csv", "--scheduler", "unused", status=1)
 
 
@@ -239,4 +239,4 @@ def test_a_terminal_shows_progress_and_cannot_be_driven_by_the_data():
     Path("data.csv").write_text("id,a,b,c\n\x1b[2J,1,2,3\nx,4,5,6\n")
     shown = on_a_terminal("data.csv", "-o", "out.csv")
     assert "100%" in shown and "2 rows" in shown
-    assert on_a_terminal("data.csv").splitlines() == ["id,y", "\ufffd[2J,123", "x,456"]
+    assert on_a_terminal("data.csv", "--columns=a,b,c").splitlines() == ["id,y", "\ufffd[2J,123", "x,456"]
