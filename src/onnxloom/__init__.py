@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from onnxloom.compat.values import OrtValue, copy_tensors
     from onnxloom.dims import Dim, ShapeConstraint
     from onnxloom.executable.signature import ModelMetadata, NodeArg
+    from onnxloom.explanation.explainer import Explainer
     from onnxloom.gradients.sweep import gradient
     from onnxloom.inspection.compare import compare
     from onnxloom.inspection.dot import to_dot
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
+    "Explainer": "explanation.explainer",
     "gradient": "gradients.sweep",
     "Dim": "dims",
     "OnnxKind": "shapes.result",
@@ -128,6 +130,7 @@ __all__ = [
     "Dim",
     "ExecutionMode",
     "ExecutionOrder",
+    "Explainer",
     "FeedError",
     "GradientError",
     "GraphOptimizationLevel",
