@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxloom.graph.model import ValueInfo
-from onnxloom.tables.csv_layout import CsvOptions
-from onnxloom.tables.frames import frame_of
-from onnxloom.tables.matching import Binding, Request
+from onnxloom.tables.columns.matching import Binding, Request
 from onnxloom.tables.read import array_path
-from onnxloom.tables.sources import open_tables, table_paths
+from onnxloom.tables.reading.csv_layout import CsvOptions
+from onnxloom.tables.reading.frames import frame_of
+from onnxloom.tables.reading.sources import open_tables, table_paths
 from onnxloom.training.data.rows import ColumnNames
 
 
