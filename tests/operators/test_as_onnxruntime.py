@@ -161,3 +161,12 @@ def test_compare_takes_a_model_past_the_limit_of_protobuf(monkeypatch):
     monkeypatch.setattr(save, "to_proto", lambda model, store=None: stores.append(store) or to_proto(model, store))
     assert onnxloom.compare(model, X).ok
     assert stores and all(stores)
+
+
+@pytest.mark.parametrize("kernel", [2, 3, 5])
+def test_the_formula_of_a_pool_holds_for_inputs_smaller_than_its_window(kernel):
+    model = parse(f"g (float[1, 1, H] x) => (y) {{ y = MaxPool <kernel_shape = [{kernel}], strides = [3]> (x) }}")
+    inferred = onnxloom.infer_shapes(model)["y"]
+    for height in range(max(kernel - 3, 0), 9):
+        (y,) = run(model, {"x": np.ones((1, 1, height), np.float32)})
+        assert inferred.resolve({"H": height}).shape == y.shape

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from onnxloom.dims import maximum
+from onnxloom.dims import maximum, minimum
 
 # An int or a `dims.Dim`. A result is an int whenever the sizes put in are.
 Size: TypeAlias = Any
@@ -48,9 +48,8 @@ class Window(NamedTuple):
             return (size + self.stride - 1) // self.stride
         if self._rounds_down:
             room = self.room(size)
-            # A formula leaves this case out. It would put a max() into every size after every pool.
-            cut_short = self.pools and isinstance(room, int) and -self.stride < room < 0 < size
-            return 1 if cut_short else room // self.stride + 1
+            count = room // self.stride + 1
+            return maximum(count, minimum(room + self.stride, size, 1)) if self.may_be_cut_short else count
         # The last window may overhang the padding, but must not start in it.
         starts = size + self.before + min(self.after - self.span + self.stride, 0)
         return (starts + self.stride - 1) // self.stride

@@ -32,9 +32,11 @@ def slid_over(x: Operand, windows: Sequence[Window], fill: float | Padder) -> tu
     counts, pads = [], list[tuple[Size, Size]]([(0, 0), (0, 0)])
     for window, size in zip(windows, x.shape[2:], strict=True):
         before, after = window.padding(size)
-        counts.append(window.count(size))
         if window.may_be_cut_short and isinstance(size, Dim):
+            # The exact count would put a max() into every later size.
             x.builder.at_most(0, window.room(size))
+            window = window._replace(pools=False)
+        counts.append(window.count(size))
         overhangs = window.stride > 1 and (window.ceil_mode or (window.may_be_cut_short and isinstance(size, int)))
         pads.append((before, maximum(window.reach(counts[-1]) - size - before, 0) if overhangs else after))
     # No stage may be empty, so a border that could be gets a spare element.
