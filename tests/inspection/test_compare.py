@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnxloom
-from onnxloom.inspection.differences import gap_between
+from onnxloom.inspection.comparing.differences import gap_between
 from support.cases import CASES
 from support.inspection import case_model, loop_feeds, looping, scaled_tree
 from support.models import parse

@@ -10,7 +10,7 @@ import pytest
 import onnxloom
 from onnxloom.executable.plan import Step
 from onnxloom.graph.load import load_model
-from onnxloom.inspection.profile import record_profile
+from onnxloom.inspection.runs.profile import record_profile
 from onnxloom.runtime.planner import Planner
 from support.cases import CASES
 from support.inspection import case_model, loop_feeds, looping

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import onnxloom
-from onnxloom.inspection.dot import draw
+from onnxloom.inspection.views.dot import draw
 from support.cases import CASES, case_folders
 from support.inspection import hostile_model, loop_feeds, looping, scaled_tree
 from support.models import parse, single_node

@@ -76,7 +76,7 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 def write_html(path: Path | None, model: Path, **reports: Any) -> None:
     if path is not None:
-        from onnxloom.inspection.page import to_html
+        from onnxloom.inspection.page.document import to_html
 
         _check_not_the_model(path, model)
         write_file(path, to_html(model, **reports))

@@ -15,7 +15,7 @@ from onnxloom.executable.feeds import checked_feed
 from onnxloom.executable.workers import available_cores
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.graph.save import to_proto
-from onnxloom.inspection.compare import compare
+from onnxloom.inspection.comparing.compare import compare
 from onnxloom.limits import check_tensor_size
 from onnxloom.reports import Block, Report, Table, plain
 from onnxloom.runtime.session import InferenceSession

@@ -18,8 +18,8 @@ from onnxloom.values import Value
 if TYPE_CHECKING:
     from onnxloom.graph.load import ModelSource
     from onnxloom.graph.model import Model
-    from onnxloom.inspection.profile import Profile
-    from onnxloom.inspection.trace import Trace
+    from onnxloom.inspection.runs.profile import Profile
+    from onnxloom.inspection.runs.trace import Trace
     from onnxloom.runtime.model import ParsedModel
     from onnxloom.runtime.options import SessionOptions
     from onnxloom.runtime.planner import Operators
@@ -85,7 +85,7 @@ class InferenceSession(BaseSession):
         first few iterations of each loop, or those listed. `values=False` keeps summaries only. With `partial=True`
         a node that fails ends the trace, and its error is `trace.error`.
         """
-        from onnxloom.inspection.trace import record_trace
+        from onnxloom.inspection.runs.trace import record_trace
 
         # The trace outlives the call, so it must not share memory with the caller's arrays.
         own = {name: copy.deepcopy(value) for name, value in feeds.items()} if isinstance(feeds, Mapping) else feeds
@@ -94,7 +94,7 @@ class InferenceSession(BaseSession):
 
     def profile(self, feeds: Mapping[str, Value], *, runs: int = 3) -> Profile:
         """The time and bytes of each step that this session's engine takes: the mean of `runs`, after a warm-up."""
-        from onnxloom.inspection.profile import record_profile
+        from onnxloom.inspection.runs.profile import record_profile
 
         program = self._program_for(None, feeds)
         return record_profile(

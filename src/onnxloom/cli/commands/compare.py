@@ -40,9 +40,9 @@ def command(
       onnxloom compare model.onnx data.csv --expected predictions.npy
     """
     from onnxloom.graph.load import load_model
-    from onnxloom.inspection.answers import read_answers
-    from onnxloom.inspection.compare import compare
-    from onnxloom.inspection.engines import ENGINES
+    from onnxloom.inspection.comparing.answers import read_answers
+    from onnxloom.inspection.comparing.compare import compare
+    from onnxloom.inspection.comparing.engines import ENGINES
 
     if outputs and not expected:
         raise typer.BadParameter("--outputs says what --expected answers, so it needs that option.")

@@ -27,7 +27,7 @@ def command(
       onnxloom precision model.onnx data.npy --html report.html
     """
     from onnxloom.graph.load import load_model
-    from onnxloom.inspection.precision import check_precision
+    from onnxloom.inspection.precision.study import check_precision
     from onnxloom.passes.editing import widened
 
     loaded = load_model(model)

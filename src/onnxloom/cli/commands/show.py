@@ -42,7 +42,7 @@ def command(
 
 def _content(model: Path, suffix: str, tree: int | None) -> str | bytes:
     import onnxloom
-    from onnxloom.inspection.dot import draw
+    from onnxloom.inspection.views.dot import draw
 
     writers = {".html": onnxloom.to_html, ".dot": onnxloom.to_dot, ".py": onnxloom.to_python}
     if suffix == ".txt":

@@ -15,8 +15,8 @@ from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, SparseTensor, ValueInfo
 from onnxloom.graph.tensors import bits_of
 from onnxloom.inspection.scopes import node_label
-from onnxloom.inspection.trees import ForestSize, forest_size, forests_in
-from onnxloom.inspection.view import View, operator_name, view_of
+from onnxloom.inspection.views.trees import ForestSize, forest_size, forests_in
+from onnxloom.inspection.views.view import View, operator_name, view_of
 from onnxloom.reports import Block, Report, Table, byte_size, counted, plain
 from onnxloom.values import STRING, Tensor, TensorType
 

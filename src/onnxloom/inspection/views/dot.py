@@ -7,7 +7,7 @@ from itertools import count
 from onnxloom.errors import OnnxLoomError, printable
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, Node
-from onnxloom.inspection.view import View, attribute_text, operator_name, type_text, view_of
+from onnxloom.inspection.views.view import View, attribute_text, operator_name, type_text, view_of
 
 _LONGEST_LINE = 48
 _MOST_DETAILS = 5

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.inspection.differences import absolute_errors, typical_size
+from onnxloom.inspection.comparing.differences import absolute_errors, typical_size
 from onnxloom.inspection.values import elements
 from onnxloom.values import Tensor, Value, is_float
 

@@ -9,8 +9,8 @@ import numpy as np
 from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, Node
-from onnxloom.inspection.differences import DEFAULT_ATOL, Gap, as_array, gap_between
-from onnxloom.inspection.engines import ENGINES, run_on
+from onnxloom.inspection.comparing.differences import DEFAULT_ATOL, Gap, as_array, gap_between
+from onnxloom.inspection.comparing.engines import ENGINES, run_on
 from onnxloom.inspection.scopes import node_label
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.reports import Block, Report, Table, counted, plain

@@ -13,13 +13,21 @@ from typing import Any
 from onnxloom.errors import ModelError, printable
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, Node
-from onnxloom.inspection.overview import show
-from onnxloom.inspection.precision_report import PrecisionReport
-from onnxloom.inspection.profile import NodeCost, Profile, combined
+from onnxloom.inspection.precision.report import PrecisionReport
+from onnxloom.inspection.runs.profile import NodeCost, Profile, combined
+from onnxloom.inspection.runs.trace import Trace, TracedValue
 from onnxloom.inspection.scopes import Path, first_output, node_label, subgraphs_of
-from onnxloom.inspection.trace import Trace, TracedValue
-from onnxloom.inspection.trees import forest_size, rule_lines
-from onnxloom.inspection.view import View, attribute_text, is_forest, operator_name, tensor_text, type_text, view_of
+from onnxloom.inspection.views.overview import show
+from onnxloom.inspection.views.trees import forest_size, rule_lines
+from onnxloom.inspection.views.view import (
+    View,
+    attribute_text,
+    is_forest,
+    operator_name,
+    tensor_text,
+    type_text,
+    view_of,
+)
 from onnxloom.reports import Report, byte_size, counted, duration, escaped
 
 _MOST_ITERATIONS = 20

@@ -17,13 +17,13 @@ from onnxloom.forests.table import Mode, TreeTable
 from onnxloom.graph.builder import Names
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Model, Node, ValueInfo
-from onnxloom.inspection.close_splits import Features, Route, Routes
-from onnxloom.inspection.precision_report import Finding, GrowthFinding, PrecisionReport, SplitFinding
-from onnxloom.inspection.rounding import wide_runs
-from onnxloom.inspection.row_errors import count_rows, row_errors, row_of
+from onnxloom.inspection.precision.close_splits import Features, Route, Routes
+from onnxloom.inspection.precision.report import Finding, GrowthFinding, PrecisionReport, SplitFinding
+from onnxloom.inspection.precision.rounding import wide_runs
+from onnxloom.inspection.precision.row_errors import count_rows, row_errors, row_of
 from onnxloom.inspection.scopes import node_label
-from onnxloom.inspection.trees import SIGNS, forests_in, table_of
-from onnxloom.inspection.view import is_forest
+from onnxloom.inspection.views.trees import SIGNS, forests_in, table_of
+from onnxloom.inspection.views.view import is_forest
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.opset.randomness import RANDOM_OPERATORS
 from onnxloom.opset.schemas import newest_opsets

@@ -20,7 +20,7 @@ from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import MICROSOFT, ML, Attribute, Graph, Model, Node, SparseTensor, ValueInfo
 from onnxloom.graph.save import write_graph
 from onnxloom.inspection.script import FORMAT
-from onnxloom.inspection.view import stored_type, type_text
+from onnxloom.inspection.views.view import stored_type, type_text
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.passes.annotate import with_types

@@ -9,7 +9,7 @@ from onnxloom.errors import OnnxLoomError, printable
 from onnxloom.forests.table import Mode, TreeTable, decode_trees, tree_labels
 from onnxloom.graph.model import Graph, Node
 from onnxloom.inspection.scopes import node_label
-from onnxloom.inspection.view import is_forest
+from onnxloom.inspection.views.view import is_forest
 from onnxloom.kernels.registry import invalid_node
 from onnxloom.reports import counted, number
 

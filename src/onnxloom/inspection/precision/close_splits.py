@@ -10,7 +10,7 @@ import numpy as np
 from onnxloom.forests.table import Mode, TreeTable
 from onnxloom.forests.walker import TreeWalker
 from onnxloom.graph.model import Node
-from onnxloom.inspection.rounding import rounding_step
+from onnxloom.inspection.precision.rounding import rounding_step
 from onnxloom.values import Tensor
 
 # A few trials do not meet the worst case, and the source library rounds too.

@@ -7,8 +7,16 @@ from itertools import islice
 from onnxloom.errors import ModelError, printable
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, Node
-from onnxloom.inspection.trees import find_tree, forest_size, rule_lines
-from onnxloom.inspection.view import View, attribute_text, is_forest, operator_name, tensor_text, type_text, view_of
+from onnxloom.inspection.views.trees import find_tree, forest_size, rule_lines
+from onnxloom.inspection.views.view import (
+    View,
+    attribute_text,
+    is_forest,
+    operator_name,
+    tensor_text,
+    type_text,
+    view_of,
+)
 from onnxloom.reports import counted
 
 _PLAIN_NAME = re.compile(r"[\w./:-]+")

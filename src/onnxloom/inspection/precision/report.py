@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import quoted
-from onnxloom.inspection.trees import exact_number
+from onnxloom.inspection.views.trees import exact_number
 from onnxloom.reports import Block, Report, Table, counted, number, plain
 
 _MOST_SHOWN_ITEMS = 4

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnxloom.errors import FeedError, listed, quoted
 from onnxloom.graph.model import Graph, ValueInfo
-from onnxloom.inspection.protos import from_bytes
+from onnxloom.inspection.views.protos import from_bytes
 from onnxloom.tables.arrays import ARRAY_SUFFIXES, read_arrays
 from onnxloom.tables.read import read_feeds
 from onnxloom.values import TensorType, Value

@@ -1,0 +1,1 @@
+"""Two engines, two models, or a model and saved answers, side by side."""

@@ -1,0 +1,1 @@
+"""The HTML page: the graph, with reports laid over it."""

@@ -1,0 +1,1 @@
+"""The rows whose result depends on float32 rounding."""

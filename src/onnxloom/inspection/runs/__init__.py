@@ -1,0 +1,1 @@
+"""What one run did: its values and its time."""
