@@ -7,7 +7,7 @@ import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,13 +19,40 @@ _WIDEST_FACT = 100
 DEFAULT_ROWS = 40
 
 
+class Place(NamedTuple):
+    """Where the page leads: to what writes the value `name`, and in a forest to a `split` of a `tree`.
+
+    `path` has, for each node around the value, that node's first output and the name of its attribute.
+    """
+
+    name: str
+    path: tuple[tuple[str, str], ...] = ()
+    tree: int | None = None
+    split: int | None = None
+
+
+class Note(str):
+    """A paragraph about one place."""
+
+    place: Place
+
+    def __new__(cls, text: str, place: Place) -> Self:
+        note = super().__new__(cls, text)
+        note.place = place
+        return note
+
+
 @dataclass(frozen=True)
 class Table:
-    """A header that starts with ">" marks a right-aligned column. With no headers, the rows are names and values."""
+    """A header that starts with ">" marks a right-aligned column. With no headers, the rows are names and values.
+
+    `places` has one for each row, or none.
+    """
 
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     left_out: int = 0
+    places: Sequence[Place] = ()
 
     def text(self) -> str:
         rows = [[printable(cell) for cell in row] for row in self.rows]
@@ -96,8 +123,8 @@ def escaped(text: str) -> str:
 
 
 def _cut(text: str) -> str:
-    # Exporters' names share long prefixes and differ at the end.
-    return text if len(text) <= _WIDEST_CELL else f"{text[:20]}...{text[23 - _WIDEST_CELL :]}"
+    # Exporters' names share long prefixes and differ at the end. A list or a sentence would lose its sense.
+    return text if len(text) <= _WIDEST_CELL or " " in text else f"{text[:20]}...{text[23 - _WIDEST_CELL :]}"
 
 
 def plain(value: Any) -> Any:
@@ -120,6 +147,12 @@ def number(value: Any, digits: int = 6) -> str:
     if isinstance(value, str):
         return repr(value if len(value) <= 24 else value[:21] + "...")
     return "" if value is None else f"{value:.{digits}g}" if isinstance(value, float | complex) else str(value)
+
+
+def shortened_list(items: Sequence[object], most: int | None) -> str:
+    """The first `most` items, each whole, and how many more there are."""
+    shown = items[:most]
+    return ", ".join(map(str, shown)) + f" and {len(items) - len(shown):,} more" * (len(shown) < len(items))
 
 
 def byte_size(count: float) -> str:

@@ -121,3 +121,41 @@ def test_a_failure_leaves_earlier_files_whole(monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
     assert "No space left" in invoke("optimize tree.onnx -o loop.onnx", status=1).stderr
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "trace loop.onnx loop.npz --html loop.npz",
+        "trace tree.onnx *.csv --html rows.csv",
+        "trace tree.onnx . --html rows.csv",
+        "precision tree.onnx rows.csv --html link.csv",
+        "profile tree.onnx rows.csv --chrome-trace rows.csv",
+        "profile tree.onnx rows.csv --chrome-trace tree.onnx",
+        "profile tree.onnx rows.csv --chrome-trace answers.npy --html ./answers.npy",
+        "compare tree.onnx rows.csv --expected answers.npy --html answers.npy",
+        "compare tree.onnx rows.csv --other loop.onnx --html loop.onnx",
+        "show tree.onnx -o model.txt",
+        "shapes tree.onnx -o tree.onnx",
+        "optimize tree.onnx -o tree.onnx",
+        "optimize parted.onnx -o weights.bin",
+        "run tree.onnx rows.csv -o model.csv",
+        "run tree.onnx rows.csv -o rows.csv",
+        "train parted.onnx rows.csv --target j --epochs 1 --engine numpy -o weights.bin",
+    ],
+)
+def test_no_output_replaces_an_input(line):
+    for link, target in (("link.csv", "rows.csv"), ("model.txt", "tree.onnx"), ("model.csv", "tree.onnx")):
+        Path(link).symlink_to(target)
+    parted = parse("g (float[N,9] x) => (float[N,1] y) { y = MatMul(x, w) }", w=np.ones((9, 1), np.float32))
+    onnx.save(parted, "parted.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    result = CliRunner().invoke(build_app(), line.split())
+    assert result.exit_code and ("would replace" in result.stderr or "same file" in result.stderr), result.output
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_an_earlier_report_is_replaced():
+    for _ in range(2):
+        invoke("compare tree.onnx rows.csv --engines numpy --expected answers.npy --html report.html", status=1)
+    assert "first difference" in Path("report.html").read_text(encoding="utf-8")

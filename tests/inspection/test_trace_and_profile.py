@@ -10,6 +10,7 @@ import pytest
 import onnxloom
 from onnxloom.executable.plan import Step
 from onnxloom.graph.load import load_model
+from onnxloom.inspection.runs.own_nodes import OwnNodes
 from onnxloom.inspection.runs.profile import record_profile
 from onnxloom.runtime.planner import Planner
 from support.cases import CASES
@@ -134,7 +135,7 @@ def test_a_fused_step_names_its_nodes_and_kernel():
     model = parse("g (float[1] x) => (float[1] y) { [first] h = Neg(x) [second] y = Abs(h) }")
     graph = load_model(model).graph
     plan = Planner({}).plan(graph, [Step(np.abs, ("x",), ("y",), graph.nodes, "native:abs")])
-    profile = record_profile(lambda observer: plan.run([np.ones(1, np.float32)], observer), runs=1)
+    profile = record_profile(lambda observer: plan.run([np.ones(1, np.float32)], observer), 1, OwnNodes(graph, graph))
     (cost,) = profile.nodes
     assert (cost.operator, cost.fused, cost.kernel) == ("Neg+Abs", ("first", "second"), "native:abs")
     assert "first, second" in str(profile)
@@ -146,7 +147,7 @@ def test_a_profile_of_either_engine_covers_the_model(engine):
     profile = onnxloom.InferenceSession(model, engine=engine).profile(feeds, runs=1)
     (machine,) = (node.name for node in model.graph.node if node.op_type == "SVMClassifier")
     assert any(machine in (cost.node, *cost.fused) and cost.kernel and cost.own_bytes for cost in profile.nodes)
-    assert '"time":' in onnxloom.to_html(model, profile=profile)
+    assert '"heat":' in onnxloom.to_html(model, profile=profile)
 
 
 def test_the_kernels_of_a_node_and_their_blocks_of_rows_are_one_call(tmp_path):
@@ -167,6 +168,6 @@ def test_the_page_gives_a_node_the_time_of_all_its_steps():
         Step(np.abs, ("h",), ("y",), graph.nodes, "numpy:abs"),
     ]
     plan = Planner({}).plan(graph, calls)
-    profile = record_profile(lambda observer: plan.run([np.ones(1, np.float32)], observer), runs=1)
+    profile = record_profile(lambda observer: plan.run([np.ones(1, np.float32)], observer), 1, OwnNodes(graph, graph))
     assert (len(profile.nodes), profile.operators[0].calls) == (2, 1)
-    assert re.search(r'"time": ?"[^"]*, 100.0%"', onnxloom.to_html(model, profile=profile))
+    assert re.search(r'"Profile":{"text":"[^"]*, 100.0%"', onnxloom.to_html(model, profile=profile))

@@ -1,11 +1,7 @@
 """The summary, text, DOT and HTML of a model."""
 
-import html
 import json
-import os
-import re
 import shutil
-import subprocess
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -15,11 +11,10 @@ import pytest
 import onnxloom
 from onnxloom.inspection.views.dot import draw
 from support.cases import CASES, case_folders
-from support.inspection import hostile_model, loop_feeds, looping, scaled_tree
+from support.inspection import hostile_model, looping, scaled_tree
 from support.models import parse, single_node
 
 needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz's dot is not installed")
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
 def chain_of_splits(depth):
@@ -145,39 +140,3 @@ def test_a_missing_graphviz_is_named(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(onnxloom.OnnxLoomError, match="Graphviz"):
         draw(looping(), "svg")
-
-
-def rendered(page, folder):
-    """The page's document after its scripts have run."""
-    (folder / "page.html").write_text(page, encoding="utf-8")
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={folder / 'profile'}", "--dump-dom"]
-    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [BROWSER, *flags, (folder / "page.html").as_uri()]
-    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
-
-
-@pytest.mark.skipif(not BROWSER, reason="Chromium is not installed")
-def test_a_browser_draws_hostile_names_as_text(tmp_path):
-    model, _, reports = hostile_reports()
-    tags = tags_in(rendered(onnxloom.to_html(model, **reports), tmp_path))
-    assert sum(attributes.get("class", "").startswith("box ") for _, attributes in tags) == 5
-    assert "img" not in dict(tags)
-
-
-@pytest.mark.skipif(not BROWSER, reason="Chromium is not installed")
-def test_search_unfolds_subgraphs_in_a_browser(tmp_path):
-    session = onnxloom.InferenceSession(looping(), engine="numpy")
-    page = onnxloom.to_html(looping(), profile=session.profile(loop_feeds(3)))
-    driver = """<script>
-        const count = () => document.querySelectorAll(".box").length, seen = [count()];
-        search.value = "sqrt"; search.dispatchEvent(new Event("input"));
-        seen.push(count(), document.querySelector(".selected b").textContent, byId("found").textContent);
-        seen.push(document.querySelector(".selected .overlay").textContent.includes("ms"));
-        byId("fold").click();
-        document.title = JSON.stringify([...seen, count()]);
-    </script>"""
-    # The page's own policy would block the driver.
-    page = re.sub(r'<meta http-equiv="Content-Security-Policy".*', "", page).replace("</body>", f"{driver}</body>")
-    title = re.search("<title>(.*)</title>", rendered(page, tmp_path))[1]
-    assert json.loads(html.unescape(title)) == [5, 19, "Sqrt", "1 of 1", True, 5]

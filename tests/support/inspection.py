@@ -1,6 +1,7 @@
 """Models for the tests of the reports and edits."""
 
 import functools
+import tempfile
 
 import numpy as np
 import onnx
@@ -77,3 +78,41 @@ def run_script(source, feeds):
     namespace = {"__name__": "script"}
     exec(compile(source, "script.py", "exec"), namespace)
     return namespace["run"](feeds)
+
+
+@functools.cache
+def quantized_network(form):
+    """Three products with Relus between them; the same through onnxruntime's quantizer; and feeds.
+
+    One large weight coarsens the grid of the second product. `form` is "qdq", "operator" or "dynamic".
+    """
+    from onnxruntime import quantization
+
+    random = np.random.default_rng(0)
+    weights = {name: random.normal(size=(32, 32)).astype(np.float32) / 4 for name in ("w1", "w2", "w3")}
+    weights["w1"][:, 0], weights["w2"][0, 0] = 0, 12
+    plain = parse(
+        """g (float[N,32] x) => (float[N,32] y) {
+            [first] p1 = MatMul(x, w1) [relu1] r1 = Relu(p1)
+            [second] p2 = MatMul(r1, w2) [relu2] r2 = Relu(p2)
+            [third] y = MatMul(r2, w3) }""",
+        **weights,
+    )
+    del plain.opset_import[1:]
+    feeds = {"x": random.normal(size=(200, 32)).astype(np.float32)}
+
+    class Calibration(quantization.CalibrationDataReader):
+        get_next = functools.partial(next, iter([feeds]), None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(plain, source := f"{folder}/plain.onnx")
+        target = f"{folder}/quantized.onnx"
+        if form == "dynamic":
+            quantization.quantize_dynamic(source, target, reduce_range=True)
+        else:
+            layout = quantization.QuantFormat.QDQ if form == "qdq" else quantization.QuantFormat.QOperator
+            unsigned = quantization.QuantType.QUInt8
+            quantization.quantize_static(
+                source, target, Calibration(), layout, activation_type=unsigned, weight_type=unsigned
+            )
+        return plain, onnx.load(target), feeds

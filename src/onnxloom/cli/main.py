@@ -9,6 +9,7 @@ import typer
 
 from onnxloom.cli import commands
 from onnxloom.cli.failures import guarded, show_warnings_plainly, unwind_on_termination
+from onnxloom.cli.overwrites import sparing_inputs
 from onnxloom.version import __version__
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -32,7 +33,8 @@ def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_options)
     for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name)(guarded(importlib.import_module(f"{commands.__name__}.{module.name}").command))
+        command = importlib.import_module(f"{commands.__name__}.{module.name}").command
+        app.command(module.name)(guarded(sparing_inputs(command)))
     return app
 
 

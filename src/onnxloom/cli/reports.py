@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,6 +15,7 @@ from onnxloom.cli.data_options import DATA_HELP, Columns, Decimal, Encoding, Hea
 
 if TYPE_CHECKING:
     from onnxloom.graph.model import Model
+    from onnxloom.inspection.feeding import Fed
     from onnxloom.reports import Report
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
@@ -38,13 +39,15 @@ class Data:
     decimal: Decimal = None
     header: Header = None
 
-    def feeds_for(self, model: Model) -> dict[str, Any]:
-        from onnxloom.tables.read import read_feeds
+    def read(self, model: Model, *, with_kept: bool = True) -> Fed:
+        from onnxloom.inspection.feeding import Columns, read_fed
 
-        graph, options = model.graph, {name: value for name, value in vars(self).items() if name != "data"}
-        needed = [info for info in graph.inputs if info.name not in graph.initializers]
-        defaults = [name for name in graph.input_names if name in graph.initializers]
-        return read_feeds(needed, self.data, optional=defaults, **options)
+        options = dict(vars(self))
+        path, columns = options.pop("data"), Columns(options.pop("keep"), options.pop("columns"))
+        return read_fed(model, path, columns, with_kept=with_kept, **options)
+
+    def feeds_for(self, model: Model) -> Mapping[str, Any]:
+        return self.read(model, with_kept=False).feeds
 
 
 def takes_data(command: Callable[..., None]) -> Callable[..., None]:
@@ -78,20 +81,12 @@ def write_html(path: Path | None, model: Path, **reports: Any) -> None:
     if path is not None:
         from onnxloom.inspection.page.document import to_html
 
-        _check_not_the_model(path, model)
         write_file(path, to_html(model, **reports))
 
 
-def write_model(path: Path, model: Model, keep_whole: Path | None = None) -> None:
+def write_model(path: Path, model: Model) -> None:
     from onnxloom.graph.save import save_model
     from onnxloom.reports import counted
 
-    if keep_whole:
-        _check_not_the_model(path, keep_whole)
     save_model(model, path)
     typer.echo(f"Wrote {path}: {counted(sum(len(graph.nodes) for graph in model.graph.walk()), 'node')}.", err=True)
-
-
-def _check_not_the_model(path: Path, model: Path) -> None:
-    if path.exists() and path.samefile(model):
-        raise typer.BadParameter("The file to write is the model itself, which would be lost.")

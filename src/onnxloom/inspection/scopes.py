@@ -1,16 +1,13 @@
 """Where a node stands among nested subgraphs, in terms that the graph and its runs share."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import TypeAlias
 
-from onnxloom.executable.plan import NodeLike, Observer
+from onnxloom.executable.plan import NodeLike
 from onnxloom.graph.model import Graph, Node
-from onnxloom.values import Value
 
 # For each node that holds the subgraph, from the outside in: its first output, and the attribute's name.
 Path: TypeAlias = tuple[tuple[str, str], ...]
-# Runs a session on fixed feeds under an observer, and gives the values that the run ends with.
-ObservedRun: TypeAlias = Callable[[Observer], Mapping[str, Value]]
 
 
 def first_output(node: NodeLike) -> str:
@@ -20,6 +17,14 @@ def first_output(node: NodeLike) -> str:
 
 def node_label(node: NodeLike) -> str:
     return node.name or first_output(node)
+
+
+def nodes_of(graph: Graph, path: Path = ()) -> Iterator[tuple[Node, Path]]:
+    """Every node at any depth, with the path of its graph."""
+    for node in graph.nodes:
+        yield node, path
+        for _, body, inner in subgraphs_of(node, path):
+            yield from nodes_of(body, inner)
 
 
 def subgraphs_of(node: Node, path: Path) -> Iterator[tuple[str, Graph, Path]]:

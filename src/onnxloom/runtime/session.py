@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -71,35 +70,31 @@ class InferenceSession(BaseSession):
 
     def trace(
         self,
-        feeds: Mapping[str, Value],
+        feeds: Mapping[str, Value] | Any,
         *,
         names: str | Iterable[str] | None = None,
         operators: str | Iterable[str] | None = None,
         iterations: int | Container[int] | None = None,
         values: bool = True,
         partial: bool = False,
+        keep: str | Iterable[object] | None = (),
+        columns: str | Iterable[object] | None = None,
     ) -> Trace:
         """Every value of a run of the graph as it is written, those of each branch and iteration included.
 
         `names` and `operators` keep the values that match, where * stands for any text. `iterations` keeps the
         first few iterations of each loop, or those listed. `values=False` keeps summaries only. With `partial=True`
-        a node that fails ends the trace, and its error is `trace.error`.
+        a node that fails ends the trace, and its error is `trace.error`. A data frame is read as `score` reads it.
         """
-        from onnxloom.inspection.runs.trace import record_trace
+        from onnxloom.inspection.runs.trace import Columns, Filters, record_trace
 
-        # The trace outlives the call, so it must not share memory with the caller's arrays.
-        own = {name: copy.deepcopy(value) for name, value in feeds.items()} if isinstance(feeds, Mapping) else feeds
-        filters = names, operators, iterations, values, partial
-        return record_trace(self._parsed.graph, lambda observer: self._run_every_node(own, observer), *filters)
+        return record_trace(self, feeds, Filters(names, operators, iterations, values), partial, Columns(keep, columns))
 
     def profile(self, feeds: Mapping[str, Value], *, runs: int = 3) -> Profile:
         """The time and bytes of each step that this session's engine takes: the mean of `runs`, after a warm-up."""
-        from onnxloom.inspection.runs.profile import record_profile
+        from onnxloom.inspection.runs.profile import profile_session
 
-        program = self._program_for(None, feeds)
-        return record_profile(
-            lambda observer: dict(zip(self._output_names, program.run(feeds, observer), strict=True)), runs
-        )
+        return profile_session(self, feeds, runs)
 
     def __repr__(self) -> str:
         name = quoted(self._signature.metadata.graph_name)

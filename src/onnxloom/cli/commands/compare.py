@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from onnxloom.cli.data_options import split_names
-from onnxloom.cli.reports import AllRows, AsJson, Data, ModelPath, print_report, takes_data
+from onnxloom.cli.overwrites import check_outputs
+from onnxloom.cli.reports import AllRows, AsJson, Data, HtmlPath, ModelPath, print_report, takes_data, write_html
 
 _ENGINES = (
     "Two of compiled, numpy and onnxruntime. By default compiled,onnxruntime. --other and --expected use the first."
 )
-_EXPECTED = "Saved answers: a .npy or table for the first output, or a .npz or test_data_set folder for several."
-_ANSWERS = "The outputs that --expected answers, if not the first."
+_EXPECTED = "Saved answers: predictions or probabilities in a .npy or table, or a .npz or test_data_set folder."
+_ANSWERS = "The outputs that --expected answers, if that is misjudged."
 
 
 @takes_data
@@ -26,23 +27,26 @@ def command(
     rtol: Annotated[float | None, typer.Option(min=0, metavar="X", help="Relative tolerance; 1e-4 by default.")] = None,
     atol: Annotated[float, typer.Option(min=0, metavar="X", help="Absolute tolerance.")] = 1e-6,
     outputs_only: Annotated[bool, typer.Option("--outputs-only", help="Leave the inner values out.")] = False,
+    html: HtmlPath = None,
     as_json: AsJson = False,
     all_rows: AllRows = False,
 ) -> None:
     """Compare two engines, two models, or a model and saved answers, and name the first node that parts.
 
-    The exit status is 0 if all values agree, and 1 if not.
+    With --other, layers are ranked by the error that each adds. The exit status is 0 if all values agree, and 1 if not.
 
     \b
     Examples:
       onnxloom compare model.onnx data.csv
-      onnxloom compare model.onnx data.csv --other quantized.onnx --rtol 0.05
+      onnxloom compare model.onnx data.csv --other quantized.onnx --html layers.html
       onnxloom compare model.onnx data.csv --expected predictions.npy
     """
+    check_outputs(html)
     from onnxloom.graph.load import load_model
     from onnxloom.inspection.comparing.answers import read_answers
     from onnxloom.inspection.comparing.compare import compare
     from onnxloom.inspection.comparing.engines import ENGINES
+    from onnxloom.inspection.precision.row_errors import count_rows
 
     if outputs and not expected:
         raise typer.BadParameter("--outputs says what --expected answers, so it needs that option.")
@@ -51,10 +55,12 @@ def command(
     if engines and not (set(engines) <= set(ENGINES) and len(engines) in ((1, 2) if other or expected else (2,))):
         raise typer.BadParameter(f"--engines takes two of {', '.join(ENGINES)}.")
     loaded = load_model(model)
-    answers = read_answers(loaded.graph, expected, outputs) if expected else None
+    fed = data.read(loaded)
+    n_rows = count_rows(fed.feeds.values())
+    answers = read_answers(loaded.graph, expected, outputs, fed.kept, n_rows) if expected else None
     report = compare(
         loaded,
-        data.feeds_for(loaded),
+        fed,
         other,
         engines or ("compiled", "onnxruntime"),
         expected=answers,
@@ -62,6 +68,7 @@ def command(
         atol=atol,
         outputs_only=outputs_only,
     )
+    write_html(html, model, comparison=report)
     print_report(report, as_json, all_rows)
     if not report.ok:
         raise typer.Exit(1)

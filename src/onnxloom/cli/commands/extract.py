@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from onnxloom.cli.data_options import split_names
+from onnxloom.cli.overwrites import check_outputs
 from onnxloom.cli.reports import ModelPath, NewModelPath, write_model
 
 _INPUTS = "The values to start from. The model's inputs follow, where they are still needed."
@@ -26,6 +27,7 @@ def command(
     """
     if not (inputs or outputs):
         raise typer.BadParameter("Say where to cut with --inputs, --outputs or both.")
+    check_outputs(output)
     from onnxloom.passes.editing import extracted
 
-    write_model(output, extracted(model, inputs, outputs), keep_whole=model)
+    write_model(output, extracted(model, inputs, outputs))

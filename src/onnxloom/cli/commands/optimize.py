@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from onnxloom.cli.overwrites import check_outputs
 from onnxloom.cli.reports import ModelPath, NewModelPath, write_model
 
 
@@ -19,6 +20,7 @@ def command(
       onnxloom optimize model.onnx -o small.onnx
       onnxloom optimize model.onnx --float64 -o wide.onnx
     """
+    check_outputs(output)
     from onnxloom.passes.editing import optimized, widened
 
     write_model(output, optimized(widened(model) if float64 else model))

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from onnxloom.cli.overwrites import check_outputs
 from onnxloom.cli.reports import AllRows, AsJson, Data, HtmlPath, ModelPath, print_report, takes_data, write_html
 
 _TOLERANCE = "How far rounding may move an output, relative to its size."
@@ -26,13 +27,14 @@ def command(
       onnxloom precision model.onnx data.csv
       onnxloom precision model.onnx data.npy --html report.html
     """
+    check_outputs(html)
     from onnxloom.graph.load import load_model
     from onnxloom.inspection.precision.study import check_precision
     from onnxloom.passes.editing import widened
 
     loaded = load_model(model)
     # Read for float64 inputs, the data keeps the digits that float32 would lose.
-    report = check_precision(loaded, data.feeds_for(widened(loaded)), tolerance=tolerance)
+    report = check_precision(loaded, data.read(widened(loaded)), tolerance=tolerance)
     write_html(html, model, precision=report)
     print_report(report, as_json, all_rows)
     if strict and not report.ok:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from onnxloom.cli.overwrites import check_outputs
 from onnxloom.cli.reports import AllRows, AsJson, Data, HtmlPath, ModelPath, print_report, takes_data, write_html
 
 _CHROME = "Also write a timeline for chrome://tracing or Perfetto."
@@ -29,6 +30,7 @@ def command(
       onnxloom profile model.onnx data.csv
       onnxloom profile model.onnx feeds.npz --chrome-trace timeline.json
     """
+    check_outputs(chrome_trace, html)
     from onnxloom.graph.load import load_model
     from onnxloom.runtime.session import InferenceSession
 

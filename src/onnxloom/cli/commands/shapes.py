@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from onnxloom.cli.overwrites import check_outputs
+
 _SET = "Put in a size for a symbol. May be repeated."
 _OUTPUT = "Also write a copy of the model that declares the shapes."
 _KEEP_GOING = "Report a node that can never run as a note, and infer the rest."
@@ -24,6 +26,7 @@ def command(
       onnxloom shapes model.onnx
       onnxloom shapes model.onnx --set N=3 -o annotated.onnx
     """
+    check_outputs(output)
     from onnxloom.shapes.report import infer_shapes
 
     sizes = [_setting(text) for text in settings or ()]

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from onnxloom.cli.overwrites import check_outputs
 from onnxloom.cli.reports import AllRows, AsJson, ModelPath, print_report, write_file
 
 _PICTURES = (".svg", ".png", ".pdf")
@@ -28,6 +29,7 @@ def command(
       onnxloom show forest.onnx --tree 0
       onnxloom show model.onnx -o report.html
     """
+    check_outputs(output)
     import onnxloom
 
     if as_json and (graph or output or tree is not None):

@@ -1,109 +1,49 @@
 """Two engines, two models, or a model and saved answers, value by value."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
+from onnxloom.errors import OnnxLoomError, listed
 from onnxloom.graph.load import ModelSource
-from onnxloom.graph.model import Graph, Model, Node
-from onnxloom.inspection.comparing.differences import DEFAULT_ATOL, Gap, as_array, gap_between
+from onnxloom.graph.model import Graph, Model
+from onnxloom.inspection.comparing.differences import DEFAULT_ATOL, Gap, gap_between
 from onnxloom.inspection.comparing.engines import ENGINES, run_on
+from onnxloom.inspection.comparing.grids import dequantized_values, quantized_values
+from onnxloom.inspection.comparing.layers import Layer, ranked_layers, run_on_others_values, signal_to_noise
+from onnxloom.inspection.comparing.pairs import Pair, Side, inner_pairs, is_less_quantized, output_pairs
+from onnxloom.inspection.comparing.report import Comparison, Difference
+from onnxloom.inspection.feeding import Columns, Fed, fed
 from onnxloom.inspection.scopes import node_label
 from onnxloom.opset.prepare import prepare_model
-from onnxloom.reports import Block, Report, Table, counted, plain
+from onnxloom.reports import Place
 from onnxloom.runtime.session import InferenceSession
-from onnxloom.values import Value, is_float
+from onnxloom.values import Tensor, Value
 
-_MOST_LISTED_ROWS = 20
-_Measure = Callable[[Value, Value], Gap]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Difference(Gap):
-    """The gap in the value `name`, which `node` of the first model writes."""
-
-    name: str
-    node: str
-    operator: str
-    is_output: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.operator} node {quoted(self.node)}, in {quoted(self.name)}: {self.how_far()}"
-
-
-@dataclass(frozen=True, repr=False)
-class Comparison(Report):
-    """`compared` has every value that both sides have, in the order of the run, and `differences` those that part."""
-
-    sides: tuple[str, str]
-    compared: list[Difference]
-
-    @property
-    def differences(self) -> list[Difference]:
-        return [entry for entry in self.compared if not entry.agrees]
-
-    @property
-    def ok(self) -> bool:
-        return not self.differences
-
-    @property
-    def first_difference(self) -> Difference | None:
-        return next(iter(self.differences), None)
-
-    def to_dict(self) -> dict[str, Any]:
-        return plain(
-            {
-                "ok": self.ok,
-                "sides": self.sides,
-                "compared": len(self.compared),
-                "first_difference": self.first_difference,
-                "differences": self.differences,
-                "outputs": [entry for entry in self.compared if entry.is_output],
-            }
-        )
-
-    def _blocks(self, rows: int | None) -> Iterator[Block]:
-        sides, differences = " and ".join(self.sides), self.differences
-        if differences:
-            yield f"{sides} differ in {len(differences):,} of {counted(len(self.compared), 'value')}."
-            yield f"First at {differences[0]}."
-        else:
-            yield f"{sides} agree on {counted(len(self.compared), 'value')}."
-        inner = [entry for entry in differences if not entry.is_output]
-        outputs = [entry for entry in self.compared if entry.is_output]
-        for title, entries in (("value", inner), ("output", outputs)):
-            if entries:
-                headers = (title, "from", ">differ", ">largest gap", ">relative", "rows")
-                yield Table(headers, [*map(_cells, entries[:rows])], len(entries) - len(entries[:rows]))
-
-
-def _cells(entry: Difference) -> tuple[str, ...]:
-    rows = ", ".join(map(str, entry.rows[:_MOST_LISTED_ROWS])) + ", ..." * (len(entry.rows) > _MOST_LISTED_ROWS)
-    if entry.mismatch:
-        return entry.name, entry.operator, "all", "", "", entry.mismatch
-    gaps = f"{entry.max_absolute:.3g}", f"{entry.max_relative:.2g}"
-    return entry.name, entry.operator, f"{entry.count:,} of {entry.size:,}", *gaps, rows
+# A run that is asked for its integers may round other elements than the plain one, whose gap may be this much wider.
+_FUSED_SLACK = 4
 
 
 def compare(
     model: ModelSource | Model,
-    feeds: Mapping[str, Value],
+    feeds: Mapping[str, Value] | Any,
     other: ModelSource | Model | None = None,
     engines: Sequence[str] = ("compiled", "onnxruntime"),
     *,
-    expected: Mapping[str, Value] | Sequence[Value] | None = None,
+    expected: Mapping[str, Value] | Sequence[Value] | Any = None,
     rtol: float | None = None,
     atol: float = DEFAULT_ATOL,
     outputs_only: bool = False,
+    keep: str | Iterable[object] | None = (),
+    columns: str | Iterable[object] | None = None,
 ) -> Comparison:
     """Runs `model` on both `engines`, or `model` and `other` on the first, and finds where they part.
 
-    Two models' values are matched by name, and their outputs by position if the names differ. `expected` stands in
-    for the second side: answers by name, or in the order of the outputs. `rtol` is 1e-4, or wider for types narrower
-    than float32.
+    Two models' values are matched by name, through a quantizer's changes, and their outputs by position if the names
+    differ. `expected` stands in for the second side: answers by name, in the order of the outputs, or in a data frame.
+    `rtol` is 1e-4, or wider for types narrower than float32. A data frame of feeds is read as `score` reads it.
     """
     if other is not None and expected is not None:
         raise OnnxLoomError("Compare with another model or with expected answers, not with both.")
@@ -111,27 +51,14 @@ def compare(
         raise OnnxLoomError(f"Tolerances must be zero or more; got rtol={rtol} and atol={atol}.")
     first_engine, second_engine = _engines(engines, needs_two=other is None and expected is None)
     first = prepare_model(model)
-
-    def measure(one: Value, another: Value) -> Gap:
-        return gap_between(one, another, rtol, atol)
-
-    if expected is not None:
-        return Comparison((first_engine, "expected"), _against_answers(first, first_engine, feeds, expected, measure))
     second = first if other is None else prepare_model(other)
-    partners = _output_partners(first.graph, second.graph)
-    shared = [name for name in first.graph.producers if name in second.graph.producers and not outputs_only]
-    inner = [name for name in shared if name not in partners and name not in second.graph.output_names]
-    gaps: dict[str, Gap] = {}
-    # Asking for inner values undoes fusions, so the outputs come from a run that asks for nothing else.
-    for names in filter(None, (list(partners), inner)):
-        ours = run_on(first_engine, first, names, feeds)
-        theirs = run_on(second_engine, second, [partners.get(name, name) for name in names], feeds)
-        gaps |= zip(names, map(measure, ours, theirs), strict=True)
-    compared = _in_running_order(first.graph, gaps)
-    if other is None:
-        return Comparison((first_engine, second_engine), compared)
-    compared = compared if outputs_only else _with_subgraph_difference(compared, (first, second), feeds, measure)
-    return Comparison(("the model", "the other"), compared)
+    data = fed(first, feeds, Columns(keep, columns))
+    study = _Study(first, second, first_engine, second_engine, data, rtol, atol)
+    if expected is not None:
+        return Comparison((first_engine, "expected"), study.against_answers(expected), kept=data.kept)
+    compared, layers = study.against_second(outputs_only)
+    sides = (first_engine, second_engine) if other is None else ("the model", "the other")
+    return Comparison(sides, compared, layers, data.kept)
 
 
 def _engines(engines: Sequence[str], needs_two: bool) -> tuple[str, str]:
@@ -141,73 +68,139 @@ def _engines(engines: Sequence[str], needs_two: bool) -> tuple[str, str]:
     return names[0], names[1 if needs_two else 0]
 
 
-def _output_partners(first: Graph, second: Graph) -> dict[str, str]:
-    ours, theirs = first.output_names, second.output_names
-    if len(ours) == len(theirs) and set(ours) != set(theirs):
-        spare = iter([name for name in theirs if name not in ours])
-        return {name: name if name in theirs else next(spare, name) for name in ours}
-    partners = {name: name for name in (*ours, *theirs) if name in first.local_names and name in second.local_names}
-    if not partners:
-        raise OnnxLoomError(f"The models have no output in common: {listed(ours)} against {listed(theirs)}.")
-    return partners
+# Values of each side, both by the first model's names.
+_Values = tuple[dict[str, Value], dict[str, Value]]
 
 
-def _difference(gap: Gap, name: str, node: Node | None, is_output: bool) -> Difference:
-    label, operator = (node_label(node), node.op_type) if node else (name, "input")
-    return Difference(**vars(gap), name=name, node=label, operator=operator, is_output=is_output)
+@dataclass
+class _Study:
+    first: Model
+    second: Model
+    first_engine: str
+    second_engine: str
+    data: Fed
+    rtol: float | None
+    atol: float
 
+    def __post_init__(self) -> None:
+        self._grids = [(quantized_values(m.graph), dequantized_values(m.graph)) for m in (self.first, self.second)]
 
-def _in_running_order(graph: Graph, gaps: Mapping[str, Gap]) -> list[Difference]:
-    position, outputs = {name: index for index, name in enumerate(graph.producers)}, set(graph.output_names)
-    names = sorted(gaps, key=lambda name: position.get(name, -1))
-    return [_difference(gaps[name], name, graph.producers.get(name), name in outputs) for name in names]
+    def against_answers(self, expected: Any) -> list[Difference]:
+        from onnxloom.inspection.comparing.answers import answers_by_name, side_by_side
 
+        answers = answers_by_name(self.first.graph, expected, self.data.kept)
+        results = run_on(self.first_engine, self.first, list(answers), self.data.feeds)
+        compared = (
+            self._difference(Pair(Side(name), Side(name)), *side_by_side(result, answer))
+            for (name, answer), result in zip(answers.items(), results, strict=True)
+        )
+        return _in_running_order(self.first.graph, compared)
 
-def _with_subgraph_difference(
-    compared: list[Difference], models: tuple[Model, Model], feeds: Mapping[str, Value], measure: _Measure
-) -> list[Difference]:
-    """If the first node to part holds subgraphs, adds before it the first value to part inside them."""
-    place, first = next(((at, entry) for at, entry in enumerate(compared) if not entry.agrees), (0, None))
-    holder = first and models[0].graph.producers.get(first.name)
-    if not holder or not any(holder.subgraphs):
+    def against_second(self, outputs_only: bool) -> tuple[list[Difference], list[Layer]]:
+        outputs = output_pairs(self.first.graph, self.second.graph)
+        inner = [] if outputs_only else inner_pairs(self.first.graph, self.second.graph, outputs)
+        pairs = {pair.ours.name: pair for pair in (*inner, *outputs)}
+        # Asking for inner values undoes fusions, so the outputs come from a run that asks for nothing else.
+        ends = self._values(outputs)
+        values = self._values(list(pairs.values())) if inner else ends
+        ours, theirs = values[0] | ends[0], values[1] | ends[1]
+        found = (self._difference(pair, ours[name], theirs[name]) for name, pair in pairs.items())
+        compared = _in_running_order(self.first.graph, found)
+        if outputs_only:
+            return compared, []
+        compared = self._without_what_rounding_causes(compared, pairs, values)
+        if self.second is self.first:
+            return compared, []
+        return self._with_subgraph_difference(compared), self._layers(pairs, values)
+
+    def _values(self, pairs: Sequence[Pair]) -> _Values:
+        def of(engine: str, model: Model, sides: list[Side]) -> dict[str, Value]:
+            names = list(dict.fromkeys(side.name for side in sides))
+            results = dict(zip(names, run_on(engine, model, names, self.data.feeds), strict=True))
+            return {pair.ours.name: side.read(results[side.name]) for pair, side in zip(pairs, sides, strict=True)}
+
+        ours, theirs = [pair.ours for pair in pairs], [pair.theirs for pair in pairs]
+        return of(self.first_engine, self.first, ours), of(self.second_engine, self.second, theirs)
+
+    def _gap(self, pair: Pair, ours: Value, theirs: Value) -> Gap:
+        step: Tensor | float = 0
+        for side, (integers, floats) in zip(pair, self._grids, strict=True):
+            if (grid := side.grid or floats.get(side.name)) and isinstance(ours, np.ndarray):
+                step = grid.step(ours.ndim)
+            elif side.name in integers:
+                step = 1
+        return gap_between(ours, theirs, self.rtol, self.atol, step)
+
+    def _difference(self, pair: Pair, ours: Value, theirs: Value) -> Difference:
+        graph, name = self.first.graph, pair.ours.name
+        node = graph.producers.get(name)
+        return Difference(
+            **vars(self._gap(pair, ours, theirs)),
+            name=name,
+            node=node_label(node) if node else name,
+            operator=node.op_type if node else "input",
+            is_output=name in graph.output_names,
+            other_name=pair.theirs.name,
+            snr_db=signal_to_noise(ours, theirs),
+            place=Place(name),
+        )
+
+    def _without_what_rounding_causes(
+        self, compared: list[Difference], pairs: Mapping[str, Pair], values: _Values
+    ) -> list[Difference]:
+        """Where both sides quantize, a value agrees if it does so once both read the same integers."""
+        ours, theirs = (grids[0] for grids in self._grids)
+        shared = [name for name, pair in pairs.items() if name in ours and pair.theirs.name in theirs]
+        if not shared or all(entry.agrees for entry in compared):
+            return compared
+        excused = self._excused_gaps(pairs, values, shared)
+        if outputs := [entry.name for entry in compared if entry.is_output and not entry.agrees]:
+            # With only the integers asked for, the nodes between them fuse and round as in the plain run.
+            fewer = {name: pairs[name] for name in (*shared, *outputs)}
+            again = self._excused_gaps(fewer, self._values(list(fewer.values())), shared)
+            excused |= {name: again[name] if again.keys() == fewer.keys() else 0.0 for name in outputs}
+
+        def judged(entry: Difference) -> Difference:
+            if entry.agrees or not 0 < entry.max_absolute <= _FUSED_SLACK * excused.get(entry.name, 0.0):
+                return entry
+            return replace(entry, count=0, rows=(), rounded=entry.count + entry.rounded)
+
+        return [*map(judged, compared)]
+
+    def _excused_gaps(self, pairs: Mapping[str, Pair], values: _Values, integers: Sequence[str]) -> dict[str, float]:
+        """The gap in each value that agrees when the first side reads the second's `integers`."""
+        ours, theirs = values
+        if all(np.array_equal(ours[name], theirs[name]) for name in integers):
+            return {}
+        local = run_on_others_values(self.first_engine, self.first, self.data.feeds, ours, theirs, integers) or {}
+        agreeing = (name for name in local if self._gap(pairs[name], local[name], theirs[name]).agrees)
+        return {name: self._gap(pairs[name], ours[name], theirs[name]).max_absolute for name in agreeing}
+
+    def _layers(self, pairs: Mapping[str, Pair], values: _Values) -> list[Layer]:
+        if not is_less_quantized(self.second.graph, self.first.graph):
+            return ranked_layers(self.first_engine, self.first, self.data.feeds, *values, {n: n for n in pairs})
+        names = {pair.theirs.name: name for name, pair in pairs.items()}
+        rounded, exact = ({theirs: side[ours] for theirs, ours in names.items()} for side in values)
+        return ranked_layers(self.second_engine, self.second, self.data.feeds, exact, rounded, names)
+
+    def _with_subgraph_difference(self, compared: list[Difference]) -> list[Difference]:
+        """If the first node to part holds subgraphs, adds before it the first value to part inside them."""
+        place, first = next(((at, entry) for at, entry in enumerate(compared) if not entry.agrees), (0, None))
+        holder = first and self.first.graph.producers.get(first.name)
+        if not holder or not any(holder.subgraphs):
+            return compared
+        inside = [f"{label}{mark}*" for label in (holder.name, *holder.outputs) if label for mark in "[."]
+        sessions = (InferenceSession(model, engine="numpy") for model in (self.first, self.second))
+        ours, theirs = (session.trace(self.data.feeds, names=inside) for session in sessions)
+        for key, record in ours.records.items():
+            if record.path and record.node and key in theirs:
+                found = self._difference(Pair(Side(key), Side(key)), ours[key], theirs[key])
+                if not found.agrees:
+                    found = replace(found, node=record.node, operator=record.operator, place=record.place)
+                    return [*compared[:place], found, *compared[place:]]
         return compared
-    inside = [f"{label}{mark}*" for label in (holder.name, *holder.outputs) if label for mark in "[."]
-    ours, theirs = (InferenceSession(model, engine="numpy").trace(feeds, names=inside) for model in models)
-    for key, record in ours.records.items():
-        if record.path and record.node and key in theirs and not (gap := measure(ours[key], theirs[key])).agrees:
-            found = replace(_difference(gap, key, None, False), node=record.node, operator=record.operator)
-            return [*compared[:place], found, *compared[place:]]
-    return compared
 
 
-def _against_answers(
-    model: Model, engine: str, feeds: Mapping[str, Value], expected: Any, measure: _Measure
-) -> list[Difference]:
-    outputs = model.graph.output_names
-    if not isinstance(expected, Mapping):
-        answers = list(expected) if isinstance(expected, list | tuple) else [expected]
-        if len(answers) > len(outputs):
-            raise FeedError(f"There are {len(answers)} expected answers, and the outputs are {listed(outputs)}.")
-        expected = dict(zip(outputs, answers, strict=False))
-    if not expected:
-        raise FeedError("There are no expected answers to compare with.")
-    if unknown := [name for name in expected if name not in model.graph.local_names]:
-        raise FeedError(f"The model has no value {listed(unknown)}. Its outputs are {listed(outputs)}.")
-    results = zip(expected.items(), run_on(engine, model, list(expected), feeds), strict=True)
-    gaps = {name: measure(result, _laid_out_like(result, answer)) for (name, answer), result in results}
-    return _in_running_order(model.graph, gaps)
-
-
-def _laid_out_like(result: Value, answer: Value) -> Value:
-    """A library's `predict` gives [N] where its export gives [N, 1], and whole numbers of whatever type."""
-    result = as_array(result)
-    if not isinstance(result, np.ndarray) or as_array(answer) is not answer:
-        return answer
-    answer = np.asarray(answer)
-    if answer.squeeze().shape == result.squeeze().shape:
-        answer = answer.reshape(result.shape)
-    if answer.dtype.kind in "biuf" and result.dtype.kind in "biuf" and is_float(answer.dtype) != is_float(result.dtype):
-        with np.errstate(invalid="ignore"):
-            cast = answer.astype(result.dtype)
-        return cast if is_float(result.dtype) or np.array_equal(cast, answer) else answer
-    return answer
+def _in_running_order(graph: Graph, compared: Iterable[Difference]) -> list[Difference]:
+    position = {name: index for index, name in enumerate(graph.producers)}
+    return sorted(compared, key=lambda entry: position.get(entry.name, -1))

@@ -18,7 +18,7 @@ class Gap:
     """`count` of `size` elements are out of tolerance, in these `rows` of the first axis.
 
     The farthest of them is at `index`, where the two sides have `values`. `mismatch` is set instead where the
-    values cannot be laid side by side.
+    values cannot be laid side by side. `rounded` more are apart only by a rounding step of a quantized tensor.
     """
 
     count: int = 0
@@ -29,6 +29,7 @@ class Gap:
     index: tuple[int, ...] = ()
     values: tuple[Any, ...] = ()
     mismatch: str | None = None
+    rounded: int = 0
 
     @property
     def agrees(self) -> bool:
@@ -43,10 +44,11 @@ class Gap:
         return f"{self.count:,} of {counted(self.size, 'element')} differ{by} ({where}{first} against {second})"
 
 
-def gap_between(first: Value, second: Value, rtol: float | None, atol: float) -> Gap:
+def gap_between(first: Value, second: Value, rtol: float | None, atol: float, step: Tensor | float = 0) -> Gap:
     """Floats agree within `atol + rtol * size`, where the size is the element's or, if larger, a typical element's.
 
     So rounding near zero is no difference. NaN agrees with NaN, and floats of different widths compare by value.
+    Quantized values may also be one `step` apart.
     """
     first, second = as_array(first, second), as_array(second, first)
     if isinstance(first, list) and isinstance(second, list):
@@ -64,7 +66,7 @@ def gap_between(first: Value, second: Value, rtol: float | None, atol: float) ->
     arrays = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
     if not arrays or first.shape != second.shape or _family(first) != _family(second):
         return Gap(mismatch=f"{type_of(first)} against {type_of(second)}")
-    return _array_gap(first, second, rtol, atol)
+    return _array_gap(first, second, rtol, atol, step)
 
 
 def as_array(value: Value, other: Value = None) -> Value:
@@ -103,7 +105,7 @@ def _family(array: Tensor) -> str:
     return "float" if is_float(array.dtype) or array.dtype.kind == "c" else "integer"
 
 
-def _array_gap(first: Tensor, second: Tensor, rtol: float | None, atol: float) -> Gap:
+def _array_gap(first: Tensor, second: Tensor, rtol: float | None, atol: float, step: Tensor | float) -> Gap:
     family = _family(first)
     if first.size == 0:
         return Gap()
@@ -120,12 +122,16 @@ def _array_gap(first: Tensor, second: Tensor, rtol: float | None, atol: float) -
             apart = errors > atol + (max(DEFAULT_RTOL, 4 * coarsest) if rtol is None else rtol) * sizes
         else:
             apart = np.asarray(first != second)
+    # A step of a float32 grid is itself rounded.
+    rounded = apart & (errors <= step * 1.001) & (np.asarray(step) > 0)
+    apart = apart & ~rounded
     index = np.unravel_index(np.argmax(np.where(apart, errors + 1, 0)), first.shape)
     with np.errstate(all="ignore"):
         relative = np.where(errors > 0, errors / sizes, 0)
     return Gap(
         count=int(np.count_nonzero(apart)),
         size=first.size,
+        rounded=int(np.count_nonzero(rounded)),
         max_absolute=float(errors.max()),
         max_relative=float(relative.max()),
         rows=tuple(np.flatnonzero(np.reshape(apart, (len(first) if first.ndim else 1, -1)).any(axis=1)).tolist()),

@@ -1,14 +1,15 @@
 """What `check_precision` finds, and how it reads."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from onnxloom.errors import quoted
+from onnxloom.inspection.feeding import Kept, kept_cells
 from onnxloom.inspection.views.trees import exact_number
-from onnxloom.reports import Block, Report, Table, counted, number, plain
+from onnxloom.reports import Block, Place, Report, Table, counted, number, plain
 
 _MOST_SHOWN_ITEMS = 4
 
@@ -23,6 +24,7 @@ class Finding:
     output: str
     prediction: Any
     other_prediction: Any
+    place: Place = field(repr=False)
 
     def predictions(self) -> tuple[str, str]:
         """Both as text; of a long row, only the element that moves most."""
@@ -71,11 +73,15 @@ class GrowthFinding(Finding):
 
 @dataclass(frozen=True, repr=False)
 class PrecisionReport(Report):
-    """`rows` are the rows whose result depends on float32 rounding, and `findings` say why."""
+    """`rows` are the rows whose result depends on float32 rounding, and `findings` say why.
+
+    `kept` has the columns that were set aside, such as an id, for every row.
+    """
 
     findings: list[Finding]
     n_rows: int
     tolerance: float
+    kept: Kept = field(default_factory=dict, repr=False)
 
     @property
     def rows(self) -> list[int]:
@@ -86,7 +92,9 @@ class PrecisionReport(Report):
         return not self.findings
 
     def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, "rows": self.rows, **plain(self)}
+        rows = self.rows if self.kept else []
+        kept = {str(row): dict(zip(self.kept, kept_cells(self.kept, row), strict=True)) for row in rows}
+        return {"ok": self.ok, "rows": self.rows, "kept": kept, **plain(self)}
 
     def _blocks(self, rows: int | None) -> Iterator[Block]:
         total = counted(self.n_rows, "row")
@@ -96,35 +104,30 @@ class PrecisionReport(Report):
         yield f"The result of {len(self.rows):,} of {total} depends on float32 rounding."
         if splits := [finding for finding in self.findings if isinstance(finding, SplitFinding)]:
             yield f"A value lies within rounding of a threshold, in {_nodes_text(splits)}:"
-            headers = (
-                ">row",
-                ">tree",
-                ">split",
-                ">feature",
-                ">value",
-                "",
-                ">threshold",
-                "output",
-                ">gives",
-                ">other side",
-            )
+            headers = (">tree", ">split", ">feature", ">value", "", ">threshold", "output", ">gives", ">other side")
             cells = [
                 (
-                    *map(str, (f.row, f.tree, " then ".join(map(str, (*f.after, f.split))), f.feature)),
+                    *map(str, (f.tree, " then ".join(map(str, (*f.after, f.split))), f.feature)),
                     *(exact_number(f.value), f.relation, exact_number(f.threshold), f.output, *f.predictions()),
                 )
                 for f in splits[:rows]
             ]
-            yield Table(headers, cells, len(splits) - len(cells))
+            yield self._table(headers, splits, cells)
         if growths := [finding for finding in self.findings if isinstance(finding, GrowthFinding)]:
             yield f"The error grows in {_nodes_text(growths)}:"
-            columns = (">row", "node", ">error before", ">error after", "output", ">gives", ">could give")
+            columns = ("node", ">error before", ">error after", "output", ">gives", ">could give")
             cells = [
-                (str(f.row), f.node, f"{f.error_before:.1e}", f"{f.error_after:.1e}", f.output, *f.predictions())
+                (f.node, f"{f.error_before:.1e}", f"{f.error_after:.1e}", f.output, *f.predictions())
                 for f in growths[:rows]
             ]
-            yield Table(columns, cells, len(growths) - len(cells))
+            yield self._table(columns, growths, cells)
             yield "The file's weights are already rounded, so only an export in float64 removes the error."
+
+    def _table(self, headers: Sequence[str], findings: Sequence[Finding], cells: Sequence[Sequence[str]]) -> Table:
+        """`cells` are those of the first findings. Each gets its row and kept columns in front."""
+        shown = findings[: len(cells)]
+        rows = [(str(f.row), *kept_cells(self.kept, f.row), *own) for f, own in zip(shown, cells, strict=True)]
+        return Table((">row", *self.kept, *headers), rows, len(findings) - len(shown), [f.place for f in shown])
 
 
 def _nodes_text(findings: list[SplitFinding] | list[GrowthFinding]) -> str:

@@ -5,9 +5,10 @@ keep the float32 run's input throughout, and are judged apart: a split counts if
 threshold, and moving the value across changes an output.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,12 @@ from onnxloom.forests.table import Mode, TreeTable
 from onnxloom.graph.builder import Names
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Model, Node, ValueInfo
+from onnxloom.inspection.feeding import Columns, fed, is_frame
 from onnxloom.inspection.precision.close_splits import Features, Route, Routes
 from onnxloom.inspection.precision.report import Finding, GrowthFinding, PrecisionReport, SplitFinding
 from onnxloom.inspection.precision.rounding import wide_runs
 from onnxloom.inspection.precision.row_errors import count_rows, row_errors, row_of
-from onnxloom.inspection.scopes import node_label
+from onnxloom.inspection.scopes import first_output, node_label
 from onnxloom.inspection.views.trees import SIGNS, forests_in, table_of
 from onnxloom.inspection.views.view import is_forest
 from onnxloom.opset.prepare import prepare_model
@@ -30,6 +32,7 @@ from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.editing import widened
 from onnxloom.passes.prune import prune
 from onnxloom.passes.zipmap import strip_zipmaps
+from onnxloom.reports import Place
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.values import Tensor, TensorType, Value
 
@@ -37,12 +40,18 @@ _ONE_ROUNDING = 2.0**-24
 
 
 def check_precision(
-    model: ModelSource | Model, feeds: Mapping[str, Value], *, tolerance: float = 1e-4
+    model: ModelSource | Model,
+    feeds: Mapping[str, Value] | Any,
+    *,
+    tolerance: float = 1e-4,
+    keep: str | Iterable[object] | None = (),
+    columns: str | Iterable[object] | None = None,
 ) -> PrecisionReport:
     """The rows whose result float32 rounding changes, each with its cause. Feed float64 data if you have it.
 
     A row counts if it could take another side of a tree's split and get another result, or if rounding moves an
-    output by more than `tolerance` of its size.
+    output by more than `tolerance` of its size. A data frame is read as `score` reads it, and its `keep` columns name
+    the rows in the report.
     """
     if not tolerance >= 0:
         raise OnnxLoomError(f"The tolerance must be zero or more, not {tolerance}.")
@@ -50,9 +59,11 @@ def check_precision(
     graph = prune(strip_zipmaps(prepared.graph, prepared.opsets.get("", newest_opsets()[""])))
     for node in (node for inner in graph.walk() for node in inner.nodes if node.is_op(*RANDOM_OPERATORS)):
         raise ModelError(f"The {node} draws random numbers, which hide what rounding does. Extract a part without it.")
+    # Read for float64 inputs, a frame keeps the digits that float32 would lose.
+    feeds, kept = fed(widened(prepared) if is_frame(feeds) else prepared, feeds, Columns(keep, columns))
     study = _Study(replace(prepared, graph=graph), feeds)
     findings = [*study.split_findings(), *study.growth_findings(tolerance)] if study.n_rows else []
-    return PrecisionReport(sorted(findings, key=lambda finding: finding.row), study.n_rows, tolerance)
+    return PrecisionReport(sorted(findings, key=lambda finding: finding.row), study.n_rows, tolerance, kept)
 
 
 class _Study:
@@ -150,6 +161,7 @@ class _Study:
             output=output,
             prediction=row_of(self._actual[output], self.n_rows, row),
             other_prediction=row_of(other, self.n_rows, row),
+            place=Place(first_output(node), (), int(table.tree[split.branch]), split.branch),
             tree=self._first_trees[node] + int(table.tree[split.branch]),
             split=split.branch,
             after=tuple(crossed.branch for crossed in earlier),
@@ -188,6 +200,7 @@ class _Study:
                 output=output,
                 prediction=row_of(self._actual[output], self.n_rows, row),
                 other_prediction=row_of(self._farthest(output, others, row), self.n_rows, row),
+                place=Place(name),
                 name=name,
                 error_before=float(before[worst][place]),
                 error_after=float(errors[name][row]),

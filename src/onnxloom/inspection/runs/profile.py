@@ -2,18 +2,24 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxloom.errors import OnnxLoomError
-from onnxloom.executable.plan import Step
+from onnxloom.executable.plan import NodeLike, Observer, Step
 from onnxloom.files import replacing
-from onnxloom.inspection.scopes import ObservedRun, Path, first_output, node_label
+from onnxloom.inspection.runs.own_nodes import OwnNodes
+from onnxloom.inspection.scopes import Path, first_output, node_label
 from onnxloom.inspection.values import bytes_of
-from onnxloom.reports import Block, Report, Table, byte_size, counted, duration, plain
+from onnxloom.reports import Block, Place, Report, Table, byte_size, counted, duration, plain, shortened_list
 from onnxloom.values import Value
+
+if TYPE_CHECKING:
+    from onnxloom.runtime.session import InferenceSession
 
 _MOST_EVENTS = 200_000
 _AMOUNTS = ("calls", "own_seconds", "total_seconds", "own_bytes", "total_bytes")
@@ -44,16 +50,11 @@ class NodeCost(Cost):
     reason: str = ""
     fused: tuple[str, ...]
     inside: tuple[str, ...]
-    outputs: tuple[str, ...] = field(repr=False)
-    path: Path = field(repr=False)
+    places: tuple[Place, ...] = field(repr=False)
 
     @property
     def kernel(self) -> str:
         return " + ".join(self.kernels)
-
-    def fused_text(self, most: int | None) -> str:
-        shown = self.fused[:most]
-        return ", ".join(shown) + f" and {len(self.fused) - len(shown):,} more" * (shown != self.fused)
 
 
 class Event(NamedTuple):
@@ -103,22 +104,39 @@ class Profile(Report):
         yield f"{duration(seconds)} in {counted(len(self.nodes), 'step')}, the mean of {counted(self.runs, 'run')}."
         cells = [(cost.operator, *amounts(cost)) for cost in self.operators[:rows]]
         yield Table(("operator", *headers), cells, len(self.operators) - len(cells))
-        cells = [("/".join((*c.inside, c.node)), c.operator, *amounts(c), c.kernel) for c in self.nodes[:rows]]
-        yield Table(("node", "operator", *headers, "kernel"), cells, len(self.nodes) - len(cells))
-        if left := [(cost.node, cost.operator, cost.reason) for cost in self.nodes if cost.reason]:
-            yield Table(("on NumPy", "operator", "because"), left[:rows], len(left) - len(left[:rows]))
-        if fused := [(cost.node, cost.fused_text(rows)) for cost in self.nodes if cost.fused]:
+        names = Counter((cost.inside, cost.node) for cost in {c.places[0]: c for c in self.nodes}.values())
+
+        def table(headers: Sequence[str], listed: list[tuple[NodeCost, tuple[str, ...]]]) -> Table:
+            shown = listed[:rows]
+            cells = [(_full_name(cost, names[cost.inside, cost.node] > 1), *rest) for cost, rest in shown]
+            return Table(headers, cells, len(listed) - len(shown), [cost.places[0] for cost, _ in shown])
+
+        yield table(
+            ("node", "operator", *headers, "kernel"), [(c, (c.operator, *amounts(c), c.kernel)) for c in self.nodes]
+        )
+        if left := [(cost, (cost.operator, cost.reason)) for cost in self.nodes if cost.reason]:
+            yield table(("on NumPy", "operator", "because"), [*left])
+        if fused := [(cost, (shortened_list(cost.fused, rows),)) for cost in self.nodes if cost.fused]:
             yield "Fused steps:"
-            yield Table((), fused[:rows], len(fused) - len(fused[:rows]))
+            yield table((), [*fused])
 
 
-def record_profile(run: ObservedRun, runs: int) -> Profile:
+def _full_name(cost: NodeCost, is_shared: bool) -> str:
+    return "/".join((*cost.inside, cost.node)) + f" ({cost.places[0].name})" * is_shared
+
+
+def profile_session(session: "InferenceSession", feeds: Mapping[str, Value], runs: int) -> Profile:
     """See `InferenceSession.profile`."""
+    program, parsed = session._program_for(None, feeds), session._parsed
+    return record_profile(partial(program.run, feeds), runs, OwnNodes(parsed.graph, parsed._running))
+
+
+def record_profile(run: Callable[[Observer], object], runs: int, own: OwnNodes) -> Profile:
     if not isinstance(runs, int) or runs < 1:
         raise OnnxLoomError(f"runs must be a positive integer, not {runs!r}.")
     # The first run pays for plans, native code and caches.
-    run(_Timer())
-    timer = _Timer()
+    run(_Timer(own))
+    timer = _Timer(own)
     for _ in range(runs):
         timer.begin_run()
         run(timer)
@@ -129,21 +147,12 @@ def record_profile(run: ObservedRun, runs: int) -> Profile:
     return Profile(nodes, operators, runs, timer.events)
 
 
-def combined(costs: Sequence[NodeCost]) -> NodeCost:
-    """All the steps that one node has a part in."""
-    sums: dict[str, Any] = {name: sum(getattr(cost, name) for cost in costs) for name in _AMOUNTS}
-    sums["calls"] = max(cost.calls for cost in costs)
-    kernels = tuple(dict.fromkeys(kernel for cost in costs for kernel in cost.kernels))
-    fused = tuple(dict.fromkeys(name for cost in costs for name in cost.fused))
-    return replace(costs[0], kernels=kernels, fused=fused, **sums)
-
-
 def _mean(cost: Any, runs: int) -> Any:
     return replace(cost, **{name: getattr(cost, name) / runs for name in _AMOUNTS})
 
 
-def _operator_of(step: Step) -> str:
-    op_types = list(dict.fromkeys(node.op_type for node in step.nodes))
+def _operator_of(nodes: Sequence[NodeLike]) -> str:
+    op_types = list(dict.fromkeys(node.op_type for node in nodes))
     return "+".join(op_types[:4]) + "+..." * (len(op_types) > 4)
 
 
@@ -161,8 +170,11 @@ class _Running:
 
 
 class _Timer:
-    def __init__(self) -> None:
-        self.nodes: dict[tuple[Path, tuple[str, ...], str], NodeCost] = {}
+    def __init__(self, own: OwnNodes) -> None:
+        self._own = own
+        # The cost that each kernel adds to.
+        self._costs: dict[tuple[Path, tuple[str, ...], str], NodeCost] = {}
+        self.nodes: dict[tuple[tuple[Place, ...], str], NodeCost] = {}
         self.operators: dict[str, Cost] = {}
         self.events: list[Event] = []
         self._running: list[_Running] = []
@@ -174,14 +186,11 @@ class _Timer:
         self.events, self._met = [], [set()]
 
     def begin_step(self, step: Step, inputs: Sequence[Value]) -> None:
-        entered, met, outputs = perf_counter(), self._met[-1], tuple(map(first_output, step.nodes))
-        # What a node leaves to NumPy stays apart from its native kernels.
-        key = (self._path, outputs, step.label.partition(":")[0])
-        cost = self.nodes.get(key) or self.nodes.setdefault(key, self._new_cost(step))
-        if step.label not in cost.kernels:
-            cost.kernels += (step.label,)
-        self._running.append(running := _Running(cost, (key not in met, outputs not in met), entered))
-        met.update((key, outputs))
+        entered, met = perf_counter(), self._met[-1]
+        key = (self._path, tuple(map(first_output, step.nodes)), step.label)
+        cost = self._costs.get(key) or self._costs.setdefault(key, self._cost_of(step))
+        self._running.append(running := _Running(cost, (id(cost) not in met, cost.places not in met), entered))
+        met.update((id(cost), cost.places))
         running.started = perf_counter()
 
     def end_step(self, step: Step, outputs: Sequence[Value]) -> None:
@@ -208,21 +217,26 @@ class _Timer:
             outer.body_span += perf_counter() - running.entered
 
     def begin_body(self, attribute: str, input_names: Sequence[str], inputs: Sequence[Value]) -> None:
-        self._path += ((self._running[-1].cost.outputs[0], attribute),)
+        self._path += ((self._running[-1].cost.places[0].name, attribute),)
         self._met.append(set())
 
     def end_body(self) -> None:
         self._path = self._path[:-1]
         self._met.pop()
 
-    def _new_cost(self, step: Step) -> NodeCost:
-        labels = tuple(dict.fromkeys(map(node_label, step.nodes)))
-        return NodeCost(
-            node=labels[0],
-            operator=_operator_of(step),
+    def _cost_of(self, step: Step) -> NodeCost:
+        found = (self._own.find(node, self._path) or (node, self._path) for node in step.nodes)
+        by_place: dict[Place, NodeLike] = {Place(first_output(node), path): node for node, path in found}
+        nodes = list(by_place.values())
+        new = NodeCost(
+            node=node_label(nodes[0]),
+            operator=_operator_of(nodes),
             reason=step.reason,
-            fused=labels if len(labels) > 1 else (),
+            fused=tuple(map(node_label, nodes)) if len(nodes) > 1 else (),
             inside=tuple(outer.cost.node for outer in self._running),
-            outputs=tuple(map(first_output, step.nodes)),
-            path=self._path,
+            places=tuple(by_place),
         )
+        # What a node leaves to NumPy stays apart from its native kernels.
+        cost = self.nodes.setdefault((new.places, step.label.partition(":")[0]), new)
+        cost.kernels = tuple(dict.fromkeys((*cost.kernels, step.label)))
+        return cost

@@ -1,68 +1,51 @@
 """Every value of one run."""
 
-import re
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, cast
+from __future__ import annotations
 
-from onnxloom.errors import OnnxLoomError, RunError, quoted
-from onnxloom.executable.plan import Step
-from onnxloom.graph.model import Graph, Node
-from onnxloom.inspection.scopes import ObservedRun, Path, first_output, node_label
-from onnxloom.inspection.values import SUMMARY_HEADERS, ValueSummary, is_finite, summarize
-from onnxloom.reports import Block, Report, Table, counted, plain
+import copy
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from onnxloom.errors import OnnxLoomError, RunError
+from onnxloom.inspection.feeding import Columns, fed
+from onnxloom.inspection.runs.compiled_fault import CompiledFault, compiled_fault
+from onnxloom.inspection.runs.own_nodes import OwnNodes
+from onnxloom.inspection.runs.recorder import Filters, Recorder
+from onnxloom.inspection.runs.records import INITIALIZER, NonFinite, TracedValue, inputs_table
+from onnxloom.inspection.values import SUMMARY_HEADERS, ValueSummary
+from onnxloom.reports import Block, Note, Report, Table, counted, number, plain
 from onnxloom.values import Value
 
-INPUT, INITIALIZER = "input", "initializer"
+__all__ = ["Columns", "Filters", "Trace", "record_trace"]
 
-
-@dataclass(frozen=True, eq=False)
-class TracedValue:
-    """`key` is `name` in the main graph, and reads like "loop[3]/name" or "if.then_branch/name" in a subgraph.
-
-    `operator` is "input" or "initializer" where no node wrote the value. `iteration` has a number for each loop
-    around the value, from the outside in.
-    """
-
-    key: str
-    name: str
-    operator: str
-    node: str
-    iteration: tuple[int, ...]
-    summary: ValueSummary
-    value: Value = field(repr=False)
-    path: Path = field(repr=False)
-
-
-@dataclass(frozen=True, eq=False)
-class NonFinite:
-    """A value that holds NaN or an infinity, with what its node read."""
-
-    value: TracedValue
-    inputs: dict[str, ValueSummary]
-
-    def __str__(self) -> str:
-        value = self.value
-        writer = f"{value.operator} node {quoted(value.node)} writes" if value.node else f"the {value.operator}"
-        return f"{writer} {quoted(value.key)} ({value.summary})"
+if TYPE_CHECKING:
+    from onnxloom.runtime.session import InferenceSession
 
 
 class Trace(Report, Mapping[str, Value]):
     """Maps each key to its value, in the order of the run. `records` has the summaries and where each value arose.
 
-    `first_non_finite` is the first fed or computed value with NaN or an infinity, and `first_nan` the first with
-    NaN. Both heed no filter, and pass over stored constants, where an infinity is mostly a mask.
+    `first_non_finite` is the first fed or computed value whose NaN or infinity reaches an output, and `first_nan` the
+    first such with NaN. If no NaN reaches one, the first of all stands in. `absorbed` is the first infinity of the run
+    if that reaches no output, as a mask's does not. `overflows` are the float16 values that pass 65,504. None of
+    these heeds a filter. `compiled_fault` is set if the session's `run` gives other outputs.
     """
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self, recorder: "_Recorder", error: RunError | None) -> None:
+    def __init__(self, recorder: Recorder, error: RunError | None, fault: CompiledFault | None) -> None:
         self.records: Mapping[str, TracedValue] = recorder.records
-        self.first_non_finite, self.first_nan = recorder.first_non_finite, recorder.first_nan
-        self.filtered_out, self.error = recorder.filtered_out, error
-        self._has_values = recorder.keep_values
+        self.error, self.failure = error, recorder.fail() if error else None
+        origins, nans = [s.origin for s in recorder.reaching], [s.nan for s in recorder.reaching if s.nan]
+        for found in (*origins, *nans):
+            found.reaches_output = True
+        self.first_nan = min(nans, key=lambda found: found.order) if nans else recorder.first_nan_seen
+        self.first_non_finite = origins[0] if origins else self.first_nan
+        first = recorder.first_seen
+        self.absorbed = first if first and not first.reaches_output and not first.value.summary.nan_count else None
+        self.overflows, self.compiled_fault = list(recorder.overflows.values()), fault
+        self.filtered_out, self._has_values = recorder.filtered_out, recorder.keep_values
 
     def __getitem__(self, key: str) -> Value:
         return self._value(self.records[key])
@@ -101,150 +84,76 @@ class Trace(Report, Mapping[str, Value]):
             "filtered_out": self.filtered_out,
             "first_non_finite": plain(self.first_non_finite),
             "first_nan": plain(self.first_nan),
+            "absorbed": plain(self.absorbed),
+            "overflows": plain(self.overflows),
+            "compiled_fault": plain(self.compiled_fault),
             "error": self.error and str(self.error),
+            "failure": plain(self.failure),
         }
 
-    def findings(self) -> Iterator[Block]:
+    def blamed(self) -> dict[str, NonFinite]:
+        """The first infinity and the first NaN, by those words."""
+        firsts = filter(None, (self.first_non_finite, self.first_nan))
+        return {"NaN" if found is self.first_nan else "infinity": found for found in firsts}
+
+    def findings(self, rows: int | None = None) -> Iterator[Block]:
         """What went wrong in the run, or that nothing did."""
         if self.error:
-            yield f"The run stopped: {self.error}"
+            text = f"The run stopped: {self.error}"
+            yield Note(text, self.failure.place) if self.failure else text
+            if self.failure:
+                yield from inputs_table(self.failure.inputs, self.failure.place.path)
         elif self.first_non_finite is None:
-            yield "No value holds NaN or an infinity."
-        for found in dict.fromkeys(filter(None, (self.first_non_finite, self.first_nan))):
-            yield f"First {'NaN' if found is self.first_nan else 'infinity'}: {found}."
-            if found.inputs:
-                yield Table(("it read", *SUMMARY_HEADERS), [(name, *s.cells()) for name, s in found.inputs.items()])
+            subject = "On NumPy, no" if self.compiled_fault else "No"
+            yield f"{subject} {'output' if self.absorbed else 'value'} holds NaN or an infinity."
+        for what, found in self.blamed().items():
+            ending = "" if found.reaches_output or self.error else " It reaches no output as NaN."
+            yield Note(f"First {what}: {found}.{ending}", found.value.place)
+            yield from inputs_table(found.inputs, found.value.path)
+        if self.absorbed:
+            yield Note(f"This reaches no output, and may be a mask: {self.absorbed}.", self.absorbed.value.place)
+        if self.overflows:
+            yield (
+                f"{counted(len(self.overflows), 'float16 value')} would pass 65,504 and overflow on a GPU. "
+                "Here, float32 flows between the nodes."
+            )
+            shown = self.overflows[:rows]
+            cells = [
+                (o.value.key, o.value.operator, f"{o.count:,} of {o.value.summary.size:,}", number(o.peak))
+                for o in shown
+            ]
+            headers = ("past 65,504", "from", ">elements", ">largest")
+            yield Table(headers, cells, len(self.overflows) - len(shown), [o.value.place for o in shown])
+        if self.compiled_fault:
+            yield from self.compiled_fault.blocks()
 
-    def _blocks(self, rows: int | None) -> Iterator[Block]:
-        shown = [record for record in self.records.values() if record.operator != INITIALIZER]
-        shown = shown or list(self.records.values())
-        cells = [(record.key, record.operator, *record.summary.cells()) for record in shown[:rows]]
-        yield Table(("value", "from", *SUMMARY_HEADERS), cells, len(shown) - len(cells))
+    def listing(self, rows: int | None = None) -> Iterator[Block]:
+        records = [record for record in self.records.values() if record.operator != INITIALIZER]
+        records = records or list(self.records.values())
+        shown = records[:rows]
+        cells = [(record.key, record.operator, *record.summary.cells()) for record in shown]
+        yield Table(("value", "from", *SUMMARY_HEADERS), cells, len(records) - len(shown), [r.place for r in shown])
         if self.filtered_out:
             yield f"The filters left out {counted(self.filtered_out, 'value')}."
-        yield from self.findings()
+
+    def _blocks(self, rows: int | None) -> Iterator[Block]:
+        # A terminal shows the end.
+        yield from self.listing(rows)
+        yield from self.findings(rows)
 
 
-def record_trace(
-    graph: Graph,
-    run: ObservedRun,
-    names: str | Iterable[str] | None = None,
-    operators: str | Iterable[str] | None = None,
-    iterations: int | Container[int] | None = None,
-    values: bool = True,
-    partial: bool = False,
-) -> Trace:
+def record_trace(session: InferenceSession, data: Any, filters: Filters, partial: bool, columns: Columns) -> Trace:
     """See `InferenceSession.trace`."""
-    if isinstance(iterations, int):
-        iterations = range(iterations)
-    recorder = _Recorder(graph, _matcher(names), _matcher(operators), iterations, values)
+    parsed = session._parsed
+    feeds = fed(parsed.model, data, columns).feeds
+    # The trace outlives the call, so it must not share memory with the caller's arrays.
+    feeds = {name: copy.deepcopy(value) for name, value in feeds.items()}
+    recorder = Recorder(OwnNodes(parsed.graph, parsed._running), filters, session._operators)
     try:
-        recorder.note_stored(run(recorder).items())
+        ends = session._run_every_node(feeds, recorder)
     except RunError as error:
         if not partial:
             raise
-        return Trace(recorder, error)
-    return Trace(recorder, None)
-
-
-def _matcher(patterns: str | Iterable[str] | None) -> re.Pattern[str]:
-    # Only * is special: brackets and question marks are common in names.
-    listed = ["*"] if patterns is None else [patterns] if isinstance(patterns, str) else patterns
-    return re.compile("|".join(re.escape(pattern).replace(r"\*", ".*") for pattern in listed), re.DOTALL)
-
-
-@dataclass
-class _Scope:
-    """One run of one graph."""
-
-    graph: Graph
-    prefix: str = ""
-    path: Path = ()
-    iteration: tuple[int, ...] = ()
-    wanted: bool = True
-    stored_seen: set[str] = field(default_factory=set)
-    # Of the step now running in this scope.
-    node: Node | None = None
-    inputs: Sequence[Value] = ()
-    bodies_run: int = 0
-
-
-class _Recorder:
-    def __init__(
-        self,
-        graph: Graph,
-        names: re.Pattern[str],
-        operators: re.Pattern[str],
-        iterations: Container[int] | None,
-        keep_values: bool,
-    ) -> None:
-        self.records: dict[str, TracedValue] = {}
-        self.first_non_finite: NonFinite | None = None
-        self.first_nan: NonFinite | None = None
-        self.filtered_out, self.keep_values = 0, keep_values
-        self._names, self._operators, self._iterations = names, operators, iterations
-        self._scopes = [_Scope(graph)]
-        self._name_counts = Counter(node.name for inner in graph.walk() for node in inner.nodes)
-
-    def begin_step(self, step: Step, inputs: Sequence[Value]) -> None:
-        scope = self._scopes[-1]
-        scope.node, scope.inputs, scope.bodies_run = cast(Node, step.nodes[0]), inputs, 0
-        self.note_stored(zip(step.input_names, inputs, strict=True))
-
-    def end_step(self, step: Step, outputs: Sequence[Value]) -> None:
-        for name, value in zip(step.output_names, outputs, strict=True):
-            if name:
-                self._note(name, value, step.nodes[0].op_type, cast(Node, step.nodes[0]))
-        self._scopes[-1].inputs = ()
-
-    def begin_body(self, attribute: str, input_names: Sequence[str], inputs: Sequence[Value]) -> None:
-        outer = self._scopes[-1]
-        assert outer.node is not None
-        node, turn = outer.node, outer.bodies_run
-        outer.bodies_run += 1
-        label = node_label(node) if self._name_counts[node.name] == 1 else first_output(node)
-        path = (*outer.path, (first_output(node), attribute))
-        scope = _Scope(node.attributes[attribute].value, "", path, outer.iteration, outer.wanted)
-        if node.is_op("If"):
-            scope.prefix = f"{outer.prefix}{label}.{attribute}/"
-        else:
-            scope.prefix = f"{outer.prefix}{label}[{turn}]/"
-            scope.iteration += (turn,)
-            scope.wanted &= self._iterations is None or turn in self._iterations
-        self._scopes.append(scope)
-        self.note_stored(zip(input_names, inputs, strict=True))
-
-    def end_body(self) -> None:
-        self._scopes.pop()
-
-    def note_stored(self, values: Iterable[tuple[str, Value]]) -> None:
-        """Records those of `values` that are the present graph's inputs and initializers, once."""
-        scope = self._scopes[-1]
-        graph = scope.graph
-        for name, value in values:
-            if name in graph.local_names and name not in graph.producers and name not in scope.stored_seen:
-                scope.stored_seen.add(name)
-                if name not in graph.initializers:
-                    self._note(name, value, INPUT)
-                elif not any(scope.iteration):
-                    self._note(name, value, INITIALIZER)
-
-    def _note(self, name: str, value: Value, operator: str, node: Node | None = None) -> None:
-        scope = self._scopes[-1]
-        key = scope.prefix + name
-        named = self._names.fullmatch(name) or self._names.fullmatch(key)
-        wanted = scope.wanted and named and self._operators.fullmatch(operator)
-        suspect = self.first_nan is None and operator not in (INITIALIZER, "Constant") and not is_finite(value)
-        self.filtered_out += not wanted
-        if not (wanted or suspect):
-            return
-        kept = value if self.keep_values else None
-        writer = node_label(node) if node else ""
-        record = TracedValue(key, name, operator, writer, scope.iteration, summarize(value), kept, scope.path)
-        if wanted:
-            self.records[key] = record
-        if suspect and (self.first_non_finite is None or record.summary.nan_count):
-            read = zip(node.inputs if node else (), scope.inputs, strict=False)
-            found = NonFinite(record, {name: summarize(item) for name, item in read if name})
-            self.first_non_finite = self.first_non_finite or found
-            self.first_nan = found if record.summary.nan_count else None
+        return Trace(recorder, error, None)
+    recorder.note_stored(ends.items())
+    return Trace(recorder, None, compiled_fault(session, feeds, ends) if session._engine == "compiled" else None)

@@ -7,7 +7,7 @@ from itertools import islice
 from onnxloom.errors import ModelError, printable
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model, Node
-from onnxloom.inspection.views.trees import find_tree, forest_size, rule_lines
+from onnxloom.inspection.views.trees import Rules, find_tree, forest_size
 from onnxloom.inspection.views.view import (
     View,
     attribute_text,
@@ -29,7 +29,8 @@ def to_text(model: ModelSource | Model | View, *, tree: int | None = None) -> st
     """The graph with its inferred types, or with `tree` that one tree as rules. Trees count from 0 over the model."""
     view = view_of(model)
     if tree is not None:
-        return "\n".join(rule_lines(*find_tree(view.model.graph, tree)))
+        node, place = find_tree(view.model.graph, tree)
+        return "\n".join(Rules(node).lines(place))
     opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in sorted(view.model.opsets.items()))
     lines = [f"# opsets: {opsets}"]
     if view.problem:
@@ -90,7 +91,7 @@ def _forest_lines(node: Node) -> list[str]:
         return []
     lines = [f"# {counted(size.trees, 'tree')} of depth {size.depth}, {size.splits:,} splits, {size.leaves:,} leaves"]
     if size.trees == 1:
-        lines += islice(rule_lines(node, 0), _MOST_INLINE_RULES + 1)
+        lines += islice(Rules(node).lines(0), _MOST_INLINE_RULES + 1)
         if len(lines) > _MOST_INLINE_RULES + 1:
             lines[-1] = "# ... `onnxloom show --tree` prints the rest"
     return lines

@@ -68,33 +68,42 @@ def exact_number(value: float) -> str:
     return str(narrow) if float(narrow) == value else repr(float(value))
 
 
-def rule_lines(node: Node, tree: int) -> Iterator[str]:
-    """A tree as nested if and else. A branch that several paths share is printed once."""
-    table, source = table_of(node), printable(node.inputs[0] if node.inputs else "x")
-    targets = _target_names(node, table)
-    order = np.argsort(table.vote_leaf, kind="stable")
-    starts = np.searchsorted(table.vote_leaf, np.arange(table.n_leaves + 1), sorter=order)
-    seen: set[int] = set()
-    pending: list[tuple[int, int | None]] = [(0, int(table.roots[tree]))]
-    while pending:
-        depth, code = pending.pop()
-        indent = "  " * min(depth, _DEEPEST_INDENT)
-        if code is None:
-            yield f"{indent}else:"
-        elif code < 0:
-            votes = order[starts[~code] : starts[~code + 1]]
-            pairs = zip(table.vote_target[votes].tolist(), table.vote_weight[votes].tolist(), strict=True)
-            yield indent + (", ".join(targets[target] + number(weight, 7) for target, weight in pairs) or "no vote")
-        elif code in seen:
-            yield f"{indent}as at split {code}"
-        else:
-            seen.add(code)
-            yield f"{indent}if {_condition(table, code, source)}:  # split {code}"
-            pending += [
-                (depth + 1, int(table.false_child[code])),
-                (depth, None),
-                (depth + 1, int(table.true_child[code])),
-            ]
+class Rules:
+    """The trees of one node as nested if and else."""
+
+    def __init__(self, node: Node) -> None:
+        table = self._table = table_of(node)
+        self.n_trees = table.roots.size
+        self._source, self._targets = printable(node.inputs[0] if node.inputs else "x"), _target_names(node, table)
+        self._order = np.argsort(table.vote_leaf, kind="stable")
+        self._starts = np.searchsorted(table.vote_leaf, np.arange(table.n_leaves + 1), sorter=self._order)
+
+    def lines(self, tree: int) -> Iterator[str]:
+        """A branch that several paths share is printed once."""
+        table, seen = self._table, set[int]()
+        pending: list[tuple[int, int | None]] = [(0, int(table.roots[tree]))]
+        while pending:
+            depth, code = pending.pop()
+            indent = "  " * min(depth, _DEEPEST_INDENT)
+            if code is None:
+                yield f"{indent}else:"
+            elif code < 0:
+                yield indent + self._votes(~code)
+            elif code in seen:
+                yield f"{indent}as at split {code}"
+            else:
+                seen.add(code)
+                yield f"{indent}if {_condition(table, code, self._source)}:  # split {code}"
+                pending += [
+                    (depth + 1, int(table.false_child[code])),
+                    (depth, None),
+                    (depth + 1, int(table.true_child[code])),
+                ]
+
+    def _votes(self, leaf: int) -> str:
+        votes = self._order[self._starts[leaf] : self._starts[leaf + 1]]
+        pairs = zip(self._table.vote_target[votes].tolist(), self._table.vote_weight[votes].tolist(), strict=True)
+        return ", ".join(self._targets[target] + number(weight, 7) for target, weight in pairs) or "no vote"
 
 
 def _target_names(node: Node, table: TreeTable) -> Sequence[str]:

@@ -1,7 +1,7 @@
 """A model as the text, DOT and HTML views take it, and the short forms of its parts that they share."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,12 @@ from onnxloom.errors import OnnxLoomError
 from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import ML, Attribute, Graph, Model, Node, SparseTensor
+from onnxloom.inspection.scopes import first_output, nodes_of
+from onnxloom.opset.functions import has_schema_body
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.passes.annotate import with_types
-from onnxloom.reports import number
+from onnxloom.reports import Place, number
+from onnxloom.runtime.planner import Planner
 from onnxloom.values import TensorType, ValueType, type_of
 
 _MOST_ITEMS = 8
@@ -23,12 +26,16 @@ _LONGEST_STRING = 60
 
 @dataclass(frozen=True)
 class View:
-    """`model` has its functions inlined and its types inferred, unless it is invalid: then `problem` says why."""
+    """`model` has its functions inlined and its types inferred, unless it is invalid: then `problem` says why.
+
+    `faults` has the message for each node that is to blame.
+    """
 
     model: Model
     n_functions: int
     file_bytes: int | None
     problem: str | None = None
+    faults: dict[Place, str] = field(default_factory=dict)
 
 
 def view_of(source: ModelSource | Model | View) -> View:
@@ -37,12 +44,21 @@ def view_of(source: ModelSource | Model | View) -> View:
     model = load_model(source)
     on_disk = Path(source).stat().st_size if isinstance(source, str | os.PathLike) else None
     sizes = len(model.functions), len(source) if isinstance(source, bytes) else on_disk
+    planner = Planner({})
     try:
         prepared = prepare_model(model)
-        return View(replace(prepared, graph=with_types(prepared.graph)), *sizes)
+        model = replace(prepared, graph=with_types(prepared.graph))
+        planner.check_supported(model.graph)
     except OnnxLoomError as error:
         # A model that cannot run is one that people most need to read.
-        return View(model, *sizes, str(error))
+        faults = {
+            Place(first_output(node), path): str(error)
+            for node, path in nodes_of(model.graph)
+            if str(node) in str(error)
+            or not (planner.function_for(node) or has_schema_body(node) or model.function_called_by(node))
+        }
+        return View(model, *sizes, str(error), faults)
+    return View(model, *sizes)
 
 
 def is_forest(node: Node) -> bool:
@@ -84,6 +100,15 @@ def attribute_text(attribute: Attribute) -> str:
     first = value if len(value) <= _MOST_ITEMS else value[:3]
     items = ", ".join(map(_item_text, first.tolist() if isinstance(first, np.ndarray) else first))
     return f"[{items}]" if len(first) == len(value) else f"[{items}, ... {len(value):,} in all]"
+
+
+def is_cut_short(value: Any) -> bool:
+    """Whether the short form of a stored tensor or an attribute's value leaves something out."""
+    if isinstance(value, np.ndarray):
+        return value.size > _MOST_ITEMS or (value.dtype.kind == "O" and any(map(is_cut_short, value.flat)))
+    if isinstance(value, tuple):
+        return len(value) > _MOST_ITEMS or any(map(is_cut_short, value))
+    return isinstance(value, SparseTensor) or (isinstance(value, str) and len(value) > _LONGEST_STRING)
 
 
 def _item_text(item: Any) -> str:

@@ -1,4 +1,4 @@
-"use strict";
+
 // A layered layout. Boxes come in running order, each with a width, a height and the indexes of the boxes it reads.
 
 const GAP = { x: 22, y: 30, lane: 8 };
@@ -13,7 +13,11 @@ function assignRanks(boxes) {
   }
   const top = height.reduce((a, b) => Math.max(a, b), 0);
   const ranks = height.map((above) => top - above);
+  const last = boxes.at(-1)?.kind === "exit" ? boxes.length - 1 : -1;
   boxes.forEach((box, index) => {
+    // A body's ports have ranks of their own.
+    if (box.kind !== "entry") ranks[index] += index === last ? 2 : 1;
+    else ranks[index] = 0;
     if (box.kind === "output" && box.reads.length) ranks[index] = ranks[box.reads[0]] + 1;
   });
   return ranks;
@@ -24,7 +28,9 @@ function buildRanks(boxes) {
   const ranks = [];
   const add = (item) => ((ranks[item.rank] ??= []).push(item), item);
   const join = (above, below) => (above.below.push(below), below.above.push(above));
-  const items = assignRanks(boxes).map((rank, index) =>
+  const wanted = assignRanks(boxes);
+  const used = new Map([...new Set(wanted)].sort((a, b) => a - b).map((rank, index) => [rank, index]));
+  const items = wanted.map((rank) => used.get(rank)).map((rank, index) =>
     add({ rank, width: boxes[index].width, height: boxes[index].height, above: [], below: [], lane: [], x: 0 }));
   const edges = [];
   let waypoints = 0;
@@ -42,7 +48,7 @@ function buildRanks(boxes) {
       edges.push({ source, target, passed });
     }
   });
-  return { ranks: ranks.filter(Boolean), items, edges };
+  return { ranks, items, edges };
 }
 
 // Puts a rank's items as near as they can be to the middle of their neighbours on one side, with none overlapping.
