@@ -14,7 +14,15 @@ from onnxloom.compiler.loops.emit import compile_nest
 from onnxloom.compiler.loops.fusion import Fused
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op, axis_groups, make_nest
 from onnxloom.compiler.loops.packing import packed_constant, transposed_copy
-from onnxloom.compiler.loops.tiling import Tiling, can_repack, choose_tiling, choose_untiled, is_worth_copying
+from onnxloom.compiler.loops.tiling import (
+    Tiling,
+    can_repack,
+    choose_tiling,
+    choose_untiled,
+    is_worth_compacting,
+    is_worth_copying,
+    sharing_axes,
+)
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Dim, Size, minimum, symbols_of
 from onnxloom.executable.abi import LEAST_DIVIDED_WORK
@@ -77,14 +85,13 @@ def _calls(nest: Nest, buffers: list[Stage], row_symbol: str | None = None) -> I
     tiling = choose_tiling(nest, buffers)
     copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling)
     tiling = fitted(packed, packed_buffers, tiling)
-    main, rows = (
-        [*copies, _call(packed, packed_buffers, tiling)],
-        product(nest.sizes[axis] for axis in tiling.row_axes),
-    )
-    is_matrix = nest.n_outer == 1 + len(tiling.row_axes) > 1
-    if tiling.streamed is not None and is_matrix and (isinstance(rows, Dim) or rows <= _FEW_ROWS):
+    main, row_axes = [*copies, _call(packed, packed_buffers, tiling)], [*tiling.row_axes, *sharing_axes(nest, tiling)]
+    rows, all_rows = (product(nest.sizes[axis] for axis in axes) for axes in (tiling.row_axes, row_axes))
+    # An image has three sizes that vary, and is never a single row.
+    if tiling.streamed is not None and row_axes and len(symbols_of(all_rows)) < 3:
+        rows = all_rows
         other = [_call(packed, packed_buffers, for_one_row(tiling))]
-    elif copies and isinstance(rows, Dim) and row_symbol not in rows.symbols:
+    elif copies and _is_transposed(nest, tiling) and isinstance(rows, Dim) and row_symbol not in rows.symbols:
         copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling := choose_untiled(nest, buffers))
         other = [*copies, _call(packed, packed_buffers, tiling)]
     else:
@@ -93,6 +100,10 @@ def _calls(nest: Nest, buffers: list[Stage], row_symbol: str | None = None) -> I
     are_many = minimum(rows // (_FEW_ROWS + 1), 1)
     for calls, skipped in ((main, 1 - are_many), (other, are_many)):
         yield from (call._replace(skipped=skipped) for call in calls if skipped != 1)
+
+
+def _is_transposed(nest: Nest, tiling: Tiling) -> bool:
+    return any(is_worth_copying(op.address, tiling) for op in nest.body if op.address)
 
 
 def _with_operands_in_order(
@@ -113,7 +124,7 @@ def _with_operands_in_order(
             if not in_panels and op.address.strides[axis] == 1:
                 continue
             stage, address = packed_constant(stage, op.address, nest, axis, tiling.lanes, tiling.vectors * in_panels)
-        elif in_body and is_worth_copying(op.address, tiling):
+        elif in_body and (is_worth_copying(op.address, tiling) or is_worth_compacting(op.address, nest, tiling)):
             copy, address, copying = transposed_copy(stage, op.address, nest, axis)
             copies += _calls(copying, [copy, stage])
             stage = copy
