@@ -29,7 +29,7 @@ def on_numpy(model):
     return onnxloom.InferenceSession(model, engine="numpy")
 
 
-def tower(layers=160):
+def tower(layers):
     """Named as PyTorch names an encoder. Each layer adds 1."""
     nodes, x = [], "x"
     for layer in range(layers):
@@ -165,7 +165,7 @@ def test_a_model_that_cannot_run_opens_on_its_node(browser, operator, words):
 def test_a_profile_opens_on_the_slowest_node(browser):
     model = tower(30)
     profile = on_numpy(model).profile({"x": [0]}, runs=1)
-    browser.open(onnxloom.to_html(model, profile=profile))
+    browser.open(onnxloom.to_html(model, profile=profile, trace=on_numpy(model).trace({"x": [0]})))
     assert (open_tab(browser), selected_name(browser)) == ("Profile", profile.nodes[0].node)
     assert browser.can_see(SELECTED)
 
@@ -191,7 +191,7 @@ def test_a_value_links_to_its_producer_and_consumers(browser):
 
 
 def test_modules_fold_and_fit_shows_everything(browser):
-    browser.open(onnxloom.to_html(tower()))
+    browser.open(onnxloom.to_html(tower(160)))
     assert len(browser.texts(".box")) == 160 + 4 and "Abs" not in browser.texts(".box b")
     before = browser.middle(".head", "layer.2")
     browser.click(".module .module:nth-of-type(4) > .head button")

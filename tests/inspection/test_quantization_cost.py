@@ -84,7 +84,7 @@ def test_minilm_and_its_int8_form():
     hub = pytest.importorskip("huggingface_hub")
     try:
         plain, quantized = (
-            hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/model{end}.onnx") for end in ("", "_int8")
+            hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/model{end}.onnx") for end in ("", "_quantized")
         )
     except OSError as error:
         pytest.skip(f"MiniLM cannot be downloaded: {type(error).__name__}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -46,8 +46,8 @@ class Data:
         path, columns = options.pop("data"), Columns(options.pop("keep"), options.pop("columns"))
         return read_fed(model, path, columns, with_kept=with_kept, **options)
 
-    def feeds_for(self, model: Model) -> Mapping[str, Any]:
-        return self.read(model, with_kept=False).feeds
+    def feeds_for(self, model: Model) -> dict[str, Any]:
+        return dict(self.read(model, with_kept=False).feeds)
 
 
 def takes_data(command: Callable[..., None]) -> Callable[..., None]:

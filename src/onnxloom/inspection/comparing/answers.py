@@ -146,9 +146,9 @@ def _class_columns(columns: Sequence[str], labels: Sequence[object]) -> dict[int
         fits = [at for at, label in enumerate(labels) if f"_{column}".endswith(f"_{label}")]
         if fits:
             found[max(fits, key=lambda at: len(str(labels[at])))] = column
-    # pandas numbers the columns of an array, and those numbers are no labels.
-    is_numbered = list(columns) == list(map(str, range(len(columns))))
-    return {} if is_numbered else found
+    # pandas numbers the columns of an array, and so does the reader of a file with no header. Those are no labels.
+    numberings = ([str(at) for at in range(len(columns))], [f"column_{at + 1}" for at in range(len(columns))])
+    return {} if list(columns) in numberings else found
 
 
 def _dtype_of(graph: Graph, name: str) -> DType | None:

@@ -52,13 +52,16 @@ def to_html(
     boxes = Boxes(view.model.graph, overlays)
     reports = {"Model": show(view)} | {title: report for title, (report, _) in given.items() if report is not None}
     tabs = {title: [*_blocks_of(report)] for title, report in reports.items()}
-    opening = "Trace" if trace is not None and trace.error and verification is None else list(tabs)[-1]
+    # The last report that has found something, unless a run has failed.
+    opening = [title for title in tabs if title != "Model" and title in (*overlays.findings, "Verification")]
+    opening += ["Trace"] * bool(trace is not None and trace.error and verification is None)
+    tab = (opening or list(tabs))[-1]
     data = {
         "boxes": [box | {"sections": _tabs_data(box.get("sections", {}), boxes)} for box in boxes.all],
         "root": boxes.root,
         "texts": boxes.texts.packed,
         "tabs": _tabs_data(tabs, boxes),
-        "opening": {"tab": opening, "target": boxes.target(overlays.findings.get(opening))},
+        "opening": {"tab": tab, "target": boxes.target(overlays.findings.get(tab))},
     }
     script = "".join(_asset(f"{name}.js") for name in _SCRIPTS)
     return Template(_asset("report.html")).substitute(

@@ -89,7 +89,7 @@ class Overlays:
             self._sections[Place(fault.name)]["Trace"] += fault.blocks()
         for what, found in trace.blamed().items():
             self._flag("Trace", found.value.place, f"first {what}")
-            blocks = [f"First {what}: {found}.", *inputs_table(found.inputs, found.value.path)]
+            blocks: list[Block] = [f"First {what}: {found}.", *inputs_table(found.inputs, found.value.path)]
             self._sections[found.value.place]["Trace"] += blocks
             turns.insert(0, found.value)
             turns += found.turn

@@ -109,7 +109,10 @@ if (data.opening.target) follow(data.opening.target);
 if (fittingZoom() > (state.selected ? 0.7 : 0.55)) fit();
 else if (state.selected) moveTo(state.selected.head);
 else {
-  const [top] = rootBody.boxes.toSorted((a, b) => a.element.offsetTop - b.element.offsetTop);
+  // A decoder's first row is dozens of inputs, far from everything else.
+  const isWide = drawing.offsetWidth > 3 * canvas.clientWidth;
+  const top = (isWide && inOrder.find((box) => box.kind === "module" && !box.open)) ||
+    rootBody.boxes.toSorted((a, b) => a.element.offsetTop - b.element.offsetTop)[0];
   moveTo(top.head, [middleOf(canvas)[0], canvas.offsetTop + 3 * MARGIN]);
   if (drawing.offsetWidth < canvas.clientWidth) panBy(middleOf(canvas)[0] - middleOf(drawing)[0], 0);
 }

@@ -29,7 +29,7 @@ function drawRow({ cells, target }, headers) {
     for (const other of row.closest("section").querySelectorAll("tr.chosen")) other.classList.remove("chosen");
     row.classList.add("chosen");
     follow(target);
-    if (row.isConnected) row.scrollIntoView({ block: "nearest" });
+    if (row.isConnected) row.cells[0].scrollIntoView({ block: "nearest" });
   };
   cells.forEach((text, column) => {
     const isName = headers.length && text.length > 24 && !text.includes(" ");
