@@ -92,7 +92,13 @@ def test_a_float16_trace_has_the_models_names_and_the_values_that_flow(engine):
     model, feeds = halves()
     session = onnxloom.InferenceSession(model, engine=engine)
     trace = session.trace(feeds)
-    assert {key: r.node for key, r in trace.records.items()} == dict(x="", w="", big="square", y="root", z="shift")
+    assert {key: r.node for key, r in trace.records.items()} == {
+        "x": "",
+        "w": "",
+        "big": "square",
+        "y": "root",
+        "z": "shift",
+    }
     assert_same(trace["big"], np.float32([9, 90_000]))
     assert_same([trace["y"], trace["z"]], session.run(None, feeds))
     assert [(o.value.name, o.count, o.peak) for o in trace.overflows] == [("big", 1, 90_000), ("z", 1, 90_001)]
