@@ -135,3 +135,13 @@ def test_a_fault_in_compiled_code_is_found(compilations, monkeypatch):
 def test_random_outputs_are_no_fault():
     model = parse("g (float[9] x) => (float[9] y) { noise = RandomNormalLike(x) y = Add(x, noise) }")
     assert onnxloom.InferenceSession(model).trace({"x": np.ones(9)}).compiled_fault is None
+
+
+def test_engines_that_part_by_a_rounding_step_are_told_from_a_fault(compilations, monkeypatch):
+    text = """g (float[N] x, float[N] tiny) => (float[N] y) { nudge = Abs(tiny) moved = Add(x, nudge)
+        [round] q = QuantizeLinear(moved, scale) y = DequantizeLinear(q, scale) }"""
+    find = lowering.lookup
+    monkeypatch.setattr(lowering, "lookup", lambda domain, op, at: find(domain, "Neg" if op == "Abs" else op, at))
+    trace = onnxloom.InferenceSession(parse(text, scale=np.float32(0.5))).trace({"x": [0.25], "tiny": [2e-7]})
+    assert (trace.compiled_fault.node, trace.compiled_fault.is_rounding) == ("round", True)
+    assert "which is no fault" in str(trace)
