@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import onnxloom
 from onnxloom.cli.main import build_app
+from onnxloom.tables.columns.stored import StoredColumn, store_columns
 from support.inspection import scaled_tree
 from support.models import parse
 
@@ -117,3 +118,16 @@ def test_an_array_or_a_bare_column_answers_the_output_that_it_fits(labels, invok
             report = json.loads(invoke(f"compare model.onnx x.npy --engines numpy --expected {name} --json").stdout)
             assert report["ok"] and [entry["name"] for entry in report["outputs"]] == [output]
     assert onnxloom.compare("model.onnx", {"x": X}, engines=["numpy"], expected=[predicted, pd.Series(SECOND)]).ok
+
+
+def test_reports_follow_the_columns_that_a_model_stores(invoke):
+    model, x, _ = scaled_tree()
+    named = onnx.ModelProto.FromString(model.SerializeToString())
+    store_columns(named, {"X": [StoredColumn(f"f{at}") for at in range(10)]})
+    onnx.save(named, "named.onnx")
+    shuffled, want = with_ids(x).iloc[:, ::-1], onnxloom.check_precision(model, {"X": x}).rows
+    shuffled.to_csv("rows.csv", index=False)
+    assert onnxloom.check_precision(named, shuffled).rows == want
+    assert json.loads(invoke("precision named.onnx rows.csv --na NA --json").stdout)["rows"] == want
+    trace = onnxloom.InferenceSession(named, engine="numpy").trace(shuffled)
+    np.testing.assert_array_equal(trace["X"], x.astype(np.float32))

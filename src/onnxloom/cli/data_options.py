@@ -16,7 +16,7 @@ def _csv_option(parameter: typer.CallbackParam, value: str | None) -> str | None
     """A value that suits no file is wrong usage."""
     if value == parameter.default:
         return value
-    from onnxloom.tables.csv_layout import CsvOptions
+    from onnxloom.tables.reading.csv_layout import CsvOptions
 
     value = "\t" if value in ("tab", "\\t") else value
     option: dict[str, Any] = {str(parameter.name): value}
@@ -56,6 +56,12 @@ Separator = Annotated[
 ]
 Decimal = Annotated[
     str | None, typer.Option("--decimal", metavar="MARK", callback=_csv_option, help="The decimal mark: '.' or ','.")
+]
+Na = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--na", metavar="MARK", help="A cell that stands for a missing value, such as NA or -999. May repeat."
+    ),
 ]
 Header = Annotated[
     bool | None, typer.Option("--header/--no-header", help="Whether the CSV file has a header, if that is misjudged.")

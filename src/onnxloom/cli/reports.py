@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onnxloom.cli.data_options import DATA_HELP, Columns, Decimal, Encoding, Header, Keep, Separator
+from onnxloom.cli.data_options import DATA_HELP, Columns, Decimal, Encoding, Header, Keep, Na, Separator
 
 if TYPE_CHECKING:
     from onnxloom.graph.model import Model
@@ -38,6 +38,7 @@ class Data:
     separator: Separator = None
     decimal: Decimal = None
     header: Header = None
+    na: Na = None
 
     def read(self, model: Model, *, with_kept: bool = True) -> Fed:
         from onnxloom.inspection.feeding import Columns, read_fed

@@ -10,7 +10,7 @@ from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.values import STRING, TensorType, Value
 
 if TYPE_CHECKING:
-    from onnxloom.tables.rows import Rows
+    from onnxloom.tables.columns.rows import Rows
 
 # For each column that was set aside, its cell in each row.
 Kept = Mapping[str, Sequence[Any]]
@@ -48,7 +48,7 @@ def fed(model: Model, data: Any, columns: Columns) -> Fed:
     from onnxloom.tables.feeds import required_inputs, table_feeds
 
     keep = [columns.keep] if isinstance(columns.keep, str) else list(() if columns.keep is None else columns.keep)
-    feeds = table_feeds(required_inputs(model.graph), data, keep=keep, columns=columns.columns)
+    feeds = table_feeds(required_inputs(model), data, keep=keep, columns=columns.columns)
     return Fed(feeds, _cells(frame_rows(data, keep)) if keep else {})
 
 
@@ -59,23 +59,23 @@ def read_fed(model: Model, path: str, columns: Columns, *, with_kept: bool, **cs
 
     graph = model.graph
     defaults = [name for name in graph.input_names if name in graph.initializers]
-    feeds = read_feeds(required_inputs(graph), path, optional=defaults, **columns._asdict(), **csv_options)
+    feeds = read_feeds(required_inputs(model), path, optional=defaults, **columns._asdict(), **csv_options)
     return Fed(feeds, _cells(file_rows(path, columns.keep, **csv_options)) if columns.keep and with_kept else {})
 
 
 def frame_rows(frame: Any, columns: Iterable[object] | None = None) -> list[Rows]:
     """The columns named, or all, whatever they hold."""
-    from onnxloom.tables.frames import frame_of
-    from onnxloom.tables.matching import Request
+    from onnxloom.tables.columns.matching import Request
+    from onnxloom.tables.reading.frames import frame_of
 
     return [frame_of(frame).rows(Request.of(_ANY_COLUMNS, (), columns))]
 
 
 def file_rows(path: Any, columns: str | Iterable[object] | None = None, **csv_options: Any) -> list[Rows]:
     """As `frame_rows`, of a CSV or Parquet file."""
-    from onnxloom.tables.csv_layout import CsvOptions
-    from onnxloom.tables.matching import Request
-    from onnxloom.tables.sources import open_tables, table_paths
+    from onnxloom.tables.columns.matching import Request
+    from onnxloom.tables.reading.csv_layout import CsvOptions
+    from onnxloom.tables.reading.sources import open_tables, table_paths
 
     files = open_tables(table_paths(path), Request.of(_ANY_COLUMNS, (), columns), CsvOptions(**csv_options))
     if not (runs := [rows for file in files for rows in file.batches(_BATCH_ROWS)]):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from onnxloom.cli.data_options import DATA_HELP, Columns, Decimal, Encoding, Header, Keep, Separator
+from onnxloom.cli.data_options import DATA_HELP, Columns, Decimal, Encoding, Header, Keep, Na, Separator
 from onnxloom.cli.reports import AsJson, Data, ModelPath, print_report
 
 
@@ -23,6 +23,7 @@ def command(
     separator: Separator = None,
     decimal: Decimal = None,
     header: Header = None,
+    na: Na = None,
 ) -> None:
     """Time a model on a batch and on single rows, beside onnxruntime if that is installed.
 
@@ -41,5 +42,5 @@ def command(
     if data is None:
         feeds = made_up_feeds(required_inputs(loaded.graph), rows)
     else:
-        feeds = Data(data, keep, columns, encoding, separator, decimal, header).feeds_for(loaded)
+        feeds = Data(data, keep, columns, encoding, separator, decimal, header, na).feeds_for(loaded)
     print_report(bench(loaded, feeds, threads, seconds), as_json, all_rows=True)

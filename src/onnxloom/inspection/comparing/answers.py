@@ -15,12 +15,12 @@ from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.inspection.comparing.differences import as_array
 from onnxloom.inspection.feeding import file_rows, frame_rows, is_frame
 from onnxloom.inspection.views.protos import from_bytes
-from onnxloom.tables.arrays import ARRAY_SUFFIXES, read_arrays
-from onnxloom.tables.labels import class_labels
+from onnxloom.tables.reading.arrays import ARRAY_SUFFIXES, read_arrays
+from onnxloom.tables.writing.labels import class_labels
 from onnxloom.values import DType, Tensor, TensorType, Value, is_float
 
 if TYPE_CHECKING:
-    from onnxloom.tables.rows import Rows
+    from onnxloom.tables.columns.rows import Rows
 
 _OUTPUT_FILE = re.compile(r"output_(\d+)\.(pb|json)")
 _FLOAT64 = np.dtype(np.float64)
