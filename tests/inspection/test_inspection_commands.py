@@ -141,6 +141,8 @@ def test_a_failure_leaves_earlier_files_whole(monkeypatch):
         "optimize parted.onnx -o weights.bin",
         "run tree.onnx rows.csv -o model.csv",
         "run tree.onnx rows.csv -o rows.csv",
+        "run tree.onnx rows.csv --rejects model.csv -o scores.csv",
+        "explain tree.onnx rows.csv --background rows.csv --html model.txt",
         "train parted.onnx rows.csv --target j --epochs 1 --engine numpy -o weights.bin",
     ],
 )
