@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from onnxloom.cli.overwrites import check_outputs
 from onnxloom.cli.reports import AllRows, AsJson, ModelPath, print_report, write_file
 
 _PICTURES = (".svg", ".png", ".pdf")
@@ -28,6 +29,7 @@ def command(
       onnxloom show forest.onnx --tree 0
       onnxloom show model.onnx -o report.html
     """
+    check_outputs(output)
     import onnxloom
 
     if as_json and (graph or output or tree is not None):
@@ -42,7 +44,7 @@ def command(
 
 def _content(model: Path, suffix: str, tree: int | None) -> str | bytes:
     import onnxloom
-    from onnxloom.inspection.dot import draw
+    from onnxloom.inspection.views.dot import draw
 
     writers = {".html": onnxloom.to_html, ".dot": onnxloom.to_dot, ".py": onnxloom.to_python}
     if suffix == ".txt":
