@@ -46,15 +46,15 @@ if TYPE_CHECKING:
     from onnxloom.executable.signature import ModelMetadata, NodeArg
     from onnxloom.explanation.explainer import Explainer
     from onnxloom.gradients.sweep import gradient
-    from onnxloom.inspection.compare import compare
-    from onnxloom.inspection.dot import to_dot
-    from onnxloom.inspection.overview import show
-    from onnxloom.inspection.page import to_html
-    from onnxloom.inspection.precision import check_precision
-    from onnxloom.inspection.protos import describe, from_bytes, to_bytes
-    from onnxloom.inspection.python import to_python
-    from onnxloom.inspection.text import to_text
+    from onnxloom.inspection.comparing.compare import compare
+    from onnxloom.inspection.page.document import to_html
+    from onnxloom.inspection.precision.study import check_precision
     from onnxloom.inspection.values import summarize
+    from onnxloom.inspection.views.dot import to_dot
+    from onnxloom.inspection.views.overview import show
+    from onnxloom.inspection.views.protos import describe, from_bytes, to_bytes
+    from onnxloom.inspection.views.python import to_python
+    from onnxloom.inspection.views.text import to_text
     from onnxloom.passes.editing import extract, optimize, to_float64
     from onnxloom.replace import replace_onnxruntime
     from onnxloom.runtime.session import InferenceSession
@@ -106,21 +106,21 @@ _HOMES = {
     "ModelMetadata": "executable.signature",
     "NodeArg": "executable.signature",
     "replace_onnxruntime": "replace",
-    "check_precision": "inspection.precision",
-    "compare": "inspection.compare",
+    "check_precision": "inspection.precision.study",
+    "compare": "inspection.comparing.compare",
     "compile": "shipping.ship",
-    "describe": "inspection.protos",
+    "describe": "inspection.views.protos",
     "extract": "passes.editing",
-    "from_bytes": "inspection.protos",
+    "from_bytes": "inspection.views.protos",
     "optimize": "passes.editing",
-    "show": "inspection.overview",
+    "show": "inspection.views.overview",
     "summarize": "inspection.values",
-    "to_bytes": "inspection.protos",
-    "to_dot": "inspection.dot",
+    "to_bytes": "inspection.views.protos",
+    "to_dot": "inspection.views.dot",
     "to_float64": "passes.editing",
-    "to_html": "inspection.page",
-    "to_python": "inspection.python",
-    "to_text": "inspection.text",
+    "to_html": "inspection.page.document",
+    "to_python": "inspection.views.python",
+    "to_text": "inspection.views.text",
     "score": "tables.score",
     "score_batches": "tables.score",
     "score_schema": "tables.score",
