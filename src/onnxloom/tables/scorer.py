@@ -1,6 +1,6 @@
 """Runs a model over rows, in batches of a size that suits it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -111,6 +111,16 @@ class Scorer:
             runs += self._runs({name: value[first:last] for name, value in feeds.items()}, last - first)
         return self._joined(runs)
 
+    def run_placing_faults(self, feeds: dict[str, Value], count: int, where: Callable[[int], str]) -> dict[str, Tensor]:
+        """If one row makes a node fail, the error says `where` it is."""
+        try:
+            return self.run_part(feeds, 0, count)
+        except RunError as error:
+            if error.operator is None or (row := self._faulty_row(feeds, count)) is None:
+                raise
+            error.args = (f"In {where(row)}: {error}",)
+            raise
+
     def _layout(self, frame: Frame) -> _Layout:
         layouts, lists, keys = self._facts.layouts, frame.lists, frame.keys if isinstance(frame, RecordsFrame) else None
         key = (self.request.keep, self.request.columns, tuple(frame.names), keys, lists)
@@ -144,7 +154,7 @@ class Scorer:
     def _results(self, rows: Rows, notices: Notices) -> pa.Table:
         if len(rows):
             parts = rows.split(self.batch_rows)
-            matrices = self._joined([run for part in parts for run in self._checked_runs(part, notices)])
+            matrices = self._joined([self._checked_run(part, notices) for part in parts])
         else:
             matrices = self._no_rows(rows.feeds())
         notices.order = notices.order or rows.binding.order_notice
@@ -155,16 +165,10 @@ class Scorer:
     def _joined(self, runs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         return runs[0] if len(runs) == 1 else {name: _stacked(name, [run[name] for run in runs]) for name in runs[0]}
 
-    def _checked_runs(self, rows: Rows, notices: Notices) -> list[dict[str, Tensor]]:
+    def _checked_run(self, rows: Rows, notices: Notices) -> dict[str, Tensor]:
         feeds = rows.feeds()
         notices.look_at(rows, self._facts.categories)
-        try:
-            return self._runs(feeds, len(rows))
-        except RunError as error:
-            if error.operator is None or (row := self._faulty_row(feeds, len(rows))) is None:
-                raise
-            error.args = (f"In {rows.where(row)}: {error}",)
-            raise
+        return self.run_placing_faults(feeds, len(rows), rows.where)
 
     def _faulty_row(self, feeds: dict[str, Value], count: int) -> int | None:
         """The first row that makes a node fail, as an unknown category does. None if no one row is to blame."""

@@ -1,0 +1,119 @@
+"""Pairs the file's outputs with the estimator's methods, and measures how far apart their answers are."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxloom.errors import FeedError, OnnxLoomError, quoted, sentence
+from onnxloom.values import Tensor, is_float
+from onnxloom.verification.estimator import METHODS, as_matrix, call
+from onnxloom.verification.trees.libraries import is_a
+
+
+class Answers(NamedTuple):
+    """A matrix of each, which has no columns if the model gives none."""
+
+    scores: Tensor
+    labels: Tensor
+
+    def take(self, rows: Tensor) -> "Answers":
+        return Answers(self.scores[rows], self.labels[rows])
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The output `scores` answers the estimator's `method`, in `width` columns. `label` answers `predict`."""
+
+    scores: str | None
+    method: str
+    width: int
+    label: str | None
+    atol: float
+    rtol: float
+
+    @property
+    def outputs(self) -> list[str]:
+        return [name for name in (self.scores, self.label) if name]
+
+    def of_file(self, values: dict[str, Tensor]) -> Answers:
+        nothing = np.zeros((len(values[self.outputs[0]]), 0))
+        scores = values[self.scores].astype(np.float64) if self.scores else nothing
+        return Answers(scores, values[self.label] if self.label else nothing)
+
+    def of_estimator(self, last: Any, features: Any) -> Answers:
+        scores = _scores(last, self.method, features, self.width) if self.scores else None
+        if not self.label:
+            assert scores is not None
+            return Answers(scores, scores[:, :0])
+        if scores is not None and _is_booster(last):
+            return Answers(scores, scores.argmax(1)[:, None])
+        labels = as_matrix(call(last, "predict", features))
+        return Answers(np.zeros((len(labels), 0)) if scores is None else scores, labels)
+
+    def apart(self, got: Answers, want: Answers) -> Tensor:
+        """Which rows have a score beyond the tolerance."""
+        close = np.isclose(got.scores, want.scores, self.rtol, self.atol, equal_nan=True)
+        return ~close.all(1)
+
+    def differ(self, got: Answers, want: Answers) -> Tensor:
+        """Which rows are apart, or have another label although no two classes tie."""
+        best = np.sort(want.scores, axis=1)[:, -2:]
+        tied = best[:, 1] - best[:, 0] <= self.atol if best.shape[1] == 2 else np.zeros(len(best), bool)
+        return self.apart(got, want) | (flips(got, want) & ~tied)
+
+
+def flips(got: Answers, want: Answers) -> Tensor:
+    texts = any(labels.dtype.kind in "OSU" for labels in (got.labels, want.labels))
+    return (got.labels.astype(str) != want.labels.astype(str) if texts else got.labels != want.labels).any(1)
+
+
+def gaps(got: Tensor, want: Tensor) -> Tensor:
+    """The largest difference in each row. NaN equals NaN, and is infinitely far from any number."""
+    with np.errstate(invalid="ignore"):
+        same = (got == want) | (np.isnan(got) & np.isnan(want))
+        return np.where(same, 0, np.nan_to_num(np.abs(got - want), nan=np.inf, posinf=np.inf)).max(1, initial=0)
+
+
+def pair(values: dict[str, Tensor], last: Any, features: Any, atol: float, rtol: float) -> Pairing:
+    """`values` are the file's outputs for the rows of which the last step gets `features`."""
+    floats = [name for name, value in values.items() if is_float(value.dtype)]
+    labels = [name for name in values if name not in floats]
+    # Exporters give one-hot codes and bins as numbers of any type.
+    scores, label = (floats or [None])[0], (labels or [None])[0]
+    if not hasattr(last, "predict"):
+        scores, label = scores or label, None
+    if scores is None:
+        return Pairing(None, "predict", 0, label, atol, rtol)
+    got, distances, failure = values[scores].astype(np.float64), {}, None
+    for method in (method for method in METHODS if hasattr(last, method)):
+        try:
+            want = _scores(last, method, features, got.shape[1])
+        except Exception as error:
+            failure = failure or error
+            continue
+        if want.shape == got.shape and not (method == "predict" and label and not _is_booster(last)):
+            distances[method] = np.median(gaps(got, want))
+    if not distances:
+        if failure is not None:
+            raise refusal(failure) from failure
+        raise OnnxLoomError(
+            f"No method of the {type(last).__name__} gives the {got.shape[1]} columns of the output {quoted(scores)}. "
+            "Is this the estimator that was exported?"
+        )
+    return Pairing(scores, min(distances, key=lambda method: distances[method]), got.shape[1], label, atol, rtol)
+
+
+def refusal(error: Exception) -> FeedError:
+    return FeedError(f"The estimator cannot take the table. {type(error).__name__}: {sentence(error)}")
+
+
+def _is_booster(last: Any) -> bool:
+    return is_a(last, "lightgbm", "Booster") or is_a(last, "xgboost", "Booster")
+
+
+def _scores(last: Any, method: str, features: Any, width: int) -> Tensor:
+    scores = as_matrix(call(last, method, features)).astype(np.float64)
+    if (scores.shape[1], width) == (1, 2) and (method == "decision_function" or _is_booster(last)):
+        return np.hstack([-scores if method == "decision_function" else 1 - scores, scores])
+    return scores[:, 1:] if (scores.shape[1], width, method) == (2, 1, "predict_proba") else scores

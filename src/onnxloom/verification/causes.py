@@ -1,0 +1,283 @@
+"""Finds the step at which each row goes wrong, and tries out explanations until one holds.
+
+The estimator is resumed from each of the file's own values in turn. A step is at fault for the rows whose answer
+moves when the file takes that step over.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxloom.passes.editing import widened
+from onnxloom.tables.columns.stored import StoredColumn
+from onnxloom.values import Tensor
+from onnxloom.verification import changes
+from onnxloom.verification.answers import Answers, gaps
+from onnxloom.verification.data import Change, Data, with_columns
+from onnxloom.verification.estimator import Step, as_matrix, like, parts_within
+from onnxloom.verification.export import Export
+from onnxloom.verification.mending.forests import ForestMender, equality_count
+from onnxloom.verification.seams import find_seams, unlike
+from onnxloom.verification.trees.forest import Forest
+from onnxloom.verification.trial import Trial
+
+# What float32 loses in a sum of some hundreds of terms, as a share of its largest results.
+_SUM_ROUNDING = 2e-6
+_TEXTS = {
+    "order": "The file takes the table's columns by position, and the estimator by name. In the estimator's order "
+    "these rows agree. repair() stores the names.",
+    "codes": "The file gets the values of pandas categories, where the estimator uses their codes. Given the codes, "
+    "these rows agree. repair() stores them.",
+    "input": "The file's input is float32, and the table has more digits. Given the rounded table, the estimator "
+    "changes its answer too. Fit it on float32 data, and export it again.",
+    "carried": "This step differs only by float32 rounding, which a later step turns into another answer: given the "
+    "file's values, the estimator changes its answer too.",
+    "threshold": "A value lies within float32 rounding of a threshold. Moved by a few millionths either way, these "
+    "rows agree.",
+    "size": "The difference is no more than float32 loses in results of this size. Allow for it with rtol.",
+    "float64": "The file loses precision in float32. Run in float64, it agrees on these rows.",
+    "gaps": "The file treats missing values differently. With their gaps filled in, these rows agree.",
+    "directions": "The file's trees send missing values the wrong way. Made to do the same, the estimator's trees "
+    "give the file's answers.",
+    "rare": "The file treats rare or unknown categories differently. With a common one instead, these rows agree.",
+    "sets": "The estimator's trees split on sets of categories, which the file's lack. With the trees rewritten, "
+    "these rows agree.",
+    "trees": "The file's trees, or what follows them, are not the estimator's. With the trees rewritten, these rows "
+    "agree. Check that the file was exported from this very estimator.",
+    "steps": "The file takes the nearest point of an isotonic calibration, where the estimator interpolates. Made to "
+    "do the same, the estimator gives the file's answers. A sigmoid calibration exports exactly.",
+    "labels": "The scores agree, but the file picks another label from them than predict does.",
+    "unknown": "This is the first step to differ on these rows. No cause that was tried explains it.",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    """`step` is the first that differs, and `rows` are positions in the table. A row may have several causes."""
+
+    kind: str
+    step: str
+    rows: Tensor
+    text: str
+
+
+class _Guess(NamedTuple):
+    """`holds` tells for each row of a trial whether the explanation is confirmed."""
+
+    kind: str
+    text: str
+    holds: Callable[[Trial], Tensor]
+
+
+def find_causes(trial: Trial) -> list[Cause]:
+    if not len(trial.differing):
+        return []
+    causes = _Search(replace(trial, export=Export.for_trials(trial.export.model)), trial.differing).causes()
+    return sorted(causes, key=lambda cause: -len(cause.rows))
+
+
+class _Search:
+    def __init__(self, whole: Trial, rows: Tensor) -> None:
+        self._whole, self._rows, self._pairing = whole, rows, whole.pairing
+
+    def causes(self) -> Iterator[Cause]:
+        rows = self._rows
+        for kind, text, inputs in self._other_feeds():
+            before, export = self._on(rows), copy.copy(self._whole.export)
+            export.inputs = inputs
+            # From here on the file is fed as it should be, so that other causes show.
+            self._whole = replace(self._whole, export=export)
+            after = self._on(rows)
+            if (moved := self._pairing.differ(before.got, after.got)).any():
+                yield Cause(kind, f"the input of {self._whole.steps[0]}", rows[moved], _TEXTS[text])
+            rows = rows[after.differing]
+            if not len(rows):
+                return
+        yield from self._step_by_step(rows)
+
+    def _other_feeds(self) -> Iterator[tuple[str, str, Any]]:
+        data, inputs = self._whole.data, self._whole.export.inputs
+        if self._whole.lacks_columns:
+            names = [column if column.is_text else StoredColumn(column.name) for column in data.columns]
+            yield "column_order", "order", with_columns(inputs, names)
+            if names != list(data.columns):
+                yield "categories", "codes", with_columns(inputs, data.columns)
+
+    def _on(self, rows: Tensor) -> Trial:
+        return replace(self._whole, data=self._whole.data.take(rows))
+
+    @cached_property
+    def _seams(self) -> dict[int, str]:
+        return find_seams(self._whole)
+
+    def _step_by_step(self, rows: Tensor) -> Iterator[Cause]:
+        trial, steps = self._on(rows), self._whole.steps
+        answers, start, blamed = trial.want, 0, np.zeros(len(rows), bool)
+        if not trial.data.is_float32() and all(info.type.dtype != np.float64 for info in _tensors(trial.export)):
+            answers = _attempt(lambda: replace(trial, data=trial.data.changed(changes.as_float32)).want) or answers
+            # A row that the rounding moves, but not to where the file has it, is left to the steps.
+            blamed = self._pairing.differ(answers, trial.want) & ~self._pairing.differ(trial.got, answers)
+            if blamed.any():
+                yield Cause("rounding", f"the input, ahead of {_named(steps)}", rows[blamed], _TEXTS["input"])
+        for stop, name in self._seams.items():
+            value = trial.export.run([name], trial.data)[name]
+            cells = unlike(value, as_matrix(trial.stages[stop]))
+            later = _attempt(partial(_resumed, trial, stop, value))
+            moved = cells.any(1) if later is None else self._pairing.differ(later, answers)
+            moved &= ~blamed | cells.any(1)
+            if (rounded := moved & ~cells.any(1)).any():
+                where = f"{_named(steps[start:stop])}, ahead of {steps[-1]}"
+                yield Cause("rounding", where, rows[rounded], _TEXTS["carried"])
+            for where, faulty in _by_branch(steps[start:stop], cells & moved[:, None]):
+                yield from self._explained(where, rows[faulty], self._transformer_guesses(start, stop))
+            answers, start, blamed = later or answers, stop, blamed | moved
+        left = ~blamed if start and later is None else ~blamed | self._pairing.differ(trial.got, answers)
+        yield from self._explained(_named(steps[start:]), rows[left], self._last_guesses(start))
+
+    def _explained(self, step: str, rows: Tensor, guesses: Iterator[_Guess]) -> Iterator[Cause]:
+        found: dict[str, Cause] = {}
+        while len(rows) and (guess := next(guesses, None)):
+            holds = _attempt(partial(guess.holds, self._on(rows)))
+            if holds is not None and holds.any():
+                earlier = found.get(guess.kind, Cause(guess.kind, step, rows[:0], ""))
+                text = f"{earlier.text} {guess.text}".strip()
+                found[guess.kind] = replace(earlier, rows=np.union1d(earlier.rows, rows[holds]), text=text)
+                rows = rows[~holds]
+        yield from found.values()
+        if len(rows):
+            yield Cause("unknown", step, rows, _TEXTS["unknown"])
+
+    def _transformer_guesses(self, start: int, stop: int) -> Iterator[_Guess]:
+        data, name = self._whole.data, self._seams[stop]
+
+        def agree(trial: Trial) -> Tensor:
+            return ~unlike(trial.export.run([name], trial.data)[name], as_matrix(trial.stages[stop])).any(1)
+
+        yield _Guess("missing_values", _TEXTS["gaps"], _after(changes.fills(data, None), agree))
+        yield _Guess("rounding", _TEXTS["threshold"], _after(changes.nudges(data), agree))
+        for step in self._whole.steps[start:stop]:
+            yield _Guess("categories", _TEXTS["rare"], _after(changes.usual_categories(data, step.estimator), agree))
+
+    def _last_guesses(self, start: int) -> Iterator[_Guess]:
+        whole, pairing = self._whole, self._pairing
+
+        def wanted(trial: Trial) -> Answers:
+            """What the last steps of the estimator make of the file's features."""
+            name = self._seams.get(start)
+            return trial.want if name is None else _resumed(trial, start, trial.export.run([name], trial.data)[name])
+
+        def agree(trial: Trial) -> Tensor:
+            return ~pairing.differ(trial.got, wanted(trial))
+
+        def clearly_agree(trial: Trial) -> Tensor:
+            """A row just past the tolerance must not count for slipping just within it."""
+            return agree(trial) & (gaps(trial.got.scores, wanted(trial).scores) <= pairing.atol / 4 + rounding)
+
+        def matches(export: Callable[[], Export], other: Callable[[Trial], Answers]) -> Callable[[Trial], Tensor]:
+            return lambda trial: ~pairing.differ(replace(trial, export=export()).got, other(trial))
+
+        def rewritten(forest: Forest) -> Callable[[], Export]:
+            def export() -> Export:
+                mended = Export.for_trials(mender.rewritten(forest, fold=False))
+                mended.inputs = whole.export.inputs
+                return mended
+
+            return export
+
+        scores = self._on(self._rows).want.scores
+        rounding = _SUM_ROUNDING * np.abs(scores[np.isfinite(scores)]).max(initial=0)
+        mender = ForestMender(whole)
+        forest = _attempt(lambda: mender.forest)
+        yield _Guess("labels", _TEXTS["labels"], lambda trial: ~pairing.apart(trial.got, wanted(trial)) & ~agree(trial))
+        yield _Guess("rounding", _TEXTS["size"], lambda t: gaps(t.got.scores, wanted(t).scores) <= rounding)
+        yield _Guess("rounding", _TEXTS["threshold"], _after(changes.nudges(whole.data), clearly_agree))
+        fills = changes.fills(whole.data, forest.blank if forest and len(whole.steps) == 1 else None)
+        yield _Guess("missing_values", _TEXTS["gaps"], _after(fills, clearly_agree))
+        if forest is not None:
+            mends = matches(rewritten(forest), wanted)
+            for careless in _careless(forest):
+                repeats = matches(rewritten(careless), lambda trial: trial.got)
+                yield _Guess("missing_values", _TEXTS["directions"], partial(_both, repeats, mends))
+            lacks_sets = forest.category_count > equality_count(whole.export.graph)
+            yield _Guess("categories", _TEXTS["sets"], mends) if lacks_sets else _Guess("trees", _TEXTS["trees"], mends)
+        yield _Guess("interpolation", _TEXTS["steps"], _without_interpolation)
+        yield _Guess("rounding", _TEXTS["float64"], partial(_in_float64, clearly_agree))
+
+
+def _tensors(export: Export) -> list[Any]:
+    return [info for info in export.inputs if hasattr(info.type, "dtype")]
+
+
+def _attempt(experiment: Callable[[], Any]) -> Any:
+    """None if either side refuses the altered data, as any library may. The guess then stays unconfirmed."""
+    try:
+        with np.errstate(all="ignore"):
+            return experiment()
+    except Exception:
+        return None
+
+
+def _resumed(trial: Trial, step: int, value: Tensor) -> Answers:
+    return trial.resumed(step, like(trial.stages[step], value))
+
+
+def _after(alternatives: Sequence[Change], agree: Callable[[Trial], Tensor]) -> Callable[[Trial], Tensor]:
+    def holds(trial: Trial) -> Tensor:
+        altered: list[Data] = [trial.data.changed(change) for change in alternatives]
+        return np.all([agree(replace(trial, data=data)) for data in altered], axis=0) & ~agree(trial)
+
+    return holds
+
+
+def _both(first: Callable[[Trial], Tensor], second: Callable[[Trial], Tensor], trial: Trial) -> Tensor:
+    holds = first(trial)
+    return holds & second(trial) if holds.any() else holds
+
+
+def _careless(forest: Forest) -> Iterator[Forest]:
+    """The forest as exporters misread it: with no number for a gap, and then with no direction for one."""
+    if forest.blank is not None:
+        yield (forest := replace(forest, blank=None))
+    for side in (False, True):
+        yield replace(forest, trees=[replace(t, nan_left=np.full(len(t.left), side)) for t in forest.trees])
+
+
+def _in_float64(agree: Callable[[Trial], Tensor], trial: Trial) -> Tensor:
+    export = Export.for_trials(widened(trial.export.model))
+    return agree(replace(trial, export=export)) & ~agree(trial)
+
+
+def _without_interpolation(trial: Trial) -> Tensor:
+    def curves(estimator: Any) -> list[Any]:
+        parts = (curve for part in parts_within(estimator) for curve in getattr(part, "calibrators", [part]))
+        return [curve for curve in parts if hasattr(curve, "X_thresholds_")]
+
+    def nearest(curve: Any, scores: Tensor) -> Tensor:
+        knots = curve.X_thresholds_
+        return curve.y_thresholds_[np.searchsorted((knots[1:] + knots[:-1]) / 2, np.ravel(scores))]
+
+    if not curves(trial.steps[-1].estimator):
+        return np.zeros(len(trial.data), bool)
+    stepped = copy.deepcopy(trial.steps[-1].estimator)
+    for curve in curves(stepped):
+        curve.predict = partial(nearest, curve)
+    return ~trial.pairing.differ(trial.got, replace(trial, steps=[*trial.steps[:-1], Step("", stepped)]).want)
+
+
+def _named(steps: Sequence[Step]) -> str:
+    """Several, where the file has no value between them."""
+    return " or ".join(map(str, steps))
+
+
+def _by_branch(steps: Sequence[Step], cells: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """The rows with differing `cells`, for each branch of a ColumnTransformer that writes some."""
+    last = steps[-1]
+    if len(steps) > 1 or not hasattr(last.estimator, "output_indices_"):
+        yield _named(steps), cells.any(1)
+        return
+    for name, branch, _ in last.estimator.transformers_:
+        yield f"{Step(name, branch)} in {last}", cells[:, last.estimator.output_indices_[name]].any(1)

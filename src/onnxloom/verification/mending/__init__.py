@@ -1,0 +1,1 @@
+"""Rewrites the parts of an export that differ from their estimator."""

@@ -1,0 +1,161 @@
+"""Puts the estimator's own trees in the place of the file's."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+import scipy.sparse
+from onnx import helper
+
+from onnxloom.graph.element_types import code_of
+from onnxloom.graph.model import ML, Graph, Node
+from onnxloom.graph.save import to_proto
+from onnxloom.values import STRING, Tensor
+from onnxloom.verification.estimator import parts_within
+from onnxloom.verification.mending.nodes import tree_node
+from onnxloom.verification.mending.protos import fresh_name, require_ml_opset, splice
+from onnxloom.verification.mending.scalers import Folded, fold_scalers
+from onnxloom.verification.mending.thresholds import float32_thresholds
+from onnxloom.verification.trees.forest import Forest, UnreadableError
+from onnxloom.verification.trees.libraries import read_forest
+from onnxloom.verification.trial import Trial
+
+_LINKS = {"logistic": "Sigmoid", "exp": "Exp", "softmax": "Softmax", "identity": "Identity"}
+_OPSET_OF_DOUBLES = 3
+
+
+def equality_count(graph: Graph) -> int:
+    return sum(list(node.attributes["nodes_modes"].value).count("BRANCH_EQ") for node in _tree_nodes(graph))
+
+
+class ForestMender:
+    """Each method raises UnreadableError if the trees cannot be rewritten."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._nodes = trial, _tree_nodes(trial.export.graph)
+        self._row = replace(trial, data=trial.data.take(np.arange(1)))
+
+    @cached_property
+    def forest(self) -> Forest | None:
+        """The last step, if it is a forest."""
+        return read_forest(self._trial.steps[-1].estimator, self._is_sparse)
+
+    @cached_property
+    def _is_sparse(self) -> bool:
+        return scipy.sparse.issparse(self._row.stages[-1])
+
+    @cached_property
+    def _is_float32(self) -> bool:
+        return self._trial.data.is_float32()
+
+    def mended(self) -> onnx.ModelProto | None:
+        """None if the estimator has no trees."""
+        return self.rewritten(self.forest, fold=True) if self.forest else self._members_rewritten()
+
+    def rewritten(self, forest: Forest, fold: bool) -> onnx.ModelProto:
+        """The model with all from the trees to the outputs written anew. `fold` takes in the scalers as well."""
+        pairing, graph = self._trial.pairing, self._trial.export.graph
+        narrows = self._trial.export.narrows(pairing.outputs[0])
+        old = next((node for node in reversed(self._nodes) if node.inputs[0] in narrows), None)
+        if old is None or pairing.scores is None:
+            raise UnreadableError("the file has no TreeEnsembleClassifier or TreeEnsembleRegressor in their place")
+        if pairing.method not in ("predict", "predict_proba"):
+            raise UnreadableError(f"the file gives the scores of {pairing.method}")
+        proto, features = to_proto(self._trial.export.model), old.inputs[0]
+        stem, added = fresh_name(proto, "mended"), []
+        forest, parts, scaled = fold_scalers(self._trial, forest, features) if fold else Folded(forest, [features], [])
+        if len(parts) > 1:
+            added.append(helper.make_node("Concat", parts, [f"{stem}_features"], axis=1))
+        labels, label, scores = _labels(old), f"{stem}_label", f"{stem}_scores"
+        outputs = [label, scores] if labels else [scores]
+        added += self._nodes_for(proto, forest, old, added[0].output[0] if added else parts[0], outputs, scaled)
+        if not labels and forest.link != "identity":
+            added.append(helper.make_node(_LINKS[forest.link], [scores], [scores := f"{stem}_linked"]))
+        dtypes = {name: value.dtype for name, value in self._row.export.run(pairing.outputs, self._row.data).items()}
+        added.append(_copy(scores, _before_zipmap(graph, pairing.scores), dtypes[pairing.scores]))
+        if labels and pairing.label:
+            added.append(_copy(label, pairing.label, dtypes[pairing.label]))
+        splice(proto, added)
+        return proto
+
+    def _members_rewritten(self) -> onnx.ModelProto | None:
+        """The forests inside a vote, a stack or a calibration. Each is known by the splits of its node."""
+        found = (read_forest(part, self._is_sparse) for part in parts_within(self._trial.steps[-1].estimator))
+        if not (forests := [forest for forest in found if forest]):
+            return None
+        proto, added = to_proto(self._trial.export.model), []
+        splits = [_splits_of(forest) for forest in forests]
+        for old in self._nodes:
+            forest = next((f for f, own in zip(forests, splits, strict=True) if _has_splits(old, *own)), None)
+            if forest is not None:
+                raw = "post_transform" not in old.attributes or old.attributes["post_transform"].value == "NONE"
+                added += self._nodes_for(
+                    proto, replace(forest, link="identity") if raw else forest, old, old.inputs[0], old.outputs
+                )
+        if not added:
+            raise UnreadableError("no node of the file has the splits of one of its forests")
+        splice(proto, added)
+        return proto
+
+    def _nodes_for(
+        self,
+        proto: onnx.ModelProto,
+        forest: Forest,
+        old: Node,
+        features: str,
+        outputs: Any,
+        scaled: Collection[int] = (),
+    ) -> list[onnx.NodeProto]:
+        double = self._row.export.run([old.inputs[0]], self._row.data)[old.inputs[0]].dtype == np.float64
+        if double:
+            require_ml_opset(proto, _OPSET_OF_DOUBLES)
+
+        def thresholds(exact: Tensor, columns: Tensor) -> Tensor:
+            # A library that rounds its input sees float32 whatever the table holds, unless a scaler came between.
+            rounded = forest.rounds & ~np.isin(columns, list(scaled))
+            below = float32_thresholds(exact, True)
+            if double:
+                return np.where(rounded, (below.astype(np.float64) + np.nextafter(below, np.float32("inf"))) / 2, exact)
+            return below if self._is_float32 else np.where(rounded, below, float32_thresholds(exact, False))
+
+        trees = [replace(tree, threshold=thresholds(tree.threshold, tree.feature)) for tree in forest.trees]
+        return [tree_node(replace(forest, trees=trees), features, outputs, _labels(old), double)]
+
+
+def _tree_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.is_op("TreeEnsembleClassifier", "TreeEnsembleRegressor", domain=ML)]
+
+
+def _labels(node: Node) -> dict[str, Any]:
+    return {name: list(value.plain) for name, value in node.attributes.items() if name.startswith("classlabels")}
+
+
+def _before_zipmap(graph: Graph, name: str) -> str:
+    source = name
+    while (node := graph.producers.get(source)) is not None and node.is_op("Identity"):
+        source = node.inputs[0]
+    return node.inputs[0] if node is not None and node.is_op("ZipMap", domain=ML) else name
+
+
+def _copy(source: str, target: str, dtype: Any) -> onnx.NodeProto:
+    if dtype == STRING:
+        return helper.make_node("Identity", [source], [target])
+    return helper.make_node("Cast", [source], [target], to=code_of(dtype))
+
+
+def _splits_of(forest: Forest) -> tuple[Tensor, Tensor]:
+    branches = np.concatenate([tree.left >= 0 for tree in forest.trees])
+    features = np.concatenate([tree.feature for tree in forest.trees])[branches]
+    return np.sort(features), np.sort(np.concatenate([tree.threshold for tree in forest.trees])[branches])
+
+
+def _has_splits(node: Node, features: Tensor, thresholds: Tensor) -> bool:
+    values = node.attributes.get("nodes_values") or node.attributes["nodes_values_as_tensor"]
+    branches = np.array(node.attributes["nodes_modes"].value) != "LEAF"
+    if not np.array_equal(np.sort(node.attributes["nodes_featureids"].value[branches]), features):
+        return False
+    limit = np.finfo(np.float32).max
+    return np.allclose(np.sort(values.value[branches]).clip(-limit, limit), thresholds.clip(-limit, limit), 1e-6, 1e-30)

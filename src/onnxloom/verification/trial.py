@@ -1,0 +1,85 @@
+"""The estimator and its export, side by side on some rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from onnxloom.errors import OnnxLoomError
+from onnxloom.tables.columns.stored import stored_columns
+from onnxloom.values import Tensor
+from onnxloom.verification.answers import Answers, Pairing, pair, refusal
+from onnxloom.verification.data import Data
+from onnxloom.verification.estimator import Step, call
+from onnxloom.verification.export import Export
+
+# Rows enough to tell which value or method is which.
+SAMPLE_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`want` is what the estimator answers, and `got` what the file does."""
+
+    export: Export
+    steps: Sequence[Step]
+    data: Data
+    pairing: Pairing
+
+    @classmethod
+    def begin(cls, export: Export, steps: Sequence[Step], data: Data, atol: float, rtol: float) -> "Trial":
+        sample = data.take(spread(len(data)))
+        # The outputs that are lists, as of a model with several sets of classes, have no one row for each row.
+        tensors = [output.name for output in export.session.get_outputs() if output.type.startswith("tensor")]
+        if not tensors:
+            raise OnnxLoomError("The model has no output that is a tensor, so there is nothing to compare.")
+        try:
+            features = _through(steps[:-1], sample.for_estimator())[-1]
+        except Exception as error:
+            raise refusal(error) from error
+        try:
+            values = export.run(tensors, sample)
+        except OnnxLoomError:
+            # The whole table fails too, and names the row by its true number.
+            export.run(tensors, data)
+            raise
+        return cls(export, steps, data, pair(values, steps[-1].estimator, features, atol, rtol))
+
+    @cached_property
+    def stages(self) -> list[Any]:
+        """What each step of the estimator gets."""
+        return _through(self.steps[:-1], self.data.for_estimator())
+
+    @cached_property
+    def want(self) -> Answers:
+        return self.pairing.of_estimator(self.steps[-1].estimator, self.stages[-1])
+
+    @cached_property
+    def got(self) -> Answers:
+        return self.pairing.of_file(self.export.run(self.pairing.outputs, self.data))
+
+    @cached_property
+    def differing(self) -> Tensor:
+        return np.flatnonzero(self.pairing.differ(self.got, self.want))
+
+    @property
+    def lacks_columns(self) -> bool:
+        """Whether the estimator knows of its columns what the file does not."""
+        return bool(self.data.stored(self.export.inputs)) and not stored_columns(self.export.inputs[0])
+
+    def resumed(self, step: int, features: Any) -> Answers:
+        """The estimator's answers if the step of that number got `features`."""
+        return self.pairing.of_estimator(self.steps[-1].estimator, _through(self.steps[step:-1], features)[-1])
+
+
+def spread(count: int) -> Tensor:
+    return np.unique(np.linspace(0, count - 1, SAMPLE_ROWS).astype(np.int64))
+
+
+def _through(steps: Sequence[Step], features: Any) -> list[Any]:
+    stages = [features]
+    for step in steps:
+        stages.append(call(step.estimator, "transform", stages[-1]))
+    return stages

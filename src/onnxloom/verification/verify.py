@@ -1,0 +1,42 @@
+"""`verify`."""
+
+import numbers
+from typing import Any
+
+from onnxloom.errors import FeedError, OnnxLoomError
+from onnxloom.tables.columns.matching import ColumnNames, column_names
+from onnxloom.tables.sessions import Scorable
+from onnxloom.values import MapType
+from onnxloom.verification.answers import refusal
+from onnxloom.verification.data import data_of
+from onnxloom.verification.estimator import checked_steps
+from onnxloom.verification.export import Export
+from onnxloom.verification.report import Verification
+from onnxloom.verification.trial import Trial
+
+
+def verify(
+    model: Scorable, estimator: Any, table: Any, *, keep: ColumnNames | None = (), atol: float = 1e-4, rtol: float = 0.0
+) -> Verification:
+    """Holds an exported `model` to the fitted `estimator` on every row of `table`, and finds why they differ.
+
+    `estimator` is a scikit-learn, LightGBM, XGBoost or CatBoost model or pipeline, and `table` a data frame or an
+    array. A row differs if a score is more than `atol + rtol * abs(score)` off, or if it gets another label. The
+    `keep` columns name the rows in the report. Its `repair()` gives a mended model.
+    """
+    for name, value in (("atol", atol), ("rtol", rtol)):
+        if not isinstance(value, numbers.Real) or not float(value) >= 0:
+            raise OnnxLoomError(f"{name} must be a number that is not negative, not {value!r}.")
+    steps, export = checked_steps(estimator), Export.of(model)
+    try:
+        data = data_of(table, column_names(keep) or (), steps[0].estimator, isinstance(export.inputs[0].type, MapType))
+    except (AttributeError, ValueError) as error:
+        raise refusal(error) from error
+    if not len(data):
+        raise FeedError("The table has no rows, so it can show nothing.")
+    trial = Trial.begin(export, steps, data, float(atol), float(rtol))
+    try:
+        _ = trial.want
+    except Exception as error:
+        raise refusal(error) from error
+    return Verification(trial)
