@@ -14,6 +14,8 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from onnxloom.tables.columns.stored import StoredColumn, store_columns
+
 HERE = Path(__file__).parent
 
 
@@ -26,6 +28,7 @@ def main():
 
     model = to_onnx(pipeline, rows[:1], name="wine", target_opset={"": 21, "ai.onnx.ml": 3})
     model.doc_string = "A wine's cultivar from 13 measurements. Data: UCI Wine (Aeberhard and Forina), CC BY 4.0."
+    store_columns(model, {"X": [StoredColumn(name) for name in table.columns]})
     (HERE / "wine.onnx").write_bytes(model.SerializeToString())
     table.set_axis(table.index + 1).to_csv(HERE / "wine.csv", index_label="id", lineterminator="\n")
 

@@ -31,7 +31,13 @@ def array_session(model: Scorable, threads: int | None = None) -> InferenceSessi
     if not isinstance(model, InferenceSession):
         return InferenceSession(model, threads=threads, zipmap=False)
     if model not in _without_zipmap:
-        settings: dict[str, Any] = {"engine": model._engine, "threads": model._threads, "operators": model._operators}
-        needed = zipmap_labels(model._parsed.graph)
-        _without_zipmap[model] = InferenceSession(model._maker.source, zipmap=False, **settings) if needed else None
+        _without_zipmap[model] = (
+            session_like(model, model._maker.source) if zipmap_labels(model._parsed.graph) else None
+        )
     return _without_zipmap[model] or model
+
+
+def session_like(session: InferenceSession, model: Any, engine: str | None = None) -> InferenceSession:
+    """A session for `model` with the settings of `session`, but no dict per row."""
+    settings: dict[str, Any] = {"threads": session._threads, "operators": session._operators}
+    return InferenceSession(model, engine=engine or session._engine, zipmap=False, **settings)

@@ -7,7 +7,7 @@ moves when the file takes that step over.
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,9 @@ _TEXTS = {
     "agree. Check that the file was exported from this very estimator.",
     "steps": "The file takes the nearest point of an isotonic calibration, where the estimator interpolates. Made to "
     "do the same, the estimator gives the file's answers. A sigmoid calibration exports exactly.",
+    "uniform": "The file ignores weights='distance'. With uniform weights, the estimator gives the file's answers.",
+    "squared": "The file weights neighbours by the square of their distance. Made to do the same, the estimator gives "
+    "the file's answers.",
     "labels": "The scores agree, but the file picks another label from them than predict does.",
     "unknown": "This is the first step to differ on these rows. No cause that was tried explains it.",
 }
@@ -76,7 +79,7 @@ class _Guess(NamedTuple):
 def find_causes(trial: Trial) -> list[Cause]:
     if not len(trial.differing):
         return []
-    causes = _Search(replace(trial, export=Export.for_trials(trial.export.model)), trial.differing).causes()
+    causes = _Search(trial, trial.differing).causes()
     return sorted(causes, key=lambda cause: -len(cause.rows))
 
 
@@ -87,10 +90,9 @@ class _Search:
     def causes(self) -> Iterator[Cause]:
         rows = self._rows
         for kind, text, inputs in self._other_feeds():
-            before, export = self._on(rows), copy.copy(self._whole.export)
-            export.inputs = inputs
+            before = self._on(rows)
             # From here on the file is fed as it should be, so that other causes show.
-            self._whole = replace(self._whole, export=export)
+            self._whole = replace(self._whole, export=self._whole.export.fed_as(inputs))
             after = self._on(rows)
             if (moved := self._pairing.differ(before.got, after.got)).any():
                 yield Cause(kind, f"the input of {self._whole.steps[0]}", rows[moved], _TEXTS[text])
@@ -122,7 +124,7 @@ class _Search:
             # A row that the rounding moves, but not to where the file has it, is left to the steps.
             blamed = self._pairing.differ(answers, trial.want) & ~self._pairing.differ(trial.got, answers)
             if blamed.any():
-                yield Cause("rounding", f"the input, ahead of {_named(steps)}", rows[blamed], _TEXTS["input"])
+                yield Cause("rounding", f"the input, ahead of {steps[-1]}", rows[blamed], _TEXTS["input"])
         for stop, name in self._seams.items():
             value = trial.export.run([name], trial.data)[name]
             cells = unlike(value, as_matrix(trial.stages[stop]))
@@ -181,12 +183,9 @@ class _Search:
             return lambda trial: ~pairing.differ(replace(trial, export=export()).got, other(trial))
 
         def rewritten(forest: Forest) -> Callable[[], Export]:
-            def export() -> Export:
-                mended = Export.for_trials(mender.rewritten(forest, fold=False))
-                mended.inputs = whole.export.inputs
-                return mended
-
-            return export
+            return cache(
+                lambda: whole.export.altered(mender.rewritten(forest, False), True).fed_as(whole.export.inputs)
+            )
 
         scores = self._on(self._rows).want.scores
         rounding = _SUM_ROUNDING * np.abs(scores[np.isfinite(scores)]).max(initial=0)
@@ -205,6 +204,8 @@ class _Search:
             lacks_sets = forest.category_count > equality_count(whole.export.graph)
             yield _Guess("categories", _TEXTS["sets"], mends) if lacks_sets else _Guess("trees", _TEXTS["trees"], mends)
         yield _Guess("interpolation", _TEXTS["steps"], _without_interpolation)
+        for power, name in ((0, "uniform"), (2, "squared")):
+            yield _Guess("weights", _TEXTS[name], partial(_with_other_weights, power))
         yield _Guess("rounding", _TEXTS["float64"], partial(_in_float64, clearly_agree))
 
 
@@ -247,7 +248,7 @@ def _careless(forest: Forest) -> Iterator[Forest]:
 
 
 def _in_float64(agree: Callable[[Trial], Tensor], trial: Trial) -> Tensor:
-    export = Export.for_trials(widened(trial.export.model))
+    export = trial.export.altered(widened(trial.export.model))
     return agree(replace(trial, export=export)) & ~agree(trial)
 
 
@@ -265,7 +266,19 @@ def _without_interpolation(trial: Trial) -> Tensor:
     stepped = copy.deepcopy(trial.steps[-1].estimator)
     for curve in curves(stepped):
         curve.predict = partial(nearest, curve)
-    return ~trial.pairing.differ(trial.got, replace(trial, steps=[*trial.steps[:-1], Step("", stepped)]).want)
+    return _repeats_the_file(trial, stepped)
+
+
+def _with_other_weights(power: int, trial: Trial) -> Tensor:
+    if getattr(trial.steps[-1].estimator, "weights", None) != "distance":
+        return np.zeros(len(trial.data), bool)
+    other = copy.copy(trial.steps[-1].estimator)
+    other.weights = lambda distances: np.maximum(distances, 1e-12) ** -power
+    return _repeats_the_file(trial, other)
+
+
+def _repeats_the_file(trial: Trial, last: Any) -> Tensor:
+    return ~trial.pairing.differ(trial.got, replace(trial, steps=[*trial.steps[:-1], Step("", last)]).want)
 
 
 def _named(steps: Sequence[Step]) -> str:

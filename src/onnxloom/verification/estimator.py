@@ -51,7 +51,7 @@ def parts_within(estimator: Any) -> Iterator[Any]:
     """`estimator`, and each fitted one that it holds."""
     yield estimator
     state = getattr(estimator, "__dict__", {})
-    if is_a(estimator, "sklearn", "BaseForest", "BaseGradientBoosting"):
+    if is_a(estimator, "sklearn", "BaseForest", "BaseGradientBoosting", "IsolationForest"):
         return
     held = [item[1] if isinstance(item, tuple) else item for key in _HOLDERS for item in state.get(key, ())]
     # Beside its fitted members, an ensemble keeps an unfitted pattern as `estimator_`.

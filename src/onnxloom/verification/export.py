@@ -1,15 +1,16 @@
 """The exported model, ready to give any of its values for some rows."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 
-from onnxloom.graph.load import ModelSource, load_model
+from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.tables.columns.matching import Request
 from onnxloom.tables.feeds import required_inputs
 from onnxloom.tables.scorer import Scorer
-from onnxloom.tables.sessions import Scorable, array_session, parts_of
+from onnxloom.tables.sessions import Scorable, array_session, parts_of, session_like
 from onnxloom.values import Tensor
 from onnxloom.verification.data import Data
 
@@ -27,17 +28,25 @@ class Export:
     def of(cls, model: Scorable) -> "Export":
         return cls(array_session(model))
 
-    @classmethod
-    def for_trials(cls, model: ModelSource | Model) -> "Export":
-        """For a few runs with differing outputs, which would not repay their compilation."""
-        return cls(InferenceSession(load_model(model), engine="numpy", zipmap=False))
+    def fed_as(self, inputs: Sequence[ValueInfo]) -> "Export":
+        """The same model, with other columns for its inputs."""
+        other = copy.copy(self)
+        other.inputs = tuple(inputs)
+        return other
 
-    def run(self, names: Sequence[str], data: Data, inputs: Sequence[ValueInfo] | None = None) -> dict[str, Tensor]:
-        """Each value as a matrix. `inputs` stand in for the model's, to feed it other columns."""
-        scorer = Scorer(self.session, outputs=names)
-        return scorer.run_placing_faults(
-            data.feeds(inputs or self.inputs), len(data), "row {} (counting from 0)".format
-        )
+    def altered(self, model: ModelSource | Model, briefly: bool = False) -> "Export":
+        """Another model on the same engine, or on NumPy for a run or two that would not repay its compilation."""
+        return Export(session_like(self.session, model, "numpy" if briefly else None))
+
+    @cached_property
+    def _for_inner_values(self) -> InferenceSession:
+        return session_like(self.session, self.model, "numpy")
+
+    def run(self, names: Sequence[str], data: Data) -> dict[str, Tensor]:
+        """Each value as a matrix."""
+        session = self.session if set(names) <= set(self.graph.output_names) else self._for_inner_values
+        where = "row {} (counting from 0)".format
+        return Scorer(session, outputs=names).run_placing_faults(data.feeds(self.inputs), len(data), where)
 
     @cached_property
     def _narrows(self) -> dict[str, tuple[str, ...]]:

@@ -27,7 +27,7 @@ def tree_node(
         1.0 + _leaves(forest.trees[0]).min() if lone_margin and min(_leaves(t).min() for t in forest.trees) >= 0 else 0
     )
     for number, (tree, first) in enumerate(zip(forest.trees, forest.first_targets, strict=True)):
-        columns = _columns(tree, forest.blank)
+        columns = _columns(tree, forest)
         for name, column in zip(_FIELDS, columns, strict=True):
             parts[f"nodes_{name}"] += column
         parts["nodes_treeids"] += [number] * len(columns[0])
@@ -55,7 +55,7 @@ def _leaves(tree: Tree) -> Tensor:
     return tree.values[tree.left < 0]
 
 
-def _columns(tree: Tree, blank: float | None) -> list[list[Any]]:
+def _columns(tree: Tree, forest: Forest) -> list[list[Any]]:
     """The `_FIELDS` of each node. A set or a blank becomes tests for equality, which share the child they lead to.
 
     Only true edges ever meet at a node, as onnxruntime requires.
@@ -79,19 +79,21 @@ def _columns(tree: Tree, blank: float | None) -> list[list[Any]]:
             for column, cell in zip(columns, row, strict=True):
                 column[place : place + 1] = [cell]
 
-    blanks = set() if blank is None or tree.blanks is None else set(np.flatnonzero(tree.blanks & branch).tolist())
+    blanks = [] if forest.blank is None or tree.blanks is None else np.flatnonzero(tree.blanks & branch).tolist()
+    by_node = {node: forest.other_blanks.get(int(tree.feature[node]), forest.blank) for node in blanks}
     for node in sorted({*tree.sets, *blanks}):
         left, right, nan_left = int(tree.left[node]), int(tree.right[node]), bool(tree.nan_left[node])
+        blank = by_node.get(node)
         if node in tree.sets:
             values, go_left = tree.sets[node]
             member, other = (left, right) if go_left else (right, left)
             takes_nan = nan_left == go_left
-            if node in blanks:
+            if blank is not None:
                 values = np.union1d(values, [blank]) if takes_nan else np.setdiff1d(values, [blank])
             # An empty set leaves a test that no number passes.
             tests = [(b"BRANCH_EQ", value, member, takes_nan) for value in values]
             chain(node, tests or [(b"BRANCH_LT", -np.inf, member, takes_nan)], other)
-        elif blank is not None and (blank <= tree.threshold[node]) != nan_left:
+        elif blank is not None and not np.isnan(blank) and (blank <= tree.threshold[node]) != nan_left:
             is_blank = (b"BRANCH_EQ", blank, left if nan_left else right, True)
             chain(node, [is_blank, (b"BRANCH_LEQ", tree.threshold[node], left, nan_left)], right)
     return columns

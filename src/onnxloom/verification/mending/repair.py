@@ -12,7 +12,6 @@ from onnxloom.reports import counted
 from onnxloom.tables.columns.stored import store_columns
 from onnxloom.verification.causes import find_causes
 from onnxloom.verification.estimator import Step, parts_within
-from onnxloom.verification.export import Export
 from onnxloom.verification.mending.forests import ForestMender
 from onnxloom.verification.trees.forest import UnreadableError
 from onnxloom.verification.trial import Trial
@@ -23,10 +22,10 @@ def repair(trial: Trial) -> onnx.ModelProto:
     if columns := trial.data.stored(trial.export.inputs):
         store_columns(proto, columns)
     _empty_text_is_missing(proto, trial.steps)
-    best = replace(trial, export=Export.for_trials(proto))
+    best = replace(trial, export=trial.export.altered(proto))
     try:
         if (mended := ForestMender(best).mended()) is not None:
-            after = replace(trial, export=Export.for_trials(mended))
+            after = replace(trial, export=trial.export.altered(mended))
             if len(after.differing) > len(best.differing):
                 raise UnreadableError(f"{counted(len(after.differing), 'row')} would then differ")
             proto, best = mended, after

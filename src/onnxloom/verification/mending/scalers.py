@@ -31,9 +31,9 @@ def fold_scalers(trial: Trial, forest: Forest, features: str) -> Folded:
     graph, sample = trial.export.graph, replace(trial, data=trial.data.take(spread(len(trial.data))))
     inner = (part for step in trial.steps[:-1] for part in parts_within(step.estimator))
     scalers = [part for part in inner if is_a(part, "sklearn", *_SCALERS) and not getattr(part, "clip", False)]
-    # Sets and blanks are values after the scaling.
-    if not scalers or forest.blank is not None:
+    if not scalers:
         return Folded(forest, [features], [])
+    # The members of a set are values after the scaling.
     in_sets = {int(tree.feature[node]) for tree in forest.trees for node in tree.sets}
     own, parts, folded, start = as_matrix(sample.stages[-1]), [], [], 0
     for name in _side_by_side(graph, features):
@@ -86,5 +86,10 @@ def _unscaled(forest: Forest, columns: range, scaler: Any, dtype: DType) -> Fore
     raw = before_scaling(partial(_scaled, scaler, forest.rounds), padded, dtype)
     for number, (_, places) in enumerate(distinct):
         thresholds[features == columns[number]] = raw[places, number]
+    if forest.blank is not None:
+        scale = partial(_scaled, scaler, forest.rounds)
+        below = before_scaling(scale, np.full((1, len(columns)), forest.blank), dtype)
+        blanks = np.where(scale(below.astype(dtype)) == forest.blank, below.astype(np.float32), np.nan)[0].tolist()
+        forest = replace(forest, other_blanks={**forest.other_blanks, **dict(zip(columns, blanks, strict=True))})
     split = np.split(thresholds, np.cumsum([len(tree.left) for tree in forest.trees])[:-1])
     return replace(forest, trees=[replace(t, threshold=part) for t, part in zip(forest.trees, split, strict=True)])

@@ -14,16 +14,16 @@ _FAR = 1e30
 def float32_thresholds(exact: Tensor, inputs_are_float32: bool) -> Tensor:
     """For float32 inputs, the largest float32 that is not above each threshold loses nothing.
 
-    An input with more digits may equal its threshold and yet be rounded up. So the float32 that it is rounded to goes
-    left too, unless that is a short decimal above the threshold, which is then the likelier input.
+    An input with more digits may lie on either side of its threshold and yet be rounded to the same float32. That
+    float32 goes where it would as a short decimal, if it is one, and otherwise left, as a tie does.
     """
     with np.errstate(over="ignore"):
         nearest = exact.astype(np.float32)
-    above = nearest > exact
-    if not inputs_are_float32:
-        candidates, places = np.unique(nearest[above], return_inverse=True)
-        written = np.array([float(f"{value:.{_WRITTEN_DIGITS}g}") for value in candidates.tolist()])[places]
-        above[above] = np.isinf(written) | ((written.astype(np.float32) == nearest[above]) & (written > exact[above]))
+        above = nearest > exact
+        if not inputs_are_float32:
+            distinct, places = np.unique(nearest, return_inverse=True)
+            written = np.array([float(f"{value:.{_WRITTEN_DIGITS}g}") for value in distinct.tolist()])[places]
+            above = (written.astype(np.float32) == nearest) & (written > exact)
     return np.where(above, np.nextafter(nearest, np.float32("-inf")), nearest)
 
 

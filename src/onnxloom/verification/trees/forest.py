@@ -44,7 +44,8 @@ class Tree:
 class Forest:
     """The answer is `link(base + the sum of the leaves)`. Tree `n` adds to the targets from `first_targets[n]` on.
 
-    `rounds` says that the library makes its input float32. `blank` is a number that stands for a missing value.
+    `rounds` says that the library makes its input float32. `blank` is a number that stands for a missing value,
+    except in the features that have their own in `other_blanks`, where NaN is none.
     """
 
     trees: list[Tree]
@@ -53,6 +54,7 @@ class Forest:
     link: Link
     rounds: bool
     blank: float | None = None
+    other_blanks: Mapping[int, float] = field(default_factory=dict)
 
     @property
     def category_count(self) -> int:

@@ -1,0 +1,230 @@
+"""Real exports beside their estimators. onnxruntime is the judge of each repair."""
+
+import json
+import warnings
+
+import numpy as np
+import onnx
+import onnxmltools
+import onnxruntime
+import pandas as pd
+import polars as pl
+import pytest
+from lightgbm import LGBMClassifier, LGBMRegressor
+from onnxmltools.convert.common.data_types import FloatTensorType
+from skl2onnx import to_onnx
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import ColumnTransformer
+from sklearn.decomposition import PCA
+from sklearn.ensemble import (
+    GradientBoostingClassifier,
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+    RandomForestClassifier,
+    RandomForestRegressor,
+    VotingRegressor,
+)
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
+from sklearn.svm import LinearSVC
+from xgboost import XGBClassifier
+
+import onnxloom
+from onnxloom import FeedError, OnnxLoomError
+from onnxloom.verification.mending.thresholds import before_scaling, float32_thresholds
+
+RNG = np.random.default_rng(0)
+X = np.column_stack([RNG.integers(0, 6, 900), RNG.normal(size=(900, 3))]).astype(np.float32)
+SCORE = X[:, 0] % 2 + X[:, 1] + X[:, 2] * X[:, 3] + RNG.normal(size=900) / 2
+TWO, THREE = (SCORE > 0.5) * 1, np.digitize(SCORE, [0, 1])
+GAPS = np.where(RNG.random(X.shape) < 0.1, np.nan, X)
+ZEROS = np.where(RNG.random(X.shape) < 0.2, 0, GAPS)
+DECIMALS = np.round(X.astype(np.float64) * [1, 3, 10, 2] + [0, 11, 50, 3], 1)
+FRAME = pd.DataFrame(X, columns=["term", "int rate", "c", "d"])
+TERMS = FRAME.assign(term=pd.Categorical(X[:, 0].astype(int) * 12))
+GRADES = FRAME.assign(term=pd.Categorical(np.array(list("fedcba"))[X[:, 0].astype(int)]))
+FIT, SEEN, UNSEEN = slice(300), slice(300, 600), slice(600, None)
+FOREST = {"n_estimators": 4, "random_state": 0}
+LIGHT = {"n_estimators": 5, "verbose": -1, "n_jobs": 1, "min_data_per_group": 5}
+HIST = {"max_iter": 5, "random_state": 0}
+
+
+def exported(estimator, rows, target, dtype=np.float32):
+    estimator.fit(rows[FIT], target[FIT])
+    library = type(estimator).__module__.partition(".")[0]
+    if library == "sklearn":
+        return to_onnx(estimator, X[:1].astype(dtype))
+    return getattr(onnxmltools, f"convert_{library}")(estimator, initial_types=[("X", FloatTensorType([None, 4]))])
+
+
+def session(model):
+    return onnxloom.InferenceSession(model, engine="numpy")
+
+
+def verify(model, *arguments, **options):
+    return onnxloom.verify(session(model), *arguments, **options)
+
+
+def gaps_in_onnxruntime(model, estimator, rows):
+    outputs = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"X": rows.astype(np.float32)})
+    if len(outputs) == 1:
+        return np.abs(outputs[0].ravel() - estimator.predict(rows)), None
+    scores = pd.DataFrame(outputs[1]).to_numpy()
+    return np.abs(scores - estimator.predict_proba(rows)).max(1), outputs[0] != estimator.predict(rows)
+
+
+def repaired(report):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        model = report.repair()
+    onnx.checker.check_model(model)
+    return model
+
+
+MENDABLE = {
+    "forest": (
+        RandomForestClassifier(min_samples_leaf=5, **FOREST),
+        GAPS,
+        np.array(["no", "yes"])[TWO],
+        "missing_values",
+    ),
+    "categories": (HistGradientBoostingClassifier(categorical_features=[0], **HIST), GAPS, THREE, "categories"),
+    "zeros": (LGBMClassifier(zero_as_missing=True, **LIGHT), ZEROS, TWO, "missing_values"),
+    "link": (HistGradientBoostingRegressor(loss="poisson", **HIST), X, THREE, "trees"),
+    "sigmoid": (LGBMClassifier(sigmoid=2, **LIGHT), GAPS, TWO, "trees"),
+    "scaler": (make_pipeline(MinMaxScaler(), RandomForestRegressor(**FOREST)), DECIMALS, SCORE, "rounding"),
+    "vote": (VotingRegressor([("a", RandomForestRegressor(max_depth=4, **FOREST))]), GAPS, SCORE, "missing_values"),
+    "xgboost": (XGBClassifier(n_jobs=1, **FOREST), GAPS, THREE, None),
+    "boosted": (GradientBoostingClassifier(**FOREST), DECIMALS, TWO, None),
+}
+
+
+@pytest.mark.parametrize("case", MENDABLE)
+def test_the_rows_and_the_cause_are_found_and_the_repair_holds_on_other_rows(case):
+    estimator, rows, target, kind = MENDABLE[case]
+    model = exported(estimator, rows, target)
+    report, (gaps, flips) = verify(model, estimator, rows[SEEN]), gaps_in_onnxruntime(model, estimator, rows[SEEN])
+    assert report.rows.tolist() == np.flatnonzero(gaps > 1e-4).tolist() and report.ok == (kind is None)
+    assert report.flipped.tolist() == ([] if flips is None else np.flatnonzero(flips).tolist())
+    assert {cause.kind for cause in report.causes} == {kind} - {None}
+    assert {row for cause in report.causes for row in cause.rows} == set(report.rows)
+    gaps, flips = gaps_in_onnxruntime(repaired(report), estimator, rows[UNSEEN])
+    assert gaps.max() < 1e-5 and not np.any(flips)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "frame"),
+    [
+        (LGBMClassifier(**LIGHT), TERMS),
+        (LGBMClassifier(**LIGHT), GRADES),
+        (HistGradientBoostingClassifier(**HIST), GRADES),
+    ],
+)
+def test_the_repaired_file_knows_its_columns(estimator, frame):
+    model = repaired(verify(exported(estimator, frame, TWO), estimator, frame[SEEN]))
+    shuffled = frame[UNSEEN].iloc[:, ::-1].astype({"term": object}).assign(note="x")
+    got = onnxloom.score(session(model), shuffled).iloc[:, -1]
+    np.testing.assert_allclose(got, estimator.predict_proba(frame[UNSEEN])[:, 1], atol=1e-6)
+    assert verify(model, estimator, pl.from_pandas(shuffled.astype({"term": frame["term"].cat.categories.dtype}))).ok
+
+
+def test_a_reordered_table_and_category_codes_are_told_apart_and_rows_are_named():
+    estimator = LGBMClassifier(**LIGHT)
+    model, table = exported(estimator, TERMS, TWO), TERMS[SEEN].assign(id=[f"<{n}>" for n in range(300)])
+    assert [cause.kind for cause in verify(model, estimator, table, keep="id").causes] == ["categories"]
+    report = verify(model, estimator, table.iloc[:, ::-1], keep="id")
+    assert [cause.kind for cause in report.causes] == ["column_order", "categories"]
+    first = json.loads(report.to_json())["differences"][0]
+    assert first["keep"] == {"id": f"<{first['row']}>"} and first["row"] == report.rows[0]
+    assert f"on {len(report.rows)} of 300 rows" in report.to_text() and "&lt;" in report._repr_html_()
+
+
+def test_the_branch_of_a_column_transformer_is_blamed_and_mended():
+    frame = GRADES.rename(columns={"int rate": "b"})
+    frame["term"] = frame["term"].astype(object).where(~np.isnan(GAPS[:, 0]), np.nan)
+    columns = ColumnTransformer(
+        [("num", StandardScaler(), ["b", "c", "d"]), ("cat", OneHotEncoder(handle_unknown="ignore"), ["term"])]
+    )
+    pipeline = make_pipeline(columns, LogisticRegression()).fit(frame[FIT], TWO[FIT])
+    report = verify(to_onnx(pipeline, frame.dropna()[:1]), pipeline, frame[SEEN])
+    (cause,) = report.causes
+    assert (cause.kind, cause.step) == (
+        "missing_values",
+        "cat (OneHotEncoder) in columntransformer (ColumnTransformer)",
+    )
+    assert cause.rows.tolist() == np.flatnonzero(frame["term"][SEEN].isna()).tolist()
+    assert verify(repaired(report), pipeline, frame[UNSEEN]).ok
+
+
+def test_a_step_that_was_changed_is_found_and_no_cause_is_made_up():
+    pipeline = make_pipeline(StandardScaler(), PCA(4), LogisticRegression())
+    model = exported(pipeline, GAPS[~np.isnan(GAPS).any(1)], TWO)
+    pipeline["pca"].components_ = pipeline["pca"].components_[::-1]
+    report = verify(model, pipeline, X[SEEN])
+    assert [(cause.kind, cause.step) for cause in report.causes] == [("unknown", "pca (PCA)")]
+    with pytest.warns(UserWarning, match=r"could not mend \d+ of 300 rows: \d+ at pca \(PCA\) \(unknown\)"):
+        report.repair()
+
+
+@pytest.mark.parametrize(
+    ("estimator", "target", "kind"),
+    [
+        (CalibratedClassifierCV(LogisticRegression(), method="isotonic", cv=2), TWO, "interpolation"),
+        (KNeighborsClassifier(weights="distance"), TWO, "weights"),
+        (LinearRegression(), SCORE * 1e6, "rounding"),
+    ],
+)
+def test_causes_outside_forests(estimator, target, kind):
+    assert verify(exported(estimator, DECIMALS, target), estimator, DECIMALS[SEEN][:60]).causes[0].kind == kind
+
+
+def test_rtol_allows_for_large_results():
+    estimator = LinearRegression()
+    assert verify(exported(estimator, X, SCORE * 1e5 + 1e6), estimator, X[SEEN], rtol=1e-5).ok
+
+
+def test_a_wrong_label_counts_although_the_scores_agree():
+    estimator = LinearSVC()
+    model = exported(estimator, X, TWO)
+    assert verify(model, estimator, X[SEEN]).ok
+    estimator.predict = lambda rows: (estimator.decision_function(rows) > 0.5) * 1
+    report, margins = verify(model, estimator, X[SEEN]), estimator.decision_function(X[SEEN])
+    assert report.flipped.tolist() == np.flatnonzero((margins > 0) & (margins <= 0.5)).tolist()
+    assert [cause.kind for cause in report.causes] == ["labels"]
+
+
+def test_trees_that_onnx_cannot_hold_are_left_and_said_to_be():
+    estimator = LGBMRegressor(linear_tree=True, **LIGHT)
+    with pytest.warns(UserWarning, match="not rewritten, because its leaves are linear models"):
+        verify(exported(estimator, X, SCORE), estimator, X[SEEN]).repair()
+
+
+def test_bad_arguments_are_refused():
+    estimator = LogisticRegression()
+    model = exported(estimator, FRAME, TWO)
+    for arguments, options, error, said in [
+        ((estimator, FRAME[:0]), {}, FeedError, "no rows"),
+        ((estimator, FRAME.drop(columns="c")), {}, FeedError, "no column 'c', which the estimator was fitted on"),
+        ((estimator, FRAME), {"keep": ["id"]}, FeedError, "no column 'id', which `keep` names"),
+        ((estimator, X[:, :3]), {}, FeedError, "takes 4 columns, and the array has 3"),
+        ((estimator, GAPS), {}, FeedError, "The estimator cannot take the table.*NaN"),
+        ((estimator, "data.csv"), {}, FeedError, "must be in memory"),
+        ((LogisticRegression(), X), {}, FeedError, "not fitted"),
+        ((LogisticRegression().fit(X, THREE), X), {}, OnnxLoomError, "Is this the estimator"),
+        ((FRAME.values, estimator), {}, OnnxLoomError, "must be a fitted model"),
+        ((estimator, X), {"atol": -1}, OnnxLoomError, "atol must be"),
+    ]:
+        with pytest.raises(error, match=said):
+            verify(model, *arguments, **options)
+
+
+def test_thresholds_split_every_float32_as_the_estimator_does():
+    exact = RNG.normal(size=(500, 1)) * 10
+    scaler = StandardScaler().fit(DECIMALS[:, 2:3])
+    for within, limits in (
+        (lambda x: x <= exact, float32_thresholds(exact, True)),
+        (lambda x: scaler.transform(x) <= exact, before_scaling(scaler.transform, exact, np.dtype("f4")).astype("f4")),
+    ):
+        assert within(limits).all() and not within(np.nextafter(limits, np.float32("inf"))).any()
