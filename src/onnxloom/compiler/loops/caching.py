@@ -10,37 +10,43 @@ from dataclasses import replace
 
 from onnxloom.compiler.formulas import Stage, typical
 from onnxloom.compiler.loops.nest import Nest
-from onnxloom.compiler.loops.tiling import Tiling
+from onnxloom.compiler.loops.tiling import Tiling, sharing_axes
 
 # These fit the second-level cache. A staged panel lies on the stack.
 _SMALL_WEIGHTS, _LARGEST_STAGED, _CHUNK_BYTES = 192 << 10, 256 << 10, 192 << 10
 _LEAST_STREAMED = 64 << 10
-_SHORT_CHUNK_BYTES, _FEWEST_CHUNK_ROWS = 24 << 10, 192
+# Attention's rows are long, and what they share is not far away.
+_FEWEST_CHUNK_ROWS, _UNPACKED_CHUNK_ROWS = 192, 24
+# Fewer instructions count where two threads share a core. Each unrolled term costs time to compile.
+_UNROLLED, _FEWEST_UNROLLED_TERMS = 4, 96
 # The sums side by side that one row needs, to hide their latency.
 _ROW_VECTORS = 8
 
 
 def fitted(nest: Nest, buffers: Sequence[Stage], tiling: Tiling) -> Tiling:
-    if nest.reduction is None or tiling.along is not None or tiling.vector_axis is None:
+    if nest.reduction is None or tiling.along is not None or (axis := tiling.vector_axis) is None:
         return tiling
     loads = {n: _packed_bytes(nest, n, buffers) for n, op in enumerate(nest.ops) if op.address and op.address.panel}
     weights = sum(loads.values())
     tiling = replace(tiling, streamed=max(loads, key=loads.__getitem__) if weights > _LEAST_STREAMED else None)
-    if tiling.row_axis is None or not loads:
+    if tiling.row_axis is None:
         return tiling
     terms = math.prod(map(typical, nest.sizes[nest.n_outer :]))
+    weights = weights or 4 * terms * typical(nest.sizes[axis])
     staged, row_bytes = _staged(nest, tiling, terms), 4 * terms
     is_small = weights <= _SMALL_WEIGHTS and staged is None
-    rows = _SHORT_CHUNK_BYTES // row_bytes if is_small else max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS)
-    chunk = max(rows // tiling.rows, 1) * tiling.rows
+    rows = max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS) if loads else _UNPACKED_CHUNK_ROWS
+    # With all the weights in cache, whole rows are written one after another.
+    chunk = tiling.rows * (1 if is_small else rows // tiling.rows)
     streamed = None if is_small else tiling.streamed
+    tiling = replace(tiling, unrolled=_UNROLLED if loads and terms >= _FEWEST_UNROLLED_TERMS else 1)
     return replace(tiling, staged=staged, streamed=streamed, keeps_all_panels=is_small, chunk=chunk)
 
 
 def for_one_row(tiling: Tiling) -> Tiling:
     """Several panels side by side. Each result adds the same terms in the same order as in a full tile."""
     vectors = max(_ROW_VECTORS // tiling.vectors, 1) * tiling.vectors
-    return replace(tiling, rows=1, vectors=vectors, panel_vectors=tiling.vectors, staged=None, chunk=0)
+    return replace(tiling, rows=1, vectors=vectors, panel_vectors=tiling.vectors, staged=None, chunk=0, unrolled=1)
 
 
 def _packed_bytes(nest: Nest, number: int, buffers: Sequence[Stage]) -> int:
@@ -52,12 +58,13 @@ def _packed_bytes(nest: Nest, number: int, buffers: Sequence[Stage]) -> int:
 
 def _staged(nest: Nest, tiling: Tiling, terms: int) -> int | None:
     assert nest.reduction is not None and tiling.row_axis is not None
-    if typical(nest.sizes[tiling.row_axis]) <= tiling.rows and nest.n_outer == 2:
+    row_axes = [*tiling.row_axes, *sharing_axes(nest, tiling)]
+    if math.prod(typical(nest.sizes[axis]) for axis in row_axes) <= tiling.rows:
         return None
     for number in nest.ops[nest.ops[nest.reduction].args[0]].args:
         op, moving = nest.ops[number], nest.moving_axes[number]
         fits = terms * tiling.panel_width * op.dtype.itemsize <= _LARGEST_STAGED
         is_static = all(isinstance(size, int) for size in nest.sizes[nest.n_outer :])
-        if op.name != "load" and moving & set(nest.outer_axes) == {tiling.vector_axis} and fits and is_static:
+        if op.name != "load" and tiling.vector_axis in moving and moving.isdisjoint(row_axes) and fits and is_static:
             return number
     return None

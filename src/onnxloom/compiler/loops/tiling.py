@@ -43,7 +43,7 @@ class Tiling:
 
     If `along` names a reduced axis, each of them is summed on its own, in vectors of `along_lanes` along that axis.
     Otherwise a tile of `rows` along `row_axis` by `vectors` vectors is summed at once. It reads its constants in panels
-    of `panel_vectors`, if that differs. Its rows run on along the `joined` axes. The fields after that are those of `loops.caching`.
+    of `panel_vectors`, if that differs. Its rows run on along the `joined` axes. `loops.caching` sets the other fields.
     """
 
     vector_axis: int | None = None
@@ -59,6 +59,7 @@ class Tiling:
     streamed: int | None = None
     keeps_all_panels: bool = False
     chunk: int = 0
+    unrolled: int = 1
     cycles: float = field(default=0, compare=False)
 
     @property
@@ -110,6 +111,16 @@ def is_worth_copying(address: Address, tiling: Tiling) -> bool:
     if tiling.row_axis is None or tiling.vector_axis is None or address.indirect or address.buffer == NO_BUFFER:
         return False
     return address.strides[tiling.row_axis] == 0 and address.strides[tiling.vector_axis] not in (0, 1)
+
+
+def is_worth_compacting(address: Address, nest: Nest, tiling: Tiling) -> bool:
+    """Whether many rows share this operand, and its own lie so far apart that they crowd into a part of the cache."""
+    if tiling.row_axis is None or tiling.vector_axis is None or address.indirect or len(nest.reduced_axes) != 1:
+        return False
+    step, columns = address.strides[-1], nest.sizes[tiling.vector_axis]
+    is_spread = isinstance(step, int) and isinstance(columns, int) and step % 128 == 0 and step > 2 * columns
+    are_many = min(typical(nest.sizes[tiling.row_axis]), typical(nest.sizes[-1])) >= 128
+    return is_spread and are_many and address.strides[tiling.row_axis] == 0
 
 
 class _Chooser:
