@@ -24,6 +24,7 @@ from sklearn.ensemble import (
     RandomForestRegressor,
     VotingRegressor,
 )
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -228,3 +229,43 @@ def test_thresholds_split_every_float32_as_the_estimator_does():
         (lambda x: scaler.transform(x) <= exact, before_scaling(scaler.transform, exact, np.dtype("f4")).astype("f4")),
     ):
         assert within(limits).all() and not within(np.nextafter(limits, np.float32("inf"))).any()
+
+
+def test_a_sparse_step_makes_xgboost_miss_zeros():
+    from onnxmltools.convert.xgboost.operator_converters.XGBoost import convert_xgboost
+    from skl2onnx import update_registered_converter
+    from skl2onnx.common.shape_calculator import calculate_linear_classifier_output_shapes as shapes
+
+    update_registered_converter(XGBClassifier, "Xgb", shapes, convert_xgboost, options={"nocl": [0], "zipmap": [0, 1]})
+    columns = ColumnTransformer(
+        [("cat", OneHotEncoder(), [0]), ("num", StandardScaler(), [1, 2, 3])], sparse_threshold=1
+    )
+    pipeline = make_pipeline(columns, XGBClassifier(n_jobs=1, **FOREST)).fit(DECIMALS[FIT], TWO[FIT])
+    report = verify(to_onnx(pipeline, X[:1], target_opset={"": 18, "ai.onnx.ml": 3}), pipeline, DECIMALS[SEEN])
+    assert (report.causes[0].kind, report.causes[0].step) == ("missing_values", "xgbclassifier (XGBClassifier)")
+    assert gaps_in_onnxruntime(repaired(report), pipeline, DECIMALS[UNSEEN])[0].max() < 1e-5
+
+
+def test_a_booster_stands_for_its_estimator():
+    estimator = LGBMClassifier(zero_as_missing=True, **LIGHT)
+    model = exported(estimator, ZEROS, TWO)
+    report = verify(model, estimator.booster_, ZEROS[SEEN])
+    assert report.rows.tolist() == np.flatnonzero(gaps_in_onnxruntime(model, estimator, ZEROS[SEEN])[0] > 1e-4).tolist()
+    assert gaps_in_onnxruntime(repaired(report), estimator, ZEROS[UNSEEN])[0].max() < 1e-5
+
+
+def test_words_with_accents_are_split_differently():
+    texts = np.array(["a naïve cat", "the cat sat", "the dog isn't", "naïve dog"] * 3, object)
+    pipeline = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(texts, [0, 1, 1, 0] * 3)
+    report = verify(to_onnx(pipeline, texts[:1]), pipeline, list(texts[:4]))
+    assert [(cause.kind, cause.rows.tolist()) for cause in report.causes] == [("tokens", [0, 3])]
+
+
+def test_outputs_for_each_class_are_joined_and_those_without_rows_are_named():
+    forest = RandomForestClassifier(**FOREST).fit(GAPS[FIT], TWO[FIT])
+    report = verify(to_onnx(forest, X[:1], options={"zipmap": "columns"}), forest, GAPS[SEEN])
+    assert report.rows.tolist() == verify(to_onnx(forest, X[:1]), forest, GAPS[SEEN]).rows.tolist() != []
+    assert verify(repaired(report), forest, GAPS[UNSEEN]).ok
+    forest.fit(X[FIT], np.column_stack([TWO, THREE])[FIT])
+    report = verify(to_onnx(forest, X[:1], options={"zipmap": False}), forest, X[SEEN])
+    assert "Not compared: the output 'probabilities'" in report.to_text()

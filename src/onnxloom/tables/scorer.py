@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -37,6 +38,8 @@ class _Layout(NamedTuple):
     binding: Binding
     feeder: RecordFeeder | None
     categories: dict[int, frozenset[Category]]
+    # The names of the results of records, by the prefix and the outputs' widths.
+    names: dict[object, list[str]]
 
 
 class _Facts:
@@ -123,13 +126,13 @@ class Scorer:
 
     def _layout(self, frame: Frame) -> _Layout:
         layouts, lists, keys = self._facts.layouts, frame.lists, frame.keys if isinstance(frame, RecordsFrame) else None
-        key = (self.request.keep, self.request.columns, tuple(frame.names), keys, lists)
+        key = (self.request.keep, self.request.columns, frame.names, keys, lists)
         if (layout := layouts.get(key)) is None:
             binding = bind(self.request, frame.names, lists)
             feeder = None if keys is None else RecordFeeder(binding, keys)
             if len(layouts) >= _MOST_LAYOUTS:
                 layouts.clear()
-            layout = layouts[key] = _Layout(binding, feeder, categories_by_column(binding, self._facts.categories))
+            layout = layouts[key] = _Layout(binding, feeder, categories_by_column(binding, self._facts.categories), {})
         return layout
 
     def _plain_records(self, frame: RecordsFrame, layout: _Layout, notices: Notices) -> Any:
@@ -146,10 +149,13 @@ class Scorer:
         except RunError:
             return None
         notices.order = notices.order or binding.order_notice
-        names = result_names(matrices, self._facts.labels, self._prefix)
-        check_distinct([binding.names[position] for position in binding.kept], names)
-        columns = [column for matrix in matrices.values() for column in widened(matrix).T.tolist()]
-        return frame.with_results(binding.kept, names, columns)
+        shapes = (self._prefix, *((name, matrix.shape[1]) for name, matrix in matrices.items()))
+        if (names := layout.names.get(shapes)) is None:
+            names = result_names(matrices, self._facts.labels, self._prefix)
+            check_distinct([binding.names[position] for position in binding.kept], names)
+            layout.names[shapes] = names
+        parts = [widened(matrix).tolist() for matrix in matrices.values()]
+        return frame.with_results(binding.kept, names, map(chain, *parts))
 
     def _results(self, rows: Rows, notices: Notices) -> pa.Table:
         if len(rows):

@@ -23,7 +23,10 @@ class Answers(NamedTuple):
 
 @dataclass(frozen=True)
 class Pairing:
-    """The output `scores` answers the estimator's `method`, in `width` columns. `label` answers `predict`."""
+    """The output `scores` answers the estimator's `method`, in `width` columns. `label` answers `predict`.
+
+    Where each class has an output of its own, `more_scores` are those after the first.
+    """
 
     scores: str | None
     method: str
@@ -31,14 +34,19 @@ class Pairing:
     label: str | None
     atol: float
     rtol: float
+    more_scores: tuple[str, ...] = ()
 
     @property
     def outputs(self) -> list[str]:
-        return [name for name in (self.scores, self.label) if name]
+        return [name for name in (self.scores, *self.more_scores, self.label) if name]
 
     def of_file(self, values: dict[str, Tensor]) -> Answers:
         nothing = np.zeros((len(values[self.outputs[0]]), 0))
-        scores = values[self.scores].astype(np.float64) if self.scores else nothing
+        scores = np.hstack(
+            [nothing, *(values[name] for name in (self.scores, *self.more_scores) if name)],
+            dtype=float,
+            casting="unsafe",
+        )
         return Answers(scores, values[self.label] if self.label else nothing)
 
     def of_estimator(self, last: Any, features: Any) -> Answers:
@@ -54,7 +62,7 @@ class Pairing:
     def apart(self, got: Answers, want: Answers) -> Tensor:
         """Which rows have a score beyond the tolerance."""
         close = np.isclose(got.scores, want.scores, self.rtol, self.atol, equal_nan=True)
-        return ~close.all(1)
+        return np.asarray(~close.all(1))
 
     def differ(self, got: Answers, want: Answers) -> Tensor:
         """Which rows are apart, or have another label although no two classes tie."""
@@ -65,7 +73,9 @@ class Pairing:
 
 def flips(got: Answers, want: Answers) -> Tensor:
     texts = any(labels.dtype.kind in "OSU" for labels in (got.labels, want.labels))
-    return (got.labels.astype(str) != want.labels.astype(str) if texts else got.labels != want.labels).any(1)
+    return np.asarray(
+        (got.labels.astype(str) != want.labels.astype(str) if texts else got.labels != want.labels).any(1)
+    )
 
 
 def gaps(got: Tensor, want: Tensor) -> Tensor:
@@ -80,12 +90,14 @@ def pair(values: dict[str, Tensor], last: Any, features: Any, atol: float, rtol:
     floats = [name for name, value in values.items() if is_float(value.dtype)]
     labels = [name for name in values if name not in floats]
     # Exporters give one-hot codes and bins as numbers of any type.
-    scores, label = (floats or [None])[0], (labels or [None])[0]
+    scores, label = next(iter(floats), None), next(iter(labels), None)
     if not hasattr(last, "predict"):
         scores, label = scores or label, None
     if scores is None:
         return Pairing(None, "predict", 0, label, atol, rtol)
-    got, distances, failure = values[scores].astype(np.float64), {}, None
+    one_each = len(floats) == len(getattr(last, "classes_", ())) and all(values[n].shape[1] == 1 for n in floats)
+    more = tuple(floats[1:]) if one_each else ()
+    got, distances, failure = np.hstack([values[name] for name in (scores, *more)]).astype(np.float64), {}, None
     for method in (method for method in METHODS if hasattr(last, method)):
         try:
             want = _scores(last, method, features, got.shape[1])
@@ -101,7 +113,7 @@ def pair(values: dict[str, Tensor], last: Any, features: Any, atol: float, rtol:
             f"No method of the {type(last).__name__} gives the {got.shape[1]} columns of the output {quoted(scores)}. "
             "Is this the estimator that was exported?"
         )
-    return Pairing(scores, min(distances, key=lambda method: distances[method]), got.shape[1], label, atol, rtol)
+    return Pairing(scores, min(distances, key=lambda method: distances[method]), got.shape[1], label, atol, rtol, more)
 
 
 def refusal(error: Exception) -> FeedError:

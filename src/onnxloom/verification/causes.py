@@ -4,7 +4,6 @@ The estimator is resumed from each of the file's own values in turn. A step is a
 moves when the file takes that step over.
 """
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -15,10 +14,11 @@ import numpy as np
 from onnxloom.passes.editing import widened
 from onnxloom.tables.columns.stored import StoredColumn
 from onnxloom.values import Tensor
-from onnxloom.verification import changes
+from onnxloom.verification import changes, imitations
 from onnxloom.verification.answers import Answers, gaps
 from onnxloom.verification.data import Change, Data, with_columns
-from onnxloom.verification.estimator import Step, as_matrix, like, parts_within
+from onnxloom.verification.estimator import Step, as_matrix, like
+from onnxloom.verification.explanations import TEXTS
 from onnxloom.verification.export import Export
 from onnxloom.verification.mending.forests import ForestMender, equality_count
 from onnxloom.verification.seams import find_seams, unlike
@@ -27,35 +27,8 @@ from onnxloom.verification.trial import Trial
 
 # What float32 loses in a sum of some hundreds of terms, as a share of its largest results.
 _SUM_ROUNDING = 2e-6
-_TEXTS = {
-    "order": "The file takes the table's columns by position, and the estimator by name. In the estimator's order "
-    "these rows agree. repair() stores the names.",
-    "codes": "The file gets the values of pandas categories, where the estimator uses their codes. Given the codes, "
-    "these rows agree. repair() stores them.",
-    "input": "The file's input is float32, and the table has more digits. Given the rounded table, the estimator "
-    "changes its answer too. Fit it on float32 data, and export it again.",
-    "carried": "This step differs only by float32 rounding, which a later step turns into another answer: given the "
-    "file's values, the estimator changes its answer too.",
-    "threshold": "A value lies within float32 rounding of a threshold. Moved by a few millionths either way, these "
-    "rows agree.",
-    "size": "The difference is no more than float32 loses in results of this size. Allow for it with rtol.",
-    "float64": "The file loses precision in float32. Run in float64, it agrees on these rows.",
-    "gaps": "The file treats missing values differently. With their gaps filled in, these rows agree.",
-    "directions": "The file's trees send missing values the wrong way. Made to do the same, the estimator's trees "
-    "give the file's answers.",
-    "rare": "The file treats rare or unknown categories differently. With a common one instead, these rows agree.",
-    "sets": "The estimator's trees split on sets of categories, which the file's lack. With the trees rewritten, "
-    "these rows agree.",
-    "trees": "The file's trees, or what follows them, are not the estimator's. With the trees rewritten, these rows "
-    "agree. Check that the file was exported from this very estimator.",
-    "steps": "The file takes the nearest point of an isotonic calibration, where the estimator interpolates. Made to "
-    "do the same, the estimator gives the file's answers. A sigmoid calibration exports exactly.",
-    "uniform": "The file ignores weights='distance'. With uniform weights, the estimator gives the file's answers.",
-    "squared": "The file weights neighbours by the square of their distance. Made to do the same, the estimator gives "
-    "the file's answers.",
-    "labels": "The scores agree, but the file picks another label from them than predict does.",
-    "unknown": "This is the first step to differ on these rows. No cause that was tried explains it.",
-}
+# The features of a sparse step are compared as dense ones, so many rows go in parts.
+_MOST_CELLS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -79,8 +52,13 @@ class _Guess(NamedTuple):
 def find_causes(trial: Trial) -> list[Cause]:
     if not len(trial.differing):
         return []
-    causes = _Search(trial, trial.differing).causes()
-    return sorted(causes, key=lambda cause: -len(cause.rows))
+    merged: dict[tuple[str, str], Cause] = {}
+    for cause in _Search(trial, trial.differing).causes():
+        # Those at one step that are of one kind become one cause.
+        earlier = merged.setdefault((cause.kind, cause.step), cause)
+        text = earlier.text if cause.text in earlier.text else f"{earlier.text} {cause.text}"
+        merged[cause.kind, cause.step] = replace(cause, rows=np.union1d(earlier.rows, cause.rows), text=text)
+    return sorted(merged.values(), key=lambda cause: -len(cause.rows))
 
 
 class _Search:
@@ -95,11 +73,13 @@ class _Search:
             self._whole = replace(self._whole, export=self._whole.export.fed_as(inputs))
             after = self._on(rows)
             if (moved := self._pairing.differ(before.got, after.got)).any():
-                yield Cause(kind, f"the input of {self._whole.steps[0]}", rows[moved], _TEXTS[text])
+                yield Cause(kind, f"the input of {self._whole.steps[0]}", rows[moved], TEXTS[text])
             rows = rows[after.differing]
             if not len(rows):
                 return
-        yield from self._step_by_step(rows)
+        widest = max(np.prod(np.shape(stage)[1:], dtype=int) for stage in self._on(rows[:1]).stages)
+        for part in np.array_split(rows, min(len(rows), 1 + len(rows) * widest // _MOST_CELLS)):
+            yield from self._step_by_step(part)
 
     def _other_feeds(self) -> Iterator[tuple[str, str, Any]]:
         data, inputs = self._whole.data, self._whole.export.inputs
@@ -124,7 +104,7 @@ class _Search:
             # A row that the rounding moves, but not to where the file has it, is left to the steps.
             blamed = self._pairing.differ(answers, trial.want) & ~self._pairing.differ(trial.got, answers)
             if blamed.any():
-                yield Cause("rounding", f"the input, ahead of {steps[-1]}", rows[blamed], _TEXTS["input"])
+                yield Cause("rounding", f"the input, ahead of {steps[-1]}", rows[blamed], TEXTS["input"])
         for stop, name in self._seams.items():
             value = trial.export.run([name], trial.data)[name]
             cells = unlike(value, as_matrix(trial.stages[stop]))
@@ -133,7 +113,7 @@ class _Search:
             moved &= ~blamed | cells.any(1)
             if (rounded := moved & ~cells.any(1)).any():
                 where = f"{_named(steps[start:stop])}, ahead of {steps[-1]}"
-                yield Cause("rounding", where, rows[rounded], _TEXTS["carried"])
+                yield Cause("rounding", where, rows[rounded], TEXTS["carried"])
             for where, faulty in _by_branch(steps[start:stop], cells & moved[:, None]):
                 yield from self._explained(where, rows[faulty], self._transformer_guesses(start, stop))
             answers, start, blamed = later or answers, stop, blamed | moved
@@ -141,17 +121,13 @@ class _Search:
         yield from self._explained(_named(steps[start:]), rows[left], self._last_guesses(start))
 
     def _explained(self, step: str, rows: Tensor, guesses: Iterator[_Guess]) -> Iterator[Cause]:
-        found: dict[str, Cause] = {}
         while len(rows) and (guess := next(guesses, None)):
             holds = _attempt(partial(guess.holds, self._on(rows)))
             if holds is not None and holds.any():
-                earlier = found.get(guess.kind, Cause(guess.kind, step, rows[:0], ""))
-                text = f"{earlier.text} {guess.text}".strip()
-                found[guess.kind] = replace(earlier, rows=np.union1d(earlier.rows, rows[holds]), text=text)
+                yield Cause(guess.kind, step, rows[holds], guess.text)
                 rows = rows[~holds]
-        yield from found.values()
         if len(rows):
-            yield Cause("unknown", step, rows, _TEXTS["unknown"])
+            yield Cause("unknown", step, rows, TEXTS["unknown"])
 
     def _transformer_guesses(self, start: int, stop: int) -> Iterator[_Guess]:
         data, name = self._whole.data, self._seams[stop]
@@ -159,10 +135,11 @@ class _Search:
         def agree(trial: Trial) -> Tensor:
             return ~unlike(trial.export.run([name], trial.data)[name], as_matrix(trial.stages[stop])).any(1)
 
-        yield _Guess("missing_values", _TEXTS["gaps"], _after(changes.fills(data, None), agree))
-        yield _Guess("rounding", _TEXTS["threshold"], _after(changes.nudges(data), agree))
+        yield _Guess("missing_values", TEXTS["gaps"], _after(changes.fills(data, None), agree))
+        yield _Guess("rounding", TEXTS["threshold"], _after(changes.nudges(data), agree))
         for step in self._whole.steps[start:stop]:
-            yield _Guess("categories", _TEXTS["rare"], _after(changes.usual_categories(data, step.estimator), agree))
+            yield _Guess("categories", TEXTS["rare"], _after(changes.usual_categories(data, step.estimator), agree))
+            yield _Guess("tokens", TEXTS["tokens"], _after(changes.plain_words(step.estimator), agree))
 
     def _last_guesses(self, start: int) -> Iterator[_Guess]:
         whole, pairing = self._whole, self._pairing
@@ -191,22 +168,22 @@ class _Search:
         rounding = _SUM_ROUNDING * np.abs(scores[np.isfinite(scores)]).max(initial=0)
         mender = ForestMender(whole)
         forest = _attempt(lambda: mender.forest)
-        yield _Guess("labels", _TEXTS["labels"], lambda trial: ~pairing.apart(trial.got, wanted(trial)) & ~agree(trial))
-        yield _Guess("rounding", _TEXTS["size"], lambda t: gaps(t.got.scores, wanted(t).scores) <= rounding)
-        yield _Guess("rounding", _TEXTS["threshold"], _after(changes.nudges(whole.data), clearly_agree))
+        yield _Guess("labels", TEXTS["labels"], lambda trial: ~pairing.apart(trial.got, wanted(trial)) & ~agree(trial))
+        yield _Guess("rounding", TEXTS["size"], lambda t: gaps(t.got.scores, wanted(t).scores) <= rounding)
+        yield _Guess("rounding", TEXTS["threshold"], _after(changes.nudges(whole.data), clearly_agree))
         fills = changes.fills(whole.data, forest.blank if forest and len(whole.steps) == 1 else None)
-        yield _Guess("missing_values", _TEXTS["gaps"], _after(fills, clearly_agree))
+        yield _Guess("missing_values", TEXTS["gaps"], _after(fills, clearly_agree))
         if forest is not None:
             mends = matches(rewritten(forest), wanted)
-            for careless in _careless(forest):
+            for careless in imitations.careless_forests(forest):
                 repeats = matches(rewritten(careless), lambda trial: trial.got)
-                yield _Guess("missing_values", _TEXTS["directions"], partial(_both, repeats, mends))
+                yield _Guess("missing_values", TEXTS["directions"], partial(_both, repeats, mends))
             lacks_sets = forest.category_count > equality_count(whole.export.graph)
-            yield _Guess("categories", _TEXTS["sets"], mends) if lacks_sets else _Guess("trees", _TEXTS["trees"], mends)
-        yield _Guess("interpolation", _TEXTS["steps"], _without_interpolation)
+            yield _Guess("categories", TEXTS["sets"], mends) if lacks_sets else _Guess("trees", TEXTS["trees"], mends)
+        yield _Guess("interpolation", TEXTS["steps"], imitations.without_interpolation)
         for power, name in ((0, "uniform"), (2, "squared")):
-            yield _Guess("weights", _TEXTS[name], partial(_with_other_weights, power))
-        yield _Guess("rounding", _TEXTS["float64"], partial(_in_float64, clearly_agree))
+            yield _Guess("weights", TEXTS[name], partial(imitations.with_other_weights, power))
+        yield _Guess("rounding", TEXTS["float64"], partial(_in_float64, clearly_agree))
 
 
 def _tensors(export: Export) -> list[Any]:
@@ -239,46 +216,9 @@ def _both(first: Callable[[Trial], Tensor], second: Callable[[Trial], Tensor], t
     return holds & second(trial) if holds.any() else holds
 
 
-def _careless(forest: Forest) -> Iterator[Forest]:
-    """The forest as exporters misread it: with no number for a gap, and then with no direction for one."""
-    if forest.blank is not None:
-        yield (forest := replace(forest, blank=None))
-    for side in (False, True):
-        yield replace(forest, trees=[replace(t, nan_left=np.full(len(t.left), side)) for t in forest.trees])
-
-
 def _in_float64(agree: Callable[[Trial], Tensor], trial: Trial) -> Tensor:
     export = trial.export.altered(widened(trial.export.model))
     return agree(replace(trial, export=export)) & ~agree(trial)
-
-
-def _without_interpolation(trial: Trial) -> Tensor:
-    def curves(estimator: Any) -> list[Any]:
-        parts = (curve for part in parts_within(estimator) for curve in getattr(part, "calibrators", [part]))
-        return [curve for curve in parts if hasattr(curve, "X_thresholds_")]
-
-    def nearest(curve: Any, scores: Tensor) -> Tensor:
-        knots = curve.X_thresholds_
-        return curve.y_thresholds_[np.searchsorted((knots[1:] + knots[:-1]) / 2, np.ravel(scores))]
-
-    if not curves(trial.steps[-1].estimator):
-        return np.zeros(len(trial.data), bool)
-    stepped = copy.deepcopy(trial.steps[-1].estimator)
-    for curve in curves(stepped):
-        curve.predict = partial(nearest, curve)
-    return _repeats_the_file(trial, stepped)
-
-
-def _with_other_weights(power: int, trial: Trial) -> Tensor:
-    if getattr(trial.steps[-1].estimator, "weights", None) != "distance":
-        return np.zeros(len(trial.data), bool)
-    other = copy.copy(trial.steps[-1].estimator)
-    other.weights = lambda distances: np.maximum(distances, 1e-12) ** -power
-    return _repeats_the_file(trial, other)
-
-
-def _repeats_the_file(trial: Trial, last: Any) -> Tensor:
-    return ~trial.pairing.differ(trial.got, replace(trial, steps=[*trial.steps[:-1], Step("", last)]).want)
 
 
 def _named(steps: Sequence[Step]) -> str:
@@ -286,7 +226,7 @@ def _named(steps: Sequence[Step]) -> str:
     return " or ".join(map(str, steps))
 
 
-def _by_branch(steps: Sequence[Step], cells: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _by_branch(steps: Sequence[Step], cells: Tensor) -> Iterator[tuple[str, Any]]:
     """The rows with differing `cells`, for each branch of a ColumnTransformer that writes some."""
     last = steps[-1]
     if len(steps) > 1 or not hasattr(last.estimator, "output_indices_"):

@@ -75,6 +75,21 @@ def usual_categories(data: Data, encoder: Any) -> list[Change]:
     return [change]
 
 
+def plain_words(step: Any) -> list[Change]:
+    """Write each text as the ASCII words that the vectorizers within `step` find in it, with a space between."""
+    vectorizers = [part for part in parts_within(step) if hasattr(part, "build_tokenizer")]
+
+    def change(number: int, cells: Tensor) -> Tensor | None:
+        if not vectorizers or cells.dtype.kind not in "OU":
+            return None
+        prepare, split = vectorizers[0].build_preprocessor(), vectorizers[0].build_tokenizer()
+        texts = [" ".join(filter(str.isascii, split(prepare(c)))) if isinstance(c, str) else c for c in cells.tolist()]
+        # A column of single words may be an encoder's categories.
+        return np.array(texts, cells.dtype) if any(" " in str(cell) for cell in cells.tolist()) else None
+
+    return [change]
+
+
 def _held(counts: Counter[Any], known: Iterable[Any]) -> int:
     return sum(counts[value] for value in known)
 
@@ -89,6 +104,7 @@ def _with(cells: Tensor, where: Tensor, value: Any) -> Tensor | None:
 
 def _is_gap(cells: Tensor, blank: float | None) -> Tensor:
     if cells.dtype.kind == "O":
-        return np.array([cell is None or cell != cell or cell == "" for cell in cells.tolist()], bool)
+        # pandas' NA equals neither itself nor anything else, and has no truth value.
+        return np.array([cell is None or str(cell == cell) != "True" or cell == "" for cell in cells.tolist()], bool)
     gaps = cells != cells
     return gaps | (cells == blank) if blank is not None and cells.dtype.kind in "fiu" else gaps

@@ -63,7 +63,7 @@ class Data(ABC):
 
     def stored(self, inputs: Sequence[ValueInfo]) -> dict[str, Sequence[StoredColumn]]:
         """What a file with `inputs` should know. Inputs of one column each are named after theirs already."""
-        fits = len(inputs) == 1 and isinstance(inputs[0].type, TensorType) and self.columns
+        fits = len(inputs) == 1 and isinstance(inputs[0].type, TensorType) and len(self.columns) > 1
         return {inputs[0].name: self.columns} if fits and width_of(inputs[0]) in (None, len(self.columns)) else {}
 
 

@@ -65,7 +65,7 @@ def parts_within(estimator: Any) -> Iterator[Any]:
 def feature_names(first: Any) -> list[str] | None:
     """The columns that the first step was fitted on, unless its library made their names up."""
     found = (getattr(first, key, None) for key in ("feature_names_in_", "feature_names_", "feature_names"))
-    names = (
+    names: Any = (
         first.feature_name() if is_a(first, "lightgbm", "Booster") else next((n for n in found if n is not None), [])
     )
     made_up = all(re.fullmatch(f"(Column_)?{number}", str(name)) for number, name in enumerate(names))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxloom.errors import listed, quoted
+from onnxloom.errors import listed
 from onnxloom.reports import Block, Report, Table, counted, number, plain
 from onnxloom.verification.answers import flips, gaps
 from onnxloom.verification.causes import Cause, find_causes
@@ -38,7 +38,7 @@ class Verification(Report):
 
     def to_dict(self) -> dict[str, Any]:
         pairing = self._trial.pairing
-        compared = {pairing.scores: pairing.method, pairing.label: "predict"}
+        compared = dict.fromkeys(pairing.outputs, pairing.method) | {pairing.label: "predict"}
         return plain(
             {
                 "ok": self.ok,
@@ -88,7 +88,8 @@ class Verification(Report):
             yield f"The file differs from the estimator on {len(self.rows):,} of {counted(total, 'row')}{flipped}."
         if pairing.scores:
             largest = f"The largest difference is {number(float(self.gaps.max()), 3)}."
-            yield f"{quoted(pairing.scores)} was held to {pairing.method}, within {limit}. {largest}"
+            outputs = listed((pairing.scores, *pairing.more_scores))
+            yield f"Held {outputs} to {pairing.method}, within {limit}. {largest}"
         for cause in self.causes:
             facts = [("Cause", f"{cause.kind}, in {counted(len(cause.rows), 'row')}"), ("Step", cause.step)]
             yield Table((), [*facts, ("Why", cause.text)])

@@ -1,6 +1,7 @@
 """Finds the values of the graph that stand between the steps of the pipeline. The file does not say which they are."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ _ROUNDING = 2e-5
 def find_seams(trial: Trial) -> dict[int, str]:
     """For each step that can be found, the value that it gets in the file. The first step has none."""
     sample = replace(trial, data=trial.data.take(spread(len(trial.data))))
-    candidates = {}
+    candidates: dict[str, Tensor] = {}
     for name in trial.export.narrows(trial.pairing.outputs[0]) if len(trial.steps) > 1 else ():
         try:
             candidates |= trial.export.run([name], sample.data)
@@ -39,7 +40,7 @@ def find_seams(trial: Trial) -> dict[int, str]:
     return seams
 
 
-def unlike(got: Tensor, want: Tensor) -> Tensor:
+def unlike(got: Tensor, want: Tensor) -> Any:
     """Which cells differ by more than float32 explains."""
     try:
         got, want = got.astype(np.float64), want.astype(np.float64)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.errors import OnnxLoomError
+from onnxloom.errors import OnnxLoomError, RunError
 from onnxloom.tables.columns.stored import stored_columns
 from onnxloom.values import Tensor
 from onnxloom.verification.answers import Answers, Pairing, pair, refusal
@@ -31,20 +31,22 @@ class Trial:
     @classmethod
     def begin(cls, export: Export, steps: Sequence[Step], data: Data, atol: float, rtol: float) -> "Trial":
         sample = data.take(spread(len(data)))
-        # The outputs that are lists, as of a model with several sets of classes, have no one row for each row.
-        tensors = [output.name for output in export.session.get_outputs() if output.type.startswith("tensor")]
-        if not tensors:
-            raise OnnxLoomError("The model has no output that is a tensor, so there is nothing to compare.")
         try:
             features = _through(steps[:-1], sample.for_estimator())[-1]
         except Exception as error:
             raise refusal(error) from error
-        try:
-            values = export.run(tensors, sample)
-        except OnnxLoomError:
-            # The whole table fails too, and names the row by its true number.
-            export.run(tensors, data)
-            raise
+        values: dict[str, Tensor] = {}
+        for name in export.graph.output_names:
+            try:
+                values |= export.run([name], sample)
+            except OnnxLoomError as error:
+                # An output with no row for each row of data is passed over. Any other fault is the whole table's too,
+                # where the row has its true number.
+                if error.operator or not isinstance(error, RunError):
+                    export.run([name], data)
+                    raise
+        if not values:
+            raise OnnxLoomError("No output of the model has a row for each row of data, so none can be compared.")
         return cls(export, steps, data, pair(values, steps[-1].estimator, features, atol, rtol))
 
     @cached_property

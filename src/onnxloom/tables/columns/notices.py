@@ -64,6 +64,8 @@ class Notices:
             self._count(name, unseen.rows, unseen.counts.items())
 
     def warn(self) -> None:
+        if not (self.order or self.unseen):
+            return
         unseen = (_unseen_text(name, unseen) for name, unseen in self.unseen.items())
         for message in filter(None, (self.order, *unseen, *self.near_misses.values())):
             warnings.warn(message, stacklevel=1)

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,13 +11,13 @@ from onnxloom.errors import FeedError, quoted
 from onnxloom.tables.columns.cells import is_list
 from onnxloom.tables.columns.matching import Binding, Request, bind
 from onnxloom.tables.columns.rows import Rows
-from onnxloom.tables.reading.records import Records, keys_of, records_of
+from onnxloom.tables.reading.records import PLAIN, Records, keys_of, records_of
 
 
 class Frame(ABC):
     def __init__(self, native: Any, names: Sequence[object]) -> None:
         self.native = native
-        self.names = [str(name) for name in names]
+        self.names = tuple(map(str, names))
 
     @abstractmethod
     def column(self, position: int) -> pa.Array | pa.ChunkedArray: ...
@@ -132,14 +132,20 @@ class RecordsFrame(Frame):
     def holds_lists(self, position: int) -> bool:
         return _is_vector(self.records[0].get(self.keys[position]))
 
-    def joined(self, kept: Sequence[int], results: pa.Table) -> Any:
-        return self.with_results(kept, results.column_names, [column.to_pylist() for column in results.columns])
+    @property
+    def lists(self) -> tuple[int, ...]:
+        return () if not self.records or PLAIN.issuperset(map(type, self.records[0].values())) else super().lists
 
-    def with_results(self, kept: Sequence[int], names: Sequence[str], columns: Sequence[Sequence[Any]]) -> Any:
-        keys = [self.keys[position] for position in kept]
-        names, columns = [*keys, *names], [*([record.get(key) for record in self.records] for key in keys), *columns]
-        rows = [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
-        return rows[0] if isinstance(self.native, Mapping) else rows
+    def joined(self, kept: Sequence[int], results: pa.Table) -> Any:
+        rows = zip(*(column.to_pylist() for column in results.columns), strict=True)
+        return self.with_results(kept, results.column_names, rows)
+
+    def with_results(self, kept: Sequence[int], names: Sequence[str], results: Iterable[Iterable[Any]]) -> Any:
+        keys, rows = [self.keys[position] for position in kept], []
+        for record, cells in zip(self.records, results, strict=True):
+            rows.append({key: record.get(key) for key in keys} if keys else {})
+            rows[-1].update(zip(names, cells, strict=True))
+        return rows if self.native is self.records else rows[0]
 
 
 def _is_vector(cell: object) -> bool:

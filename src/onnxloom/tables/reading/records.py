@@ -15,11 +15,12 @@ Records: TypeAlias = Sequence[Mapping[Any, Any]]
 _WHOLE = frozenset({int, bool, np.int64, np.int32})
 _NUMBERS = _WHOLE | {float, type(None), np.float64, np.float32}
 _TEXTS = frozenset({str})
+PLAIN = _NUMBERS | _TEXTS
 
 
 def records_of(table: Any) -> Records | None:
     """A dict with a single value in it is one record. One of columns alone is a table."""
-    if isinstance(table, Mapping):
+    if isinstance(table, dict | Mapping):
         return [table] if any(map(_is_scalar, table.values())) else None
     is_list = isinstance(table, list | tuple)
     return table if is_list and all(type(row) is dict or isinstance(row, Mapping) for row in table) else None
@@ -58,7 +59,9 @@ class RecordFeeder:
         try:
             with np.errstate(over="raise"):
                 for name, keys, dtype, shape, kinds, coded in self._inputs:
-                    cells = [record.get(key) for record in records for key in keys]
+                    cells: list[Any] = []
+                    for record in records:
+                        cells += map(record.get, keys)
                     for number, codes in coded:
                         cells[number :: len(keys)] = [codes[cell] for cell in cells[number :: len(keys)]]
                     if not kinds.issuperset(map(type, cells)):
@@ -70,4 +73,4 @@ class RecordFeeder:
 
 
 def _is_scalar(value: object) -> bool:
-    return isinstance(value, str | bytes) or not hasattr(value, "__iter__")
+    return type(value) in PLAIN or isinstance(value, str | bytes) or not hasattr(value, "__iter__")

@@ -53,7 +53,9 @@ class ForestMender:
 
     def mended(self) -> onnx.ModelProto | None:
         """None if the estimator has no trees."""
-        return self.rewritten(self.forest, fold=True) if self.forest else self._members_rewritten()
+        if self.forest and not self._trial.pairing.more_scores:
+            return self.rewritten(self.forest, fold=True)
+        return self._members_rewritten()
 
     def rewritten(self, forest: Forest, fold: bool) -> onnx.ModelProto:
         """The model with all from the trees to the outputs written anew. `fold` takes in the scalers as well."""

@@ -13,6 +13,7 @@ from onnxloom.values import Tensor
 from onnxloom.verification.trees.forest import Forest, Tree
 
 _TRANSFORMS = {"logistic": "LOGISTIC", "softmax": "SOFTMAX"}
+_Test = tuple[bytes, Any, int, bool]
 _FIELDS = ("featureids", "modes", "values", "truenodeids", "falsenodeids", "missing_value_tracks_true")
 
 
@@ -70,7 +71,7 @@ def _columns(tree: Tree, forest: Forest) -> list[list[Any]]:
         (branch & tree.nan_left).astype(int).tolist(),
     ]
 
-    def chain(node: int, tests: list[tuple[bytes, float, int, bool]], otherwise: int) -> None:
+    def chain(node: int, tests: list[_Test], otherwise: int) -> None:
         """Each test has a mode, a value, a true child and whether NaN goes there. The first takes `node`'s place."""
         for number, (mode, value, child, takes_nan) in enumerate(tests):
             place = len(columns[0]) if number else node
@@ -90,10 +91,11 @@ def _columns(tree: Tree, forest: Forest) -> list[list[Any]]:
             takes_nan = nan_left == go_left
             if blank is not None:
                 values = np.union1d(values, [blank]) if takes_nan else np.setdiff1d(values, [blank])
+            tests: list[_Test] = [(b"BRANCH_EQ", value, member, takes_nan) for value in values]
             # An empty set leaves a test that no number passes.
-            tests = [(b"BRANCH_EQ", value, member, takes_nan) for value in values]
-            chain(node, tests or [(b"BRANCH_LT", -np.inf, member, takes_nan)], other)
+            never: _Test = (b"BRANCH_LT", -np.inf, member, takes_nan)
+            chain(node, tests or [never], other)
         elif blank is not None and not np.isnan(blank) and (blank <= tree.threshold[node]) != nan_left:
-            is_blank = (b"BRANCH_EQ", blank, left if nan_left else right, True)
+            is_blank: _Test = (b"BRANCH_EQ", blank, left if nan_left else right, True)
             chain(node, [is_blank, (b"BRANCH_LEQ", tree.threshold[node], left, nan_left)], right)
     return columns

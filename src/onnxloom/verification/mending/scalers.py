@@ -35,7 +35,7 @@ def fold_scalers(trial: Trial, forest: Forest, features: str) -> Folded:
         return Folded(forest, [features], [])
     # The members of a set are values after the scaling.
     in_sets = {int(tree.feature[node]) for tree in forest.trees for node in tree.sets}
-    own, parts, folded, start = as_matrix(sample.stages[-1]), [], [], 0
+    own, parts, folded, start = as_matrix(sample.stages[-1]), [], list[int](), 0
     for name in _side_by_side(graph, features):
         scaled, chosen = trial.export.run([name], sample.data)[name], name
         columns = range(start, start := start + scaled.shape[1])
