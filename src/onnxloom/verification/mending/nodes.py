@@ -76,7 +76,7 @@ def _columns(tree: Tree, forest: Forest) -> list[list[Any]]:
         for number, (mode, value, child, takes_nan) in enumerate(tests):
             place = len(columns[0]) if number else node
             following = otherwise if number == len(tests) - 1 else len(columns[0]) + bool(number)
-            row = (int(tree.feature[node]), mode, float(value), child, following, int(takes_nan))
+            row: tuple[Any, ...] = (int(tree.feature[node]), mode, float(value), child, following, int(takes_nan))
             for column, cell in zip(columns, row, strict=True):
                 column[place : place + 1] = [cell]
 
