@@ -7,7 +7,44 @@ from onnxloom.errors import FeedError, GradientError, ModelError, OnnxLoomError,
 from onnxloom.version import __version__
 
 if TYPE_CHECKING:
+    from onnxloom.compat.binding import IOBinding
+    from onnxloom.compat.environment import (
+        disable_telemetry_events,
+        enable_telemetry_events,
+        get_all_providers,
+        get_available_providers,
+        get_build_info,
+        get_device,
+        get_version_string,
+        has_collective_ops,
+        preload_dlls,
+        print_debug_info,
+        set_default_logger_callback,
+        set_default_logger_severity,
+        set_default_logger_verbosity,
+        set_global_thread_pool_sizes,
+        set_seed,
+    )
+    from onnxloom.compat.memory import (
+        OrtAllocatorType,
+        OrtArenaCfg,
+        OrtDevice,
+        OrtMemoryInfo,
+        OrtMemType,
+        create_and_register_allocator,
+        create_and_register_allocator_v2,
+    )
+    from onnxloom.compat.options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+    )
+    from onnxloom.compat.values import OrtValue, copy_tensors
     from onnxloom.dims import Dim, ShapeConstraint
+    from onnxloom.executable.signature import ModelMetadata, NodeArg
+    from onnxloom.explanation.explainer import Explainer
     from onnxloom.gradients.sweep import gradient
     from onnxloom.inspection.compare import compare
     from onnxloom.inspection.dot import to_dot
@@ -19,7 +56,7 @@ if TYPE_CHECKING:
     from onnxloom.inspection.text import to_text
     from onnxloom.inspection.values import summarize
     from onnxloom.passes.editing import extract, optimize, to_float64
-    from onnxloom.runtime.options import ExecutionMode, GraphOptimizationLevel, SessionOptions, get_available_providers
+    from onnxloom.replace import replace_onnxruntime
     from onnxloom.runtime.session import InferenceSession
     from onnxloom.shapes.report import infer_shapes
     from onnxloom.shapes.result import OnnxKind, ShapeResult
@@ -28,6 +65,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
+    "Explainer": "explanation.explainer",
     "gradient": "gradients.sweep",
     "Dim": "dims",
     "OnnxKind": "shapes.result",
@@ -35,10 +73,39 @@ _HOMES = {
     "ShapeResult": "shapes.result",
     "infer_shapes": "shapes.report",
     "InferenceSession": "runtime.session",
-    "SessionOptions": "runtime.options",
-    "ExecutionMode": "runtime.options",
-    "GraphOptimizationLevel": "runtime.options",
-    "get_available_providers": "runtime.options",
+    "IOBinding": "compat.binding",
+    "disable_telemetry_events": "compat.environment",
+    "enable_telemetry_events": "compat.environment",
+    "get_all_providers": "compat.environment",
+    "get_available_providers": "compat.environment",
+    "get_build_info": "compat.environment",
+    "get_device": "compat.environment",
+    "get_version_string": "compat.environment",
+    "has_collective_ops": "compat.environment",
+    "preload_dlls": "compat.environment",
+    "print_debug_info": "compat.environment",
+    "set_default_logger_callback": "compat.environment",
+    "set_default_logger_severity": "compat.environment",
+    "set_default_logger_verbosity": "compat.environment",
+    "set_global_thread_pool_sizes": "compat.environment",
+    "set_seed": "compat.environment",
+    "OrtAllocatorType": "compat.memory",
+    "OrtArenaCfg": "compat.memory",
+    "OrtDevice": "compat.memory",
+    "OrtMemoryInfo": "compat.memory",
+    "OrtMemType": "compat.memory",
+    "create_and_register_allocator": "compat.memory",
+    "create_and_register_allocator_v2": "compat.memory",
+    "ExecutionMode": "compat.options",
+    "ExecutionOrder": "compat.options",
+    "GraphOptimizationLevel": "compat.options",
+    "RunOptions": "compat.options",
+    "SessionOptions": "compat.options",
+    "OrtValue": "compat.values",
+    "copy_tensors": "compat.values",
+    "ModelMetadata": "executable.signature",
+    "NodeArg": "executable.signature",
+    "replace_onnxruntime": "replace",
     "check_precision": "inspection.precision",
     "compare": "inspection.compare",
     "compile": "shipping.ship",
@@ -62,14 +129,26 @@ _HOMES = {
 __all__ = [
     "Dim",
     "ExecutionMode",
+    "ExecutionOrder",
+    "Explainer",
     "FeedError",
     "GradientError",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "ModelError",
+    "ModelMetadata",
+    "NodeArg",
     "OnnxKind",
     "OnnxLoomError",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtValue",
     "RunError",
+    "RunOptions",
     "SessionOptions",
     "ShapeConstraint",
     "ShapeError",
@@ -78,16 +157,34 @@ __all__ = [
     "check_precision",
     "compare",
     "compile",
+    "copy_tensors",
+    "create_and_register_allocator",
+    "create_and_register_allocator_v2",
     "describe",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
     "extract",
     "from_bytes",
+    "get_all_providers",
     "get_available_providers",
+    "get_build_info",
+    "get_device",
+    "get_version_string",
     "gradient",
+    "has_collective_ops",
     "infer_shapes",
     "optimize",
+    "preload_dlls",
+    "print_debug_info",
+    "replace_onnxruntime",
     "score",
     "score_batches",
     "score_schema",
+    "set_default_logger_callback",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
     "show",
     "summarize",
     "to_bytes",
