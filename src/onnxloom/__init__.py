@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from onnxloom.shapes.result import OnnxKind, ShapeResult
     from onnxloom.shipping.ship import compile
     from onnxloom.tables.score import score, score_batches, score_schema
+    from onnxloom.verification.verify import verify
 
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
@@ -121,6 +122,7 @@ _HOMES = {
     "to_html": "inspection.page.document",
     "to_python": "inspection.views.python",
     "to_text": "inspection.views.text",
+    "verify": "verification.verify",
     "score": "tables.score",
     "score_batches": "tables.score",
     "score_schema": "tables.score",
@@ -193,6 +195,7 @@ __all__ = [
     "to_html",
     "to_python",
     "to_text",
+    "verify",
 ]
 
 
