@@ -30,24 +30,28 @@ class Shortcut:
         self._is_checked = self._is_native and set[str]().union(*read).issuperset(program.inputs)
         self._is_fresh = _are_fresh(program, plan.output_names)
         self._types: list[Any] | None = None
+        self._has_text = False
 
     def note(self, inputs: Sequence[Value]) -> None:
-        if (
-            not self._is_checked
-            and self._is_native
-            and all(type(x) is np.ndarray and x.dtype != STRING for x in inputs)
-        ):
-            self._types = _types_of(inputs)
+        if all(type(x) is np.ndarray for x in inputs):
+            # The elements of an array of objects need checking too.
+            self._types, self._has_text = _types_of(inputs), any(x.dtype == STRING for x in inputs)
+
+    def has_noted(self, inputs: Sequence[Value]) -> bool:
+        return _types_of(inputs) == self._types
 
     def run(self, feeds: Mapping[str, Value]) -> list[Value] | None:
         """None leaves the feeds to the long way, which converts them or words their fault."""
         try:
             inputs = self._pick(feeds)
-            if self._is_checked or (self._types is not None and _types_of(inputs) == self._types):
+            if self._is_checked or (self._is_native and not self._has_text and self.has_noted(inputs)):
                 return self._run(inputs) if self._is_fresh else owned(self._run(inputs), inputs)
         except (AssumptionError, KeyError):
             pass
         return None
+
+    def run_checked(self, inputs: Sequence[Value]) -> list[Value]:
+        return self._run(inputs) if self._is_fresh else owned(self._run(inputs), inputs)
 
 
 def _types_of(inputs: Sequence[Value]) -> list[Any]:

@@ -11,7 +11,7 @@ from onnxloom.executable.load import fits
 from onnxloom.executable.plan import AssumptionError, Observer
 from onnxloom.executable.results import owned
 from onnxloom.executable.shortcut import Shortcut
-from onnxloom.runtime.compiled import CompiledGraph
+from onnxloom.runtime.compiled import CompiledGraph, Served
 from onnxloom.values import Value
 
 if TYPE_CHECKING:
@@ -36,13 +36,15 @@ class CompiledProgram:
         self._compiled, self._inputs, self._positions, self._as_written = compiled, inputs, positions, as_written
         self._sharing = sharing
         self._shortcut: Shortcut | None = None
-        self._served: object = None
+        self._served: Served | None = None
 
     def run(self, feeds: Mapping[str, Value], observer: Observer | None = None) -> list[Value]:
         if self._shortcut is not None and observer is None and (results := self._shortcut.run(feeds)) is not None:
             return results
         inputs = checked_feeds(self._inputs, feeds)
         try:
+            if observer is None and (results := self._run_as_before(inputs)) is not None:
+                return results
             results = owned(self._compiled.run(inputs, self._positions, observer), inputs)
         except AssumptionError as error:
             reason = str(error)
@@ -56,6 +58,17 @@ class CompiledProgram:
             return results
         program = self._as_written()
         return program.execute(checked_feeds(program.graph.inputs, feeds), observer, reason)
+
+    def _run_as_before(self, inputs: Sequence[Value]) -> list[Value] | None:
+        """Inputs of the last ones' types fit the same executable, unless their values break a guard."""
+        served, shortcut = self._served, self._shortcut
+        if served is None or shortcut is None or not shortcut.has_noted(inputs):
+            return None
+        try:
+            with served.context():
+                return shortcut.run_checked(inputs)
+        except AssumptionError:
+            return None
 
     def _follow(self, inputs: Sequence[Value]) -> None:
         """Prepares for more feeds like these."""
