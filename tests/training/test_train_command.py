@@ -12,6 +12,7 @@ from lightgbm import LGBMRegressor
 from typer.testing import CliRunner
 
 from onnxloom.cli.main import build_app
+from onnxloom.tables.columns.stored import StoredColumn, store_columns
 from onnxloom.training.fitting.stepper import Stepper
 from support.models import parse, run_onnxruntime
 from support.training import class_data, export_lightgbm, initializers, linear_model, regression_data, softmax_model
@@ -153,3 +154,14 @@ def test_refusals(tmp_path, arguments, status, message):
 
 def test_help_shows_an_example():
     assert "onnxloom train model.onnx data.csv --target" in train("--help").stdout
+
+
+def test_a_table_is_taken_by_the_columns_that_the_model_stores():
+    store_columns(model := linear_model(), {model.graph.input[0].name: [StoredColumn(name) for name in "abc"]})
+    onnx.save(model, "model.onnx")
+    tuned, table = [], pd.read_csv("data.csv")
+    for order in ("abc", "cab"):
+        table[["id", "t", *order]].to_csv("data.csv", index=False)
+        assert train(f"{BASIC} --seed 0 --na missing").exit_code == 0
+        tuned.append(onnx.load("tuned.onnx"))
+    assert tuned[0] == tuned[1] and tuned[0].metadata_props == model.metadata_props

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import OnnxLoomError, listed, quoted
-from onnxloom.graph.model import ValueInfo
 from onnxloom.opset.prepare import prepare_model
+from onnxloom.tables.columns.stored import named_inputs
 from onnxloom.training.data.rows import ColumnNames, Rows, count_rows, is_frame, rows_from, take_rows
 from onnxloom.training.data.runner import Runner, part_for
 from onnxloom.training.data.samples import Checked, Samples
@@ -62,7 +62,9 @@ class Tuner:
         others = tuple(info for info in graph.outputs if not settings.own_loss or info.name != settings.loss)
         self.outputs: Outputs = find_outputs(replace(graph, outputs=others or graph.outputs), settings.output_name)
         self._goal = settings.loss if settings.own_loss else self.outputs.scores
-        self.inputs: tuple[ValueInfo, ...] = part_for(graph, [self._goal]).inputs
+        # A table is taken by the columns that the model stores, as it is when it is scored.
+        named = {info.name: info for info in named_inputs(model)}
+        self.inputs = tuple(named.get(info.name, info) for info in part_for(graph, [self._goal]).inputs)
         # The inputs that X feeds. A model's own loss takes y as the input that predictions do without, or its last.
         self.sample_inputs = self.inputs
         if settings.own_loss and len(self.inputs) > 1:

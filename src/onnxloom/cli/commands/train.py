@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from onnxloom.cli.data_options import Columns, Decimal, Encoding, Header, Keep, Separator, split_names
+from onnxloom.cli.data_options import Columns, Decimal, Encoding, Header, Keep, Na, Separator, split_names
 from onnxloom.errors import printable, quoted
 
 _DATA = "A .csv, .tsv or .parquet table, or a .npz file with an array for each input and for the target."
@@ -66,6 +66,7 @@ def command(
     encoding: Encoding = "utf-8",
     separator: Separator = None,
     decimal: Decimal = None,
+    na: Na = None,
     header: Header = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -98,7 +99,7 @@ def command(
         **{"anchor": anchor, "tweedie_power": tweedie_power, "monotone": _pairs("--monotone", monotone, "keep")},
         "class_weight": _pairs("--class-weight", class_weight, "balanced"),
     }
-    reading = {"encoding": encoding, "separator": separator, "decimal": decimal, "header": header}
+    reading = {"encoding": encoding, "separator": separator, "decimal": decimal, "header": header, "na": na}
     job = Job(model, data, validation, target or (), {"keep": keep, "columns": columns, **reading}, output, plot)
     report = job.run(task, loss, settings, seed=seed, resume=resume, warn=_warn)
     print(json.dumps(report, indent=2) if as_json else _summary(report), file=sys.stdout if as_json else sys.stderr)

@@ -38,9 +38,8 @@ def fitted(nest: Nest, buffers: Sequence[Stage], tiling: Tiling) -> Tiling:
     rows = max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS) if loads else _UNPACKED_CHUNK_ROWS
     # With all the weights in cache, whole rows are written one after another.
     chunk = tiling.rows * (1 if is_small else rows // tiling.rows)
-    streamed = None if is_small else tiling.streamed
     tiling = replace(tiling, unrolled=_UNROLLED if loads and terms >= _FEWEST_UNROLLED_TERMS else 1)
-    return replace(tiling, staged=staged, streamed=streamed, keeps_all_panels=is_small, chunk=chunk)
+    return replace(tiling, staged=staged, keeps_all_panels=is_small, chunk=chunk)
 
 
 def for_one_row(tiling: Tiling) -> Tiling:

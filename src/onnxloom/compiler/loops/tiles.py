@@ -11,6 +11,7 @@ from onnxloom.compiler.loops.shares import Shares, pieces
 from onnxloom.compiler.loops.sums import Ahead, Sums, divided
 from onnxloom.compiler.loops.tiling import sharing_axes
 from onnxloom.compiler.routines.convention import GO_ON
+from onnxloom.dims import Dim
 
 # A larger tile gets a function of its own. Otherwise the epilogue's constants would push its sums out of registers.
 _LARGEST_INLINE_TILE = 8
@@ -100,10 +101,16 @@ class Tiles:
         with writer.when(rows < tiling.rows):
             if isinstance(size, int):
                 self._sum_tile(corner, size % tiling.rows, columns, spilled)
-            else:
-                with writer.loop(0, rows, few) as row:
-                    target = writer.element(spilled, self.sums.dtype, row * self.width)
-                    self._sum_tile(corner.at_all(self.sums.row_at(first + row)), few, columns, target, rows - row)
+                return rows
+            # A table's single row is common, and has no kernel of its own where the weights are few.
+            formula = product(self.nest.sizes[axis] for axis in tiling.row_axes)
+            takes_one = tiling.streamed is None and isinstance(formula, Dim) and formula.name is not None
+            if takes_one:
+                with writer.when(rows.binary("eq", 1)):
+                    self._sum_tile(corner, 1, columns, spilled)
+            with writer.when(rows > int(takes_one)), writer.loop(0, rows, few) as row:
+                target = writer.element(spilled, self.sums.dtype, row * self.width)
+                self._sum_tile(corner.at_all(self.sums.row_at(first + row)), few, columns, target, rows - row)
         return rows
 
     def _sum_tile(
@@ -135,7 +142,7 @@ class Tiles:
 
     def _ahead(self, corner: Place) -> Ahead | None:
         """Weights that no cache holds would stall the first tile of rows that reads each panel."""
-        if self.tiling.streamed is None or self.tiling.rows == 1:
+        if self.tiling.streamed is None or self.tiling.keeps_all_panels or self.tiling.rows == 1:
             return None
         start, size = self.evaluator.panel_of(self.tiling.streamed, corner)
         terms, done = typical(product(self.nest.sizes[self.nest.n_outer :])), self._tiles_done.get()
