@@ -1,5 +1,6 @@
 """Real networks beside onnxruntime, on one thread and on two: `python -m benchmarks.real_networks [TITLE ...]`."""
 
+import re
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from benchmarks.zoo import path_of
 from onnxloom.inspection.bench import median_ratio
 
 Feeds = dict[str, np.ndarray]
+SHRUNKEN = re.compile(r"_(int8|fp16|q4|qdq|qoperator)$")
 
 
 def sentence(variety: int) -> Feeds:
@@ -66,11 +68,10 @@ def serve_next(session: Any, requests: Iterator[Feeds]) -> None:
 
 def measure(name: str, requests: Sequence[Feeds], threads: int) -> list[list[float]]:
     sessions = onnxloom.InferenceSession(path_of(name), threads=threads), peer_session(path_of(name), threads)
-    ours, theirs = (session.run(None, requests[0])[0] for session in sessions)
-    # onnxruntime's sums of bytes saturate on AVX2, and quantizing turns a last bit into a whole step.
-    assert np.linalg.norm(ours - theirs) <= (
-        0.3 if name.endswith(("int8", "qdq", "qoperator")) else 0.02
-    ) * np.linalg.norm(theirs)
+    # A shrunken network is judged by its original, since onnxruntime's sums of bytes saturate on AVX2.
+    truth = peer_session(path_of(SHRUNKEN.sub("", name))).run(None, requests[0])[0]
+    ours, theirs = (np.linalg.norm(session.run(None, requests[0])[0] - truth) for session in sessions)
+    assert ours <= 1.5 * theirs + 2e-3 * np.linalg.norm(truth)
     return rounds_of([partial(serve_next, session, cycle(requests)) for session in sessions])
 
 
