@@ -160,7 +160,7 @@ def test_a_file_of_many_blocks_loses_no_row_and_counts_them_all(file):
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
-        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "Cannot read"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "Cannot read"),
         ("a.parquet", b"text", "as Parquet"),
         ("a.npy", b"text", "not a NumPy file"),
         ("a.npz", b"PK\x03\x04cut", "Cannot read"),
