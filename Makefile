@@ -7,13 +7,17 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # With no cached bytecode, each process that a test starts would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-downloads test-libraries lint bench
+.PHONY: demo test test-targets test-downloads test-libraries lint bench
 
 demo: .venv/installed
 	$(BIN)/onnxloom run examples/wine.onnx examples/wine.csv --keep id
 
 test: demo .venv/installed-test
-	$(PYTEST) -m 'not download'
+	$(PYTEST) -m 'not download and not elsewhere'
+
+# Wheels and C libraries for other systems and processors.
+test-targets: .venv/installed-test
+	$(PYTEST) -m elsewhere
 
 # MiniLM and a piper voice, from Hugging Face.
 test-downloads: .venv/installed-test

@@ -169,6 +169,7 @@ def test_grouped_heads_are_read_in_place():
     assert max(cost.own_bytes for cost in profile.nodes) < all_feeds[1]["k"].nbytes
 
 
+@pytest.mark.elsewhere
 @pytest.mark.parametrize("name", ["avx512", "avx512vnni", "avxvnni", "baseline", "dotprod", "neon"])
 def test_every_level_has_code_for_small_weights(name, tmp_path):
     model = parse(

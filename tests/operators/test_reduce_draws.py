@@ -122,8 +122,7 @@ def test_einsum_sums_over_an_ellipsis_that_the_output_lacks():
     assert_same(run_node("Einsum", x, equation="...i->i"), x.sum((0, 1)))
 
 
-def test_float16_softmax_rounds_as_its_function_body_but_does_not_overflow():
+def test_float16_softmax_rounds_once_and_does_not_overflow():
     x = np.random.default_rng(0).normal(size=(50, 6)).astype(np.float16)
-    powers = np.exp(x - x.max(1, keepdims=True))
-    assert_same(run_node("Softmax", x), powers / run_node("ReduceSum", powers, int64([1])), 0, 0)
+    assert_same(run_node("Softmax", x), run_node("Softmax", x.astype(np.float32)).astype(np.float16), 0, 0)
     assert_same(run_node("Softmax", np.zeros(2**17, np.float16)), np.full(2**17, 2**-17, np.float16), 0, 0)

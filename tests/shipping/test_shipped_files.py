@@ -72,7 +72,7 @@ def pe_exports(data):
     return {0x8664: "x86_64"}[machine], {text_at(data, offset(address)) for address in addresses}
 
 
-@pytest.mark.long
+@pytest.mark.elsewhere
 @pytest.mark.parametrize(
     ("target", "tag", "exports"),
     [

@@ -6,25 +6,21 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxloom.kernels.registry import kernel
-from onnxloom.kernels.widening import widen, widened
+from onnxloom.kernels.widening import widened
 from onnxloom.opset.axes import positive_axis
 from onnxloom.values import Tensor
 
 
 @kernel("Softmax", since=13)
+@widened
 def softmax(x: Tensor, *, axis: int) -> Tensor:
     axis = positive_axis(axis, x.ndim)
     if not x.size:
         return x
-    # ONNX's test data holds float16 to the rounding of each step in the operator's function body.
-    y = x if x.dtype == np.float16 else widen(x)
-    y = y - y.max(axis, keepdims=True)
+    y = x - x.max(axis, keepdims=True)
     np.exp(y, out=y)
-    total = widen(y).sum(axis, keepdims=True)
-    if y.dtype == np.float16:
-        total = np.where(total < np.finfo(np.float16).max, total.astype(np.float16), total)
-    y /= total
-    return y.astype(x.dtype, copy=False)
+    y /= y.sum(axis, keepdims=True)
+    return y
 
 
 @kernel("LogSoftmax", since=13)
