@@ -12,6 +12,7 @@ from support.native import check_native, normal
 
 # This processor stands in for others: LLVM cuts wide vectors up, and the dot products take their portable form.
 STAND_INS = {"wide": (64, 32, np.uint8), "narrow": (16, 32, np.int8), "pairs": (16, 32, np.int16)}
+STAND_INS["saturating"] = (64, 32, np.int16)
 
 
 @pytest.fixture(params=["own", *STAND_INS])
@@ -21,6 +22,8 @@ def level(request, monkeypatch):
         made = target.LEVELS[own.level]._replace(vector_bytes=size, vector_registers=registers)
         monkeypatch.setitem(target.LEVELS, request.param, made)
         monkeypatch.setitem(instructions._DOT_PRODUCTS, request.param, ("", part))
+        if request.param == "saturating":
+            monkeypatch.setitem(instructions._PAIR_SUMS, request.param, "")
         monkeypatch.setattr(programs, "host_target", lambda: own._replace(level=request.param))
 
 
@@ -62,6 +65,26 @@ def test_integer_convolutions_are_exact(level, channels, filters, kernel, option
         zeros=extremes("i1", filters) // 16,
     )
     check_native(model, *({"x": extremes("u1", n, channels, h, w)} for n, h, w in [(1, 9, 14), (2, 5, 7)]))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("pair", [(64, 64), (65, 64), (127, 2), (100, 90), (3, 127), (127, 127), (128, 128)])
+def test_bytes_on_either_side_of_saturating(level, pair, sign):
+    """Every two bytes meet one pair of weights, so the tiles that are proved safe reach right up to the limit."""
+    w = np.zeros((18, 17), np.int8)
+    w[6:8, 16] = np.clip(np.multiply(pair, sign), -128, 127)
+    x = np.zeros((256, 256, 18), np.uint8)
+    x[..., 6], x[..., 7] = np.indices((256, 256))
+    y = run(parse("g (uint8[N, 18] x) => (y) { y = MatMulInteger(x, w) }", w=w), {"x": x.reshape(-1, 18)}, "compiled")
+    assert_same(y[0], x.reshape(-1, 18) @ w.astype(np.int32))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_one_pixel_that_saturates_reaches_every_window_over_it(level, stride):
+    text = f"g (uint8[1, 20, H, W] x) => (y) {{ y = ConvInteger <strides = [{stride}, {stride}]> (x, w) }}"
+    x = extremes("u1", 1, 20, 9, 23) // 4
+    x[0, :, 4, 11] = 255
+    check_native(parse(text, w=extremes("i1", 24, 20, 2, 3)), {"x": x})
 
 
 def test_an_integer_convolution_with_the_largest_sums_is_exact():

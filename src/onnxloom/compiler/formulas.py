@@ -8,15 +8,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from onnxloom.dims import Size, evaluate
+from onnxloom.graph.element_types import HALVES
 from onnxloom.values import DType, Tensor
 
 BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
-# These are stored, moved and converted, but never computed with.
-HALVES = frozenset((np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)))
 Shape: TypeAlias = tuple[Size, ...]
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # An image of this side is still some pixels wide in the last layers of a network.
@@ -200,6 +198,7 @@ Term: TypeAlias = Expr | float
 
 
 def _check_not_half(dtype: DType) -> None:
+    """Those are stored, moved and converted, but never computed with."""
     if dtype in HALVES:
         raise UnsupportedError(f"it computes in {dtype.name}")
 

@@ -27,7 +27,6 @@ from onnxloom.executable.format import Region, Section, Step
 from onnxloom.limits import MAX_TENSOR_BYTES
 from onnxloom.values import DType
 
-_CYCLES_PER_CALL = 30
 _LIMIT = f"its tensors to be under {MAX_TENSOR_BYTES >> 30} GiB"
 
 
@@ -107,7 +106,7 @@ class _Encoder:
     def _cut_into_blocks(self) -> None:
         """A region that is not cut has one row."""
         sizes, calls = self.sizes, self.tape.calls
-        sizes.assign(abi.WORK, self._sum(call.work for call in calls) + _CYCLES_PER_CALL * len(calls))
+        sizes.assign(abi.WORK, self._sum(call.work for call in calls) + abi.CYCLES_PER_CALL * len(calls))
         sizes.assign(abi.FIRST_ROW, 0)
         if self.rows is None:
             for register in (abi.ALL_ROWS, abi.BLOCK_ROWS):

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnxloom.compiler.formulas import HALVES, Axis, Expr, Index, Stage, UnsupportedError, indices_of, parts_of, read
+from onnxloom.compiler.formulas import Axis, Expr, Index, Stage, UnsupportedError, indices_of, parts_of, read
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.dims import Size
+from onnxloom.graph.element_types import HALVES
 from onnxloom.graph.model import Node
 
 

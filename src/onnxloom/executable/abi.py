@@ -35,7 +35,7 @@ ZERO, ARENA, ALL_ROWS, BLOCK_ROWS, FIRST_ROW, ROWS, ARENA_BYTES, WORK, FIRST_POR
 BOX_STATE, IS_AWAKE, BOX_FUNCTION, BOX_ARGUMENT = range(4)
 
 # Work is in rough cycles. After about a tenth of a second of it, Python gets a turn to notice Ctrl-C.
-CYCLES_PER_TURN = 300_000_000
+CYCLES_PER_TURN, CYCLES_PER_CALL = 300_000_000, 30
 # Waking a thread takes tens of microseconds, and handing a share to a waiting one about one.
 LEAST_SHARED_WORK, LEAST_DIVIDED_WORK = 600_000, 20_000
 

@@ -8,6 +8,7 @@ from onnxloom.values import STRING, DType
 
 _DTYPES = {code: onnx.helper.tensor_dtype_to_np_dtype(code) for code in onnx.helper.get_all_tensor_dtypes()}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+HALVES = frozenset(_DTYPES[code] for code in (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16))
 
 
 def dtype_of(code: int) -> DType:

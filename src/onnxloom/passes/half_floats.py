@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxloom.graph.builder import Names, make_node
-from onnxloom.graph.element_types import code_of, dtype_of
+from onnxloom.graph.element_types import HALVES, code_of
 from onnxloom.graph.model import Graph, Node
 from onnxloom.graph.rewrite import map_subgraphs
 from onnxloom.opset.randomness import RANDOM_OPERATORS
@@ -17,8 +17,7 @@ from onnxloom.shapes.inference import GraphShapes, infer_graph
 from onnxloom.shapes.result import OnnxKind, ShapeResult
 from onnxloom.values import DType
 
-_HALF_CODES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_HALVES = frozenset(map(dtype_of, _HALF_CODES))
+_HALF_CODES = frozenset(map(code_of, HALVES))
 # What these give depends on the very type of an input, or has a type that an attribute sets.
 _TYPED = (
     *("BitCast", "CastLike", "DequantizeLinear", "DequantizePacked", "EyeLike", "GatherBlockQuantized"),
@@ -38,7 +37,7 @@ def _mentions_halves(graph: Graph) -> bool:
     values = [attribute.value for node in graph.nodes for attribute in node.attributes.values()]
     typed = (*graph.initializers.values(), *(info.type for info in graph.inputs), *values)
     codes = (node.attributes[name].value for node in graph.nodes for name in ("to", "dtype") if name in node.attributes)
-    return any(getattr(x, "dtype", None) in _HALVES for x in typed) or any(code in _HALF_CODES for code in codes)
+    return any(getattr(x, "dtype", None) in HALVES for x in typed) or any(code in _HALF_CODES for code in codes)
 
 
 class _Widener:
@@ -46,7 +45,7 @@ class _Widener:
         self._names, self._opset, self._own_operators, self._shapes = names, opset, own_operators, shapes
 
     def graph(self, graph: Graph, results: Mapping[str, ShapeResult]) -> Graph:
-        halves = {name: r.dtype for name, r in results.items() if r.dtype is not None and r.dtype in _HALVES}
+        halves = {name: r.dtype for name, r in results.items() if r.dtype is not None and r.dtype in HALVES}
         reading = (node for node in graph.nodes if not halves.keys().isdisjoint(node.inputs))
         chosen = {node for node in reading if self._takes_float32(node, graph, results)}
         twins, nodes = dict[str, str](), list[Node]()

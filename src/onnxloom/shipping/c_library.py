@@ -7,11 +7,10 @@ from string import Template
 
 import numpy as np
 
-from onnxloom.compiler.formulas import HALVES
 from onnxloom.errors import ModelError, listed
 from onnxloom.executable import abi
 from onnxloom.executable.shipped import shape_text
-from onnxloom.graph.element_types import code_of
+from onnxloom.graph.element_types import HALVES, code_of
 from onnxloom.graph.model import ML
 from onnxloom.kernels.ml.maps import zipmap_keys
 from onnxloom.limits import MAX_TENSOR_BYTES

@@ -8,8 +8,6 @@ from onnxloom.compiler.targets.target import Target
 from onnxloom.executable import abi
 from onnxloom.executable.abi import FRAME
 
-_CYCLES_PER_CALL = 30
-
 
 def run(target: Target) -> Writer:
     """Goes on with a prepared state, block after block of rows. Gives DONE, BAD_INDEX, or PAUSED to be called again.
@@ -40,7 +38,7 @@ def run(target: Target) -> Writer:
                     writer.give(abi.BAD_INDEX)
                 onward = (status > GO_ON).select(writer.load(call, INT64, abi.JUMP_TO), following.get())
                 following.set(is_whole.select(onward, position))
-                fuel.set(fuel.get() - cycles - _CYCLES_PER_CALL)
+                fuel.set(fuel.get() - cycles - abi.CYCLES_PER_CALL)
             writer.store(following.get(), state, abi.POSITION)
             section = writer.load(tape, INT64, following.get() + abi.SECTION)
             has_ended = section.binary("ne", writer.load(call, INT64, abi.SECTION))

@@ -14,7 +14,8 @@ from onnxloom.values import DType
 if TYPE_CHECKING:
     from onnxloom.compiler.llvm.writer import Writer
 
-BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
+BOOL, UINT8, INT8 = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int8)
+INT16, INT32, INT64 = np.dtype(np.int16), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # No tensor of objects reaches native code, so that dtype is free to stand for pointers.
 POINTER = np.dtype(object)
@@ -63,10 +64,13 @@ def literal_text(number: float, dtype: DType) -> str:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Value:
+    """`line` is where the writer has it computed."""
+
     writer: Writer
     name: str
     dtype: DType
     lanes: int = 1
+    line: int = 0
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -79,7 +83,11 @@ class Value:
         left, right = matched(self, other)
         instruction = _INSTRUCTIONS[operation][{"f": 0, "i": 1}.get(left.dtype.kind, 2)]
         dtype = BOOL if "cmp" in instruction else left.dtype
-        return self.writer.assign(f"{instruction} {left}, {right.name}", dtype, left.lanes)
+        text = f"{instruction} {left}, {right.name}"
+        if operation in ("div", "rem") and dtype.kind != "f":
+            # It may trap where the code before it would have kept it from running.
+            return self.writer.assign(text, dtype, left.lanes)
+        return self.writer.compute(text, dtype, left.lanes, left, right)
 
     def like(self, number: ValueOrNumber) -> Value:
         return number if isinstance(number, Value) else self.writer.constant(number, self.dtype)
@@ -127,7 +135,7 @@ class Value:
         return self.binary("xor", 1 if self.dtype == BOOL else -1)
 
     def __neg__(self) -> Value:
-        return self.writer.assign(f"fneg {self}", self.dtype, self.lanes) if self.dtype.kind == "f" else 0 - self
+        return self.writer.compute(f"fneg {self}", self.dtype, self.lanes, self) if self.dtype.kind == "f" else 0 - self
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -136,13 +144,13 @@ class Value:
 
     def select(self, if_true: ValueOrNumber, if_false: ValueOrNumber) -> Value:
         first, second = matched(if_true, if_false, lanes=self.lanes)
-        return self.writer.assign(f"select {self}, {first}, {second}", first.dtype, first.lanes)
+        return self.writer.compute(f"select {self}, {first}, {second}", first.dtype, first.lanes, self, first, second)
 
     def intrinsic(self, name: str, *others: ValueOrNumber) -> Value:
         """One of LLVM's functions whose arguments and result have one type."""
         arguments = matched(self, *others)
         lanes = arguments[0].lanes
-        return self.writer.call(f"llvm.{name}.{type_suffix(self.dtype, lanes)}", arguments, self.dtype, lanes)
+        return self.writer.evaluate(f"llvm.{name}.{type_suffix(self.dtype, lanes)}", arguments, self.dtype, lanes)
 
     def spread(self, lanes: int) -> Value:
         if lanes == self.lanes:
@@ -150,19 +158,22 @@ class Value:
         vector = type_name(self.dtype, lanes)
         if not self.name.startswith("%"):
             return Value(self.writer, f"splat ({self})", self.dtype, lanes)
-        first = self.writer.assign(f"insertelement {vector} poison, {self}, i32 0", self.dtype, lanes)
+        first = self.writer.compute(f"insertelement {vector} poison, {self}, i32 0", self.dtype, lanes, self)
         return first.shuffle(first, [0] * lanes)
 
     def shuffle(self, other: Value, positions: Sequence[int]) -> Value:
         """Picks from the lanes of this vector followed by those of `other`."""
         if len(positions) == 1:
-            return self.writer.assign(f"extractelement {self}, i32 {positions[0]}", self.dtype)
+            return self.writer.compute(f"extractelement {self}, i32 {positions[0]}", self.dtype, 1, self)
         order = self.writer.vector(positions, INT32)
-        return self.writer.assign(f"shufflevector {self}, {other}, {order}", self.dtype, len(positions))
+        return self.writer.compute(f"shufflevector {self}, {other}, {order}", self.dtype, len(positions), self, other)
 
     def woven(self, other: Value) -> Value:
         """A lane of this vector, then one of `other`, and so on."""
         return self.shuffle(other, [lane + side for lane in range(self.lanes) for side in (0, self.lanes)])
+
+    def part(self, start: int, lanes: int) -> Value:
+        return self if lanes == self.lanes else self.shuffle(self, range(start, start + lanes))
 
     def any(self) -> Value:
         if self.lanes == 1:
@@ -178,15 +189,10 @@ class Value:
         """How many lanes of a boolean vector hold."""
         return self.lane_bits().intrinsic("ctpop")
 
-    def regrouped(self, dtype: DType) -> Value:
-        """The same bytes, as lanes of another size."""
-        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
-        return self.writer.assign(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
-
     def as_lanes_of(self, dtype: DType) -> Value:
         """The same bytes, as more or fewer lanes."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
-        return self.writer.assign(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
+        return self.writer.compute(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes, self)
 
     def bits_as(self, dtype: DType) -> Value:
         return self._convert("bitcast", dtype)
@@ -211,8 +217,20 @@ class Value:
             return self._convert("sext" if source.kind == "i" else "zext", target)
         return self._convert("trunc" if target.itemsize < source.itemsize else "bitcast", target)
 
+    def narrowed(self, dtype: DType) -> Value:
+        """An integer that is known to fit a smaller type. LLVM may then pack it, or undo this for nothing."""
+        return self._convert("trunc nsw" if dtype.kind == "i" else "trunc nuw", dtype)
+
     def _convert(self, instruction: str, dtype: DType) -> Value:
-        return self.writer.assign(f"{instruction} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
+        return self.writer.compute(f"{instruction} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes, self)
+
+
+def chained(vectors: Sequence[Value]) -> Value:
+    """As one vector. Their number is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = chained(vectors[: len(vectors) // 2]), chained(vectors[len(vectors) // 2 :])
+    return first.shuffle(second, range(2 * first.lanes))
 
 
 def matched(*operands: ValueOrNumber, lanes: int = 1) -> list[Value]:

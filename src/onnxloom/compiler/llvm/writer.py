@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
 from blake3 import blake3
 
 from onnxloom.compiler.llvm.values import (
     BOOL,
     INT64,
     POINTER,
+    UINT8,
     Value,
     ValueOrNumber,
     literal_text,
@@ -23,7 +23,6 @@ from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
 
 Integer: TypeAlias = Value | int
-_BYTE = np.dtype(np.uint8)
 
 
 class Module(NamedTuple):
@@ -54,6 +53,13 @@ def compile_together(writers: Sequence["Writer"], exported: Sequence[str]) -> tu
     return tuple(Code(Module(writers[0].target, text, tuple(exported)), name) for name in exported)
 
 
+class _Loop(NamedTuple):
+    """`before` has the results of the instructions that were moved in front of it, to the line at `start`."""
+
+    start: int
+    before: dict[str, Value]
+
+
 class Writer:
     """Every function returns an int64. Booleans are bytes in memory, and no access assumes alignment."""
 
@@ -68,6 +74,7 @@ class Writer:
         self._signature = ", ".join(f"{pointer} {p.name}" if p.dtype == POINTER else str(p) for p in self.parameters)
         self._allocations: list[str] = []
         self._lines: list[str] = []
+        self._loops: list[_Loop] = []
         self._declarations: dict[str, str] = {}
 
     def _definition(self) -> str:
@@ -82,9 +89,23 @@ class Writer:
         return f"{stem}{next(self._numbers)}"
 
     def assign(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
-        value = Value(self, self._fresh("%v"), dtype, lanes)
+        value = Value(self, self._fresh("%v"), dtype, lanes, len(self._lines))
         self._lines.append(f"{value.name} = {instruction}")
         return value
+
+    def compute(self, instruction: str, dtype: DType, lanes: int, *operands: Value) -> Value:
+        """An instruction with no effect but its result. It leaves the loops in which no operand changes.
+
+        llvmlite offers LLVM's pass for that only within its whole pipeline.
+        """
+        newest = max(operand.line for operand in operands)
+        for start, before in self._loops:
+            if newest <= start:
+                if instruction not in before:
+                    before[instruction] = value = Value(self, self._fresh("%v"), dtype, lanes, start)
+                    self._lines[start] += f"\n{value.name} = {instruction}"
+                return before[instruction]
+        return self.assign(instruction, dtype, lanes)
 
     def constant(self, number: float, dtype: DType) -> Value:
         return Value(self, literal_text(number, dtype), dtype)
@@ -102,6 +123,11 @@ class Writer:
         if target.startswith("@llvm."):
             self._declare(result, target, arguments)
         return self.assign(f"call {result} {target}({', '.join(map(str, arguments))})", dtype, lanes)
+
+    def evaluate(self, intrinsic: str, arguments: Sequence[Value], dtype: DType, lanes: int) -> Value:
+        """Calls one that has no effect but its result."""
+        self._declare(result := type_name(dtype, lanes), f"@{intrinsic}", arguments)
+        return self.compute(f"call {result} @{intrinsic}({', '.join(map(str, arguments))})", dtype, lanes, *arguments)
 
     def call_void(self, intrinsic: str, arguments: Sequence[Value]) -> None:
         self._declare("void", f"@{intrinsic}", arguments)
@@ -123,7 +149,8 @@ class Writer:
     def element(self, base: Value, dtype: DType, index: Integer) -> Value:
         """A pointer to one element, or a vector of pointers if `index` is a vector."""
         position = self.integer(index)
-        return self.assign(f"getelementptr {type_name(_stored(dtype))}, {base}, {position}", POINTER, position.lanes)
+        instruction = f"getelementptr {type_name(_stored(dtype))}, {base}, {position}"
+        return self.compute(instruction, POINTER, position.lanes, base, position)
 
     def load(self, base: Value, dtype: DType, index: Integer = 0, lanes: int = 1, mask: Value | None = None) -> Value:
         """`lanes` neighbours from `index` on, or one element for each lane of `index`. Masked lanes are zero."""
@@ -191,10 +218,12 @@ class Writer:
     @contextmanager
     def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:
         top = self._fresh("top")
-        self._lines += [f"br label %{top}", f"{top}:"]
+        self._loops.append(_Loop(len(self._lines), {}))
+        self._lines += ["", f"br label %{top}", f"{top}:"]
         with self.when(condition()):
             yield
             self._lines += [f"br label %{top}", f"{self._fresh('after')}:"]
+        self._loops.pop()
 
     @contextmanager
     def loop(self, start: Integer, stop: Integer, step: int = 1) -> Iterator[Integer]:
@@ -225,7 +254,7 @@ class Variable:
 
 
 def _stored(dtype: DType) -> DType:
-    return _BYTE if dtype == BOOL else dtype
+    return UINT8 if dtype == BOOL else dtype
 
 
 def _suffixes(dtype: DType, lanes: int, pointer: Value) -> str:

@@ -10,14 +10,12 @@ from onnxloom.compiler.loops.nest import Nest
 from onnxloom.compiler.loops.shares import Shares, pieces
 from onnxloom.compiler.loops.sums import Sums
 from onnxloom.compiler.loops.tiles import Tiles
-from onnxloom.compiler.loops.tiling import Tiling, chain_cycles
+from onnxloom.compiler.loops.tiling import Tiling, has_long_chain
 from onnxloom.compiler.routines.convention import argument, new_kernel, number_argument
 from onnxloom.dims import Dim
 
 # The elements of a row that one thread takes at least.
 _LONGEST_UNIT = 4096
-# In cycles. The processor cannot look far enough ahead to overlap longer work on one vector with that on the next.
-_LONGEST_LONE_CHAIN = 6
 
 
 @lru_cache(maxsize=4096)
@@ -52,10 +50,10 @@ def _write_vectors(sums: Sums, shares: Shares, others: list[int], divisible: boo
             with writer.loop(0, size if is_cut else 1, piece) as start, shares.unit():
                 count = writer.integer(size - start).intrinsic("smin", piece) if is_cut else size
                 is_long = axis is not None and typical(sums.nest.sizes[axis]) >= 8 * sums.tiling.lanes
-                together = 2 if is_long and chain_cycles(sums.nest.ops) > _LONGEST_LONE_CHAIN else 1
+                together = 2 if is_long and has_long_chain(sums.nest.ops) else 1
                 for place, _ in sums.vectors(outer, axis, start, count, together):
-                    sums.evaluator.store(place)
+                    sums.evaluator.store([place])
             return
         for place, count in sums.vectors(outer, axis, 0, size):
             with shares.unit():
-                sums.evaluator.store(place, sums.row_totals(place, count))
+                sums.evaluator.store([place], [sums.row_totals(place, count)])

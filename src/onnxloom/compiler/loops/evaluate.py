@@ -12,13 +12,13 @@ import numpy as np
 
 from onnxloom.compiler.formulas import dense_strides, typical
 from onnxloom.compiler.llvm.functions import multiply_add
-from onnxloom.compiler.llvm.values import BOOL, INT32, INT64, POINTER, Value
+from onnxloom.compiler.llvm.values import BOOL, INT32, INT64, POINTER, Value, chained
 from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
 from onnxloom.compiler.loops.operations import OPERATIONS
 from onnxloom.compiler.loops.tiling import Tiling
 from onnxloom.compiler.routines.convention import FAULT, GO_ON
-from onnxloom.compiler.targets.instructions import add_dot_products
+from onnxloom.compiler.targets.instructions import add_byte_products, add_dot_products
 from onnxloom.dims import Dim, Size
 from onnxloom.values import DType
 
@@ -33,7 +33,7 @@ class Place:
 
     `tile_start` is where the current panel of the vector axis begins, and `in_panel` how far the lanes are from there.
     `panel` holds what has been staged. `known` holds values already computed in a block that leads here. `only_first`
-    says that the mask is a constant that picks one lane.
+    says that the mask is a constant that picks one lane. `is_safe` says that the nest's `risk` is 0 here.
     """
 
     position: Mapping[int, Integer] = field(default_factory=dict)
@@ -41,6 +41,7 @@ class Place:
     lanes: int = 1
     mask: Value | None = None
     only_first: bool = False
+    is_safe: bool = False
     tile_start: Integer = 0
     in_panel: int = 0
     panel: Value | None = None
@@ -82,13 +83,28 @@ class Evaluator:
     def size(self, size: Size) -> Integer:
         return size if isinstance(size, int) else self.writer.parameters[self.n_buffers + self.sizes.index(size)]
 
-    def store(self, place: Place, reduced: Value | None = None) -> None:
-        """Computes the result, given the value of the reduction, and stores it."""
-        place, op = place.in_new_block(), self.nest.ops[-1]
+    def store(self, places: Sequence[Place], reduced: Sequence[Value] = ()) -> None:
+        """Computes the results, given the values of the reduction, and stores them.
+
+        Several places are computed as one long vector, so that they hide one another's latency.
+        """
+        places, result = [place.in_new_block() for place in places], self.nest.ops[-1].args[0]
+        for place, total in zip(places, reduced, strict=False):
+            assert self.nest.reduction is not None
+            place.known[self._key(self.nest.reduction, place)] = total
+        lanes, whole = places[0].lanes, places[0].in_new_block() if len(places) > 1 else places[0]
+        for number, op in enumerate(self.nest.ops[:-1]) if len(places) > 1 else ():
+            if (op.address or op.name in ("reduce", "checked")) and op in self.nest.epilogue:
+                own = [self.value(number, place) for place in places]
+                is_shared = not self.nest.moving_axes[number]
+                whole.known[self._key(number, whole)] = own[0] if is_shared else chained([x.spread(lanes) for x in own])
+        values = self.value(result, whole).spread(lanes * len(places))
+        for number, place in enumerate(places):
+            self._store(values.part(number * lanes, lanes), place)
+
+    def _store(self, value: Value, place: Place) -> None:
+        op = self.nest.ops[-1]
         assert op.address is not None
-        if reduced is not None and self.nest.reduction is not None:
-            place.known[self._key(self.nest.reduction, place)] = reduced
-        value = self.value(op.args[0], place).spread(place.lanes)
         base, index, _ = self._locate(op.address, op, place)
         if place.only_first and not (isinstance(index, Value) and index.lanes > 1):
             # For AVX-512, LLVM turns a masked store of one narrowed integer into a store of the wide one.
@@ -106,6 +122,11 @@ class Evaluator:
             return multiply_add(a, b, total)
         if reduction.detail == "add" and term.name == "dot":
             return add_dot_products(total, *(self.value(number, place) for number in term.args))
+        if reduction.detail == "add" and term.name == "byte_dot":
+            data, weights = (self.value(number, place) for number in term.args[:2])
+            return add_byte_products(
+                total, data, weights, may_saturate=self.nest.risk is not None and not place.is_safe
+            )
         return OPERATIONS[reduction.detail](total, self.value(reduction.args[0], place))
 
     def value(self, number: int, place: Place) -> Value:
@@ -174,8 +195,8 @@ class Evaluator:
             base, index, lanes = self._locate(op.address, op, place)
             return writer.load(base, op.dtype, index, lanes, place.mask)
         args = [self.value(number, place) for number in op.args]
-        if op.name == "cast":
-            return args[0].cast(op.dtype)
+        if op.name in ("cast", "narrow"):
+            return args[0].cast(op.dtype) if op.name == "cast" else args[0].narrowed(op.dtype)
         return (
             self._checked(args[0], self.size(op.detail), place) if op.name == "checked" else OPERATIONS[op.name](*args)
         )

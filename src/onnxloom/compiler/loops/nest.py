@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxloom.compiler.formulas import HALVES, Expr, Index, Shape, Stage, dense_strides, flat_index, typical
+from onnxloom.compiler.formulas import Expr, Index, Shape, Stage, dense_strides, flat_index, typical
+from onnxloom.compiler.llvm.values import INT32
 from onnxloom.compiler.loops.fusion import Fused
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Size
+from onnxloom.graph.element_types import HALVES
 from onnxloom.values import DType
 
 NO_BUFFER = -1
@@ -72,6 +74,11 @@ class Nest:
     def body(self) -> list[Op]:
         """The operations inside the reduction."""
         return [] if self.reduction is None else self._needed_by(self.ops[self.reduction].args[0])
+
+    @cached_property
+    def risk(self) -> int | None:
+        """The operation that is not 0 for the results whose byte products may saturate."""
+        return next((op.args[2] for op in self.ops if op.name == "byte_dot" and len(op.args) > 2), None)
 
     @cached_property
     def epilogue(self) -> list[Op]:
@@ -168,6 +175,8 @@ def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
             else:
                 detail = expr.detail.kind if expr.op == "reduce" else expr.detail
                 op = Op(expr.op, held_as(expr.dtype), tuple(map(number, expr.args)), detail)
+            if op.name == "cast" and (inner := list(ops)[op.args[0]]).name == "narrow" and op.dtype == INT32:
+                return inner.args[0]
             numbers[expr] = ops.setdefault(op, len(ops))
         return numbers[expr]
 

@@ -6,8 +6,14 @@ from functools import partial
 import numpy as np
 
 from onnxloom.compiler.llvm import functions
-from onnxloom.compiler.llvm.values import FLOAT32, INT32, Value
-from onnxloom.compiler.targets.instructions import INT16, add_dot_products, from_float16, to_float16
+from onnxloom.compiler.llvm.values import FLOAT32, INT16, INT32, Value, type_suffix
+from onnxloom.compiler.targets.instructions import (
+    add_byte_products,
+    add_dot_products,
+    from_float16,
+    pairs_may_saturate,
+    to_float16,
+)
 
 _BINARY = ("add", "sub", "mul", "div", "rem", "and", "or", "xor", "shr", "eq", "ne", "lt", "le", "gt", "ge")
 _INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "sin", "cos", "pow")} | {"round": "rint"}
@@ -49,6 +55,12 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "abs": _absolute,
     "order_key": _order_key,
     "dot": partial(add_dot_products, 0),
+    # A third argument is not 0 where the quick form may saturate.
+    "byte_dot": lambda data, weights, *risk: add_byte_products(0, data, weights, may_saturate=bool(risk)),
+    "may_saturate": pairs_may_saturate,
+    "nearest": lambda x: x.writer.call(
+        f"llvm.lrint.{type_suffix(INT32, x.lanes)}.{type_suffix(x.dtype, x.lanes)}", [x], INT32, x.lanes
+    ),
     # An int16's two bytes as the two int16s of an int32.
     "spread": lambda pair: pair.as_lanes_of(np.dtype(np.int8)).cast(INT16).as_lanes_of(INT32),
     "from_float16": from_float16,

@@ -1,8 +1,9 @@
 """Writes the loops of a reduction: along one row at a time, or across a tile of rows and columns."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -64,7 +65,7 @@ class Sums:
         lanes *= together
         place, (whole, rest) = replace(place, axis=axis, lanes=lanes, mask=None), divided(count, lanes)
         if whole != 0:
-            with self.writer.loop(start, start + whole, lanes) as index:
+            with nullcontext(start) if whole == lanes else self.writer.loop(start, start + whole, lanes) as index:
                 yield place.at(axis, index).in_new_block(), lanes
         if rest != 0:
             with self.writer.when(self.writer.integer(rest) > 0):
@@ -219,12 +220,25 @@ class Sums:
 
         If there are only `real_rows`, the last stands in for the others.
         """
-        tiling, writer, vectors = self.tiling, self.writer, self._columns(corner, columns)
-        row_indices = [{axis: corner.position[axis] for axis in tiling.row_axes}]
+        row_indices = [{axis: corner.position[axis] for axis in self.tiling.row_axes}]
         for number in range(1, rows):
             row_indices.append(
                 self.row_after(row_indices[-1], 1 if real_rows is None else (real_rows > number).cast(INT64))
             )
+        if self.nest.risk is None:
+            self._sum_cells(corner, row_indices, columns, target, ahead)
+            return
+        vectors = self._columns(corner.in_new_block(), columns)
+        risks = {self.evaluator.value(self.nest.risk, at.at_all(row)): None for _, at in vectors for row in row_indices}
+        is_risky = reduce(Value.__or__, risks).cast(BOOL).any()
+        for is_safe, condition in ((True, ~is_risky), (False, is_risky)):
+            with self.writer.when(condition):
+                self._sum_cells(replace(corner, is_safe=is_safe), row_indices, columns, target, ahead)
+
+    def _sum_cells(
+        self, corner: Place, row_indices: list[dict[int, Integer]], columns: Integer, target: Value, ahead: Ahead | None
+    ) -> None:
+        tiling, writer, vectors, rows = self.tiling, self.writer, self._columns(corner, columns), len(row_indices)
         totals = [[self._new_total(tiling.lanes) for _ in vectors] for _ in row_indices]
         fetched = writer.variable(writer.integer(0))
 
@@ -242,7 +256,8 @@ class Sums:
                 outer = outer.at(axes[0], stack.enter_context(writer.loop(start, start + count)))
                 outer, start, count = stack.enter_context(self.plain_loops(axes[1:-1], outer)), 0, self.size(last)
             is_even = rows == tiling.rows and isinstance(count, int) and count % tiling.unrolled == 0
-            together = tiling.unrolled if is_even and columns == tiling.lanes * tiling.vectors else 1
+            is_common = columns == tiling.lanes * tiling.vectors and (corner.is_safe or self.nest.risk is None)
+            together = tiling.unrolled if is_even and is_common else 1
             with writer.loop(start, start + count, together) as index:
                 if ahead is not None:
                     writer.prefetch(ahead.start, BOOL, fetched.get())

@@ -9,7 +9,7 @@ from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.shares import Shares, pieces
 from onnxloom.compiler.loops.sums import Ahead, Sums, divided
-from onnxloom.compiler.loops.tiling import sharing_axes
+from onnxloom.compiler.loops.tiling import has_long_chain, sharing_axes
 from onnxloom.compiler.routines.convention import GO_ON
 from onnxloom.dims import Dim
 
@@ -19,6 +19,8 @@ _LARGEST_INLINE_TILE = 8
 _BUSY_SUMS = 8
 # Each of the first tiles of rows fetches a part of the next panel.
 _FETCHING_TILES = 8
+# A long epilogue takes this many vectors side by side.
+_EPILOGUE_VECTORS = 4
 
 
 class Tiles:
@@ -70,7 +72,7 @@ class Tiles:
             yield whole, rest
 
     def _write_rows(self, place: Place, columns: Integer, first_row: Integer, stop: Integer) -> None:
-        writer, tiling, dtype, start = self.writer, self.tiling, self.sums.dtype, place.tile_start
+        writer, tiling, dtype = self.writer, self.tiling, self.sums.dtype
         spilled = writer.scratch(dtype, (tiling.rows + _BUSY_SUMS) * self.width)
         with writer.loop(first_row, stop, tiling.rows) as first, self.shares.unit():
             if self._panel is not None:
@@ -79,15 +81,28 @@ class Tiles:
                     self._is_staged.set(1)
             corner = self.sums.row_at(first)
             rows = self._sum_rows(place.at_all(corner), first, columns, spilled)
-            together = tiling.vectors if columns == self.width and tiling.vectors in (2, 4) else 1
-            position = {axis: writer.variable(writer.integer(index)) for axis, index in corner.items()}
-            with writer.loop(0, rows) as row:
-                in_row = place.at_all({axis: index.get() for axis, index in position.items()})
-                for vector, _ in self.sums.vectors(in_row, tiling.vector_axis, start, columns, together):
-                    column = 0 if vector.axis is None else vector.position[vector.axis] - start
-                    self.evaluator.store(vector, writer.load(spilled, dtype, row * self.width + column, vector.lanes))
-                for axis, index in self.sums.row_after(in_row.position).items():
-                    position[axis].set(index)
+            self._finish_rows(place, corner, rows, columns, spilled)
+
+    def _finish_rows(
+        self, place: Place, corner: dict[int, Integer], rows: Integer, columns: Integer, spilled: Value
+    ) -> None:
+        """Writes the epilogue. Where it takes several rows at a time, the last stands in for those that are missing."""
+        writer, tiling, start = self.writer, self.tiling, place.tile_start
+        vectors = tiling.vectors if columns == self.width and tiling.vectors in (2, 4) else 1
+        is_hidden = columns != self.width or tiling.rows == 1 or not has_long_chain(self.nest.epilogue)
+        together = 1 if is_hidden else max(_EPILOGUE_VECTORS // vectors, 1)
+        position = {axis: writer.variable(writer.integer(index)) for axis, index in corner.items()}
+        with writer.loop(0, rows, together) as first:
+            numbers, own = [first], [dict[int, Integer]((axis, index.get()) for axis, index in position.items())]
+            for _ in range(1, together):
+                step = (writer.integer(numbers[-1] + 1) < rows).cast(INT64)
+                numbers, own = [*numbers, numbers[-1] + step], [*own, self.sums.row_after(own[-1], step)]
+            for vector, _ in self.sums.vectors(place, tiling.vector_axis, start, columns, vectors):
+                column = 0 if vector.axis is None else vector.position[vector.axis] - start
+                totals = [writer.load(spilled, self.sums.dtype, n * self.width + column, vector.lanes) for n in numbers]
+                self.evaluator.store([vector.at_all(row) for row in own], totals)
+            for axis, index in self.sums.row_after(own[-1]).items():
+                position[axis].set(index)
 
     def _sum_rows(self, corner: Place, first: Integer, columns: Integer, spilled: Value) -> Integer:
         """Sums the tile of rows from `first` on into `spilled`, and gives how many they are."""

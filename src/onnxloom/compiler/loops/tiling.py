@@ -24,15 +24,21 @@ _CYCLES = {
     "literal": 0,
     "reduce": 0,
     "dot": 0.55,
+    "byte_dot": 1,
+    "may_saturate": 3,
 }
 _SCALAR_CALL_CYCLES = {"sin": 30, "cos": 30, "pow": 50}
 _SIMPLE_CYCLES = 0.4
 _CYCLES_PER_SCATTERED_LANE = 2
 _ADD_LATENCY = 4
+# The processor cannot look far enough ahead to overlap longer work on one vector with that on the next.
+_LONGEST_LONE_CHAIN = 6
 # A panel of the operand that all rows share should stay in the second-level cache.
 _LARGEST_PANEL = 512 << 10
 _MOST_TILE_ROWS, _MOST_TILE_VECTORS = 12, 4
 _ANY_ROWS = 840
+# Two products are under way for each sum, beside a vector of ones.
+_BYTE_DOT_REGISTERS = 3
 # Each row of a joined tile needs a register for its address.
 _LONGEST_JOINED_ROW, _FEWEST_JOINED_TERMS, _MOST_JOINED_ROWS = 40, 64, 8
 
@@ -83,8 +89,8 @@ def sharing_axes(nest: Nest, tiling: Tiling) -> list[int]:
     return [other for other in others if not any(nest.moves_along(op, other) for op in vectors)]
 
 
-def chain_cycles(ops: Sequence[Op]) -> float:
-    return sum(_CYCLES.get(op.name, _SIMPLE_CYCLES) for op in ops)
+def has_long_chain(ops: Sequence[Op]) -> bool:
+    return sum(_CYCLES.get(op.name, _SIMPLE_CYCLES) for op in ops) > _LONGEST_LONE_CHAIN
 
 
 def choose_tiling(nest: Nest, buffers: Sequence[Stage]) -> Tiling:
@@ -230,7 +236,7 @@ class _Chooser:
         for v in range(1, min(vectors, _MOST_TILE_VECTORS, most) + 1):
             if v > 2 and rows > 1 and self.terms * v * nest.target.vector_bytes > _LARGEST_PANEL:
                 return
-            spare = v + 1 + (step > 0.5)
+            spare = v + 1 + (step > 0.5) + _BYTE_DOT_REGISTERS * any(op.name == "byte_dot" for op in nest.body)
             for r in range(1, max(min(rows, _MOST_TILE_ROWS, (most - spare) // v), 1) + 1):
                 yield r, v
 

@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from onnxloom.compiler.formulas import (
-    HALVES,
     TYPICAL_SYMBOL,
     Axis,
     Expr,
@@ -35,6 +34,7 @@ from onnxloom.compiler.loops.packing import constant_stage
 from onnxloom.compiler.statements import Statement, Write
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Dim, ShapeConstraint, Size, is_nonnegative
+from onnxloom.graph.element_types import HALVES
 from onnxloom.graph.model import Node
 from onnxloom.shapes.result import ShapeResult
 from onnxloom.values import DType, Tensor, dtype_name

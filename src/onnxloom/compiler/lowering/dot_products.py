@@ -2,27 +2,44 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from onnxloom.compiler.formulas import Expr, Position
+from onnxloom.compiler.llvm.values import INT16, INT32, UINT8
 from onnxloom.compiler.lowering.builder import Builder, Operand
 from onnxloom.compiler.lowering.padding import padded_in_order
 from onnxloom.compiler.lowering.registry import along, pointwise, replaced
-from onnxloom.compiler.targets.instructions import dot_product_dtype
+from onnxloom.compiler.targets.instructions import dot_product_dtype, has_pair_sums
 from onnxloom.dims import Size
-from onnxloom.values import Tensor
+from onnxloom.values import DType, Tensor
 
-INT16, INT32 = np.dtype(np.int16), np.dtype(np.int32)
 # Fewer weights are stored as wide as the instruction takes them.
 _MOST_WIDE_WEIGHTS = 1 << 16
-# From the words of some weights to their sums of products with the data.
-Products: TypeAlias = Callable[[Operand], Operand]
+# Two weights that add up to no more than this stay within an int16, times any bytes.
+_SAFE_PAIR = 128
+# The pixels of an image fill their whole range, so its products would often have to be taken the slow way.
+_FEWEST_GUARDED_CHANNELS = 16
+Multiply: TypeAlias = Callable[..., Expr]
+
+
+class Products(Protocol):
+    def __call__(self, words: Operand, multiply: Multiply, /, *beside: Operand) -> Operand:
+        """Sums the data's words times those of some weights. `multiply` also gets the elements of what lies `beside`
+        the result, with one output."""
 
 
 def dot(first: Expr, second: Expr) -> Expr:
     return first.apply("dot", second)
+
+
+def _byte_dot(data: Expr, *others: Expr) -> Expr:
+    return data.apply("byte_dot", *others)
+
+
+def _may_saturate(data: Expr, bounds: Expr) -> Expr:
+    return data.apply("may_saturate", bounds)
 
 
 def word_at(x: Operand, position: Position) -> Expr:
@@ -30,22 +47,64 @@ def word_at(x: Operand, position: Position) -> Expr:
     return Expr("word", INT32, (x.at(position),))
 
 
-class Words:
-    """Data as the instruction takes it: `parts`, in which the zero point has become `origin`."""
+def centred(x: Operand, zero: Operand | None, dtype: DType, *, stored: bool) -> Operand:
+    """Less its zero point. Unless it is `stored`, each reader widens the bytes for itself."""
 
-    def __init__(self, x: Operand, zero: Operand | None) -> None:
+    def element(at: Position) -> Expr:
+        return x.at(at).cast(dtype) if zero is None else x.at(at).cast(dtype) - zero.at(at).cast(dtype)
+
+    return (x.builder.compute if stored else x.builder.formula)(x.shape, element)
+
+
+def _signed(weights: Tensor) -> Tensor:
+    return (weights ^ 128 * (weights.dtype == UINT8)).view(np.int8)
+
+
+def _pair_bounds(signed: Tensor) -> Tensor | None:
+    """For each two neighbours along the depth, two weights that are as bad as any output's. None if all are safe.
+
+    With the larger of two bytes first, a x + b y = a (x - y) + (a + b) y. So the worst has the largest weight and the
+    largest sum. They are negated, since a byte holds -128 and not 128.
+    """
+    first, second = signed[:, ::2], np.zeros_like(signed[:, ::2], INT16)
+    second[:, : signed.shape[1] // 2] = signed[:, 1::2]
+
+    def largest(numbers: Tensor) -> Tensor:
+        return np.maximum(numbers.max(axis=0).astype(INT16), -numbers.min(axis=0).astype(INT16))
+
+    single, both = np.maximum(largest(first), largest(second)), largest(first + second)
+    if both.max() <= _SAFE_PAIR:
+        return None
+    return np.stack([-single, np.minimum(single - both, 0)], axis=1).reshape(1, -1, *signed.shape[2:]).astype(np.int8)
+
+
+class Words:
+    """Data as the instruction takes it for `weights` of [outputs, depth, ...]: `parts`, whose zero point is `origin`.
+
+    Where only an instruction that saturates multiplies bytes, it is used for the results that are proved not to.
+    """
+
+    def __init__(self, x: Operand, zero: Operand | None, weights: Tensor, *, grouped: bool = False) -> None:
         self.builder: Builder = x.builder
-        self.part = dot_product_dtype(self.builder.target)
+        self._signed, self._shift, self._grouped = _signed(weights), 128 * (weights.dtype == UINT8), grouped
+        self._in_pairs = has_pair_sums(self.builder.target)
+        self._bounds = _pair_bounds(self._signed) if self._in_pairs else None
+        if self._bounds is not None and (grouped or weights.shape[1] < _FEWEST_GUARDED_CHANNELS):
+            self._in_pairs, self._bounds = False, None
+        self.part = UINT8 if self._in_pairs else dot_product_dtype(self.builder.target)
         self.count = 4 // self.part.itemsize
         zero = zero or self.builder.constant(np.zeros((), x.dtype))
         if self.part == INT16:
-            self.parts = pointwise(lambda value, origin: value.cast(INT16) - origin.cast(INT16), x, zero)
-            self.origin = self.builder.constant(np.zeros((), INT16))
+            self.parts, self.origin = centred(x, zero, INT16, stored=True), self.builder.constant(np.zeros((), INT16))
         else:
-            self.parts, self.origin = (given.map(self._shifted) for given in (x, zero))
+            self.parts, self.origin = map(self._shifted, (x, zero))
 
-    def _shifted(self, value: Expr) -> Expr:
-        return value if value.dtype == self.part else value.cast(self.part).apply("xor", -128)
+    def _shifted(self, x: Operand) -> Operand:
+        if x.dtype == self.part:
+            return x
+        if x.known.array is not None:
+            return self.builder.constant(np.asarray(x.known.array.view(UINT8) ^ 128).view(self.part))
+        return x.map(lambda value: value.cast(self.part).apply("xor", -128))
 
     def along(self, axis: int, pads: Sequence[tuple[Size, Size]]) -> Operand:
         """Padded with the zero point, and with the parts of a word taken along `axis`."""
@@ -74,24 +133,22 @@ class Words:
             else self.builder.formula(words.shape, lambda at: Expr("spread", INT32, (words.at(at),)))
         )
 
-    def sums(self, products: Products, weights: Tensor, zeros: Tensor, axis: int, *, grouped: bool = False) -> Operand:
-        """Exactly, for `weights` of [outputs, depth, ...]. The outputs are along `axis` of the result.
-
-        The weights are multiplied as they are, and their zero points come off afterwards.
-        """
-        shift = 128 * (weights.dtype == np.uint8)
-        signed, zeros = (weights ^ shift).view(np.int8), zeros.astype(INT32).reshape(-1) - shift
-        y = products(self._of_weights(signed))
+    def sums(self, products: Products, zeros: Tensor, axis: int) -> Operand:
+        """Exactly, with the outputs along `axis`. The weights' `zeros` come off after they are multiplied."""
+        signed, zeros = self._signed, zeros.astype(INT32).reshape(-1) - self._shift
+        multiply = _byte_dot if self._in_pairs else dot
+        risks = [] if self._bounds is None else [products(self._of_weights(self._bounds), _may_saturate)]
+        y = products(self._of_weights(signed), multiply, *risks)
 
         def by_output(numbers: Tensor) -> Operand:
             return along(self.builder.constant(numbers.astype(INT32)), axis % y.rank, y.rank)
 
         if zeros.any():
-            totals = products(self._of_weights(np.ones_like(signed if grouped else signed[:1])))
+            totals = products(self._of_weights(np.ones_like(signed if self._grouped else signed[:1])), multiply)
             y = pointwise(lambda value, total, zero: value - total * zero, y, totals, by_output(zeros))
-        if self.part == INT16:
+        if (origin := self.origin.value.number) == 0:
             return y
         columns = signed.reshape(len(signed), -1).sum(axis=1, dtype=np.int64) - math.prod(signed.shape[1:]) * zeros
-        return pointwise(
-            lambda value, origin, own: value - origin.cast(INT32) * own, y, self.origin, by_output(columns)
-        )
+        if origin is not None:
+            return pointwise(Expr.__sub__, y, by_output(origin * columns))
+        return pointwise(Expr.__sub__, y, pointwise(lambda a, b: a.cast(INT32) * b, self.origin, by_output(columns)))

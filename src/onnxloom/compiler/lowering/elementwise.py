@@ -6,11 +6,11 @@ from functools import partial, reduce
 
 import numpy as np
 
-from onnxloom.compiler.formulas import BOOL, FLOAT32, HALVES, Expr, literal
+from onnxloom.compiler.formulas import BOOL, FLOAT32, Expr, literal
 from onnxloom.compiler.lowering.builder import Operand, is_native
 from onnxloom.compiler.lowering.measuring import provided
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise, validating
-from onnxloom.graph.element_types import dtype_of
+from onnxloom.graph.element_types import HALVES, dtype_of
 from onnxloom.values import DType, dtype_name
 
 FLOAT64 = np.dtype(np.float64)

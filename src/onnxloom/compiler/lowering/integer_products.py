@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, product, reduced
+from onnxloom.compiler.llvm.values import INT16, INT32
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.dot_products import INT16, INT32, Words, dot
+from onnxloom.compiler.lowering.dot_products import Multiply, Words, centred
 from onnxloom.compiler.lowering.linalg import matmul
 from onnxloom.compiler.lowering.quantization import rounded_into
 from onnxloom.compiler.lowering.registry import along, expect, lowering, pointwise
 from onnxloom.compiler.lowering.windows import biased, convolved, slid_over, windows_of
 from onnxloom.compiler.lowering.winograd import tile_side, winograd
-from onnxloom.values import DType, Tensor, dtype_name
+from onnxloom.compiler.targets.instructions import dot_product_dtype
+from onnxloom.values import Tensor, dtype_name
 
 # float32 holds a sum of this many products of bytes exactly.
 _MOST_EXACT_TERMS = 256
@@ -35,15 +37,6 @@ def _check_bytes(x: Operand, zero: Operand | None) -> None:
     expect(fits, "a zero point does not fit its tensor")
 
 
-def _centred(x: Operand, zero: Operand | None, dtype: DType, *, stored: bool) -> Operand:
-    """Less its zero point. Unless it is `stored`, each reader widens the bytes for itself."""
-
-    def element(at: Position) -> Expr:
-        return x.at(at).cast(dtype) if zero is None else x.at(at).cast(dtype) - zero.at(at).cast(dtype)
-
-    return (x.builder.compute if stored else x.builder.formula)(x.shape, element)
-
-
 def _constants(w: Operand, zero: Operand | None) -> tuple[Tensor, Tensor] | None:
     weights, zeros = w.known.array, np.zeros((), w.dtype) if zero is None else zero.known.array
     return None if weights is None or zeros is None or not weights.size else (weights, zeros)
@@ -56,18 +49,19 @@ def matmul_integer(a: Operand, b: Operand, a_zero: Operand | None = None, b_zero
     _check_bytes(b, b_zero)
     by_row = a_zero is None or a_zero.shape[-1:] in ((), (1,))
     if constants is None or b.rank != 2 or not a.rank or not by_row or (b_zero and b_zero.rank > 1):
-        return matmul(_centred(a, a_zero, INT32, stored=True), _centred(b, b_zero, INT32, stored=False))
+        return matmul(centred(a, a_zero, INT32, stored=True), centred(b, b_zero, INT32, stored=False))
     expect(isinstance(a.builder.equal(a.shape[-1], b.shape[0]), int), "its depth is not constant")
-    words = Words(a.view((*a.shape[:-1], b.shape[0]), lambda at: at), a_zero)
+    words = Words(a.view((*a.shape[:-1], b.shape[0]), lambda at: at), a_zero, constants[0].T)
     rows = words.along(a.rank - 1, [(0, 0)] * a.rank)
 
-    def products(columns: Operand) -> Operand:
-        def element(at: Position) -> Expr:
-            return reduced("add", columns.shape[1:], lambda k: dot(rows.at([*at[:-1], *k]), columns.at([at[-1], *k])))
+    def products(columns: Operand, multiply: Multiply, *beside: Operand) -> Operand:
+        def term(at: Position, k: Position) -> Expr:
+            return multiply(rows.at([*at[:-1], *k]), columns.at([at[-1], *k]), *(x.at(at) for x in beside))
 
-        return a.builder.compute((*a.shape[:-1], columns.shape[0]), element)
+        shape = (*a.shape[:-1], columns.shape[0])
+        return a.builder.compute(shape, lambda at: reduced("add", columns.shape[1:], partial(term, at)))
 
-    return words.sums(products, constants[0].T, constants[1], -1)
+    return words.sums(products, constants[1], -1)
 
 
 @lowering("ConvInteger")
@@ -82,15 +76,15 @@ def conv_integer(
     if constants is None or (group > 1 and w.shape[1] % 4 != 0):
         is_short = isinstance(terms := product(w.shape[1:]), int) and terms <= _MOST_EXACT_TERMS
         dtype = FLOAT32 if is_short else INT32
-        pixels, filters = (_centred(*pair, dtype, stored=True) for pair in ((x, x_zero), (w, w_zero)))
-        return convolved(*slid_over(pixels, windows, 0), filters, windows, group).map(lambda v: v.cast(INT32))
-    words = Words(x, x_zero)
-    if group == 1 and words.part == INT16:
-        centred = constants[0].astype(INT16) - constants[1].reshape(-1, *[1] * (w.rank - 1))
-        if side := tile_side(words.parts, centred, windows):
-            return winograd(words.parts, centred, windows, side)
+        pixels, filters = (centred(*pair, dtype, stored=True) for pair in ((x, x_zero), (w, w_zero)))
+        return convolved(*slid_over(pixels, windows, 0), windows, group, filters).map(lambda v: v.cast(INT32))
+    if group == 1 and dot_product_dtype(builder.target) == INT16 and w.shape[2:] == (3, 3):
+        wide = constants[0].astype(INT16) - constants[1].reshape(-1, *[1] * (w.rank - 1))
+        if side := tile_side(pixels := centred(x, x_zero, INT16, stored=True), wide, windows):
+            return winograd(pixels, wide, windows, side)
+    words = Words(x, x_zero, constants[0], grouped=group > 1)
     source, counts = slid_over(x, windows, partial(words.along, 1))
-    return words.sums(lambda own: convolved(source, counts, own, windows, group, dot), *constants, 1, grouped=group > 1)
+    return words.sums(partial(convolved, source, counts, windows, group), constants[1], 1)
 
 
 def _requantized(sums: Operand, factors: Operand, zero: Operand) -> Operand:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from onnxloom.compiler.formulas import FLOAT32, Expr
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import log1p
@@ -84,5 +86,10 @@ def batch_normalization(
     expect(spatial, "it has statistics for each position")
     expect(not training_mode and n_outputs == 1, "it is in training mode")
     scale, bias, centre, variance = _per_channel(x, parameters)
-    gain = pointwise(lambda s, v: s / (v + epsilon).apply("sqrt"), scale, variance)
+    scales, variances = parameters[0].known.array, parameters[3].known.array
+    if scales is None or variances is None or scales.dtype != variances.dtype:
+        gain = pointwise(lambda s, v: s / (v + epsilon).apply("sqrt"), scale, variance)
+    else:
+        with np.errstate(all="ignore"):
+            gain = along(x.builder.constant(scales / np.sqrt(variances + epsilon)), 1, x.rank)
     return _affine(pointwise(Expr.__sub__, x, centre), gain, bias)

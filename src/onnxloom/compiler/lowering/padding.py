@@ -38,6 +38,10 @@ def padded_in_order(x: Operand, pads: Sequence[tuple[Size, Size]], fill: Operand
     return y.transposed([order.index(axis) for axis in range(x.rank)])
 
 
+def stored_in_order(x: Operand, order: Sequence[int]) -> Operand:
+    return padded_in_order(x, [(0, 0)] * x.rank, x, order)
+
+
 @lowering("Pad", since=2)
 def pad(
     x: Operand,

@@ -5,11 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr
+from onnxloom.compiler.llvm.values import INT32, UINT8
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.reduce import fold
 from onnxloom.compiler.lowering.registry import along, axis_in, expect, lowering, pointwise
-
-UINT8 = np.dtype(np.uint8)
 
 
 def _scaling(
@@ -38,9 +37,10 @@ def _quantized(x: Expr, step: Expr, origin: Expr) -> Expr:
 def rounded_into(steps: Expr, origin: Expr) -> Expr:
     """As the type of the zero point `origin`. NaN becomes the lowest value."""
     expect(origin.dtype.kind in "iu" and origin.dtype.itemsize <= 2, "its result is no integer of 8 or 16 bits")
-    limits, steps = np.iinfo(origin.dtype), steps.apply("round") + origin.cast(FLOAT32)
-    steps = (steps > limits.min).select(steps, limits.min)
-    return (steps < limits.max).select(steps, limits.max).cast(origin.dtype)
+    limits, offset = np.iinfo(origin.dtype), origin.cast(INT32)
+    low, high = ((end - offset).cast(FLOAT32) for end in (limits.min, limits.max))
+    steps = (steps > low).select(steps, low)
+    return Expr("narrow", origin.dtype, (Expr("nearest", INT32, ((steps < high).select(steps, high),)) + offset,))
 
 
 def _expect_unset(options: dict[str, int], *names: str) -> None:
@@ -56,7 +56,8 @@ def dequantize(x: Operand, scale: Operand, zero: Operand | None = None, *, axis:
 
 
 def dequantized(x: Expr, step: Expr, origin: Expr) -> Expr:
-    return (x.cast(FLOAT32) if origin.number == 0 else x.cast(FLOAT32) - origin.cast(FLOAT32)) * step
+    wide = INT32 if max(x.dtype.itemsize, origin.dtype.itemsize) <= 2 else FLOAT32
+    return (x.cast(wide) if origin.number == 0 else x.cast(wide) - origin.cast(wide)).cast(FLOAT32) * step
 
 
 @lowering("QuantizeLinear")
@@ -72,7 +73,7 @@ def _extreme_or_zero(kind: str, x: Operand) -> Operand:
 @lowering("DynamicQuantizeLinear")
 def dynamic_quantize(x: Operand) -> tuple[Operand, Operand, Operand]:
     expect(x.dtype == FLOAT32, "its input is not float32")
-    low, high = _extreme_or_zero("min", x), _extreme_or_zero("max", x)
+    low, high = _extreme_or_zero("min", x), _extreme_or_zero("max_of_numbers", x)
     scale = pointwise(lambda a, b: a.apply("eq", b).select(1, (b - a) / 255), low, high)
     zero = pointwise(
         lambda a, step, origin: _quantized(-a, step, origin), low, scale, x.builder.constant(np.zeros((), UINT8))

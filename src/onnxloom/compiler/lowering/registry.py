@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from onnxloom.compiler.formulas import HALVES, Expr, Index, Position, Shape, UnsupportedError
+from onnxloom.compiler.formulas import Expr, Index, Position, Shape, UnsupportedError
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.dims import Size
+from onnxloom.graph.element_types import HALVES
 from onnxloom.graph.model import Graph
 from onnxloom.opset.axes import positive_axes
 from onnxloom.opset.registry import Registry

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxloom.compiler.formulas import Expr, Index, Position, index_value, neutral, reduced
 from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.dot_products import Multiply
 from onnxloom.compiler.lowering.padding import padded
 from onnxloom.compiler.lowering.registry import (
     along,
@@ -22,7 +23,6 @@ from onnxloom.dims import Dim, Size, maximum
 from onnxloom.opset.windows import Window, make_windows
 
 Padder: TypeAlias = Callable[[Sequence[tuple[Size, Size]]], Operand]
-Multiply: TypeAlias = Callable[[Expr, Expr], Expr]
 
 
 def slid_over(x: Operand, windows: Sequence[Window], fill: float | Padder) -> tuple[Operand, list[Size]]:
@@ -65,16 +65,17 @@ def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **g
     x.builder.equal(x.shape[1], w.shape[1] * group)
     if group == 1 and w.known.array is not None and (side := tile_side(x, w.known.array, windows)):
         return biased(winograd(x, w.known.array, windows, side), bias)
-    return biased(convolved(*slid_over(x, windows, 0), w, windows, group), bias)
+    return biased(convolved(*slid_over(x, windows, 0), windows, group, w), bias)
 
 
 def convolved(
     source: Operand,
     counts: Sequence[Size],
-    w: Operand,
     windows: Sequence[Window],
     group: int,
+    w: Operand,
     multiply: Multiply = Expr.__mul__,
+    *beside: Operand,
 ) -> Operand:
     builder, (filters, depth, *_) = source.builder, w.shape
     per_group, shape = filters // group, (source.shape[0], filters, *counts)
@@ -82,7 +83,8 @@ def convolved(
 
     def element(row: Index, part: Index, channel: Index, places: Position) -> Expr:
         def term(k: Position) -> Expr:
-            return multiply(source.at([row, part * depth + k[0], *_taps(windows, places, k[1:])]), w.at([channel, *k]))
+            pixel = source.at([row, part * depth + k[0], *_taps(windows, places, k[1:])])
+            return multiply(pixel, w.at([channel, *k]), *(x.at([row, channel, *places]) for x in beside))
 
         return reduced("add", w.shape[1:], term)
 

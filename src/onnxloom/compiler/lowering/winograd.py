@@ -7,10 +7,12 @@ from functools import cache
 import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, reduced, typical
+from onnxloom.compiler.llvm.values import INT16, INT32
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.dot_products import INT16, INT32, dot, word_at
-from onnxloom.compiler.lowering.padding import padded_in_order
+from onnxloom.compiler.lowering.dot_products import dot, word_at
+from onnxloom.compiler.lowering.padding import padded_in_order, stored_in_order
 from onnxloom.compiler.lowering.registry import replaced
+from onnxloom.compiler.targets.instructions import has_pair_sums
 from onnxloom.dims import Size, is_nonnegative
 from onnxloom.opset.windows import Window
 from onnxloom.values import DType, Tensor
@@ -23,6 +25,8 @@ _GAINS = {2: 2, 4: 8}
 _FEWEST_CHANNELS = 16
 # In the time of one product: reading a weight from memory, and one term of a change of basis, in cache and out of it.
 _WEIGHT_COST, _TRANSFORM_COSTS, _MOST_CACHED_ELEMENTS = 13, (4, 7), 1 << 18
+# The plain convolution can multiply bytes, which tiles have outgrown.
+_BYTE_COST = 0.75
 
 
 def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window]) -> int:
@@ -45,10 +49,11 @@ def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window]) -> int:
     counts = [typical(window.count(size)) for window, size in pairs]
     largest = 255 * int(np.abs(weights).sum(axis=(1, 2, 3)).max()) if x.dtype == INT16 else 0
     term_cost = _TRANSFORM_COSTS[math.prod(counts) * (channels + filters) // 2 > _MOST_CACHED_ELEMENTS]
+    plain_cost = _BYTE_COST if x.dtype == INT16 and has_pair_sums(x.builder.target) else 1
 
     def cost(side: int) -> float:
         if not side:
-            return max(math.prod(counts), _WEIGHT_COST) * weights.size
+            return max(math.prod(counts), _WEIGHT_COST) * weights.size * plain_cost
         tiles, span = math.prod(-(-count // side) for count in counts), side + 2
         transforms = tiles * (channels * 2 * span**3 + filters * span * side * (span + side))
         return max(tiles, _WEIGHT_COST) * span**2 * filters * channels + term_cost * transforms
@@ -73,13 +78,6 @@ def _bases(side: int, dtype: DType) -> tuple[Tensor, Tensor, Tensor]:
     # Sums wrap around, and so a third is a whole number too.
     thrice = (values(side) * scales * 3 * _GAINS[side]).round().astype(np.int64)
     return image.astype(dtype), values(3), (thrice.T * pow(3, -1, 2**32)).astype(INT32)
-
-
-def _stored(x: Operand, order: Sequence[int]) -> Operand:
-    """`x`, whose statement will write it with its axes in that order."""
-    y = x.transposed(order).map(lambda value: value)
-    x.builder.dense(y)
-    return y.transposed(np.argsort(order).tolist())
 
 
 def _changed(x: Operand, axis: int, basis: Tensor, step: int, count: Size) -> Operand:
@@ -127,12 +125,14 @@ def winograd(x: Operand, weights: Tensor, windows: Sequence[Window], side: int) 
         pads.append((before, n_tiles * side + 2 - size - before))
     pixels = padded_in_order(x, pads, builder.constant(np.zeros((), x.dtype)), (0, 2, 3, 1)).transposed((0, 2, 3, 1))
     # From here on the axes are the image, a tile's row and a place in it, the same for columns, and the channel.
-    spread = _stored(_changed(pixels, 1, for_image, side, tiles[0]), range(5))
-    spread = _stored(_changed(spread, 3, for_image, side, tiles[1]), (2, 4, 0, 1, 3, 5))
+    spread = stored_in_order(_changed(pixels, 1, for_image, side, tiles[0]), range(5))
+    spread = stored_in_order(_changed(spread, 3, for_image, side, tiles[1]), (2, 4, 0, 1, 3, 5))
     both = np.kron(for_filter, for_filter).astype(FLOAT32)
     filters = (both @ weights.reshape(-1, 9).T.astype(FLOAT32)).reshape(side + 2, side + 2, *weights.shape[:2])
-    y = _stored(_products(spread, filters.astype(x.dtype)), (2, 4, 0, 1, 3, 5))
-    y = _restored(_stored(_restored(y, 2, for_result), range(6)), 4, for_result)
-    y = _stored(y.map(lambda v: v.apply("shr", 2 * _GAINS[side].bit_length() - 2)) if x.dtype == INT16 else y, range(6))
+    y = stored_in_order(_products(spread, filters.astype(x.dtype)), (2, 4, 0, 1, 3, 5))
+    y = _restored(stored_in_order(_restored(y, 2, for_result), range(6)), 4, for_result)
+    y = stored_in_order(
+        y.map(lambda v: v.apply("shr", 2 * _GAINS[side].bit_length() - 2)) if x.dtype == INT16 else y, range(6)
+    )
     y = builder.reshape(y, (x.shape[0], tiles[0] * side, tiles[1] * side, len(weights)))
     return y.view((x.shape[0], len(weights), *counts), lambda at: [at[0], at[2], at[3], at[1]])

@@ -152,7 +152,7 @@ class Blocks:
 
         def store(halves: list[list[Value]]) -> None:
             for part, (low, *high) in enumerate(zip(*halves, strict=True)):
-                writer.store(low.woven(high[0]).regrouped(self.leaf_dtype) if high else low, leaves, part * low.lanes)
+                writer.store(low.woven(high[0]).as_lanes_of(self.leaf_dtype) if high else low, leaves, part * low.lanes)
 
         # Only symmetric trees are quick enough for blocks so nearly empty.
         is_full = rows > self.kind.mask_bytes if self.kind.symmetric else writer.constant(1, BOOL)
@@ -194,9 +194,9 @@ def _transposed(bits: list[Value], empty: Value) -> list[Value]:
         for low, high in ((number, number + distance) for number in range(8) if not number & distance):
             change = (masks[low] >> distance ^ masks[high]) & lower
             masks[low], masks[high] = masks[low] ^ change << distance, masks[high] ^ change
-    return [mask.regrouped(BYTE) for mask in masks]
+    return [mask.as_lanes_of(BYTE) for mask in masks]
 
 
 def _lowest_bits(bits: list[Value]) -> Value:
     """The first vector of `_transposed`, for masks with no other rows."""
-    return reduce(lambda higher, bit: higher + higher + bit, reversed(bits)).regrouped(BYTE)
+    return reduce(lambda higher, bit: higher + higher + bit, reversed(bits)).as_lanes_of(BYTE)

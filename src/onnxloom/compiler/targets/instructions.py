@@ -2,12 +2,22 @@
 
 import numpy as np
 
-from onnxloom.compiler.llvm.values import FLOAT32, INT32, Value, ValueOrNumber, matched, type_name
+from onnxloom.compiler.llvm.values import (
+    BOOL,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    Value,
+    ValueOrNumber,
+    matched,
+    type_name,
+)
 from onnxloom.compiler.llvm.writer import Writer
 from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
 
-INT16 = np.dtype(np.int16)
 _DOT_PRODUCTS: dict[str, tuple[str, type]] = {
     "baseline": ("llvm.x86.sse2.pmadd.wd", np.int16),
     "avx2": ("llvm.x86.avx2.pmadd.wd", np.int16),
@@ -17,6 +27,9 @@ _DOT_PRODUCTS: dict[str, tuple[str, type]] = {
     "neon": ("", np.int16),
     "dotprod": ("llvm.aarch64.neon.sdot.v4i32.v16i8", np.int8),
 }
+# Multiplies bytes, and adds each two neighbours into an int16 that saturates.
+_PAIR_SUMS = {"avx2": "llvm.x86.avx2.pmadd.ub.sw", "avx512": "llvm.x86.avx512.pmaddubs.w.512"}
+_EVEN_BYTES, _BOTH_HALVES = 0x00FF00FF, 0x00010001
 
 
 def pause(writer: Writer) -> None:
@@ -57,6 +70,39 @@ def add_dot_products(total: ValueOrNumber, first: Value, second: Value) -> Value
         a, b = (word.binary("shl", shift).binary("shr", 32 - bits) for word in (first, second))
         total += (a & 255 if part.kind == "u" else a) * b
     return total
+
+
+def has_pair_sums(target: Target) -> bool:
+    """Whether bytes are multiplied quicker than int16s where `pairs_may_saturate` says that they cannot."""
+    return target.level in _PAIR_SUMS
+
+
+def add_byte_products(total: ValueOrNumber, data: Value, weights: Value, *, may_saturate: bool) -> Value:
+    """As `add_dot_products`, for unsigned and signed bytes, on a target whose own parts are int16s."""
+    if not may_saturate:
+        return add_dot_products(total, _pair_sums(data, weights).as_lanes_of(INT32), data.like(_BOTH_HALVES))
+    halves = weights.as_lanes_of(INT16)
+    for own, partners in ((data, halves << 8 >> 8), (data >> 8, halves >> 8)):
+        total = add_dot_products(total, own & _EVEN_BYTES, partners.as_lanes_of(INT32))
+    return data.like(total)
+
+
+def pairs_may_saturate(data: Value, bounds: Value) -> Value:
+    """1 for a word in which two neighbours, in either order, times two negative bytes pass the lowest int16."""
+    own = data.as_lanes_of(UINT8)
+    swapped = own.shuffle(own, [lane ^ 1 for lane in range(own.lanes)]).as_lanes_of(INT32)
+    lowest = _pair_sums(data, bounds).intrinsic("smin", _pair_sums(swapped, bounds))
+    return lowest.binary("eq", -(2**15)).cast(INT16).as_lanes_of(INT32).cast(BOOL).cast(INT32)
+
+
+def _pair_sums(data: Value, weights: Value) -> Value:
+    data, weights = matched(data, weights)
+    target, first, second = data.writer.target, data.as_lanes_of(UINT8), weights.as_lanes_of(INT8)
+    if first.lanes == target.vector_bytes and _PAIR_SUMS[target.level]:
+        return data.writer.call(_PAIR_SUMS[target.level], [first, second], INT16, 2 * data.lanes)
+    products = first.cast(INT16) * second.cast(INT16)
+    even, odd = (products.shuffle(products, range(start, products.lanes, 2)) for start in range(2))
+    return even.intrinsic("sadd.sat", odd)
 
 
 def from_float16(bits: Value) -> Value:

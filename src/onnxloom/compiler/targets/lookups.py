@@ -70,7 +70,7 @@ def _by_bytes(table: Value) -> LookUp:
     ]
 
     def woven(even: Value, odd: Value) -> Value:
-        return even.woven(odd).regrouped(np.dtype(f"u{2 * even.dtype.itemsize}"))
+        return even.woven(odd).as_lanes_of(np.dtype(f"u{2 * even.dtype.itemsize}"))
 
     def look_up(positions: Value) -> Value:
         name = f"llvm.aarch64.neon.tbl{len(planes[0])}.v16i8"
