@@ -1,6 +1,9 @@
-"""How many rows a region takes at a time, so that its stages stay in cache and its threads stay busy."""
+"""How many rows a region or a chain takes at a time, so that its stages stay in cache and its threads stay busy."""
 
-from onnxloom.compiler.sizes import Register
+from collections.abc import Mapping
+
+from onnxloom.compiler.loops.bands import THREADS, TILED_ROWS, Height, last_of
+from onnxloom.compiler.sizes import Register, SizeProgram
 from onnxloom.executable.abi import LEAST_SHARED_WORK
 
 # A block's stages should fit the second-level cache, unless larger weights would then be read for too few rows.
@@ -28,3 +31,19 @@ def block_rows(
     if best_rows > _LARGE_BLOCK:
         best = is_shared * rows.pieces(rows.pieces(best * threads) * threads) | best
     return (row_bytes <= 4 * _LARGEST_BLOCK_BYTES // best_rows) * best | plain
+
+
+def band_symbols(sizes: SizeProgram, heights: Mapping[Height, str]) -> dict[str, Register]:
+    """The registers of the height of each chain's bands, and of its last band."""
+    symbols = {THREADS: sizes.threads} if heights else {}
+    for height, name in heights.items():
+        rows, row_bytes, others = (
+            sizes.of(size).at_least(1) for size in (height.rows, height.row_bytes, height.others)
+        )
+        fitting = (sizes.number(height.budget) // row_bytes).at_least(height.unit)
+        each = sizes.threads.pieces(others)
+        even = rows.pieces(rows.pieces(fitting).pieces(each) * each)
+        unit = (sizes.number(2 * TILED_ROWS) <= even) * TILED_ROWS | height.unit
+        symbols[name] = band = (even.pieces(unit) * unit).at_most(rows)
+        symbols[last_of(name)] = rows - (rows.pieces(band) - 1) * band
+    return symbols

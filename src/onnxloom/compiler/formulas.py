@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnxloom.dims import Size, evaluate
+from onnxloom.dims import Size
+from onnxloom.dims.dim import Atom, terms_of
 from onnxloom.graph.element_types import HALVES
 from onnxloom.values import DType, Tensor
 
@@ -18,7 +19,7 @@ BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
 Shape: TypeAlias = tuple[Size, ...]
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # An image of this side is still some pixels wide in the last layers of a network.
-TYPICAL_SYMBOL = 224
+TYPICAL_SYMBOL, _LEAST_QUOTIENT = 224, 7
 
 
 class UnsupportedError(Exception):
@@ -37,7 +38,8 @@ class Stage:
     """A tensor that may get memory. A `dense` one gets it, in C order; the scheduler lays out the others.
 
     `depth` counts the loops around it in which it changes. `array` is the value of a constant, which is stored as
-    `pack` makes it.
+    `pack` makes it. One that `hosts` never changes once it is filled, and its order suits what is copied into it. Its
+    readers may ask for an `innermost` axis.
     """
 
     dtype: DType
@@ -47,6 +49,8 @@ class Stage:
     array: Tensor | None = None
     strides: Shape | None = None
     pack: Callable[[Tensor], Tensor] | None = None
+    hosts: bool = False
+    innermost: int | None = None
 
     @property
     def nbytes(self) -> Size:
@@ -284,10 +288,13 @@ class Substitution:
 
     def rebuilt(self, expr: Expr) -> Expr:
         if expr.op == "read":
-            return read(expr.detail.stage, map(self.index, expr.detail.indices), flat=expr.detail.flat)
+            return Expr("read", expr.dtype, detail=self.element(expr.detail))
         if expr.op == "index":
             return index_value(self.index(expr.detail))
         return Expr(expr.op, expr.dtype, tuple(map(self.expr, expr.args)), expr.detail) if expr.args else expr
+
+    def element(self, place: Read) -> Read:
+        return Read(place.stage, tuple(map(self.index, place.indices)), place.flat)
 
     def index(self, index: Index) -> Index:
         result = Index(offset=index.offset)
@@ -321,6 +328,20 @@ def flat_index(indices: Position, strides: Sequence[Size]) -> Index:
 def typical(size: Size) -> int:
     """A guess at a size, for weighing one way to run against another."""
     try:
-        return size if isinstance(size, int) else abs(evaluate(size, dict.fromkeys(size.symbols, TYPICAL_SYMBOL))) or 1
+        return size if isinstance(size, int) else abs(_guess(size)) or 1
     except (ValueError, ArithmeticError):
         return TYPICAL_SYMBOL
+
+
+def _guess(size: Size) -> int:
+    return sum(factor * math.prod(map(_guess_of_atom, atoms)) for atoms, factor in terms_of(size))
+
+
+def _guess_of_atom(atom: Atom) -> int:
+    if atom.name:
+        return TYPICAL_SYMBOL
+    first, *others = map(_guess, atom.args)
+    if atom.op == "//":
+        # A network that strides further than an image's does is given longer inputs.
+        return max(first // others[0], _LEAST_QUOTIENT)
+    return first % others[0] if atom.op == "%" else (min if atom.op == "min" else max)(first, *others)

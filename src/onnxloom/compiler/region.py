@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from onnxloom.compiler.blocks import block_rows
+from onnxloom.compiler.blocks import band_symbols, block_rows
 from onnxloom.compiler.constants import Constants
 from onnxloom.compiler.formulas import Shape, Stage, product, typical
 from onnxloom.compiler.llvm.writer import Code
@@ -58,6 +58,7 @@ class _Encoder:
     def region(self, number_of: Callable[[Code], int]) -> Region:
         self._check_inputs()
         self._shape_outputs()
+        self.sizes.symbols |= band_symbols(self.sizes, self.tape.heights)
         self._cut_into_blocks()
         # The frame's size is known only at the end, so the instruction that gives it is mended then.
         frame_bytes = self.sizes.instruction(abi.NUMBER, -1, 1)
@@ -120,7 +121,7 @@ class _Encoder:
             rows.at_least(1),
             row_bytes.at_least(1),
             row_work.at_least(1),
-            sizes.instruction(abi.GIVEN, 0, 0),
+            sizes.threads,
             sum(stage.array.nbytes for stage in self.fixed if stage.array is not None),
             max((statement.best_rows for statement in invoked), default=1),
         )
@@ -150,7 +151,8 @@ class _Encoder:
                 length, cycles = abi.CALL_HEAD + 3 * len(call.arguments), self.sizes.of(call.work).number
                 words += [number_of(call.kernel), length, 0, cycles, call.divisible, bits, section]
                 words.append(self.sizes.of(call.skipped).number)
-                words += (word for argument in call.arguments for word in self._argument(argument))
+                given = (number_of(item) if isinstance(item, Code) else item for item in call.arguments)
+                words += (word for argument in given for word in self._argument(argument))
         return [*words, *[-1] * abi.CALL_HEAD], [*starts, len(words)]
 
     def _argument(self, argument: Pointer | Size) -> tuple[int, int, int]:

@@ -66,6 +66,10 @@ class SizeProgram:
         self._made: dict[tuple[int, int, int], Register] = {}
         self._sizes: dict[Size, Register] = {}
 
+    @property
+    def threads(self) -> Register:
+        return self.instruction(abi.GIVEN, 0, 0)
+
     def register(self, number: int) -> Register:
         return Register(self, number)
 

@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from onnxloom.compiler.formulas import Axis, Expr, Index, Stage, UnsupportedError, indices_of, parts_of, read
+from onnxloom.compiler.formulas import (
+    Axis,
+    Expr,
+    Index,
+    Read,
+    Stage,
+    Substitution,
+    UnsupportedError,
+    indices_of,
+    parts_of,
+    read,
+)
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.dims import Size
 from onnxloom.graph.element_types import HALVES
@@ -26,6 +37,10 @@ class Write:
     axes: tuple[Axis, ...]
     value: Expr
     whole: bool = False
+
+    def rewritten(self, change: Substitution) -> Write:
+        place = change.element(Read(self.target, self.indices))
+        return replace(self, target=place.stage, indices=place.indices, value=change.expr(self.value))
 
 
 @dataclass(eq=False, slots=True)

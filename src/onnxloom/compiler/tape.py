@@ -3,7 +3,11 @@
 from typing import NamedTuple
 
 from onnxloom.compiler.formulas import Stage
+from onnxloom.compiler.loops.bands import Height, banded_call
+from onnxloom.compiler.loops.chains import Chain, with_chains
+from onnxloom.compiler.loops.copies import without_copies
 from onnxloom.compiler.loops.fusion import Fused, Item, fuse
+from onnxloom.compiler.loops.orders import pass_on_orders
 from onnxloom.compiler.loops.schedule import KernelCall, Pointer, schedule
 from onnxloom.compiler.partition import Part
 from onnxloom.compiler.routines.loops import enter_loop, next_turn
@@ -30,15 +34,19 @@ class Tape:
         self.stretches: list[Stretch] = []
         self.jumps: dict[int, int] = {}
         self.loops: list[range] = []
-        for item in fuse(part.statements, self._outputs):
+        self.heights: dict[Height, str] = {}
+        pass_on_orders(items := fuse(part.statements, self._outputs))
+        for item in with_chains(without_copies(items, self._outputs), self._outputs, self.row_symbol):
             first = len(self.calls)
             self._add(item)
             if len(self.calls) > first:
                 self.stretches.append(Stretch(*_described(item), range(first, len(self.calls))))
         self.used = [[item.stage for item in call.arguments if isinstance(item, Pointer)] for call in self.calls]
 
-    def _add(self, item: Item) -> None:
-        if isinstance(item, Fused):
+    def _add(self, item: Item | Chain) -> None:
+        if isinstance(item, Chain):
+            self.calls.append(banded_call(item, self._target, self.row_symbol, self.heights))
+        elif isinstance(item, Fused):
             self.calls += schedule(item, self._target, self.row_symbol)
         elif isinstance(item, Invoke):
             arguments = tuple(Pointer(given) if isinstance(given, Stage) else given for given in item.arguments)
@@ -70,7 +78,10 @@ class Tape:
         return found[::-1]
 
 
-def _described(item: Item) -> tuple[tuple[Node, ...], str, Stage]:
+def _described(item: Item | Chain) -> tuple[tuple[Node, ...], str, Stage]:
+    if isinstance(item, Chain):
+        nodes = (node for kernel in item.kernels for node in reversed(kernel.nodes))
+        return tuple(dict.fromkeys(nodes)), "native:bands", item.kernels[-1].write.target
     if isinstance(item, Fused):
         label = "native:reduction" if item.reduced_axes else "native:elementwise"
         return tuple(dict.fromkeys(reversed(item.nodes))), label, item.write.target

@@ -8,6 +8,7 @@ from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.nest import Nest
 from onnxloom.compiler.loops.shares import Shares, pieces
+from onnxloom.compiler.loops.squares import write_squares
 from onnxloom.compiler.loops.sums import Sums
 from onnxloom.compiler.loops.tiles import Tiles
 from onnxloom.compiler.loops.tiling import Tiling, has_long_chain
@@ -24,11 +25,15 @@ def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tup
     evaluator, target = Evaluator(nest, "loops", [INT64, INT64], tiling), nest.ops[-1].address
     sums, shares, helpers = Sums(evaluator), Shares(evaluator.writer, evaluator.extra if divisible else ()), []
     assert target is not None
-    others = [axis for axis in nest.outer_axes if axis not in (tiling.vector_axis, *tiling.row_axes)]
+    others = [
+        axis for axis in nest.outer_axes if axis not in (tiling.vector_axis, tiling.turned_axis, *tiling.row_axes)
+    ]
     others.sort(key=lambda axis: -abs(typical(target.strides[axis])))
     if nest.reduction is not None and tiling.along is None:
         (tiles := Tiles(sums, shares)).write(others)
         helpers = tiles.functions
+    elif tiling.turned_axis is not None:
+        write_squares(sums, shares, others)
     else:
         _write_vectors(sums, shares, others, divisible)
     evaluator.finish()
@@ -56,4 +61,4 @@ def _write_vectors(sums: Sums, shares: Shares, others: list[int], divisible: boo
             return
         for place, count in sums.vectors(outer, axis, 0, size):
             with shares.unit():
-                sums.evaluator.store([place], [sums.row_totals(place, count)])
+                sums.evaluator.store([place.in_new_block()], [sums.row_totals(place, count)])

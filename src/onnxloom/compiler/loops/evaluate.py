@@ -88,16 +88,16 @@ class Evaluator:
 
         Several places are computed as one long vector, so that they hide one another's latency.
         """
-        places, result = [place.in_new_block() for place in places], self.nest.ops[-1].args[0]
+        result = self.nest.ops[-1].args[0]
         for place, total in zip(places, reduced, strict=False):
             assert self.nest.reduction is not None
-            place.known[self._key(self.nest.reduction, place)] = total
+            self.assume(self.nest.reduction, place, total)
         lanes, whole = places[0].lanes, places[0].in_new_block() if len(places) > 1 else places[0]
         for number, op in enumerate(self.nest.ops[:-1]) if len(places) > 1 else ():
             if (op.address or op.name in ("reduce", "checked")) and op in self.nest.epilogue:
                 own = [self.value(number, place) for place in places]
                 is_shared = not self.nest.moving_axes[number]
-                whole.known[self._key(number, whole)] = own[0] if is_shared else chained([x.spread(lanes) for x in own])
+                self.assume(number, whole, own[0] if is_shared else chained([x.spread(lanes) for x in own]))
         values = self.value(result, whole).spread(lanes * len(places))
         for number, place in enumerate(places):
             self._store(values.part(number * lanes, lanes), place)
@@ -138,6 +138,9 @@ class Evaluator:
             else:
                 place.known[key] = self._compute(op, place)
         return place.known[key]
+
+    def assume(self, number: int, place: Place, value: Value) -> None:
+        place.known[self._key(number, place)] = value
 
     def place_in_panel(self, place: Place) -> Integer:
         strides = dense_strides([*self.nest.sizes[self.nest.n_outer :], self.tiling.panel_width])

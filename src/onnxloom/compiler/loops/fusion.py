@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from onnxloom.compiler.formulas import Axis, Expr, Index, Read, Stage, Substitution, parts_of, product, typical
@@ -20,16 +21,16 @@ _MOST_OPERATIONS = 96
 
 @dataclass(eq=False)
 class Fused:
-    """A write with others computed inside it. `inlined` gives the value that stands for a read."""
+    """A write with others computed inside it. The first of its `nodes` is the last to be computed."""
 
     write: Write
-    nodes: list[Node]
-    indices: tuple[Index, ...] = ()
-    value: Expr = field(init=False)
-    inlined: dict[Expr, Expr] = field(default_factory=dict)
-    reads: dict[tuple[Read, bool], Expr] = field(default_factory=dict)
-    reduced_axes: tuple[Axis, ...] = ()
-    operations: int = 0
+    nodes: tuple[Node, ...]
+    reduced_axes: tuple[Axis, ...]
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        indirect = (term for index in self.write.indices for term in index.terms if isinstance(term, Expr))
+        return [part.detail for part in parts_of(self.write.value, *indirect) if part.op == "read"]
 
 
 class FusedLoop(NamedTuple):
@@ -40,8 +41,24 @@ class FusedLoop(NamedTuple):
 Item: TypeAlias = Fused | Invoke | FusedLoop
 
 
+@dataclass(eq=False)
+class _Growing:
+    """`inlined` gives the value that stands for a read."""
+
+    write: Write
+    nodes: list[Node]
+    inlined: dict[Expr, Expr] = field(default_factory=dict)
+    reads: dict[tuple[Read, bool], Expr] = field(default_factory=dict)
+    reduced_axes: tuple[Axis, ...] = ()
+    operations: int = 0
+
+    def finished(self) -> Fused:
+        write = self.write.rewritten(_Inlining(self.inlined)) if self.inlined else self.write
+        return Fused(write, tuple(self.nodes), self.reduced_axes)
+
+
 class _Use(NamedTuple):
-    kernel: Fused
+    kernel: _Growing
     read: Expr
     in_reduction: bool
     depth: int
@@ -57,7 +74,7 @@ class _Fuser:
         self.uses: defaultdict[Stage, list[_Use]] = defaultdict(list)
 
     def items(self, statements: Sequence[Statement], depth: int) -> list[Item]:
-        items: list[Item] = []
+        items: list[_Growing | Invoke | FusedLoop] = []
         for statement in reversed(statements):
             if isinstance(statement, Repeat):
                 self.kept.update((statement.count, statement.going))
@@ -67,9 +84,9 @@ class _Fuser:
                 items.append(statement)
             elif kernel := self._place(statement, depth):
                 items.append(kernel)
-        return items[::-1]
+        return [item.finished() if isinstance(item, _Growing) else item for item in reversed(items)]
 
-    def _place(self, write: Write, depth: int) -> Fused | None:
+    def _place(self, write: Write, depth: int) -> _Growing | None:
         uses = self.uses[write.target]
         if write.whole and write.target not in self.kept:
             if not uses and not checks_indices(write):
@@ -80,9 +97,8 @@ class _Fuser:
                 positions = dict(zip(write.axes, read.detail.indices, strict=True))
                 kernel.inlined[read] = _Placing(positions, self, kernel, in_reduction, depth).expr(write.value)
                 return None
-        kernel = Fused(write, [write.node])
-        placing = _Placing({}, self, kernel, False, depth)
-        kernel.indices, kernel.value = tuple(map(placing.index, write.indices)), placing.expr(write.value)
+        kernel = _Growing(write, [write.node])
+        kernel.write = write.rewritten(_Placing({}, self, kernel, False, depth))
         return kernel
 
 
@@ -97,12 +113,12 @@ def _fits(write: Write, use: _Use) -> bool:
     around = {axis for axis in (*kernel.write.axes, *kernel.reduced_axes * use.in_reduction) if axis.size != 1}
     moved_by = {term for index in read.indices for term in index.terms}
     visits, elements = product(axis.size for axis in around), product(write.target.shape)
-    if any(part.op == "checked" for part in parts) and not _covers(read, around):
+    if any(part.op == "checked" for part in parts) and not covers(read, around):
         return False
     return moved_by == around and typical(visits) <= typical(elements)
 
 
-def _covers(read: Read, around: set[Axis]) -> bool:
+def covers(read: Read, around: set[Axis]) -> bool:
     """Whether it is sure to visit every element, since each index is a whole axis of its own."""
     pairs = [(index, size) for index, size in zip(read.indices, read.stage.shape, strict=True) if size != 1]
     return all(index.spans(size) for index, size in pairs) and len(pairs) == len(around)
@@ -112,7 +128,7 @@ class _Placing(Substitution):
     """Moves an expression into a kernel, and notes what it reads there."""
 
     def __init__(
-        self, positions: Mapping[Axis, Index], fuser: _Fuser, kernel: Fused, in_reduction: bool, depth: int
+        self, positions: Mapping[Axis, Index], fuser: _Fuser, kernel: _Growing, in_reduction: bool, depth: int
     ) -> None:
         super().__init__(positions)
         self._fuser, self._kernel, self._in_reduction, self._depth = fuser, kernel, in_reduction, depth
@@ -131,3 +147,14 @@ class _Placing(Substitution):
         if shared is result:
             self._fuser.uses[result.detail.stage].append(_Use(kernel, result, self._in_reduction, self._depth))
         return shared
+
+
+class _Inlining(Substitution):
+    def __init__(self, inlined: Mapping[Expr, Expr]) -> None:
+        super().__init__({})
+        self._inlined = inlined
+
+    def rebuilt(self, expr: Expr) -> Expr:
+        if expr in self._inlined:
+            return self.expr(self._inlined[expr])
+        return expr if expr.op == "read" and all(i.is_affine for i in expr.detail.indices) else super().rebuilt(expr)

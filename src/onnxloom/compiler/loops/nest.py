@@ -161,8 +161,6 @@ def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
         return address(buffers.setdefault(stage, len(buffers)), indices[0] if flat else flat_index(indices, strides))
 
     def number(expr: Expr) -> int:
-        while expr in kernel.inlined:
-            expr = kernel.inlined[expr]
         if expr not in numbers:
             if expr.op == "read":
                 op = Op("load", held_as(expr.dtype), address=element(*expr.detail))
@@ -180,6 +178,8 @@ def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
             numbers[expr] = ops.setdefault(op, len(ops))
         return numbers[expr]
 
-    value = number(kernel.value)
-    store = Op("store", held_as(kernel.value.dtype), (value,), address=element(kernel.write.target, kernel.indices))
+    value = number(kernel.write.value)
+    store = Op(
+        "store", held_as(kernel.write.value.dtype), (value,), address=element(kernel.write.target, kernel.write.indices)
+    )
     return Nest(target, tuple(axis.size for axis in axes), len(outer), (*ops, store)), list(buffers)

@@ -25,6 +25,7 @@ from onnxloom.compiler.loops.tiling import (
 )
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Dim, Size, minimum, symbols_of
+from onnxloom.dims.dim import terms_of
 from onnxloom.executable.abi import LEAST_DIVIDED_WORK
 
 # On integers these are many times quicker if the second operand is known.
@@ -46,21 +47,26 @@ class KernelCall(NamedTuple):
     """
 
     kernel: Code
-    arguments: tuple[Pointer | Size, ...]
+    arguments: tuple[Pointer | Size | Code, ...]
     written: tuple[Stage, ...]
     work: Size = 0
     divisible: bool = False
     skipped: Size = 0
 
 
-def schedule(kernel: Fused, target: Target, row_symbol: str | None) -> Iterator[KernelCall]:
-    """Threads may cut the size `row_symbol` into blocks, which must change no bit of a result."""
+def schedule(kernel: Fused, target: Target, row_symbol: str | None, whole: Fused | None = None) -> Iterator[KernelCall]:
+    """Threads may cut the size `row_symbol` into blocks, which must change no bit of a result.
+
+    `kernel` may be a band of a `whole` one.
+    """
     written = kernel.write.target
     if any(axis.size == 0 for axis in kernel.write.axes):
         return iter(())
     if not written.dense and written.strides is None:
         _lay_out(kernel, target)
-    return _calls(*make_nest(kernel, target), row_symbol)
+    # An image has three sizes that vary, and is never a single row.
+    is_image = len(symbols_of(*(axis.size for axis in (whole or kernel).write.axes))) >= 3
+    return _calls(*make_nest(kernel, target), row_symbol, is_image)
 
 
 def _lay_out(kernel: Fused, target: Target) -> None:
@@ -73,13 +79,15 @@ def _lay_out(kernel: Fused, target: Target) -> None:
     looped = [axis for axis in kernel.write.axes if axis.size != 1]
     rank = {looped[axis]: place for place, axis in enumerate(a for group in groups for a in group if a < len(looped))}
     written = kernel.write.target
-    places = [max((rank[axis] for axis in index.axes), default=-1) for index in kernel.indices]
-    order = sorted(range(len(places)), key=places.__getitem__)
+    places = [max((rank[axis] for axis in index.axes), default=-1) for index in kernel.write.indices]
+    order = sorted(range(len(places)), key=lambda axis: (axis == written.innermost, places[axis]))
     strides = dict(zip(order, dense_strides([written.shape[axis] for axis in order]), strict=True))
     written.strides = tuple(strides[axis] for axis in range(len(order)))
 
 
-def _calls(nest: Nest, buffers: list[Stage], row_symbol: str | None = None) -> Iterator[KernelCall]:
+def _calls(
+    nest: Nest, buffers: list[Stage], row_symbol: str | None = None, is_image: bool = False
+) -> Iterator[KernelCall]:
     """A product whose rows may be few, as a decoder's are, gets a second kernel for that."""
     nest = nest.regrouped(axis_groups(nest, buffers))
     tiling = choose_tiling(nest, buffers)
@@ -87,8 +95,7 @@ def _calls(nest: Nest, buffers: list[Stage], row_symbol: str | None = None) -> I
     tiling = fitted(packed, packed_buffers, tiling)
     main, row_axes = [*copies, _call(packed, packed_buffers, tiling)], [*tiling.row_axes, *sharing_axes(nest, tiling)]
     rows, all_rows = (product(nest.sizes[axis] for axis in axes) for axes in (tiling.row_axes, row_axes))
-    # An image has three sizes that vary, and is never a single row.
-    if tiling.streamed is not None and row_axes and len(symbols_of(all_rows)) < 3:
+    if tiling.streamed is not None and row_axes and not is_image and _least_factor(all_rows) <= _FEW_ROWS:
         rows = all_rows
         other = [_call(packed, packed_buffers, for_one_row(tiling))]
     elif copies and _is_transposed(nest, tiling) and isinstance(rows, Dim) and row_symbol not in rows.symbols:
@@ -100,6 +107,10 @@ def _calls(nest: Nest, buffers: list[Stage], row_symbol: str | None = None) -> I
     are_many = minimum(rows // (_FEW_ROWS + 1), 1)
     for calls, skipped in ((main, 1 - are_many), (other, are_many)):
         yield from (call._replace(skipped=skipped) for call in calls if skipped != 1)
+
+
+def _least_factor(size: Size) -> int:
+    return math.gcd(*(factor for _, factor in terms_of(size)))
 
 
 def _is_transposed(nest: Nest, tiling: Tiling) -> bool:

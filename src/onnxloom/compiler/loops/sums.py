@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import reduce
+from itertools import product as product_of
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,14 @@ from onnxloom.compiler.llvm.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, 
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.operations import OPERATIONS
+from onnxloom.compiler.loops.tiling import LONGEST_BATCH
+from onnxloom.dims import exact_quotient
 
 _UNSIGNED = np.dtype(np.uint64)
 # Sums of one row that run side by side, to hide the latency of an addition.
 _CHAINS = 4
-# A float32 total takes about this many terms. The totals of more batches than the second are added in float64.
-_LONGEST_BATCH, _MOST_NARROW_BATCHES = 256, 64
+# The totals of more batches than this are added in float64.
+_MOST_NARROW_BATCHES = 64
 
 
 class Ahead(NamedTuple):
@@ -69,10 +72,10 @@ class Sums:
                 yield place.at(axis, index).in_new_block(), lanes
         if rest != 0:
             with self.writer.when(self.writer.integer(rest) > 0):
-                last = replace(place, mask=self._first_lanes(rest, lanes), only_first=rest == 1)
+                last = replace(place, mask=self.first_lanes(rest, lanes), only_first=rest == 1)
                 yield last.at(axis, start + whole).in_new_block(), rest
 
-    def _first_lanes(self, count: Integer, lanes: int) -> Value:
+    def first_lanes(self, count: Integer, lanes: int) -> Value:
         return self.writer.vector(range(lanes), INT32) < self.writer.integer(count).cast(INT32)
 
     def _new_total(self, lanes: int) -> Variable:
@@ -113,7 +116,7 @@ class Sums:
         The last axis advances by `step`. At the end the totals hold the whole sums.
         """
         sizes = [self.nest.sizes[axis] for axis in axes]
-        terms, most = product(sizes), _LONGEST_BATCH * step
+        terms, most = product(sizes), LONGEST_BATCH * step
         if (self.kind, self.dtype) != ("add", FLOAT32) or (isinstance(terms, int) and terms <= most * 3 // 2):
             yield place, axes, 0, self.size(axes[0])
             return
@@ -172,7 +175,7 @@ class Sums:
         starts = [corner.tile_start + offset for offset in range(0, offsets.stop, width)]
         for offset in offsets:
             is_ragged = offset == offsets[-1] and (not isinstance(columns, int) or columns % lanes)
-            mask = self._first_lanes(columns - offset, lanes) if is_ragged else None
+            mask = self.first_lanes(columns - offset, lanes) if is_ragged else None
             place = replace(corner, lanes=lanes, mask=mask, tile_start=starts[offset // width], in_panel=offset % width)
             made.append((offset, place.at(axis, corner.tile_start + offset)))
         return made
@@ -225,6 +228,9 @@ class Sums:
             row_indices.append(
                 self.row_after(row_indices[-1], 1 if real_rows is None else (real_rows > number).cast(INT64))
             )
+        if self.tiling.sliding is not None and real_rows is None:
+            self._sum_sliding(corner, row_indices, columns, target)
+            return
         if self.nest.risk is None:
             self._sum_cells(corner, row_indices, columns, target, ahead)
             return
@@ -264,6 +270,30 @@ class Sums:
                     fetched.set(fetched.get() + ahead.step * together)
                 for offset in range(together):
                     add_terms(outer.at(last, index + offset).in_new_block())
-        for number, row_totals in enumerate(totals):
-            for (offset, _), total in zip(vectors, row_totals, strict=True):
-                writer.store(total.get(), target, number * tiling.lanes * tiling.vectors + offset)
+        self._spill(totals, target)
+
+    def _sum_sliding(
+        self, corner: Place, row_indices: list[dict[int, Integer]], columns: Integer, target: Value
+    ) -> None:
+        """Loads each vector once for all the rows that need it. Each row still adds its terms in order."""
+        nest, number, vectors = self.nest, self.tiling.sliding, self._columns(corner, columns)
+        assert number is not None and self.tiling.row_axis is not None
+        (*axes, last), address = nest.reduced_axes, nest.ops[number].address
+        assert address is not None
+        stride = typical(exact_quotient(address.strides[self.tiling.row_axis], address.strides[last]))
+        totals = [[self._new_total(self.tiling.lanes) for _ in vectors] for _ in row_indices]
+        cells = product_of(range(len(row_indices)), range(typical(nest.sizes[last])), range(len(vectors)))
+        with self.plain_loops(axes, corner) as step:
+            loaded: dict[tuple[int, int], Value] = {}
+            for row, tap, vector in sorted(cells, key=lambda cell: cell[0] * stride + cell[1]):
+                place = self._cell(step.at(last, tap), vectors[vector][1]).at_all(row_indices[row])
+                if (key := (row * stride + tap, vector)) not in loaded:
+                    loaded[key] = self.evaluator.value(number, place)
+                self.evaluator.assume(number, place, loaded[key])
+                totals[row][vector].set(self.evaluator.joined(totals[row][vector].get(), place))
+        self._spill(totals, target)
+
+    def _spill(self, totals: list[list[Variable]], target: Value) -> None:
+        for row, row_totals in enumerate(totals):
+            for vector, total in enumerate(row_totals):
+                self.writer.store(total.get(), target, (row * self.tiling.vectors + vector) * self.tiling.lanes)

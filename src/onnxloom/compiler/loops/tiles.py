@@ -100,7 +100,7 @@ class Tiles:
             for vector, _ in self.sums.vectors(place, tiling.vector_axis, start, columns, vectors):
                 column = 0 if vector.axis is None else vector.position[vector.axis] - start
                 totals = [writer.load(spilled, self.sums.dtype, n * self.width + column, vector.lanes) for n in numbers]
-                self.evaluator.store([vector.at_all(row) for row in own], totals)
+                self.evaluator.store([vector.at_all(row).in_new_block() for row in own], totals)
             for axis, index in self.sums.row_after(own[-1]).items():
                 position[axis].set(index)
 

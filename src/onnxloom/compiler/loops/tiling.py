@@ -29,7 +29,7 @@ _CYCLES = {
 }
 _SCALAR_CALL_CYCLES = {"sin": 30, "cos": 30, "pow": 50}
 _SIMPLE_CYCLES = 0.4
-_CYCLES_PER_SCATTERED_LANE = 2
+_CYCLES_PER_SCATTERED_LANE, _TURN_CYCLES = 2, 3
 _ADD_LATENCY = 4
 # The processor cannot look far enough ahead to overlap longer work on one vector with that on the next.
 _LONGEST_LONE_CHAIN = 6
@@ -37,6 +37,9 @@ _LONGEST_LONE_CHAIN = 6
 _LARGEST_PANEL = 512 << 10
 _MOST_TILE_ROWS, _MOST_TILE_VECTORS = 12, 4
 _ANY_ROWS = 840
+# A float32 total takes about this many terms.
+LONGEST_BATCH = 256
+_SLIDING_ROWS, MOST_SLIDING_TAPS = 8, 11
 # Two products are under way for each sum, beside a vector of ones.
 _BYTE_DOT_REGISTERS = 3
 # Each row of a joined tile needs a register for its address.
@@ -49,7 +52,10 @@ class Tiling:
 
     If `along` names a reduced axis, each of them is summed on its own, in vectors of `along_lanes` along that axis.
     Otherwise a tile of `rows` along `row_axis` by `vectors` vectors is summed at once. It reads its constants in panels
-    of `panel_vectors`, if that differs. Its rows run on along the `joined` axes. `loops.caching` sets the other fields.
+    of `panel_vectors`, if that differs. Its rows run on along the `joined` axes. If it is `sliding`, that load gives
+    neighbouring rows the same vectors at different terms. `loops.caching` sets the other fields.
+
+    With no reduction, the loads whose neighbours lie along `turned_axis` are read in squares, and transposed.
     """
 
     vector_axis: int | None = None
@@ -61,6 +67,8 @@ class Tiling:
     vectors: int = 1
     panel_vectors: int = 0
     joined: tuple[int, ...] = ()
+    sliding: int | None = None
+    turned_axis: int | None = None
     staged: int | None = None
     streamed: int | None = None
     keeps_all_panels: bool = False
@@ -87,6 +95,16 @@ def sharing_axes(nest: Nest, tiling: Tiling) -> list[int]:
     vectors = [op for op in nest.body if op.address and nest.moves_along(op, axis)]
     others = (other for other in nest.outer_axes if other != axis and other not in tiling.row_axes)
     return [other for other in others if not any(nest.moves_along(op, other) for op in vectors)]
+
+
+def turned_loads(nest: Nest, axis: int, across: int) -> list[int]:
+    """The loads whose neighbours in memory lie `across` the vectors."""
+    strides = (
+        (number, op.address.strides)
+        for number, op in enumerate(nest.ops)
+        if op.name == "load" and op.address and not op.needs
+    )
+    return [number for number, own in strides if own[across] == 1 and own[axis] not in (0, 1)]
 
 
 def has_long_chain(ops: Sequence[Op]) -> bool:
@@ -148,6 +166,7 @@ class _Chooser:
             epilogue = self._vector_count(axis, self.points) * self._cycles(nest.epilogue, axis)
             tiling = self._tiled(tiling) if nest.body else tiling
             yield replace(tiling, cycles=tiling.cycles + epilogue)
+            yield from () if nest.body else self._turned(axis)
             for along in nest.reduced_axes:
                 sums = self._vector_count(axis, self.points) * self.lanes * 1.5 + self._along_cycles(along)
                 yield Tiling(axis, self.lanes, along, self.lanes, cycles=sums + epilogue)
@@ -157,7 +176,18 @@ class _Chooser:
         body = self.points * self.terms * max(self._cycles(nest.body, None), 1.5) if nest.body else 0
         yield Tiling(cycles=body + scalar_epilogue)
 
-    def _vector_count(self, axis: int, elements: int) -> float:
+    def _turned(self, axis: int) -> Iterator[Tiling]:
+        nest = self.nest
+        for across in nest.outer_axes:
+            if loads := [nest.ops[n] for n in turned_loads(nest, axis, across) if self._is_far(nest.ops[n], axis)]:
+                vectors = self._vector_count(across, self._vector_count(axis, self.points)) * self.lanes
+                cycles = self._cycles([op for op in nest.ops if op not in loads], axis) + _TURN_CYCLES * len(loads)
+                yield Tiling(axis, self.lanes, turned_axis=across, cycles=vectors * cycles)
+
+    def _is_far(self, op: Op, axis: int) -> bool:
+        return op.address is not None and self._is_scattered(op.address, axis)
+
+    def _vector_count(self, axis: int, elements: float) -> float:
         return elements / self.sizes[axis] * math.ceil(self.sizes[axis] / self.lanes)
 
     def _along_cycles(self, along: int) -> float:
@@ -218,7 +248,21 @@ class _Chooser:
 
         best = min(self._tiles(min(rows, _MOST_JOINED_ROWS) if tiling.joined else rows, vectors, step), key=tile_cycles)
         cycles = tile_cycles(best) * self.points / (rows * columns) * self.terms + copies
+        if (sliding := self._sliding(tiling)) is not None:
+            tiling = replace(tiling, sliding=sliding)
+            best = min(rows, _SLIDING_ROWS), min(vectors, self.nest.target.vector_registers // (2 * _SLIDING_ROWS))
         return replace(tiling, rows=best[0], vectors=best[1], cycles=cycles)
+
+    def _sliding(self, tiling: Tiling) -> int | None:
+        """The pixels of a depthwise convolution, which would otherwise be loaded once for each product."""
+        nest, row, axis, taps = self.nest, tiling.row_axis, tiling.vector_axis, self.sizes[-1]
+        if row is None or axis is None or tiling.joined or taps > MOST_SLIDING_TAPS:
+            return None
+        if self.terms > LONGEST_BATCH or not all(isinstance(size, int) for size in nest.sizes[nest.n_outer :]):
+            return None
+        loads = ((op, op.address.strides) for op in nest.body if op.address and not op.address.indirect)
+        found = (op for op, s in loads if s[axis] == 1 and s[-1] != 0 and s[row] in (s[-1] * n for n in range(1, taps)))
+        return next(map(nest.ops.index, found), None)
 
     def _joins_rows(self, tiling: Tiling) -> bool:
         """The lines of a small image would each end in a part of a tile."""

@@ -216,7 +216,9 @@ class Builder:
         """A tensor filled piece by piece. Each comes with a function from its own positions to the result's."""
         operands = [piece for piece, _ in pieces]
         hidden, depth = self.hidden_axes(*operands), max(_depth_of(piece.value) for piece in operands)
-        stage = Stage(operands[0].dtype, tuple(axis.size for axis in (*hidden, *self.new_axes(shape))), depth)
+        stage = Stage(
+            operands[0].dtype, tuple(axis.size for axis in (*hidden, *self.new_axes(shape))), depth, hosts=True
+        )
         for piece, place in pieces:
             position = [*map(Index.of, hidden), *place([Index.of(axis) for axis in piece.axes])]
             self.write(stage, position, (*hidden, *piece.axes), piece.value, depth)
@@ -271,14 +273,14 @@ class Builder:
         if (start := _start_in_stage(operand)) is None:
             return self.contiguous(operand.map(lambda value: value))
         stage: Stage = operand.value.detail.stage
-        stage.dense = True
+        stage.dense, stage.hosts = True, False
         return stage, start
 
     def dense(self, operand: Operand) -> Stage:
         """A dense stage that holds nothing but the operand's elements, hidden axes first."""
         hidden = self.hidden_axes(operand)
         if stage := stage_filled_by(Operand(self, (*hidden, *operand.axes), operand.value)):
-            stage.dense = True
+            stage.dense, stage.hosts = True, False
             return stage
         return self.dense(operand.map(lambda value: value))
 

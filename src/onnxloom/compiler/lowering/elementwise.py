@@ -31,6 +31,9 @@ _BINARY = {
 
 def _operation(op: str, kinds: str, *operands: Operand) -> Operand:
     expect_kind(operands[0], kinds)
+    if op in ("max", "min") and abs(operands[1].value.number or 0) > 0:
+        # One instruction, since the bound is no NaN and has no twin of the other sign.
+        return pointwise(lambda x, bound: (x < bound if op == "max" else x > bound).select(bound, x), *operands)
     return pointwise(lambda first, *others: first.apply(op, *others), *operands)
 
 

@@ -34,7 +34,7 @@ def padded(x: Operand, pads: Sequence[tuple[Size, Size]], fill: Operand) -> Oper
 def padded_in_order(x: Operand, pads: Sequence[tuple[Size, Size]], fill: Operand, order: Sequence[int]) -> Operand:
     """In dense memory of its own, which has the axes in that order."""
     y = padded(x.transposed(order).map(lambda value: value), [pads[axis] for axis in order], fill)
-    x.builder.dense(y)
+    x.builder.dense(y).hosts = True
     return y.transposed([order.index(axis) for axis in range(x.rank)])
 
 

@@ -5,10 +5,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr, Index, Position, index_value, neutral, reduced
+from onnxloom.compiler.formulas import (
+    Expr,
+    Index,
+    Position,
+    dense_strides,
+    flat_index,
+    index_value,
+    neutral,
+    reduced,
+    typical,
+)
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.dot_products import Multiply
-from onnxloom.compiler.lowering.padding import padded
+from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.registry import (
     along,
     expect,
@@ -19,9 +29,10 @@ from onnxloom.compiler.lowering.registry import (
     validating,
 )
 from onnxloom.compiler.lowering.winograd import tile_side, winograd
-from onnxloom.dims import Dim, Size, maximum
+from onnxloom.dims import Dim, Size, maximum, minimum
 from onnxloom.opset.windows import Window, make_windows
 
+_FEWEST_CHANNELS_LAST, _LARGEST_PLAIN_POOL = 8, 16
 Padder: TypeAlias = Callable[[Sequence[tuple[Size, Size]]], Operand]
 
 
@@ -31,20 +42,34 @@ def slid_over(x: Operand, windows: Sequence[Window], fill: float | Padder) -> tu
     expect(x.rank == len(windows) + 2, "its kernel_shape does not fit its input")
     counts, pads = [], list[tuple[Size, Size]]([(0, 0), (0, 0)])
     for window, size in zip(windows, x.shape[2:], strict=True):
-        before, after = window.padding(size)
+        (before, after), seen = window.padding(size), _within_reach(window, size)
         if window.may_be_cut_short and isinstance(size, Dim):
             # The exact count would put a max() into every later size.
             x.builder.at_most(0, window.room(size))
             window = window._replace(pools=False)
         counts.append(window.count(size))
         overhangs = window.stride > 1 and (window.ceil_mode or (window.may_be_cut_short and isinstance(size, int)))
-        pads.append((before, maximum(window.reach(counts[-1]) - size - before, 0) if overhangs else after))
+        pads.append(
+            (
+                before,
+                maximum(seen.reach(counts[-1]) - size - before, 0)
+                if overhangs or seen.kernel != window.kernel
+                else after,
+            )
+        )
     # No stage may be empty, so a border that could be gets a spare element.
     spare = [(int(isinstance(before, Dim)), int(isinstance(after, Dim))) for before, after in pads]
     wider = [(before + a, after + b) for (before, after), (a, b) in zip(pads, spare, strict=True)]
     source = fill(wider) if callable(fill) else padded(x, wider, x.builder.constant(np.array(fill, x.dtype)))
     shape = [size - sum(pair) for size, pair in zip(source.shape, spare, strict=True)]
     return source.view(shape, lambda at: [index + a for index, (a, _) in zip(at, spare, strict=True)]), counts
+
+
+def _within_reach(window: Window, size: Size) -> Window:
+    """Less the taps of a pool that only ever meet padding. Exporters write a global pool with a vast kernel."""
+    if not window.pools or window.dilation > 1 or window.kernel <= _LARGEST_PLAIN_POOL:
+        return window
+    return window._replace(kernel=minimum(window.kernel, size + window.padding(size)[0]))
 
 
 def _taps(windows: Sequence[Window], places: Position, taps: Position) -> list[Index]:
@@ -68,6 +93,19 @@ def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **g
     return biased(convolved(*slid_over(x, windows, 0), windows, group, w), bias)
 
 
+def _channels_last(x: Operand) -> Operand:
+    """Whatever its writer would like. Planes that lie apart would each take a line of the cache for a few pixels."""
+    if x.value.op != "read" or typical(x.shape[1]) < _FEWEST_CHANNELS_LAST or x.value.detail.stage.array is not None:
+        return x
+    stage, indices, flat = x.value.detail
+    if not stage.dense:
+        if stage.innermost is None:
+            stage.innermost = next((number for number, index in enumerate(indices) if x.axes[1] in index.terms), None)
+        return x
+    strides = (indices[0] if flat else flat_index(indices, dense_strides(stage.shape))).terms
+    return x if strides.get(x.axes[1], 1) == 1 else stored_in_order(x, (0, *range(2, x.rank), 1))
+
+
 def convolved(
     source: Operand,
     counts: Sequence[Size],
@@ -80,6 +118,7 @@ def convolved(
     builder, (filters, depth, *_) = source.builder, w.shape
     per_group, shape = filters // group, (source.shape[0], filters, *counts)
     builder.equal(filters, per_group * group)
+    source = _channels_last(source) if typical(filters) >= _FEWEST_CHANNELS_LAST else source
 
     def element(row: Index, part: Index, channel: Index, places: Position) -> Expr:
         def term(k: Position) -> Expr:
@@ -104,7 +143,7 @@ def biased(y: Operand, bias: Operand | None) -> Operand:
 
 def _pooled(kind: str, x: Operand, windows: Sequence[Window], fill: float) -> Operand:
     source, counts = slid_over(x, windows, fill)
-    kernel = [window.kernel for window in windows]
+    kernel = [_within_reach(*pair).kernel for pair in zip(windows, x.shape[2:], strict=True)]
     return x.builder.compute(
         (*x.shape[:2], *counts),
         lambda at: reduced(kind, kernel, lambda k: source.at([*at[:2], *_taps(windows, at[2:], k)])),

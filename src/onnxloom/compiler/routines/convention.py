@@ -5,7 +5,7 @@ A routine is a cached function from a target, and from any settings, to `Code`. 
 """
 
 from onnxloom.compiler.llvm.values import INT64, POINTER, Value
-from onnxloom.compiler.llvm.writer import Writer
+from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.targets.target import Target
 
 # What a kernel gives. FAULT means that an index is out of range.
@@ -17,13 +17,13 @@ def new_kernel(target: Target) -> Writer:
     return Writer(target, "kernel", (POINTER, POINTER, INT64, INT64))
 
 
-def argument(writer: Writer, position: int) -> Value:
+def argument(writer: Writer, position: Integer) -> Value:
     """A number, or the address of a stage for `writer.pointer`."""
     words, frame, *_ = writer.parameters
     first, second = (writer.load(frame, INT64, writer.load(words, INT64, 3 * position + part)) for part in range(2))
     return first + second + number_argument(writer, position)
 
 
-def number_argument(writer: Writer, position: int) -> Value:
+def number_argument(writer: Writer, position: Integer) -> Value:
     """One that depends on no size."""
     return writer.load(writer.parameters[0], INT64, 3 * position + 2)

@@ -1,0 +1,146 @@
+"""Schedules a chain for one band, and makes the one call that runs it on all of them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnxloom.compiler.formulas import Axis, Index, Read, Stage, Substitution, dense_strides, flat_index, product
+from onnxloom.compiler.llvm.values import UINT8
+from onnxloom.compiler.llvm.writer import Code
+from onnxloom.compiler.loops.chains import MOST_OUTER_CUTS, Chain, reshaped_axes
+from onnxloom.compiler.loops.fusion import Fused
+from onnxloom.compiler.loops.schedule import KernelCall, Pointer, schedule
+from onnxloom.compiler.routines.bands import MOST_ARGUMENTS, run_bands
+from onnxloom.compiler.slots import assign_slots
+from onnxloom.compiler.targets.target import Target
+from onnxloom.dims import Size, maximum, substitute, symbol, symbols_of
+from onnxloom.executable.arenas import CACHE_LINE
+
+THREADS = "#threads"
+# Whole vectors and whole tiles of any common size.
+TILED_ROWS = 24
+# The first position of a band on each cut.
+_STARTS = tuple(f"#start{number}" for number in range(MOST_OUTER_CUTS + 1))
+_BAND_BYTES = 384 << 10
+
+
+class Height(NamedTuple):
+    """What decides how many of `rows` a band takes, in multiples of `unit`. The outer cuts make `others` of each."""
+
+    rows: Size
+    others: Size
+    row_bytes: Size
+    budget: int
+    unit: int
+
+
+def last_of(height: str) -> str:
+    return f"{height} at the end"
+
+
+def banded_call(chain: Chain, target: Target, row_symbol: str | None, heights: dict[Height, str]) -> KernelCall:
+    """`heights` gets a symbol for the rows of a band, unless an earlier chain's will do."""
+    last = chain.kernels[-1]
+    rows, counts = chain.rows[last].axis.size, [cut[last].axis.size for cut in chain.outer]
+    row_bytes = sum(
+        (
+            product(a.size for a in _narrowed(chain, k, 1).values()) * k.write.target.dtype.itemsize
+            for k in chain.kernels[:-1]
+        ),
+        0,
+    )
+    height = Height(
+        rows, product(counts), row_bytes, _BAND_BYTES + chain.weight_bytes, TILED_ROWS if chain.attends else 1
+    )
+    name = heights.setdefault(height, f"#band{len(heights)}")
+    stages: dict[Stage, Stage] = {}
+    calls = [call for k in chain.kernels for call in schedule(_band_of(chain, k, name, stages), target, row_symbol, k)]
+    passed = {stage for call in calls for stage in call.written} - {last.write.target}
+    encoder = _Encoder(name, rows, calls, passed)
+    counts = [*counts, *[1] * (MOST_OUTER_CUTS - len(counts))]
+    words = [word for call in calls for word in encoder.words(call)]
+    work = sum((substitute(call.work, {name: rows}) for call in calls), 0) * product(counts)
+    head = symbol(THREADS), *counts, rows, symbol(name), len(calls)
+    assert all(len(call.arguments) <= MOST_ARGUMENTS for call in calls)
+    return KernelCall(run_bands(target), (*head, *words), (last.write.target,), work, divisible=True)
+
+
+def _narrowed(chain: Chain, kernel: Fused, height: Size) -> dict[Axis, Axis]:
+    """Each of the kernel's axes as it is in a band."""
+    sizes = {
+        cut[kernel].axis: cut[kernel].factor * own
+        for cut, own in zip((chain.rows, *chain.outer), (height, *[1] * MOST_OUTER_CUTS), strict=False)
+    }
+    return {axis: Axis(sizes[axis]) if axis in sizes else axis for axis in kernel.write.axes}
+
+
+def _band_of(chain: Chain, kernel: Fused, height: str, stages: dict[Stage, Stage]) -> Fused:
+    """`stages` gets the band's own stage for what the kernel passes on."""
+    axes, written = _narrowed(chain, kernel, symbol(height)), kernel.write.target
+    if kernel is not chain.kernels[-1]:
+        stages[written] = replace(written, shape=tuple(axis.size for axis in axes.values()))
+    cuts = (*zip(chain.outer, _STARTS, strict=False), (chain.rows, _STARTS[-1]))
+    starts = {cut[kernel].axis: symbol(start) * cut[kernel].factor for cut, start in cuts}
+    write = kernel.write.rewritten(_InBand(axes, starts, stages))
+    return replace(kernel, write=replace(write, axes=tuple(axes.values())))
+
+
+class _InBand(Substitution):
+    def __init__(self, axes: Mapping[Axis, Axis], starts: Mapping[Axis, Size], stages: Mapping[Stage, Stage]) -> None:
+        super().__init__({axis: Index.of(axes[axis]) + start for axis, start in starts.items()})
+        self._axes, self._stages = axes, stages
+        self._within = Substitution({axis: Index.of(axes[axis]) for axis in starts})
+
+    def element(self, place: Read) -> Read:
+        if place.stage not in self._stages:
+            return super().element(place)
+        if not place.flat:
+            return self._within.element(place._replace(stage=self._stages[place.stage]))
+        axes = [self._axes.get(axis, axis) for axis in reshaped_axes(place) or ()]
+        index = flat_index([*map(Index.of, axes)], dense_strides([axis.size for axis in axes]))
+        return Read(self._stages[place.stage], (index,), flat=True)
+
+
+class _Encoder:
+    """Writes the words of `run_bands`. Each thread has a copy of the memory that holds what is `passed` on."""
+
+    def __init__(self, height: str, rows: Size, calls: list[KernelCall], passed: set[Stage]) -> None:
+        self._height, self._rows = height, rows
+        used = [
+            [item.stage for item in call.arguments if isinstance(item, Pointer) and item.stage in passed]
+            for call in calls
+        ]
+        lasting = [stage for call, own in zip(calls, used, strict=True) if not self._moves(call) for stage in own]
+        slot_of, sizes = assign_slots([lasting, *used, lasting], (), ())
+        lines = ((maximum(*own) + (CACHE_LINE - 1)) // CACHE_LINE for own in sizes)
+        slots = [Stage(UINT8, (symbol(THREADS), count * CACHE_LINE), dense=True) for count in lines]
+        self._slots = {stage: slots[number] for stage, number in slot_of.items()}
+
+    def _moves(self, call: KernelCall) -> bool:
+        """Otherwise it prepares what all rows share, as a copy of the keys does."""
+        sizes = (
+            item.offset if isinstance(item, Pointer) else item for item in call.arguments if not isinstance(item, Code)
+        )
+        return not symbols_of(*sizes).isdisjoint((self._height, _STARTS[-1]))
+
+    def words(self, call: KernelCall) -> Iterator[Pointer | Size | Code]:
+        # How many rows there are in all picks the kernel, so that a band's height changes no bit.
+        yield from (
+            call.kernel,
+            len(call.arguments),
+            substitute(call.skipped, {self._height: self._rows}),
+            int(self._moves(call)),
+        )
+        for item in call.arguments:
+            assert not isinstance(item, Code)
+            size, unit = (item.offset, item.stage.dtype.itemsize) if isinstance(item, Pointer) else (item, 1)
+            first = substitute(size, dict.fromkeys(_STARTS, 0))
+            steps = (substitute(size, {start: int(start == own) for start in _STARTS}) - first for own in _STARTS)
+            slot = self._slots.get(item.stage) if isinstance(item, Pointer) else None
+            if isinstance(item, Pointer):
+                yield Pointer(item.stage, first) if slot is None else Pointer(slot, first * unit)
+            else:
+                yield first
+            yield from (step * unit for step in steps)
+            yield (substitute(first, {self._height: symbol(last_of(self._height))}) - first) * unit
+            yield 0 if slot is None else slot.shape[1]
