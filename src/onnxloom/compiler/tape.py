@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from onnxloom.compiler.formulas import Stage
 from onnxloom.compiler.loops.bands import Height, banded_call
+from onnxloom.compiler.loops.byte_tables import with_byte_tables
 from onnxloom.compiler.loops.chains import Chain, with_chains
 from onnxloom.compiler.loops.copies import without_copies
 from onnxloom.compiler.loops.fusion import Fused, Item, fuse
@@ -36,7 +37,8 @@ class Tape:
         self.loops: list[range] = []
         self.heights: dict[Height, str] = {}
         pass_on_orders(items := fuse(part.statements, self._outputs))
-        for item in with_chains(without_copies(items, self._outputs), self._outputs, self.row_symbol):
+        items = list(with_byte_tables(without_copies(items, self._outputs)))
+        for item in with_chains(items, self._outputs, self.row_symbol):
             first = len(self.calls)
             self._add(item)
             if len(self.calls) > first:

@@ -1,6 +1,6 @@
 """Keeps a network's weights small for the compiler, and finds the integer products that QDQ nodes stand for."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -80,22 +80,33 @@ def with_quantized_products(graph: Graph, own_operators: OwnOperators) -> Graph:
         not domain for domain, _ in own_operators
     ):
         return graph
-    builder = GraphBuilder(_OPSETS, Names(graph))
+    builder, uses = GraphBuilder(_OPSETS, Names(graph)), Counter(name for node in graph.nodes for name in node.reads)
     for node in graph.nodes:
-        is_product, count = (
-            node.is_op("Conv", "MatMul", "Gemm") and not attribute_value(node, "transA"),
-            len(builder.nodes),
-        )
-        result = is_product and (_in_integers(graph, node, builder) or _in_blocks(graph, node, builder))
-        if not result:
-            builder.nodes.append(node)
-            continue
-        builder.alias(_finished(node, result, builder), node.outputs[0])
-        builder.nodes[count:] = (replace(part, name=node.name) for part in builder.nodes[count:])
+        count = len(builder.nodes)
+        if node.is_op("Conv", "MatMul", "Gemm") and not attribute_value(node, "transA"):
+            if result := _in_integers(graph, node, builder) or _in_blocks(graph, node, builder):
+                builder.alias(_finished(node, result, builder), node.outputs[0])
+                builder.nodes[count:] = (replace(part, name=node.name) for part in builder.nodes[count:])
+                continue
+        elif node.is_op("QuantizeLinear") and uses[node.inputs[0]] == 1 and node.inputs[0] not in graph.output_names:
+            node = _dividing_nothing(graph, node, builder)
+        builder.nodes.append(node)
     return replace(graph, nodes=tuple(builder.nodes), initializers={**graph.initializers, **builder.initializers})
 
 
-def _in_integers(graph: Graph, node: Node, builder: GraphBuilder) -> str | None:
+def _dividing_nothing(graph: Graph, node: Node, builder: GraphBuilder) -> Node:
+    """A QuantizeLinear of an integer product, with its scale moved into the product's factors."""
+    source, step, count = graph.producers.get(node.inputs[0]), _constant(graph, node.inputs[1]), len(builder.nodes)
+    if source is None or not source.is_op("Conv", "MatMul") or step is None or step.dtype != np.float32:
+        return node
+    if step.size != 1 or not 2**-60 < step.item() < 2**60 or not (steps := _in_integers(graph, source, builder, step.item())):
+        return node
+    builder.nodes[count:] = (replace(part, name=source.name) for part in builder.nodes[count:])
+    return replace(node, inputs=(steps, builder.constant(np.ones_like(step)), *node.inputs[2:]))
+
+
+def _in_integers(graph: Graph, node: Node, builder: GraphBuilder, step: float = 1) -> str | None:
+    """The result, divided by `step`."""
     x, w = (_dequantized(graph, name) for name in node.inputs[:2])
     if not (x and w) or x.zero is None or x.scale.size != 1 or (weights := _constant(graph, w.source)) is None:
         return None
@@ -116,10 +127,12 @@ def _in_integers(graph: Graph, node: Node, builder: GraphBuilder) -> str | None:
     else:
         sums = builder.op("MatMulInteger", x.source, builder.constant(weights.T) if is_flipped else w.source, *zeros)
     shape = (-1, *[1] * (weights.ndim - 2))
-    scales = builder.constant((x.scale.reshape(()) * w.scale).reshape(shape if by_output else ()))
+    scales = builder.constant((x.scale.reshape(()) * w.scale / step).reshape(shape if by_output else ()))
     y = builder.op("Mul", builder.op("Cast", sums, to=code_of(x.scale.dtype)), scales)
-    bias = is_conv and "".join(node.inputs[2:])
-    return builder.op("Add", y, builder.op("Reshape", bias, builder.constant(shape))) if bias else y
+    if not is_conv or not (bias := "".join(node.inputs[2:])):
+        return y
+    bias = builder.op("Div", bias, builder.constant(step, np.float32))
+    return builder.op("Add", y, builder.op("Reshape", bias, builder.constant(shape)))
 
 
 def _in_blocks(graph: Graph, node: Node, builder: GraphBuilder) -> str | None:

@@ -7,7 +7,7 @@ a depthwise convolution with the pointwise ones after it, or the steps of Winogr
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -79,29 +79,24 @@ class _Finder:
                 self.writers.pop(stage, None)
 
     def chain_to(self, last: Fused) -> Chain | None:
-        if not last.reduced_axes or not any(map(self._is_large, self._feeders([last]))):
-            return None
         # The first of three axes counts images or sentences, and is mostly 1.
-        axes = (axis for axis in last.write.axes[len(last.write.axes) > 2 :] if self._may_lead(last, axis))
-        chains = filter(self._pays, (self._grown(last, axis) for axis in axes))
-        best = max(chains, key=lambda chain: (self._worth(chain), len(chain.outer)), default=None)
+        batch = last.write.axes[: len(last.write.axes) > 2]
+        ones = dict.fromkeys((*symbols_of(*(axis.size for axis in batch)), self.row_symbol or ""), 1)
+
+        def size_of(stages: Iterable[Stage]) -> int:
+            return sum(typical(substitute(stage.nbytes, ones)) for stage in stages)
+
+        # Chains grow some times larger than what their last kernel reads.
+        if not last.reduced_axes or 8 * size_of(self._feeders([last])) < _LEAST_PASSED_BYTES:
+            return None
+        chains = (self._grown(last, axis) for axis in last.write.axes[len(batch) :] if self._may_lead(last, axis))
+        paying = (c for c in chains if size_of(c.passed) >= max(_LEAST_PASSED_BYTES, _LEAST_PASSED_WEIGHTS * c.weight_bytes))
+        best = max(paying, key=lambda chain: (size_of(chain.passed), len(chain.outer)), default=None)
         self.taken.update(best.kernels if best else ())
         return best
 
     def _feeders(self, kernels: Sequence[Fused]) -> Iterator[Stage]:
         return (place.stage for kernel in kernels for place in kernel.reads if place.stage in self.writers)
-
-    def _bytes(self, stage: Stage) -> int:
-        return typical(substitute(stage.nbytes, {self.row_symbol: 1}) if self.row_symbol else stage.nbytes)
-
-    def _is_large(self, stage: Stage) -> bool:
-        return 8 * self._bytes(stage) >= _LEAST_PASSED_BYTES
-
-    def _worth(self, chain: Chain) -> int:
-        return sum(map(self._bytes, chain.passed))
-
-    def _pays(self, chain: Chain) -> bool:
-        return self._worth(chain) >= max(_LEAST_PASSED_BYTES, _LEAST_PASSED_WEIGHTS * chain.weight_bytes)
 
     def _may_lead(self, kernel: Fused, axis: Axis) -> bool:
         is_free = axis.size not in (0, 1) and self.row_symbol not in symbols_of(axis.size)

@@ -11,13 +11,12 @@ from onnxloom.compiler.loops.shares import Shares, pieces
 from onnxloom.compiler.loops.squares import write_squares
 from onnxloom.compiler.loops.sums import Sums
 from onnxloom.compiler.loops.tiles import Tiles
-from onnxloom.compiler.loops.tiling import Tiling, has_long_chain
+from onnxloom.compiler.loops.tiling import Tiling, chain_length
 from onnxloom.compiler.routines.convention import argument, new_kernel, number_argument
 from onnxloom.dims import Dim
 
 # The elements of a row that one thread takes at least.
 _LONGEST_UNIT = 4096
-
 
 @lru_cache(maxsize=4096)
 def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tuple[Dim, ...]]:
@@ -55,7 +54,7 @@ def _write_vectors(sums: Sums, shares: Shares, others: list[int], divisible: boo
             with writer.loop(0, size if is_cut else 1, piece) as start, shares.unit():
                 count = writer.integer(size - start).intrinsic("smin", piece) if is_cut else size
                 is_long = axis is not None and typical(sums.nest.sizes[axis]) >= 8 * sums.tiling.lanes
-                together = 2 if is_long and has_long_chain(sums.nest.ops) else 1
+                together = chain_length(sums.nest.ops) if is_long else 1
                 for place, _ in sums.vectors(outer, axis, start, count, together):
                     sums.evaluator.store([place])
             return

@@ -9,7 +9,7 @@ from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.shares import Shares, pieces
 from onnxloom.compiler.loops.sums import Ahead, Sums, divided
-from onnxloom.compiler.loops.tiling import has_long_chain, sharing_axes
+from onnxloom.compiler.loops.tiling import chain_length, sharing_axes
 from onnxloom.compiler.routines.convention import GO_ON
 from onnxloom.dims import Dim
 
@@ -89,7 +89,7 @@ class Tiles:
         """Writes the epilogue. Where it takes several rows at a time, the last stands in for those that are missing."""
         writer, tiling, start = self.writer, self.tiling, place.tile_start
         vectors = tiling.vectors if columns == self.width and tiling.vectors in (2, 4) else 1
-        is_hidden = columns != self.width or tiling.rows == 1 or not has_long_chain(self.nest.epilogue)
+        is_hidden = columns != self.width or tiling.rows == 1 or chain_length(self.nest.epilogue) == 1
         together = 1 if is_hidden else max(_EPILOGUE_VECTORS // vectors, 1)
         position = {axis: writer.variable(writer.integer(index)) for axis, index in corner.items()}
         with writer.loop(0, rows, together) as first:

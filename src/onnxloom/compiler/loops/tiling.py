@@ -107,8 +107,14 @@ def turned_loads(nest: Nest, axis: int, across: int) -> list[int]:
     return [number for number, own in strides if own[across] == 1 and own[axis] not in (0, 1)]
 
 
-def has_long_chain(ops: Sequence[Op]) -> bool:
-    return sum(_CYCLES.get(op.name, _SIMPLE_CYCLES) for op in ops) > _LONGEST_LONE_CHAIN
+def cycles_of(operation: str) -> float:
+    return _CYCLES.get(operation, _SIMPLE_CYCLES)
+
+
+def chain_length(ops: Sequence[Op]) -> int:
+    """1 for work that the processor overlaps with that on the next vector by itself, and otherwise 2 or 4."""
+    cycles = sum(cycles_of(op.name) for op in ops)
+    return 1 if cycles <= _LONGEST_LONE_CHAIN else 2 if cycles <= 4 * _LONGEST_LONE_CHAIN else 4
 
 
 def choose_tiling(nest: Nest, buffers: Sequence[Stage]) -> Tiling:
@@ -202,7 +208,7 @@ class _Chooser:
             elif axis is not None and op.name != "index" and op.address and self._is_scattered(op.address, axis):
                 total += _CYCLES_PER_SCATTERED_LANE * lanes
             else:
-                total += _CYCLES.get(op.name, _SIMPLE_CYCLES)
+                total += cycles_of(op.name)
         return total
 
     def _is_scattered(self, address: Address, axis: int) -> bool:

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr, Position
+from onnxloom.compiler.formulas import Expr, Position, literal
 from onnxloom.compiler.llvm.values import INT16, INT32, UINT8
 from onnxloom.compiler.lowering.builder import Builder, Operand
 from onnxloom.compiler.lowering.padding import padded_in_order
@@ -19,8 +19,8 @@ from onnxloom.values import DType, Tensor
 _MOST_WIDE_WEIGHTS = 1 << 16
 # Two weights that add up to no more than this stay within an int16, times any bytes.
 _SAFE_PAIR = 128
-# The pixels of an image fill their whole range, so its products would often have to be taken the slow way.
-_FEWEST_GUARDED_CHANNELS = 16
+# The pixels of an image fill their whole range, while a layer's values mostly stay this near their zero point.
+_FEWEST_GUARDED_CHANNELS, _USUAL_STEPS = 16, 24
 Multiply: TypeAlias = Callable[..., Expr]
 
 
@@ -78,6 +78,14 @@ def _pair_bounds(signed: Tensor) -> Tensor | None:
     return np.stack([-single, np.minimum(single - both, 0)], axis=1).reshape(1, -1, *signed.shape[2:]).astype(np.int8)
 
 
+def _is_mostly_safe(bounds: Tensor, dtype: DType, zero: Operand | None) -> bool:
+    """Otherwise it is quicker to widen all the data. A zero point that a run computes is taken to be in the middle."""
+    origin = 0 if zero is None else zero.value.number
+    usual = _USUAL_STEPS + (128 if origin is None else origin - np.iinfo(dtype).min)
+    worst = -int((bounds[:, ::2].astype(INT16) + bounds[:, 1::2]).min())
+    return bounds.shape[1] >= _FEWEST_GUARDED_CHANNELS and usual * worst < 2**15
+
+
 class Words:
     """Data as the instruction takes it for `weights` of [outputs, depth, ...]: `parts`, whose zero point is `origin`.
 
@@ -89,7 +97,7 @@ class Words:
         self._signed, self._shift, self._grouped = _signed(weights), 128 * (weights.dtype == UINT8), grouped
         self._in_pairs = has_pair_sums(self.builder.target)
         self._bounds = _pair_bounds(self._signed) if self._in_pairs else None
-        if self._bounds is not None and (grouped or weights.shape[1] < _FEWEST_GUARDED_CHANNELS):
+        if self._bounds is not None and (grouped or not _is_mostly_safe(self._bounds, x.dtype, zero)):
             self._in_pairs, self._bounds = False, None
         self.part = UINT8 if self._in_pairs else dot_product_dtype(self.builder.target)
         self.count = 4 // self.part.itemsize
@@ -102,8 +110,8 @@ class Words:
     def _shifted(self, x: Operand) -> Operand:
         if x.dtype == self.part:
             return x
-        if x.known.array is not None:
-            return self.builder.constant(np.asarray(x.known.array.view(UINT8) ^ 128).view(self.part))
+        if x.value.op == "literal":
+            return self.builder.formula(x.shape, lambda _: literal(x.value.number ^ -128, self.part))
         return x.map(lambda value: value.cast(self.part).apply("xor", -128))
 
     def along(self, axis: int, pads: Sequence[tuple[Size, Size]]) -> Operand:

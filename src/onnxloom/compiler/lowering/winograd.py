@@ -26,7 +26,7 @@ _FEWEST_CHANNELS = 16
 # In the time of one product: reading a weight from memory, and one term of a change of basis, in cache and out of it.
 _WEIGHT_COST, _TRANSFORM_COSTS, _MOST_CACHED_ELEMENTS = 13, (4, 7), 1 << 18
 # The plain convolution can multiply bytes, which tiles have outgrown.
-_BYTE_COST = 0.75
+_BYTE_COST = 0.6
 
 
 def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window]) -> int:

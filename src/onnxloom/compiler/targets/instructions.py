@@ -29,7 +29,7 @@ _DOT_PRODUCTS: dict[str, tuple[str, type]] = {
 }
 # Multiplies bytes, and adds each two neighbours into an int16 that saturates.
 _PAIR_SUMS = {"avx2": "llvm.x86.avx2.pmadd.ub.sw", "avx512": "llvm.x86.avx512.pmaddubs.w.512"}
-_EVEN_BYTES, _BOTH_HALVES = 0x00FF00FF, 0x00010001
+_BOTH_HALVES = 0x00010001
 
 
 def pause(writer: Writer) -> None:
@@ -81,9 +81,10 @@ def add_byte_products(total: ValueOrNumber, data: Value, weights: Value, *, may_
     """As `add_dot_products`, for unsigned and signed bytes, on a target whose own parts are int16s."""
     if not may_saturate:
         return add_dot_products(total, _pair_sums(data, weights).as_lanes_of(INT32), data.like(_BOTH_HALVES))
-    halves = weights.as_lanes_of(INT16)
-    for own, partners in ((data, halves << 8 >> 8), (data >> 8, halves >> 8)):
-        total = add_dot_products(total, own & _EVEN_BYTES, partners.as_lanes_of(INT32))
+    data, weights = matched(data, weights)
+    own, partners = data.as_lanes_of(np.dtype(np.uint16)), weights.as_lanes_of(INT16)
+    for pair in ((own & 255, partners << 8 >> 8), (own >> 8, partners >> 8)):
+        total = add_dot_products(total, *(halves.as_lanes_of(INT32) for halves in pair))
     return data.like(total)
 
 
