@@ -8,6 +8,9 @@ from onnxloom.compiler.targets.target import Target
 from onnxloom.executable import abi
 from onnxloom.executable.abi import FRAME
 
+# A long kernel has several shares for each thread, so that one on a slower core holds the others up less.
+_SHARE_CYCLES, _MOST_SHARES_EACH = 40_000, 8
+
 
 def run(target: Target) -> Writer:
     """Goes on with a prepared state, block after block of rows. Gives DONE, BAD_INDEX, or PAUSED to be called again.
@@ -70,18 +73,20 @@ def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value
     is_divided = (cycles > abi.LEAST_DIVIDED_WORK) & (writer.load(call, INT64, abi.IS_DIVISIBLE) > 0)
     number = writer.load(state, INT64, abi.SLICE)
     with writer.when(~is_divided):
-        status.set(_call_kernel(writer, state, call, 0, 1))
+        status.set(_call_kernel(writer, state, call, 0, 1, 0))
     with writer.when(is_divided):
         team = writer.load(state, INT64, abi.TEAM)
         slices.set(cycles / abi.CYCLES_PER_TURN + 1)
+        each = (cycles / (team * _SHARE_CYCLES)).intrinsic("smax", 1).intrinsic("smin", _MOST_SHARES_EACH)
+        count = (team > 1).select(team * each, 1)
         # This thread takes shares too, so it waits only for those that another has begun.
         before = writer.load(state, INT64, abi.OFFERED)
         writer.store(call, state, abi.ON_OFFER)
-        writer.store(number * team - before, state, abi.FIRST_SHARE)
-        writer.store(slices.get() * team, state, abi.SHARES)
-        writer.shared_add(state, abi.OFFERED, team)
-        writer.call("take_shares", [state])
-        with writer.as_long_as(lambda: writer.shared_load(state, abi.FINISHED) < before + team):
+        writer.store(number * count - before, state, abi.FIRST_SHARE)
+        writer.store(slices.get() * count, state, abi.SHARES)
+        writer.shared_add(state, abi.OFFERED, count)
+        writer.call("take_shares", [state, writer.integer(0)])
+        with writer.as_long_as(lambda: writer.shared_load(state, abi.FINISHED) < before + count):
             pause(writer)
         status.set(writer.shared_load(state, abi.FAULTS))
     is_whole = ~(number + 1 < slices.get())
@@ -89,22 +94,23 @@ def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value
     return status.get(), cycles, is_whole
 
 
-def _call_kernel(writer: Writer, state: Value, call: Value, share: Integer, shares: Integer) -> Value:
+def _call_kernel(writer: Writer, state: Value, call: Value, *share: Integer) -> Value:
     kernel = writer.load(writer.load(state, POINTER, abi.FUNCTIONS), POINTER, writer.load(call, INT64, abi.KERNEL))
     pointers = [writer.element(call, INT64, abi.CALL_HEAD), writer.element(state, INT64, FRAME)]
-    return writer.call(kernel, [*pointers, *map(writer.integer, (share, shares))])
+    return writer.call(kernel, [*pointers, *map(writer.integer, share)])
 
 
 def take_shares(target: Target) -> Writer:
-    writer = Writer(target, "take_shares", [POINTER])
-    (state,) = writer.parameters
+    writer = Writer(target, "take_shares", [POINTER, INT64])
+    state, thread = writer.parameters
     ticket = writer.variable(writer.shared_load(state, abi.TAKEN))
     with writer.as_long_as(lambda: ticket.get() < writer.shared_load(state, abi.OFFERED)):
         # The offer stands until this share is finished.
         with writer.when(writer.shared_replace(state, abi.TAKEN, ticket.get(), ticket.get() + 1)):
             first, shares = (writer.load(state, INT64, word) for word in (abi.FIRST_SHARE, abi.SHARES))
             call = writer.load(state, POINTER, abi.ON_OFFER)
-            writer.shared_add(state, abi.FAULTS, _call_kernel(writer, state, call, first + ticket.get(), shares))
+            status = _call_kernel(writer, state, call, first + ticket.get(), shares, thread)
+            writer.shared_add(state, abi.FAULTS, status)
             writer.shared_add(state, abi.FINISHED, 1)
         ticket.set(writer.shared_load(state, abi.TAKEN))
     writer.give(abi.DONE)
@@ -115,8 +121,9 @@ def assist(target: Target) -> Writer:
     """Takes shares of the kernels that another thread runs from the same state, until that run is over."""
     writer = Writer(target, "assist", [POINTER])
     (state,) = writer.parameters
+    thread = writer.shared_add(state, abi.HELPERS, 1) + 1
     with writer.as_long_as(lambda: writer.shared_load(state, abi.IS_OVER).binary("eq", 0)):
-        writer.call("take_shares", [state])
+        writer.call("take_shares", [state, thread])
         pause(writer)
     writer.give(abi.DONE)
     return writer

@@ -60,7 +60,7 @@ def banded_call(chain: Chain, target: Target, row_symbol: str | None, heights: d
     counts = [*counts, *[1] * (MOST_OUTER_CUTS - len(counts))]
     words = [word for call in calls for word in encoder.words(call)]
     work = sum((substitute(call.work, {name: rows}) for call in calls), 0) * product(counts)
-    head = symbol(THREADS), *counts, rows, symbol(name), len(calls)
+    head = *counts, rows, symbol(name), len(calls)
     assert all(len(call.arguments) <= MOST_ARGUMENTS for call in calls)
     return KernelCall(run_bands(target), (*head, *words), (last.write.target,), work, divisible=True)
 

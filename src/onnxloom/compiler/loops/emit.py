@@ -40,7 +40,7 @@ def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tup
     arguments = [argument(kernel, position) for position in range(evaluator.first_scalar)]
     arguments += (number_argument(kernel, position) for position in range(len(arguments), len(evaluator.common)))
     arguments[: evaluator.n_buffers] = map(kernel.pointer, arguments[: evaluator.n_buffers])
-    kernel.give(kernel.call(evaluator.writer.name, [*arguments, *kernel.parameters[2:]]))
+    kernel.give(kernel.call(evaluator.writer.name, [*arguments, *kernel.parameters[2:4]]))
     return kernel.compile(evaluator.writer, *helpers), evaluator.sizes
 
 
@@ -51,7 +51,7 @@ def _write_vectors(sums: Sums, shares: Shares, others: list[int], divisible: boo
     with sums.plain_loops(others, Place()) as outer:
         if along is None:
             is_cut = divisible and not (isinstance(size, int) and size <= piece)
-            with writer.loop(0, size if is_cut else 1, piece) as start, shares.unit():
+            with writer.loop(0, size if is_cut else 1, piece) as start, shares.units():
                 count = writer.integer(size - start).intrinsic("smin", piece) if is_cut else size
                 is_long = axis is not None and typical(sums.nest.sizes[axis]) >= 8 * sums.tiling.lanes
                 together = chain_length(sums.nest.ops) if is_long else 1
@@ -59,5 +59,5 @@ def _write_vectors(sums: Sums, shares: Shares, others: list[int], divisible: boo
                     sums.evaluator.store([place])
             return
         for place, count in sums.vectors(outer, axis, 0, size):
-            with shares.unit():
+            with shares.units():
                 sums.evaluator.store([place.in_new_block()], [sums.row_totals(place, count)])

@@ -28,14 +28,15 @@ class Shares:
             self._stretch = first.get(), stop.get()
 
     @contextmanager
-    def unit(self) -> Iterator[None]:
+    def units(self, *counts: Integer) -> Iterator[None]:
+        """Around as many units as the product of `counts`. Skips them at once if none is this call's."""
         if self._stretch is None:
             yield
             return
-        unit = self._unit.get()
-        self._unit.set(unit + 1)
-        with self._writer.when(unit.binary("ge", self._stretch[0]) & (unit < self._stretch[1])):
+        stop = (first := self._unit.get()) + self._writer.integer(product(counts))  # type: ignore[arg-type]
+        with self._writer.when((stop > self._stretch[0]) & (first < self._stretch[1])):
             yield
+        self._unit.set(stop)
 
 
 def pieces(size: Integer, piece: int) -> Integer:

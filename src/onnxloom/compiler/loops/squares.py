@@ -15,7 +15,7 @@ def write_squares(sums: Sums, shares: Shares, others: list[int]) -> None:
     assert axis is not None and across is not None
     squares = {n: writer.scratch(nest.ops[n].dtype, lanes * lanes) for n in turned_loads(nest, axis, across)}
     shares.divide([*map(sums.size, others), pieces(size := sums.size(across), lanes)])
-    with sums.plain_loops(others, Place()) as outer, writer.loop(0, size, lanes) as first, shares.unit():
+    with sums.plain_loops(others, Place()) as outer, writer.loop(0, size, lanes) as first, shares.units():
         is_whole = isinstance(size, int) and size % lanes == 0
         n_rows = lanes if is_whole else writer.integer(size - first).intrinsic("smin", lanes)
         strip = replace(outer, axis=across, lanes=lanes, mask=None if is_whole else sums.first_lanes(n_rows, lanes))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxloom.compiler.formulas import neutral, product, typical
-from onnxloom.compiler.llvm.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Value
+from onnxloom.compiler.llvm.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Value, chained
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.operations import OPERATIONS
@@ -18,8 +18,8 @@ from onnxloom.compiler.loops.tiling import LONGEST_BATCH
 from onnxloom.dims import exact_quotient
 
 _UNSIGNED = np.dtype(np.uint64)
-# Sums of one row that run side by side, to hide the latency of an addition.
-_CHAINS = 4
+# Sums of one row that run side by side, to hide latency, where a term has fewer operations than the second number.
+_CHAINS, _MOST_CHAINED = 4, 16
 # The totals of more batches than this are added in float64.
 _MOST_NARROW_BATCHES = 64
 
@@ -146,7 +146,7 @@ class Sums:
     def _partial_sums(self, row: Place) -> Value:
         along, lanes = self.tiling.along, self.tiling.along_lanes
         assert along is not None
-        unrolled = typical(self.nest.sizes[along]) >= _CHAINS * lanes and len(self.nest.body) < 8
+        unrolled = typical(self.nest.sizes[along]) >= _CHAINS * lanes and len(self.nest.body) < _MOST_CHAINED
         totals = [self._new_total(lanes) for _ in range(_CHAINS if unrolled else 1)]
         order, step = [*(axis for axis in self.nest.reduced_axes if axis != along), along], lanes * len(totals)
         with self._batches(order, row, totals, step) as (outer, axes, start, count), ExitStack() as stack:
@@ -156,9 +156,10 @@ class Sums:
             whole, rest = divided(count, step) if unrolled else (0, count)
             if unrolled:
                 with self.writer.loop(start, start + whole, step) as index:
-                    place = replace(outer, axis=along, lanes=lanes, mask=None).in_new_block()
+                    place = replace(outer, axis=along, lanes=step, mask=None).in_new_block().at(along, index)
+                    joined = self.evaluator.joined(chained([total.get() for total in totals]), place)
                     for chain, total in enumerate(totals):
-                        total.set(self.evaluator.joined(total.get(), place.at(along, index + chain * lanes)))
+                        total.set(joined.part(chain * lanes, lanes))
             for place, _ in self.vectors(outer, along, start + whole, rest):
                 before = totals[0].get()
                 after = self.evaluator.joined(before, place)

@@ -1,6 +1,7 @@
 """Writes the loops of a reduction that is summed a tile of rows and columns at a time, as a matrix product is."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 
 from onnxloom.compiler.formulas import product, typical
@@ -46,12 +47,16 @@ class Tiles:
         self.shares.divide([*map(sums.size, others), n_tiles, pieces(n_rows, tiling.rows)])
         with sums.plain_loops((other for other in others if other not in inner), Place()) as outer:
             for first, stop in self._row_chunks(n_rows, 0 if inner else tiling.chunk):
-                self._fetchers = self.writer.integer(_FETCHING_TILES if inner else pieces(stop - first, tiling.rows))
-                for start, count in self._column_tiles(whole, rest):
-                    self._is_staged.set(0)
-                    self._tiles_done.set(0)
-                    with sums.plain_loops(inner, replace(outer, tile_start=start).at(axis, start)) as place:
-                        self._write_rows(place, count, first, stop)
+                row_tiles = [pieces(stop - first, tiling.rows), *map(sums.size, inner)]
+                self._fetchers = self.writer.integer(_FETCHING_TILES if inner else row_tiles[0])
+                with self.shares.units(n_tiles, *row_tiles):
+                    for start, count in self._column_tiles(whole, rest):
+                        corner = replace(outer, tile_start=start).at(axis, start)
+                        self._is_staged.set(0)
+                        self._tiles_done.set(0)
+                        is_one = tiling.keeps_all_panels
+                        with nullcontext() if is_one else self.shares.units(*row_tiles), sums.plain_loops(inner, corner) as place:
+                            self._write_rows(place, count, first, stop)
 
     def _row_chunks(self, n_rows: Integer, chunk: int) -> Iterator[tuple[Integer, Integer]]:
         if not chunk or (isinstance(n_rows, int) and n_rows <= chunk):
@@ -74,7 +79,7 @@ class Tiles:
     def _write_rows(self, place: Place, columns: Integer, first_row: Integer, stop: Integer) -> None:
         writer, tiling, dtype = self.writer, self.tiling, self.sums.dtype
         spilled = writer.scratch(dtype, (tiling.rows + _BUSY_SUMS) * self.width)
-        with writer.loop(first_row, stop, tiling.rows) as first, self.shares.unit():
+        with writer.loop(first_row, stop, tiling.rows) as first, self.shares.units():
             if self._panel is not None:
                 with writer.when(~self._is_staged.get()):
                     self.sums.stage(place, columns, self._panel)

@@ -39,6 +39,8 @@ def rounded_into(steps: Expr, origin: Expr) -> Expr:
     expect(origin.dtype.kind in "iu" and origin.dtype.itemsize <= 2, "its result is no integer of 8 or 16 bits")
     limits, offset = np.iinfo(origin.dtype), origin.cast(INT32)
     low, high = ((end - offset).cast(FLOAT32) for end in (limits.min, limits.max))
+    # It rounds to the same. For a bound of 0, LLVM would take two instructions.
+    low -= 0.25
     steps = (steps > low).select(steps, low)
     return Expr("narrow", origin.dtype, (Expr("nearest", INT32, ((steps < high).select(steps, high),)) + offset,))
 

@@ -10,24 +10,23 @@ from onnxloom.executable import abi
 
 # A kernel has a pointer or a size for each of its operations at most, and for each of its strides.
 MOST_ARGUMENTS = 256
-_HEAD, _CALL_HEAD, _ARGUMENT_WORDS = 6, 4, 6
+_HEAD, _CALL_HEAD, _ARGUMENT_WORDS = 5, 4, 6
 
 
 @cache
 def run_bands(target: Target) -> Code:
-    """Takes the number of threads, the counts of two outer cuts, the rows, those of a band, and the number of calls.
+    """Takes the counts of two outer cuts, the rows, those of a band, and the number of calls.
 
     A call is its kernel, its number of arguments, whether it is skipped, and whether it depends on the rows. Each of
     its arguments is a first value and what that gains: with a position on each outer cut, with a row, in the last
     band, and with the number of the thread.
     """
     writer = new_kernel(target)
-    _, frame, share, shares = writer.parameters
-    threads, first_count, second_count, rows, height, n_calls = (argument(writer, number) for number in range(_HEAD))
+    _, frame, share, shares, thread = writer.parameters
+    first_count, second_count, rows, height, n_calls = (argument(writer, number) for number in range(_HEAD))
     per_outer = (rows + height - 1) / height
     count, status = first_count * second_count * per_outer, writer.variable(writer.integer(GO_ON))
-    # Shares that run at the same time have numbers in a row.
-    first, thread = count * share / shares, share.binary("rem", threads)
+    first = count * share / shares
     with writer.loop(first, count * (share + 1) / shares) as band:
         outer, number = writer.integer(band) / per_outer, writer.integer(band).binary("rem", per_outer)
         is_last = (number + 1).binary("eq", per_outer).cast(INT64)
@@ -39,7 +38,7 @@ def run_bands(target: Target) -> Code:
             with writer.when(~skipped.cast(BOOL) & (moves.cast(BOOL) | is_fresh)):
                 words = _arguments(writer, start + _CALL_HEAD, n_arguments, factors)
                 function = writer.load(writer.load(frame, POINTER, abi.FUNCTIONS - abi.FRAME), POINTER, kernel)
-                status.set(status.get() | writer.call(function, [words, frame, writer.integer(0), writer.integer(1)]))
+                status.set(status.get() | writer.call(function, [words, frame, *map(writer.integer, (0, 1, 0))]))
             position.set(start + _CALL_HEAD + n_arguments * _ARGUMENT_WORDS)
     writer.give(status.get())
     return writer.compile()

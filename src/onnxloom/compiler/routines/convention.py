@@ -13,8 +13,8 @@ GO_ON, JUMP, FAULT = 0, 1, 2
 
 
 def new_kernel(target: Target) -> Writer:
-    """Its parameters lead to its arguments, and then say which share of the work to do, and of how many."""
-    return Writer(target, "kernel", (POINTER, POINTER, INT64, INT64))
+    """Its parameters lead to its arguments, and then say which share of the work to do, of how many, on which thread."""
+    return Writer(target, "kernel", (POINTER, POINTER, INT64, INT64, INT64))
 
 
 def argument(writer: Writer, position: Integer) -> Value:

@@ -1,5 +1,7 @@
 """The instructions that portable LLVM has no word for, each with a form for every target."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from onnxloom.compiler.llvm.values import (
@@ -11,6 +13,7 @@ from onnxloom.compiler.llvm.values import (
     UINT8,
     Value,
     ValueOrNumber,
+    chained,
     matched,
     type_name,
 )
@@ -54,6 +57,8 @@ def add_dot_products(total: ValueOrNumber, first: Value, second: Value) -> Value
     total, first, second = matched(first.like(total), first, second)
     writer, lanes, part = total.writer, total.lanes, dot_product_dtype(total.writer.target)
     name, bits = _DOT_PRODUCTS[writer.target.level][0], 8 * part.itemsize
+    if 4 * lanes > writer.target.vector_bytes:
+        return _in_pieces(add_dot_products, total, first, second)
     if name and 4 * lanes == writer.target.vector_bytes:
         parts = [word.as_lanes_of(part) for word in (first, second)]
         return (
@@ -99,11 +104,19 @@ def pairs_may_saturate(data: Value, bounds: Value) -> Value:
 def _pair_sums(data: Value, weights: Value) -> Value:
     data, weights = matched(data, weights)
     target, first, second = data.writer.target, data.as_lanes_of(UINT8), weights.as_lanes_of(INT8)
+    if first.lanes > target.vector_bytes:
+        return _in_pieces(_pair_sums, data, weights)
     if first.lanes == target.vector_bytes and _PAIR_SUMS[target.level]:
         return data.writer.call(_PAIR_SUMS[target.level], [first, second], INT16, 2 * data.lanes)
     products = first.cast(INT16) * second.cast(INT16)
     even, odd = (products.shuffle(products, range(start, products.lanes, 2)) for start in range(2))
     return even.intrinsic("sadd.sat", odd)
+
+
+def _in_pieces(function: Callable[..., Value], *words: Value) -> Value:
+    """An instruction takes one register at a time."""
+    lanes = words[0].writer.target.vector_bytes // 4
+    return chained([function(*(x.part(start, lanes) for x in words)) for start in range(0, words[0].lanes, lanes)])
 
 
 def from_float16(bits: Value) -> Value:
