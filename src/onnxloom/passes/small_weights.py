@@ -99,7 +99,11 @@ def _dividing_nothing(graph: Graph, node: Node, builder: GraphBuilder) -> Node:
     source, step, count = graph.producers.get(node.inputs[0]), _constant(graph, node.inputs[1]), len(builder.nodes)
     if source is None or not source.is_op("Conv", "MatMul") or step is None or step.dtype != np.float32:
         return node
-    if step.size != 1 or not 2**-60 < step.item() < 2**60 or not (steps := _in_integers(graph, source, builder, step.item())):
+    if (
+        step.size != 1
+        or not 2**-60 < step.item() < 2**60
+        or not (steps := _in_integers(graph, source, builder, step.item()))
+    ):
         return node
     builder.nodes[count:] = (replace(part, name=source.name) for part in builder.nodes[count:])
     return replace(node, inputs=(steps, builder.constant(np.ones_like(step)), *node.inputs[2:]))

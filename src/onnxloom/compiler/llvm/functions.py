@@ -17,6 +17,7 @@ _LN2 = Decimal(2).ln()
 # The head has few bits, so that its product with an exponent is exact even with no fused multiply-add.
 _LN2_HEAD = {4: round(float(_LN2) * 2**12) / 2**12, 8: round(float(_LN2) * 2**32) / 2**32}
 _LN2_TAIL = {size: float(_LN2 - Decimal(head)) for size, head in _LN2_HEAD.items()}
+_RAISED = 64
 _ERF_SEAM, _ERF_END = 0.92, 4.0
 
 
@@ -28,6 +29,14 @@ def exp(x: Value) -> Value:
     info = np.finfo(x.dtype)
     x = _clamped(x, (info.minexp - info.nmant - 2) * float(_LN2), (info.maxexp + 1) * float(_LN2))
     return _scaled_exp(*_split_exponent(x))
+
+
+def decay(x: Value) -> Value:
+    """exp(x) for an x that is not positive. The power of two is raised to where it is normal, and the rest lowered."""
+    low = -(np.finfo(x.dtype).maxexp - 1 + _RAISED) * float(_LN2)
+    exponent, rest = _split_exponent((x < low).select(low, x))
+    lowered = _polynomial(rest, [term * 2.0**-_RAISED for term in (1, 1, *_exp_terms(x.dtype))])
+    return lowered * _power_of_two(exponent + _RAISED, x.dtype)
 
 
 def _scaled_exp(exponent: Value, rest: Value) -> Value:

@@ -84,7 +84,7 @@ class Value:
         instruction = _INSTRUCTIONS[operation][{"f": 0, "i": 1}.get(left.dtype.kind, 2)]
         dtype = BOOL if "cmp" in instruction else left.dtype
         text = f"{instruction} {left}, {right.name}"
-        if operation in ("div", "rem") and dtype.kind != "f":
+        if operation in ("div", "rem") and dtype.kind != "f" and not (isinstance(other, int) and other > 0):
             # It may trap where the code before it would have kept it from running.
             return self.writer.assign(text, dtype, left.lanes)
         return self.writer.compute(text, dtype, left.lanes, left, right)

@@ -3,7 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from onnxloom.compiler.formulas import Axis, Expr, Index, Stage, Substitution, index_value, parts_of, product, read, typical
+from onnxloom.compiler.formulas import (
+    Axis,
+    Expr,
+    Index,
+    Stage,
+    Substitution,
+    index_value,
+    parts_of,
+    product,
+    read,
+    typical,
+)
 from onnxloom.compiler.llvm.values import INT32, INT64, UINT8
 from onnxloom.compiler.loops.fusion import Fused, Item
 from onnxloom.compiler.loops.tiling import cycles_of

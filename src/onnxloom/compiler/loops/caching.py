@@ -26,7 +26,12 @@ _ROW_VECTORS = 8
 def fitted(nest: Nest, buffers: Sequence[Stage], tiling: Tiling) -> Tiling:
     if nest.reduction is None or tiling.along is not None or (axis := tiling.vector_axis) is None:
         return tiling
-    loads = {n: _packed_bytes(nest, n, buffers) for n, op in enumerate(nest.ops) if op.address and op.address.panel}
+    packed = {n: op.address for n, op in enumerate(nest.ops) if op.address and op.address.panel}
+    loads = {
+        n: typical(buffers[a.buffer].nbytes) >> a.in_nibbles
+        for n, a in packed.items()
+        if buffers[a.buffer].array is not None
+    }
     weights = sum(loads.values())
     tiling = replace(tiling, streamed=max(loads, key=loads.__getitem__) if weights > _LEAST_STREAMED else None)
     if tiling.row_axis is None:
@@ -38,7 +43,7 @@ def fitted(nest: Nest, buffers: Sequence[Stage], tiling: Tiling) -> Tiling:
     rows = max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS) if loads else _UNPACKED_CHUNK_ROWS
     # With all the weights in cache, whole rows are written one after another.
     chunk = tiling.rows * (1 if is_small else rows // tiling.rows)
-    tiling = replace(tiling, unrolled=_UNROLLED if loads and terms >= _FEWEST_UNROLLED_TERMS else 1)
+    tiling = replace(tiling, unrolled=_UNROLLED if packed and terms >= _FEWEST_UNROLLED_TERMS else 1)
     return replace(tiling, staged=staged, keeps_all_panels=is_small, chunk=chunk)
 
 
@@ -46,13 +51,6 @@ def for_one_row(tiling: Tiling) -> Tiling:
     """Several panels side by side. Each result adds the same terms in the same order as in a full tile."""
     vectors = max(_ROW_VECTORS // tiling.vectors, 1) * tiling.vectors
     return replace(tiling, rows=1, vectors=vectors, panel_vectors=tiling.vectors, staged=None, chunk=0, unrolled=1)
-
-
-def _packed_bytes(nest: Nest, number: int, buffers: Sequence[Stage]) -> int:
-    """Of the part that one pass over the rows reads."""
-    address = nest.ops[number].address
-    assert address is not None
-    return typical(buffers[address.buffer].nbytes) >> address.in_nibbles
 
 
 def _staged(nest: Nest, tiling: Tiling, terms: int) -> int | None:

@@ -18,6 +18,7 @@ from onnxloom.dims import Dim
 # The elements of a row that one thread takes at least.
 _LONGEST_UNIT = 4096
 
+
 @lru_cache(maxsize=4096)
 def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tuple[Dim, ...]]:
     """The kernel, and the sizes that it takes after its buffers."""

@@ -65,7 +65,7 @@ class Evaluator:
         self.nest, self.tiling = nest, tiling
         sizes = [*nest.sizes, *(op.detail for op in nest.ops if op.name == "checked")]
         for address in nest.addresses:
-            sizes += [*address.strides, address.offset, *(factor for _, factor in address.indirect)]
+            sizes += [*address.strides, address.offset, address.panel, *(factor for _, factor in address.indirect)]
         self.sizes = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Dim)))
         self.n_buffers = 1 + max(address.buffer for address in nest.addresses)
         self.first_scalar = self.n_buffers + len(self.sizes)
@@ -151,9 +151,13 @@ class Evaluator:
         """A pointer to the row of a packed constant's panel that holds the lanes at `place`."""
         assert op.address is not None
         halved = int(op.address.in_nibbles)
-        strides = tuple(0 if a == place.axis else typical(s) >> halved for a, s in enumerate(op.address.strides))
+        strides = tuple(0 if a == place.axis else s // (1 + halved) for a, s in enumerate(op.address.strides))
         start, _ = self._offsets(op.address._replace(strides=strides), place, short=True)
-        start = _sum(start, _scaled(self.writer.integer(place.tile_start).binary("shr", halved), op.address.panel))
+        first = self.writer.integer(place.tile_start)
+        if place.axis is not None and isinstance(self.nest.sizes[place.axis], Dim):
+            # The last panel is then taken a vector at a time.
+            start, first = start + (lane := first.binary("rem", self.tiling.panel_width)), first - lane
+        start = _sum(start, _scaled(first >> halved, self.size(op.address.panel)))
         return self.writer.element(self.writer.parameters[op.address.buffer], op.dtype, start)
 
     def panel_of(self, number: int, corner: Place) -> tuple[Value, int]:

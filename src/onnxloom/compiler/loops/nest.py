@@ -23,7 +23,7 @@ NO_BUFFER = -1
 class Address(NamedTuple):
     """`offset`, plus a stride for each axis, plus multiples of the integers that `indirect` operations give.
 
-    In a packed constant, each tile of the vector axis has a panel of its own, `panel` elements for each column.
+    In a packed operand, each tile of the vector axis has a panel of its own, `panel` elements for each column.
     If it is `in_nibbles`, two neighbours share a byte.
     """
 
@@ -31,7 +31,7 @@ class Address(NamedTuple):
     strides: Shape
     offset: Size = 0
     indirect: tuple[tuple[int, Size], ...] = ()
-    panel: int = 0
+    panel: Size = 0
     in_nibbles: bool = False
 
 

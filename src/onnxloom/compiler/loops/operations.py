@@ -69,6 +69,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "to_bfloat16": _to_bfloat16,
     "select": Value.select,
     "exp": functions.exp,
+    "decay": functions.decay,
     "log": functions.log,
     "fractional_power": functions.fractional_power,
     "tanh": functions.tanh,

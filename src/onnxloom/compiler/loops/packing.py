@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Shape, Stage, dense_strides, typical
+from onnxloom.compiler.formulas import Shape, Stage, dense_strides, product, typical
 from onnxloom.compiler.loops.nest import Address, Nest, Op, held_as
+from onnxloom.dims import Size
 from onnxloom.dims.dim import constant_of
-from onnxloom.executable.arenas import CACHE_LINE
 from onnxloom.values import Tensor
 
 
@@ -46,17 +46,25 @@ def _in_nibbles(source: Tensor, width: int) -> Tensor:
     return (pairs & 15 | pairs >> 4 & 240).astype(np.uint8)
 
 
-def transposed_copy(stage: Stage, address: Address, nest: Nest, axis: int) -> tuple[Stage, Address, Nest]:
-    """A new stage with `axis` innermost, where to find its elements, and the nest that fills it from buffer 1."""
-    order = _order(address, axis)
-    shape, dtype = tuple(nest.sizes[moving] for moving in order), held_as(stage.dtype)
-    # Rows of an odd number of cache lines do not crowd into a few of the cache's sets.
-    line = CACHE_LINE // dtype.itemsize
-    spaced = (*shape[:-1], (shape[-1] + line - 1) // (2 * line) * 2 * line + line)
-    load = Op("load", dtype, address=Address(1, tuple(address.strides[a] for a in order), address.offset))
-    store = Op("store", dtype, (0,), address=Address(0, dense_strides(spaced)))
-    copy, copying = Stage(stage.dtype, spaced, dense=True), Nest(nest.target, shape, len(shape), (load, store))
-    return copy, Address(address.buffer, _strides(nest, order, spaced)), copying
+def copy_in_panels(
+    stage: Stage, address: Address, nest: Nest, axis: int, width: int
+) -> tuple[Stage, Address, list[Nest]]:
+    """A new stage like a packed constant, where to find its elements, and the nests that fill it from buffer 1."""
+    order, dtype = _order(address, axis), held_as(stage.dtype)
+    (*sizes, columns), steps = (nest.sizes[moving] for moving in order), [address.strides[moving] for moving in order]
+    copy = Stage(stage.dtype, ((columns + width - 1) // width, *sizes, width), dense=True)
+    strides, whole = dense_strides(copy.shape), columns // width
+
+    def copying(first: Size, count: Size, lanes: Size) -> Nest:
+        source = Address(1, (steps[-1] * width, *steps), address.offset + first * width * steps[-1])
+        ops = (
+            Op("load", dtype, address=source),
+            Op("store", dtype, (0,), address=Address(0, strides, first * strides[0])),
+        )
+        return Nest(nest.target, (count, *sizes, lanes), len(strides), ops)
+
+    nests = [own for own in (copying(0, whole, width), copying(whole, 1, columns % width)) if 0 not in own.sizes]
+    return copy, Address(address.buffer, _strides(nest, order, copy.shape[1:]), panel=product(sizes)), nests
 
 
 def _order(address: Address, innermost: int) -> list[int]:

@@ -13,7 +13,7 @@ from onnxloom.compiler.loops.caching import fitted, for_one_row
 from onnxloom.compiler.loops.emit import compile_nest
 from onnxloom.compiler.loops.fusion import Fused
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op, axis_groups, make_nest
-from onnxloom.compiler.loops.packing import packed_constant, transposed_copy
+from onnxloom.compiler.loops.packing import copy_in_panels, packed_constant
 from onnxloom.compiler.loops.tiling import (
     Tiling,
     can_repack,
@@ -130,14 +130,14 @@ def _with_operands_in_order(
         axis = tiling.along if in_body and tiling.along is not None else tiling.vector_axis
         if axis is None or op.address.strides[axis] == 0 or op.dtype.itemsize != stage.dtype.itemsize:
             continue
+        in_panels = in_body and tiling.along is None and op not in nest.epilogue
         if can_repack(op.address, nest, buffers):
-            in_panels = in_body and tiling.along is None and op not in nest.epilogue
             if not in_panels and op.address.strides[axis] == 1:
                 continue
             stage, address = packed_constant(stage, op.address, nest, axis, tiling.lanes, tiling.vectors * in_panels)
-        elif in_body and (is_worth_copying(op.address, tiling) or is_worth_compacting(op.address, nest, tiling)):
-            copy, address, copying = transposed_copy(stage, op.address, nest, axis)
-            copies += _calls(copying, [copy, stage])
+        elif in_panels and (is_worth_copying(op.address, tiling) or is_worth_compacting(op.address, nest, tiling)):
+            copy, address, nests = copy_in_panels(stage, op.address, nest, axis, tiling.panel_width)
+            copies += (call for copying in nests for call in _calls(copying, [copy, stage]))
             stage = copy
         else:
             continue

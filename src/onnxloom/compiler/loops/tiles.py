@@ -55,7 +55,10 @@ class Tiles:
                         self._is_staged.set(0)
                         self._tiles_done.set(0)
                         is_one = tiling.keeps_all_panels
-                        with nullcontext() if is_one else self.shares.units(*row_tiles), sums.plain_loops(inner, corner) as place:
+                        with (
+                            nullcontext() if is_one else self.shares.units(*row_tiles),
+                            sums.plain_loops(inner, corner) as place,
+                        ):
                             self._write_rows(place, count, first, stop)
 
     def _row_chunks(self, n_rows: Integer, chunk: int) -> Iterator[tuple[Integer, Integer]]:

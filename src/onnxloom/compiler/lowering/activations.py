@@ -74,7 +74,7 @@ def celu(x: Expr, *, alpha: float) -> Expr:
 
 @_activation("Sigmoid")
 def sigmoid(x: Expr) -> Expr:
-    small = (-x.apply("abs")).apply("exp")
+    small = (-x.apply("abs")).apply("decay")
     return (x < 0).select(small, 1) / (small + 1)
 
 
@@ -96,7 +96,7 @@ def swish(x: Expr, *, alpha: float) -> Expr:
 
 @_activation("Softplus")
 def softplus(x: Expr) -> Expr:
-    return relu(x) + log1p((-x.apply("abs")).apply("exp"))
+    return relu(x) + log1p((-x.apply("abs")).apply("decay"))
 
 
 @_activation("Softsign")
