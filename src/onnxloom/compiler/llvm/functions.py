@@ -93,9 +93,18 @@ def erf(x: Value) -> Value:
     size = x.intrinsic("fabs")
     inner = multiply_add(size, _polynomial(size * size, _fit(_erf_slope, 0, _ERF_SEAM**2, 5)), size)
     distance = (size > _ERF_END).select(_ERF_END, size) - _ERF_SEAM
-    root = _polynomial(distance, _erfc_root())
-    square = root * root
-    return (size > _ERF_SEAM).select(multiply_add(-square, square, 1), inner).intrinsic("copysign", x)
+    return (size > _ERF_SEAM).select(_erf_from(distance, _ERF_SEAM, 8), inner).intrinsic("copysign", x)
+
+
+def erf_plus_one(x: Value) -> Value:
+    """As in GELU. Near zero it needs none of erf's small digits, so one polynomial serves."""
+    size = x.intrinsic("fabs")
+    return _erf_from((size > _ERF_END).select(_ERF_END, size), 0, 10).intrinsic("copysign", x) + 1
+
+
+def _erf_from(distance: Value, start: float, degree: int) -> Value:
+    root = _polynomial(distance, _erfc_root(start, degree))
+    return multiply_add(-(square := root * root), square, 1)
 
 
 def _erf_slope(square: float) -> float:
@@ -103,11 +112,12 @@ def _erf_slope(square: float) -> float:
 
 
 @cache
-def _erfc_root() -> tuple[float, ...]:
-    """By least squares on the error that each point makes in the fourth power."""
-    distances = np.linspace(0, _ERF_END - _ERF_SEAM, 400)
-    roots = np.array([math.erfc(distance + float(np.float32(_ERF_SEAM))) for distance in distances]) ** 0.25
-    return tuple(map(float, np.polynomial.polynomial.polyfit(distances, roots, 8, w=roots**3)))
+def _erfc_root(start: float, degree: int) -> tuple[float, ...]:
+    """By least squares on the error that each point makes in the fourth power. It is exact at the `start`."""
+    distances = np.linspace(0, _ERF_END - start, 400)
+    first, *roots = np.array([math.erfc(distance + float(np.float32(start))) for distance in distances]) ** 0.25
+    slopes, weights = (roots - first) / distances[1:], np.power(roots, 3) * distances[1:]
+    return tuple(map(float, (first, *np.polynomial.polynomial.polyfit(distances[1:], slopes, degree - 1, w=weights))))
 
 
 def _exp_curve(x: float) -> float:

@@ -32,15 +32,15 @@ class Place:
     """A position, and the `lanes` neighbours along `axis` that start there, of which `mask` picks the real ones.
 
     `tile_start` is where the current panel of the vector axis begins, and `in_panel` how far the lanes are from there.
-    `panel` holds what has been staged. `known` holds values already computed in a block that leads here. `only_first`
-    says that the mask is a constant that picks one lane. `is_safe` says that the nest's `risk` is 0 here.
+    `panel` holds what has been staged. `known` holds values already computed in a block that leads here. `real_lanes`
+    counts what a constant mask picks. `is_safe` says that the nest's `risk` is 0 here.
     """
 
     position: Mapping[int, Integer] = field(default_factory=dict)
     axis: int | None = None
     lanes: int = 1
     mask: Value | None = None
-    only_first: bool = False
+    real_lanes: int | None = None
     is_safe: bool = False
     tile_start: Integer = 0
     in_panel: int = 0
@@ -106,11 +106,15 @@ class Evaluator:
         op = self.nest.ops[-1]
         assert op.address is not None
         base, index, _ = self._locate(op.address, op, place)
-        if place.only_first and not (isinstance(index, Value) and index.lanes > 1):
-            # For AVX-512, LLVM turns a masked store of one narrowed integer into a store of the wide one.
-            self.writer.store(value.shuffle(value, [0]), base, index)
-        else:
+        if place.real_lanes is None or (isinstance(index, Value) and index.lanes > 1):
             self.writer.store(value, base, index, place.mask)
+            return
+        # Masked stores are slow on AMD's processors. For AVX-512, LLVM gets that of one narrowed integer wrong.
+        done = 0
+        while done < place.real_lanes:
+            lanes = 1 << (place.real_lanes - done).bit_length() - 1
+            self.writer.store(value.part(done, lanes), base, index + done)
+            done += lanes
 
     def joined(self, total: Value, place: Place) -> Value:
         """`total` with the reduction's term at `place` taken in."""

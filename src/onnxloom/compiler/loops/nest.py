@@ -144,6 +144,16 @@ def held_as(dtype: DType) -> DType:
     return np.dtype(np.int16) if dtype in HALVES else dtype
 
 
+def _shortened(expr: Expr) -> Expr:
+    """The shorter forms of what fusing brings together."""
+    if expr.op == "cast" and expr.dtype == INT32 and expr.args[0].op == "narrow":
+        return expr.args[0].args[0]
+    for first, second in (expr.args, expr.args[::-1]) if expr.op == "add" else ():
+        if first.op == "erf" and second.number == 1:
+            return Expr("erf_plus_one", expr.dtype, first.args)
+    return expr
+
+
 def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
     """The nest and its buffers, of which the first is written. One with no layout yet has strides of 0."""
     outer = [axis for axis in kernel.write.axes if axis.size != 1]
@@ -161,7 +171,7 @@ def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
         return address(buffers.setdefault(stage, len(buffers)), indices[0] if flat else flat_index(indices, strides))
 
     def number(expr: Expr) -> int:
-        if expr not in numbers:
+        if (expr := _shortened(expr)) not in numbers:
             if expr.op == "read":
                 op = Op("load", held_as(expr.dtype), address=element(*expr.detail))
             elif expr.op == "word":
@@ -173,8 +183,6 @@ def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
             else:
                 detail = expr.detail.kind if expr.op == "reduce" else expr.detail
                 op = Op(expr.op, held_as(expr.dtype), tuple(map(number, expr.args)), detail)
-            if op.name == "cast" and (inner := list(ops)[op.args[0]]).name == "narrow" and op.dtype == INT32:
-                return inner.args[0]
             numbers[expr] = ops.setdefault(op, len(ops))
         return numbers[expr]
 

@@ -74,4 +74,5 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "fractional_power": functions.fractional_power,
     "tanh": functions.tanh,
     "erf": functions.erf,
+    "erf_plus_one": functions.erf_plus_one,
 }

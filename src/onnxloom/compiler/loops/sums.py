@@ -66,13 +66,13 @@ class Sums:
         """
         lanes = self.tiling.along_lanes if axis is not None and axis == self.tiling.along else self.tiling.lanes
         lanes *= together
-        place, (whole, rest) = replace(place, axis=axis, lanes=lanes, mask=None), divided(count, lanes)
+        place, (whole, rest) = replace(place, axis=axis, lanes=lanes, mask=None, real_lanes=None), divided(count, lanes)
         if whole != 0:
             with nullcontext(start) if whole == lanes else self.writer.loop(start, start + whole, lanes) as index:
                 yield place.at(axis, index).in_new_block(), lanes
         if rest != 0:
             with self.writer.when(self.writer.integer(rest) > 0):
-                last = replace(place, mask=self.first_lanes(rest, lanes), only_first=rest == 1)
+                last = replace(place, mask=self.first_lanes(rest, lanes), real_lanes=rest if isinstance(rest, int) else None)
                 yield last.at(axis, start + whole).in_new_block(), rest
 
     def first_lanes(self, count: Integer, lanes: int) -> Value:

@@ -81,7 +81,7 @@ class Tiles:
 
     def _write_rows(self, place: Place, columns: Integer, first_row: Integer, stop: Integer) -> None:
         writer, tiling, dtype = self.writer, self.tiling, self.sums.dtype
-        spilled = writer.scratch(dtype, (tiling.rows + _BUSY_SUMS) * self.width)
+        spilled = writer.scratch(dtype, (2 * tiling.rows + _BUSY_SUMS) * self.width)
         with writer.loop(first_row, stop, tiling.rows) as first, self.shares.units():
             if self._panel is not None:
                 with writer.when(~self._is_staged.get()):
@@ -119,9 +119,14 @@ class Tiles:
             self._sum_tile(corner, tiling.rows, columns, spilled)
             return tiling.rows
         rows, few = writer.integer(size - first).intrinsic("smin", tiling.rows), tiling.fewest_rows(_BUSY_SUMS)
+        if isinstance(size, Value) and (bits := _rests_better_merged(tiling.rows, few)):
+            # The last whole tile then takes the rest too, in small tiles.
+            left, rest = size - first, size.binary("rem", tiling.rows)
+            is_merged = ((writer.integer(bits) >> rest) & 1).cast(BOOL) & (size > tiling.rows) & (left < 2 * tiling.rows)
+            rows = is_merged.select((left > tiling.rows).select(left, 0), rows)
         with writer.when(rows.binary("eq", tiling.rows)):
             self._sum_tile(corner, tiling.rows, columns, spilled)
-        with writer.when(rows < tiling.rows):
+        with writer.when(rows.binary("ne", tiling.rows)):
             if isinstance(size, int):
                 self._sum_tile(corner, size % tiling.rows, columns, spilled)
                 return rows
@@ -174,3 +179,8 @@ class Tiles:
         self._tiles_done.set(done + 1)
         offset = (done * step * terms).intrinsic("smin", size - step * terms) + size
         return Ahead(self.writer.element(start, BOOL, offset), step)
+
+
+def _rests_better_merged(rows: int, few: int) -> int:
+    """A bit for each number of rows left over that, with a whole tile's, small tiles cover with less waste."""
+    return sum(1 << rest for rest in range(1, rows) if pieces(rows + rest, few) * few < rows + pieces(rest, few) * few)  # type: ignore[operator]

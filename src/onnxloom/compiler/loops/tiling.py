@@ -19,6 +19,7 @@ _CYCLES = {
     "log": 14,
     "tanh": 12,
     "erf": 10,
+    "erf_plus_one": 8,
     "fractional_power": 30,
     "div": 4,
     "sqrt": 6,

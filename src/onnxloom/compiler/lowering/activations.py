@@ -113,5 +113,5 @@ def mish(x: Expr) -> Expr:
 def gelu(x: Expr, *, approximate: str) -> Expr:
     expect(approximate in ("none", "tanh"), f"its approximation {approximate!r} is unknown")
     if approximate == "none":
-        return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
+        return x * (0.5 * (erf(x * math.sqrt(0.5)) + 1))
     return x * (0.5 + 0.5 * (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).apply("tanh"))
