@@ -127,7 +127,8 @@ class Reduction(NamedTuple):
 class Expr:
     """`detail` is the Read of a "read", the Index of an "index", the Reduction of a "reduce", the bytes of a
     "literal", or the size that a "checked" index must fit. A "word" is the int32 that starts at a read of a dense
-    stage. The other operations are those of `loops.operations`."""
+    stage. An "only_if" is a whole term of a reduction, which counts if its first argument holds. A "narrow" casts an
+    integer that fits. The other operations are those of `loops.operations`."""
 
     op: str
     dtype: DType

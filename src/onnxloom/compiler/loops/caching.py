@@ -58,7 +58,7 @@ def _staged(nest: Nest, tiling: Tiling, terms: int) -> int | None:
     row_axes = [*tiling.row_axes, *sharing_axes(nest, tiling)]
     if math.prod(typical(nest.sizes[axis]) for axis in row_axes) <= tiling.rows:
         return None
-    for number in nest.ops[nest.ops[nest.reduction].args[0]].args:
+    for number in nest.ops[nest.ops[nest.reduction].args[0]].args * (nest.condition is None):
         op, moving = nest.ops[number], nest.moving_axes[number]
         fits = terms * tiling.panel_width * op.dtype.itemsize <= _LARGEST_STAGED
         is_static = all(isinstance(size, int) for size in nest.sizes[nest.n_outer :])

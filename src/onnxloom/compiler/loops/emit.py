@@ -30,7 +30,7 @@ def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tup
     ]
     others.sort(key=lambda axis: -abs(typical(target.strides[axis])))
     if nest.reduction is not None and tiling.along is None:
-        (tiles := Tiles(sums, shares)).write(others)
+        (tiles := Tiles(evaluator, shares)).write(others)
         helpers = tiles.functions
     elif tiling.turned_axis is not None:
         write_squares(sums, shares, others)

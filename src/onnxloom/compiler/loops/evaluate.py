@@ -33,7 +33,8 @@ class Place:
 
     `tile_start` is where the current panel of the vector axis begins, and `in_panel` how far the lanes are from there.
     `panel` holds what has been staged. `known` holds values already computed in a block that leads here. `real_lanes`
-    counts what a constant mask picks. `is_safe` says that the nest's `risk` is 0 here.
+    counts what a constant mask picks. `is_safe` says that the nest's `risk` is 0 here, and `counts` that its
+    `condition` holds.
     """
 
     position: Mapping[int, Integer] = field(default_factory=dict)
@@ -42,6 +43,7 @@ class Place:
     mask: Value | None = None
     real_lanes: int | None = None
     is_safe: bool = False
+    counts: bool = False
     tile_start: Integer = 0
     in_panel: int = 0
     panel: Value | None = None
@@ -120,18 +122,20 @@ class Evaluator:
         """`total` with the reduction's term at `place` taken in."""
         assert self.nest.reduction is not None
         reduction = self.nest.ops[self.nest.reduction]
-        term = self.nest.ops[reduction.args[0]]
-        if reduction.detail == "add" and term.name == "mul" and term.dtype.kind == "f":
-            a, b = (self.value(number, place) for number in term.args)
-            return multiply_add(a, b, total)
-        if reduction.detail == "add" and term.name == "dot":
-            return add_dot_products(total, *(self.value(number, place) for number in term.args))
-        if reduction.detail == "add" and term.name == "byte_dot":
-            data, weights = (self.value(number, place) for number in term.args[:2])
-            return add_byte_products(
-                total, data, weights, may_saturate=self.nest.risk is not None and not place.is_safe
-            )
-        return OPERATIONS[reduction.detail](total, self.value(reduction.args[0], place))
+        if (term := self.nest.ops[reduction.args[0]]).name != "only_if":
+            return self._joined(reduction.detail, total, reduction.args[0], place)
+        joined = self._joined(reduction.detail, total, term.args[1], place)
+        return joined if place.counts else self.value(term.args[0], place).spread(total.lanes).select(joined, total)
+
+    def _joined(self, kind: str, total: Value, number: int, place: Place) -> Value:
+        term = self.nest.ops[number]
+        if kind != "add" or term.name not in ("dot", "byte_dot", *["mul"] * (term.dtype.kind == "f")):
+            return OPERATIONS[kind](total, self.value(number, place))
+        first, second = (self.value(own, place) for own in term.args[:2])
+        if term.name == "byte_dot":
+            is_risky = self.nest.risk is not None and not place.is_safe
+            return add_byte_products(total, first, second, may_saturate=is_risky)
+        return add_dot_products(total, first, second) if term.name == "dot" else multiply_add(first, second, total)
 
     def value(self, number: int, place: Place) -> Value:
         key = self._key(number, place)

@@ -81,6 +81,11 @@ class Nest:
         return next((op.args[2] for op in self.ops if op.name == "byte_dot" and len(op.args) > 2), None)
 
     @cached_property
+    def condition(self) -> int | None:
+        """The operation that says whether a term counts."""
+        return next((op.args[0] for op in self.ops if op.name == "only_if"), None)
+
+    @cached_property
     def epilogue(self) -> list[Op]:
         return self._needed_by(len(self.ops) - 1)
 

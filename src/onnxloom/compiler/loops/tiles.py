@@ -7,9 +7,10 @@ from dataclasses import replace
 from onnxloom.compiler.formulas import product, typical
 from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, Value
 from onnxloom.compiler.llvm.writer import Integer, Writer
+from onnxloom.compiler.loops.cells import Ahead, Cells
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.shares import Shares, pieces
-from onnxloom.compiler.loops.sums import Ahead, Sums, divided
+from onnxloom.compiler.loops.sums import divided
 from onnxloom.compiler.loops.tiling import chain_length, sharing_axes
 from onnxloom.compiler.routines.convention import GO_ON
 from onnxloom.dims import Dim
@@ -27,9 +28,9 @@ _EPILOGUE_VECTORS = 4
 class Tiles:
     """Rows are the innermost loop, so that the panel of the operand that they share stays in cache."""
 
-    def __init__(self, sums: Sums, shares: Shares) -> None:
-        self.sums, self.shares, self.tiling, self.nest = sums, shares, sums.tiling, sums.nest
-        self.evaluator, self.writer = sums.evaluator, sums.writer
+    def __init__(self, evaluator: Evaluator, shares: Shares) -> None:
+        self.sums, self.shares, self.tiling, self.nest = Cells(evaluator), shares, evaluator.tiling, evaluator.nest
+        self.evaluator, self.writer = evaluator, evaluator.writer
         self.width = self.tiling.lanes * self.tiling.vectors
         self.functions: list[Writer] = []
         self._panel: Value | None = None
@@ -122,7 +123,9 @@ class Tiles:
         if isinstance(size, Value) and (bits := _rests_better_merged(tiling.rows, few)):
             # The last whole tile then takes the rest too, in small tiles.
             left, rest = size - first, size.binary("rem", tiling.rows)
-            is_merged = ((writer.integer(bits) >> rest) & 1).cast(BOOL) & (size > tiling.rows) & (left < 2 * tiling.rows)
+            is_merged = (
+                ((writer.integer(bits) >> rest) & 1).cast(BOOL) & (size > tiling.rows) & (left < 2 * tiling.rows)
+            )
             rows = is_merged.select((left > tiling.rows).select(left, 0), rows)
         with writer.when(rows.binary("eq", tiling.rows)):
             self._sum_tile(corner, tiling.rows, columns, spilled)
@@ -154,7 +157,7 @@ class Tiles:
         evaluator = Evaluator(self.nest, f"tile{len(self.functions)}", extra, self.tiling)
         own_target, panel, start, step, own_rows, own_columns, tile_start, *position = evaluator.extra
         places = dict(zip(corner.position, position, strict=True))
-        Sums(evaluator).tile(
+        Cells(evaluator).tile(
             Place(places, tile_start=tile_start, panel=self._panel and panel),
             rows,
             columns if isinstance(columns, int) else own_columns,
@@ -183,4 +186,4 @@ class Tiles:
 
 def _rests_better_merged(rows: int, few: int) -> int:
     """A bit for each number of rows left over that, with a whole tile's, small tiles cover with less waste."""
-    return sum(1 << rest for rest in range(1, rows) if pieces(rows + rest, few) * few < rows + pieces(rest, few) * few)  # type: ignore[operator]
+    return sum(1 << rest for rest in range(1, rows) if pieces(rows + rest, few) * few < rows + pieces(rest, few) * few)

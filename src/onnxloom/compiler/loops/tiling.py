@@ -25,6 +25,7 @@ _CYCLES = {
     "sqrt": 6,
     "literal": 0,
     "reduce": 0,
+    "only_if": 0,
     "dot": 0.55,
     "byte_dot": 1,
     "may_saturate": 3,

@@ -9,11 +9,12 @@ import numpy as np
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, product, reduced
 from onnxloom.compiler.llvm.values import INT16, INT32
 from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.convolution import biased, convolved, plainly_convolved
 from onnxloom.compiler.lowering.dot_products import Multiply, Words, centred
 from onnxloom.compiler.lowering.linalg import matmul
 from onnxloom.compiler.lowering.quantization import rounded_into
 from onnxloom.compiler.lowering.registry import along, expect, lowering, pointwise
-from onnxloom.compiler.lowering.windows import biased, convolved, slid_over, windows_of
+from onnxloom.compiler.lowering.windows import slid_over, windows_of
 from onnxloom.compiler.lowering.winograd import tile_side, winograd
 from onnxloom.compiler.targets.instructions import dot_product_dtype
 from onnxloom.values import Tensor, dtype_name
@@ -77,7 +78,7 @@ def conv_integer(
         is_short = isinstance(terms := product(w.shape[1:]), int) and terms <= _MOST_EXACT_TERMS
         dtype = FLOAT32 if is_short else INT32
         pixels, filters = (centred(*pair, dtype, stored=True) for pair in ((x, x_zero), (w, w_zero)))
-        return convolved(*slid_over(pixels, windows, 0), windows, group, filters).map(lambda v: v.cast(INT32))
+        return plainly_convolved(pixels, windows, group, filters, is_finite=True).map(lambda v: v.cast(INT32))
     if group == 1 and dot_product_dtype(builder.target) == INT16 and w.shape[2:] == (3, 3):
         wide = constants[0].astype(INT16) - constants[1].reshape(-1, *[1] * (w.rank - 1))
         if side := tile_side(pixels := centred(x, x_zero, INT16, stored=True), wide, windows):

@@ -17,7 +17,8 @@ def _shifted(offsets: Sequence[Size], position: Position) -> Position:
     return [index + offset for index, offset in zip(position, offsets, strict=True)]
 
 
-def padded(x: Operand, pads: Sequence[tuple[Size, Size]], fill: Operand) -> Operand:
+def padded(x: Operand, pads: Sequence[tuple[Size, Size]], fill: Operand, bare_axis: int | None = None) -> Operand:
+    """The borders along a `bare_axis` are left unwritten."""
     if all(pair == (0, 0) for pair in pads):
         return x
     befores = [before for before, _ in pads]
@@ -25,7 +26,7 @@ def padded(x: Operand, pads: Sequence[tuple[Size, Size]], fill: Operand) -> Oper
     pieces = [(x, partial(_shifted, befores))]
     for axis, (before, after) in enumerate(pads):
         for width, start in ((before, 0), (after, before + x.shape[axis])):
-            if width != 0:
+            if width != 0 and axis != bare_axis:
                 border = fill.view((*shape[:axis], width, *shape[axis + 1 :]), lambda _: [Index()] * fill.rank)
                 pieces.append((border, partial(_shifted, [start if other == axis else 0 for other in range(x.rank)])))
     return x.builder.assemble(shape, pieces)

@@ -9,9 +9,10 @@ import numpy as np
 
 from onnxloom.compiler.formulas import Expr, Index, Position, UnsupportedError, index_value, literal, reduced
 from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.convolution import biased
 from onnxloom.compiler.lowering.padding import padded
 from onnxloom.compiler.lowering.registry import Shapes, expect, expect_float, lowering, result_shape
-from onnxloom.compiler.lowering.windows import biased, windows_of
+from onnxloom.compiler.lowering.windows import windows_of
 from onnxloom.opset.windows import Window, per_axis
 
 

@@ -13,7 +13,7 @@ GO_ON, JUMP, FAULT = 0, 1, 2
 
 
 def new_kernel(target: Target) -> Writer:
-    """Its parameters lead to its arguments, and then say which share of the work to do, of how many, on which thread."""
+    """Its parameters lead to its arguments, and then give its share of the work, the shares, and its thread."""
     return Writer(target, "kernel", (POINTER, POINTER, INT64, INT64, INT64))
 
 

@@ -1,0 +1,110 @@
+"""A convolution is a matrix product whose rows are read in place, with no copy of patches."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onnxloom.compiler.formulas import (
+    Expr,
+    Index,
+    Position,
+    dense_strides,
+    flat_index,
+    index_value,
+    reduced,
+    typical,
+)
+from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.dot_products import Multiply
+from onnxloom.compiler.lowering.padding import padded, stored_in_order
+from onnxloom.compiler.lowering.registry import (
+    along,
+    lowering,
+    pointwise,
+)
+from onnxloom.compiler.lowering.windows import slid_over, taps_of, windows_of
+from onnxloom.compiler.lowering.winograd import tile_side, winograd
+from onnxloom.dims import Size
+from onnxloom.opset.windows import Window
+
+_FEWEST_CHANNELS_LAST = 8
+
+
+@lowering("Conv")
+def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **geometry: Any) -> Operand:
+    windows = windows_of(w.shape[2:], group, geometry)
+    x.builder.equal(x.shape[1], w.shape[1] * group)
+    if group == 1 and w.known.array is not None and (side := tile_side(x, w.known.array, windows)):
+        return biased(winograd(x, w.known.array, windows, side), bias)
+    is_finite = w.known.array is not None and w.shape[1] == 1 and bool(np.isfinite(w.known.array).all())
+    return biased(plainly_convolved(x, windows, group, w, is_finite=is_finite), bias)
+
+
+def plainly_convolved(x: Operand, windows: Sequence[Window], group: int, w: Operand, *, is_finite: bool) -> Operand:
+    """A depthwise one leaves out the taps above and below the image, if those would only add zeros."""
+    before = windows[0].padding(x.shape[2])[0] if x.rank == 4 and len(windows) == 2 else 0
+    if not (
+        is_finite and group > 1 and w.shape[1] == 1 and isinstance(before, int) and before and windows[0].kernel != 1
+    ):
+        return convolved(*slid_over(x, windows, 0), windows, group, w)
+    zero = x.builder.constant(np.zeros((), x.dtype))
+    source, counts = slid_over(x, windows, partial(padded, x, fill=zero, bare_axis=2))
+
+    def is_inside(place: Position) -> Expr:
+        row = index_value(place[2] + -before)
+        return (row > -1).apply("and", row < index_value(x.shape[2]))
+
+    return convolved(source, counts, windows, group, w, is_inside=x.builder.formula(source.shape, is_inside))
+
+
+def _channels_last(x: Operand) -> Operand:
+    """Whatever its writer would like. Planes that lie apart would each take a line of the cache for a few pixels."""
+    if x.value.op != "read" or typical(x.shape[1]) < _FEWEST_CHANNELS_LAST or x.value.detail.stage.array is not None:
+        return x
+    stage, indices, flat = x.value.detail
+    if not stage.dense:
+        if stage.innermost is None:
+            stage.innermost = next((number for number, index in enumerate(indices) if x.axes[1] in index.terms), None)
+        return x
+    strides = (indices[0] if flat else flat_index(indices, dense_strides(stage.shape))).terms
+    return x if strides.get(x.axes[1], 1) == 1 else stored_in_order(x, (0, *range(2, x.rank), 1))
+
+
+def convolved(
+    source: Operand,
+    counts: Sequence[Size],
+    windows: Sequence[Window],
+    group: int,
+    w: Operand,
+    multiply: Multiply = Expr.__mul__,
+    *beside: Operand,
+    is_inside: Operand | None = None,
+) -> Operand:
+    """Only those pixels of `source` count for which `is_inside` holds."""
+    builder, (filters, depth, *_) = source.builder, w.shape
+    per_group, shape = filters // group, (source.shape[0], filters, *counts)
+    builder.equal(filters, per_group * group)
+    source = _channels_last(source) if typical(filters) >= _FEWEST_CHANNELS_LAST else source
+
+    def element(row: Index, part: Index, channel: Index, places: Position) -> Expr:
+        def term(k: Position) -> Expr:
+            pixel = [row, part * depth + k[0], *taps_of(windows, places, k[1:])]
+            value = multiply(source.at(pixel), w.at([channel, *k]), *(x.at([row, channel, *places]) for x in beside))
+            return value if is_inside is None else Expr("only_if", value.dtype, (is_inside.at(pixel), value))
+
+        return reduced("add", w.shape[1:], term)
+
+    if group == 1 or per_group == 1:
+        return builder.compute(shape, lambda at: element(at[0], at[1] * int(group > 1), at[1], at[2:]))
+    grouped = (source.shape[0], group, per_group, *counts)
+    parts = builder.compute(grouped, lambda at: element(at[0], at[1], at[1] * per_group + at[2], at[3:]))
+    return builder.assemble(shape, [(parts, lambda at: [at[0], at[1] * per_group + at[2], *at[3:]])])
+
+
+def biased(y: Operand, bias: Operand | None) -> Operand:
+    if bias is None:
+        return y
+    y.builder.equal(y.shape[1], *bias.shape)
+    return pointwise(Expr.__add__, y, along(bias, 1, y.rank))
