@@ -58,9 +58,8 @@ class Sums:
                 yield place.at(axis, index).in_new_block(), lanes
         if rest != 0:
             with self.writer.when(self.writer.integer(rest) > 0):
-                last = replace(
-                    place, mask=self.first_lanes(rest, lanes), real_lanes=rest if isinstance(rest, int) else None
-                )
+                known = rest if isinstance(rest, int) else None
+                last = replace(place, mask=self.first_lanes(rest, lanes), real_lanes=known)
                 yield last.at(axis, start + whole).in_new_block(), rest
 
     def first_lanes(self, count: Integer, lanes: int) -> Value:

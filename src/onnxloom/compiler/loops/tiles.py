@@ -123,9 +123,8 @@ class Tiles:
         if isinstance(size, Value) and (bits := _rests_better_merged(tiling.rows, few)):
             # The last whole tile then takes the rest too, in small tiles.
             left, rest = size - first, size.binary("rem", tiling.rows)
-            is_merged = (
-                ((writer.integer(bits) >> rest) & 1).cast(BOOL) & (size > tiling.rows) & (left < 2 * tiling.rows)
-            )
+            is_merged = ((writer.integer(bits) >> rest) & 1).cast(BOOL) & (size > tiling.rows)
+            is_merged &= left < 2 * tiling.rows
             rows = is_merged.select((left > tiling.rows).select(left, 0), rows)
         with writer.when(rows.binary("eq", tiling.rows)):
             self._sum_tile(corner, tiling.rows, columns, spilled)

@@ -45,9 +45,8 @@ def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **g
 def plainly_convolved(x: Operand, windows: Sequence[Window], group: int, w: Operand, *, is_finite: bool) -> Operand:
     """A depthwise one leaves out the taps above and below the image, if those would only add zeros."""
     before = windows[0].padding(x.shape[2])[0] if x.rank == 4 and len(windows) == 2 else 0
-    if not (
-        is_finite and group > 1 and w.shape[1] == 1 and isinstance(before, int) and before and windows[0].kernel != 1
-    ):
+    is_depthwise = group > 1 and w.shape[1] == 1
+    if not (is_finite and is_depthwise and isinstance(before, int) and before and windows[0].kernel != 1):
         return convolved(*slid_over(x, windows, 0), windows, group, w)
     zero = x.builder.constant(np.zeros((), x.dtype))
     source, counts = slid_over(x, windows, partial(padded, x, fill=zero, bare_axis=2))
