@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from support.models import single_node
+from onnxloom.compiler.formulas import typical
+from onnxloom.dims import symbol
+from support.models import assert_same, run, single_node
 from support.native import check_native, normal
 
 
@@ -73,3 +75,35 @@ def test_an_infinity_in_a_transposed_convolution_reaches_only_its_own_outputs(ke
 def test_grouped_transposed_convolution(per_group):
     inputs = [normal(2, 6, 7), normal(6, per_group, 3), normal(3 * per_group)]
     check_both_ways("ConvTranspose", inputs, strides=[2], group=3, pads=[1, 0])
+
+
+@pytest.mark.parametrize(("op_type", "counts_pads"), [("MaxPool", None), ("AveragePool", 0), ("AveragePool", 1)])
+@pytest.mark.parametrize(("kernel", "stride", "pad"), [(40, 40, 0), (20, 1, 9), (18, 5, 7)])
+def test_a_pool_that_is_larger_than_its_image(op_type, counts_pads, kernel, stride, pad):
+    geometry = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [pad] * 4, "ceil_mode": 1}
+    check_both_ways(op_type, [normal(2, 9, 7, 5)], count_include_pad=counts_pads, **geometry)
+
+
+def test_a_global_pool_written_with_a_vast_kernel_pads_nothing():
+    geometry = {"kernel_shape": [1 << 20] * 2, "strides": [1 << 20] * 2, "ceil_mode": 1}
+    model, feeds = single_node("AveragePool", [normal(1, 16, 7, 7)], **geometry)
+    assert_same(run(model, feeds, "compiled")[0], feeds["x0"].mean(axis=(2, 3), keepdims=True), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("weight", [0.5, np.inf])
+@pytest.mark.parametrize(("kernel", "stride", "height"), [(5, 1, 2), (3, 2, 9), (7, 1, 1)])
+def test_depthwise_convolution_of_a_low_image(kernel, stride, height, weight):
+    w = normal(19, 1, kernel, kernel)
+    w[3, 0, 0, 0] = weight
+    options = {"group": 19, "pads": [kernel // 2] * 4, "strides": [stride] * 2}
+    check_both_ways("Conv", [normal(2, 19, height, 27), w], **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8, np.bool_])
+def test_a_change_of_order(dtype):
+    x = (normal(2, 11, 3, 37) * 9).clip(0).astype(dtype)
+    check_both_ways("Transpose", [x], perm=[0, 3, 2, 1])
+
+
+def test_a_deep_stride_still_leaves_a_long_axis():
+    assert typical((symbol("samples") - 400) // 320 + 1) > 4

@@ -208,3 +208,8 @@ def test_every_level_has_code_for_small_weights(name, tmp_path):
         halves=normal(600, 64, dtype=np.float16),
     )
     assert onnxloom.compile(model, tmp_path, target=f"linux-{name}")[0].stat().st_size > 100_000
+
+
+def test_any_number_of_rows_and_columns_from_two_inputs(level):
+    model = parse("g (float[N, 20] a, float[M, 20] b) => (y) { t = Transpose(b) p = MatMul(a, t) y = Tanh(p) }")
+    check_native(model, *({"a": normal(rows, 20), "b": normal(rows * 7 % 75, 20)} for rows in range(1, 27)))

@@ -54,3 +54,16 @@ def test_requantized_products_and_convolutions(dtype):
     conv = [integers(dtype, 2, 4, 6, 5), *first, integers(np.int8, 10, 4, 2, 2), *last, integers(np.int32, 10)]
     check_native(*single_node("QLinearConv", conv, constants=range(1, 9), pads=[1] * 4))
     check_native(*single_node("MaxPool", conv[:1], kernel_shape=[2, 2], pads=[1] * 4))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_an_activation_of_one_byte_is_looked_up(compilations, dtype):
+    text = f"""g ({np.dtype(dtype).name}[N, 37] q, float step) => (y) {{
+        x = DequantizeLinear(q, step, zero) gate = Sigmoid(x)
+        rounded = QuantizeLinear(gate, fine, zero) back = DequantizeLinear(rounded, fine, zero)
+        swish = Mul(x, back) y = QuantizeLinear(swish, step, zero)
+    }}"""
+    model, q = parse(text, zero=dtype(9), fine=np.float32(1 / 97)), np.arange(7 * 37).reshape(7, 37).astype(dtype)
+    check_native(model, *({"q": q, "step": np.array(step, np.float32)} for step in (0.031, 0.11)), rtol=0, atol=0)
+    ((region, *_),) = compilations[0].executable.program.steps
+    assert len(region.sections) == 2

@@ -48,3 +48,21 @@ def test_a_fractional_power_within_four_ulp(exponent, dtype):
         ordinary = np.isfinite(want)
         np.testing.assert_array_equal(got[~ordinary], want[~ordinary])
         assert (np.abs(got - want) / np.spacing(want))[ordinary].max() <= 4
+
+
+def test_erf_plus_one_as_gelu_has_it():
+    x = probes(np.float32)
+    model = parse("g (float[N] X) => (Y) { e = Erf(X) Y = Add(e, one) }", one=np.float32(1))
+    (got,) = check_native(model, {"X": x}).run(None, {"X": x})
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(got, special.erfc(-x.astype(np.float64)), rtol=0, atol=2.5e-7)
+    (plain,) = check_native(parse("g (float[N] X) => (Y) { Y = Erf(X) }"), {"X": x}).run(None, {"X": x})
+    assert (plain[x > 4] == 1).all() and not got[x < -4].any() and (got[x > 4] == 2).all() and (got[x == 0] == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_softmax_keeps_its_smallest_shares(dtype):
+    name, gaps = "float" if dtype == np.float32 else "double", np.append(np.linspace(40, 900, 4000), np.inf)
+    x = np.stack([np.zeros_like(gaps), -gaps], axis=1).astype(dtype)
+    model = parse(f"g ({name}[N, 2] X) => (Y) {{ Y = Softmax(X) }}")
+    check_native(model, {"X": x}, rtol=4 * np.finfo(dtype).eps, atol=np.finfo(dtype).smallest_subnormal)

@@ -9,7 +9,7 @@ from support.native import normal
 
 
 class Network:
-    """A value is a name and a number of channels. `value` is the latest, and `peers` are the earlier ones of its size."""
+    """A value is a name and a number of channels. `value` is the latest, and `peers` are those of its size."""
 
     def __init__(self, seed):
         self.rng, self.lines, self.constants = random.Random(seed), [], {}

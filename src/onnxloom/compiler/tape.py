@@ -15,6 +15,7 @@ from onnxloom.compiler.routines.loops import enter_loop, next_turn
 from onnxloom.compiler.rows import row_symbol
 from onnxloom.compiler.statements import Invoke
 from onnxloom.compiler.targets.target import Target
+from onnxloom.dims import TooComplexError
 from onnxloom.executable.abi import OUTPUT_BITS
 from onnxloom.graph.model import Node
 
@@ -43,11 +44,15 @@ class Tape:
             self._add(item)
             if len(self.calls) > first:
                 self.stretches.append(Stretch(*_described(item), range(first, len(self.calls))))
-        self.used = [[item.stage for item in call.arguments if isinstance(item, Pointer)] for call in self.calls]
+        self.used = [call.stages for call in self.calls]
 
     def _add(self, item: Item | Chain) -> None:
         if isinstance(item, Chain):
-            self.calls.append(banded_call(item, self._target, self.row_symbol, self.heights))
+            try:
+                self.calls.append(banded_call(item, self._target, self.row_symbol, self.heights))
+            except TooComplexError:
+                for kernel in item.kernels:
+                    self._add(kernel)
         elif isinstance(item, Fused):
             self.calls += schedule(item, self._target, self.row_symbol)
         elif isinstance(item, Invoke):

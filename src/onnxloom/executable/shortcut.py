@@ -45,13 +45,13 @@ class Shortcut:
         try:
             inputs = self._pick(feeds)
             if self._is_checked or (self._is_native and not self._has_text and self.has_noted(inputs)):
-                return self._run(inputs) if self._is_fresh else owned(self._run(inputs), inputs)
+                return self.owned(self._run(inputs), inputs)
         except (AssumptionError, KeyError):
             pass
         return None
 
-    def run_checked(self, inputs: Sequence[Value]) -> list[Value]:
-        return self._run(inputs) if self._is_fresh else owned(self._run(inputs), inputs)
+    def owned(self, results: list[Value], inputs: Sequence[Value]) -> list[Value]:
+        return results if self._is_fresh else owned(results, inputs)
 
 
 def _types_of(inputs: Sequence[Value]) -> list[Any]:

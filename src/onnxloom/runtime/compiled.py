@@ -64,19 +64,28 @@ class CompiledGraph:
         self._engine, self._request, self._declared, self._graph = engine, request, declared, graph
         # A text is the reason why there is no executable.
         self._variants: dict[Variant, Served | str] = {}
-        self.latest: Served | None = None
+        self._latest: Served | None = None
 
-    def run(self, inputs: Sequence[Value], positions: tuple[int, ...], observer: Observer | None) -> list[Value]:
-        """The outputs at `positions`. Raises AssumptionError if the inputs fit no code that can be made."""
+    def run(
+        self,
+        inputs: Sequence[Value],
+        positions: tuple[int, ...],
+        observer: Observer | None,
+        fitting: Served | None = None,
+    ) -> tuple[Served, list[Value]]:
+        """The executable that served, and the outputs at `positions`. One that is known to be `fitting` is tried first.
+
+        Raises AssumptionError if the inputs fit no code that can be made.
+        """
         tried, refusal = list[Served | str](), None
-        for served in self._candidates(inputs):
+        for served in self._candidates(inputs, fitting):
             if any(served is other for other in tried):
                 continue
             tried.append(served)
             try:
                 if isinstance(served, str):
                     raise AssumptionError(served)
-                if not fits(served.loaded.executable.variant, inputs):
+                if served is not fitting and not fits(served.loaded.executable.variant, inputs):
                     raise AssumptionError("the code needs sizes of the inputs to be equal")
                 with served.context():
                     results = served.plan(positions).run(inputs, observer)
@@ -85,12 +94,14 @@ class CompiledGraph:
             except AssumptionError as error:
                 refusal = str(error)
                 continue
-            self.latest = served
-            return results
+            self._latest = served
+            return served, results
         raise AssumptionError(str(refusal))
 
-    def _candidates(self, inputs: Sequence[Value]) -> Iterator[Served | str]:
-        if (latest := self.latest) and fits(latest.loaded.executable.variant, inputs):
+    def _candidates(self, inputs: Sequence[Value], fitting: Served | None) -> Iterator[Served | str]:
+        if fitting is not None:
+            yield fitting
+        elif (latest := self._latest) and fits(latest.loaded.executable.variant, inputs):
             yield latest
         for fix_ones in (False, True):
             variant = variant_of(inputs, self._declared, fix_ones=fix_ones)

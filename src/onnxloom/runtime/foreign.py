@@ -44,7 +44,7 @@ class _Nested:
 
     def run(self, inputs: Sequence[Value], observer: Observer | None = None) -> list[Value]:
         try:
-            return self._compiled.run(inputs, self._positions, observer)
+            return self._compiled.run(inputs, self._positions, observer)[1]
         except AssumptionError as error:
             reason = str(error)
         return (self._as_written if observer is None else self._as_written.because(reason)).run(inputs, observer)

@@ -116,7 +116,8 @@ def _erfc_root(start: float, degree: int) -> tuple[float, ...]:
     """By least squares on the error that each point makes in the fourth power. It is exact at the `start`."""
     distances = np.linspace(0, _ERF_END - start, 400)
     first, *roots = np.array([math.erfc(distance + float(np.float32(start))) for distance in distances]) ** 0.25
-    slopes, weights = (roots - first) / distances[1:], np.power(roots, 3) * distances[1:]
+    # The far end has some weight too, so that the result there rounds to 1.
+    slopes, weights = (roots - first) / distances[1:], np.power(roots, 3) * distances[1:] + 1e-4
     return tuple(map(float, (first, *np.polynomial.polynomial.polyfit(distances[1:], slopes, degree - 1, w=weights))))
 
 

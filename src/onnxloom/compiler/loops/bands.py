@@ -4,7 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnxloom.compiler.formulas import Axis, Index, Read, Stage, Substitution, dense_strides, flat_index, product
+from onnxloom.compiler.formulas import (
+    Axis,
+    Index,
+    Read,
+    Stage,
+    Substitution,
+    dense_strides,
+    flat_index,
+    product,
+    typical,
+)
 from onnxloom.compiler.llvm.values import UINT8
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.loops.chains import MOST_OUTER_CUTS, Chain, reshaped_axes
@@ -42,43 +52,35 @@ def banded_call(chain: Chain, target: Target, row_symbol: str | None, heights: d
     """`heights` gets a symbol for the rows of a band, unless an earlier chain's will do."""
     last = chain.kernels[-1]
     rows, counts = chain.rows[last].axis.size, [cut[last].axis.size for cut in chain.outer]
-    row_bytes = sum(
-        (
-            product(a.size for a in _narrowed(chain, k, 1).values()) * k.write.target.dtype.itemsize
-            for k in chain.kernels[:-1]
-        ),
-        0,
-    )
-    height = Height(
-        rows, product(counts), row_bytes, _BAND_BYTES + chain.weight_bytes, TILED_ROWS if chain.attends else 1
-    )
-    name = heights.setdefault(height, f"#band{len(heights)}")
-    stages: dict[Stage, Stage] = {}
+    row_bytes = sum((_band_stage(chain, kernel, 1).nbytes for kernel in chain.kernels[:-1]), 0)
+    budget, unit = _BAND_BYTES + chain.weight_bytes, TILED_ROWS if chain.attends else 1
+    name = heights.setdefault(Height(rows, product(counts), row_bytes, budget, unit), f"#band{len(heights)}")
+    stages = {kernel.write.target: _band_stage(chain, kernel, symbol(name)) for kernel in chain.kernels[:-1]}
     calls = [call for k in chain.kernels for call in schedule(_band_of(chain, k, name, stages), target, row_symbol, k)]
-    passed = {stage for call in calls for stage in call.written} - {last.write.target}
-    encoder = _Encoder(name, rows, calls, passed)
-    counts = [*counts, *[1] * (MOST_OUTER_CUTS - len(counts))]
-    words = [word for call in calls for word in encoder.words(call)]
-    work = sum((substitute(call.work, {name: rows}) for call in calls), 0) * product(counts)
-    head = *counts, rows, symbol(name), len(calls)
     assert all(len(call.arguments) <= MOST_ARGUMENTS for call in calls)
+    encoder = _Encoder(name, rows, calls, {stage for call in calls for stage in call.written} - {last.write.target})
+    head = *counts, *[1] * (MOST_OUTER_CUTS - len(counts)), rows, symbol(name), len(calls)
+    words = (word for call in calls for word in encoder.words(call))
+    # The formula of the sum could grow too long.
+    heaviest, total = max((call.work for call in calls), key=typical), sum(typical(call.work) for call in calls)
+    work = substitute(heaviest, {name: rows}) * round(total / max(typical(heaviest), 1)) * product(counts)
     return KernelCall(run_bands(target), (*head, *words), (last.write.target,), work, divisible=True)
 
 
 def _narrowed(chain: Chain, kernel: Fused, height: Size) -> dict[Axis, Axis]:
     """Each of the kernel's axes as it is in a band."""
-    sizes = {
-        cut[kernel].axis: cut[kernel].factor * own
-        for cut, own in zip((chain.rows, *chain.outer), (height, *[1] * MOST_OUTER_CUTS), strict=False)
-    }
+    sizes: dict[Axis, Size] = {cut[kernel].axis: cut[kernel].factor for cut in chain.outer}
+    sizes[chain.rows[kernel].axis] = chain.rows[kernel].factor * height
     return {axis: Axis(sizes[axis]) if axis in sizes else axis for axis in kernel.write.axes}
 
 
-def _band_of(chain: Chain, kernel: Fused, height: str, stages: dict[Stage, Stage]) -> Fused:
-    """`stages` gets the band's own stage for what the kernel passes on."""
-    axes, written = _narrowed(chain, kernel, symbol(height)), kernel.write.target
-    if kernel is not chain.kernels[-1]:
-        stages[written] = replace(written, shape=tuple(axis.size for axis in axes.values()))
+def _band_stage(chain: Chain, kernel: Fused, height: Size) -> Stage:
+    return replace(kernel.write.target, shape=tuple(axis.size for axis in _narrowed(chain, kernel, height).values()))
+
+
+def _band_of(chain: Chain, kernel: Fused, height: str, stages: Mapping[Stage, Stage]) -> Fused:
+    """`stages` has the band's own for those that are passed on."""
+    axes = _narrowed(chain, kernel, symbol(height))
     cuts = (*zip(chain.outer, _STARTS, strict=False), (chain.rows, _STARTS[-1]))
     starts = {cut[kernel].axis: symbol(start) * cut[kernel].factor for cut, start in cuts}
     write = kernel.write.rewritten(_InBand(axes, starts, stages))
@@ -106,10 +108,7 @@ class _Encoder:
 
     def __init__(self, height: str, rows: Size, calls: list[KernelCall], passed: set[Stage]) -> None:
         self._height, self._rows = height, rows
-        used = [
-            [item.stage for item in call.arguments if isinstance(item, Pointer) and item.stage in passed]
-            for call in calls
-        ]
+        used = [[stage for stage in call.stages if stage in passed] for call in calls]
         lasting = [stage for call, own in zip(calls, used, strict=True) if not self._moves(call) for stage in own]
         slot_of, sizes = assign_slots([lasting, *used, lasting], (), ())
         lines = ((maximum(*own) + (CACHE_LINE - 1)) // CACHE_LINE for own in sizes)
@@ -118,22 +117,15 @@ class _Encoder:
 
     def _moves(self, call: KernelCall) -> bool:
         """Otherwise it prepares what all rows share, as a copy of the keys does."""
-        sizes = (
-            item.offset if isinstance(item, Pointer) else item for item in call.arguments if not isinstance(item, Code)
-        )
+        sizes = (_size_of(item) for item in call.arguments)
         return not symbols_of(*sizes).isdisjoint((self._height, _STARTS[-1]))
 
     def words(self, call: KernelCall) -> Iterator[Pointer | Size | Code]:
         # How many rows there are in all picks the kernel, so that a band's height changes no bit.
-        yield from (
-            call.kernel,
-            len(call.arguments),
-            substitute(call.skipped, {self._height: self._rows}),
-            int(self._moves(call)),
-        )
+        skipped = substitute(call.skipped, {self._height: self._rows})
+        yield from (call.kernel, len(call.arguments), skipped, int(self._moves(call)))
         for item in call.arguments:
-            assert not isinstance(item, Code)
-            size, unit = (item.offset, item.stage.dtype.itemsize) if isinstance(item, Pointer) else (item, 1)
+            size, unit = _size_of(item), item.stage.dtype.itemsize if isinstance(item, Pointer) else 1
             first = substitute(size, dict.fromkeys(_STARTS, 0))
             steps = (substitute(size, {start: int(start == own) for start in _STARTS}) - first for own in _STARTS)
             slot = self._slots.get(item.stage) if isinstance(item, Pointer) else None
@@ -144,3 +136,8 @@ class _Encoder:
             yield from (step * unit for step in steps)
             yield (substitute(first, {self._height: symbol(last_of(self._height))}) - first) * unit
             yield 0 if slot is None else slot.shape[1]
+
+
+def _size_of(argument: Pointer | Size | Code) -> Size:
+    assert not isinstance(argument, Code)
+    return argument.offset if isinstance(argument, Pointer) else argument

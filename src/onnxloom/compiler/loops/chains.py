@@ -90,9 +90,8 @@ class _Finder:
         if not last.reduced_axes or 8 * size_of(self._feeders([last])) < _LEAST_PASSED_BYTES:
             return None
         chains = (self._grown(last, axis) for axis in last.write.axes[len(batch) :] if self._may_lead(last, axis))
-        paying = (
-            c for c in chains if size_of(c.passed) >= max(_LEAST_PASSED_BYTES, _LEAST_PASSED_WEIGHTS * c.weight_bytes)
-        )
+        least = ((chain, max(_LEAST_PASSED_BYTES, _LEAST_PASSED_WEIGHTS * chain.weight_bytes)) for chain in chains)
+        paying = (chain for chain, size in least if size_of(chain.passed) >= size)
         best = max(paying, key=lambda chain: (size_of(chain.passed), len(chain.outer)), default=None)
         self.taken.update(best.kernels if best else ())
         return best

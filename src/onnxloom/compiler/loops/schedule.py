@@ -53,6 +53,10 @@ class KernelCall(NamedTuple):
     divisible: bool = False
     skipped: Size = 0
 
+    @property
+    def stages(self) -> list[Stage]:
+        return [item.stage for item in self.arguments if isinstance(item, Pointer)]
+
 
 def schedule(kernel: Fused, target: Target, row_symbol: str | None, whole: Fused | None = None) -> Iterator[KernelCall]:
     """Threads may cut the size `row_symbol` into blocks, which must change no bit of a result.
