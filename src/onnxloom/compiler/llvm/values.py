@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -40,8 +40,10 @@ _INSTRUCTIONS = {
     "gt": ("fcmp ogt", "icmp sgt", "icmp ugt"),
     "ge": ("fcmp oge", "icmp sge", "icmp uge"),
 }
+_NEUTRAL = {"add": "0", "sub": "0", "mul": "1", "shl": "0", "shr": "0"}
 
 
+@cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     if dtype.kind == "f":
         element = "float" if dtype.itemsize == 4 else "double"
@@ -50,6 +52,7 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@cache
 def type_suffix(dtype: DType, lanes: int) -> str:
     """A type as the names of overloaded intrinsics spell it."""
     element = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else "p0" if dtype == POINTER else type_name(dtype)
@@ -62,29 +65,28 @@ def literal_text(number: float, dtype: DType) -> str:
     return str(int(number))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Value:
     """`line` is where the writer has it computed."""
 
-    writer: Writer
-    name: str
-    dtype: DType
-    lanes: int = 1
-    line: int = 0
+    __slots__ = ("dtype", "lanes", "line", "name", "text", "type", "writer")
+
+    def __init__(self, writer: Writer, name: str, dtype: DType, lanes: int = 1, line: int = 0) -> None:
+        self.writer, self.name, self.dtype, self.lanes, self.line = writer, name, dtype, lanes, line
+        self.type = type_name(dtype, lanes)
+        self.text = f"{self.type} {name}"
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
-
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.lanes)
+        return self.text
 
     def binary(self, operation: str, other: ValueOrNumber) -> Value:
-        left, right = matched(self, other)
-        instruction = _INSTRUCTIONS[operation][{"f": 0, "i": 1}.get(left.dtype.kind, 2)]
+        kind, right = self.dtype.kind, self.like(other)
+        if kind != "f" and right.lanes == 1 and _NEUTRAL.get(operation) == right.name:
+            return self
+        left, right = (self, right) if self.lanes == right.lanes else matched(self, right)
+        instruction = _INSTRUCTIONS[operation][0 if kind == "f" else 1 if kind == "i" else 2]
         dtype = BOOL if "cmp" in instruction else left.dtype
-        text = f"{instruction} {left}, {right.name}"
-        if operation in ("div", "rem") and dtype.kind != "f" and not (isinstance(other, int) and other > 0):
+        text = f"{instruction} {left.text}, {right.name}"
+        if operation in ("div", "rem") and kind != "f" and not (isinstance(other, int) and other > 0):
             # It may trap where the code before it would have kept it from running.
             return self.writer.assign(text, dtype, left.lanes)
         return self.writer.compute(text, dtype, left.lanes, left, right)
@@ -165,8 +167,9 @@ class Value:
         """Picks from the lanes of this vector followed by those of `other`."""
         if len(positions) == 1:
             return self.writer.compute(f"extractelement {self}, i32 {positions[0]}", self.dtype, 1, self)
-        order = self.writer.vector(positions, INT32)
-        return self.writer.compute(f"shufflevector {self}, {other}, {order}", self.dtype, len(positions), self, other)
+        order = f"<{len(positions)} x i32> <i32 {', i32 '.join(map(str, positions))}>"
+        instruction = f"shufflevector {self.text}, {other.text}, {order}"
+        return self.writer.compute(instruction, self.dtype, len(positions), self, other)
 
     def woven(self, other: Value) -> Value:
         """A lane of this vector, then one of `other`, and so on."""
@@ -235,6 +238,9 @@ def chained(vectors: Sequence[Value]) -> Value:
 
 def matched(*operands: ValueOrNumber, lanes: int = 1) -> list[Value]:
     """The operands as values with one number of lanes. Numbers take the type of the first value."""
-    values = [operand for operand in operands if isinstance(operand, Value)]
-    lanes = max(lanes, *(value.lanes for value in values))
-    return [values[0].like(operand).spread(lanes) for operand in operands]
+    first = None
+    for operand in operands:
+        if isinstance(operand, Value):
+            first, lanes = first or operand, max(lanes, operand.lanes)
+    assert first is not None
+    return [first.like(operand).spread(lanes) for operand in operands]

@@ -1,7 +1,7 @@
 """Writes one LLVM function as text: its memory accesses, variables and control flow."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple, TypeAlias
@@ -53,11 +53,14 @@ def compile_together(writers: Sequence["Writer"], exported: Sequence[str]) -> tu
     return tuple(Code(Module(writers[0].target, text, tuple(exported)), name) for name in exported)
 
 
-class _Loop(NamedTuple):
-    """`before` has the results of the instructions that were moved in front of it, to the line at `start`."""
+class _Block(NamedTuple):
+    """The body of a loop or of a branch. `start` is a line in front of a loop.
 
-    start: int
-    before: dict[str, Value]
+    `known` has the results of the instructions that every later line of the block can use.
+    """
+
+    start: int | None
+    known: dict[str, Value]
 
 
 class Writer:
@@ -74,7 +77,7 @@ class Writer:
         self._signature = ", ".join(f"{pointer} {p.name}" if p.dtype == POINTER else str(p) for p in self.parameters)
         self._allocations: list[str] = []
         self._lines: list[str] = []
-        self._loops: list[_Loop] = []
+        self._blocks = [_Block(None, {})]
         self._declarations: dict[str, str] = {}
 
     def _definition(self) -> str:
@@ -89,23 +92,28 @@ class Writer:
         return f"{stem}{next(self._numbers)}"
 
     def assign(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
-        value = Value(self, self._fresh("%v"), dtype, lanes, len(self._lines))
+        value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, len(self._lines))
         self._lines.append(f"{value.name} = {instruction}")
         return value
 
-    def compute(self, instruction: str, dtype: DType, lanes: int, *operands: Value) -> Value:
-        """An instruction with no effect but its result. It leaves the loops in which no operand changes.
+    def compute(self, instruction: str, dtype: DType, lanes: int, first: Value, *others: Value) -> Value:
+        """An instruction with no effect but its result. It is written once, outside loops that change no operand.
 
-        llvmlite offers LLVM's pass for that only within its whole pipeline.
+        llvmlite offers LLVM's passes for that only within its whole pipeline.
         """
-        newest = max(operand.line for operand in operands)
-        for start, before in self._loops:
-            if newest <= start:
-                if instruction not in before:
-                    before[instruction] = value = Value(self, self._fresh("%v"), dtype, lanes, start)
-                    self._lines[start] += f"\n{value.name} = {instruction}"
-                return before[instruction]
-        return self.assign(instruction, dtype, lanes)
+        newest, around = first.line, self._blocks[0].known
+        for operand in others:
+            newest = max(newest, operand.line)
+        for start, known in self._blocks:
+            if (value := known.get(instruction)) is not None and value.dtype == dtype:
+                return value
+            if start is not None and newest <= start:
+                around[instruction] = value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, start)
+                self._lines[start] += f"\n{value.name} = {instruction}"
+                return value
+            around = known
+        around[instruction] = value = self.assign(instruction, dtype, lanes)
+        return value
 
     def constant(self, number: float, dtype: DType) -> Value:
         return Value(self, literal_text(number, dtype), dtype)
@@ -148,8 +156,9 @@ class Writer:
 
     def element(self, base: Value, dtype: DType, index: Integer) -> Value:
         """A pointer to one element, or a vector of pointers if `index` is a vector."""
-        position = self.integer(index)
-        instruction = f"getelementptr {type_name(_stored(dtype))}, {base}, {position}"
+        if (position := self.integer(index)).name == "0":
+            return base
+        instruction = f"getelementptr {type_name(_stored(dtype))}, {base.text}, {position.text}"
         return self.compute(instruction, POINTER, position.lanes, base, position)
 
     def load(self, base: Value, dtype: DType, index: Integer = 0, lanes: int = 1, mask: Value | None = None) -> Value:
@@ -200,8 +209,13 @@ class Writer:
             self._lines.append(f'call void asm sideeffect "", "r"({pointer})')
         return pointer
 
+    def stack_words(self, count: Value) -> Value:
+        """Memory for int64s, which lasts until the function returns."""
+        return self.assign(f"alloca i64, {count}", POINTER)
+
     def variable(self, initial: Value) -> "Variable":
-        variable = Variable(self.scratch(initial.dtype, initial.lanes), initial.dtype, initial.lanes)
+        variable = Variable(self, self._fresh("%s"), initial.dtype, initial.lanes)
+        self._allocations.append(f"{variable.name} = alloca {initial.type}")
         variable.set(initial)
         return variable
 
@@ -212,26 +226,35 @@ class Writer:
     def when(self, condition: Value) -> Iterator[None]:
         then, end = self._fresh("then"), self._fresh("end")
         self._lines += [f"br {condition}, label %{then}, label %{end}", f"{then}:"]
+        self._blocks.append(_Block(None, {}))
         yield
+        self._blocks.pop()
         self._lines += [f"br label %{end}", f"{end}:"]
 
     @contextmanager
     def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:
-        top = self._fresh("top")
-        self._loops.append(_Loop(len(self._lines), {}))
-        self._lines += ["", f"br label %{top}", f"{top}:"]
-        with self.when(condition()):
+        with self.when(condition()), self._repeated(condition):
             yield
-            self._lines += [f"br label %{top}", f"{self._fresh('after')}:"]
-        self._loops.pop()
+
+    @contextmanager
+    def _repeated(self, goes_on: Callable[[], Value]) -> Iterator[None]:
+        """A loop that is tested at its foot."""
+        top, end = self._fresh("top"), self._fresh("end")
+        self._blocks.append(_Block(len(self._lines), {}))
+        self._lines += ["", f"br label %{top}", f"{top}:"]
+        yield
+        condition = goes_on()
+        self._lines += [f"br {condition}, label %{top}, label %{end}", f"{end}:"]
+        self._blocks.pop()
 
     @contextmanager
     def loop(self, start: Integer, stop: Integer, step: int = 1) -> Iterator[Integer]:
-        if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
+        turns = len(range(start, stop, step)) if isinstance(start, int) and isinstance(stop, int) else 0
+        if turns == 1:
             yield start
             return
-        counter = self.variable(self.integer(start))
-        with self.as_long_as(lambda: counter.get() < stop):
+        counter = self.variable(first := self.integer(start))
+        with nullcontext() if turns else self.when(first < stop), self._repeated(lambda: counter.get() < stop):
             yield (index := counter.get())
             counter.set(self.assign(f"add nsw {index}, {step}", INT64))
 
@@ -240,17 +263,17 @@ class Writer:
 class Variable:
     """A local that LLVM keeps in a register."""
 
-    pointer: Value
+    writer: Writer
+    name: str
     dtype: DType
     lanes: int
 
     def get(self) -> Value:
-        return self.pointer.writer.load(self.pointer, self.dtype, 0, self.lanes)
+        return self.writer.assign(f"load {type_name(self.dtype, self.lanes)}, ptr {self.name}", self.dtype, self.lanes)
 
     def set(self, value: ValueOrNumber) -> None:
-        writer = self.pointer.writer
-        value = value if isinstance(value, Value) else writer.constant(value, self.dtype)
-        writer.store(value.spread(self.lanes), self.pointer)
+        value = value if isinstance(value, Value) else self.writer.constant(value, self.dtype)
+        self.writer._lines.append(f"store {value.spread(self.lanes).text}, ptr {self.name}")
 
 
 def _stored(dtype: DType) -> DType:
