@@ -1,7 +1,7 @@
 """The native loop that makes a tape's kernel calls, so that Python makes one call however many kernels there are."""
 
 from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, Value
-from onnxloom.compiler.llvm.writer import Integer, Writer
+from onnxloom.compiler.llvm.writer import Writer
 from onnxloom.compiler.routines.convention import GO_ON, JUMP
 from onnxloom.compiler.targets.instructions import pause
 from onnxloom.compiler.targets.target import Target
@@ -73,7 +73,7 @@ def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value
     is_divided = (cycles > abi.LEAST_DIVIDED_WORK) & (writer.load(call, INT64, abi.IS_DIVISIBLE) > 0)
     number = writer.load(state, INT64, abi.SLICE)
     with writer.when(~is_divided):
-        status.set(_call_kernel(writer, state, call, 0, 1, 0))
+        status.set(writer.call("call_kernel", [state, call, *map(writer.integer, (0, 1, 0))]))
     with writer.when(is_divided):
         team = writer.load(state, INT64, abi.TEAM)
         slices.set(cycles / abi.CYCLES_PER_TURN + 1)
@@ -94,10 +94,22 @@ def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value
     return status.get(), cycles, is_whole
 
 
-def _call_kernel(writer: Writer, state: Value, call: Value, *share: Integer) -> Value:
-    kernel = writer.load(writer.load(state, POINTER, abi.FUNCTIONS), POINTER, writer.load(call, INT64, abi.KERNEL))
-    pointers = [writer.element(call, INT64, abi.CALL_HEAD), writer.element(state, INT64, FRAME)]
-    return writer.call(kernel, [*pointers, *map(writer.integer, share)])
+def call_kernel(target: Target) -> Writer:
+    """Works out the arguments here, so that no kernel needs code for that."""
+    writer = Writer(target, "call_kernel", [POINTER, POINTER, INT64, INT64, INT64])
+    state, call, *share = writer.parameters
+    length, frame = writer.load(call, INT64, abi.LENGTH), writer.element(state, INT64, FRAME)
+    arguments = writer.stack_words(length / 3)
+    number = writer.variable(writer.integer(0))
+    with writer.loop(abi.CALL_HEAD, length, 3) as start:
+        first, second, constant = (writer.load(call, INT64, start + part) for part in range(3))
+        value = writer.load(frame, INT64, first) + writer.load(frame, INT64, second) + constant
+        writer.store(value, arguments, number.get())
+        number.set(number.get() + 1)
+    functions = writer.load(state, POINTER, abi.FUNCTIONS)
+    kernel = writer.load(functions, POINTER, writer.load(call, INT64, abi.KERNEL))
+    writer.give(writer.call(kernel, [arguments, functions, *share]))
+    return writer
 
 
 def take_shares(target: Target) -> Writer:
@@ -109,7 +121,7 @@ def take_shares(target: Target) -> Writer:
         with writer.when(writer.shared_replace(state, abi.TAKEN, ticket.get(), ticket.get() + 1)):
             first, shares = (writer.load(state, INT64, word) for word in (abi.FIRST_SHARE, abi.SHARES))
             call = writer.load(state, POINTER, abi.ON_OFFER)
-            status = _call_kernel(writer, state, call, first + ticket.get(), shares, thread)
+            status = writer.call("call_kernel", [state, call, first + ticket.get(), shares, thread])
             writer.shared_add(state, abi.FAULTS, status)
             writer.shared_add(state, abi.FINISHED, 1)
         ticket.set(writer.shared_load(state, abi.TAKEN))

@@ -12,7 +12,7 @@ from onnxloom.compiler.loops.squares import write_squares
 from onnxloom.compiler.loops.sums import Sums
 from onnxloom.compiler.loops.tiles import Tiles
 from onnxloom.compiler.loops.tiling import Tiling, chain_length
-from onnxloom.compiler.routines.convention import argument, new_kernel, number_argument
+from onnxloom.compiler.routines.convention import argument, new_kernel
 from onnxloom.dims import Dim
 
 # The elements of a row that one thread takes at least.
@@ -38,8 +38,7 @@ def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tup
         _write_vectors(sums, shares, others, divisible)
     evaluator.finish()
     kernel = new_kernel(nest.target)
-    arguments = [argument(kernel, position) for position in range(evaluator.first_scalar)]
-    arguments += (number_argument(kernel, position) for position in range(len(arguments), len(evaluator.common)))
+    arguments = [argument(kernel, position) for position in range(len(evaluator.common))]
     arguments[: evaluator.n_buffers] = map(kernel.pointer, arguments[: evaluator.n_buffers])
     kernel.give(kernel.call(evaluator.writer.name, [*arguments, *kernel.parameters[2:4]]))
     return kernel.compile(evaluator.writer, *helpers), evaluator.sizes
@@ -59,6 +58,8 @@ def _write_vectors(sums: Sums, shares: Shares, others: list[int], divisible: boo
                 for place, _ in sums.vectors(outer, axis, start, count, together):
                     sums.evaluator.store([place])
             return
-        for place, count in sums.vectors(outer, axis, 0, size):
+        for first, count in sums.stretches(size, piece):
             with shares.units():
-                sums.evaluator.store([place.in_new_block()], [sums.row_totals(place, count)])
+                totals = sums.row_totals(outer.at(axis, first), count)
+                for place, _ in sums.vectors(outer, axis, first, count):
+                    sums.evaluator.store([place], [totals])

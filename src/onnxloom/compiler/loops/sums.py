@@ -62,6 +62,15 @@ class Sums:
                 last = replace(place, mask=self.first_lanes(rest, lanes), real_lanes=known)
                 yield last.at(axis, start + whole).in_new_block(), rest
 
+    def stretches(self, size: Integer, piece: int) -> Iterator[tuple[Integer, Integer]]:
+        """Writes loops over `size` in pieces, and gives where each starts and its length. The last may be shorter."""
+        whole, rest = divided(size, piece) if isinstance(size, int) or piece == 1 else (size, None)
+        if whole != 0:
+            with self.writer.loop(0, whole, piece) as first:
+                yield first, piece if rest is not None else self.writer.integer(size - first).intrinsic("smin", piece)
+        if rest:
+            yield whole, rest
+
     def first_lanes(self, count: Integer, lanes: int) -> Value:
         return self.writer.vector(range(lanes), INT32) < self.writer.integer(count).cast(INT32)
 
@@ -74,17 +83,18 @@ class Sums:
     def row_totals(self, place: Place, count: Integer) -> Value:
         """Sums each of `count` neighbours as a vector, then folds those vectors into one with a lane for each."""
         writer, lanes = self.writer, self.tiling.along_lanes
-        if place.axis is None:
+        if (axis := self.tiling.vector_axis) is None:
             total = self._partial_sums(place)
             while total.lanes > 1:
                 half = total.lanes // 2
                 total = self._join(total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
             return total
         partials = writer.scratch(self.dtype, lanes * lanes)
-        if place.mask is not None:
-            writer.store(writer.constant(0, self.dtype).spread(lanes * lanes), partials)
+        if count != lanes:
+            with writer.when(writer.integer(count) < lanes):
+                writer.store(writer.constant(0, self.dtype).spread(lanes * lanes), partials)
         with writer.loop(0, count) as lane:
-            row = place.at(place.axis, place.position[place.axis] + lane)
+            row = place.at(axis, place.position[axis] + lane)
             writer.store(self._partial_sums(row), partials, lane * lanes)
         totals = [writer.load(partials, self.dtype, lane * lanes, lanes) for lane in range(lanes)]
         evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)

@@ -6,7 +6,6 @@ from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, Value
 from onnxloom.compiler.llvm.writer import Code, Writer
 from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel
 from onnxloom.compiler.targets.target import Target
-from onnxloom.executable import abi
 
 # A kernel has a pointer or a size for each of its operations at most, and for each of its strides.
 MOST_ARGUMENTS = 256
@@ -22,7 +21,7 @@ def run_bands(target: Target) -> Code:
     band, and with the number of the thread.
     """
     writer = new_kernel(target)
-    _, frame, share, shares, thread = writer.parameters
+    _, functions, share, shares, thread = writer.parameters
     first_count, second_count, rows, height, n_calls = (argument(writer, number) for number in range(_HEAD))
     per_outer = (rows + height - 1) / height
     count, status = first_count * second_count * per_outer, writer.variable(writer.integer(GO_ON))
@@ -37,18 +36,16 @@ def run_bands(target: Target) -> Code:
             kernel, n_arguments, skipped, moves = (argument(writer, start + word) for word in range(_CALL_HEAD))
             with writer.when(~skipped.cast(BOOL) & (moves.cast(BOOL) | is_fresh)):
                 words = _arguments(writer, start + _CALL_HEAD, n_arguments, factors)
-                function = writer.load(writer.load(frame, POINTER, abi.FUNCTIONS - abi.FRAME), POINTER, kernel)
-                status.set(status.get() | writer.call(function, [words, frame, *map(writer.integer, (0, 1, 0))]))
+                arguments = [words, functions, *map(writer.integer, (0, 1, 0))]
+                status.set(status.get() | writer.call(writer.load(functions, POINTER, kernel), arguments))
             position.set(start + _CALL_HEAD + n_arguments * _ARGUMENT_WORDS)
     writer.give(status.get())
     return writer.compile()
 
 
 def _arguments(writer: Writer, start: Value, count: Value, factors: tuple[Value, ...]) -> Value:
-    words = writer.scratch(INT64, 3 * MOST_ARGUMENTS)
+    words = writer.scratch(INT64, MOST_ARGUMENTS)
     with writer.loop(0, count) as number:
         value, *gains = (argument(writer, start + number * _ARGUMENT_WORDS + word) for word in range(_ARGUMENT_WORDS))
-        value = sum((gain * factor for gain, factor in zip(gains, factors, strict=True)), value)
-        for part, word in enumerate((writer.integer(abi.ZERO), writer.integer(abi.ZERO), value)):
-            writer.store(word, words, 3 * number + part)
+        writer.store(sum((gain * factor for gain, factor in zip(gains, factors, strict=True)), value), words, number)
     return words
