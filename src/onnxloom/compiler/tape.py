@@ -8,6 +8,7 @@ from onnxloom.compiler.loops.byte_tables import with_byte_tables
 from onnxloom.compiler.loops.chains import Chain, with_chains
 from onnxloom.compiler.loops.copies import without_copies
 from onnxloom.compiler.loops.fusion import Fused, Item, fuse
+from onnxloom.compiler.loops.minor import minor_kernels
 from onnxloom.compiler.loops.orders import pass_on_orders
 from onnxloom.compiler.loops.schedule import KernelCall, Pointer, schedule
 from onnxloom.compiler.partition import Part
@@ -39,6 +40,7 @@ class Tape:
         self.heights: dict[Height, str] = {}
         pass_on_orders(items := fuse(part.statements, self._outputs))
         items = list(with_byte_tables(without_copies(items, self._outputs)))
+        self._minor = minor_kernels(items)
         for item in with_chains(items, self._outputs, self.row_symbol):
             first = len(self.calls)
             self._add(item)
@@ -54,7 +56,7 @@ class Tape:
                 for kernel in item.kernels:
                     self._add(kernel)
         elif isinstance(item, Fused):
-            self.calls += schedule(item, self._target, self.row_symbol)
+            self.calls += schedule(item, self._target, self.row_symbol, is_minor=item in self._minor)
         elif isinstance(item, Invoke):
             arguments = tuple(Pointer(given) if isinstance(given, Stage) else given for given in item.arguments)
             rows = arguments[0]

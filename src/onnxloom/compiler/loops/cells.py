@@ -75,6 +75,19 @@ class Cells(Sums):
             step, position[axis] = wraps.cast(INT64), wraps.select(0, moved)
         return {**{axis: row[axis] + step for axis in self.tiling.row_axes[:1]}, **position}
 
+    def _rows_from(self, corner: Place, rows: int, real_rows: Value | None = None) -> list[dict[int, Integer]]:
+        found = [{axis: corner.position[axis] for axis in self.tiling.row_axes}]
+        for number in range(1, rows):
+            found.append(self.row_after(found[-1], 1 if real_rows is None else (real_rows > number).cast(INT64)))
+        return found
+
+    def is_risky(self, corner: Place, rows: int, columns: Integer) -> Value:
+        """Whether the nest's `risk` holds for any cell of this tile."""
+        assert self.nest.risk is not None
+        cells = product_of(self._columns(corner.in_new_block(), columns), self._rows_from(corner, rows))
+        risks = {self.evaluator.value(self.nest.risk, at.at_all(row)): None for (_, at), row in cells}
+        return reduce(Value.__or__, risks).cast(BOOL).any()
+
     def tile(
         self, corner: Place, rows: int, columns: Integer, target: Value, ahead: Ahead | None, real_rows: Value | None
     ) -> None:
@@ -82,23 +95,11 @@ class Cells(Sums):
 
         If there are only `real_rows`, the last stands in for the others.
         """
-        row_indices = [{axis: corner.position[axis] for axis in self.tiling.row_axes}]
-        for number in range(1, rows):
-            row_indices.append(
-                self.row_after(row_indices[-1], 1 if real_rows is None else (real_rows > number).cast(INT64))
-            )
+        row_indices = self._rows_from(corner, rows, real_rows)
         if self.tiling.sliding is not None and real_rows is None:
             self._sum_sliding(corner, row_indices, columns, target)
-            return
-        if self.nest.risk is None:
+        else:
             self._sum_cells(corner, row_indices, columns, target, ahead)
-            return
-        vectors = self._columns(corner.in_new_block(), columns)
-        risks = {self.evaluator.value(self.nest.risk, at.at_all(row)): None for _, at in vectors for row in row_indices}
-        is_risky = reduce(Value.__or__, risks).cast(BOOL).any()
-        for is_safe, condition in ((True, ~is_risky), (False, is_risky)):
-            with self.writer.when(condition):
-                self._sum_cells(replace(corner, is_safe=is_safe), row_indices, columns, target, ahead)
 
     def _sum_cells(
         self, corner: Place, row_indices: list[dict[int, Integer]], columns: Integer, target: Value, ahead: Ahead | None

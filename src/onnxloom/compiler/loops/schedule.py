@@ -58,10 +58,12 @@ class KernelCall(NamedTuple):
         return [item.stage for item in self.arguments if isinstance(item, Pointer)]
 
 
-def schedule(kernel: Fused, target: Target, row_symbol: str | None, whole: Fused | None = None) -> Iterator[KernelCall]:
+def schedule(
+    kernel: Fused, target: Target, row_symbol: str | None, whole: Fused | None = None, *, is_minor: bool = False
+) -> Iterator[KernelCall]:
     """Threads may cut the size `row_symbol` into blocks, which must change no bit of a result.
 
-    `kernel` may be a band of a `whole` one.
+    `kernel` may be a band of a `whole` one. One that `is_minor` gets short code.
     """
     written = kernel.write.target
     if any(axis.size == 0 for axis in kernel.write.axes):
@@ -70,7 +72,7 @@ def schedule(kernel: Fused, target: Target, row_symbol: str | None, whole: Fused
         _lay_out(kernel, target)
     # An image has three sizes that vary, and is never a single row.
     is_image = len(symbols_of(*(axis.size for axis in (whole or kernel).write.axes))) >= 3
-    return _calls(*make_nest(kernel, target), row_symbol, is_image)
+    return _calls(*make_nest(kernel, target), row_symbol, is_image, is_minor)
 
 
 def _lay_out(kernel: Fused, target: Target) -> None:
@@ -90,13 +92,16 @@ def _lay_out(kernel: Fused, target: Target) -> None:
 
 
 def _calls(
-    nest: Nest, buffers: list[Stage], row_symbol: str | None = None, is_image: bool = False
+    nest: Nest, buffers: list[Stage], row_symbol: str | None = None, is_image: bool = False, is_minor: bool = False
 ) -> Iterator[KernelCall]:
     """A product whose rows may be few, as a decoder's are, gets a second kernel for that."""
     nest = nest.regrouped(axis_groups(nest, buffers))
     tiling = choose_tiling(nest, buffers)
     copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling)
     tiling = fitted(packed, packed_buffers, tiling)
+    if is_minor and tiling.rows > 1 and not copies:
+        yield _call(packed, packed_buffers, for_one_row(tiling))
+        return
     main, row_axes = [*copies, _call(packed, packed_buffers, tiling)], [*tiling.row_axes, *sharing_axes(nest, tiling)]
     rows, all_rows = (product(nest.sizes[axis] for axis in axes) for axes in (tiling.row_axes, row_axes))
     if tiling.streamed is not None and row_axes and not is_image and _least_factor(all_rows) <= _FEW_ROWS:

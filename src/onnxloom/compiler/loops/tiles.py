@@ -89,7 +89,8 @@ class Tiles:
                     self.sums.stage(place, columns, self._panel)
                     self._is_staged.set(1)
             corner = self.sums.row_at(first)
-            rows = self._sum_rows(place.at_all(corner), first, columns, spilled)
+            sum_rows = self._sum_rows if self.nest.risk is None else self._sum_guarded_rows
+            rows = sum_rows(place.at_all(corner), first, columns, spilled)
             self._finish_rows(place, corner, rows, columns, spilled)
 
     def _finish_rows(
@@ -143,6 +144,24 @@ class Tiles:
                 self._sum_tile(corner.at_all(self.sums.row_at(first + row)), few, columns, target, rows - row)
         return rows
 
+    def _sum_guarded_rows(self, corner: Place, first: Integer, columns: Integer, spilled: Value) -> Integer:
+        """A whole tile takes the quick form if all its cells may. Otherwise each row is judged, and summed, alone."""
+        writer, whole = self.writer, self.tiling.rows
+        rows = writer.integer(self.sums.n_rows() - first).intrinsic("smin", whole)
+        left = writer.variable(rows)
+        if whole > 1:
+            with writer.when(rows.binary("eq", whole)), writer.when(~self.sums.is_risky(corner, whole, columns)):
+                self._sum_tile(replace(corner, is_safe=True), whole, columns, spilled)
+                left.set(0)
+        with writer.loop(0, left.get()) as number:
+            row = corner.at_all(self.sums.row_at(first + number))
+            target = writer.element(spilled, self.sums.dtype, number * self.width)
+            is_risky = self.sums.is_risky(row, 1, columns)
+            for is_safe, condition in ((True, ~is_risky), (False, is_risky)):
+                with writer.when(condition):
+                    self._sum_tile(replace(row, is_safe=is_safe), 1, columns, target)
+        return rows
+
     def _sum_tile(
         self, corner: Place, rows: int, columns: Integer, target: Value, real_rows: Value | None = None
     ) -> None:
@@ -157,7 +176,7 @@ class Tiles:
         own_target, panel, start, step, own_rows, own_columns, tile_start, *position = evaluator.extra
         places = dict(zip(corner.position, position, strict=True))
         Cells(evaluator).tile(
-            Place(places, tile_start=tile_start, panel=self._panel and panel),
+            Place(places, is_safe=corner.is_safe, tile_start=tile_start, panel=self._panel and panel),
             rows,
             columns if isinstance(columns, int) else own_columns,
             own_target,
