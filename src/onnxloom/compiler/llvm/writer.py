@@ -66,23 +66,19 @@ class _Block(NamedTuple):
 class Writer:
     """Every function returns an int64. Booleans are bytes in memory, and no access assumes alignment."""
 
-    def __init__(
-        self, target: Target, name: str, parameters: Sequence[DType], *, disjoint_pointers: bool = False
-    ) -> None:
+    def __init__(self, target: Target, name: str, parameters: Sequence[DType]) -> None:
         self.target, self.name = target, name
         self.attributes = "nounwind"
         self._numbers = count()
         self.parameters = [Value(self, self._fresh("%p"), dtype) for dtype in parameters]
-        pointer = "ptr noalias" if disjoint_pointers else "ptr"
-        self._signature = ", ".join(f"{pointer} {p.name}" if p.dtype == POINTER else str(p) for p in self.parameters)
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._blocks = [_Block(None, {})]
         self._declarations: dict[str, str] = {}
 
     def _definition(self) -> str:
-        body = "\n".join((*self._allocations, *self._lines))
-        return f"define i64 @{self.name}({self._signature}) {self.attributes} {{\n{body}\nunreachable\n}}\n"
+        signature, body = ", ".join(map(str, self.parameters)), "\n".join((*self._allocations, *self._lines))
+        return f"define i64 @{self.name}({signature}) {self.attributes} {{\n{body}\nunreachable\n}}\n"
 
     def compile(self, *helpers: "Writer") -> Code:
         """`helpers` define the functions that it calls."""

@@ -3,7 +3,6 @@
 from functools import lru_cache
 
 from onnxloom.compiler.formulas import typical
-from onnxloom.compiler.llvm.values import INT64
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.nest import Nest
@@ -12,7 +11,7 @@ from onnxloom.compiler.loops.squares import write_squares
 from onnxloom.compiler.loops.sums import Sums
 from onnxloom.compiler.loops.tiles import Tiles
 from onnxloom.compiler.loops.tiling import Tiling, chain_length
-from onnxloom.compiler.routines.convention import argument, new_kernel
+from onnxloom.compiler.routines.convention import new_kernel
 from onnxloom.dims import Dim
 
 # The elements of a row that one thread takes at least.
@@ -22,8 +21,9 @@ _LONGEST_UNIT = 4096
 @lru_cache(maxsize=4096)
 def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tuple[Dim, ...]]:
     """The kernel, and the sizes that it takes after its buffers."""
-    evaluator, target = Evaluator(nest, "loops", [INT64, INT64], tiling), nest.ops[-1].address
-    sums, shares, helpers = Sums(evaluator), Shares(evaluator.writer, evaluator.extra if divisible else ()), []
+    kernel = new_kernel(nest.target)
+    evaluator, target = Evaluator(nest, kernel, tiling), nest.ops[-1].address
+    sums, shares, helpers = Sums(evaluator), Shares(kernel, kernel.parameters[2:4] if divisible else ()), []
     assert target is not None
     others = [
         axis for axis in nest.outer_axes if axis not in (tiling.vector_axis, tiling.turned_axis, *tiling.row_axes)
@@ -37,11 +37,7 @@ def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tup
     else:
         _write_vectors(sums, shares, others, divisible)
     evaluator.finish()
-    kernel = new_kernel(nest.target)
-    arguments = [argument(kernel, position) for position in range(len(evaluator.common))]
-    arguments[: evaluator.n_buffers] = map(kernel.pointer, arguments[: evaluator.n_buffers])
-    kernel.give(kernel.call(evaluator.writer.name, [*arguments, *kernel.parameters[2:4]]))
-    return kernel.compile(evaluator.writer, *helpers), evaluator.sizes
+    return kernel.compile(*helpers), evaluator.sizes
 
 
 def _write_vectors(sums: Sums, shares: Shares, others: list[int], divisible: bool) -> None:

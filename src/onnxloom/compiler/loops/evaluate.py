@@ -6,21 +6,21 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from onnxloom.compiler.formulas import dense_strides, typical
 from onnxloom.compiler.llvm.functions import multiply_add
-from onnxloom.compiler.llvm.values import BOOL, INT32, INT64, POINTER, Value, chained
+from onnxloom.compiler.llvm.values import BOOL, INT32, INT64, Value, chained
 from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
 from onnxloom.compiler.loops.operations import OPERATIONS
 from onnxloom.compiler.loops.tiling import Tiling
-from onnxloom.compiler.routines.convention import FAULT, GO_ON
+from onnxloom.compiler.routines.convention import FAULT, GO_ON, argument
 from onnxloom.compiler.targets.instructions import add_byte_products, add_dot_products
 from onnxloom.dims import Dim, Size
-from onnxloom.values import DType
 
 _LARGEST_SHORT_STRIDE = 1 << 20
 # How far ahead of its reads a single row asks for its weights.
@@ -60,20 +60,20 @@ class Place:
 
 
 class Evaluator:
-    """The function takes a pointer for each buffer, the value of each formula in `sizes`, the bits of each scalar,
-    then `extra` parameters."""
+    """The function's first parameter leads to its arguments: the address of each buffer, the value of each formula in
+    `sizes`, and the bits of each scalar."""
 
-    def __init__(self, nest: Nest, name: str, extra: Sequence[DType], tiling: Tiling) -> None:
-        self.nest, self.tiling = nest, tiling
+    def __init__(self, nest: Nest, writer: Writer, tiling: Tiling) -> None:
+        self.nest, self.writer, self.tiling = nest, writer, tiling
         sizes = [*nest.sizes, *(op.detail for op in nest.ops if op.name == "checked")]
         for address in nest.addresses:
             sizes += [*address.strides, address.offset, address.panel, *(factor for _, factor in address.indirect)]
         self.sizes = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Dim)))
-        self.n_buffers = 1 + max(address.buffer for address in nest.addresses)
-        self.first_scalar = self.n_buffers + len(self.sizes)
-        common = [POINTER] * self.n_buffers + [INT64] * (len(self.sizes) + sum(op.name == "scalar" for op in nest.ops))
-        self.writer = Writer(nest.target, name, [*common, *extra], disjoint_pointers=True)
-        self.common, self.extra = self.writer.parameters[: len(common)], self.writer.parameters[len(common) :]
+        n_buffers = 1 + max(address.buffer for address in nest.addresses)
+        arguments = (argument(writer, position) for position in count())
+        self._buffers = [writer.pointer(next(arguments)) for _ in range(n_buffers)]
+        self._sizes = {size: next(arguments) for size in self.sizes}
+        self._scalars = [next(arguments) for op in nest.ops if op.name == "scalar"]
         self._faulty = self.writer.variable(self.writer.constant(0, BOOL))
 
     def note_fault(self, happened: Value) -> None:
@@ -83,7 +83,7 @@ class Evaluator:
         self.writer.give(self._faulty.get().select(self.writer.integer(FAULT), GO_ON))
 
     def size(self, size: Size) -> Integer:
-        return size if isinstance(size, int) else self.writer.parameters[self.n_buffers + self.sizes.index(size)]
+        return size if isinstance(size, int) else self._sizes[size]
 
     def store(self, places: Sequence[Place], reduced: Sequence[Value] = ()) -> None:
         """Computes the results, given the values of the reduction, and stores them.
@@ -166,7 +166,7 @@ class Evaluator:
             # The last panel is then taken a vector at a time.
             start, first = start + (lane := first.binary("rem", self.tiling.panel_width)), first - lane
         start = _sum(start, _scaled(first >> halved, self.size(op.address.panel)))
-        return self.writer.element(self.writer.parameters[op.address.buffer], op.dtype, start)
+        return self.writer.element(self._buffers[op.address.buffer], op.dtype, start)
 
     def panel_of(self, number: int, corner: Place) -> tuple[Value, int]:
         """Where the terms of a packed constant start for this tile, and how many bytes they take."""
@@ -199,8 +199,7 @@ class Evaluator:
         if op.name == "literal":
             return writer.constant(np.frombuffer(op.detail, op.dtype)[0].item(), op.dtype)
         if op.name == "scalar":
-            bits = writer.parameters[self.first_scalar + op.detail].cast(np.dtype(f"i{op.dtype.itemsize}"))
-            return bits.bits_as(op.dtype)
+            return self._scalars[op.detail].cast(np.dtype(f"i{op.dtype.itemsize}")).bits_as(op.dtype)
         if op.address is not None:
             if op.address.buffer == NO_BUFFER:
                 start, spread = self._offsets(op.address, place, short=False)
@@ -226,7 +225,7 @@ class Evaluator:
 
     def _locate(self, address: Address, op: Op, place: Place) -> tuple[Value, Integer, int]:
         """A pointer, an index or a vector of them, and how many elements they lead to."""
-        base = self.writer.parameters[address.buffer]
+        base = self._buffers[address.buffer]
         moving = [place.axis in self.nest.moving_axes[number] for number, _ in address.indirect]
         if place.axis is not None and address.strides[place.axis] == 1 and not any(moving):
             flat = address._replace(strides=tuple(0 if a == place.axis else s for a, s in enumerate(address.strides)))

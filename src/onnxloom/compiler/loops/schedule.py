@@ -24,7 +24,7 @@ from onnxloom.compiler.loops.tiling import (
     sharing_axes,
 )
 from onnxloom.compiler.targets.target import Target
-from onnxloom.dims import Dim, Size, minimum, symbols_of
+from onnxloom.dims import Dim, Size, minimum, symbol, symbols_of
 from onnxloom.dims.dim import terms_of
 from onnxloom.executable.abi import LEAST_DIVIDED_WORK
 
@@ -173,9 +173,28 @@ def _call(nest: Nest, buffers: list[Stage], tiling: Tiling) -> KernelCall:
             ops[number] = Op("scalar", op.dtype, detail=len(scalars))
             scalars.append(int.from_bytes(op.detail, "little", signed=True))
     divisible = tiling.cycles >= LEAST_DIVIDED_WORK or bool(symbols_of(points))
-    code, sizes = compile_nest(replace(nest, ops=tuple(ops)), tiling, divisible)
+    nest, hidden = _for_any_size(replace(nest, ops=tuple(ops)))
+    code, own_sizes = compile_nest(nest, tiling, divisible)
+    sizes = (hidden.get(size, size) for size in own_sizes)
     sixty_fourths = max(round(64 * tiling.cycles / max(typical(points), 1)), 1)
     return KernelCall(code, (*pointers, *sizes, *scalars), (buffers[0],), points * sixty_fourths // 64, divisible)
+
+
+def _for_any_size(nest: Nest) -> tuple[Nest, dict[Dim, Size]]:
+    """Fills, such as the borders of each padded image, gain nothing from knowing their sizes, and so share code."""
+    *values, store = nest.ops
+    hidden: dict[Dim, Size] = {}
+    if store.address is None or any(op.name not in ("literal", "scalar") for op in values):
+        return nest, hidden
+
+    def hide(size: Size) -> Size:
+        if size in (0, 1):
+            return size
+        hidden[name := symbol(f"#size{len(hidden)}")] = size
+        return name
+
+    address = store.address._replace(strides=tuple(map(hide, store.address.strides)))
+    return replace(nest, sizes=tuple(map(hide, nest.sizes)), ops=(*values, store._replace(address=address))), hidden
 
 
 def _is_plain(literal: Op) -> bool:

@@ -169,11 +169,12 @@ class Tiles:
         if rows * self.tiling.vectors <= _LARGEST_INLINE_TILE:
             self.sums.tile(replace(corner, panel=self._panel), rows, columns, target, ahead, real_rows)
             return
-        pointers = [target, self._panel or target, ahead.start if ahead else target]
+        pointers = [self.writer.parameters[0], target, self._panel or target, ahead.start if ahead else target]
         numbers = [ahead.step if ahead else 0, real_rows or 0, columns, corner.tile_start, *corner.position.values()]
-        extra = [POINTER] * len(pointers) + [INT64] * len(numbers)
-        evaluator = Evaluator(self.nest, f"tile{len(self.functions)}", extra, self.tiling)
-        own_target, panel, start, step, own_rows, own_columns, tile_start, *position = evaluator.extra
+        types = [POINTER] * len(pointers) + [INT64] * len(numbers)
+        function = Writer(self.nest.target, f"tile{len(self.functions)}", types)
+        evaluator = Evaluator(self.nest, function, self.tiling)
+        _, own_target, panel, start, step, own_rows, own_columns, tile_start, *position = function.parameters
         places = dict(zip(corner.position, position, strict=True))
         Cells(evaluator).tile(
             Place(places, is_safe=corner.is_safe, tile_start=tile_start, panel=self._panel and panel),
@@ -184,10 +185,10 @@ class Tiles:
             real_rows and own_rows,
         )
         evaluator.finish()
-        evaluator.writer.attributes += " noinline"
-        self.functions.append(evaluator.writer)
-        arguments = [*self.evaluator.common, *pointers, *map(self.writer.integer, numbers)]
-        self.evaluator.note_fault(self.writer.call(evaluator.writer.name, arguments).binary("ne", GO_ON))
+        function.attributes += " noinline"
+        self.functions.append(function)
+        status = self.writer.call(function.name, [*pointers, *map(self.writer.integer, numbers)])
+        self.evaluator.note_fault(status.binary("ne", GO_ON))
 
     def _ahead(self, corner: Place) -> Ahead | None:
         """Weights that no cache holds would stall the first tile of rows that reads each panel."""
