@@ -140,6 +140,12 @@ class Expr:
         if any(arg.dtype != self.dtype for arg in args):
             raise UnsupportedError("its inputs differ in type")
         _check_not_half(self.dtype)
+        if op in ("add", "sub") and self.dtype != BOOL and all(arg.op == "literal" for arg in args):
+            first, second = (np.frombuffer(arg.detail, self.dtype) for arg in args)
+            with np.errstate(all="ignore"):
+                return Expr("literal", self.dtype, detail=(first + second if op == "add" else first - second).tobytes())
+        if op in ("mul", "div") and args[1].number == 1:
+            return self
         return Expr(op, BOOL if op in _COMPARISONS else self.dtype, args)
 
     def like(self, term: Term) -> Expr:
@@ -150,6 +156,8 @@ class Expr:
             return self
         if self.dtype in HALVES:
             return Expr(f"from_{self.dtype.name}", FLOAT32, (self,)).cast(dtype)
+        if self.op == "literal" and self.dtype.kind in "iu" and dtype not in HALVES:
+            return Expr("literal", dtype, detail=np.frombuffer(self.detail, self.dtype).astype(dtype).tobytes())
         if dtype in HALVES and self.dtype == np.float64:
             raise UnsupportedError("it rounds float64 to 16 bits")
         return (

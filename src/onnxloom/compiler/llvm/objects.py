@@ -9,7 +9,7 @@ from onnxloom.compiler.lock import compiler_lock
 from onnxloom.compiler.targets.target import LEVELS, Target
 
 # The code comes with its vectors and tiles chosen. LLVM's usual pipeline would double the time and gain nothing.
-_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "dead_arg_elimination")
+_PASSES = ("sroa", "sccp", "aggressive_dce", "simplify_cfg", "dead_arg_elimination")
 
 
 @lru_cache(maxsize=2048)

@@ -12,8 +12,9 @@ import numpy as np
 from onnxloom.compiler.formulas import product, typical
 from onnxloom.compiler.llvm.values import BOOL, INT64, Value
 from onnxloom.compiler.llvm.writer import Integer, Variable
-from onnxloom.compiler.loops.evaluate import Place
+from onnxloom.compiler.loops.evaluate import ROW, Place
 from onnxloom.compiler.loops.sums import Sums
+from onnxloom.compiler.targets.instructions import pinned
 from onnxloom.dims import exact_quotient
 
 _UNSIGNED = np.dtype(np.uint64)
@@ -58,7 +59,7 @@ class Cells(Sums):
 
     def row_at(self, number: Integer) -> dict[int, Integer]:
         """The position of a row on each of the axes that rows run along."""
-        position = {}
+        position = {ROW: number} if self.tiling.joined else {}
         for axis in reversed(self.tiling.row_axes[1:]):
             whole, size = (
                 self.writer.integer(number).cast(_UNSIGNED),
@@ -69,14 +70,14 @@ class Cells(Sums):
 
     def row_after(self, row: Mapping[int, Integer], step: Integer = 1) -> dict[int, Integer]:
         """`step` is 0 or 1."""
-        position = {}
+        position = {ROW: row[ROW] + step} if self.tiling.joined else {}
         for axis in reversed(self.tiling.row_axes[1:]):
             wraps = (moved := self.writer.integer(row[axis]) + step).binary("eq", self.size(axis))
             step, position[axis] = wraps.cast(INT64), wraps.select(0, moved)
         return {**{axis: row[axis] + step for axis in self.tiling.row_axes[:1]}, **position}
 
     def _rows_from(self, corner: Place, rows: int, real_rows: Value | None = None) -> list[dict[int, Integer]]:
-        found = [{axis: corner.position[axis] for axis in self.tiling.row_axes}]
+        found = [{axis: corner.position[axis] for axis in (*self.tiling.row_axes, ROW) if axis in corner.position}]
         for number in range(1, rows):
             found.append(self.row_after(found[-1], 1 if real_rows is None else (real_rows > number).cast(INT64)))
         return found
@@ -131,6 +132,9 @@ class Cells(Sums):
                     fetched.set(fetched.get() + ahead.step * together)
                 for offset in range(together):
                     add_terms(outer.at(last, index + offset).in_new_block())
+                    if together > 1 and self.dtype.kind == "i":
+                        for total in every:
+                            total.set(pinned(total.get()))
         self._spill(totals, target)
 
     def _sum_sliding(

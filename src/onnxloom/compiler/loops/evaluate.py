@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ from onnxloom.dims import Dim, Size
 _LARGEST_SHORT_STRIDE = 1 << 20
 # How far ahead of its reads a single row asks for its weights.
 _FETCHED_BYTES = 1024
+# In a position, the number of a row that runs along several axes.
+ROW = -1
 
 
 @dataclass(frozen=True)
@@ -239,7 +241,10 @@ class Evaluator:
     def _offsets(self, address: Address, place: Place, *, short: bool) -> tuple[Integer, Value | None]:
         """What all lanes share of an address, and what each adds. A `short` vector may be of int32s."""
         start, spread = self.size(address.offset), None
-        for axis, stride in enumerate(address.strides):
+        strides, row_axes = dict(enumerate(address.strides)), self.tiling.row_axes
+        if ROW in place.position and all(strides[a] == strides[b] * self.nest.sizes[b] for a, b in pairwise(row_axes)):
+            strides |= {**dict.fromkeys(row_axes, 0), ROW: strides[row_axes[-1]]}
+        for axis, stride in strides.items():
             if stride != 0:
                 start = _sum(start, _scaled(place.position[axis], self.size(stride)))
         terms = [self.value(number, place) * self.size(factor) for number, factor in address.indirect]

@@ -145,22 +145,22 @@ class Tiles:
         return rows
 
     def _sum_guarded_rows(self, corner: Place, first: Integer, columns: Integer, spilled: Value) -> Integer:
-        """A whole tile takes the quick form if all its cells may. Otherwise each row is judged, and summed, alone."""
+        """Sums of integers have no latency to hide, so the rows that fill no tile go one by one."""
         writer, whole = self.writer, self.tiling.rows
         rows = writer.integer(self.sums.n_rows() - first).intrinsic("smin", whole)
-        left = writer.variable(rows)
+        with writer.when(is_whole := rows.binary("eq", whole)):
+            self._sum_guarded_tile(corner, whole, columns, spilled)
         if whole > 1:
-            with writer.when(rows.binary("eq", whole)), writer.when(~self.sums.is_risky(corner, whole, columns)):
-                self._sum_tile(replace(corner, is_safe=True), whole, columns, spilled)
-                left.set(0)
-        with writer.loop(0, left.get()) as number:
-            row = corner.at_all(self.sums.row_at(first + number))
-            target = writer.element(spilled, self.sums.dtype, number * self.width)
-            is_risky = self.sums.is_risky(row, 1, columns)
-            for is_safe, condition in ((True, ~is_risky), (False, is_risky)):
-                with writer.when(condition):
-                    self._sum_tile(replace(row, is_safe=is_safe), 1, columns, target)
+            with writer.when(~is_whole), writer.loop(0, rows) as number:
+                target = writer.element(spilled, self.sums.dtype, number * self.width)
+                self._sum_guarded_tile(corner.at_all(self.sums.row_at(first + number)), 1, columns, target)
         return rows
+
+    def _sum_guarded_tile(self, corner: Place, rows: int, columns: Integer, target: Value) -> None:
+        is_risky = self.sums.is_risky(corner, rows, columns)
+        for is_safe, condition in ((True, ~is_risky), (False, is_risky)):
+            with self.writer.when(condition):
+                self._sum_tile(replace(corner, is_safe=is_safe), rows, columns, target)
 
     def _sum_tile(
         self, corner: Place, rows: int, columns: Integer, target: Value, real_rows: Value | None = None

@@ -42,20 +42,29 @@ def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **g
     return biased(plainly_convolved(x, windows, group, w, is_finite=is_finite), bias)
 
 
-def plainly_convolved(x: Operand, windows: Sequence[Window], group: int, w: Operand, *, is_finite: bool) -> Operand:
-    """A depthwise one leaves out the taps above and below the image, if those would only add zeros."""
+def plainly_convolved(
+    x: Operand,
+    windows: Sequence[Window],
+    group: int,
+    w: Operand,
+    *,
+    is_finite: bool,
+    zero: Operand | None = None,
+    multiply: Multiply = Expr.__mul__,
+) -> Operand:
+    """`x` is padded with `zero`. A depthwise one leaves out the taps above and below the image, if they add nothing."""
     before = windows[0].padding(x.shape[2])[0] if x.rank == 4 and len(windows) == 2 else 0
-    is_depthwise = group > 1 and w.shape[1] == 1
-    if not (is_finite and is_depthwise and isinstance(before, int) and before and windows[0].kernel != 1):
-        return convolved(*slid_over(x, windows, 0), windows, group, w)
-    zero = x.builder.constant(np.zeros((), x.dtype))
-    source, counts = slid_over(x, windows, partial(padded, x, fill=zero, bare_axis=2))
+    is_depthwise, zero = group > 1 and w.shape[1] == 1, zero or x.builder.constant(np.zeros((), x.dtype))
+    skips = is_finite and is_depthwise and isinstance(before, int) and before and windows[0].kernel != 1
+    source, counts = slid_over(x, windows, partial(padded, x, fill=zero, bare_axis=2 if skips else None))
+    if not skips:
+        return convolved(source, counts, windows, group, w, multiply)
 
     def is_inside(place: Position) -> Expr:
         row = index_value(place[2] + -before)
         return (row > -1).apply("and", row < index_value(x.shape[2]))
 
-    return convolved(source, counts, windows, group, w, is_inside=x.builder.formula(source.shape, is_inside))
+    return convolved(source, counts, windows, group, w, multiply, is_inside=x.builder.formula(source.shape, is_inside))
 
 
 def _channels_last(x: Operand) -> Operand:

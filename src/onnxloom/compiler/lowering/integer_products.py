@@ -1,6 +1,6 @@
 """Products and convolutions of quantized tensors. Their sums are exact, in int32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from onnxloom.compiler.lowering.registry import along, expect, lowering, pointwi
 from onnxloom.compiler.lowering.windows import slid_over, windows_of
 from onnxloom.compiler.lowering.winograd import tile_side, winograd
 from onnxloom.compiler.targets.instructions import dot_product_dtype
+from onnxloom.opset.windows import Window
 from onnxloom.values import Tensor, dtype_name
 
 # float32 holds a sum of this many products of bytes exactly.
@@ -75,10 +76,7 @@ def conv_integer(
     _check_bytes(w, w_zero)
     x = x.view((x.shape[0], builder.equal(w.shape[1] * group, x.shape[1]), *x.shape[2:]), lambda at: at)
     if constants is None or (group > 1 and w.shape[1] % 4 != 0):
-        is_short = isinstance(terms := product(w.shape[1:]), int) and terms <= _MOST_EXACT_TERMS
-        dtype = FLOAT32 if is_short else INT32
-        pixels, filters = (centred(*pair, dtype, stored=True) for pair in ((x, x_zero), (w, w_zero)))
-        return plainly_convolved(pixels, windows, group, filters, is_finite=True).map(lambda v: v.cast(INT32))
+        return _widened_conv(x, w, x_zero, w_zero, windows, group)
     if group == 1 and dot_product_dtype(builder.target) == INT16 and w.shape[2:] == (3, 3):
         wide = constants[0].astype(INT16) - constants[1].reshape(-1, *[1] * (w.rank - 1))
         if side := tile_side(pixels := centred(x, x_zero, INT16, stored=True), wide, windows):
@@ -86,6 +84,27 @@ def conv_integer(
     words = Words(x, x_zero, constants[0], grouped=group > 1)
     source, counts = slid_over(x, windows, partial(words.along, 1))
     return words.sums(partial(convolved, source, counts, windows, group), constants[1], 1)
+
+
+def _widened_conv(
+    x: Operand, w: Operand, x_zero: Operand | None, w_zero: Operand | None, windows: Sequence[Window], group: int
+) -> Operand:
+    """The pixels stay bytes until they are multiplied, so that a depthwise layer's fit in a cache."""
+    is_short = isinstance(terms := product(w.shape[1:]), int) and terms <= _MOST_EXACT_TERMS
+    dtype, zero = FLOAT32 if is_short else INT32, x_zero or x.builder.constant(np.zeros((), x.dtype))
+    if constants := _constants(w, w_zero):
+        filters = x.builder.constant(
+            constants[0].astype(dtype) - constants[1].astype(dtype).reshape(-1, *[1] * (w.rank - 1))
+        )
+    else:
+        filters = centred(w, w_zero, dtype, stored=True)
+
+    def multiply(pixel: Expr, weight: Expr) -> Expr:
+        wide = pixel.cast(INT32)
+        return (wide if zero.value.number == 0 else wide - zero.at([]).cast(INT32)).cast(dtype) * weight
+
+    sums = plainly_convolved(x, windows, group, filters, is_finite=True, zero=zero, multiply=multiply)
+    return sums.map(lambda total: total.cast(INT32))
 
 
 def _requantized(sums: Operand, factors: Operand, zero: Operand) -> Operand:

@@ -44,6 +44,14 @@ def pause(writer: Writer) -> None:
         writer.call_void("llvm.aarch64.isb", [writer.constant(15, INT32)])
 
 
+def pinned(sums: Value) -> Value:
+    """The same, in a register. LLVM would regroup the additions that follow x86's products, and spill."""
+    target = sums.writer.target
+    if not _PAIR_SUMS.get(target.level) or sums.lanes * sums.dtype.itemsize != target.vector_bytes:
+        return sums
+    return sums.writer.assign(f'call {sums.type} asm "", "=v,0"({sums})', sums.dtype, sums.lanes)
+
+
 def dot_product_dtype(target: Target) -> DType:
     """What `add_dot_products` takes its first words for. Their partners are signed, and of the same size.
 
