@@ -53,6 +53,7 @@ def test_integer_matrix_products_are_exact(level, data, weights, depth, columns)
         (3, 20, 5, "strides = [2, 2], pads = [2, 1, 0, 2]"),
         (32, 40, 3, "pads = [1, 1, 1, 1]"),
         (24, 12, 3, "group = 3, pads = [1, 0, 0, 1], dilations = [2, 1]"),
+        (96, 120, 3, "group = 2, pads = [1, 1, 1, 1]"),
         (12, 12, 3, "group = 12, pads = [1, 1, 1, 1]"),
     ],
 )
@@ -79,12 +80,24 @@ def test_bytes_on_either_side_of_saturating(level, pair, sign):
     assert_same(y[0], x.reshape(-1, 18) @ w.astype(np.int32))
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_one_pixel_that_saturates_reaches_every_window_over_it(level, stride):
-    text = f"g (uint8[1, 20, H, W] x) => (y) {{ y = ConvInteger <strides = [{stride}, {stride}]> (x, w) }}"
-    x = extremes("u1", 1, 20, 9, 23) // 4
-    x[0, :, 4, 11] = 255
+@pytest.mark.parametrize(("stride", "group"), [(1, 1), (2, 1), (1, 3)])
+def test_one_pixel_that_saturates_reaches_every_window_over_it(level, stride, group):
+    node = f"ConvInteger <strides = [{stride}, {stride}], group = {group}> (x, w)"
+    x = extremes("u1", 1, 20 * group, 9, 23) // 4
+    x[0, -20:, 4, 11] = 255
+    text = f"g (uint8[1, {20 * group}, H, W] x) => (y) {{ y = {node} }}"
     check_native(parse(text, w=extremes("i1", 24, 20, 2, 3)), {"x": x})
+
+
+@pytest.mark.parametrize("data", ["u1", "i1"])
+def test_a_depthwise_layer_pads_with_the_zero_point_of_each_run(data):
+    name, node = (
+        np.dtype(data).name,
+        "ConvInteger <group = 20, pads = [1, 2, 1, 1], strides = [1, 2]> (x, w, zero, own)",
+    )
+    text = f"g ({name}[N, 20, H, W] x, {name} zero) => (y) {{ y = {node} }}"
+    model = parse(text, w=extremes("u1", 20, 1, 3, 3), own=extremes("u1", 20))
+    check_native(model, *({"x": extremes(data, 2, 20, 5, 19), "zero": np.array(zero, data)} for zero in (0, 99)))
 
 
 def test_an_integer_convolution_with_the_largest_sums_is_exact():
@@ -93,12 +106,24 @@ def test_an_integer_convolution_with_the_largest_sums_is_exact():
     assert (run(model, feeds, "compiled")[0] == -128 * 255 * 9 * 512).all()
 
 
-@pytest.mark.parametrize(("side", "pads"), [("H, W", "1, 1, 1, 1"), ("7, 6", "1, 0, 2, 1"), ("13, 18", "0, 0, 0, 0")])
-def test_convolutions_by_tiles(side, pads):
-    text = f"g (float[N, 96, {side}] x) => (y) {{ c = Conv <pads = [{pads}]> (x, w, b) y = Relu(c) }}"
-    model = parse(text, w=normal(80, 96, 3, 3) / 30, b=normal(80))
+@pytest.mark.parametrize(
+    ("side", "pads", "group"),
+    [("H, W", "1, 1, 1, 1", 1), ("7, 6", "1, 0, 2, 1", 1), ("13, 18", "0, 0, 0, 0", 1), ("H, W", "0, 1, 2, 1", 2)],
+)
+def test_convolutions_by_tiles(side, pads, group):
+    nodes = f"c = Conv <pads = [{pads}], group = {group}> (x, w, b) y = Relu(c)"
+    text = f"g (float[N, {96 * group}, {side}] x) => (y) {{ {nodes} }}"
+    model = parse(text, w=normal(80 * group, 96, 3, 3) / 30, b=normal(80 * group))
     sides = [(1, 1), (9, 14)] if side == "H, W" else [map(int, side.split(","))]
-    check_native(model, *({"x": normal(2, 96, *own)} for own in sides), threads=2)
+    check_native(model, *({"x": normal(2, 96 * group, *own)} for own in sides), threads=2)
+
+
+@pytest.mark.parametrize("classes", [3, 70])
+def test_a_head_that_is_nothing_beside_its_layers(classes):
+    nodes = "c = Conv(x, w) r = Relu(c) m = ReduceMean <keepdims = 0> (r, axes) y = MatMul(m, head)"
+    constants = {"w": normal(24, 16, 1, 1), "axes": np.array([2, 3]), "head": normal(24, classes)}
+    model = parse(f"g (float[N, 16, H, W] x) => (y) {{ {nodes} }}", **constants)
+    check_native(model, *({"x": normal(rows, 16, 3, 2)} for rows in (1, 31)), threads=2)
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ _FEWEST_CHANNELS_LAST = 8
 def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **geometry: Any) -> Operand:
     windows = windows_of(w.shape[2:], group, geometry)
     x.builder.equal(x.shape[1], w.shape[1] * group)
-    if group == 1 and w.known.array is not None and (side := tile_side(x, w.known.array, windows)):
-        return biased(winograd(x, w.known.array, windows, side), bias)
+    if w.known.array is not None and (side := tile_side(x, w.known.array, windows, group)):
+        return biased(winograd(x, w.known.array, windows, group, side), bias)
     is_finite = w.known.array is not None and w.shape[1] == 1 and bool(np.isfinite(w.known.array).all())
     return biased(plainly_convolved(x, windows, group, w, is_finite=is_finite), bias)
 
@@ -99,7 +99,7 @@ def convolved(
     def element(row: Index, part: Index, channel: Index, places: Position) -> Expr:
         def term(k: Position) -> Expr:
             pixel = [row, part * depth + k[0], *taps_of(windows, places, k[1:])]
-            value = multiply(source.at(pixel), w.at([channel, *k]), *(x.at([row, channel, *places]) for x in beside))
+            value = multiply(source.at(pixel), w.at([channel, *k]), *(x.at([row, part, *places]) for x in beside))
             return value if is_inside is None else Expr("only_if", value.dtype, (is_inside.at(pixel), value))
 
         return reduced("add", w.shape[1:], term)

@@ -27,7 +27,7 @@ Multiply: TypeAlias = Callable[..., Expr]
 class Products(Protocol):
     def __call__(self, words: Operand, multiply: Multiply, /, *beside: Operand) -> Operand:
         """Sums the data's words times those of some weights. `multiply` also gets the elements of what lies `beside`
-        the result, with one output."""
+        the result, with one output for each group."""
 
 
 def dot(first: Expr, second: Expr) -> Expr:
@@ -60,8 +60,8 @@ def _signed(weights: Tensor) -> Tensor:
     return (weights ^ 128 * (weights.dtype == UINT8)).view(np.int8)
 
 
-def _pair_bounds(signed: Tensor) -> Tensor | None:
-    """For each two neighbours along the depth, two weights that are as bad as any output's. None if all are safe.
+def _pair_bounds(signed: Tensor, group: int) -> Tensor | None:
+    """For each two neighbours along the depth, two weights as bad as any of a group's. None if all are safe.
 
     With the larger of two bytes first, a x + b y = a (x - y) + (a + b) y. So the worst has the largest weight and the
     largest sum. They are negated, since a byte holds -128 and not 128.
@@ -70,12 +70,14 @@ def _pair_bounds(signed: Tensor) -> Tensor | None:
     second[:, : signed.shape[1] // 2] = signed[:, 1::2]
 
     def largest(numbers: Tensor) -> Tensor:
-        return np.maximum(numbers.max(axis=0).astype(INT16), -numbers.min(axis=0).astype(INT16))
+        numbers = numbers.reshape(group, -1, *numbers.shape[1:])
+        return np.maximum(numbers.max(axis=1).astype(INT16), -numbers.min(axis=1).astype(INT16))
 
     single, both = np.maximum(largest(first), largest(second)), largest(first + second)
     if both.max() <= _SAFE_PAIR:
         return None
-    return np.stack([-single, np.minimum(single - both, 0)], axis=1).reshape(1, -1, *signed.shape[2:]).astype(np.int8)
+    pairs = np.stack([-single, np.minimum(single - both, 0)], axis=2)
+    return pairs.reshape(group, -1, *signed.shape[2:]).astype(np.int8)
 
 
 def _is_mostly_safe(bounds: Tensor, dtype: DType, zero: Operand | None) -> bool:
@@ -92,12 +94,12 @@ class Words:
     Where only an instruction that saturates multiplies bytes, it is used for the results that are proved not to.
     """
 
-    def __init__(self, x: Operand, zero: Operand | None, weights: Tensor, *, grouped: bool = False) -> None:
+    def __init__(self, x: Operand, zero: Operand | None, weights: Tensor, group: int = 1) -> None:
         self.builder: Builder = x.builder
-        self._signed, self._shift, self._grouped = _signed(weights), 128 * (weights.dtype == UINT8), grouped
+        self._signed, self._shift, self._grouped = _signed(weights), 128 * (weights.dtype == UINT8), group > 1
         self._in_pairs = has_pair_sums(self.builder.target)
-        self._bounds = _pair_bounds(self._signed) if self._in_pairs else None
-        if self._bounds is not None and (grouped or not _is_mostly_safe(self._bounds, x.dtype, zero)):
+        self._bounds = _pair_bounds(self._signed, group) if self._in_pairs else None
+        if self._bounds is not None and not _is_mostly_safe(self._bounds, x.dtype, zero):
             self._in_pairs, self._bounds = False, None
         self.part = UINT8 if self._in_pairs else dot_product_dtype(self.builder.target)
         self.count = 4 // self.part.itemsize

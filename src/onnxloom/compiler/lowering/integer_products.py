@@ -75,13 +75,14 @@ def conv_integer(
     _check_bytes(x, x_zero)
     _check_bytes(w, w_zero)
     x = x.view((x.shape[0], builder.equal(w.shape[1] * group, x.shape[1]), *x.shape[2:]), lambda at: at)
+    builder.equal(w.shape[0], w.shape[0] // group * group)
     if constants is None or (group > 1 and w.shape[1] % 4 != 0):
         return _widened_conv(x, w, x_zero, w_zero, windows, group)
-    if group == 1 and dot_product_dtype(builder.target) == INT16 and w.shape[2:] == (3, 3):
+    if dot_product_dtype(builder.target) == INT16 and w.shape[2:] == (3, 3):
         wide = constants[0].astype(INT16) - constants[1].reshape(-1, *[1] * (w.rank - 1))
-        if side := tile_side(pixels := centred(x, x_zero, INT16, stored=True), wide, windows):
-            return winograd(pixels, wide, windows, side)
-    words = Words(x, x_zero, constants[0], grouped=group > 1)
+        if side := tile_side(pixels := centred(x, x_zero, INT16, stored=True), wide, windows, group):
+            return winograd(pixels, wide, windows, group, side)
+    words = Words(x, x_zero, constants[0], group)
     source, counts = slid_over(x, windows, partial(words.along, 1))
     return words.sums(partial(convolved, source, counts, windows, group), constants[1], 1)
 

@@ -29,7 +29,7 @@ _WEIGHT_COST, _TRANSFORM_COSTS, _MOST_CACHED_ELEMENTS = 13, (4, 7), 1 << 18
 _BYTE_COST = 0.6
 
 
-def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window]) -> int:
+def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window], group: int) -> int:
     """The side of the tiles that cost least for one image, or 0 if the plain convolution does.
 
     `x` and `weights` are float32, or bytes less their zero points as int16.
@@ -37,12 +37,9 @@ def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window]) -> int:
     is_plain = [(window.kernel, window.stride, window.dilation) for window in windows] == [(3, 1, 1)] * 2
     if not is_plain or x.rank != 4 or x.dtype != weights.dtype or x.dtype not in (FLOAT32, INT16):
         return 0
-    (filters, channels, *_), pairs = weights.shape, list(zip(windows, x.shape[2:], strict=True))
-    if (
-        min(filters, channels) < _FEWEST_CHANNELS
-        or (x.dtype == INT16 and channels % 2)
-        or not np.isfinite(weights).all()
-    ):
+    (filters, depth, *_), pairs = weights.shape, list(zip(windows, x.shape[2:], strict=True))
+    channels, is_narrow = depth * group, filters % group or min(filters // group, depth) < _FEWEST_CHANNELS
+    if is_narrow or (x.dtype == INT16 and depth % 2) or not np.isfinite(weights).all():
         return 0
     if not all(is_nonnegative(pad) for window, size in pairs for pad in window.padding(size)):
         return 0
@@ -56,7 +53,7 @@ def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window]) -> int:
             return max(math.prod(counts), _WEIGHT_COST) * weights.size * plain_cost
         tiles, span = math.prod(-(-count // side) for count in counts), side + 2
         transforms = tiles * (channels * 2 * span**3 + filters * span * side * (span + side))
-        return max(tiles, _WEIGHT_COST) * span**2 * filters * channels + term_cost * transforms
+        return max(tiles, _WEIGHT_COST) * span**2 * filters * depth + term_cost * transforms
 
     return min((0, *(side for side, gain in _GAINS.items() if largest * gain**2 < 2**31)), key=cost)
 
@@ -101,21 +98,25 @@ def _restored(x: Operand, axis: int, basis: Tensor) -> Operand:
     )
 
 
-def _products(spread: Operand, filters: Tensor) -> Operand:
-    in_words = filters.dtype == INT16
-    own = spread.builder.constant(filters.view(INT32) if in_words else filters)
+def _products(spread: Operand, filters: Tensor, group: int) -> Operand:
+    """Stored as one matrix for each place in a tile."""
+    builder, in_words, (*_, n_filters, depth) = spread.builder, filters.dtype == INT16, filters.shape
+    own, per_group = builder.constant(filters.view(INT32) if in_words else filters), n_filters // group
+    places = spread.transposed((2, 4, 0, 1, 3, 5))
 
     def element(at: Position) -> Expr:
         def term(k: Position) -> Expr:
-            weight = own.at([at[2], at[4], at[5], *k])
-            return dot(word_at(spread, [*at[:5], k[0] * 2]), weight) if in_words else spread.at([*at[:5], *k]) * weight
+            weight = own.at([*at[:2], at[5] * per_group + at[6], *k])
+            pixel = [*at[:5], at[5] * depth + k[0] * (1 + in_words)]
+            return dot(word_at(places, pixel), weight) if in_words else places.at(pixel) * weight
 
         return reduced("add", own.shape[3:], term)
 
-    return spread.builder.compute((*spread.shape[:5], own.shape[2]), element)
+    parts = stored_in_order(builder.compute((*places.shape[:5], group, per_group), element), range(7))
+    return builder.reshape(parts, (*places.shape[:5], n_filters)).transposed((2, 3, 0, 4, 1, 5))
 
 
-def winograd(x: Operand, weights: Tensor, windows: Sequence[Window], side: int) -> Operand:
+def winograd(x: Operand, weights: Tensor, windows: Sequence[Window], group: int, side: int) -> Operand:
     builder, (for_image, for_filter, for_result) = x.builder, _bases(side, x.dtype)
     counts = [window.count(size) for window, size in zip(windows, x.shape[2:], strict=True)]
     tiles, pads = [(count + side - 1) // side for count in counts], list[tuple[Size, Size]]([(0, 0), (0, 0)])
@@ -129,7 +130,7 @@ def winograd(x: Operand, weights: Tensor, windows: Sequence[Window], side: int) 
     spread = stored_in_order(_changed(spread, 3, for_image, side, tiles[1]), (2, 4, 0, 1, 3, 5))
     both = np.kron(for_filter, for_filter).astype(FLOAT32)
     filters = (both @ weights.reshape(-1, 9).T.astype(FLOAT32)).reshape(side + 2, side + 2, *weights.shape[:2])
-    y = stored_in_order(_products(spread, filters.astype(x.dtype)), (2, 4, 0, 1, 3, 5))
+    y = _products(spread, filters.astype(x.dtype), group)
     y = _restored(stored_in_order(_restored(y, 2, for_result), range(6)), 4, for_result)
     y = stored_in_order(
         y.map(lambda v: v.apply("shr", 2 * _GAINS[side].bit_length() - 2)) if x.dtype == INT16 else y, range(6)
