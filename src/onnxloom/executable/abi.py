@@ -26,8 +26,9 @@ OUTPUT_BITS = 63
 # A state. The caller sets the first four; GIVENS leads to the number of threads and the address of each bank.
 TAPE, FUNCTIONS, GIVENS, WANTED, STATUS, GUARD, LEADER, POSITION, SLICE, TEAM, IS_STEPPING = range(11)
 # On cache lines of their own, the words that threads share in their leader's state.
-NEXT_ROW, IS_OVER, ON_OFFER, FIRST_SHARE, SHARES, OFFERED, TAKEN, FINISHED, FAULTS, HELPERS, SHARED_END = range(16, 27)
-FRAME = 32
+NEXT_ROW, IS_OVER, ON_OFFER, FIRST_SHARE, SHARES, OFFERED, TAKEN, FINISHED, FAULTS, HELPERS, COUNT = range(16, 27)
+# The shares on offer lie in runs. From CLAIMS on, a word for each counts those that were claimed.
+CLAIMS, MOST_RUNS, FRAME = 32, 8, 40
 # The first registers. From FIRST_PORT on, each port has its address and then its shape.
 ZERO, ARENA, ALL_ROWS, BLOCK_ROWS, FIRST_ROW, ROWS, ARENA_BYTES, WORK, FIRST_PORT = range(9)
 

@@ -82,7 +82,9 @@ def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value
         # This thread takes shares too, so it waits only for those that another has begun.
         before = writer.load(state, INT64, abi.OFFERED)
         writer.store(call, state, abi.ON_OFFER)
-        writer.store(number * count - before, state, abi.FIRST_SHARE)
+        writer.store(number * count, state, abi.FIRST_SHARE)
+        writer.store(count, state, abi.COUNT)
+        writer.store(writer.integer(0).spread(abi.MOST_RUNS), state, abi.CLAIMS)
         writer.store(slices.get() * count, state, abi.SHARES)
         writer.shared_add(state, abi.OFFERED, count)
         writer.call("take_shares", [state, writer.integer(0)])
@@ -121,12 +123,26 @@ def take_shares(target: Target) -> Writer:
         with writer.when(writer.shared_replace(state, abi.TAKEN, ticket.get(), ticket.get() + 1)):
             first, shares = (writer.load(state, INT64, word) for word in (abi.FIRST_SHARE, abi.SHARES))
             call = writer.load(state, POINTER, abi.ON_OFFER)
-            status = writer.call("call_kernel", [state, call, first + ticket.get(), shares, thread])
+            status = writer.call("call_kernel", [state, call, first + _claim(writer, state, thread), shares, thread])
             writer.shared_add(state, abi.FAULTS, status)
             writer.shared_add(state, abi.FINISHED, 1)
         ticket.set(writer.shared_load(state, abi.TAKEN))
     writer.give(abi.DONE)
     return writer
+
+
+def _claim(writer: Writer, state: Value, thread: Value) -> Value:
+    """A share from the thread's own run if one is left, since it probably wrote those rows and still has them."""
+    count, team = (writer.load(state, INT64, word) for word in (abi.COUNT, abi.TEAM))
+    runs = team.intrinsic("smax", 1).intrinsic("smin", abi.MOST_RUNS)
+    tried, share = writer.variable(thread), writer.variable(writer.integer(-1))
+    # There are as many shares as tickets, so one is left.
+    with writer.as_long_as(lambda: share.get() < 0):
+        own = tried.get().binary("rem", runs)
+        claimed = count * own / runs + writer.shared_add(state, own + abi.CLAIMS, 1)
+        share.set((claimed < count * (own + 1) / runs).select(claimed, -1))
+        tried.set(tried.get() + 1)
+    return share.get()
 
 
 def assist(target: Target) -> Writer:

@@ -181,7 +181,7 @@ class Writer:
         pointer = self.element(base, dtype, index)
         self._lines.append(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {4 - level}, i32 1)")
 
-    def shared_add(self, base: Value, index: int, amount: Integer) -> Value:
+    def shared_add(self, base: Value, index: Integer, amount: Integer) -> Value:
         """Adds to an int64 that threads share, and gives what it held."""
         return self.assign(f"atomicrmw add {self.element(base, INT64, index)}, {self.integer(amount)} acq_rel", INT64)
 
