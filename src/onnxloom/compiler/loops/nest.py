@@ -153,6 +153,8 @@ def _shortened(expr: Expr) -> Expr:
     """The shorter forms of what fusing brings together."""
     if expr.op == "cast" and expr.dtype == INT32 and expr.args[0].op == "narrow":
         return expr.args[0].args[0]
+    if expr.op == "cast" and expr.args[0].op == "whole" and expr.dtype == expr.args[0].args[0].dtype:
+        return expr.args[0].args[0]
     for first, second in (expr.args, expr.args[::-1]) if expr.op == "add" else ():
         if first.op == "erf" and second.number == 1:
             return Expr("erf_plus_one", expr.dtype, first.args)

@@ -61,6 +61,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "nearest": lambda x: x.writer.call(
         f"llvm.lrint.{type_suffix(INT32, x.lanes)}.{type_suffix(x.dtype, x.lanes)}", [x], INT32, x.lanes
     ),
+    # A float that is known to be an int32.
+    "whole": lambda x: x.cast(INT32),
     # An int16's two bytes as the two int16s of an int32.
     "spread": lambda pair: pair.as_lanes_of(np.dtype(np.int8)).cast(INT16).as_lanes_of(INT32),
     "from_float16": from_float16,

@@ -18,7 +18,7 @@ from onnxloom.compiler.lowering.windows import slid_over, windows_of
 from onnxloom.compiler.lowering.winograd import tile_side, winograd
 from onnxloom.compiler.targets.instructions import dot_product_dtype
 from onnxloom.opset.windows import Window
-from onnxloom.values import Tensor, dtype_name
+from onnxloom.values import DType, Tensor, dtype_name
 
 # float32 holds a sum of this many products of bytes exactly.
 _MOST_EXACT_TERMS = 256
@@ -76,10 +76,13 @@ def conv_integer(
     _check_bytes(w, w_zero)
     x = x.view((x.shape[0], builder.equal(w.shape[1] * group, x.shape[1]), *x.shape[2:]), lambda at: at)
     builder.equal(w.shape[0], w.shape[0] // group * group)
-    if constants is None or (group > 1 and w.shape[1] % 4 != 0):
-        return _widened_conv(x, w, x_zero, w_zero, windows, group)
+    dtype = FLOAT32 if isinstance(terms := product(w.shape[1:]), int) and terms <= _MOST_EXACT_TERMS else INT32
+    if constants is None:
+        return _widened_conv(x, x_zero, centred(w, w_zero, dtype, stored=True), windows, group)
+    if group > 1 and w.shape[1] % 4 != 0:
+        return _widened_conv(x, x_zero, builder.constant(_centred_filters(*constants, dtype)), windows, group)
     if dot_product_dtype(builder.target) == INT16 and w.shape[2:] == (3, 3):
-        wide = constants[0].astype(INT16) - constants[1].reshape(-1, *[1] * (w.rank - 1))
+        wide = _centred_filters(*constants, INT16)
         if side := tile_side(pixels := centred(x, x_zero, INT16, stored=True), wide, windows, group):
             return winograd(pixels, wide, windows, group, side)
     words = Words(x, x_zero, constants[0], group)
@@ -87,25 +90,20 @@ def conv_integer(
     return words.sums(partial(convolved, source, counts, windows, group), constants[1], 1)
 
 
-def _widened_conv(
-    x: Operand, w: Operand, x_zero: Operand | None, w_zero: Operand | None, windows: Sequence[Window], group: int
-) -> Operand:
+def _centred_filters(weights: Tensor, zeros: Tensor, dtype: DType) -> Tensor:
+    return weights.astype(dtype) - zeros.reshape(-1, *[1] * (weights.ndim - 1))
+
+
+def _widened_conv(x: Operand, zero: Operand | None, filters: Operand, windows: Sequence[Window], group: int) -> Operand:
     """The pixels stay bytes until they are multiplied, so that a depthwise layer's fit in a cache."""
-    is_short = isinstance(terms := product(w.shape[1:]), int) and terms <= _MOST_EXACT_TERMS
-    dtype, zero = FLOAT32 if is_short else INT32, x_zero or x.builder.constant(np.zeros((), x.dtype))
-    if constants := _constants(w, w_zero):
-        filters = x.builder.constant(
-            constants[0].astype(dtype) - constants[1].astype(dtype).reshape(-1, *[1] * (w.rank - 1))
-        )
-    else:
-        filters = centred(w, w_zero, dtype, stored=True)
+    origin = zero or x.builder.constant(np.zeros((), x.dtype))
 
     def multiply(pixel: Expr, weight: Expr) -> Expr:
         wide = pixel.cast(INT32)
-        return (wide if zero.value.number == 0 else wide - zero.at([]).cast(INT32)).cast(dtype) * weight
+        return (wide if origin.value.number == 0 else wide - origin.at([]).cast(INT32)).cast(weight.dtype) * weight
 
-    sums = plainly_convolved(x, windows, group, filters, is_finite=True, zero=zero, multiply=multiply)
-    return sums.map(lambda total: total.cast(INT32))
+    sums = plainly_convolved(x, windows, group, filters, is_finite=True, zero=origin, multiply=multiply)
+    return sums if sums.dtype == INT32 else sums.map(lambda total: Expr("whole", INT32, (total,)))
 
 
 def _requantized(sums: Operand, factors: Operand, zero: Operand) -> Operand:
