@@ -52,12 +52,16 @@ def test_attention_gives_the_same_bits_on_any_number_of_threads(key_heads):
     assert "native:bands" in kernels_run(session, feeds)
 
 
-def test_attention_never_holds_all_its_scores(monkeypatch):
+@pytest.mark.parametrize("key_heads", [8, 2])
+def test_attention_never_holds_all_its_scores(monkeypatch, key_heads):
     asked, take_arena = [], launch.take_arena
     monkeypatch.setattr(launch, "take_arena", lambda size=0: asked.append(size) or take_arena(size))
     launch.idle_arenas.clear()
-    model = parse("g (float[1, 8, L, 16] x) => (y) { y = Attention(x, x, x) }", opset=23)
-    onnxloom.InferenceSession(model, threads=2).run(None, {"x": normal(1, 8, 1000, 16)})
+    model = parse(
+        f"g (float[1, 8, L, 16] q, float[1, {key_heads}, L, 16] k) => (y) {{ y = Attention(q, k, k) }}", opset=23
+    )
+    feeds = {"q": normal(1, 8, 1000, 16), "k": normal(1, key_heads, 1000, 16)}
+    onnxloom.InferenceSession(model, threads=2).run(None, feeds)
     assert 0 < max(asked) < 8 * 1000 * 1000 * 4 / 10
 
 

@@ -92,8 +92,9 @@ def attention(
         blind = bias.reduce("ReduceMax", [-1] if bias.rank else [], keep=True).equals(-math.inf)
     logits = where(blind, 0, biased).shaped_as(raw) if blind else biased
     weights = (logits.cast(dtype_of(softmax_precision)) if softmax_precision else logits).op("Softmax").cast_like(raw)
-    weights = where(blind, 0, weights).shaped_as(raw) if blind else weights
     y = (weights @ groups.shared(v).cast_like(raw)).cast_like(query)
+    if blind:
+        weights, y = (where(blind, 0, x).shaped_as(x) for x in (weights, y))
     shown = groups.join((raw, capped, biased, weights)[qk_matmul_output_mode]).cast_like(query)
     return merge_heads(y) if query.rank == 3 else groups.join(y), k, v, shown
 

@@ -94,7 +94,11 @@ class _Finder:
         chains = (self._grown(last, axis) for axis in last.write.axes[len(batch) :] if self._may_lead(last, axis))
         least = ((chain, max(_LEAST_PASSED_BYTES, _LEAST_PASSED_WEIGHTS * chain.weight_bytes)) for chain in chains)
         paying = (chain for chain, size in least if size_of(chain.passed) >= size)
-        best = max(paying, key=lambda chain: (size_of(chain.passed), len(chain.outer)), default=None)
+        best = max(
+            paying,
+            key=lambda chain: (size_of(chain.passed), len(chain.outer), typical(chain.rows[last].axis.size)),
+            default=None,
+        )
         self.taken.update(best.kernels if best else ())
         return best
 

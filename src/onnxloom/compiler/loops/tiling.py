@@ -147,11 +147,11 @@ def is_worth_copying(address: Address, tiling: Tiling) -> bool:
 
 
 def is_worth_compacting(address: Address, nest: Nest, tiling: Tiling) -> bool:
-    """Whether many rows share this operand, and its own lie so far apart that they crowd into a part of the cache."""
+    """Whether many rows share this operand, and its own lie so far apart that no prefetcher follows them."""
     if tiling.row_axis is None or tiling.vector_axis is None or address.indirect or len(nest.reduced_axes) != 1:
         return False
     step, columns = address.strides[-1], nest.sizes[tiling.vector_axis]
-    is_spread = isinstance(step, int) and isinstance(columns, int) and step % 128 == 0 and step > 2 * columns
+    is_spread = isinstance(step, int) and isinstance(columns, int) and step > 2 * columns
     are_many = min(typical(nest.sizes[tiling.row_axis]), typical(nest.sizes[-1])) >= 128
     return is_spread and are_many and address.strides[tiling.row_axis] == 0
 
