@@ -25,7 +25,7 @@ from onnxloom.executable import abi
 from onnxloom.executable.arenas import CACHE_LINE
 from onnxloom.executable.format import Region, Section, Step
 from onnxloom.limits import MAX_TENSOR_BYTES
-from onnxloom.values import DType
+from onnxloom.values import DType, Tensor
 
 _LIMIT = f"its tensors to be under {MAX_TENSOR_BYTES >> 30} GiB"
 
@@ -66,20 +66,22 @@ class _Encoder:
         *self.offsets, end = accumulate(map(self._slot_bytes, self.slot_sizes), initial=frame_bytes)
         self.sizes.require(end <= MAX_TENSOR_BYTES, _LIMIT)
         self.sizes.assign_after_blocks(abi.ARENA_BYTES, end)
-        calls, ends = self._calls(number_of)
+        calls, arguments = self._calls(number_of)
         written = [self.sizes.of(stretch.result.nbytes).number for stretch in self.tape.stretches]
-        self.sizes.once[mended] = -(-8 * (abi.FRAME + self.sizes.n_registers) // CACHE_LINE) * CACHE_LINE
+        n_registers = self.sizes.n_registers + len(arguments) // 3
+        self.sizes.once[mended] = -(-8 * (abi.FRAME + n_registers) // CACHE_LINE) * CACHE_LINE
         ports = [w for t, s in self.ports for w in ((0, 0) if t is None else (ord(t.kind), t.itemsize)) + (len(s),)]
-        parts = (ports, self.sizes.once, self.sizes.each_block)
+        parts = (ports, self.sizes.once, self.sizes.each_block, arguments)
         _, *positions = accumulate(map(len, parts), initial=abi.TAPE_HEADER)
-        header = [len(self.inputs), len(self.part.outputs), self.sizes.n_registers, *positions, positions[-1]]
+        header = [len(self.inputs), len(self.part.outputs), n_registers, *positions]
+        calls[:, abi.ARGUMENTS] += self.sizes.n_registers
         for number, goal in self.tape.jumps.items():
-            calls[ends[number] + abi.JUMP_TO] = positions[-1] + ends[goal]
+            calls[number, abi.JUMP_TO] = positions[-1] + goal * abi.CALL_WORDS
         sections = (
-            Section(tuple(map(origin_of, s.nodes)), s.label, positions[-1] + ends[s.calls.stop], register)
+            Section(tuple(map(origin_of, s.nodes)), s.label, positions[-1] + s.calls.stop * abi.CALL_WORDS, register)
             for s, register in zip(self.tape.stretches, written, strict=True)
         )
-        words = np.array([*header, *(word for part in parts for word in part), *calls], np.int64)
+        words = np.array([*header, *(word for part in parts for word in part), *calls.flat], np.int64)
         dtypes = tuple(stage.dtype for stage in self.part.outputs)
         return Region(words, len(self.part.inputs), dtypes, tuple(self.sizes.guards), tuple(sections))
 
@@ -142,18 +144,17 @@ class _Encoder:
         largest = reduce(Register.at_least, map(self.sizes.of, sorted(own, key=str)))
         return largest.pieces(CACHE_LINE) * CACHE_LINE
 
-    def _calls(self, number_of: Callable[[Code], int]) -> tuple[list[int], list[int]]:
-        """Their words, and where each starts among them."""
-        words, starts = list[int](), list[int]()
+    def _calls(self, number_of: Callable[[Code], int]) -> tuple[Tensor, list[int]]:
+        """A row for each, and the words of all their arguments."""
+        rows, arguments = list[list[int]](), list[int]()
         for section, (stretch, bits) in enumerate(zip(self.tape.stretches, self.tape.output_bits(), strict=True)):
             for call in map(self.tape.calls.__getitem__, stretch.calls):
-                starts.append(len(words))
-                length, cycles = abi.CALL_HEAD + 3 * len(call.arguments), self.sizes.of(call.work).number
-                words += [number_of(call.kernel), length, 0, cycles, call.divisible, bits, section]
-                words.append(self.sizes.of(call.skipped).number)
+                kernel, cycles = number_of(call.kernel), self.sizes.of(call.work).number
+                skipped = self.sizes.of(call.skipped).number
+                rows.append([kernel, len(arguments) // 3, 0, cycles, call.divisible, bits, section, skipped])
                 given = (number_of(item) if isinstance(item, Code) else item for item in call.arguments)
-                words += (word for argument in given for word in self._argument(argument))
-        return [*words, *[-1] * abi.CALL_HEAD], [*starts, len(words)]
+                arguments += (word for argument in given for word in self._argument(argument))
+        return np.array([*rows, [-1] * abi.CALL_WORDS], np.int64), arguments
 
     def _argument(self, argument: Pointer | Size) -> tuple[int, int, int]:
         if not isinstance(argument, Pointer):

@@ -18,9 +18,10 @@ KIND, ITEM_BYTES, RANK, PORT_WORDS = range(4)
 # An instruction of the size program, and its operations. REQUIRE's second word numbers a guard.
 OPERATION, RESULT, FIRST, SECOND, SIZE_WORDS = range(5)
 NUMBER, ADD, MULTIPLY, LEAST, MOST, AT_MOST, EQUAL, REQUIRE, GIVEN, EITHER, QUOTIENT = range(11)
-# A kernel call, which three words for each argument follow. CYCLES and SKIPPED are registers. OUTPUTS has a bit for
-# each output that needs the call, and SECTION numbers its section. A kernel of -1 ends the tape.
-KERNEL, LENGTH, JUMP_TO, CYCLES, IS_DIVISIBLE, OUTPUTS, SECTION, SKIPPED, CALL_HEAD = range(9)
+# Up to FIRST_CALL, each argument has two registers and a number, which are added up for each block of rows.
+# A kernel call. Its ARGUMENTS start at that register; CYCLES and SKIPPED are registers too. OUTPUTS has a bit for each
+# output that needs the call, and SECTION numbers its section. A kernel of -1 ends the tape.
+KERNEL, ARGUMENTS, JUMP_TO, CYCLES, IS_DIVISIBLE, OUTPUTS, SECTION, SKIPPED, CALL_WORDS = range(9)
 OUTPUT_BITS = 63
 
 # A state. The caller sets the first four; GIVENS leads to the number of threads and the address of each bank.

@@ -1,7 +1,7 @@
 """The native loop that makes a tape's kernel calls, so that Python makes one call however many kernels there are."""
 
 from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, Value
-from onnxloom.compiler.llvm.writer import Writer
+from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.routines.convention import GO_ON, JUMP
 from onnxloom.compiler.targets.instructions import pause
 from onnxloom.compiler.targets.target import Target
@@ -29,7 +29,7 @@ def run(target: Target) -> Writer:
         call = writer.element(tape, INT64, position)
         writer.store(writer.integer(0), state, abi.POSITION)
         with writer.when(writer.load(call, INT64, abi.KERNEL) > -1):
-            following = writer.variable(position + writer.load(call, INT64, abi.LENGTH))
+            following = writer.variable(position + abi.CALL_WORDS)
             is_wanted = (writer.load(call, INT64, abi.OUTPUTS) & writer.load(state, INT64, abi.WANTED)).cast(BOOL)
             is_skipped = writer.load(state, INT64, writer.load(call, INT64, abi.SKIPPED) + FRAME).cast(BOOL)
             with writer.when(is_wanted & ~is_skipped):
@@ -63,7 +63,15 @@ def _take_block(writer: Writer, state: Value, tape: Value, leader: Value) -> Non
         writer.store(first, state, FRAME + abi.FIRST_ROW)
         writer.store(block.intrinsic("smin", rows - first), state, FRAME + abi.ROWS)
         writer.call("compute_sizes", [state, writer.integer(abi.BLOCK_SIZES)])
-    writer.store(writer.load(tape, INT64, abi.FIRST_CALL), state, abi.POSITION)
+    first_call, frame = writer.load(tape, INT64, abi.FIRST_CALL), writer.element(state, INT64, FRAME)
+    register = writer.variable(writer.load(tape, INT64, first_call + abi.ARGUMENTS))
+    with writer.loop(writer.load(tape, INT64, abi.SIZES_END), first_call, 3) as start:
+        base, offset, number = (writer.load(tape, INT64, start + part) for part in range(3))
+        writer.store(
+            writer.load(frame, INT64, base) + writer.load(frame, INT64, offset) + number, frame, register.get()
+        )
+        register.set(register.get() + 1)
+    writer.store(first_call, state, abi.POSITION)
 
 
 def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value, Value]:
@@ -73,7 +81,7 @@ def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value
     is_divided = (cycles > abi.LEAST_DIVIDED_WORK) & (writer.load(call, INT64, abi.IS_DIVISIBLE) > 0)
     number = writer.load(state, INT64, abi.SLICE)
     with writer.when(~is_divided):
-        status.set(writer.call("call_kernel", [state, call, *map(writer.integer, (0, 1, 0))]))
+        status.set(_call_kernel(writer, state, call, 0, 1, 0))
     with writer.when(is_divided):
         team = writer.load(state, INT64, abi.TEAM)
         slices.set(cycles / abi.CYCLES_PER_TURN + 1)
@@ -96,22 +104,11 @@ def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value
     return status.get(), cycles, is_whole
 
 
-def call_kernel(target: Target) -> Writer:
-    """Works out the arguments here, so that no kernel needs code for that."""
-    writer = Writer(target, "call_kernel", [POINTER, POINTER, INT64, INT64, INT64])
-    state, call, *share = writer.parameters
-    length, frame = writer.load(call, INT64, abi.LENGTH), writer.element(state, INT64, FRAME)
-    arguments = writer.stack_words(length / 3)
-    number = writer.variable(writer.integer(0))
-    with writer.loop(abi.CALL_HEAD, length, 3) as start:
-        first, second, constant = (writer.load(call, INT64, start + part) for part in range(3))
-        value = writer.load(frame, INT64, first) + writer.load(frame, INT64, second) + constant
-        writer.store(value, arguments, number.get())
-        number.set(number.get() + 1)
+def _call_kernel(writer: Writer, state: Value, call: Value, *share: Integer) -> Value:
     functions = writer.load(state, POINTER, abi.FUNCTIONS)
+    arguments = writer.element(state, INT64, writer.load(call, INT64, abi.ARGUMENTS) + FRAME)
     kernel = writer.load(functions, POINTER, writer.load(call, INT64, abi.KERNEL))
-    writer.give(writer.call(kernel, [arguments, functions, *share]))
-    return writer
+    return writer.call(kernel, [arguments, functions, *map(writer.integer, share)])
 
 
 def take_shares(target: Target) -> Writer:
@@ -123,7 +120,7 @@ def take_shares(target: Target) -> Writer:
         with writer.when(writer.shared_replace(state, abi.TAKEN, ticket.get(), ticket.get() + 1)):
             first, shares = (writer.load(state, INT64, word) for word in (abi.FIRST_SHARE, abi.SHARES))
             call = writer.load(state, POINTER, abi.ON_OFFER)
-            status = writer.call("call_kernel", [state, call, first + _claim(writer, state, thread), shares, thread])
+            status = _call_kernel(writer, state, call, first + _claim(writer, state, thread), shares, thread)
             writer.shared_add(state, abi.FAULTS, status)
             writer.shared_add(state, abi.FINISHED, 1)
         ticket.set(writer.shared_load(state, abi.TAKEN))

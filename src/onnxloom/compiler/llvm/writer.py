@@ -205,10 +205,6 @@ class Writer:
             self._lines.append(f'call void asm sideeffect "", "r"({pointer})')
         return pointer
 
-    def stack_words(self, count: Value) -> Value:
-        """Memory for int64s, which lasts until the function returns."""
-        return self.assign(f"alloca i64, {count}", POINTER)
-
     def variable(self, initial: Value) -> "Variable":
         variable = Variable(self, self._fresh("%s"), initial.dtype, initial.lanes)
         self._allocations.append(f"{variable.name} = alloca {initial.type}")

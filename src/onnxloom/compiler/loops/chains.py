@@ -24,8 +24,6 @@ _LEAST_PASSED_BYTES = 256 << 10
 _MOST_WEIGHT_BYTES, _LEAST_PASSED_WEIGHTS = 640 << 10, 4
 # Fewer are no layer's weights, and may join attention.
 _LEAST_WEIGHT_BYTES = 4096
-# The arguments of all of a chain's kernels lie on the stack.
-_MOST_KERNELS = 64
 
 
 class Part(NamedTuple):
@@ -121,7 +119,7 @@ class _Finder:
         return replace(chain, outer=chain.outer[:MOST_OUTER_CUTS])
 
     def _with(self, kernel: Fused, chain: Chain) -> Chain | None:
-        if len(chain.kernels) == _MOST_KERNELS or (part := self._part_of(kernel, chain.rows)) is None:
+        if (part := self._part_of(kernel, chain.rows)) is None:
             return None
         attends, weight_bytes = _sharing(kernel, part.axis)
         attends, weight_bytes = attends or chain.attends, weight_bytes + chain.weight_bytes
