@@ -19,7 +19,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier
 from threadpoolctl import threadpool_limits
 
-from onnxloom.estimators import OnnxClassifier
+from onnxloom.estimators import OnnxClassifier, OverfittingWarning
 
 BATCH, TURNS = 32, 5
 # scikit-learn's default, and a fit so short that building the step is much of it.
@@ -76,6 +76,7 @@ def report(epochs):
     if importlib.util.find_spec("torch"):
         makers["PyTorch"] = pytorch_turn
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning), threadpool_limits(1):
+        warnings.simplefilter("ignore", OverfittingWarning)
         turns = {name: make(x, y, epochs) for name, make in makers.items()}
         first = {name: timed(turn) for name, turn in turns.items()}
         rounds = [{name: timed(turn)[0] for name, turn in turns.items()} for _ in range(TURNS)]
