@@ -6,7 +6,7 @@ import pytest
 import onnxloom
 from onnxloom.compiler.loops import bands, chains
 from onnxloom.executable import launch
-from support.models import assert_same, parse
+from support.models import assert_same, parse, run
 from support.native import check_native, kernels_run, normal
 from support.random_networks import random_network
 
@@ -63,6 +63,14 @@ def test_attention_never_holds_all_its_scores(monkeypatch, key_heads):
     feeds = {"q": normal(1, 8, 1000, 16), "k": normal(1, key_heads, 1000, 16)}
     onnxloom.InferenceSession(model, threads=2).run(None, feeds)
     assert 0 < max(asked) < 8 * 1000 * 1000 * 4 / 10
+
+
+@pytest.mark.parametrize("engine", ["numpy", "compiled"])
+def test_a_query_that_sees_no_key_weighs_every_value_by_zero(engine):
+    text = "g (float[1, 1, 2, 2] q, float[1, 1, 2, 2] v, bool[2, 2] seen) => (y) { y = Attention(q, q, v, seen) }"
+    values, seen = np.float32([[[[np.inf, 1], [2, 3]]]]), np.array([[False, False], [True, True]])
+    (y,) = run(parse(text, opset=23), {"q": np.ones_like(values), "v": values, "seen": seen}, engine)
+    assert_same(y, np.float32([[[[np.nan, 0], [np.inf, 2]]]]))
 
 
 def test_an_index_out_of_range_in_a_band_is_an_error(tiny_bands):

@@ -94,7 +94,9 @@ def attention(
     weights = (logits.cast(dtype_of(softmax_precision)) if softmax_precision else logits).op("Softmax").cast_like(raw)
     y = (weights @ groups.shared(v).cast_like(raw)).cast_like(query)
     if blind:
-        weights, y = (where(blind, 0, x).shaped_as(x) for x in (weights, y))
+        # As with weights of zero, an infinite value still gives NaN. Masking the weights would cost a pass over them.
+        y = (y * where(blind, y.like(0), 1)).shaped_as(y)
+        weights = where(blind, 0, weights).shaped_as(raw)
     shown = groups.join((raw, capped, biased, weights)[qk_matmul_output_mode]).cast_like(query)
     return merge_heads(y) if query.rank == 3 else groups.join(y), k, v, shown
 
