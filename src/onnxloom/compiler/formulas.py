@@ -18,6 +18,8 @@ from onnxloom.values import DType, Tensor
 BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
 Shape: TypeAlias = tuple[Size, ...]
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+# Second operands that change no bit. Adding zero would make -0.0 plain.
+_NEUTRAL = {"sub": 0, "mul": 1, "div": 1}
 # An image of this side is still some pixels wide in the last layers of a network.
 TYPICAL_SYMBOL, _LEAST_QUOTIENT = 224, 7
 
@@ -144,7 +146,7 @@ class Expr:
             first, second = (np.frombuffer(arg.detail, self.dtype) for arg in args)
             with np.errstate(all="ignore"):
                 return Expr("literal", self.dtype, detail=(first + second if op == "add" else first - second).tobytes())
-        if op in ("mul", "div") and args[1].number == 1:
+        if op in _NEUTRAL and args[1].op == "literal" and args[1].detail == literal(_NEUTRAL[op], self.dtype).detail:
             return self
         return Expr(op, BOOL if op in _COMPARISONS else self.dtype, args)
 

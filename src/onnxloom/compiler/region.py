@@ -68,7 +68,7 @@ class _Encoder:
         self.sizes.assign_after_blocks(abi.ARENA_BYTES, end)
         calls, arguments = self._calls(number_of)
         written = [self.sizes.of(stretch.result.nbytes).number for stretch in self.tape.stretches]
-        n_registers = self.sizes.n_registers + len(arguments) // 3
+        n_registers = self.sizes.n_registers + len(arguments) // abi.ARGUMENT_WORDS
         self.sizes.once[mended] = -(-8 * (abi.FRAME + n_registers) // CACHE_LINE) * CACHE_LINE
         ports = [w for t, s in self.ports for w in ((0, 0) if t is None else (ord(t.kind), t.itemsize)) + (len(s),)]
         parts = (ports, self.sizes.once, self.sizes.each_block, arguments)
@@ -151,7 +151,9 @@ class _Encoder:
             for call in map(self.tape.calls.__getitem__, stretch.calls):
                 kernel, cycles = number_of(call.kernel), self.sizes.of(call.work).number
                 skipped = self.sizes.of(call.skipped).number
-                rows.append([kernel, len(arguments) // 3, 0, cycles, call.divisible, bits, section, skipped])
+                rows.append(
+                    [kernel, len(arguments) // abi.ARGUMENT_WORDS, 0, cycles, call.divisible, bits, section, skipped]
+                )
                 given = (number_of(item) if isinstance(item, Code) else item for item in call.arguments)
                 arguments += (word for argument in given for word in self._argument(argument))
         return np.array([*rows, [-1] * abi.CALL_WORDS], np.int64), arguments

@@ -18,7 +18,8 @@ KIND, ITEM_BYTES, RANK, PORT_WORDS = range(4)
 # An instruction of the size program, and its operations. REQUIRE's second word numbers a guard.
 OPERATION, RESULT, FIRST, SECOND, SIZE_WORDS = range(5)
 NUMBER, ADD, MULTIPLY, LEAST, MOST, AT_MOST, EQUAL, REQUIRE, GIVEN, EITHER, QUOTIENT = range(11)
-# Up to FIRST_CALL, each argument has two registers and a number, which are added up for each block of rows.
+# From SIZES_END to FIRST_CALL lie the kernels' arguments: each is two registers and a number, to be added up.
+ARGUMENT_WORDS = 3
 # A kernel call. Its ARGUMENTS start at that register; CYCLES and SKIPPED are registers too. OUTPUTS has a bit for each
 # output that needs the call, and SECTION numbers its section. A kernel of -1 ends the tape.
 KERNEL, ARGUMENTS, JUMP_TO, CYCLES, IS_DIVISIBLE, OUTPUTS, SECTION, SKIPPED, CALL_WORDS = range(9)
@@ -27,8 +28,9 @@ OUTPUT_BITS = 63
 # A state. The caller sets the first four; GIVENS leads to the number of threads and the address of each bank.
 TAPE, FUNCTIONS, GIVENS, WANTED, STATUS, GUARD, LEADER, POSITION, SLICE, TEAM, IS_STEPPING = range(11)
 # On cache lines of their own, the words that threads share in their leader's state.
-NEXT_ROW, IS_OVER, ON_OFFER, FIRST_SHARE, SHARES, OFFERED, TAKEN, FINISHED, FAULTS, HELPERS, COUNT = range(16, 27)
-# The shares on offer lie in runs. From CLAIMS on, a word for each counts those that were claimed.
+NEXT_ROW, IS_OVER, ON_OFFER, FIRST_SHARE, SHARES, OFFERED, TAKEN, FINISHED = range(16, 24)
+FAULTS, HELPERS, COUNT, SHARED_END = range(24, 28)
+# The COUNT shares on offer lie in runs. From CLAIMS on, a word for each counts those that were claimed.
 CLAIMS, MOST_RUNS, FRAME = 32, 8, 40
 # The first registers. From FIRST_PORT on, each port has its address and then its shape.
 ZERO, ARENA, ALL_ROWS, BLOCK_ROWS, FIRST_ROW, ROWS, ARENA_BYTES, WORK, FIRST_PORT = range(9)

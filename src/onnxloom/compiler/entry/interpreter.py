@@ -63,15 +63,19 @@ def _take_block(writer: Writer, state: Value, tape: Value, leader: Value) -> Non
         writer.store(first, state, FRAME + abi.FIRST_ROW)
         writer.store(block.intrinsic("smin", rows - first), state, FRAME + abi.ROWS)
         writer.call("compute_sizes", [state, writer.integer(abi.BLOCK_SIZES)])
+    _add_up_arguments(writer, state, tape)
+    writer.store(writer.load(tape, INT64, abi.FIRST_CALL), state, abi.POSITION)
+
+
+def _add_up_arguments(writer: Writer, state: Value, tape: Value) -> None:
+    """Once for a block, so that no kernel needs code for it, and no turn of a loop repeats it."""
     first_call, frame = writer.load(tape, INT64, abi.FIRST_CALL), writer.element(state, INT64, FRAME)
     register = writer.variable(writer.load(tape, INT64, first_call + abi.ARGUMENTS))
-    with writer.loop(writer.load(tape, INT64, abi.SIZES_END), first_call, 3) as start:
-        base, offset, number = (writer.load(tape, INT64, start + part) for part in range(3))
-        writer.store(
-            writer.load(frame, INT64, base) + writer.load(frame, INT64, offset) + number, frame, register.get()
-        )
+    with writer.loop(writer.load(tape, INT64, abi.SIZES_END), first_call, abi.ARGUMENT_WORDS) as start:
+        base, offset, number = (writer.load(tape, INT64, start + part) for part in range(abi.ARGUMENT_WORDS))
+        value = writer.load(frame, INT64, base) + writer.load(frame, INT64, offset) + number
+        writer.store(value, frame, register.get())
         register.set(register.get() + 1)
-    writer.store(first_call, state, abi.POSITION)
 
 
 def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value, Value]:

@@ -167,9 +167,8 @@ class Value:
         """Picks from the lanes of this vector followed by those of `other`."""
         if len(positions) == 1:
             return self.writer.compute(f"extractelement {self}, i32 {positions[0]}", self.dtype, 1, self)
-        order = f"<{len(positions)} x i32> <i32 {', i32 '.join(map(str, positions))}>"
-        instruction = f"shufflevector {self.text}, {other.text}, {order}"
-        return self.writer.compute(instruction, self.dtype, len(positions), self, other)
+        order = self.writer.vector(positions, INT32)
+        return self.writer.compute(f"shufflevector {self}, {other}, {order}", self.dtype, len(positions), self, other)
 
     def woven(self, other: Value) -> Value:
         """A lane of this vector, then one of `other`, and so on."""

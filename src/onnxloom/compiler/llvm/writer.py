@@ -88,7 +88,7 @@ class Writer:
         return f"{stem}{next(self._numbers)}"
 
     def assign(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
-        value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, len(self._lines))
+        value = Value(self, self._fresh("%v"), dtype, lanes, len(self._lines))
         self._lines.append(f"{value.name} = {instruction}")
         return value
 
@@ -104,7 +104,7 @@ class Writer:
             if (value := known.get(instruction)) is not None and value.dtype == dtype:
                 return value
             if start is not None and newest <= start:
-                around[instruction] = value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, start)
+                around[instruction] = value = Value(self, self._fresh("%v"), dtype, lanes, start)
                 self._lines[start] += f"\n{value.name} = {instruction}"
                 return value
             around = known
@@ -118,7 +118,8 @@ class Writer:
         return number if isinstance(number, Value) else self.constant(number, INT64)
 
     def vector(self, numbers: Sequence[int], dtype: DType) -> Value:
-        items = ", ".join(str(self.constant(number, dtype)) for number in numbers)
+        element = type_name(dtype)
+        items = ", ".join([f"{element} {number}" for number in numbers])
         return Value(self, f"<{items}>", dtype, len(numbers))
 
     def call(self, function: str | Value, arguments: Sequence[Value], dtype: DType = INT64, lanes: int = 1) -> Value:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from itertools import count, pairwise
 from typing import Any
 
@@ -155,7 +154,7 @@ class Evaluator:
     def place_in_panel(self, place: Place) -> Integer:
         strides = dense_strides([*self.nest.sizes[self.nest.n_outer :], self.tiling.panel_width])
         terms = (_scaled(place.position[a], typical(s)) for a, s in zip(self.nest.reduced_axes, strides, strict=False))
-        return reduce(_sum, [*terms, place.in_panel])
+        return sum(terms, place.in_panel)
 
     def _in_panel(self, op: Op, place: Place) -> Value:
         """A pointer to the row of a packed constant's panel that holds the lanes at `place`."""
@@ -167,7 +166,7 @@ class Evaluator:
         if place.axis is not None and isinstance(self.nest.sizes[place.axis], Dim):
             # The last panel is then taken a vector at a time.
             start, first = start + (lane := first.binary("rem", self.tiling.panel_width)), first - lane
-        start = _sum(start, _scaled(first >> halved, self.size(op.address.panel)))
+        start = start + _scaled(first >> halved, self.size(op.address.panel))
         return self.writer.element(self._buffers[op.address.buffer], op.dtype, start)
 
     def panel_of(self, number: int, corner: Place) -> tuple[Value, int]:
@@ -232,7 +231,7 @@ class Evaluator:
         if place.axis is not None and address.strides[place.axis] == 1 and not any(moving):
             flat = address._replace(strides=tuple(0 if a == place.axis else s for a, s in enumerate(address.strides)))
             start, _ = self._offsets(flat, place, short=True)
-            return base, _sum(start, place.position[place.axis]), place.lanes
+            return base, start + place.position[place.axis], place.lanes
         start, spread = self._offsets(address, place, short=True)
         if spread is None:
             return base, start, 1
@@ -242,11 +241,11 @@ class Evaluator:
         """What all lanes share of an address, and what each adds. A `short` vector may be of int32s."""
         start, spread = self.size(address.offset), None
         strides, row_axes = dict(enumerate(address.strides)), self.tiling.row_axes
-        if ROW in place.position and all(strides[a] == strides[b] * self.nest.sizes[b] for a, b in pairwise(row_axes)):
+        if ROW in place.position and all(self.nest.runs_on(address, *pair) for pair in pairwise(row_axes)):
             strides |= {**dict.fromkeys(row_axes, 0), ROW: strides[row_axes[-1]]}
         for axis, stride in strides.items():
             if stride != 0:
-                start = _sum(start, _scaled(place.position[axis], self.size(stride)))
+                start += _scaled(place.position[axis], self.size(stride))
         terms = [self.value(number, place) * self.size(factor) for number, factor in address.indirect]
         step = 0 if place.axis is None or place.lanes == 1 else self.size(address.strides[place.axis])
         if isinstance(step, Value):
@@ -256,15 +255,11 @@ class Evaluator:
             spread = self.writer.vector(range(0, step * place.lanes, step), INT32 if fits else INT64)
         for term in terms:
             if term.lanes == 1:
-                start = _sum(start, term)
+                start += term
             else:
                 spread = term if spread is None else spread + term
         return start, spread
 
 
-def _sum(a: Integer, b: Integer) -> Integer:
-    return b if a == 0 else a if b == 0 else a + b
-
-
 def _scaled(a: Integer, b: Integer) -> Integer:
-    return 0 if 0 in (a, b) else a if b == 1 else a * b
+    return 0 if 0 in (a, b) else a * b

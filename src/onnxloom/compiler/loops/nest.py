@@ -101,6 +101,10 @@ class Nest:
     def moves_along(self, op: Op, axis: int | None) -> bool:
         return axis in self.moving_axes[self.ops.index(op)]
 
+    def runs_on(self, address: Address, outer: int, inner: int) -> bool:
+        """Whether a step along `outer` leads to just where `inner` ends."""
+        return address.strides[outer] == address.strides[inner] * self.sizes[inner]
+
     @property
     def addresses(self) -> Iterator[Address]:
         return (op.address for op in self.ops if op.address)
@@ -135,7 +139,7 @@ def axis_groups(nest: Nest, buffers: Sequence[Stage]) -> list[list[int]]:
 
 def _merged(nest: Nest, axes: Sequence[int]) -> list[list[int]]:
     def follows(outer: int, inner: int) -> bool:
-        return all(a.strides[outer] == a.strides[inner] * nest.sizes[inner] for a in nest.addresses)
+        return all(nest.runs_on(address, outer, inner) for address in nest.addresses)
 
     groups = [[axis] for axis in axes]
     while pair := next(((a, b) for a in groups for b in groups if a is not b and follows(a[-1], b[0])), None):

@@ -99,8 +99,7 @@ def _widened_conv(x: Operand, zero: Operand | None, filters: Operand, windows: S
     origin = zero or x.builder.constant(np.zeros((), x.dtype))
 
     def multiply(pixel: Expr, weight: Expr) -> Expr:
-        wide = pixel.cast(INT32)
-        return (wide if origin.value.number == 0 else wide - origin.at([]).cast(INT32)).cast(weight.dtype) * weight
+        return (pixel.cast(INT32) - origin.at([]).cast(INT32)).cast(weight.dtype) * weight
 
     sums = plainly_convolved(x, windows, group, filters, is_finite=True, zero=origin, multiply=multiply)
     return sums if sums.dtype == INT32 else sums.map(lambda total: Expr("whole", INT32, (total,)))

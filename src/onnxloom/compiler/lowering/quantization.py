@@ -59,7 +59,7 @@ def dequantize(x: Operand, scale: Operand, zero: Operand | None = None, *, axis:
 
 def dequantized(x: Expr, step: Expr, origin: Expr) -> Expr:
     wide = INT32 if max(x.dtype.itemsize, origin.dtype.itemsize) <= 2 else FLOAT32
-    return (x.cast(wide) if origin.number == 0 else x.cast(wide) - origin.cast(wide)).cast(FLOAT32) * step
+    return (x.cast(wide) - origin.cast(wide)).cast(FLOAT32) * step
 
 
 @lowering("QuantizeLinear")
