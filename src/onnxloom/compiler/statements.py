@@ -48,6 +48,7 @@ class Invoke:
     """A call of a routine on dense stages. Its first argument counts rows, which it treats one by one.
 
     `work` is about the cycles that a row takes, and `best_rows` how many it needs at a time to run at full speed.
+    A `divisible` one does only the share of the work that its call is given.
     """
 
     node: Node
@@ -57,6 +58,7 @@ class Invoke:
     targets: tuple[Stage, ...]
     work: Size
     best_rows: int = 1
+    divisible: bool = False
 
     def __post_init__(self) -> None:
         if any(isinstance(item, Stage) and item.dtype in HALVES for item in self.arguments):

@@ -61,7 +61,7 @@ class Tape:
             arguments = tuple(Pointer(given) if isinstance(given, Stage) else given for given in item.arguments)
             rows = arguments[0]
             assert not isinstance(rows, Pointer)
-            self.calls.append(KernelCall(item.kernel, arguments, item.targets, rows * item.work))
+            self.calls.append(KernelCall(item.kernel, arguments, item.targets, rows * item.work, item.divisible))
         else:
             repeat, head = item.repeat, len(self.calls)
             pointers = tuple(map(Pointer, (repeat.turn, repeat.count, repeat.going)))
