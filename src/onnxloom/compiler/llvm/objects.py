@@ -1,8 +1,9 @@
 """Compiles LLVM text to an object file."""
 
-from functools import cache, lru_cache
+from functools import cache
 
 import llvmlite.binding as llvm
+from blake3 import blake3
 
 from onnxloom.compiler.llvm.writer import Module
 from onnxloom.compiler.lock import compiler_lock
@@ -11,11 +12,25 @@ from onnxloom.compiler.targets.target import LEVELS, Target
 # The code comes with its vectors and tiles chosen. LLVM's usual pipeline would double the time and gain nothing.
 _PASSES = ("sroa", "sccp", "aggressive_dce", "simplify_cfg", "dead_arg_elimination")
 
+# Recent objects, the least recently used first. The key is a digest, because a text is ten times its object's size.
+_MOST_OBJECTS = 2048
+_objects: dict[tuple[bytes, Target, tuple[str, ...], str], bytes] = {}
 
-@lru_cache(maxsize=2048)
+
 def object_file(source: Module, triple: str) -> bytes:
+    key = blake3(source.text.encode()).digest(), source.target, source.exported, triple
+    with compiler_lock:
+        code = _objects.pop(key) if key in _objects else _compile(source, triple)
+        _objects[key] = code
+        if len(_objects) > _MOST_OBJECTS:
+            del _objects[next(iter(_objects))]
+        return code
+
+
+def _compile(source: Module, triple: str) -> bytes:
     machine = _machine(source.target, triple)
-    with compiler_lock, llvm.parse_assembly(source.text) as module:
+    # LLVM's global context would keep every constant and type for good.
+    with llvm.create_context() as context, llvm.parse_assembly(source.text, context) as module:
         module.triple, module.data_layout = triple, str(machine.target_data)
         for function in module.functions:
             if function.name in source.exported:
@@ -23,11 +38,16 @@ def object_file(source: Module, triple: str) -> bytes:
             elif not function.is_declaration:
                 function.linkage = "internal"
         module.verify()
-        passes = llvm.create_new_module_pass_manager()
-        for name in _PASSES:
-            getattr(passes, f"add_{name}_pass")()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+        with _PassManager() as passes:
+            for name in _PASSES:
+                getattr(passes, f"add_{name}_pass")()
+            passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
         return bytes(machine.emit_object(module))
+
+
+class _PassManager(llvm.ModulePassManager):  # type: ignore[misc]
+    # llvmlite's class inherits an empty `_dispose` ahead of this one, and so is never freed.
+    _dispose = llvm.NewPassManager._dispose
 
 
 @cache

@@ -18,7 +18,8 @@ from onnxloom.dims import Dim
 _LONGEST_UNIT = 4096
 
 
-@lru_cache(maxsize=4096)
+# Enough for the layers of a network to share their kernels. Each entry holds tens of kilobytes of text.
+@lru_cache(maxsize=256)
 def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tuple[Dim, ...]]:
     """The kernel, and the sizes that it takes after its buffers."""
     kernel = new_kernel(nest.target)
