@@ -107,7 +107,7 @@ def test_threads_hold_blas_for_the_run_only(engine, monkeypatch):
     def blas_threads(x):
         return np.array(min(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"))
 
-    monkeypatch.setattr(blas, "available_cores", lambda: 2)
+    monkeypatch.setattr(blas, "visible_cores", lambda: 2)
     model = parse("g (float[N,2] x) => (y) { y = local.Threads(x) }")
     session = InferenceSession(model, engine=engine, threads=1, operators={("local", "Threads"): blas_threads})
     with threadpool_limits(2):

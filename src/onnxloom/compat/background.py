@@ -1,13 +1,14 @@
 """The threads behind `run_async`."""
 
 import os
+import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeAlias
 
-from onnxloom.executable.workers import available_cores
+from onnxloom.executable.cores import available_cores
 from onnxloom.values import Value
 
 # It gets the results, the user's data, and the text of an error or "".
@@ -15,7 +16,11 @@ Callback: TypeAlias = Callable[[list[Value], Any, str], None]
 
 
 def run_in_background(run: Callable[[], list[Value]], callback: Callback, user_data: Any) -> None:
+    claim = threading.Lock()
+
     def job() -> None:
+        if not claim.acquire(blocking=False):
+            return
         try:
             results, failure = run(), ""
         except Exception as error:
@@ -25,7 +30,11 @@ def run_in_background(run: Callable[[], list[Value]], callback: Callback, user_d
         except Exception:  # No one holds the future, so it would go unseen.
             traceback.print_exc()
 
-    _pool(os.getpid()).submit(job)
+    try:
+        _pool(os.getpid()).submit(job)
+    except RuntimeError:
+        # No thread could start. The job stays queued, so whichever thread comes to it first claims it.
+        job()
 
 
 @cache

@@ -1,17 +1,23 @@
 """The memory that a run works in."""
 
+import weakref
+from contextlib import suppress
+
 import numpy as np
 
 from onnxloom.values import DType, Tensor
 
 CACHE_LINE = 64
-# Fresh memory costs a page fault for every 4 KB, so arenas up to this size are kept for the next run.
-_LARGEST_KEPT_ARENA = 256 << 20
+# Fresh memory costs a page fault for every 4 KB, so this much is kept for later runs.
+_MOST_KEPT_BYTES = 256 << 20
 _SMALLEST_ARENA = 1 << 16
 _WORD = np.dtype(np.int64)
 
 # Appending and popping are atomic, so threads need no lock here.
 idle_arenas: list[Tensor] = []
+# The size of each arena that exists, idle or not, by its id; and their sum when it was last taken.
+_sizes: dict[int, int] = {}
+_total_bytes = 0
 
 
 def aligned_empty(size: int, dtype: DType) -> Tensor:
@@ -33,9 +39,32 @@ def take_arena(size: int = 0) -> Tensor:
     except IndexError:
         pass
     # With room to grow, or a decoder would need a new one for every token.
-    return aligned_empty(max(size + size // 8, _SMALLEST_ARENA) // _WORD.itemsize + 1, _WORD)
+    arena = aligned_empty(max(size + size // 8, _SMALLEST_ARENA) // _WORD.itemsize + 1, _WORD)
+    weakref.finalize(arena, _sizes.pop, id(arena), None)
+    _sizes[id(arena)] = arena.nbytes
+    _count_bytes()
+    return arena
 
 
 def give_back(arena: Tensor) -> None:
-    if arena.nbytes <= _LARGEST_KEPT_ARENA:
+    if arena.nbytes <= _MOST_KEPT_BYTES:
         idle_arenas.append(arena)
+    else:
+        _sizes.pop(id(arena), None)
+    if _total_bytes > _MOST_KEPT_BYTES:
+        _trim()
+
+
+def _count_bytes() -> int:
+    global _total_bytes
+    _total_bytes = sum(_sizes.copy().values())
+    return _total_bytes
+
+
+def _trim() -> None:
+    """Frees the longest idle. As much again as other runs are using may stay, so a busy server keeps its arenas."""
+    idle_bytes = sum(arena.nbytes for arena in idle_arenas.copy())
+    busy_bytes = _count_bytes() - idle_bytes
+    with suppress(IndexError):
+        while idle_bytes > _MOST_KEPT_BYTES + busy_bytes:
+            idle_bytes -= idle_arenas.pop(0).nbytes

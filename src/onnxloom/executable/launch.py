@@ -85,15 +85,11 @@ class Launcher:
                 arena[abi.TEAM], states, entry = self._threads, [arena] * (self._threads - 1), "assist"
 
         def own() -> None:
-            try:
-                while self._entries.run(address) == abi.PAUSED:
-                    stop_if_asked()
-            except BaseException:
-                arena[abi.IS_OVER] = 1
-                raise
+            while self._entries.run(address) == abi.PAUSED:
+                stop_if_asked()
 
         address = address_of(arena)
-        pool.share(self._entries, entry, states, own, (arena, held))
+        pool.share(self._entries, entry, arena, states, own, held)
         # In reverse, so that each thread gets the arena that is in its cache next time.
         for state in reversed(states if entry == "run" else []):
             give_back(state)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
+from onnxloom.executable.cores import available_cores
 from onnxloom.executable.signature import ModelMetadata, NodeArg, Signature
 from onnxloom.executable.stopping import run_stoppable
-from onnxloom.executable.workers import available_cores
 from onnxloom.values import Value
 
 CPU_PROVIDER = "CPUExecutionProvider"

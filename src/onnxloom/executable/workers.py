@@ -3,12 +3,13 @@
 import ctypes
 import os
 import threading
+from _thread import LockType
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 import numpy as np
 
-from onnxloom.executable.abi import ENTRIES
+from onnxloom.executable.abi import ENTRIES, IS_OVER
 from onnxloom.executable.arenas import CACHE_LINE, address_of, aligned_empty
 from onnxloom.executable.image import Functions
 from onnxloom.values import Tensor
@@ -34,6 +35,8 @@ class _Worker:
         self._words = aligned_empty(2 * CACHE_LINE // 8, np.dtype(np.int64))
         self._words.fill(0)
         self.box = address_of(self._words)
+        # The call that took it last holds this lock until it ends.
+        self.lease = threading.Lock()
         self.held: object = None
         self.alarm: SimpleQueue[Entries] = SimpleQueue()
         threading.Thread(target=self._serve, name="onnxloom", daemon=True).start()
@@ -51,42 +54,60 @@ class _Pool:
         self.reset()
 
     def reset(self) -> None:
-        self._idle: list[_Worker] = []
-        self._count = 0
+        self._workers: list[_Worker] = []
         self._lock = threading.Lock()
 
     def share(
-        self, entries: Entries, entry: str, states: Sequence[Tensor], own: Callable[[], None], held: object
+        self,
+        entries: Entries,
+        entry: str,
+        leader: Tensor,
+        states: Sequence[Tensor],
+        own: Callable[[], None],
+        held: object,
     ) -> None:
-        """Calls `own` here while free workers call `entry` on the states.
+        """Calls `own` here while free workers call `entry` on the states, which follow the `leader` state.
 
-        No worker is sure to come, so `own` must be able to do all the work. However it ends, it must make theirs end.
+        No worker is sure to come, so `own` must be able to do all the work.
         """
-        workers = self._take(len(states))
-        for worker, state in zip(workers, states, strict=False):
-            # If Ctrl-C cuts the clean-up short, the worker is lost but what it uses stays alive.
-            worker.held = entries, states, held
-            if not entries.offer(worker.box, entries.addresses[entry], address_of(state)) and worker.alarm.empty():
-                worker.alarm.put(entries)
-        try:
+        if not states:
             own()
-        finally:
-            for worker in workers:
-                entries.withdraw(worker.box)
-                worker.held = None
-                self._idle.append(worker)
+            return
+        # Ctrl-C can cut any clean-up in Python short, but not the release of a lock by `with`.
+        lease = threading.Lock()
+        with lease:
+            workers = self._take(len(states), lease)
+            try:
+                for worker, state in zip(workers, states, strict=False):
+                    if worker.held is not None:
+                        # Its last call was interrupted, and that job's memory has been kept alive until now.
+                        entries.withdraw(worker.box)
+                    worker.held = entries, leader, states, held
+                    is_awake = entries.offer(worker.box, entries.addresses[entry], address_of(state))
+                    if not is_awake and worker.alarm.empty():
+                        worker.alarm.put(entries)
+                own()
+            except BaseException:
+                leader[IS_OVER] = 1
+                raise
+            finally:
+                for worker in workers:
+                    entries.withdraw(worker.box)
+                    worker.held = None
 
-    def _take(self, count: int) -> list[_Worker]:
+    def _take(self, count: int, lease: LockType) -> list[_Worker]:
         """Callers that overlap share the workers, so the process never has more than one call asks for."""
         with self._lock:
-            while self._count < count:
-                self._idle.append(_Worker())
-                self._count += 1
-            return [self._idle.pop() for _ in range(min(count, len(self._idle)))]
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            try:
+                while len(self._workers) < count:
+                    self._workers.append(_Worker())
+            except (RuntimeError, MemoryError):
+                # The system has no room for another thread, so the run makes do with fewer.
+                pass
+            taken = [worker for worker in self._workers if not worker.lease.locked()][:count]
+            for worker in taken:
+                worker.lease = lease
+            return taken
 
 
 pool = _Pool()

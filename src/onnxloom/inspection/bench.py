@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import FeedError, OnnxLoomError, quoted
+from onnxloom.executable.cores import available_cores
 from onnxloom.executable.feeds import checked_feed
-from onnxloom.executable.workers import available_cores
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.graph.save import to_proto
 from onnxloom.inspection.comparing.compare import compare

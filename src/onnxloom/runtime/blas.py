@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.executable.cores import visible_cores
 from onnxloom.executable.plan import NodeLike
-from onnxloom.executable.workers import available_cores
 
 # Setting the limit, or silencing NumPy's warnings, takes microseconds that one row through these should not pay.
 _WITHOUT_ARITHMETIC = frozenset(
@@ -29,7 +29,7 @@ def quiet_numpy(nodes: Iterable[NodeLike], threads: int) -> Callable[[], Abstrac
         with np.errstate(all="ignore"), blas_limit(threads):
             yield
 
-    return limited if threads < available_cores() else lambda: np.errstate(all="ignore")
+    return limited if threads < visible_cores() else lambda: np.errstate(all="ignore")
 
 
 class _Limit:
