@@ -1,7 +1,7 @@
 """A whole data file as a model's feeds."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,19 +36,20 @@ def read_feeds(
     keep: ColumnNames | None = (),
     columns: ColumnNames | None = None,
     optional: Collection[str] = (),
+    look_at: Callable[[Rows], None] | None = None,
     **csv_options: Any,
 ) -> dict[str, Value]:
     """Reads CSV or Parquet (a file, folder or glob), .npy, .npz or a test_data_set folder. Raises FeedError.
 
-    `optional` names the inputs that have defaults, which a file of arrays may override. `csv_options` are the
-    fields of `CsvOptions`.
+    `optional` names the inputs that have defaults, which a file of arrays may override. `look_at` is shown each run
+    of a table's rows, once it has been cast. `csv_options` are the fields of `CsvOptions`.
     """
     if arrays := array_path(path):
         if keep or columns:
             raise FeedError(f"{quoted(arrays)} holds arrays, so it has no columns for --keep or --columns to name.")
         return read_arrays(list(inputs), arrays, optional)
     request = Request.of(inputs, keep, columns)
-    return _feeds(_all_rows(request, path, CsvOptions(**csv_options)))
+    return _feeds(_all_rows(request, path, CsvOptions(**csv_options)), look_at)
 
 
 def read_labelled(
@@ -58,6 +59,7 @@ def read_labelled(
     *,
     keep: ColumnNames | None = (),
     columns: ColumnNames | None = None,
+    look_at: Callable[[Rows], None] | None = None,
     **csv_options: Any,
 ) -> tuple[dict[str, Value], Tensor]:
     """The feeds and the target of a table, or of a .npz file that holds the target under its name.
@@ -74,7 +76,7 @@ def read_labelled(
         request = Request.of(inputs, keep, columns)
         request = replace(request, keep=(*targets, *request.keep))
         runs = _all_rows(request, path, CsvOptions(**csv_options))
-        feeds, values = _feeds(runs), [_target(runs, number) for number in range(len(targets))]
+        feeds, values = _feeds(runs, look_at), [_target(runs, number) for number in range(len(targets))]
     return feeds, values[0] if len(values) == 1 else np.column_stack(values)
 
 
@@ -83,8 +85,11 @@ def _all_rows(request: Request, path: DataPath | Sequence[DataPath], options: Cs
     return [rows for rows in runs if len(rows)] or runs[:1]
 
 
-def _feeds(runs: Sequence[Rows]) -> dict[str, Value]:
+def _feeds(runs: Sequence[Rows], look_at: Callable[[Rows], None] | None) -> dict[str, Value]:
     parts = [rows.feeds() for rows in runs]
+    if look_at:
+        for rows in runs:
+            look_at(rows)
     return {name: _joined(name, [part[name] for part in parts]) for name in parts[0]}
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from onnxloom.errors import FeedError, OnnxLoomError, RunError, quoted
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.tables.batches import fixed_rows, full_batches, take_rows
 from onnxloom.tables.columns.categories import known_categories
 from onnxloom.tables.columns.matching import Binding, ColumnNames, Request, bind, column_names, width_of
 from onnxloom.tables.columns.notices import Notices, categories_by_column, is_unseen
@@ -50,7 +51,7 @@ class _Facts:
         self.inputs = Request.of(required_inputs(parts.model), None, None).inputs
         self.batch_rows = _rows_that_fit(parts.graph, self.inputs)
         self.labels, self.categories = class_labels(parts.graph), known_categories(parts.graph, self.inputs)
-        self.fixed_rows = next(filter(None, map(_fixed_rows, self.inputs)), None)
+        self.fixed_rows = fixed_rows(self.inputs)
         self.outputs, self.declared = parts.graph.output_names, dict(parts.graph.declared_types)
         self.layouts: dict[object, _Layout] = {}
 
@@ -197,12 +198,10 @@ class Scorer:
         size = self._facts.fixed_rows
         if size is None:
             return [self._run(feeds, count)]
-        # The model was exported for batches of one size. The last row fills up the last batch.
         runs = []
-        for start in range(0, count, size):
-            picked = np.minimum(np.arange(start, start + size), count - 1)
-            run = self._run({name: np.asarray(value)[picked] for name, value in feeds.items()}, size)
-            runs.append({name: matrix[: count - start] for name, matrix in run.items()})
+        for rows, counted in full_batches(count, size):
+            run = self._run(take_rows(feeds, rows), size)
+            runs.append({name: matrix[:counted] for name, matrix in run.items()})
         return runs
 
     def _run(self, feeds: dict[str, Value], count: int) -> dict[str, Tensor]:
@@ -232,11 +231,6 @@ class Scorer:
 def output_names(own: Iterable[str], outputs: str | Iterable[str] | None) -> list[str]:
     names = [outputs] if isinstance(outputs, str) else list(outputs or own)
     return list(dict.fromkeys(names))
-
-
-def _fixed_rows(info: ValueInfo) -> int | None:
-    size = info.type.shape[0] if isinstance(info.type, TensorType) and info.type.shape else None
-    return size if isinstance(size, int) and size > 0 else None
 
 
 def _rows_that_fit(graph: Graph, inputs: Iterable[ValueInfo]) -> int:

@@ -63,12 +63,14 @@ class Notices:
         for name, unseen in other.unseen.items():
             self._count(name, unseen.rows, unseen.counts.items())
 
-    def warn(self) -> None:
-        if not (self.order or self.unseen):
-            return
+    def messages(self) -> list[str]:
         unseen = (_unseen_text(name, unseen) for name, unseen in self.unseen.items())
-        for message in filter(None, (self.order, *unseen, *self.near_misses.values())):
-            warnings.warn(message, stacklevel=1)
+        return list(filter(None, (self.order, *unseen, *self.near_misses.values())))
+
+    def warn(self) -> None:
+        if self.order or self.unseen:
+            for message in self.messages():
+                warnings.warn(message, stacklevel=1)
 
     def _count(self, name: str, rows: int, counts: Iterable[tuple[Category, int]]) -> None:
         unseen = self.unseen.setdefault(name, _Unseen())
