@@ -24,6 +24,7 @@ from onnxloom.compiler.lowering.registry import (
     lowering,
     pointwise,
 )
+from onnxloom.compiler.lowering.uneven_tiles import channel_factors
 from onnxloom.compiler.lowering.windows import slid_over, taps_of, windows_of
 from onnxloom.compiler.lowering.winograd import tile_side, winograd
 from onnxloom.dims import Size
@@ -36,9 +37,11 @@ _FEWEST_CHANNELS_LAST = 8
 def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **geometry: Any) -> Operand:
     windows = windows_of(w.shape[2:], group, geometry)
     x.builder.equal(x.shape[1], w.shape[1] * group)
-    if w.known.array is not None and (side := tile_side(x, w.known.array, windows, group)):
-        return biased(winograd(x, w.known.array, windows, group, side), bias)
-    is_finite = w.known.array is not None and w.shape[1] == 1 and bool(np.isfinite(w.known.array).all())
+    if (weights := w.known.array) is not None and (side := tile_side(x, weights, windows, group)):
+        factors = channel_factors(weights, group)
+        if factors is not None:
+            return biased(winograd(x, weights, windows, group, side, factors), bias)
+    is_finite = weights is not None and w.shape[1] == 1 and bool(np.isfinite(weights).all())
     return biased(plainly_convolved(x, windows, group, w, is_finite=is_finite), bias)
 
 

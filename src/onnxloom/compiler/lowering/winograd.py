@@ -12,6 +12,7 @@ from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.dot_products import dot, word_at
 from onnxloom.compiler.lowering.padding import padded_in_order, stored_in_order
 from onnxloom.compiler.lowering.registry import replaced
+from onnxloom.compiler.lowering.uneven_tiles import measured_pixels, mend_uneven_tiles
 from onnxloom.compiler.targets.instructions import has_pair_sums
 from onnxloom.dims import Size, is_nonnegative
 from onnxloom.opset.windows import Window
@@ -39,7 +40,7 @@ def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window], group: int
         return 0
     (filters, depth, *_), pairs = weights.shape, list(zip(windows, x.shape[2:], strict=True))
     channels, is_narrow = depth * group, filters % group or min(filters // group, depth) < _FEWEST_CHANNELS
-    if is_narrow or (x.dtype == INT16 and depth % 2) or not np.isfinite(weights).all():
+    if is_narrow or (x.dtype == INT16 and depth % 2):
         return 0
     if not all(is_nonnegative(pad) for window, size in pairs for pad in window.padding(size)):
         return 0
@@ -116,7 +117,10 @@ def _products(spread: Operand, filters: Tensor, group: int) -> Operand:
     return builder.reshape(parts, (*places.shape[:5], n_filters)).transposed((2, 3, 0, 4, 1, 5))
 
 
-def winograd(x: Operand, weights: Tensor, windows: Sequence[Window], group: int, side: int) -> Operand:
+def winograd(
+    x: Operand, weights: Tensor, windows: Sequence[Window], group: int, side: int, factors: Tensor | None = None
+) -> Operand:
+    """Integers come out exact. Floats need their `channel_factors`, which find the tiles that round too much."""
     builder, (for_image, for_filter, for_result) = x.builder, _bases(side, x.dtype)
     counts = [window.count(size) for window, size in zip(windows, x.shape[2:], strict=True)]
     tiles, pads = [(count + side - 1) // side for count in counts], list[tuple[Size, Size]]([(0, 0), (0, 0)])
@@ -125,6 +129,8 @@ def winograd(x: Operand, weights: Tensor, windows: Sequence[Window], group: int,
         before = window.padding(size)[0]
         pads.append((before, n_tiles * side + 2 - size - before))
     pixels = padded_in_order(x, pads, builder.constant(np.zeros((), x.dtype)), (0, 2, 3, 1)).transposed((0, 2, 3, 1))
+    padded = pixels.value.detail.stage
+    magnitudes = None if factors is None else measured_pixels(builder, padded, factors)
     # From here on the axes are the image, a tile's row and a place in it, the same for columns, and the channel.
     spread = stored_in_order(_changed(pixels, 1, for_image, side, tiles[0]), range(5))
     spread = stored_in_order(_changed(spread, 3, for_image, side, tiles[1]), (2, 4, 0, 1, 3, 5))
@@ -135,5 +141,7 @@ def winograd(x: Operand, weights: Tensor, windows: Sequence[Window], group: int,
     y = stored_in_order(
         y.map(lambda v: v.apply("shr", 2 * _GAINS[side].bit_length() - 2)) if x.dtype == INT16 else y, range(6)
     )
+    if magnitudes is not None:
+        mend_uneven_tiles(builder, builder.dense(y), padded, magnitudes, weights, counts)
     y = builder.reshape(y, (x.shape[0], tiles[0] * side, tiles[1] * side, len(weights)))
     return y.view((x.shape[0], len(weights), *counts), lambda at: [at[0], at[2], at[3], at[1]])
