@@ -9,7 +9,7 @@ import pytest
 
 import onnxloom
 from onnxloom.compiler import slots as arena
-from onnxloom.compiler.formulas import Stage
+from onnxloom.compiler.formulas import Buffer
 from support.models import assert_same, parse, run
 from support.native import check_native, kernels_run, normal
 
@@ -118,11 +118,11 @@ def test_the_last_narrowed_element_of_a_row_leaves_its_neighbour_alone(wide, nar
 
 
 def test_choosing_a_slot_does_not_look_at_every_free_one(monkeypatch):
-    kept, passing = ([Stage(np.dtype(np.float32), (4,)) for _ in range(300)] for _ in range(2))
+    kept, passing = ([Buffer(np.dtype(np.float32), (4,)) for _ in range(300)] for _ in range(2))
     looks = []
     monkeypatch.setattr(arena, "math", SimpleNamespace(log=lambda ratio: looks.append(ratio) or math.log(ratio)))
-    slot_of, sizes = arena.assign_slots([kept, *([stage] for stage in passing)], [], ())
-    assert len(sizes) == len({slot_of[stage] for stage in kept}) == 300
+    slot_of, sizes = arena.assign_slots([kept, *([buffer] for buffer in passing)], [], ())
+    assert len(sizes) == len({slot_of[buffer] for buffer in kept}) == 300
     assert len(looks) <= 300
 
 

@@ -1,4 +1,4 @@
-"""How many rows a region or a chain takes at a time, so that its stages stay in cache and its threads stay busy."""
+"""How many rows a region or a chain takes at a time, so that its buffers stay in cache and its threads stay busy."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from onnxloom.compiler.loops.bands import THREADS, TILED_ROWS, Height, last_of
 from onnxloom.compiler.sizes import Register, SizeProgram
 from onnxloom.executable.abi import LEAST_SHARED_WORK
 
-# A block's stages should fit the second-level cache, unless larger weights would then be read for too few rows.
+# A block's buffers should fit the second-level cache, unless larger weights would then be read for too few rows.
 _BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 192 << 10, 4 << 20
 # Whole vectors and whole tiles of any common size.
 _WIDE, _NARROW = 48, 12

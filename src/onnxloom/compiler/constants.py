@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from blake3 import blake3
 
-from onnxloom.compiler.formulas import Stage
+from onnxloom.compiler.formulas import Buffer
 from onnxloom.executable.arenas import CACHE_LINE
 from onnxloom.executable.format import Stored
 from onnxloom.graph.mapped import drop_pages
@@ -33,14 +33,14 @@ class Constants:
         self.borrowed: dict[str, int] = {}
         self.pieces: dict[str, tuple[int, int]] = {}
         self._places: dict[str, tuple[int, int]] = {}
-        self._of_stage: dict[Stage, tuple[int, int]] = {}
+        self._of_buffer: dict[Buffer, tuple[int, int]] = {}
 
-    def of_stage(self, stage: Stage) -> tuple[int, int]:
-        if stage not in self._of_stage:
-            assert stage.array is not None
-            self._of_stage[stage] = self._place(stage.pack(stage.array) if stage.pack else stage.array)
-            drop_pages(stage.array)
-        return self._of_stage[stage]
+    def of_buffer(self, buffer: Buffer) -> tuple[int, int]:
+        if buffer not in self._of_buffer:
+            assert buffer.array is not None
+            self._of_buffer[buffer] = self._place(buffer.pack(buffer.array) if buffer.pack else buffer.array)
+            drop_pages(buffer.array)
+        return self._of_buffer[buffer]
 
     def stored(self, array: Tensor) -> Stored | Tensor:
         if array.dtype == STRING or array.nbytes < _SMALLEST_SHARED:

@@ -36,7 +36,7 @@ class Axis:
 
 
 @dataclass(eq=False, slots=True)
-class Stage:
+class Buffer:
     """A tensor that may get memory. A `dense` one gets it, in C order; the scheduler lays out the others.
 
     `depth` counts the loops around it in which it changes. `array` is the value of a constant, which is stored as
@@ -111,9 +111,9 @@ Position: TypeAlias = Sequence[Index]
 
 
 class Read(NamedTuple):
-    """An element of a stage: an index for each axis or, if `flat`, one into its dense memory."""
+    """An element of a buffer: an index for each axis or, if `flat`, one into its dense memory."""
 
-    stage: Stage
+    buffer: Buffer
     indices: tuple[Index, ...]
     flat: bool = False
 
@@ -129,7 +129,7 @@ class Reduction(NamedTuple):
 class Expr:
     """`detail` is the Read of a "read", the Index of an "index", the Reduction of a "reduce", the bytes of a
     "literal", or the size that a "checked" index must fit. A "word" is the int32 that starts at a read of a dense
-    stage. An "only_if" is a whole term of a reduction, which counts if its first argument holds. A "narrow" casts an
+    buffer. An "only_if" is a whole term of a reduction, which counts if its first argument holds. A "narrow" casts an
     integer that fits. The other operations are those of `loops.operations`."""
 
     op: str
@@ -222,8 +222,8 @@ def literal(number: Any, dtype: DType) -> Expr:
     return Expr("literal", dtype, detail=np.array(number).astype(dtype).tobytes())
 
 
-def read(stage: Stage, indices: Iterable[Index] = (), *, flat: bool = False) -> Expr:
-    return Expr("read", stage.dtype, detail=Read(stage, tuple(indices), flat))
+def read(buffer: Buffer, indices: Iterable[Index] = (), *, flat: bool = False) -> Expr:
+    return Expr("read", buffer.dtype, detail=Read(buffer, tuple(indices), flat))
 
 
 def index_value(index: Index | Size) -> Expr:
@@ -305,7 +305,7 @@ class Substitution:
         return Expr(expr.op, expr.dtype, tuple(map(self.expr, expr.args)), expr.detail) if expr.args else expr
 
     def element(self, place: Read) -> Read:
-        return Read(place.stage, tuple(map(self.index, place.indices)), place.flat)
+        return Read(place.buffer, tuple(map(self.index, place.indices)), place.flat)
 
     def index(self, index: Index) -> Index:
         result = Index(offset=index.offset)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Shape, Stage
+from onnxloom.compiler.formulas import Buffer, Shape
 from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.executable.format import Origin
 from onnxloom.graph.model import Node
@@ -36,7 +36,7 @@ class HostCall(NamedTuple):
 
 
 class Port(NamedTuple):
-    """The array by which a stage enters or leaves native code."""
+    """The array by which a buffer enters or leaves native code."""
 
     name: str
     shape: Shape
@@ -50,7 +50,7 @@ class Lowered:
     builder: Builder
     inputs: tuple[str, ...] = ()
     host_calls: list[HostCall] = field(default_factory=list)
-    ports: dict[Stage, Port] = field(default_factory=dict)
+    ports: dict[Buffer, Port] = field(default_factory=dict)
     witnesses: dict[str, tuple[str, int]] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)
     constants: dict[str, Tensor] = field(default_factory=dict)

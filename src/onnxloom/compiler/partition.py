@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from onnxloom.compiler.formulas import Stage
+from onnxloom.compiler.formulas import Buffer
 from onnxloom.compiler.lowered import HostCall, Lowered, Port
 from onnxloom.compiler.lowering.builder import Guard
-from onnxloom.compiler.statements import Repeat, Statement, checks_indices, sizes_in, stages_read, stages_written
+from onnxloom.compiler.statements import Repeat, Statement, buffers_read, buffers_written, checks_indices, sizes_in
 from onnxloom.dims import symbols_of
 
 
@@ -17,8 +17,8 @@ class Part:
 
     statements: list[Statement] = field(default_factory=list)
     guards: list[Guard] = field(default_factory=list)
-    inputs: dict[Stage, Port] = field(default_factory=dict)
-    outputs: dict[Stage, Port] = field(default_factory=dict)
+    inputs: dict[Buffer, Port] = field(default_factory=dict)
+    outputs: dict[Buffer, Port] = field(default_factory=dict)
     witnesses: dict[str, tuple[str, int]] = field(default_factory=dict)
 
 
@@ -34,13 +34,13 @@ class _Cutter:
         self.lowered = lowered
         self.statements = lowered.builder.blocks[0]
         self.numbers = {statement: number for number, statement in enumerate(self.statements)}
-        self.reads = {statement: stages_read(statement) for statement in self.statements}
+        self.reads = {statement: buffers_read(statement) for statement in self.statements}
         self.symbols = {statement: symbols_of(*sizes_in(statement)) for statement in self.statements}
-        self.writers: defaultdict[Stage, list[Statement]] = defaultdict(list)
+        self.writers: defaultdict[Buffer, list[Statement]] = defaultdict(list)
         for statement in self.statements:
-            for stage in dict.fromkeys(stages_written(statement)):
-                self.writers[stage].append(statement)
-        self.given_out = {port.name: stage for stage, port in lowered.ports.items() if stage in self.writers}
+            for buffer in dict.fromkeys(buffers_written(statement)):
+                self.writers[buffer].append(statement)
+        self.given_out = {port.name: buffer for buffer, port in lowered.ports.items() if buffer in self.writers}
         self.array_phase: dict[str, int] = {}
         self.earliest: dict[Statement, int] = {}
         self.phase: dict[Statement, int] = {}
@@ -51,7 +51,7 @@ class _Cutter:
             phase = max(map(self._ready_in_python, call.inputs), default=0)
             calls[phase].append(call)
             self.array_phase.update(dict.fromkeys(filter(None, call.node.outputs), phase))
-        checked = [stage for s in self.statements if checks_indices(s) for stage in stages_written(s)]
+        checked = [buffer for s in self.statements if checks_indices(s) for buffer in buffers_written(s)]
         last = max((*calls, *map(self._ready_in_python, self.lowered.outputs), *map(self._ready, checked)), default=0)
         for phase in sorted(calls):
             self._demand((name for call in calls[phase] for name in call.inputs), phase - 1)
@@ -66,37 +66,37 @@ class _Cutter:
     def _ready_in_python(self, name: str) -> int:
         return self._ready(self.given_out[name]) if name in self.given_out else self.array_phase.get(name, 0)
 
-    def _ready(self, stage: Stage) -> int:
-        for statement in sorted(self._unplaced([stage], self.earliest), key=self.numbers.__getitem__):
-            stages = self.reads[statement]
-            arrays = [self.lowered.ports[s].name for s in stages if s in self.lowered.ports]
+    def _ready(self, buffer: Buffer) -> int:
+        for statement in sorted(self._unplaced([buffer], self.earliest), key=self.numbers.__getitem__):
+            buffers = self.reads[statement]
+            arrays = [self.lowered.ports[s].name for s in buffers if s in self.lowered.ports]
             # A loop runs with the write that starts each of its states, even one that it never reads.
-            shared = (*stages, *stages_written(statement)) if isinstance(statement, Repeat) else stages
+            shared = (*buffers, *buffers_written(statement)) if isinstance(statement, Repeat) else buffers
             before = (self.earliest.get(writer, 0) for s in shared for writer in self.writers.get(s, ()))
             own = (self.array_phase.get(array, 0) for array in arrays)
             self.earliest[statement] = max((*before, *own, self._shown(self.symbols[statement])))
-        shown = self._shown(symbols_of(*(self.lowered.ports.get(stage) or stage).shape))
-        return 1 + max(shown, *(self.earliest[writer] for writer in self.writers[stage]))
+        shown = self._shown(symbols_of(*(self.lowered.ports.get(buffer) or buffer).shape))
+        return 1 + max(shown, *(self.earliest[writer] for writer in self.writers[buffer]))
 
     def _shown(self, symbols: Iterable[str]) -> int:
         return max((self.array_phase.get(self.lowered.witnesses[name][0], 0) for name in symbols), default=0)
 
-    def _unplaced(self, stages: Iterable[Stage], placed: Mapping[Statement, int]) -> set[Statement]:
-        """The statements that `stages` need, as far back as those in `placed`."""
-        found, visited, pending = set[Statement](), set[Stage](), list(stages)
+    def _unplaced(self, buffers: Iterable[Buffer], placed: Mapping[Statement, int]) -> set[Statement]:
+        """The statements that `buffers` need, as far back as those in `placed`."""
+        found, visited, pending = set[Statement](), set[Buffer](), list(buffers)
         while pending:
-            if (stage := pending.pop()) in visited:
+            if (buffer := pending.pop()) in visited:
                 continue
-            visited.add(stage)
-            for statement in self.writers.get(stage, ()):
+            visited.add(buffer)
+            for statement in self.writers.get(buffer, ()):
                 if statement not in placed and statement not in found:
                     found.add(statement)
-                    pending += (*self.reads[statement], *stages_written(statement))
+                    pending += (*self.reads[statement], *buffers_written(statement))
         return found
 
     def _demand(self, names: Iterable[str], phase: int) -> None:
-        stages = [self.given_out[name] for name in names if name in self.given_out]
-        self.phase.update(dict.fromkeys(self._unplaced(stages, self.phase), phase))
+        buffers = [self.given_out[name] for name in names if name in self.given_out]
+        self.phase.update(dict.fromkeys(self._unplaced(buffers, self.phase), phase))
 
     def _parts(self) -> dict[int, Part]:
         lowered, ports = self.lowered, self.lowered.ports
@@ -106,14 +106,14 @@ class _Cutter:
             phase = self.phase[statement]
             parts[phase].statements.append(statement)
             symbols[phase] |= self.symbols[statement]
-            parts[phase].outputs.update((s, ports[s]) for s in stages_written(statement) if s in ports)
-            for stage in self.reads[statement]:
-                source = self.phase[self.writers[stage][0]] if stage in self.writers else None
+            parts[phase].outputs.update((s, ports[s]) for s in buffers_written(statement) if s in ports)
+            for buffer in self.reads[statement]:
+                source = self.phase[self.writers[buffer][0]] if buffer in self.writers else None
                 if source not in (None, phase):
-                    stage.dense = True
-                    parts[source].outputs[stage] = ports.setdefault(stage, Port(f"#{len(ports)}", stage.shape))
-                if source != phase and stage.array is None:
-                    parts[phase].inputs[stage] = ports[stage]
+                    buffer.dense = True
+                    parts[source].outputs[buffer] = ports.setdefault(buffer, Port(f"#{len(ports)}", buffer.shape))
+                if source != phase and buffer.array is None:
+                    parts[phase].inputs[buffer] = ports[buffer]
         working = sorted(parts)
         for guard in lowered.builder.guards:
             shown = self._shown(own := guard.condition.symbols | symbols_of(guard.elements))

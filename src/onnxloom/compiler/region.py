@@ -9,14 +9,14 @@ import numpy as np
 
 from onnxloom.compiler.blocks import band_symbols, block_rows
 from onnxloom.compiler.constants import Constants
-from onnxloom.compiler.formulas import Shape, Stage, product, typical
+from onnxloom.compiler.formulas import Buffer, Shape, product, typical
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.loops.schedule import Pointer
 from onnxloom.compiler.lowered import origin_of
 from onnxloom.compiler.partition import Part
 from onnxloom.compiler.sizes import Register, SizeProgram
 from onnxloom.compiler.slots import assign_slots
-from onnxloom.compiler.statements import Invoke, all_statements
+from onnxloom.compiler.statements import ExternCall, all_statements
 from onnxloom.compiler.tape import Tape
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import ShapeConstraint, Size, TooComplexError, is_nonnegative, substitute
@@ -47,12 +47,12 @@ class _Encoder:
     ) -> None:
         self.part, self.inputs, self.tape, self.constants = part, inputs, tape, constants
         self.ports = [*((dtype, shape) for _, dtype, shape in inputs)]
-        self.ports += [(stage.dtype, port.shape) for stage, port in part.outputs.items()]
+        self.ports += [(buffer.dtype, port.shape) for buffer, port in part.outputs.items()]
         *self.firsts, end = accumulate((1 + len(shape) for _, shape in self.ports), initial=abi.FIRST_PORT)
         self.sizes, self.rows = SizeProgram(end), tape.row_symbol
         self.addresses = dict(zip(part.inputs, self.firsts, strict=False))
         self.addresses |= zip(part.outputs, self.firsts[len(inputs) :], strict=True)
-        self.fixed = {stage for stages in tape.used for stage in stages if stage.array is not None}
+        self.fixed = {buffer for buffers in tape.used for buffer in buffers if buffer.array is not None}
         self.slot_of, self.slot_sizes = assign_slots(tape.used, tape.loops, {*self.fixed, *self.addresses})
 
     def region(self, number_of: Callable[[Code], int]) -> Region:
@@ -82,7 +82,7 @@ class _Encoder:
             for s, register in zip(self.tape.stretches, written, strict=True)
         )
         words = np.array([*header, *(word for part in parts for word in part), *calls.flat], np.int64)
-        dtypes = tuple(stage.dtype for stage in self.part.outputs)
+        dtypes = tuple(buffer.dtype for buffer in self.part.outputs)
         return Region(words, len(self.part.inputs), dtypes, tuple(self.sizes.guards), tuple(sections))
 
     def _check_inputs(self) -> None:
@@ -118,13 +118,13 @@ class _Encoder:
         rows = sizes.symbols[self.rows]
         row_bytes = self._sum(max(map(self._per_row, own), key=typical) for own in self.slot_sizes)
         row_work = sizes.register(abi.WORK) // rows.at_least(1)
-        invoked = (statement for statement in all_statements(self.part.statements) if isinstance(statement, Invoke))
+        invoked = (statement for statement in all_statements(self.part.statements) if isinstance(statement, ExternCall))
         block = block_rows(
             rows.at_least(1),
             row_bytes.at_least(1),
             row_work.at_least(1),
             sizes.threads,
-            sum(stage.array.nbytes for stage in self.fixed if stage.array is not None),
+            sum(buffer.array.nbytes for buffer in self.fixed if buffer.array is not None),
             max((statement.best_rows for statement in invoked), default=1),
         )
         for register, value in ((abi.ALL_ROWS, rows), (abi.BLOCK_ROWS, block), (abi.ROWS, block.at_most(rows))):
@@ -161,17 +161,17 @@ class _Encoder:
     def _argument(self, argument: Pointer | Size) -> tuple[int, int, int]:
         if not isinstance(argument, Pointer):
             return abi.ZERO, *self._split(argument)
-        stage: Stage = argument.stage
-        varying, number = self._split(argument.offset * stage.dtype.itemsize)
+        buffer: Buffer = argument.buffer
+        varying, number = self._split(argument.offset * buffer.dtype.itemsize)
         offset = self.sizes.register(varying)
-        if stage.array is not None:
-            bank, start = self.constants.of_stage(stage)
+        if buffer.array is not None:
+            bank, start = self.constants.of_buffer(buffer)
             return self.sizes.instruction(abi.GIVEN, 1 + bank, 0).number, varying, start + number
-        if stage not in self.addresses:
-            return abi.ARENA, (self.offsets[self.slot_of[stage]] + (offset if varying else 0)).number, number
-        if (row_bytes := self._per_row(stage.nbytes)) != 0:
+        if buffer not in self.addresses:
+            return abi.ARENA, (self.offsets[self.slot_of[buffer]] + (offset if varying else 0)).number, number
+        if (row_bytes := self._per_row(buffer.nbytes)) != 0:
             offset = self.sizes.register(abi.FIRST_ROW) * self.sizes.of(row_bytes) + (offset if varying else 0)
-        return self.addresses[stage], offset.number, number
+        return self.addresses[buffer], offset.number, number
 
     def _split(self, size: Size) -> tuple[int, int]:
         """A register and a number that add up to it."""

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 
-from onnxloom.compiler.formulas import Axis, Expr, Index, Stage, parts_of, product, read
+from onnxloom.compiler.formulas import Axis, Buffer, Expr, Index, parts_of, product, read
 from onnxloom.compiler.partition import Part
-from onnxloom.compiler.statements import Invoke, Statement, Write
+from onnxloom.compiler.statements import ExternCall, Statement, Write
 from onnxloom.dims import Size, exact_quotient, symbol, symbols_of
 
 
 def row_symbol(part: Part) -> str | None:
     """The symbol that counts the rows."""
-    leading = next((size for stage in part.outputs for size in stage.shape if size != 1), 1)
+    leading = next((size for buffer in part.outputs for size in buffer.shape if size != 1), 1)
     return next((name for name in sorted(symbols_of(leading)) if _Rows(name).holds_for(part)), None)
 
 
@@ -19,7 +19,7 @@ class _Rows:
         self.name, self.symbol = name, symbol(name)
 
     def holds_for(self, part: Part) -> bool:
-        inputs = (stage for stage in part.inputs if self._involves(stage.shape))
+        inputs = (buffer for buffer in part.inputs if self._involves(buffer.shape))
         return all(map(self._leads, (*inputs, *part.outputs))) and all(map(self._is_row_wise, part.statements))
 
     def _involves(self, sizes: Iterable[Size]) -> bool:
@@ -29,19 +29,19 @@ class _Rows:
         quotient = 1 if size == self.symbol else exact_quotient(size, self.symbol)
         return None if quotient is None or self._involves([quotient]) else quotient
 
-    def _leads(self, stage: Stage) -> bool:
-        """Whether each row is one stretch of the stage's dense memory."""
-        first, *rest = [size for size in stage.shape if size != 1] or [1]
+    def _leads(self, buffer: Buffer) -> bool:
+        """Whether each row is one stretch of the buffer's dense memory."""
+        first, *rest = [size for size in buffer.shape if size != 1] or [1]
         return self._per_row(first) is not None and not self._involves(rest)
 
     def _is_row_wise(self, statement: Statement) -> bool:
         if isinstance(statement, Write):
             return self._write_is_row_wise(statement)
-        if not isinstance(statement, Invoke):
+        if not isinstance(statement, ExternCall):
             return False
-        stages = [item for item in statement.arguments if isinstance(item, Stage) and self._involves(item.shape)]
-        sizes = [item for item in statement.arguments[1:] if not isinstance(item, Stage)]
-        return all(map(self._leads, stages)) and not self._involves(sizes)
+        buffers = [item for item in statement.arguments if isinstance(item, Buffer) and self._involves(item.shape)]
+        sizes = [item for item in statement.arguments[1:] if not isinstance(item, Buffer)]
+        return all(map(self._leads, buffers)) and not self._involves(sizes)
 
     def _write_is_row_wise(self, write: Write) -> bool:
         axes = [axis for axis in write.axes if self._involves([axis.size])]
@@ -59,10 +59,10 @@ class _Rows:
             return self._is_same_in_all_rows(expr.detail, row)
         if expr.op != "read":
             return True
-        stage, indices, flat = expr.detail
-        if flat and self._involves(stage.shape) and not self._leads(stage):
+        buffer, indices, flat = expr.detail
+        if flat and self._involves(buffer.shape) and not self._leads(buffer):
             return False
-        pairs = zip(indices, [product(stage.shape)] if flat else stage.shape, strict=True)
+        pairs = zip(indices, [product(buffer.shape)] if flat else buffer.shape, strict=True)
         return all(
             self._follows(index, size, row) if self._involves([size]) else self._is_same_in_all_rows(index, row)
             for index, size in pairs

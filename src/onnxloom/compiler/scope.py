@@ -10,16 +10,16 @@ from typing import Any
 
 from onnxloom.compiler.formulas import (
     INT64,
+    Buffer,
     Expr,
     Position,
-    Stage,
     UnsupportedError,
     dense_strides,
     flat_index,
     index_value,
 )
 from onnxloom.compiler.lowered import HostCall, Kind, Lowered, Port
-from onnxloom.compiler.lowering.builder import Builder, Operand, stage_filled_by
+from onnxloom.compiler.lowering.builder import Builder, Operand, buffer_filled_by
 from onnxloom.compiler.lowering.registry import expect
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Dim, symbol
@@ -142,9 +142,9 @@ class Scope:
             return replace(self.builder.compute(result.shape, lambda at: _entry(result, at)), known=result)
         else:
             expect(known.name, "it has no native form for text")
-            stage = Stage(result.dtype, result.shape, dense=True)
-            self.out.ports[stage] = Port(str(known.name), result.shape)
-            self.changing(known).operand = self.builder.whole(stage)
+            buffer = Buffer(result.dtype, result.shape, dense=True)
+            self.out.ports[buffer] = Port(str(known.name), result.shape)
+            self.changing(known).operand = self.builder.whole(buffer)
         assert known.operand is not None
         return known.operand
 
@@ -159,10 +159,10 @@ class Scope:
             name = known.recipe()
         else:
             operand = self.operand(name)
-            stage = stage_filled_by(operand)
-            if stage is None or stage in self.out.ports or stage.array is not None:
-                stage = self.builder.copy(operand, 0)
-            stage.dense, self.out.ports[stage] = True, Port(name, operand.shape)
+            buffer = buffer_filled_by(operand)
+            if buffer is None or buffer in self.out.ports or buffer.array is not None:
+                buffer = self.builder.copy(operand, 0)
+            buffer.dense, self.out.ports[buffer] = True, Port(name, operand.shape)
         self.changing(known).name = name
         return name
 

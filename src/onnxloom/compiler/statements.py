@@ -1,4 +1,4 @@
-"""What a lowered graph is made of. Statements run in order, and each fills stages."""
+"""What a lowered graph is made of. Statements run in order, and each fills buffers."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 from onnxloom.compiler.formulas import (
     Axis,
+    Buffer,
     Expr,
     Index,
     Read,
-    Stage,
     Substitution,
     UnsupportedError,
     indices_of,
@@ -32,7 +32,7 @@ class Write:
     """
 
     node: Node
-    target: Stage
+    target: Buffer
     indices: tuple[Index, ...]
     axes: tuple[Axis, ...]
     value: Expr
@@ -40,12 +40,12 @@ class Write:
 
     def rewritten(self, change: Substitution) -> Write:
         place = change.element(Read(self.target, self.indices))
-        return replace(self, target=place.stage, indices=place.indices, value=change.expr(self.value))
+        return replace(self, target=place.buffer, indices=place.indices, value=change.expr(self.value))
 
 
 @dataclass(eq=False, slots=True)
-class Invoke:
-    """A call of a routine on dense stages. Its first argument counts rows, which it treats one by one.
+class ExternCall:
+    """A call of a routine on dense buffers. Its first argument counts rows, which it treats one by one.
 
     `work` is about the cycles that a row takes, and `best_rows` how many it needs at a time to run at full speed.
     A `divisible` one does only the share of the work that its call is given.
@@ -54,14 +54,14 @@ class Invoke:
     node: Node
     label: str
     kernel: Code
-    arguments: tuple[Stage | Size, ...]
-    targets: tuple[Stage, ...]
+    arguments: tuple[Buffer | Size, ...]
+    targets: tuple[Buffer, ...]
     work: Size
     best_rows: int = 1
     divisible: bool = False
 
     def __post_init__(self) -> None:
-        if any(isinstance(item, Stage) and item.dtype in HALVES for item in self.arguments):
+        if any(isinstance(item, Buffer) and item.dtype in HALVES for item in self.arguments):
             raise UnsupportedError("it computes in 16-bit floats")
 
 
@@ -70,13 +70,13 @@ class Repeat:
     """Runs `body` while `turn` is below `count` and `going` is not 0. All three are int64 scalars."""
 
     node: Node
-    turn: Stage
-    count: Stage
-    going: Stage
+    turn: Buffer
+    count: Buffer
+    going: Buffer
     body: list[Statement]
 
 
-Statement: TypeAlias = Write | Invoke | Repeat
+Statement: TypeAlias = Write | ExternCall | Repeat
 
 
 def all_statements(statements: Iterable[Statement]) -> Iterator[Statement]:
@@ -92,32 +92,32 @@ def checks_indices(statement: Statement) -> bool:
     return any(part.op == "checked" for write in writes for part in parts_of(write.value))
 
 
-def stages_read(statement: Statement) -> list[Stage]:
+def buffers_read(statement: Statement) -> list[Buffer]:
     if isinstance(statement, Write):
         place = read(statement.target, statement.indices)
         return [
-            part.detail.stage for part in parts_of(statement.value, place) if part.op == "read" and part is not place
+            part.detail.buffer for part in parts_of(statement.value, place) if part.op == "read" and part is not place
         ]
-    if isinstance(statement, Invoke):
-        return [item for item in statement.arguments if isinstance(item, Stage) and item not in statement.targets]
-    return [statement.count, statement.going, *(stage for inner in statement.body for stage in stages_read(inner))]
+    if isinstance(statement, ExternCall):
+        return [item for item in statement.arguments if isinstance(item, Buffer) and item not in statement.targets]
+    return [statement.count, statement.going, *(buffer for inner in statement.body for buffer in buffers_read(inner))]
 
 
-def stages_written(statement: Statement) -> list[Stage]:
+def buffers_written(statement: Statement) -> list[Buffer]:
     if isinstance(statement, Write):
         return [statement.target]
-    if isinstance(statement, Invoke):
+    if isinstance(statement, ExternCall):
         return list(statement.targets)
-    return [statement.turn, *(stage for inner in statement.body for stage in stages_written(inner))]
+    return [statement.turn, *(buffer for inner in statement.body for buffer in buffers_written(inner))]
 
 
 def sizes_in(statement: Statement) -> Iterator[Size]:
     """Every size that running the statement needs the value of."""
-    for stage in (*stages_read(statement), *stages_written(statement)):
-        yield from stage.shape
+    for buffer in (*buffers_read(statement), *buffers_written(statement)):
+        yield from buffer.shape
     for inner in all_statements([statement]):
-        if isinstance(inner, Invoke):
-            yield from (item for item in inner.arguments if not isinstance(item, Stage))
+        if isinstance(inner, ExternCall):
+            yield from (item for item in inner.arguments if not isinstance(item, Buffer))
         elif isinstance(inner, Write):
             yield from (axis.size for axis in inner.axes)
             for part in parts_of(inner.value, read(inner.target, inner.indices)):

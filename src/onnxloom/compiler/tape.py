@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from onnxloom.compiler.formulas import Stage
+from onnxloom.compiler.formulas import Buffer
 from onnxloom.compiler.loops.bands import Height, banded_call
 from onnxloom.compiler.loops.byte_tables import with_byte_tables
 from onnxloom.compiler.loops.chains import Chain, with_chains
@@ -14,7 +14,7 @@ from onnxloom.compiler.loops.schedule import KernelCall, Pointer, schedule
 from onnxloom.compiler.partition import Part
 from onnxloom.compiler.routines.loops import enter_loop, next_turn
 from onnxloom.compiler.rows import row_symbol
-from onnxloom.compiler.statements import Invoke
+from onnxloom.compiler.statements import ExternCall
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import TooComplexError
 from onnxloom.executable.abi import OUTPUT_BITS
@@ -26,7 +26,7 @@ class Stretch(NamedTuple):
 
     nodes: tuple[Node, ...]
     label: str
-    result: Stage
+    result: Buffer
     calls: range
 
 
@@ -46,7 +46,7 @@ class Tape:
             self._add(item)
             if len(self.calls) > first:
                 self.stretches.append(Stretch(*_described(item), range(first, len(self.calls))))
-        self.used = [call.stages for call in self.calls]
+        self.used = [call.buffers for call in self.calls]
 
     def _add(self, item: Item | Chain) -> None:
         if isinstance(item, Chain):
@@ -57,8 +57,8 @@ class Tape:
                     self._add(kernel)
         elif isinstance(item, Fused):
             self.calls += schedule(item, self._target, self.row_symbol, is_minor=item in self._minor)
-        elif isinstance(item, Invoke):
-            arguments = tuple(Pointer(given) if isinstance(given, Stage) else given for given in item.arguments)
+        elif isinstance(item, ExternCall):
+            arguments = tuple(Pointer(given) if isinstance(given, Buffer) else given for given in item.arguments)
             rows = arguments[0]
             assert not isinstance(rows, Pointer)
             self.calls.append(KernelCall(item.kernel, arguments, item.targets, rows * item.work, item.divisible))
@@ -75,25 +75,25 @@ class Tape:
 
     def output_bits(self) -> list[int]:
         """For each stretch, the outputs that need it. One that none needs only checks indices, so it always runs."""
-        needed_by = {stage: 1 << min(bit, OUTPUT_BITS - 1) for bit, stage in enumerate(self._outputs)}
+        needed_by = {buffer: 1 << min(bit, OUTPUT_BITS - 1) for bit, buffer in enumerate(self._outputs)}
         found = []
         for stretch in reversed(self.stretches):
             bits = 0
-            for stage in (stage for call in stretch.calls for stage in self.calls[call].written):
-                bits |= needed_by.get(stage, 0)
+            for buffer in (buffer for call in stretch.calls for buffer in self.calls[call].written):
+                bits |= needed_by.get(buffer, 0)
             found.append(bits or -1)
-            for stage in (stage for call in stretch.calls for stage in self.used[call]):
-                needed_by[stage] = needed_by.get(stage, 0) | found[-1]
+            for buffer in (buffer for call in stretch.calls for buffer in self.used[call]):
+                needed_by[buffer] = needed_by.get(buffer, 0) | found[-1]
         return found[::-1]
 
 
-def _described(item: Item | Chain) -> tuple[tuple[Node, ...], str, Stage]:
+def _described(item: Item | Chain) -> tuple[tuple[Node, ...], str, Buffer]:
     if isinstance(item, Chain):
         nodes = (node for kernel in item.kernels for node in reversed(kernel.nodes))
         return tuple(dict.fromkeys(nodes)), "native:bands", item.kernels[-1].write.target
     if isinstance(item, Fused):
         label = "native:reduction" if item.reduced_axes else "native:elementwise"
         return tuple(dict.fromkeys(reversed(item.nodes))), label, item.write.target
-    if isinstance(item, Invoke):
+    if isinstance(item, ExternCall):
         return (item.node,), f"native:{item.label}", item.targets[0]
     return (item.repeat.node,), "native:loop", item.repeat.turn

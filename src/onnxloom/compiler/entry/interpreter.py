@@ -22,7 +22,7 @@ def run(target: Target) -> Writer:
     tape, leader = (writer.load(state, POINTER, word) for word in (abi.TAPE, abi.LEADER))
     writer.store(state, state, FRAME + abi.ARENA)
     fuel = writer.variable(writer.integer(abi.CYCLES_PER_TURN))
-    with writer.as_long_as(lambda: writer.shared_load(leader, abi.IS_OVER).binary("eq", 0)):
+    with writer.while_(lambda: writer.shared_load(leader, abi.IS_OVER).binary("eq", 0)):
         with writer.when(writer.load(state, INT64, abi.POSITION).binary("eq", 0)):
             _take_block(writer, state, tape, leader)
         position = writer.load(state, INT64, abi.POSITION)
@@ -38,7 +38,7 @@ def run(target: Target) -> Writer:
                     writer.store(writer.load(call, INT64, abi.SECTION), leader, abi.GUARD)
                     writer.store(writer.integer(abi.BAD_INDEX), leader, abi.STATUS)
                     writer.shared_add(leader, abi.IS_OVER, 1)
-                    writer.give(abi.BAD_INDEX)
+                    writer.ret(abi.BAD_INDEX)
                 onward = (status > GO_ON).select(writer.load(call, INT64, abi.JUMP_TO), following.get())
                 following.set(is_whole.select(onward, position))
                 fuel.set(fuel.get() - cycles - abi.CYCLES_PER_CALL)
@@ -46,8 +46,8 @@ def run(target: Target) -> Writer:
             section = writer.load(tape, INT64, following.get() + abi.SECTION)
             has_ended = section.binary("ne", writer.load(call, INT64, abi.SECTION))
             with writer.when((fuel.get() < 0) | (has_ended & (writer.load(state, INT64, abi.IS_STEPPING) > 0))):
-                writer.give(abi.PAUSED)
-    writer.give(abi.DONE)
+                writer.ret(abi.PAUSED)
+    writer.ret(abi.DONE)
     return writer
 
 
@@ -57,7 +57,7 @@ def _take_block(writer: Writer, state: Value, tape: Value, leader: Value) -> Non
     with writer.when(~(first < rows)):
         # Those who assist must stop now, while those with blocks of their own must finish them.
         writer.shared_add(leader, abi.IS_OVER, (writer.load(state, INT64, abi.TEAM) > 1).cast(INT64))
-        writer.give(abi.DONE)
+        writer.ret(abi.DONE)
     # The frame comes prepared for the first block.
     with writer.when(first > 0):
         writer.store(first, state, FRAME + abi.FIRST_ROW)
@@ -96,11 +96,11 @@ def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value
         writer.store(call, state, abi.ON_OFFER)
         writer.store(number * count, state, abi.FIRST_SHARE)
         writer.store(count, state, abi.COUNT)
-        writer.store(writer.integer(0).spread(abi.MOST_RUNS), state, abi.CLAIMS)
+        writer.store(writer.integer(0).splat(abi.MOST_RUNS), state, abi.CLAIMS)
         writer.store(slices.get() * count, state, abi.SHARES)
         writer.shared_add(state, abi.OFFERED, count)
         writer.call("take_shares", [state, writer.integer(0)])
-        with writer.as_long_as(lambda: writer.shared_load(state, abi.FINISHED) < before + count):
+        with writer.while_(lambda: writer.shared_load(state, abi.FINISHED) < before + count):
             pause(writer)
         status.set(writer.shared_load(state, abi.FAULTS))
     is_whole = ~(number + 1 < slices.get())
@@ -119,7 +119,7 @@ def take_shares(target: Target) -> Writer:
     writer = Writer(target, "take_shares", [POINTER, INT64])
     state, thread = writer.parameters
     ticket = writer.variable(writer.shared_load(state, abi.TAKEN))
-    with writer.as_long_as(lambda: ticket.get() < writer.shared_load(state, abi.OFFERED)):
+    with writer.while_(lambda: ticket.get() < writer.shared_load(state, abi.OFFERED)):
         # The offer stands until this share is finished.
         with writer.when(writer.shared_replace(state, abi.TAKEN, ticket.get(), ticket.get() + 1)):
             first, shares = (writer.load(state, INT64, word) for word in (abi.FIRST_SHARE, abi.SHARES))
@@ -128,7 +128,7 @@ def take_shares(target: Target) -> Writer:
             writer.shared_add(state, abi.FAULTS, status)
             writer.shared_add(state, abi.FINISHED, 1)
         ticket.set(writer.shared_load(state, abi.TAKEN))
-    writer.give(abi.DONE)
+    writer.ret(abi.DONE)
     return writer
 
 
@@ -138,7 +138,7 @@ def _claim(writer: Writer, state: Value, thread: Value) -> Value:
     runs = team.intrinsic("smax", 1).intrinsic("smin", abi.MOST_RUNS)
     tried, share = writer.variable(thread), writer.variable(writer.integer(-1))
     # There are as many shares as tickets, so one is left.
-    with writer.as_long_as(lambda: share.get() < 0):
+    with writer.while_(lambda: share.get() < 0):
         own = tried.get().binary("rem", runs)
         claimed = count * own / runs + writer.shared_add(state, own + abi.CLAIMS, 1)
         share.set((claimed < count * (own + 1) / runs).select(claimed, -1))
@@ -151,8 +151,8 @@ def assist(target: Target) -> Writer:
     writer = Writer(target, "assist", [POINTER])
     (state,) = writer.parameters
     thread = writer.shared_add(state, abi.HELPERS, 1) + 1
-    with writer.as_long_as(lambda: writer.shared_load(state, abi.IS_OVER).binary("eq", 0)):
+    with writer.while_(lambda: writer.shared_load(state, abi.IS_OVER).binary("eq", 0)):
         writer.call("take_shares", [state, thread])
         pause(writer)
-    writer.give(abi.DONE)
+    writer.ret(abi.DONE)
     return writer

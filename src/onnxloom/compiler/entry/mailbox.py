@@ -19,18 +19,18 @@ def watch(target: Target) -> Writer:
     writer = Writer(target, "watch", [POINTER])
     (box,), idle = writer.parameters, writer.variable(writer.integer(0))
     writer.shared_add(box, IS_AWAKE, 1)
-    with writer.as_long_as(lambda: idle.get() < _IDLE_PAUSES):
+    with writer.while_(lambda: idle.get() < _IDLE_PAUSES):
         idle.set(idle.get() + 1)
         pause(writer)
         offered = writer.shared_load(box, BOX_STATE).binary("eq", _OFFERED)
         with writer.when(offered), writer.when(writer.shared_replace(box, BOX_STATE, _OFFERED, _RUNNING)):
             function, state = (writer.load(box, POINTER, word) for word in (BOX_FUNCTION, BOX_ARGUMENT))
-            with writer.as_long_as(lambda: writer.call(function, [state]).binary("eq", PAUSED)):
+            with writer.while_(lambda: writer.call(function, [state]).binary("eq", PAUSED)):
                 pass
             writer.shared_add(box, BOX_STATE, _EMPTY - _RUNNING)
             idle.set(0)
     writer.shared_add(box, IS_AWAKE, -1)
-    writer.give(DONE)
+    writer.ret(DONE)
     return writer
 
 
@@ -41,7 +41,7 @@ def offer(target: Target) -> Writer:
     writer.store(function, box, BOX_FUNCTION)
     writer.store(state, box, BOX_ARGUMENT)
     writer.shared_add(box, BOX_STATE, _OFFERED - _EMPTY)
-    writer.give(writer.shared_load(box, IS_AWAKE))
+    writer.ret(writer.shared_load(box, IS_AWAKE))
     return writer
 
 
@@ -50,7 +50,7 @@ def withdraw(target: Target) -> Writer:
     writer = Writer(target, "withdraw", [POINTER])
     (box,) = writer.parameters
     writer.shared_replace(box, BOX_STATE, _OFFERED, _EMPTY)
-    with writer.as_long_as(lambda: writer.shared_load(box, BOX_STATE).binary("ne", _EMPTY)):
+    with writer.while_(lambda: writer.shared_load(box, BOX_STATE).binary("ne", _EMPTY)):
         pause(writer)
-    writer.give(DONE)
+    writer.ret(DONE)
     return writer

@@ -75,11 +75,11 @@ class Python:
         with self.writer.when(thing.binary("eq", 0)):
             for other in held:
                 self.call("Py_DecRef", other)
-            self.writer.give(0)
+            self.writer.ret(0)
         return thing
 
-    def give_none(self, *held: Value) -> None:
+    def ret_none(self, *held: Value) -> None:
         for other in held:
             self.call("Py_DecRef", other)
         self.call("Py_IncRef", self["None"])
-        self.writer.give(self["None"])
+        self.writer.ret(self["None"])

@@ -27,7 +27,7 @@ def call(target: Target) -> Writer:
     def refuse(condition: Value, status: Integer, *held: Value) -> None:
         with writer.when(condition):
             writer.store(writer.integer(status), state, abi.STATUS)
-            python.give_none(*held)
+            python.ret_none(*held)
 
     n_inputs, n_outputs, n_registers = (writer.load(tape, INT64, word) for word in range(abi.SIZES))
     writer.store(writer.integer(0), state, FRAME + abi.ARENA_BYTES)
@@ -75,8 +75,8 @@ def call(target: Target) -> Writer:
             python.call("PyEval_RestoreThread", thread.get())
         refuse(status > abi.PAUSED, status, results)
         with writer.when(status.binary("eq", abi.DONE)):
-            writer.give(results)
+            writer.ret(results)
     listed = python.call("PySequence_List", results)
     python.call("Py_DecRef", results)
-    writer.give(listed)
+    writer.ret(listed)
     return writer

@@ -18,9 +18,9 @@ def text_codes(target: Target) -> Code:
     with writer.loop(0, python.length(texts)) as number:
         text, count = python.item(texts, number), writer.variable(writer.integer(1))
         with writer.when(~python.has_type(text, "ndarray")):
-            python.give_none(results)
+            python.ret_none(results)
         with writer.when(~python.is_dense(text, ord("O"))):
-            python.give_none(results)
+            python.ret_none(results)
         with writer.loop(0, python.rank(text)) as axis:
             count.set(count.get() * python.size(text, axis))
         array = python.new_array(python.rank(text), python.shape(text), python["int64"], results)
@@ -32,12 +32,12 @@ def text_codes(target: Target) -> Code:
             writer.prefetch(writer.pointer(ahead), INT64, 1)
             item = writer.load(items, INT64, index)
             with writer.when(~python.has_type(item.binary("eq", 0).select(python["None"], item), "str")):
-                python.give_none(results)
+                python.ret_none(results)
             code = python.call("PyDict_GetItem", codes, item)
             writer.store(writer.integer(-1), found, index)
             with writer.when(code.binary("ne", 0)):
                 writer.store(python.call("PyLong_AsSsize_t", code), found, index)
-    writer.give(results)
+    writer.ret(results)
     return writer.compile()
 
 
@@ -48,13 +48,13 @@ def zip_map(target: Target) -> Code:
     table, parts, scores = writer.parameters
     python = Python(writer, table)
     with writer.when(~python.has_type(scores, "ndarray")):
-        python.give_none()
+        python.ret_none()
     width, item_bytes = python.length(parts) - 1, python.item_bytes(scores)
     is_known = item_bytes.binary("eq", 4) | item_bytes.binary("eq", 8)
     with writer.when(~(python.is_dense(scores, ord("f")) & python.rank(scores).binary("eq", 2) & is_known)):
-        python.give_none()
+        python.ret_none()
     with writer.when(python.size(scores, 1).binary("ne", width)):
-        python.give_none()
+        python.ret_none()
     data, maps = writer.pointer(python.data(scores)), python.made(python.call("PyList_New", python.size(scores, 0)))
     with writer.loop(0, python.size(scores, 0)) as row:
         own = python.made(python.call("PyDict_Copy", python.item(parts, 0)), [maps])
@@ -67,5 +67,5 @@ def zip_map(target: Target) -> Code:
             score = python.made(python.call("PyFloat_FromDouble", number.get()), [maps])
             python.call("PyDict_SetItem", own, python.item(parts, writer.integer(column) + 1), score)
             python.call("Py_DecRef", score)
-    writer.give(maps)
+    writer.ret(maps)
     return writer.compile()

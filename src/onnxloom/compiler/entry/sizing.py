@@ -14,7 +14,7 @@ def prepare(target: Target) -> Writer:
         writer.store(writer.integer(0), state, word)
     writer.store(writer.integer(1), state, abi.TEAM)
     writer.store(state, state, abi.LEADER)
-    writer.give(writer.call("compute_sizes", [state, writer.integer(abi.SIZES)]))
+    writer.ret(writer.call("compute_sizes", [state, writer.integer(abi.SIZES)]))
     return writer
 
 
@@ -27,7 +27,7 @@ def compute_sizes(target: Target) -> Writer:
     def refuse(condition: Value, guard: Value | int = -1) -> None:
         with writer.when(condition):
             writer.store(writer.integer(guard), state, abi.GUARD)
-            writer.give(abi.BAD_SIZES)
+            writer.ret(abi.BAD_SIZES)
 
     with writer.loop(writer.load(tape, INT64, start), writer.load(tape, INT64, abi.SIZES_END), abi.SIZE_WORDS) as at:
         operation, place, first, second = (writer.load(tape, INT64, at + word) for word in range(abi.SIZE_WORDS))
@@ -54,5 +54,5 @@ def compute_sizes(target: Target) -> Writer:
                     value = a.binary("le" if code == abi.AT_MOST else "eq", b).cast(INT64)
                 result.set(value)
         writer.store(result.get(), frame, place)
-    writer.give(abi.DONE)
+    writer.ret(abi.DONE)
     return writer

@@ -154,7 +154,7 @@ class Value:
         lanes = arguments[0].lanes
         return self.writer.evaluate(f"llvm.{name}.{type_suffix(self.dtype, lanes)}", arguments, self.dtype, lanes)
 
-    def spread(self, lanes: int) -> Value:
+    def splat(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
         vector = type_name(self.dtype, lanes)
@@ -170,7 +170,7 @@ class Value:
         order = self.writer.vector(positions, INT32)
         return self.writer.compute(f"shufflevector {self}, {other}, {order}", self.dtype, len(positions), self, other)
 
-    def woven(self, other: Value) -> Value:
+    def interleave(self, other: Value) -> Value:
         """A lane of this vector, then one of `other`, and so on."""
         return self.shuffle(other, [lane + side for lane in range(self.lanes) for side in (0, self.lanes)])
 
@@ -242,4 +242,4 @@ def matched(*operands: ValueOrNumber, lanes: int = 1) -> list[Value]:
         if isinstance(operand, Value):
             first, lanes = first or operand, max(lanes, operand.lanes)
     assert first is not None
-    return [first.like(operand).spread(lanes) for operand in operands]
+    return [first.like(operand).splat(lanes) for operand in operands]

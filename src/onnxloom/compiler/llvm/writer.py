@@ -164,7 +164,7 @@ class Writer:
         if pointer.lanes == 1 and (mask is None or lanes == 1):
             return self.assign(f"load {type_name(stored, lanes)}, {pointer}, align 1", stored, lanes).cast(dtype)
         name = f"llvm.masked.{'load' if pointer.lanes == 1 else 'gather'}.{_suffixes(stored, lanes, pointer)}"
-        arguments = [pointer, self._mask(mask, lanes), self.constant(0, stored).spread(lanes)]
+        arguments = [pointer, self._mask(mask, lanes), self.constant(0, stored).splat(lanes)]
         return self.call(name, arguments, stored, lanes).cast(dtype)
 
     def store(self, value: Value, base: Value, index: Integer = 0, mask: Value | None = None) -> None:
@@ -196,7 +196,7 @@ class Writer:
         return self.assign(f"extractvalue {{i64, i1}} {pair.name}, 1", BOOL)
 
     def _mask(self, mask: Value | None, lanes: int) -> Value:
-        return mask or self.constant(1, BOOL).spread(lanes)
+        return mask or self.constant(1, BOOL).splat(lanes)
 
     def scratch(self, dtype: DType, size: int, *, in_memory: bool = False) -> Value:
         """Memory on the stack. LLVM moves what it can of it to registers, unless it must stay `in_memory`."""
@@ -212,7 +212,7 @@ class Writer:
         variable.set(initial)
         return variable
 
-    def give(self, result: Integer) -> None:
+    def ret(self, result: Integer) -> None:
         self._lines += [f"ret {self.integer(result)}", f"{self._fresh('after')}:"]
 
     @contextmanager
@@ -225,7 +225,7 @@ class Writer:
         self._lines += [f"br label %{end}", f"{end}:"]
 
     @contextmanager
-    def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
         with self.when(condition()), self._repeated(condition):
             yield
 
@@ -266,7 +266,7 @@ class Variable:
 
     def set(self, value: ValueOrNumber) -> None:
         value = value if isinstance(value, Value) else self.writer.constant(value, self.dtype)
-        self.writer._lines.append(f"store {value.spread(self.lanes).text}, ptr {self.name}")
+        self.writer._lines.append(f"store {value.splat(self.lanes).text}, ptr {self.name}")
 
 
 def _stored(dtype: DType) -> DType:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from onnxloom.compiler.formulas import (
     Axis,
+    Buffer,
     Expr,
     Index,
-    Stage,
     Substitution,
     index_value,
     parts_of,
@@ -44,7 +44,7 @@ def _may_gain(write: Write) -> bool:
 class _Tabling(Substitution):
     def __init__(self) -> None:
         super().__init__({})
-        self.tables: list[tuple[Stage, Expr, Axis]] = []
+        self.tables: list[tuple[Buffer, Expr, Axis]] = []
         self._sources: dict[Expr, frozenset[Expr]] = {}
 
     def _sources_of(self, expr: Expr) -> frozenset[Expr]:
@@ -68,7 +68,7 @@ class _Tabling(Substitution):
             return super().rebuilt(expr)
         # Processors gather nothing narrower.
         entry = entry.cast(INT32) if expr.dtype.kind in "iu" and expr.dtype.itemsize < 4 else entry
-        self.tables.append((table := Stage(entry.dtype, (_ENTRIES,), dense=True), entry, axis))
+        self.tables.append((table := Buffer(entry.dtype, (_ENTRIES,), dense=True), entry, axis))
         return read(table, [Index.of(self.expr(byte).cast(UINT8).cast(INT32).cast(INT64))]).cast(expr.dtype)
 
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxloom.compiler.formulas import Stage, typical
+from onnxloom.compiler.formulas import Buffer, typical
 from onnxloom.compiler.loops.nest import Nest
 from onnxloom.compiler.loops.tiling import Tiling, sharing_axes
 
@@ -23,7 +23,7 @@ _UNROLLED, _FEWEST_UNROLLED_TERMS = 4, 96
 _ROW_VECTORS = 8
 
 
-def fitted(nest: Nest, buffers: Sequence[Stage], tiling: Tiling) -> Tiling:
+def fitted(nest: Nest, buffers: Sequence[Buffer], tiling: Tiling) -> Tiling:
     if nest.reduction is None or tiling.along is not None or (axis := tiling.vector_axis) is None:
         return tiling
     packed = {n: op.address for n, op in enumerate(nest.ops) if op.address and op.address.panel}

@@ -40,14 +40,14 @@ class Cells(Sums):
             made.append((offset, place.at(axis, corner.tile_start + offset)))
         return made
 
-    def stage(self, corner: Place, columns: Integer, panel: Value) -> None:
+    def fill_panel(self, corner: Place, columns: Integer, panel: Value) -> None:
         """Computes what all the rows share of each term, for one tile of columns."""
         assert self.tiling.staged is not None
         vectors = self._columns(corner, columns)
         with self.plain_loops(self.nest.reduced_axes, corner) as step:
             for _, column in vectors:
                 place = self._cell(step, column)
-                value = self.evaluator.value(self.tiling.staged, place).spread(self.tiling.lanes)
+                value = self.evaluator.value(self.tiling.staged, place).splat(self.tiling.lanes)
                 self.writer.store(value, panel, self.evaluator.place_in_panel(place))
 
     def _cell(self, step: Place, column: Place) -> Place:

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from onnxloom.compiler.formulas import Axis, Read, Stage, dense_strides, product, typical
+from onnxloom.compiler.formulas import Axis, Buffer, Read, dense_strides, product, typical
 from onnxloom.compiler.loops.copies import kernels_in
 from onnxloom.compiler.loops.fusion import Fused, FusedLoop, Item
-from onnxloom.compiler.statements import Invoke
+from onnxloom.compiler.statements import ExternCall
 from onnxloom.dims import exact_quotient, is_nonnegative, substitute, symbols_of
 
 MOST_OUTER_CUTS = 2
@@ -50,11 +50,11 @@ class Chain:
     weight_bytes: int
 
     @property
-    def passed(self) -> list[Stage]:
+    def passed(self) -> list[Buffer]:
         return [kernel.write.target for kernel in self.kernels[:-1]]
 
 
-def with_chains(items: Sequence[Item], outputs: Collection[Stage], row_symbol: str | None) -> list[Item | Chain]:
+def with_chains(items: Sequence[Item], outputs: Collection[Buffer], row_symbol: str | None) -> list[Item | Chain]:
     """A chain stands where its last kernel did. The region takes the rows of `row_symbol` in blocks by itself."""
     finder, made = _Finder(items, outputs, row_symbol), list[Item | Chain]()
     for item in reversed(items):
@@ -66,25 +66,25 @@ def with_chains(items: Sequence[Item], outputs: Collection[Stage], row_symbol: s
 
 
 class _Finder:
-    def __init__(self, items: Sequence[Item], outputs: Collection[Stage], row_symbol: str | None) -> None:
+    def __init__(self, items: Sequence[Item], outputs: Collection[Buffer], row_symbol: str | None) -> None:
         self.row_symbol, self.taken = row_symbol, set[Fused]()
         self.order = {item: number for number, item in enumerate(items) if isinstance(item, Fused)}
         self.writers = {k.write.target: k for k in self.order if k.write.whole and k.write.target not in outputs}
-        self.readers = defaultdict[Stage, set[Fused]](set)
+        self.readers = defaultdict[Buffer, set[Fused]](set)
         for item in items:
             for kernel in kernels_in(item):
                 for place in kernel.reads:
-                    self.readers[place.stage].add(kernel)
-            for stage in () if isinstance(item, Fused) else _held_by(item):
-                self.writers.pop(stage, None)
+                    self.readers[place.buffer].add(kernel)
+            for buffer in () if isinstance(item, Fused) else _held_by(item):
+                self.writers.pop(buffer, None)
 
     def chain_to(self, last: Fused) -> Chain | None:
         # The first of three axes counts images or sentences, and is mostly 1.
         batch = last.write.axes[: len(last.write.axes) > 2]
         ones = dict.fromkeys((*symbols_of(*(axis.size for axis in batch)), self.row_symbol or ""), 1)
 
-        def size_of(stages: Iterable[Stage]) -> int:
-            return sum(typical(substitute(stage.nbytes, ones)) for stage in stages)
+        def size_of(buffers: Iterable[Buffer]) -> int:
+            return sum(typical(substitute(buffer.nbytes, ones)) for buffer in buffers)
 
         # Chains grow some times larger than what their last kernel reads.
         if not last.reduced_axes or 8 * size_of(self._feeders([last])) < _LEAST_PASSED_BYTES:
@@ -100,8 +100,8 @@ class _Finder:
         self.taken.update(best.kernels if best else ())
         return best
 
-    def _feeders(self, kernels: Sequence[Fused]) -> Iterator[Stage]:
-        return (place.stage for kernel in kernels for place in kernel.reads if place.stage in self.writers)
+    def _feeders(self, kernels: Sequence[Fused]) -> Iterator[Buffer]:
+        return (place.buffer for kernel in kernels for place in kernel.reads if place.buffer in self.writers)
 
     def _may_lead(self, kernel: Fused, axis: Axis) -> bool:
         is_free = axis.size not in (0, 1) and self.row_symbol not in symbols_of(axis.size)
@@ -111,11 +111,11 @@ class _Finder:
         shared, (first, *others) = _shared(last, axis), last.write.axes
         moving = (first, *(other for other in others if any(_moves(place, other) for place in shared)))
         outer = [{last: Part(a, 1)} for a in moving if a.size != 1 and a is not axis and _keeps_weights(last, a)]
-        chain, tried = Chain([last], {last: Part(axis, 1)}, outer, *_sharing(last, axis)), set[Stage]()
-        while stages := [stage for stage in self._feeders(chain.kernels) if stage not in tried]:
-            tried.add(stage := max(stages, key=lambda stage: self.order[self.writers[stage]]))
-            if self.writers[stage] not in self.taken:
-                chain = self._with(self.writers[stage], chain) or chain
+        chain, tried = Chain([last], {last: Part(axis, 1)}, outer, *_sharing(last, axis)), set[Buffer]()
+        while buffers := [buffer for buffer in self._feeders(chain.kernels) if buffer not in tried]:
+            tried.add(buffer := max(buffers, key=lambda buffer: self.order[self.writers[buffer]]))
+            if self.writers[buffer] not in self.taken:
+                chain = self._with(self.writers[buffer], chain) or chain
         return replace(chain, outer=chain.outer[:MOST_OUTER_CUTS])
 
     def _with(self, kernel: Fused, chain: Chain) -> Chain | None:
@@ -133,23 +133,23 @@ class _Finder:
 
     def _part_of(self, kernel: Fused, cut: Cut) -> Part | None:
         """How the cut runs through a kernel's result, if all its readers are in the cut and agree."""
-        stage = kernel.write.target
-        if not self.readers[stage] <= cut.keys() or any(axis.size == 0 for axis in kernel.write.axes):
+        buffer = kernel.write.target
+        if not self.readers[buffer] <= cut.keys() or any(axis.size == 0 for axis in kernel.write.axes):
             return None
-        found = {_followed(place, cut[k]) for k in self.readers[stage] for place in k.reads if place.stage is stage}
+        found = {_followed(place, cut[k]) for k in self.readers[buffer] for place in k.reads if place.buffer is buffer}
         if len(found) != 1 or (only := found.pop()) is None:
             return None
         part = Part(kernel.write.axes[only[0]], only[1])
         return part if _keeps_weights(kernel, part.axis) else None
 
 
-def _held_by(item: Item) -> Iterator[Stage]:
-    """The stages that routines and the heads of loops read."""
+def _held_by(item: Item) -> Iterator[Buffer]:
+    """The buffers that routines and the heads of loops read."""
     if isinstance(item, FusedLoop):
         yield from (item.repeat.count, item.repeat.going)
-        yield from (stage for inner in item.body for stage in _held_by(inner))
-    elif isinstance(item, Invoke):
-        yield from (given for given in item.arguments if isinstance(given, Stage))
+        yield from (buffer for inner in item.body for buffer in _held_by(inner))
+    elif isinstance(item, ExternCall):
+        yield from (given for given in item.arguments if isinstance(given, Buffer))
 
 
 def _moves(place: Read, axis: Axis) -> bool:
@@ -167,17 +167,17 @@ def _shared(kernel: Fused, axis: Axis) -> list[Read]:
 
 def _sharing(kernel: Fused, axis: Axis) -> tuple[bool, int]:
     """Whether the rows along `axis` share data, and the bytes of the weights that they share."""
-    stages = {place.stage for place in _shared(kernel, axis)}
-    return any(stage.array is None for stage in stages), sum(s.array.nbytes for s in stages if s.array is not None)
+    buffers = {place.buffer for place in _shared(kernel, axis)}
+    return any(buffer.array is None for buffer in buffers), sum(s.array.nbytes for s in buffers if s.array is not None)
 
 
 def _keeps_weights(kernel: Fused, axis: Axis) -> bool:
     """Weights are packed once, for all bands."""
-    return not any(place.stage.array is not None and _moves(place, axis) for place in _summed(kernel))
+    return not any(place.buffer.array is not None and _moves(place, axis) for place in _summed(kernel))
 
 
 def _followed(place: Read, part: Part) -> tuple[int, int] | None:
-    """The stage's axis that a reader's part stays within, and its positions for each of the cut's."""
+    """The buffer's axis that a reader's part stays within, and its positions for each of the cut's."""
     if not all(index.is_affine for index in place.indices):
         return None
     if place.flat:
@@ -185,7 +185,7 @@ def _followed(place: Read, part: Part) -> tuple[int, int] | None:
     moved = [number for number, index in enumerate(place.indices) if part.axis in index.terms]
     if len(moved) != 1:
         return None
-    index, size = place.indices[moved[0]], place.stage.shape[moved[0]]
+    index, size = place.indices[moved[0]], place.buffer.shape[moved[0]]
     step, inner = index.terms[part.axis], [axis for axis in index.axes if axis is not part.axis]
     steps = [step, *(index.terms[axis] for axis in inner)]
     if not all(isinstance(own, int) and own > 0 for own in steps) or not is_nonnegative(index.offset):
@@ -196,7 +196,7 @@ def _followed(place: Read, part: Part) -> tuple[int, int] | None:
 
 
 def _followed_through_reshape(place: Read, part: Part) -> tuple[int, int] | None:
-    axes, shape = reshaped_axes(place), place.stage.shape
+    axes, shape = reshaped_axes(place), place.buffer.shape
     if axes is None or part.axis not in axes:
         return None
     before = product(axis.size for axis in axes[: axes.index(part.axis)])
@@ -208,9 +208,9 @@ def _followed_through_reshape(place: Read, part: Part) -> tuple[int, int] | None
 
 
 def reshaped_axes(place: Read) -> list[Axis] | None:
-    """The axes of a flat read, outermost first, if it is the whole stage in another shape."""
+    """The axes of a flat read, outermost first, if it is the whole buffer in another shape."""
     (index,) = place.indices
     axes = sorted(index.axes, key=lambda axis: -typical(index.terms[axis]))
     sizes = [axis.size for axis in axes]
     is_dense = index.offset == 0 and dense_strides(sizes) == tuple(index.terms[axis] for axis in axes)
-    return axes if is_dense and product(sizes) == product(place.stage.shape) else None
+    return axes if is_dense and product(sizes) == product(place.buffer.shape) else None

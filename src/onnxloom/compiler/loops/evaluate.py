@@ -81,7 +81,7 @@ class Evaluator:
         self._faulty.set(self._faulty.get() | happened)
 
     def finish(self) -> None:
-        self.writer.give(self._faulty.get().select(self.writer.integer(FAULT), GO_ON))
+        self.writer.ret(self._faulty.get().select(self.writer.integer(FAULT), GO_ON))
 
     def size(self, size: Size) -> Integer:
         return size if isinstance(size, int) else self._sizes[size]
@@ -100,8 +100,8 @@ class Evaluator:
             if (op.address or op.name in ("reduce", "checked")) and op in self.nest.epilogue:
                 own = [self.value(number, place) for place in places]
                 is_shared = not self.nest.moving_axes[number]
-                self.assume(number, whole, own[0] if is_shared else chained([x.spread(lanes) for x in own]))
-        values = self.value(result, whole).spread(lanes * len(places))
+                self.assume(number, whole, own[0] if is_shared else chained([x.splat(lanes) for x in own]))
+        values = self.value(result, whole).splat(lanes * len(places))
         for number, place in enumerate(places):
             self._store(values.part(number * lanes, lanes), place)
 
@@ -126,7 +126,7 @@ class Evaluator:
         if (term := self.nest.ops[reduction.args[0]]).name != "only_if":
             return self._joined(reduction.detail, total, reduction.args[0], place)
         joined = self._joined(reduction.detail, total, term.args[1], place)
-        return joined if place.counts else self.value(term.args[0], place).spread(total.lanes).select(joined, total)
+        return joined if place.counts else self.value(term.args[0], place).splat(total.lanes).select(joined, total)
 
     def _joined(self, kind: str, total: Value, number: int, place: Place) -> Value:
         term = self.nest.ops[number]
@@ -188,7 +188,7 @@ class Evaluator:
             return writer.load(row, op.dtype, place.in_panel, lanes)
         word = np.dtype(f"i{min(lanes // 2, 4)}")
         words = writer.load(row, word, place.in_panel // 2 // word.itemsize, max(lanes // 8, 1)).cast(INT32)
-        words = words.spread(lanes) if words.lanes == 1 else words.shuffle(words, [lane // 8 for lane in range(lanes)])
+        words = words.splat(lanes) if words.lanes == 1 else words.shuffle(words, [lane // 8 for lane in range(lanes)])
         tops = words.binary("shl", writer.vector([28 - 4 * (lane % 8) for lane in range(lanes)], INT32))
         return tops.binary("shr", 28).cast(op.dtype)
 

@@ -1,6 +1,6 @@
-"""Decides which stages get memory. The others are computed inside the one loop that reads them.
+"""Decides which buffers get memory. The others are computed inside the one loop that reads them.
 
-The statements are taken last to first, so that when a stage's turn comes all its readers have their places.
+The statements are taken last to first, so that when a buffer's turn comes all its readers have their places.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from onnxloom.compiler.formulas import Axis, Expr, Index, Read, Stage, Substitution, parts_of, product, typical
-from onnxloom.compiler.statements import Invoke, Repeat, Statement, Write, checks_indices, stages_read
+from onnxloom.compiler.formulas import Axis, Buffer, Expr, Index, Read, Substitution, parts_of, product, typical
+from onnxloom.compiler.statements import ExternCall, Repeat, Statement, Write, buffers_read, checks_indices
 from onnxloom.graph.model import Node
 
 # Bounds the time to compile one kernel, and the depth of its expression.
@@ -38,7 +38,7 @@ class FusedLoop(NamedTuple):
     body: list[Item]
 
 
-Item: TypeAlias = Fused | Invoke | FusedLoop
+Item: TypeAlias = Fused | ExternCall | FusedLoop
 
 
 @dataclass(eq=False)
@@ -64,23 +64,23 @@ class _Use(NamedTuple):
     depth: int
 
 
-def fuse(statements: Sequence[Statement], outputs: Sequence[Stage]) -> list[Item]:
+def fuse(statements: Sequence[Statement], outputs: Sequence[Buffer]) -> list[Item]:
     return _Fuser(set(outputs)).items(statements, 0)
 
 
 class _Fuser:
-    def __init__(self, kept: set[Stage]) -> None:
+    def __init__(self, kept: set[Buffer]) -> None:
         self.kept = kept
-        self.uses: defaultdict[Stage, list[_Use]] = defaultdict(list)
+        self.uses: defaultdict[Buffer, list[_Use]] = defaultdict(list)
 
     def items(self, statements: Sequence[Statement], depth: int) -> list[Item]:
-        items: list[_Growing | Invoke | FusedLoop] = []
+        items: list[_Growing | ExternCall | FusedLoop] = []
         for statement in reversed(statements):
             if isinstance(statement, Repeat):
                 self.kept.update((statement.count, statement.going))
                 items.append(FusedLoop(statement, self.items(statement.body, depth + 1)))
-            elif isinstance(statement, Invoke):
-                self.kept.update(stages_read(statement))
+            elif isinstance(statement, ExternCall):
+                self.kept.update(buffers_read(statement))
                 items.append(statement)
             elif kernel := self._place(statement, depth):
                 items.append(kernel)
@@ -120,7 +120,7 @@ def _fits(write: Write, use: _Use) -> bool:
 
 def covers(read: Read, around: set[Axis]) -> bool:
     """Whether it is sure to visit every element, since each index is a whole axis of its own."""
-    pairs = [(index, size) for index, size in zip(read.indices, read.stage.shape, strict=True) if size != 1]
+    pairs = [(index, size) for index, size in zip(read.indices, read.buffer.shape, strict=True) if size != 1]
     return all(index.spans(size) for index, size in pairs) and len(pairs) == len(around)
 
 
@@ -145,7 +145,7 @@ class _Placing(Substitution):
             return result
         shared = kernel.reads.setdefault((result.detail, self._in_reduction), result)
         if shared is result:
-            self._fuser.uses[result.detail.stage].append(_Use(kernel, result, self._in_reduction, self._depth))
+            self._fuser.uses[result.detail.buffer].append(_Use(kernel, result, self._in_reduction, self._depth))
         return shared
 
 

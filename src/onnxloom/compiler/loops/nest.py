@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr, Index, Shape, Stage, dense_strides, flat_index, typical
+from onnxloom.compiler.formulas import Buffer, Expr, Index, Shape, dense_strides, flat_index, typical
 from onnxloom.compiler.llvm.values import INT32
 from onnxloom.compiler.loops.fusion import Fused
 from onnxloom.compiler.targets.target import Target
@@ -130,7 +130,7 @@ class Nest:
         return Nest(self.target, tuple(sizes), sum(group[0] < self.n_outer for group in groups), nest.ops)
 
 
-def axis_groups(nest: Nest, buffers: Sequence[Stage]) -> list[list[int]]:
+def axis_groups(nest: Nest, buffers: Sequence[Buffer]) -> list[list[int]]:
     """The axes that can run as one. The reduced ones are put in the order of the changing data's memory."""
     varying = [a for a in nest.addresses if a.buffer != NO_BUFFER and buffers[a.buffer].array is None]
     reduced = sorted(nest.reduced_axes, key=lambda axis: -sum(abs(typical(a.strides[axis])) for a in varying))
@@ -165,7 +165,7 @@ def _shortened(expr: Expr) -> Expr:
     return expr
 
 
-def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
+def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Buffer]]:
     """The nest and its buffers, of which the first is written. One with no layout yet has strides of 0."""
     outer = [axis for axis in kernel.write.axes if axis.size != 1]
     axes = [*outer, *kernel.reduced_axes]
@@ -177,16 +177,16 @@ def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Stage]]:
         indirect = tuple((number(term), factor) for term, factor in index.terms.items() if isinstance(term, Expr))
         return Address(buffer, tuple(index.terms.get(axis, 0) for axis in axes), index.offset, indirect)
 
-    def element(stage: Stage, indices: Sequence[Index], flat: bool = False) -> Address:
-        strides = dense_strides(stage.shape) if stage.dense else stage.strides or (0,) * len(indices)
-        return address(buffers.setdefault(stage, len(buffers)), indices[0] if flat else flat_index(indices, strides))
+    def element(buffer: Buffer, indices: Sequence[Index], flat: bool = False) -> Address:
+        strides = dense_strides(buffer.shape) if buffer.dense else buffer.strides or (0,) * len(indices)
+        return address(buffers.setdefault(buffer, len(buffers)), indices[0] if flat else flat_index(indices, strides))
 
     def number(expr: Expr) -> int:
         if (expr := _shortened(expr)) not in numbers:
             if expr.op == "read":
                 op = Op("load", held_as(expr.dtype), address=element(*expr.detail))
             elif expr.op == "word":
-                # The offset goes into the stage's pointer, and so stays in its own elements.
+                # The offset goes into the buffer's pointer, and so stays in its own elements.
                 own, count = element(*expr.args[0].detail), expr.dtype.itemsize // expr.args[0].dtype.itemsize
                 op = Op("load", expr.dtype, address=own._replace(strides=tuple(s // count for s in own.strides)))
             elif expr.op == "index":

@@ -15,9 +15,9 @@ def pass_on_orders(items: Sequence[Item]) -> None:
 
 
 def take_order(place: Read, other: Read) -> None:
-    """Gives the stage of `place` the innermost axis that the other's has been asked for, if it has no wish itself."""
-    if other.stage.innermost is not None and place.stage.innermost is None and not (place.stage.dense or other.flat):
-        axes = other.indices[other.stage.innermost].axes
-        place.stage.innermost = next(
+    """Gives the buffer of `place` the innermost axis that the other's has been asked for, if it has no wish itself."""
+    if other.buffer.innermost is not None and place.buffer.innermost is None and not (place.buffer.dense or other.flat):
+        axes = other.indices[other.buffer.innermost].axes
+        place.buffer.innermost = next(
             (n for n, index in enumerate(place.indices) if axes and axes[-1] in index.terms), None
         )

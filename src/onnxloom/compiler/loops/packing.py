@@ -6,30 +6,30 @@ from functools import partial
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Shape, Stage, dense_strides, product, typical
+from onnxloom.compiler.formulas import Buffer, Shape, dense_strides, product, typical
 from onnxloom.compiler.loops.nest import Address, Nest, Op, held_as
 from onnxloom.dims import Size
 from onnxloom.dims.dim import constant_of
 from onnxloom.values import Tensor
 
 
-def constant_stage(array: Tensor) -> Stage:
-    return Stage(array.dtype, array.shape, dense=True, array=np.asarray(array, order="C"))
+def constant_buffer(array: Tensor) -> Buffer:
+    return Buffer(array.dtype, array.shape, dense=True, array=np.asarray(array, order="C"))
 
 
 def packed_constant(
-    stage: Stage, address: Address, nest: Nest, axis: int, lanes: int = 0, vectors: int = 0
-) -> tuple[Stage, Address]:
+    buffer: Buffer, address: Address, nest: Nest, axis: int, lanes: int = 0, vectors: int = 0
+) -> tuple[Buffer, Address]:
     """A constant with `axis` innermost. If `vectors` is given, that axis is cut into panels so wide, padded with 0."""
-    assert stage.array is not None
+    assert buffer.array is not None
     order, width = _order(address, axis), lanes * vectors
     shape = [typical(nest.sizes[moving]) for moving in order]
-    steps = [constant_of(address.strides[moving]) * stage.dtype.itemsize for moving in order]
-    source = np.lib.stride_tricks.as_strided(stage.array.reshape(-1)[constant_of(address.offset) :], shape, steps)
+    steps = [constant_of(address.strides[moving]) * buffer.dtype.itemsize for moving in order]
+    source = np.lib.stride_tricks.as_strided(buffer.array.reshape(-1)[constant_of(address.offset) :], shape, steps)
     shape[-1] = width or shape[-1]
-    in_nibbles = bool(width) and lanes >= 4 and stage.dtype == np.int8 and not ((stage.array + 8) & -16).any()
+    in_nibbles = bool(width) and lanes >= 4 and buffer.dtype == np.int8 and not ((buffer.array + 8) & -16).any()
     pack = partial(_in_nibbles if in_nibbles else _in_panels, width=shape[-1])
-    packed, panel = Stage(stage.dtype, source.shape, dense=True, array=source, pack=pack), math.prod(shape[:-1])
+    packed, panel = Buffer(buffer.dtype, source.shape, dense=True, array=source, pack=pack), math.prod(shape[:-1])
     return packed, Address(address.buffer, _strides(nest, order, shape), 0, (), panel * bool(width), in_nibbles)
 
 
@@ -47,12 +47,12 @@ def _in_nibbles(source: Tensor, width: int) -> Tensor:
 
 
 def copy_in_panels(
-    stage: Stage, address: Address, nest: Nest, axis: int, width: int
-) -> tuple[Stage, Address, list[Nest]]:
-    """A new stage like a packed constant, where to find its elements, and the nests that fill it from buffer 1."""
-    order, dtype = _order(address, axis), held_as(stage.dtype)
+    buffer: Buffer, address: Address, nest: Nest, axis: int, width: int
+) -> tuple[Buffer, Address, list[Nest]]:
+    """A new buffer like a packed constant, where to find its elements, and the nests that fill it from buffer 1."""
+    order, dtype = _order(address, axis), held_as(buffer.dtype)
     (*sizes, columns), steps = (nest.sizes[moving] for moving in order), [address.strides[moving] for moving in order]
-    copy = Stage(stage.dtype, ((columns + width - 1) // width, *sizes, width), dense=True)
+    copy = Buffer(buffer.dtype, ((columns + width - 1) // width, *sizes, width), dense=True)
     strides, whole = dense_strides(copy.shape), columns // width
 
     def copying(first: Size, count: Size, lanes: Size) -> Nest:

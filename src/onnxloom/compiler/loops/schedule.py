@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Stage, dense_strides, product, typical
+from onnxloom.compiler.formulas import Buffer, dense_strides, product, typical
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.loops.caching import fitted, for_one_row
 from onnxloom.compiler.loops.emit import compile_nest
@@ -34,9 +34,9 @@ _FEW_ROWS = 2
 
 
 class Pointer(NamedTuple):
-    """The address of a stage's element."""
+    """The address of a buffer's element."""
 
-    stage: Stage
+    buffer: Buffer
     offset: Size = 0
 
 
@@ -48,14 +48,14 @@ class KernelCall(NamedTuple):
 
     kernel: Code
     arguments: tuple[Pointer | Size | Code, ...]
-    written: tuple[Stage, ...]
+    written: tuple[Buffer, ...]
     work: Size = 0
     divisible: bool = False
     skipped: Size = 0
 
     @property
-    def stages(self) -> list[Stage]:
-        return [item.stage for item in self.arguments if isinstance(item, Pointer)]
+    def buffers(self) -> list[Buffer]:
+        return [item.buffer for item in self.arguments if isinstance(item, Pointer)]
 
 
 def schedule(
@@ -92,7 +92,7 @@ def _lay_out(kernel: Fused, target: Target) -> None:
 
 
 def _calls(
-    nest: Nest, buffers: list[Stage], row_symbol: str | None = None, is_image: bool = False, is_minor: bool = False
+    nest: Nest, buffers: list[Buffer], row_symbol: str | None = None, is_image: bool = False, is_minor: bool = False
 ) -> Iterator[KernelCall]:
     """A product whose rows may be few, as a decoder's are, gets a second kernel for that."""
     nest = nest.regrouped(axis_groups(nest, buffers))
@@ -127,35 +127,35 @@ def _is_transposed(nest: Nest, tiling: Tiling) -> bool:
 
 
 def _with_operands_in_order(
-    nest: Nest, buffers: list[Stage], tiling: Tiling
-) -> tuple[list[KernelCall], Nest, list[Stage]]:
+    nest: Nest, buffers: list[Buffer], tiling: Tiling
+) -> tuple[list[KernelCall], Nest, list[Buffer]]:
     """Packs the constants, and gives the calls that copy other operands."""
     copies: list[KernelCall] = []
     ops = list(nest.ops)
     for number, op in enumerate(ops):
         if op.name != "load" or op.address is None:
             continue
-        stage, in_body = buffers[op.address.buffer], op in nest.body
+        buffer, in_body = buffers[op.address.buffer], op in nest.body
         axis = tiling.along if in_body and tiling.along is not None else tiling.vector_axis
-        if axis is None or op.address.strides[axis] == 0 or op.dtype.itemsize != stage.dtype.itemsize:
+        if axis is None or op.address.strides[axis] == 0 or op.dtype.itemsize != buffer.dtype.itemsize:
             continue
         in_panels = in_body and tiling.along is None and op not in nest.epilogue
         if can_repack(op.address, nest, buffers):
             if not in_panels and op.address.strides[axis] == 1:
                 continue
-            stage, address = packed_constant(stage, op.address, nest, axis, tiling.lanes, tiling.vectors * in_panels)
+            buffer, address = packed_constant(buffer, op.address, nest, axis, tiling.lanes, tiling.vectors * in_panels)
         elif in_panels and (is_worth_copying(op.address, tiling) or is_worth_compacting(op.address, nest, tiling)):
-            copy, address, nests = copy_in_panels(stage, op.address, nest, axis, tiling.panel_width)
-            copies += (call for copying in nests for call in _calls(copying, [copy, stage]))
-            stage = copy
+            copy, address, nests = copy_in_panels(buffer, op.address, nest, axis, tiling.panel_width)
+            copies += (call for copying in nests for call in _calls(copying, [copy, buffer]))
+            buffer = copy
         else:
             continue
         ops[number] = op._replace(address=address._replace(buffer=len(buffers)))
-        buffers = [*buffers, stage]
+        buffers = [*buffers, buffer]
     return copies, replace(nest, ops=tuple(ops)), buffers
 
 
-def _call(nest: Nest, buffers: list[Stage], tiling: Tiling) -> KernelCall:
+def _call(nest: Nest, buffers: list[Buffer], tiling: Tiling) -> KernelCall:
     """Offsets go into the pointers and scalars into arguments, so that kernels alike in all else are one."""
     pointers: dict[Pointer, int] = {}
 

@@ -75,7 +75,7 @@ class Sums:
         return self.writer.vector(range(lanes), INT32) < self.writer.integer(count).cast(INT32)
 
     def new_total(self, lanes: int) -> Variable:
-        return self.writer.variable(self.writer.constant(neutral(self.kind, self.dtype), self.dtype).spread(lanes))
+        return self.writer.variable(self.writer.constant(neutral(self.kind, self.dtype), self.dtype).splat(lanes))
 
     def _join(self, a: Value, b: Value) -> Value:
         return OPERATIONS[self.kind](a, b)
@@ -92,7 +92,7 @@ class Sums:
         partials = writer.scratch(self.dtype, lanes * lanes)
         if count != lanes:
             with writer.when(writer.integer(count) < lanes):
-                writer.store(writer.constant(0, self.dtype).spread(lanes * lanes), partials)
+                writer.store(writer.constant(0, self.dtype).splat(lanes * lanes), partials)
         with writer.loop(0, count) as lane:
             row = place.at(axis, place.position[axis] + lane)
             writer.store(self._partial_sums(row), partials, lane * lanes)
@@ -128,7 +128,7 @@ class Sums:
         writer, lanes = self.writer, totals[0].lanes
         sums = writer.scratch(wide, len(totals) * lanes, in_memory=True)
         for number in range(len(totals)):
-            writer.store(writer.constant(0, wide).spread(lanes), sums, number * lanes)
+            writer.store(writer.constant(0, wide).splat(lanes), sums, number * lanes)
         with self.plain_loops(axes[:cut], place) as outer, writer.loop(0, end := self.size(axes[cut]), piece) as start:
             is_even = isinstance(end, int) and end % piece == 0
             yield outer, axes[cut:], start, piece if is_even else writer.integer(end - start).intrinsic("smin", piece)

@@ -86,7 +86,7 @@ class Tiles:
         with writer.loop(first_row, stop, tiling.rows) as first, self.shares.units():
             if self._panel is not None:
                 with writer.when(~self._is_staged.get()):
-                    self.sums.stage(place, columns, self._panel)
+                    self.sums.fill_panel(place, columns, self._panel)
                     self._is_staged.set(1)
             corner = self.sums.row_at(first)
             sum_rows = self._sum_rows if self.nest.risk is None else self._sum_guarded_rows

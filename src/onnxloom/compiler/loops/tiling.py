@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from onnxloom.compiler.formulas import Stage, typical
+from onnxloom.compiler.formulas import Buffer, typical
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
 from onnxloom.dims import Dim
 
@@ -120,17 +120,17 @@ def chain_length(ops: Sequence[Op]) -> int:
     return 1 if cycles <= _LONGEST_LONE_CHAIN else 2 if cycles <= 4 * _LONGEST_LONE_CHAIN else 4
 
 
-def choose_tiling(nest: Nest, buffers: Sequence[Stage]) -> Tiling:
+def choose_tiling(nest: Nest, buffers: Sequence[Buffer]) -> Tiling:
     return min(_Chooser(nest, buffers).candidates(), key=lambda tiling: tiling.cycles)
 
 
-def choose_untiled(nest: Nest, buffers: Sequence[Stage]) -> Tiling:
+def choose_untiled(nest: Nest, buffers: Sequence[Buffer]) -> Tiling:
     """The best that sums each result on its own."""
     candidates = (tiling for tiling in _Chooser(nest, buffers).candidates() if tiling.along is not None)
     return min(candidates, key=lambda tiling: tiling.cycles)
 
 
-def can_repack(address: Address, nest: Nest, buffers: Sequence[Stage]) -> bool:
+def can_repack(address: Address, nest: Nest, buffers: Sequence[Buffer]) -> bool:
     """Whether this is a constant that can be stored in any order at no cost to a run."""
     if address.buffer == NO_BUFFER or address.indirect or (array := buffers[address.buffer].array) is None:
         return False
@@ -157,7 +157,7 @@ def is_worth_compacting(address: Address, nest: Nest, tiling: Tiling) -> bool:
 
 
 class _Chooser:
-    def __init__(self, nest: Nest, buffers: Sequence[Stage]) -> None:
+    def __init__(self, nest: Nest, buffers: Sequence[Buffer]) -> None:
         self.nest, self.buffers = nest, buffers
         self.sizes = [typical(size) for size in nest.sizes]
         self.points = math.prod(self.sizes[: nest.n_outer])

@@ -13,11 +13,11 @@ import numpy as np
 from onnxloom.compiler.formulas import (
     TYPICAL_SYMBOL,
     Axis,
+    Buffer,
     Expr,
     Index,
     Position,
     Shape,
-    Stage,
     Substitution,
     UnsupportedError,
     dense_strides,
@@ -30,8 +30,9 @@ from onnxloom.compiler.formulas import (
     read,
     typical,
 )
-from onnxloom.compiler.loops.packing import constant_stage
-from onnxloom.compiler.statements import Statement, Write
+from onnxloom.compiler.llvm.writer import Code
+from onnxloom.compiler.loops.packing import constant_buffer
+from onnxloom.compiler.statements import ExternCall, Statement, Write
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Dim, ShapeConstraint, Size, is_nonnegative
 from onnxloom.graph.element_types import HALVES
@@ -104,7 +105,7 @@ class Operand:
 
 class Builder:
     """`blocks` holds the statements of the graph, then of each loop being lowered. `batch_axes` are the iterations of
-    the scans being lowered whole: a stage that changes along one gets it as a hidden leading axis."""
+    the scans being lowered whole: a buffer that changes along one gets it as a hidden leading axis."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -176,15 +177,15 @@ class Builder:
             self.at_most(0, axis.size)
         return axes
 
-    def whole(self, stage: Stage, hidden: Sequence[Axis] = ()) -> Operand:
-        axes = tuple(map(Axis, stage.shape[len(hidden) :]))
-        return Operand(self, axes, read(stage, map(Index.of, (*hidden, *axes))))
+    def whole(self, buffer: Buffer, hidden: Sequence[Axis] = ()) -> Operand:
+        axes = tuple(map(Axis, buffer.shape[len(hidden) :]))
+        return Operand(self, axes, read(buffer, map(Index.of, (*hidden, *axes))))
 
     def constant(self, array: Tensor) -> Operand:
         single = array.size == 1 and is_native(array.dtype)
         # A transposed weight is read where it lies.
         order = range(array.ndim) if array.flags.c_contiguous else np.argsort(array.strides)[::-1].tolist()
-        operand = self.whole(constant_stage(array.transpose(order)))
+        operand = self.whole(constant_buffer(array.transpose(order)))
         operand = replace(operand, axes=tuple(operand.axes[order.index(axis)] for axis in range(array.ndim)))
         value = literal(array.reshape(()), array.dtype) if single else operand.value
         return Operand(self, operand.axes, value, ShapeResult.constant(array))
@@ -195,20 +196,20 @@ class Builder:
         return Operand(self, axes, element([Index.of(axis) for axis in axes]))
 
     def compute(self, shape: Iterable[Size], element: Element) -> Operand:
-        """A tensor with a stage of its own. Its element may hold one reduction."""
+        """A tensor with a buffer of its own. Its element may hold one reduction."""
         draft = self.formula(shape, element)
         hidden, depth = self.hidden_axes(draft), _depth_of(draft.value)
-        return self.whole(self._staged(draft, hidden, depth), hidden)
+        return self.whole(self._stored(draft, hidden, depth), hidden)
 
-    def copy(self, operand: Operand, depth: int) -> Stage:
-        """A new stage that gets the operand's elements at this point of the block at `depth`."""
-        return self._staged(operand, self.hidden_axes(operand), depth)
+    def copy(self, operand: Operand, depth: int) -> Buffer:
+        """A new buffer that gets the operand's elements at this point of the block at `depth`."""
+        return self._stored(operand, self.hidden_axes(operand), depth)
 
-    def _staged(self, operand: Operand, hidden: Sequence[Axis], depth: int) -> Stage:
+    def _stored(self, operand: Operand, hidden: Sequence[Axis], depth: int) -> Buffer:
         axes = (*hidden, *operand.axes)
-        stage = Stage(operand.dtype, tuple(axis.size for axis in axes), depth)
-        self.write(stage, [Index.of(axis) for axis in axes], axes, operand.value, depth, whole=True)
-        return stage
+        buffer = Buffer(operand.dtype, tuple(axis.size for axis in axes), depth)
+        self.write(buffer, [Index.of(axis) for axis in axes], axes, operand.value, depth, whole=True)
+        return buffer
 
     def assemble(
         self, shape: Iterable[Size], pieces: Sequence[tuple[Operand, Callable[[Position], Position]]]
@@ -216,16 +217,16 @@ class Builder:
         """A tensor filled piece by piece. Each comes with a function from its own positions to the result's."""
         operands = [piece for piece, _ in pieces]
         hidden, depth = self.hidden_axes(*operands), max(_depth_of(piece.value) for piece in operands)
-        stage = Stage(
+        buffer = Buffer(
             operands[0].dtype, tuple(axis.size for axis in (*hidden, *self.new_axes(shape))), depth, hosts=True
         )
         for piece, place in pieces:
             position = [*map(Index.of, hidden), *place([Index.of(axis) for axis in piece.axes])]
-            self.write(stage, position, (*hidden, *piece.axes), piece.value, depth)
-        return self.whole(stage, hidden)
+            self.write(buffer, position, (*hidden, *piece.axes), piece.value, depth)
+        return self.whole(buffer, hidden)
 
     def write(
-        self, target: Stage, position: Position, axes: Sequence[Axis], value: Expr, depth: int, *, whole: bool = False
+        self, target: Buffer, position: Position, axes: Sequence[Axis], value: Expr, depth: int, *, whole: bool = False
     ) -> None:
         parts = list(parts_of(value, place := read(target, position)))
         if value.dtype != target.dtype:
@@ -238,11 +239,30 @@ class Builder:
             self.at_most(0, size)
         outside = set(parts_of(value, place, into_reductions=False)) if reductions else parts
         for part in (part for part in parts if part.op == "read"):
-            (stage, indices, flat), inner = part.detail, () if part in outside else summed
-            for index, size in zip(indices, [product(stage.shape)] if flat else stage.shape, strict=True):
+            (buffer, indices, flat), inner = part.detail, () if part in outside else summed
+            for index, size in zip(indices, [product(buffer.shape)] if flat else buffer.shape, strict=True):
                 if not index.spans(size):
                     self._guard_bounds(index, size, product((*(axis.size for axis in axes), *inner)))
         self.blocks[depth].append(Write(self.node, target, tuple(position), tuple(axes), value, whole))
+
+    def new_buffer(self, dtype: DType, shape: Iterable[Size]) -> Buffer:
+        """Dense memory for a routine's result or its scratch."""
+        return Buffer(dtype, tuple(axis.size for axis in self.new_axes(shape)), self.depth, dense=True)
+
+    def call(
+        self,
+        label: str,
+        kernel: Code,
+        arguments: Sequence[Buffer | Size],
+        targets: Sequence[Buffer],
+        work: Size,
+        *,
+        best_rows: int = 1,
+        divisible: bool = False,
+    ) -> None:
+        """Calls a routine, as `ExternCall` describes."""
+        call = ExternCall(self.node, label, kernel, tuple(arguments), tuple(targets), work, best_rows, divisible)
+        self.blocks[-1].append(call)
 
     def _guard_bounds(self, index: Index, size: Size, elements: Size) -> None:
         """Kernels check nothing, so even an invalid model must be kept inside its buffers."""
@@ -268,20 +288,20 @@ class Builder:
         used = {axis for part in parts for index in indices_of(part) for axis in index.axes}
         return [axis for axis in self.batch_axes if axis in used]
 
-    def contiguous(self, operand: Operand) -> tuple[Stage, Index]:
-        """A dense stage that holds the operand's elements in order, and where they start."""
-        if (start := _start_in_stage(operand)) is None:
+    def contiguous(self, operand: Operand) -> tuple[Buffer, Index]:
+        """A dense buffer that holds the operand's elements in order, and where they start."""
+        if (start := _start_in_buffer(operand)) is None:
             return self.contiguous(operand.map(lambda value: value))
-        stage: Stage = operand.value.detail.stage
-        stage.dense, stage.hosts = True, False
-        return stage, start
+        buffer: Buffer = operand.value.detail.buffer
+        buffer.dense, buffer.hosts = True, False
+        return buffer, start
 
-    def dense(self, operand: Operand) -> Stage:
-        """A dense stage that holds nothing but the operand's elements, hidden axes first."""
+    def dense(self, operand: Operand) -> Buffer:
+        """A dense buffer that holds nothing but the operand's elements, hidden axes first."""
         hidden = self.hidden_axes(operand)
-        if stage := stage_filled_by(Operand(self, (*hidden, *operand.axes), operand.value)):
-            stage.dense, stage.hosts = True, False
-            return stage
+        if buffer := buffer_filled_by(Operand(self, (*hidden, *operand.axes), operand.value)):
+            buffer.dense, buffer.hosts = True, False
+            return buffer
         return self.dense(operand.map(lambda value: value))
 
     def reshape(self, operand: Operand, shape: Sequence[Size]) -> Operand:
@@ -294,27 +314,27 @@ class Builder:
             return operand.view(shape, lambda _: [Index()] * operand.rank)
         if repeated := _with_repeats_joined(operand, shape):
             return repeated
-        stage, start = self.contiguous(operand)
-        flat = self.formula(shape, lambda at: read(stage, [start + flat_index(at, dense_strides(shape))], flat=True))
+        buffer, start = self.contiguous(operand)
+        flat = self.formula(shape, lambda at: read(buffer, [start + flat_index(at, dense_strides(shape))], flat=True))
         return Operand(self, flat.axes, flat.value, limit=operand.limit)
 
 
 _holds = lru_cache(maxsize=4096)(ShapeConstraint.holds)
 
 
-def stage_filled_by(operand: Operand) -> Stage | None:
-    """The stage of which the operand is all, in order."""
-    if _start_in_stage(operand) != Index():
+def buffer_filled_by(operand: Operand) -> Buffer | None:
+    """The buffer of which the operand is all, in order."""
+    if _start_in_buffer(operand) != Index():
         return None
-    stage: Stage = operand.value.detail.stage
-    return stage if product(stage.shape) == product(operand.shape) else None
+    buffer: Buffer = operand.value.detail.buffer
+    return buffer if product(buffer.shape) == product(operand.shape) else None
 
 
-def _start_in_stage(operand: Operand) -> Index | None:
+def _start_in_buffer(operand: Operand) -> Index | None:
     if operand.value.op != "read":
         return None
-    stage, indices, flat = operand.value.detail
-    index: Index = indices[0] if flat else flat_index(indices, dense_strides(stage.shape))
+    buffer, indices, flat = operand.value.detail
+    index: Index = indices[0] if flat else flat_index(indices, dense_strides(buffer.shape))
     start = index + flat_index([Index.of(axis) for axis in operand.axes], dense_strides(operand.shape)) * -1
     return start if start.terms.keys().isdisjoint(operand.axes) else None
 
@@ -351,4 +371,4 @@ def _with_repeats_joined(operand: Operand, shape: Sequence[Size]) -> Operand | N
 
 def _depth_of(value: Expr) -> int:
     """What reads nothing that changes in a loop is computed before it."""
-    return max((part.detail.stage.depth for part in parts_of(value) if part.op == "read"), default=0)
+    return max((part.detail.buffer.depth for part in parts_of(value) if part.op == "read"), default=0)

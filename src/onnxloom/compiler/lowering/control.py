@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxloom.compiler.formulas import INT64, Axis, Expr, Index, Stage, UnsupportedError, index_value, product, read
+from onnxloom.compiler.formulas import INT64, Axis, Buffer, Expr, Index, UnsupportedError, index_value, product, read
 from onnxloom.compiler.lowering.builder import Builder, Operand
 from onnxloom.compiler.lowering.registry import LowerBody, axis_in, expect, lowering, pointwise, replaced, validating
 from onnxloom.compiler.statements import Repeat
@@ -164,23 +164,26 @@ def _repeat(
     """The final states, then stacks of `stacked` elements. If `conditional`, the first state is the condition."""
     expect(not builder.batch_axes, "it is a recurrence inside a loop that runs all at once")
     node, outer, inner = builder.node, builder.depth, builder.depth + 1
-    stages = [None if same else _variable(state, outer) for state, same in zip(initial, unchanged, strict=True)]
-    current = [state if stage is None else builder.whole(stage) for state, stage in zip(initial, stages, strict=True)]
+    buffers = [None if same else _variable(state, outer) for state, same in zip(initial, unchanged, strict=True)]
+    current = [
+        state if buffer is None else builder.whole(buffer) for state, buffer in zip(initial, buffers, strict=True)
+    ]
     going = _variable(_as_number(initial[0]) if conditional else builder.constant(np.array(1)), outer)
-    limit, number = builder.dense(_as_number(count)), Stage(INT64, (), inner, dense=True)
+    limit, number = builder.dense(_as_number(count)), Buffer(INT64, (), inner, dense=True)
     builder.blocks.append([])
     results = turn(Index.of(read(number)), current)
     builder.node = node
     stacks = []
     for element in results[len(initial) :]:
-        stacks.append(stack := Stage(element.dtype, (stacked, *element.shape), outer, dense=True))
+        stacks.append(stack := Buffer(element.dtype, (stacked, *element.shape), outer, dense=True))
         builder.write(stack, [Index.of(read(number)), *map(Index.of, element.axes)], element.axes, element.value, inner)
-    updates = [(stage, result) for stage, result in zip(stages, results, strict=False) if stage is not None]
+    updates = [(buffer, result) for buffer, result in zip(buffers, results, strict=False) if buffer is not None]
     _update(builder, [*updates, *([(going, _as_number(results[0]))] if conditional else [])], inner)
     body = builder.blocks.pop()
     builder.blocks[-1].append(Repeat(node, number, limit, going, body))
     finals = (
-        x if stage is None else builder.whole(builder.copy(x, outer)) for x, stage in zip(current, stages, strict=True)
+        x if buffer is None else builder.whole(builder.copy(x, outer))
+        for x, buffer in zip(current, buffers, strict=True)
     )
     return [*finals, *map(builder.whole, stacks)]
 
@@ -190,26 +193,26 @@ def _as_number(x: Operand) -> Operand:
     return x.builder.reshape(x, ()).map(lambda value: value.cast(INT64))
 
 
-def _variable(initial: Operand, depth: int) -> Stage:
-    """A stage that is set before a loop, and changed inside it."""
-    stage = Stage(initial.dtype, initial.shape, depth + 1, dense=True)
-    initial.builder.write(stage, [Index.of(axis) for axis in initial.axes], initial.axes, initial.value, depth)
-    return stage
+def _variable(initial: Operand, depth: int) -> Buffer:
+    """A buffer that is set before a loop, and changed inside it."""
+    buffer = Buffer(initial.dtype, initial.shape, depth + 1, dense=True)
+    initial.builder.write(buffer, [Index.of(axis) for axis in initial.axes], initial.axes, initial.value, depth)
+    return buffer
 
 
-def _update(builder: Builder, updates: Sequence[tuple[Stage, Operand]], depth: int) -> None:
+def _update(builder: Builder, updates: Sequence[tuple[Buffer, Operand]], depth: int) -> None:
     """Every new value is in memory of its own before any state is overwritten."""
-    variables, settled = {stage for stage, _ in updates}, []
-    for stage, value in updates:
-        expect(value.rank == len(stage.shape), "the rank of a state changes from turn to turn")
-        for old, new in zip(stage.shape, value.shape, strict=True):
+    variables, settled = {buffer for buffer, _ in updates}, []
+    for buffer, value in updates:
+        expect(value.rank == len(buffer.shape), "the rank of a state changes from turn to turn")
+        for old, new in zip(buffer.shape, value.shape, strict=True):
             builder.equal(old, new)
         own = builder.dense(value)
         if own in variables:
             own = builder.dense(builder.whole(builder.copy(value, depth)))
-        settled.append((stage, own))
-    for stage, own in settled:
-        axes = [Axis(size) for size in stage.shape]
+        settled.append((buffer, own))
+    for buffer, own in settled:
+        axes = [Axis(size) for size in buffer.shape]
         position = [Index.of(axis) for axis in axes]
-        source = builder.reshape(builder.whole(own), stage.shape)
-        builder.write(stage, position, axes, source.at(position), depth)
+        source = builder.reshape(builder.whole(own), buffer.shape)
+        builder.write(buffer, position, axes, source.at(position), depth)

@@ -72,14 +72,14 @@ def plainly_convolved(
 
 def _channels_last(x: Operand) -> Operand:
     """Whatever its writer would like. Planes that lie apart would each take a line of the cache for a few pixels."""
-    if x.value.op != "read" or typical(x.shape[1]) < _FEWEST_CHANNELS_LAST or x.value.detail.stage.array is not None:
+    if x.value.op != "read" or typical(x.shape[1]) < _FEWEST_CHANNELS_LAST or x.value.detail.buffer.array is not None:
         return x
-    stage, indices, flat = x.value.detail
-    if not stage.dense:
-        if stage.innermost is None:
-            stage.innermost = next((number for number, index in enumerate(indices) if x.axes[1] in index.terms), None)
+    buffer, indices, flat = x.value.detail
+    if not buffer.dense:
+        if buffer.innermost is None:
+            buffer.innermost = next((number for number, index in enumerate(indices) if x.axes[1] in index.terms), None)
         return x
-    strides = (indices[0] if flat else flat_index(indices, dense_strides(stage.shape))).terms
+    strides = (indices[0] if flat else flat_index(indices, dense_strides(buffer.shape))).terms
     return x if strides.get(x.axes[1], 1) == 1 else stored_in_order(x, (0, *range(2, x.rank), 1))
 
 

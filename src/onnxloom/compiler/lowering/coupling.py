@@ -1,11 +1,9 @@
 """An SVM's class probabilities, which take a number of iterations that differs from row to row."""
 
-from onnxloom.compiler.formulas import Stage
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.registry import expect, lowering
 from onnxloom.compiler.routines.coupling import coupling_kernel
-from onnxloom.compiler.statements import Invoke
 from onnxloom.graph.model import PRIVATE
 from onnxloom.kernels.ml.coupling import LEAST_PROBABILITY, TOLERANCE
 
@@ -18,11 +16,9 @@ def couple_pairs(wins: Operand, *, classes: int) -> Operand:
     source = builder.dense(
         wins.map(lambda v: v.cast(FLOAT64).apply("max", LEAST_PROBABILITY).apply("min", 1 - LEAST_PROBABILITY))
     )
-    result = Stage(FLOAT64, (rows, classes), source.depth, dense=True)
-    scratch = Stage(FLOAT64, (classes + 1, classes), dense=True)
+    result = builder.new_buffer(FLOAT64, (rows, classes))
+    scratch = builder.new_buffer(FLOAT64, (classes + 1, classes))
     kernel = coupling_kernel(builder.target, TOLERANCE)
     arguments = (rows, classes, source, result, scratch)
-    builder.blocks[source.depth].append(
-        Invoke(builder.node, "coupling", kernel, arguments, (result, scratch), 50 * pairs)
-    )
+    builder.call("coupling", kernel, arguments, (result, scratch), 50 * pairs)
     return builder.whole(result).map(lambda v: v.cast(wins.dtype))

@@ -43,7 +43,7 @@ def _may_saturate(data: Expr, bounds: Expr) -> Expr:
 
 
 def word_at(x: Operand, position: Position) -> Expr:
-    """The four bytes that start there. `x` must lie in a dense stage whose rows are whole words."""
+    """The four bytes that start there. `x` must lie in a dense buffer whose rows are whole words."""
     return Expr("word", INT32, (x.at(position),))
 
 

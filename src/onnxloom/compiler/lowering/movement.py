@@ -85,7 +85,7 @@ def index_into(size: Size, indices: Operand) -> Callable[[Position], Index]:
         indices.builder.at_most(minimum(product(indices.shape), 1), size)
     if (single := indices.known.scalar) is not None:
         offset = single + size if indices.builder.is_negative(single) else single
-        # The axis may be a view of a longer one, so staying inside the stage is not enough.
+        # The axis may be a view of a longer one, so staying inside the buffer is not enough.
         indices.builder.at_most(0, offset)
         indices.builder.at_most(offset + 1, size)
         return lambda _: Index(offset=offset)

@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Stage
 from onnxloom.compiler.llvm.values import FLOAT32, INT64
-from onnxloom.compiler.loops.packing import constant_stage
+from onnxloom.compiler.loops.packing import constant_buffer
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.registry import expect, lowering, pointwise, validating
 from onnxloom.compiler.routines.ngrams import counting_kernel, hashed, trie_edges
-from onnxloom.compiler.statements import Invoke
 from onnxloom.graph.model import Node
 from onnxloom.kernels.text_ngrams import ngram_columns, ngram_weights, pool_grams
 from onnxloom.limits import check_tensor_size
@@ -31,7 +29,7 @@ def tf_idf_vectorizer(
         factors = None if mode == "TF" else ngram_weights(node, mode)
     expect(np.unique(columns).size == columns.size, "its n-grams share columns, and could differ in weight")
     source = builder.dense(x if x.dtype == INT64 else x.map(lambda v: v.cast(INT64)))
-    counts = Stage(FLOAT32, (*x.shape[:-1], width), source.depth, dense=True)
+    counts = builder.new_buffer(FLOAT32, (*x.shape[:-1], width))
     starts, edges = hashed(trie_edges(tables, columns))
     sizes = (
         x.shape[0] if x.rank == 2 else 1,
@@ -40,11 +38,9 @@ def tf_idf_vectorizer(
         max_skip_count if longest > 1 else 0,
         starts.size - 2,
     )
-    arguments = (*sizes, source, counts, constant_stage(starts), constant_stage(edges))
+    arguments = (*sizes, source, counts, constant_buffer(starts), constant_buffer(edges))
     work = width // 16 + 20 * longest * x.shape[-1]
-    builder.blocks[source.depth].append(
-        Invoke(builder.node, "ngrams", counting_kernel(builder.target), arguments, (counts,), work)
-    )
+    builder.call("ngrams", counting_kernel(builder.target), arguments, (counts,), work)
     if factors is None:
         return builder.whole(counts)
     weights = np.zeros(width, FLOAT32)

@@ -88,7 +88,7 @@ def _mirrored(x: Operand, axis: int, before: int, after: int, step: int) -> Oper
 
     if before == after == 0:
         return x
-    # The guards on a stage's bounds would not notice a view that leaves only its own part of it.
+    # The guards on a buffer's bounds would not notice a view that leaves only its own part of it.
     x.builder.at_most(max(before, after) * -step + 1, x.shape[axis])
     return concat(
         *border(before, before * -step), x, *border(after, x.shape[axis] - 1 + step), axis=axis, builder=x.builder

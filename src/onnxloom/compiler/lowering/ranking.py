@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxloom.compiler.formulas import INT64, Expr, Index, Stage, product
+from onnxloom.compiler.formulas import INT64, Expr, Index, product
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.registry import (
     Integers,
@@ -14,7 +14,6 @@ from onnxloom.compiler.lowering.registry import (
     replaced,
 )
 from onnxloom.compiler.routines.ranking import MOST_GROUPS, groups_for, ranking_kernel
-from onnxloom.compiler.statements import Invoke
 from onnxloom.opset.axes import positive_axis
 
 # The native TopK inserts each candidate into a sorted list.
@@ -31,11 +30,11 @@ def top_k(x: Operand, k: Integers, *, axis: int, largest: int = 1) -> tuple[Oper
     rows = x.transposed(order).map(lambda v: _order_key(v).apply("not") if largest else _order_key(v))
     keys, hidden = builder.dense(rows), builder.hidden_axes(rows)
     leading = (*(hidden_axis.size for hidden_axis in hidden), *rows.shape[:-1])
-    found = Stage(INT64, (*leading, count), keys.depth, dense=True)
+    found = builder.new_buffer(INT64, (*leading, count))
     kernel = ranking_kernel(builder.target, keys.dtype, groups_for(count))
-    arguments = (product(leading), x.shape[axis], count, keys, found, Stage(keys.dtype, (MOST_GROUPS,), dense=True))
+    arguments = (product(leading), x.shape[axis], count, keys, found, builder.new_buffer(keys.dtype, (MOST_GROUPS,)))
     work = x.shape[axis] // 4 + 100 * count
-    builder.blocks[keys.depth].append(Invoke(builder.node, "top-k", kernel, arguments, arguments[4:], work))
+    builder.call("top-k", kernel, arguments, arguments[4:], work)
     positions = replace(builder.whole(found, hidden).transposed(np.argsort(order).tolist()), limit=x.shape[axis])
     return builder.compute(positions.shape, lambda at: x.at(replaced(at, axis, Index.of(positions.at(at))))), positions
 

@@ -5,13 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from onnxloom.compiler.formulas import BOOL, INT64, Expr, Position, Stage, dense_strides, index_value, product
+from onnxloom.compiler.formulas import BOOL, INT64, Expr, Position, dense_strides, index_value, product
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.control import counted
 from onnxloom.compiler.lowering.movement import concat, gather
 from onnxloom.compiler.lowering.registry import Measure, axis_in, expect, expect_kind, integers_in, lowering
 from onnxloom.compiler.routines.running import running_kernel, true_positions_kernel
-from onnxloom.compiler.statements import Invoke
 from onnxloom.dims import Size
 
 
@@ -27,11 +26,9 @@ def _running(kind: str, x: Operand, axis: Operand, *, exclusive: int, reverse: i
     rows = in_order(x.transposed(order))
     source, hidden = builder.dense(rows), builder.hidden_axes(rows)
     leading = (*(hidden_axis.size for hidden_axis in hidden), *rows.shape[:-1])
-    totals = Stage(x.dtype, (*leading, length), source.depth, dense=True)
+    totals = builder.new_buffer(x.dtype, (*leading, length))
     kernel, arguments = running_kernel(builder.target, x.dtype, kind, bool(exclusive)), (length, source, totals)
-    builder.blocks[source.depth].append(
-        Invoke(builder.node, "running", kernel, (product(leading), *arguments), (totals,), 4 * length)
-    )
+    builder.call("running", kernel, (product(leading), *arguments), (totals,), 4 * length)
     return in_order(builder.whole(totals, hidden)).transposed(np.argsort(order).tolist())
 
 
@@ -44,12 +41,10 @@ def _true_positions(x: Operand, measure: Measure) -> Operand:
     builder, size = x.builder, product(x.shape)
     expect(not builder.depth and not builder.batch_axes, "a size inside a loop depends on data")
     flags = builder.dense(x if x.dtype == BOOL else x.map(lambda v: v.cast(BOOL)))
-    positions, count = Stage(INT64, (size,), dense=True), Stage(INT64, (), dense=True)
+    positions, count = builder.new_buffer(INT64, (size,)), builder.new_buffer(INT64, ())
     # As a single row, so that it is never cut into blocks.
     arguments = (1, size, flags, positions, count)
-    builder.blocks[0].append(
-        Invoke(builder.node, "positions", true_positions_kernel(builder.target), arguments, (positions, count), size)
-    )
+    builder.call("positions", true_positions_kernel(builder.target), arguments, (positions, count), size)
     found = builder.whole(positions).view([measure(builder.whole(count))], lambda at: at)
     return replace(found, limit=size)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr, Index, Position, Stage, dense_strides, flat_index, index_value, product
+from onnxloom.compiler.formulas import Expr, Index, Position, dense_strides, flat_index, index_value, product
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.measuring import keeping_checks
@@ -19,7 +19,6 @@ from onnxloom.compiler.lowering.registry import (
     replaced,
 )
 from onnxloom.compiler.routines.scatter import scatter_kernel
-from onnxloom.compiler.statements import Invoke
 
 _OPERATIONS = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": "min"}
 _BOOLEAN_OPERATIONS = {"none": None, "add": "or", "mul": "and", "max": "or", "min": "and"}
@@ -64,13 +63,11 @@ def _scattered(x: Operand, places: Operand, updates: Operand, reduction: str) ->
     expect(reduction in operations, f"its reduction {reduction!r} is unknown")
     sources = [builder.dense(operand) for operand in (x, places, updates)]
     size, count, width = product(x.shape), product(places.shape), product(updates.shape[places.rank :])
-    result = Stage(x.dtype, x.shape, max(stage.depth for stage in sources), dense=True)
+    result = builder.new_buffer(x.dtype, x.shape)
     kernel = scatter_kernel(builder.target, x.dtype, operations[reduction])
     # As a single row, so that it is never cut into blocks.
     arguments = (1, size, count, width, *sources, result)
-    builder.blocks[result.depth].append(
-        Invoke(builder.node, "scatter", kernel, arguments, (result,), size + 4 * count * width)
-    )
+    builder.call("scatter", kernel, arguments, (result,), size + 4 * count * width)
     return builder.whole(result)
 
 

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from onnxloom.compiler.formulas import FLOAT32, Stage
+from onnxloom.compiler.formulas import FLOAT32
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.registry import expect, lowering
 from onnxloom.compiler.routines.shapley import tables_kernel, values_kernel
-from onnxloom.compiler.statements import Invoke
 from onnxloom.forests.shapley_plan import TABLED_SLOTS, Patterns
 from onnxloom.graph.model import PRIVATE
 
@@ -29,14 +28,13 @@ def forest_shapley(
     expect(isinstance(patterns, Patterns), "only an Explainer can make it")
     builder, (n_background, width) = plan.builder, background.shape
     source, memory = builder.dense(background), builder.dense(plan)
-    scratch, settings = Stage(plan.dtype, (scratch_bytes,), dense=True), (background.dtype, np.dtype(str(patterns)))
+    scratch, settings = builder.new_buffer(plan.dtype, (scratch_bytes,)), (background.dtype, np.dtype(str(patterns)))
     if x is None or tables is None:
-        result, kernel = Stage(FLOAT32, (size, TABLED_SLOTS), dense=True), tables_kernel(builder.target, *settings)
+        result, kernel = builder.new_buffer(FLOAT32, (size, TABLED_SLOTS)), tables_kernel(builder.target, *settings)
         arguments = (1, width, source, result, scratch, memory, n_background, source, result, block_rows)
     else:
-        result, kernel = Stage(FLOAT64, (x.shape[0], size), dense=True), values_kernel(builder.target, *settings)
+        result, kernel = builder.new_buffer(FLOAT64, (x.shape[0], size)), values_kernel(builder.target, *settings)
         rows, entries = builder.dense(x), builder.dense(tables)
         arguments = (x.shape[0], width, rows, result, scratch, memory, n_background, source, entries, block_rows)  # type: ignore[assignment]
-    call = Invoke(builder.node, "Shapley values", kernel, arguments, (result, scratch), work, block_rows)
-    builder.blocks[0].append(call)
+    builder.call("Shapley values", kernel, arguments, (result, scratch), work, best_rows=block_rows)
     return builder.whole(result)

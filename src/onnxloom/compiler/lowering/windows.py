@@ -39,7 +39,7 @@ def slid_over(x: Operand, windows: Sequence[Window], fill: float | Padder) -> tu
         if overhangs or seen.kernel != window.kernel:
             after = maximum(seen.reach(counts[-1]) - size - before, 0)
         pads.append((before, after))
-    # No stage may be empty, so a border that could be gets a spare element.
+    # No buffer may be empty, so a border that could be gets a spare element.
     spare = [(int(isinstance(before, Dim)), int(isinstance(after, Dim))) for before, after in pads]
     wider = [(before + a, after + b) for (before, after), (a, b) in zip(pads, spare, strict=True)]
     source = fill(wider) if callable(fill) else padded(x, wider, x.builder.constant(np.array(fill, x.dtype)))

@@ -39,7 +39,7 @@ def run_bands(target: Target) -> Code:
                 arguments = [words, functions, *map(writer.integer, (0, 1, 0))]
                 status.set(status.get() | writer.call(writer.load(functions, POINTER, kernel), arguments))
             position.set(start + _CALL_HEAD + n_arguments * _ARGUMENT_WORDS)
-    writer.give(status.get())
+    writer.ret(status.get())
     return writer.compile()
 
 

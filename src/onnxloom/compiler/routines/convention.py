@@ -1,7 +1,7 @@
 """How a routine is written.
 
 A routine is a cached function from a target, and from any settings, to `Code`. It starts a `new_kernel`, reads each
-`argument` of its `Invoke`, and ends with `writer.give(GO_ON)`. Its tables hold offsets, and never an address.
+`argument` of its `ExternCall`, and ends with `writer.ret(GO_ON)`. Its tables hold offsets, and never an address.
 """
 
 from onnxloom.compiler.llvm.values import INT64, POINTER, Value
@@ -18,5 +18,5 @@ def new_kernel(target: Target) -> Writer:
 
 
 def argument(writer: Writer, position: Integer) -> Value:
-    """A number, or the address of a stage for `writer.pointer`."""
+    """A number, or the address of a buffer for `writer.pointer`."""
     return writer.load(writer.parameters[0], INT64, position)

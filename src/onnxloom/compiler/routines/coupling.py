@@ -32,7 +32,7 @@ def coupling_kernel(target: Target, tolerance: float) -> Code:
         p, rounds_left = _Floats(result, classes * row), writer.variable(classes.intrinsic("smax", _LEAST_ROUNDS))
         with writer.loop(0, classes) as one:
             p[one] = 1 / count
-        with writer.as_long_as(lambda: rounds_left.get() > 0):
+        with writer.while_(lambda: rounds_left.get() > 0):
             value, error = _fill_slope(form, classes, p, slope), writer.variable(writer.constant(0, FLOAT64))
             with writer.loop(0, classes) as one:
                 distance = (slope[one] - value).intrinsic("fabs")
@@ -42,7 +42,7 @@ def coupling_kernel(target: Target, tolerance: float) -> Code:
             with writer.when(goes_on):
                 _descend(form, classes, p, slope, value)
             rounds_left.set((rounds_left.get() - 1) * goes_on.cast(INT64))
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()
 
 

@@ -78,11 +78,11 @@ def forest_kernel(
     if blocks and blocks[0].symmetric and blocks[0].slab_targets == 1:
         with writer.when(call.rows.binary("eq", 1)):
             score_row(call, *blocks)
-            writer.give(GO_ON)
+            writer.ret(GO_ON)
     done = Blocks(call, *blocks).score() if blocks else writer.integer(0)
     if walk:
         Walk(call, *walk).score_from(done)
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()
 
 

@@ -46,7 +46,7 @@ class Blocks:
         """Gives how many rows are done. Those left are too few for a block to pay."""
         call, writer = self.call, self.writer
         done = writer.variable(writer.integer(0))
-        with writer.as_long_as(lambda: (call.rows - done.get()).binary("ge", call.numbers["least_block_rows"])):
+        with writer.while_(lambda: (call.rows - done.get()).binary("ge", call.numbers["least_block_rows"])):
             first = done.get()
             rows = (call.rows - first).intrinsic("smin", self.block_rows)
             fill_masks(call, self.kind, self.tests, first, rows, call.scratch)
@@ -64,7 +64,7 @@ class Blocks:
         with writer.loop(0, self.call.numbers["n_slabs"]) as slab:
             totals = self._slab_totals(slab)
             with writer.loop(0, rows * self.kind.slab_targets, lanes) as cell:
-                writer.store(writer.constant(0, FLOAT64).spread(lanes), totals, cell)
+                writer.store(writer.constant(0, FLOAT64).splat(lanes), totals, cell)
 
     def _copy_totals(self, first: Value, rows: Value) -> None:
         writer, n_targets, width = self.writer, self.call.numbers["n_targets"], self.kind.slab_targets
@@ -152,7 +152,9 @@ class Blocks:
 
         def store(halves: list[list[Value]]) -> None:
             for part, (low, *high) in enumerate(zip(*halves, strict=True)):
-                writer.store(low.woven(high[0]).as_lanes_of(self.leaf_dtype) if high else low, leaves, part * low.lanes)
+                writer.store(
+                    low.interleave(high[0]).as_lanes_of(self.leaf_dtype) if high else low, leaves, part * low.lanes
+                )
 
         # Only symmetric trees are quick enough for blocks so nearly empty.
         is_full = rows > self.kind.mask_bytes if self.kind.symmetric else writer.constant(1, BOOL)

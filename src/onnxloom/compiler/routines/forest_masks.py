@@ -22,7 +22,7 @@ class Masks:
 
     def __init__(self, start: Value, mask_bytes: int) -> None:
         self.start, self.writer, self.mask_bytes = start, start.writer, mask_bytes
-        self.empty = self.writer.constant(0, WORD).spread(mask_bytes // WORD.itemsize)
+        self.empty = self.writer.constant(0, WORD).splat(mask_bytes // WORD.itemsize)
 
     def __getitem__(self, place: Integer) -> Value:
         return self.writer.load(shifted(self.start, place), WORD, 0, self.empty.lanes)
@@ -71,7 +71,7 @@ def _compare(call: ForestCall, search: Record, rows: Value, keys: Value, masks: 
     writer, signed, size = call.writer, call.signed_dtype, masks.mask_bytes
     bounds, last = writer.element(call.table("bounds"), signed, search["last_level"]), (rows - 1) & -size
     with writer.loop(0, search["n_bounds"]) as number:
-        bound, bits = writer.load(bounds, signed, number), writer.variable(writer.constant(0, signed).spread(size))
+        bound, bits = writer.load(bounds, signed, number), writer.variable(writer.constant(0, signed).splat(size))
         with writer.loop(0, rows, size) as passed:
             is_above = writer.load(keys, signed, last - passed, size) > bound
             bits.set(bits.get() + bits.get() + is_above.cast(signed))
@@ -83,7 +83,7 @@ def _rank(call: ForestCall, search: Record, rows: Value, keys: Value, ranks: Val
     writer, signed, bounds = call.writer, call.signed_dtype, call.table("bounds")
     start, n_levels, n_bounds = writer.variable(search["first_bound"]), search["n_levels"], search["n_bounds"]
     with writer.loop(0, rows, FAN_OUT) as row:
-        writer.store(writer.constant(0, UINT32).spread(FAN_OUT), ranks, row)
+        writer.store(writer.constant(0, UINT32).splat(FAN_OUT), ranks, row)
     with writer.loop(0, n_levels) as depth:
         level = writer.element(bounds, signed, start.get())
         with writer.loop(0, rows) as row:

@@ -35,7 +35,7 @@ def _compare(call: ForestCall) -> None:
     writer.store(writer.constant(0, BYTE), call.scratch)
     with writer.loop(0, n_searches) as number:
         search = Record(call.table("searches"), SEARCH, n_searches - 1 - number)
-        key = call.signed_keys(writer.load(call.x, call.dtype, search["column"] >> 1), search["column"]).spread(FAN_OUT)
+        key = call.signed_keys(writer.load(call.x, call.dtype, search["column"] >> 1), search["column"]).splat(FAN_OUT)
         bounds = writer.element(call.table("bounds"), signed, search["last_level"])
         masks = writer.element(call.scratch, BYTE, search["first_mask"])
         with writer.loop(0, search["n_bounds"], FAN_OUT) as first:

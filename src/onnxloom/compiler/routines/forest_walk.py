@@ -34,7 +34,7 @@ class Walk:
     def score_from(self, first: Value) -> None:
         call, writer, numbers = self.call, self.writer, self.call.numbers
         done, picks = writer.variable(first), self.tally in (Tally.MIN, Tally.MAX)
-        with writer.as_long_as(lambda: done.get() < call.rows):
+        with writer.while_(lambda: done.get() < call.rows):
             rows, n_targets = numbers["walk_rows"].intrinsic("smin", call.rows - done.get()), numbers["n_targets"]
             scores = writer.element(call.scores, FLOAT64, done.get() * n_targets)
             self._fill_keys(done.get(), rows)
@@ -63,7 +63,7 @@ class Walk:
     def _add_trees(self, rows: Value, scores: Value) -> None:
         writer, numbers = self.writer, self.call.numbers
         done, together = writer.variable(writer.integer(0)), numbers["walk_items"] / rows
-        with writer.as_long_as(lambda: done.get() < numbers["n_trees"]):
+        with writer.while_(lambda: done.get() < numbers["n_trees"]):
             first = done.get()
             n_trees = together.intrinsic("smin", numbers["n_trees"] - first)
             self._start(first, n_trees, rows)
@@ -101,8 +101,8 @@ class Walk:
         count, steps = writer.variable(n_items), writer.variable(call.numbers["first_steps"])
         writer.store(zero, self.at, n_items)
         writer.store(zero, self.row_of, n_items)
-        with writer.as_long_as(lambda: count.get() > 0):
-            writer.store(n_items.cast(UINT32).spread(WALKERS), self.walking, count.get())
+        with writer.while_(lambda: count.get() > 0):
+            writer.store(n_items.cast(UINT32).splat(WALKERS), self.walking, count.get())
             kept = writer.variable(writer.integer(0))
             with writer.loop(0, count.get(), WALKERS) as first:
                 group = writer.element(self.walking, UINT32, first)
@@ -146,7 +146,7 @@ class Walk:
         with writer.loop(0, n_trees) as tree, writer.loop(0, rows) as row:
             item = rows * tree + row
             number, ended = writer.variable(self._payload(item).cast(INT64)), writer.variable(writer.integer(0))
-            with writer.as_long_as(lambda: ended.get().binary("eq", 0)):
+            with writer.while_(lambda: ended.get().binary("eq", 0)):
                 vote = Record(votes, VOTE, number.get())
                 cell = n_targets * row + vote["target"]
                 ended.set(vote["is_last"])

@@ -13,7 +13,7 @@ def enter_loop(target: Target) -> Code:
     """Jumps to the foot. Its argument points to the turn's number."""
     writer = new_kernel(target)
     writer.store(writer.integer(-1), writer.pointer(argument(writer, 0)))
-    writer.give(JUMP)
+    writer.ret(JUMP)
     return writer.compile()
 
 
@@ -25,5 +25,5 @@ def next_turn(target: Target) -> Code:
     following = writer.load(turn, INT64) + 1
     writer.store(following, turn)
     going = (following < writer.load(count, INT64)) & (writer.load(condition, INT64) > 0)
-    writer.give(going.select(writer.integer(JUMP), GO_ON))
+    writer.ret(going.select(writer.integer(JUMP), GO_ON))
     return writer.compile()

@@ -69,16 +69,16 @@ def counting_kernel(target: Target) -> Code:
         whole = width - width.binary("rem", _LANES)
         for start, stop, lanes in ((writer.integer(0), whole, _LANES), (whole, width, 1)):
             with writer.loop(start, stop, lanes) as index:
-                writer.store(writer.constant(0, FLOAT32).spread(lanes), own, index)
+                writer.store(writer.constant(0, FLOAT32).splat(lanes), own, index)
         with writer.loop(0, length) as first:
             head, column = follow(writer.integer(_ROOT), writer.load(text, INT64, first))
             count(own, column)
             with writer.when(head > _NONE), writer.loop(0, skips.intrinsic("smin", length - first) + 1) as skip:
                 prefix, place = writer.variable(head), writer.variable(writer.integer(first) + skip + 1)
-                with writer.as_long_as(lambda: (prefix.get() > _NONE) & (place.get() < length)):
+                with writer.while_(lambda: (prefix.get() > _NONE) & (place.get() < length)):
                     longer, column = follow(prefix.get(), writer.load(text, INT64, place.get()))
                     count(own, column)
                     prefix.set(longer)
                     place.set(place.get() + skip + 1)
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()

@@ -37,20 +37,20 @@ def ranking_kernel(target: Target, dtype: DType, groups: int) -> Code:
         def candidates() -> Value:
             return writer.load(keys, dtype, first.get(), _LANES).binary("le", bound.get())
 
-        with writer.as_long_as(lambda: first.get() < length):
+        with writer.while_(lambda: first.get() < length):
             # Every key after the last whole vector is a candidate.
             bits = writer.variable(writer.integer(0))
-            with writer.as_long_as(lambda: (first.get() < whole) & bits.get().binary("eq", 0)):
+            with writer.while_(lambda: (first.get() < whole) & bits.get().binary("eq", 0)):
                 bits.set(candidates().lane_bits())
                 first.set(first.get() + _LANES)
             with writer.when(bits.get().binary("eq", 0)):
                 bits.set((writer.integer(1) << length - whole) - 1)
                 first.set(first.get() + _LANES)
-            with writer.as_long_as(lambda: bits.get().binary("ne", 0)):
+            with writer.while_(lambda: bits.get().binary("ne", 0)):
                 position = first.get() - _LANES + writer.call("llvm.cttz.i64", [bits.get(), writer.constant(1, BOOL)])
                 _insert(writer.load(keys, dtype, position), position, filled, count, bound, best, places)
                 bits.set(bits.get() & bits.get() - 1)
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()
 
 
@@ -82,7 +82,7 @@ def _insert(
         def before() -> Value:
             return writer.load(best, key.dtype, (place.get() - 1).intrinsic("smax", 0))
 
-        with writer.as_long_as(lambda: (place.get() > 0) & (before() > key)):
+        with writer.while_(lambda: (place.get() > 0) & (before() > key)):
             writer.store(before(), best, place.get())
             writer.store(writer.load(places, INT64, place.get() - 1), places, place.get())
             place.set(place.get() - 1)

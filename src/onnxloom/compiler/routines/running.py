@@ -22,7 +22,7 @@ def running_kernel(target: Target, dtype: DType, kind: str, exclusive: bool) -> 
             before = total.get()
             total.set(after := before.binary(kind, writer.load(x, dtype, position)))
             writer.store(before if exclusive else after, result, position)
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()
 
 
@@ -38,5 +38,5 @@ def true_positions_kernel(target: Target) -> Code:
         writer.store(writer.integer(position), positions, found.get())
         found.set(found.get() + writer.load(flags, BOOL, position).cast(INT64))
     writer.store(found.get(), count)
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()

@@ -25,5 +25,5 @@ def scatter_kernel(target: Target, dtype: DType, operation: str | None) -> Code:
             if operation:
                 value = OPERATIONS[operation](writer.load(result, dtype, start + offset), value)
             writer.store(value, result, start + offset)
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()

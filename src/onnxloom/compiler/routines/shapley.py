@@ -35,13 +35,13 @@ def tables_kernel(target: Target, dtype: DType, pattern: DType) -> Code:
         table = writer.element(call.tables, FLOAT32, leaf["entry"] * TABLED_SLOTS)
         with writer.loop(0, size) as entry:
             writer.store(writer.constant(0, UINT32), counts, entry)
-            writer.store(writer.constant(0, FLOAT32).spread(TABLED_SLOTS), table, entry * TABLED_SLOTS)
+            writer.store(writer.constant(0, FLOAT32).splat(TABLED_SLOTS), table, entry * TABLED_SLOTS)
         with writer.loop(0, call.n_background) as row:
             found = writer.load(patterns, pattern, row).cast(INT64)
             writer.store(writer.load(counts, UINT32, found) + 1, counts, found)
         with writer.loop(0, size) as entry, writer.when((count := unsigned_at(counts, entry)) > 0):
             _add_to_entries(call, table, writer.integer(entry), size - 1 ^ entry, count.cast(FLOAT32) / n_rows)
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()
 
 
@@ -50,7 +50,7 @@ def _add_to_entries(call: ShapleyCall, table: Value, theirs: Value, free: Value,
     writer = call.writer
     own, left = writer.variable(free), writer.variable(writer.integer(1) << free.intrinsic("ctpop"))
     gaining = call.bits(theirs, TABLED_SLOTS).select(weight, 0)
-    with writer.as_long_as(lambda: left.get() > 0):
+    with writer.while_(lambda: left.get() > 0):
         gain, loss = call.shares(entry := own.get(), theirs)
         change = gaining * gain - call.bits(entry, TABLED_SLOTS).select(weight, 0) * loss
         place = entry * TABLED_SLOTS
@@ -63,10 +63,10 @@ def _add_to_entries(call: ShapleyCall, table: Value, theirs: Value, free: Value,
 def values_kernel(target: Target, dtype: DType, pattern: DType) -> Code:
     writer = new_kernel(target)
     call, first = ShapleyCall(writer, dtype, pattern), writer.variable(writer.integer(0))
-    with writer.as_long_as(lambda: first.get() < call.rows):
+    with writer.while_(lambda: first.get() < call.rows):
         _Block(call, first.get()).explain()
         first.set(first.get() + call.block_rows)
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()
 
 
@@ -83,8 +83,8 @@ class _Block:
     def explain(self) -> None:
         call, writer, rows = self.call, self.writer, self.rows
         with writer.loop(0, self.n_cells * rows.stride, LANES) as place:
-            writer.store(writer.constant(0, FLOAT32).spread(LANES), self.sums, place)
-            writer.store(writer.constant(0, FLOAT64).spread(LANES), self.totals, place)
+            writer.store(writer.constant(0, FLOAT32).splat(LANES), self.sums, place)
+            writer.store(writer.constant(0, FLOAT64).splat(LANES), self.totals, place)
         n_tabled, n_leaves = call.numbers["n_tabled"], call.numbers["n_leaves"]
         with writer.when(rows.count > 1), self._leaves(writer.integer(0), n_tabled) as number:
             leaf = self._reach(number, rows)
@@ -105,14 +105,14 @@ class _Block:
     def _leaves(self, start: Value, stop: Value) -> Iterator[Integer]:
         writer = self.writer
         first, period = writer.variable(start), (self.n_cells * 2).intrinsic("smax", _LEAVES_IN_A_SUM)
-        with writer.as_long_as(lambda: first.get() < stop):
+        with writer.while_(lambda: first.get() < stop):
             with writer.loop(first.get(), (first.get() + period).intrinsic("smin", stop)) as number:
                 yield number
             first.set(first.get() + period)
             with writer.loop(0, self.n_cells * self.rows.stride, LANES) as place:
                 added = writer.load(self.sums, FLOAT32, place, LANES).cast(FLOAT64)
                 writer.store(writer.load(self.totals, FLOAT64, place, LANES) + added, self.totals, place)
-                writer.store(writer.constant(0, FLOAT32).spread(LANES), self.sums, place)
+                writer.store(writer.constant(0, FLOAT32).splat(LANES), self.sums, place)
 
     def _reach(self, number: Integer, *walkers: Walkers) -> Record:
         leaf = self.call.leaf(number)
@@ -136,7 +136,7 @@ class _Block:
                 with writer.when(pairs.binary("eq", n_slots // 2)):
                     players = (unsigned_at(self.call.players, leaf["players"] + first + n) for n in range(n_slots))
                     sums = [writer.element(self.sums, FLOAT32, (cell + player) * stride) for player in players]
-                    self._add_slots(writer.element(entries, FLOAT32, first), places, width, weight.spread(LANES), sums)
+                    self._add_slots(writer.element(entries, FLOAT32, first), places, width, weight.splat(LANES), sums)
 
     def _add_slots(self, entries: Value, places: Value, width: Integer, weight: Value, sums: list[Value]) -> None:
         writer = self.writer
@@ -186,7 +186,7 @@ class _Block:
         call, writer = self.call, self.writer
         memo, distinct, places = (call.parts[name] for name in ("memo", "distinct", "places"))
         count = writer.variable(writer.integer(0))
-        writer.store(writer.constant(0, call.pattern).spread(LANES), places, self.rows.padded - LANES)
+        writer.store(writer.constant(0, call.pattern).splat(LANES), places, self.rows.padded - LANES)
         with writer.loop(0, self.rows.count) as row:
             own = writer.load(patterns, call.pattern, row)
             hashed = own.cast(INT64) * _GOLDEN_RATIO >> 64 - MEMO_BITS & (1 << MEMO_BITS) - 1
@@ -201,9 +201,9 @@ class _Block:
     def _entry(self, own: Value, patterns: Value, lanes: int) -> Value:
         call, writer = self.call, self.writer
         zero, n_rows = writer.constant(0, FLOAT32), call.n_background
-        entry, spread = writer.variable(zero.spread(lanes)), own.spread(SCAN // 2)
+        entry, spread = writer.variable(zero.splat(lanes)), own.splat(SCAN // 2)
         with writer.loop(0, n_rows, _ROWS_IN_A_SUM) as start:
-            gains, losses = writer.variable(zero.spread(lanes)), writer.variable(zero)
+            gains, losses = writer.variable(zero.splat(lanes)), writer.variable(zero)
             with writer.loop(start, n_rows.intrinsic("smin", start + _ROWS_IN_A_SUM), SCAN) as first:
                 low, high = (
                     (writer.load(patterns, call.pattern, first + half, SCAN // 2) & spread).binary("eq", 0).lane_bits()
@@ -211,7 +211,7 @@ class _Block:
                 )
                 beyond = writer.integer(-2) << (n_rows - first - 1).intrinsic("smin", SCAN - 1)
                 hits = writer.variable((low | high << SCAN // 2) & ~beyond)
-                with writer.as_long_as(lambda: hits.get().binary("ne", 0)):
+                with writer.while_(lambda: hits.get().binary("ne", 0)):
                     row = (hits.get() - 1 & ~hits.get()).intrinsic("ctpop") + first
                     gain, loss = call.shares(own, theirs := writer.load(patterns, call.pattern, row))
                     gains.set(gains.get() + call.bits(theirs, lanes).select(gain, 0))
@@ -226,8 +226,8 @@ def _transposed(quarters: list[Value]) -> list[Value]:
     a, b, c, d = (quarters[row].shuffle(quarters[row + 4], range(8)) for row in range(4))
     found = []
     for lane in (0, 2):
-        woven = [half + side + lane + step for half in (0, 4) for step in (0, 1) for side in (0, 8)]
-        near, far = a.shuffle(b, woven), c.shuffle(d, woven)
+        interleave = [half + side + lane + step for half in (0, 4) for step in (0, 1) for side in (0, 8)]
+        near, far = a.shuffle(b, interleave), c.shuffle(d, interleave)
         for pair in (0, 2):
             found.append(
                 near.shuffle(far, [half + side + pair + n for half in (0, 4) for side in (0, 8) for n in (0, 1)])

@@ -84,7 +84,7 @@ class Walkers:
             values = writer.load(x, call.dtype, rows * call.width + (column >> 1), LANES)
             writer.store(call.signed_keys(values, column), self._keys, self.stride * number + first)
         with writer.loop(0, self.padded, LANES) as first:
-            writer.store(writer.constant(0, call.pattern).spread(LANES), self._stack, first)
+            writer.store(writer.constant(0, call.pattern).splat(LANES), self._stack, first)
 
     def patterns(self, depth: Value) -> Value:
         return self._call.writer.element(self._stack, self._call.pattern, depth * self.stride)
@@ -97,7 +97,7 @@ class Walkers:
             before, after = self.patterns(step.depth - 1), self.patterns(step.depth)
             for is_set in (False, True):
                 with writer.when(step.is_set if is_set else ~step.is_set):
-                    threshold, bit, flip = (value.spread(LANES) for value in (step.threshold, step.bit, step.flip))
+                    threshold, bit, flip = (value.splat(LANES) for value in (step.threshold, step.bit, step.flip))
                     with writer.loop(0, self.padded, LANES) as row:
                         key = writer.load(keys, call.signed_dtype, row, LANES)
                         high = step.holds(key) if is_set else key > threshold
@@ -131,7 +131,7 @@ class _Step:
     def holds(self, keys: Value) -> Value:
         """Whether each is a member of the set."""
         writer, first = keys.writer, self.record["threshold"]
-        found = writer.variable(writer.constant(0, keys.dtype).spread(keys.lanes))
+        found = writer.variable(writer.constant(0, keys.dtype).splat(keys.lanes))
         with writer.loop(first, first + self.record["n_members"]) as place:
             member = writer.load(self._call.members, INT64, place).cast(keys.dtype)
             found.set(found.get() - keys.binary("eq", member).cast(keys.dtype))

@@ -69,12 +69,12 @@ def _by_bytes(table: Value) -> LookUp:
         for byte in range(4)
     ]
 
-    def woven(even: Value, odd: Value) -> Value:
-        return even.woven(odd).as_lanes_of(np.dtype(f"u{2 * even.dtype.itemsize}"))
+    def interleave(even: Value, odd: Value) -> Value:
+        return even.interleave(odd).as_lanes_of(np.dtype(f"u{2 * even.dtype.itemsize}"))
 
     def look_up(positions: Value) -> Value:
         name = f"llvm.aarch64.neon.tbl{len(planes[0])}.v16i8"
         found = [writer.call(name, [*plane, positions], _BYTE, 16) for plane in planes]
-        return woven(woven(*found[:2]), woven(*found[2:])).bits_as(FLOAT32)
+        return interleave(interleave(*found[:2]), interleave(*found[2:])).bits_as(FLOAT32)
 
     return look_up
