@@ -8,7 +8,7 @@ import onnxloom
 from onnxloom.compiler.lowering import convolution
 from onnxloom.compiler.targets import target
 from onnxloom.runtime import programs
-from support.models import parse
+from support.models import parse, single_node
 from support.native import check_native, kernels_run, normal
 
 # Tests that choose the tiles must not share executables.
@@ -172,3 +172,25 @@ def test_mended_tiles_reach_their_readers(text, monkeypatch):
     xs = normal(3, *[2] * ("Scan" in text), 16, 9, 10)
     xs[1, ..., 5, 4, 4] = np.nan
     check_native(parse(text, w=normal(16, 16, 3, 3) / 12, b=normal(16), zero=np.array([0])), {"xs": xs})
+
+
+@pytest.mark.parametrize(
+    ("op_type", "constants", "attributes"),
+    [
+        ("Conv", [normal(19, 1, 3, 3)], {"group": 19, "pads": [1] * 4}),
+        ("Conv", [normal(5, 19, 3, 2)], {"pads": [1] * 4, "dilations": [2, 1], "strides": [1, 2]}),
+        ("ConvTranspose", [normal(19, 5, 3, 1)], {"strides": [2, 2], "output_padding": [1, 1]}),
+        ("AveragePool", [], {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}),
+        ("Resize", [None, np.float32([1, 1, 3, 2])], {"mode": "cubic", "exclude_outside": 1}),
+    ],
+)
+def test_other_windows_keep_an_outlier_to_themselves(op_type, constants, attributes):
+    x, given = normal(2, 19, 7, 10), [place for place, own in enumerate(constants, 1) if own is not None]
+    model, _ = single_node(op_type, [x, *constants], constants=given, **attributes)
+    session = onnxloom.InferenceSession(model, engine="compiled")
+    clean = session.run(None, {"x0": x})[0]
+    for place in [(0, 0, 0, 0), (0, 18, 6, 9), (1, 16, 3, 4)]:
+        unmoved = session.run(None, {"x0": spoilt(x, place, 100)})[0] == clean
+        assert 0.9 < unmoved.mean() < 1
+        for value in (1e30, np.inf, np.nan):
+            np.testing.assert_array_equal(session.run(None, {"x0": spoilt(x, place, value)})[0] == clean, unmoved)

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxloom.compiler.formulas import FLOAT32, Stage, product, typical
-from onnxloom.compiler.loops.packing import constant_stage
+from onnxloom.compiler.formulas import FLOAT32, Buffer, product, typical
+from onnxloom.compiler.loops.packing import constant_buffer
 from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.compiler.routines.uneven_tiles import WIDEST_RATIO, lanes_of, magnitudes_kernel, mending_kernel
-from onnxloom.compiler.statements import Invoke
+from onnxloom.compiler.statements import ExternCall
 from onnxloom.dims import Size
 from onnxloom.values import Tensor
 
@@ -61,15 +61,15 @@ def _factors(norms: Tensor) -> tuple[Tensor, Tensor]:
     return np.maximum(upper, least), np.where(lower < least, 0, lower)
 
 
-def measured_pixels(builder: Builder, pixels: Stage, factors: Tensor) -> Stage:
+def measured_pixels(builder: Builder, pixels: Buffer, factors: Tensor) -> Buffer:
     """The magnitudes of padded `pixels`, whose channels are innermost."""
     (*images, height, width, _), (group, _, depth) = pixels.shape, factors.shape
-    magnitudes = Stage(FLOAT32, (*images, height, group, 2, width), pixels.depth, dense=True)
-    table = constant_stage(_in_vectors(factors, lanes := lanes_of(builder.target)))
+    magnitudes = Buffer(FLOAT32, (*images, height, group, 2, width), pixels.depth, dense=True)
+    table = constant_buffer(_in_vectors(factors, lanes := lanes_of(builder.target)))
     arguments = (product(images), height, width, group, depth, pixels, table, magnitudes)
     kernel, work = magnitudes_kernel(builder.target), height * width * group * (_PIXEL_CYCLES + depth // lanes)
     builder.blocks[pixels.depth].append(
-        Invoke(builder.node, "magnitudes", kernel, arguments, (magnitudes,), work, divisible=True)
+        ExternCall(builder.node, "magnitudes", kernel, arguments, (magnitudes,), work, divisible=True)
     )
     return magnitudes
 
@@ -82,15 +82,16 @@ def _in_vectors(factors: Tensor, lanes: int) -> Tensor:
 
 
 def mend_uneven_tiles(
-    builder: Builder, results: Stage, pixels: Stage, magnitudes: Stage, weights: Tensor, counts: Sequence[Size]
+    builder: Builder, results: Buffer, pixels: Buffer, magnitudes: Buffer, weights: Tensor, counts: Sequence[Size]
 ) -> None:
     """`results` has a row of tiles and a row in it, the same for columns, and the filter. `counts` of them are kept."""
     (*images, down, side, across, _, filters), depth = results.shape, weights.shape[1]
     group = magnitudes.shape[-3]
     sizes = product(images), down, across, *counts, group, depth, filters // group
-    arguments = (*sizes, magnitudes, pixels, constant_stage(weights), results)
+    arguments = (*sizes, magnitudes, pixels, constant_buffer(weights), results)
     mending = typical(side) ** 2 * weights.size // lanes_of(builder.target) // _TILES_PER_UNEVEN
     kernel, work = mending_kernel(builder.target, side), down * across * (group * _TILE_CYCLES + mending)
+    # Not in the innermost block: a loop that changes no pixel has its readers of the results in front of it too.
     builder.blocks[results.depth].append(
-        Invoke(builder.node, "uneven tiles", kernel, arguments, (results,), work, divisible=True)
+        ExternCall(builder.node, "uneven tiles", kernel, arguments, (results,), work, divisible=True)
     )

@@ -129,7 +129,7 @@ def winograd(
         before = window.padding(size)[0]
         pads.append((before, n_tiles * side + 2 - size - before))
     pixels = padded_in_order(x, pads, builder.constant(np.zeros((), x.dtype)), (0, 2, 3, 1)).transposed((0, 2, 3, 1))
-    padded = pixels.value.detail.stage
+    padded = pixels.value.detail.buffer
     magnitudes = None if factors is None else measured_pixels(builder, padded, factors)
     # From here on the axes are the image, a tile's row and a place in it, the same for columns, and the channel.
     spread = stored_in_order(_changed(pixels, 1, for_image, side, tiles[0]), range(5))

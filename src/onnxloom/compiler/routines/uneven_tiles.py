@@ -58,7 +58,7 @@ def magnitudes_kernel(target: Target) -> Code:
             place = (line * groups + group) * 2 * width + first
             writer.store(_totals(uppers), magnitudes, place)
             writer.store(_totals(lowers), magnitudes, place + width)
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()
 
 
@@ -91,7 +91,7 @@ def mending_kernel(target: Target, side: int) -> Code:
             tile = _Tile(layer, side, image, top, writer.integer(number * side), writer.integer(group))
             with writer.when(~tile.is_even()):
                 tile.convolve()
-    writer.give(GO_ON)
+    writer.ret(GO_ON)
     return writer.compile()
 
 
@@ -203,7 +203,7 @@ def _least(vectors: Sequence[Value]) -> Value:
 
 
 def _new_sums(writer: Writer, lanes: int) -> list[Variable]:
-    return [writer.variable(writer.constant(0, FLOAT32).spread(lanes)) for _ in range(_TOGETHER)]
+    return [writer.variable(writer.constant(0, FLOAT32).splat(lanes)) for _ in range(_TOGETHER)]
 
 
 def _totals(sums: Sequence[Variable]) -> Value:
