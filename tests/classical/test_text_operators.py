@@ -38,6 +38,15 @@ def test_token_patterns(pattern, want):
     assert run(*tokenizer("déjà]x", tokenexp=pattern))[0].tolist() == [want]
 
 
+def test_the_longest_match_wins_inside_a_repetition(engine):
+    assert run(*tokenizer("abab aab", tokenexp="(a|ab)+"), engine)[0].tolist() == [["abab", "aab"]]
+    assert run(*tokenizer("xababy", separators=["(a|ab)+"]), engine)[0].tolist() == [["x", "y"]]
+
+
+def test_a_pattern_that_would_backtrack_for_ever_ends():
+    assert run(*tokenizer("a" * 200 + " ab", tokenexp="(a+)+b"))[0].tolist() == [["ab"]]
+
+
 def test_a_weight_belongs_to_its_ngram_not_to_its_column():
     attributes = {"pool_int64s": [4, 5, 4, 5], "ngram_indexes": [2, 0, 1], "weights": [1.0, 10.0, 100.0]}
     assert run(*single_node("TfIdfVectorizer", [TOKENS], **NGRAMS, **attributes))[0].tolist() == [[10, 100, 2]]
@@ -48,7 +57,9 @@ def test_a_weight_belongs_to_its_ngram_not_to_its_column():
     [
         (tokenizer("a"), "exactly one"),
         (tokenizer("a", tokenexp="("), "pattern"),
-        (tokenizer("a", tokenexp=r"\p{Xx}"), "general category"),
+        (tokenizer("a", tokenexp="(?u)("), "not valid in Python"),
+        (tokenizer("a", separators=[" ", "a(?=b)"]), "not valid RE2"),
+        (tokenizer("a", tokenexp=r"\p{Xx}"), "invalid character class"),
         (tokenizer("a", tokenexp=r"\p{Klingon}"), "Klingon"),
         (single_node("RegexFullMatch", [texts("a")], pattern="a)|(b"), "not valid RE2"),
         (single_node("StringNormalizer", [texts("a")], case_change_action="TITLE"), "case_change_action"),

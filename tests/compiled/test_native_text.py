@@ -1,11 +1,11 @@
 """N-grams counted in native code, and tokens that reach them as numbers."""
 
 import itertools
-import re
 
 import numpy as np
 import onnxruntime
 import pytest
+import re2
 from onnx import TensorProto, helper
 
 import onnxloom
@@ -106,4 +106,4 @@ def test_runs_of_one_class_are_the_matches_of_the_pattern(pattern):
         text = "".join(random.choice(characters, 600))
         attributes = {"mark": 0, "mincharnum": 1, "pad_value": "#", "tokenexp": pattern}
         (tokens,) = run(*single_node("Tokenizer", [np.array([text], object)], 1, "com.microsoft", **attributes))
-        assert tokens.tolist() == [re.findall(pattern, text, re.ASCII)]
+        assert tokens.tolist() == [re2.findall(pattern, text)]

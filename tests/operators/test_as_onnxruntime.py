@@ -144,6 +144,31 @@ def test_tokens(splitting):
     check(*single_node("Tokenizer", [texts], 1, "com.microsoft", mark=0, mincharnum=1, pad_value="#", **splitting))
 
 
+@pytest.mark.parametrize("least", [1, 3])
+@pytest.mark.parametrize(
+    "splitting",
+    [
+        *(
+            {"tokenexp": pattern}
+            for pattern in (
+                *(r"(a|ab)+", r"(a|ab|b )*b", r"ab|b+é?a", r"é|é?a+?", r"^a|b$", r"(?P<n>a)(?i:B)", r"\b.\B", "b*"),
+                *(r"\w+", r"\b\w\w+\b", r"\b\w{2,}\b", r"\b[ab]+\b", r"\b\w+", r"[ab]{2,}", r"[a ]+", r"\S+", ".+"),
+                *(r"[^é]+", r"\pL\pL+", r"[[:^alpha:]]+", r"[]a]+", r"\.+", r"ab+"),
+            )
+        ),
+        *(
+            {"separators": each}
+            for each in ([" ", "[.]", r"\]"], ["é"], ["b+", r"\s"], ["(a|ab)+", " "], ["(?P<n>b)a"])
+        ),
+    ],
+    ids=str,
+)
+def test_tokens_of_random_texts(splitting, least):
+    letters = np.random.default_rng(0).choice([*"aaabbbB1 .]\n\u00a0é漢"], (150, 12))
+    texts = np.array(["".join(row) for row in letters], object)
+    check(*single_node("Tokenizer", [texts], 1, "com.microsoft", mark=0, mincharnum=least, pad_value="#", **splitting))
+
+
 def test_external_data_whose_length_is_given_as_zero(tmp_path):
     model = parse("g (float[3, 4] x) => (float[3, 4] y) { y = Add(x, w) }", w=normal(4))
     want, (stored,) = run(model, X), model.graph.initializer

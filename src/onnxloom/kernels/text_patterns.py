@@ -4,23 +4,21 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from onnxloom.errors import quoted
 from onnxloom.graph.model import MICROSOFT
-from onnxloom.kernels.re2_syntax import LongestPattern, re2_search
+from onnxloom.kernels.patterns import compiled, splitter, token_finder
 from onnxloom.kernels.registry import Kernel, kernel_factory
 from onnxloom.kernels.text import padded, texts_of
 
 _START_MARK, _END_MARK = "\x02", "\x03"
-_RUN_OF_ONE_CLASS = re.compile(r"(\(\?u\))?(\[[^][]+(?<!\\)\]|\\[wd])\+")
 
 
 @kernel_factory("RegexFullMatch")
 def regex_full_match(*, pattern: str = "") -> Kernel:
-    try:
-        re2_search([""], pattern)
-    except ValueError as error:
-        raise ValueError(f"its pattern {quoted(pattern)} is not valid RE2. {error}") from None
-    return lambda x: re2_search(texts_of(x), rf"\A(?:{pattern})\z").reshape(x.shape)
+    matches = compiled(pattern).fullmatch
+    return lambda x: np.array([matches(text.encode()) is not None for text in texts_of(x)], bool).reshape(x.shape)
 
 
 @kernel_factory("Tokenizer", domain=MICROSOFT)
@@ -37,7 +35,14 @@ def make_tokenize(
         raise ValueError("it needs exactly one of separators and tokenexp")
     if mincharnum < 1:
         raise ValueError(f"mincharnum is {mincharnum}, and must be positive")
-    tokens_of = _finder(tokenexp) if tokenexp else _splitter(separators)
+    tokens_of: Callable[[str], list[str]]
+    if tokenexp == "." or tuple(separators) == ("",):
+        # Both stand for each character, a newline too.
+        tokens_of = list
+    elif tokenexp.startswith("(?u)"):
+        tokens_of = _python_finder(tokenexp)
+    else:
+        tokens_of = token_finder(tokenexp, mincharnum) if tokenexp else splitter(separators)
 
     def tokenize(texts: list[str]) -> list[list[str]]:
         rows = list(map(tokens_of, texts))
@@ -48,35 +53,10 @@ def make_tokenize(
     return tokenize
 
 
-def _finder(expression: str) -> Callable[[str], list[str]]:
-    # A lone dot stands for each character, a newline too.
-    if expression == ".":
-        return list
-    longest = LongestPattern(expression)
-    if longest.branches:
-        return lambda text: [text[start:end] for start, end in longest.spans(text)]
-    pattern = longest.whole
-    if pattern.groups:
-        return lambda text: [match[0] for match in pattern.finditer(text)]
-    if not _RUN_OF_ONE_CLASS.fullmatch(pattern.pattern):
-        return pattern.findall
-    members = {character for character in map(chr, range(128)) if pattern.fullmatch(character)}
-    if any(map(str.isspace, members)):
-        return pattern.findall
-    # Blanking the other characters and splitting there takes half the time of a search.
-    blanked = "".join(character if character in members else " " for character in map(chr, range(128)))
-    return lambda text: text.translate(blanked).split() if text.isascii() else pattern.findall(text)
-
-
-def _splitter(separators: Sequence[str]) -> Callable[[str], list[str]]:
-    if tuple(separators) == ("",):
-        return list
-    patterns = [LongestPattern(separator) for separator in separators]
-
-    def split(text: str) -> list[str]:
-        tokens = [text]
-        for pattern in patterns:
-            tokens = [piece for token in tokens for piece in pattern.split(token)]
-        return tokens
-
-    return split
+def _python_finder(expression: str) -> Callable[[str], list[str]]:
+    """RE2 has no flag (?u). skl2onnx copies it from a vectorizer's `token_pattern`, which Python's engine matches."""
+    try:
+        pattern = re.compile(expression)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"its pattern {quoted(expression)} is not valid in Python: {error}") from None
+    return (lambda text: [match[0] for match in pattern.finditer(text)]) if pattern.groups else pattern.findall
