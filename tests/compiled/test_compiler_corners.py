@@ -164,3 +164,31 @@ def test_a_long_float32_sum_does_not_drift_on_any_number_of_threads(text, column
     one, several = (onnxloom.InferenceSession(model, threads=threads).run(None, feeds)[0] for threads in (1, 3))
     np.testing.assert_allclose(one, terms / 10, rtol=5e-6)
     np.testing.assert_array_equal(one, several)
+
+
+@pytest.mark.parametrize("size", [4, 70, 10**12])
+@pytest.mark.parametrize("channels", ["C", 3, 80])
+def test_lrn_with_a_window_of_any_width(size, channels):
+    model = parse(f"g (float[N, {channels}, H] x) => (y) {{ y = LRN <size = {size}, alpha = {size}.0> (x) }}")
+    check_native(model, {"x": normal(2, 80 if channels == "C" else channels, 5)})
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "t = Transpose <perm = [0, 1, 3, 2]> (k) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, k)",
+        "y = Attention(q, k, k)",
+        "y = Attention <is_causal = 1> (q, k, k)",
+        "y = Attention(q, k, k, m)",
+    ],
+)
+def test_attention_over_no_keys_gives_zeros(nodes):
+    model = parse(f"g (float[B, 2, S, 4] q, float[B, 2, L, 4] k, bool[S, L] m) => (y) {{ {nodes} }}", opset=23)
+    feeds = {"q": normal(1, 2, 3, 4), "k": normal(1, 2, 0, 4), "m": np.ones((3, 0), bool)}
+    assert onnxloom.InferenceSession(model).run(None, feeds)[0].tolist() == np.zeros((1, 2, 3, 4)).tolist()
+    assert not onnxloom.InferenceSession(model, engine="numpy").run(None, feeds)[0].any()
+
+
+def test_a_softmax_of_nothing_but_minus_infinity_is_nan():
+    model = parse("g (float[B, N, M] x) => (p, y) { p = Softmax(x) y = MatMul(p, w) }", w=normal(3, 2))
+    check_native(model, {"x": np.float32([[[-np.inf] * 3, [0, -np.inf, 1], [np.nan] * 3, [np.inf, 0, 0]]])})

@@ -51,6 +51,25 @@ def test_functions_of_one_tensor(op_type, scale, options, dtype):
     check_contrib(op_type, inputs, steps=1, constants=range(1, 5), **options)
 
 
+@pytest.mark.parametrize("count_include_pad", [0, 1])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"kernel_shape": [3], "strides": [2]},
+        {"kernel_shape": [3], "strides": [2], "auto_pad": "VALID"},
+        {"kernel_shape": [3], "strides": [2], "auto_pad": "SAME_LOWER"},
+        {"kernel_shape": [2], "strides": [5], "pads": [1, 1]},
+        {"kernel_shape": [3, 4], "strides": [2, 3], "pads": [1, 0, 1, 1], "channels_last": 1},
+        {"kernel_shape": [3, 2, 3], "strides": [2, 3, 4]},
+    ],
+    ids=str,
+)
+def test_an_average_that_overhangs(geometry, count_include_pad):
+    inputs = [*quantized(np.uint8, 2, 6, *[6] * len(geometry["kernel_shape"])), np.float32(0.0213), np.uint8(5)]
+    options = {"ceil_mode": 1, "count_include_pad": count_include_pad, **geometry}
+    check_contrib("QLinearAveragePool", inputs, steps=1, constants=range(1, 5), **options)
+
+
 @BYTES
 def test_omitted_zero_points(dtype):
     check_contrib(

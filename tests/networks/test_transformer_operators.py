@@ -46,6 +46,16 @@ def test_multi_head_attention_with_a_past(length, unidirectional):
     check_contrib("MultiHeadAttention", inputs, free=1, n_outputs=3, num_heads=2, unidirectional=unidirectional)
 
 
+@pytest.mark.parametrize("past", [0, 2])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 5), (3, 5), (5, 2), (4, 4)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_unidirectional_attention_to_another_number_of_keys(queries, keys, past, masked):
+    mask = np.int32(np.arange(3 * (past + keys)).reshape(3, -1) % (past + keys) != 1) if masked else None
+    inputs = [normal(3, queries, 8), *(normal(3, keys, 8, seed=seed) for seed in (1, 2)), None, mask, None]
+    inputs += [normal(3, 2, past, 4, seed=seed) for seed in range(2) if past]
+    check_contrib("MultiHeadAttention", inputs, free=1, n_outputs=3, num_heads=2, unidirectional=1)
+
+
 def test_multi_head_attention_to_cached_keys():
     inputs = [normal(3, 5, 8), normal(3, 2, 7, 4), normal(3, 2, 7, 4, seed=1), normal(24)]
     check_contrib("MultiHeadAttention", inputs, free=1, num_heads=2, scale=0.7)

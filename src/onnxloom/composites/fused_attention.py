@@ -1,6 +1,7 @@
 """onnxruntime's Attention, QAttention and MultiHeadAttention, each as the standard Attention with a float mask."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,12 @@ def _visible_keys(mask: Var, q: Var, total: Var) -> Var:
     return keys < mask.cast(np.int64).reshape(q.sizes([0]), 1, 1, 1)
 
 
+def _later_keys(queries: Var, new_keys: Var, total: Var) -> Var:
+    """Those that `unidirectional` hides. As in onnxruntime, the last query sees every key, however many are new."""
+    places = arange(queries).unsqueeze(1)
+    return (arange(total) > places + (total - new_keys)).op("And", places < queries - 1)
+
+
 def _attend(
     inputs: Sequence[Var],
     mask: Var | None,
@@ -47,7 +54,10 @@ def _attend(
         penalty = where(_visible_keys(mask, q, total), q.like(0), mask_filter_value)
         # The standard operator would take a short last axis for padding, and not broadcast it.
         bias = penalty.op("Expand", total.unsqueeze(0)) + (bias or 0)
-    settings = {"is_causal": unidirectional, "scale": scale or None}
+    is_causal = unidirectional and q.shape[2] == k.shape[2]
+    if unidirectional and not is_causal:
+        bias = where(_later_keys(q.size(2), k.size(2), total), q.like(-math.inf), bias or 0)
+    settings = {"is_causal": int(is_causal), "scale": scale or None}
     y, *others = q.multi_op("Attention", 3, k, v, bias, *past, **settings)
     return [merge_heads(y), *others]
 

@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from onnxloom.composites.registry import Outputs, composite
-from onnxloom.composites.values import Var, nonzero, zeros_like
+from onnxloom.composites.values import Var, arange, nonzero, where, zeros_like
 from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.model import MICROSOFT
+
+# Past this many terms, a window over channels is not written out.
+_MOST_SHIFTS = 64
 
 
 def _moments(x: Var, axes: Iterable[int]) -> tuple[Var, Var, Var]:
@@ -114,11 +117,27 @@ def lp_normalization(x: Var, *, axis: int, p: int) -> Var:
     return x / nonzero(x.reduce(f"ReduceL{p}", [axis], keep=True))
 
 
+def _shifted_sums(x: Var, before: int, after: int) -> Var:
+    """Of each channel and its neighbours, with a node for each."""
+    padded = x.pad([before, after], [1])
+    first, *others = (padded.op("Slice", [shift], x.sizes([1]) + shift, [1]) for shift in range(before + after + 1))
+    return first.op("Sum", *others)
+
+
+def _masked_sums(x: Var, before: int, after: int) -> Var:
+    """The same from all pairs of channels, which takes no more for a wider window."""
+    channels = arange(x.size(1))
+    ahead = channels - channels.unsqueeze(1)
+    is_near = (ahead > -before - 1).op("And", ahead < after + 1).reshape(0, 0, *[1] * (x.rank - 2))
+    return where(is_near, x.unsqueeze(1), 0).sum([2])
+
+
 @composite("LRN")
 def local_response_normalization(x: Var, *, alpha: float, beta: float, bias: float, size: int) -> Var:
     if size < 1 or x.rank < 2:
         raise ValueError(f"it needs a channel axis and a positive size, and has size {size}")
-    channels = x.sizes([1])
-    squares = (x * x).pad([(size - 1) // 2, size // 2], [1])
-    shifted = [squares.op("Slice", [shift], channels + shift, [1]) for shift in range(size)]
-    return x / (shifted[0].op("Sum", *shifted[1:]).shaped_as(x) * (alpha / size) + bias).op("Pow", beta)
+    before, after = (size - 1) // 2, size // 2
+    if isinstance(channels := x.shape[1], int):
+        before, after = min(before, channels), min(after, channels)
+    sums = (_shifted_sums if before + after < _MOST_SHIFTS else _masked_sums)(x * x, before, after)
+    return x / (sums.shaped_as(x) * (alpha / size) + bias).op("Pow", beta)

@@ -7,6 +7,7 @@ from onnxloom.composites.pool import global_average_pool
 from onnxloom.composites.registry import composite
 from onnxloom.composites.values import Var, concat, where
 from onnxloom.graph.model import MICROSOFT, Node
+from onnxloom.opset.windows import make_windows
 
 
 def dequantized(x: Var, scale: Var, zero: Var | None) -> Var:
@@ -64,20 +65,34 @@ def concatenation(y_scale: Var, y_zero: Var, *inputs: Var | None, axis: int) -> 
     return concat((quantized(part, y_scale, y_zero, y_zero) for part in parts), axis)
 
 
-@composite("QLinearLeakyRelu", "QLinearSigmoid", "QLinearAveragePool", domain=MICROSOFT)
-def of_one_tensor(
+@composite("QLinearLeakyRelu", "QLinearSigmoid", domain=MICROSOFT)
+def activation(
+    x: Var, x_scale: Var, x_zero: Var | None, y_scale: Var, y_zero: Var | None = None, *, node: Node, **attributes: Any
+) -> Var:
+    y = dequantized(x, x_scale, x_zero).op(node.op_type.removeprefix("QLinear"), **attributes)
+    return quantized(y, y_scale, y_zero, x)
+
+
+@composite("QLinearAveragePool", domain=MICROSOFT)
+def average_pool(
     x: Var,
     x_scale: Var,
     x_zero: Var | None,
     y_scale: Var,
     y_zero: Var | None = None,
     *,
-    channels_last: int = 0,
-    node: Node,
+    channels_last: int,
     **attributes: Any,
 ) -> Var:
-    op_type, real = node.op_type.removeprefix("QLinear"), dequantized(x, x_scale, x_zero)
-    return quantized(_channels_first(lambda v: v.op(op_type, **attributes), real, channels_last), y_scale, y_zero, x)
+    """Unlike in AveragePool, the overhang of `ceil_mode` is padding like any other, with VALID too."""
+    if attributes["ceil_mode"] and not attributes["auto_pad"].startswith("SAME"):
+        windows = make_windows(**attributes)
+        # Enough for the last window, and too little for one that would start in the padding.
+        after = [min(window.after + window.stride, window.kernel) - 1 for window in windows]
+        attributes |= {"auto_pad": "NOTSET", "ceil_mode": 0, "pads": [*(window.before for window in windows), *after]}
+    real = dequantized(x, x_scale, x_zero)
+    y = _channels_first(lambda pixels: pixels.op("AveragePool", **attributes), real, channels_last)
+    return quantized(y, y_scale, y_zero, x)
 
 
 @composite("QLinearGlobalAveragePool", domain=MICROSOFT)

@@ -19,7 +19,8 @@ def _below_peak(x: Operand, peak: Operand) -> Operand:
 
 def _softmax(x: Operand, axes: Axes) -> Operand:
     powers = _below_peak(x, fold("max_of_numbers", x, axes)).map(lambda v: v.apply("decay"))
-    inverse = fold("add", powers, axes).map(lambda v: 1 / v)
+    # Only an empty axis sums to 0. A product over it is 0, and must stay so when it is scaled.
+    inverse = fold("add", powers, axes).map(lambda v: 1 / v.apply("eq", 0).select(1, v))
     return replace(pointwise(Expr.__mul__, powers, inverse), factors=(powers, inverse) if x.rank - 1 in axes else None)
 
 
