@@ -180,14 +180,6 @@ def test_what_cannot_be_done_is_refused(change, message):
         InferenceSession(MODEL, options)
 
 
-def test_a_seed_that_cannot_be_obeyed_is_refused(monkeypatch):
-    monkeypatch.setattr(process, "is_seeded", False)
-    onnxloom.set_seed(1)
-    InferenceSession(parse("g (float[N] x) => (y) { y = RandomUniformLike <seed = 1.0> (x) }"))
-    with pytest.raises(ModelError, match="set_seed cannot reach the RandomUniformLike"):
-        InferenceSession(parse("g (float[N] x) => (y) { y = RandomUniformLike(x) }"))
-
-
 def test_the_global_number_of_threads(monkeypatch):
     monkeypatch.setattr(process, "threads", 0)
     onnxloom.set_global_thread_pool_sizes(5, 1)

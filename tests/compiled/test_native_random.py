@@ -30,6 +30,19 @@ def test_draws_follow_their_law_and_are_independent(node, law, kind):
     assert np.abs(correlations - np.eye(len(correlations))).max() < 8 / COUNT**0.5
 
 
+@pytest.mark.parametrize("attributes", [{}, {"dtype": 9}, {"dtype": 7}])
+def test_bernoulli_gives_one_with_the_chance_that_it_is_given(attributes):
+    chances = np.float32([0, 0.1, 0.9, 1])
+    model, feeds = single_node("Bernoulli", [np.tile(chances, (COUNT, 1))], **attributes)
+    session = onnxloom.InferenceSession(model)
+    (y,) = session.run(None, feeds)
+    assert "native:elementwise" in kernels_run(session, feeds)
+    assert y.dtype == run(model, feeds)[0].dtype
+    assert_same(y.mean(0, np.float64), np.float64(chances), 0, 0.01)
+    assert y[:, 3].all()
+    assert not y[:, 0].any()
+
+
 def test_a_uniform_draw_never_reaches_the_upper_end():
     model, feeds = single_node("RandomUniform", [], shape=[1000], low=1.0, high=1 + 2.0**-22)
     assert set(run(model, feeds, "compiled")[0].tolist()) == {1, 1 + 2.0**-23}

@@ -1,13 +1,16 @@
 """Random operators draw from the right distribution, and honour their seed."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
 
 import onnxloom
+from onnxloom.compat.environment import process
 from support.draws import run_node
-from support.models import assert_same, single_node
+from support.models import assert_same, parse, run, single_node
 
 HALVES = np.full((4, 50), 0.5, np.float32)
 NODES = {
@@ -34,7 +37,99 @@ def test_a_seed_fixes_the_draw_and_no_seed_draws_anew(op_type, engine):
     first, second = (0, -1) if op_type == "Dropout" else (0.0, 0.5)
     assert np.array_equal(two_runs(first), two_runs(first))
     assert not np.array_equal(two_runs(first), two_runs(second))
+    assert not np.array_equal(*two_runs(first))
     assert not np.array_equal(*two_runs(None))
+
+
+@pytest.fixture
+def set_seed(monkeypatch):
+    monkeypatch.setattr(process, "seed", None)
+    return onnxloom.set_seed
+
+
+@pytest.mark.parametrize("op_type", NODES)
+def test_set_seed_seeds_later_sessions_alike_on_both_engines(op_type, set_seed):
+    inputs, attributes = NODES[op_type]
+    model, feeds = single_node(op_type, inputs, **attributes)
+
+    def two_runs(session):
+        return [session.run(None, feeds)[0].tolist() for _ in range(2)]
+
+    # This leaves code with no seed in the cache.
+    two_runs(earlier := onnxloom.InferenceSession(model))
+    set_seed(-5)
+    sessions = [onnxloom.InferenceSession(model, engine=engine) for engine in ("numpy", "compiled", "compiled")]
+    set_seed(6)
+    want = two_runs(sessions[0])
+    assert want[0] != want[1]
+    assert two_runs(sessions[1]) == two_runs(sessions[2]) == want
+    assert want not in (two_runs(earlier), two_runs(onnxloom.InferenceSession(model)))
+
+
+def test_set_seed_gives_each_node_a_sequence_and_leaves_a_node_its_own_seed(set_seed, engine):
+    nodes = "a = RandomUniformLike(x) b = RandomUniformLike(x) c = RandomUniformLike <seed = 1.0> (x)"
+    model, feeds = parse(f"g (float[N, M] x) => (a, b, c) {{ {nodes} }}"), {"x": HALVES}
+    own = run(model, feeds, engine)[2]
+    set_seed(1)
+    a, b, c = run(model, feeds, engine)
+    assert not np.isin(a, b).all()
+    assert_same(c, own, 0, 0)
+    with pytest.raises(onnxloom.OnnxLoomError, match="must be an integer"):
+        set_seed(0.5)
+
+
+DRAW = "RandomUniform <shape = [3], seed = 7.0> ()"
+
+
+def sequence(count):
+    session = onnxloom.InferenceSession(parse(f"g () => (y) {{ y = {DRAW} }}"), engine="numpy")
+    draws = [session.run(None, {})[0].tolist() for _ in range(count)]
+    assert len(set(map(tuple, draws))) == count
+    return draws
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        f'Loop <body = b (int64 t, bool c) => (bool d, float[3] r) {{ d = Identity(c) r = {DRAW} }}> (four, "")',
+        f"Scan <num_scan_inputs = 1, body = b (float t) => (float[3] r) {{ r = {DRAW} }}> (x)",
+    ],
+    ids=["Loop", "Scan"],
+)
+def test_a_seeded_node_goes_on_through_the_turns_of_a_loop(node, engine):
+    session = onnxloom.InferenceSession(parse(f"g (float[N] x) => (y) {{ y = {node} }}", four=4), engine=engine)
+    turns = [turn for _ in range(2) for turn in session.run(None, {"x": np.ones(4, np.float32)})[0].tolist()]
+    assert turns == sequence(8)
+
+
+def test_a_seeded_node_has_one_sequence_whatever_is_fed_and_asked(engine):
+    model = parse(f"g (float[N] x, float[M] z) => (a, b) {{ r = {DRAW} a = Add(r, x) b = Add(r, z) }}")
+    session, draws = onnxloom.InferenceSession(model, engine=engine), []
+    for outputs in (None, ["a"], ["r"], ["b", "a"], None):
+        draws.append(session.run(outputs, dict.fromkeys("xz", np.zeros(3, np.float32)))[0].tolist())
+    assert draws == sequence(5)
+
+
+def test_a_run_that_other_code_must_finish_draws_once(engine):
+    """Code for equal sizes refuses a size of 1 that is broadcast."""
+    model = parse(f"g (float[N] x, float[M] z) => (y) {{ r = {DRAW} s = Add(x, z) y = Add(s, r) }}")
+    session = onnxloom.InferenceSession(model, engine=engine)
+    feeds = [{"x": np.zeros(3, np.float32), "z": np.zeros(size, np.float32)} for size in (3, 1, 1, 3)]
+    assert [session.run(None, each)[0].tolist() for each in feeds] == sequence(4)
+
+
+def test_a_generated_script_draws_as_a_session_does():
+    script = {"__name__": "script"}
+    exec(onnxloom.to_python(parse(f"g () => (a, b) {{ a = {DRAW} b = {DRAW} }}")), script)
+    for want in sequence(2):
+        assert [y.tolist() for y in script["run"]({})] == [want, want]
+
+
+def test_threads_take_each_draw_once(engine):
+    session = onnxloom.InferenceSession(parse(f"g () => (y) {{ y = {DRAW} }}"), engine=engine)
+    with ThreadPoolExecutor(4) as callers:
+        draws = [results[0].tolist() for results in callers.map(session.run, [None] * 40, [{}] * 40)]
+    assert sorted(draws) == sorted(sequence(40))
 
 
 def test_normal_and_uniform_moments():

@@ -48,16 +48,20 @@ def check_gradient(model, feeds, wrt, of=None, order=1, tolerance=1e-6):
     if all(info.type.HasField("sequence_type") or info.type.tensor_type.HasField("shape") for info in _ends(result)):
         onnx.checker.check_model(result)
     seeds = [name for name in seeded if name not in feeds]
-    forward = onnxloom.InferenceSession(model, engine="numpy")
+
+    def forward(names, values):
+        # In a new session, a seeded node draws the same numbers again.
+        return onnxloom.InferenceSession(model, engine="numpy").run(names, values)
+
     outputs = onnxloom.InferenceSession(result, engine="numpy").run(None, seeded)
-    for got, want in zip(outputs, forward.run(None, feeds), strict=False):
+    for got, want in zip(outputs, forward(None, feeds), strict=False):
         for got_item, want_item in zip(got, want, strict=True) if isinstance(want, list) else [(got, want)]:
             np.testing.assert_allclose(got_item, want_item, rtol=tolerance, atol=1e-9, strict=True)
     rng = np.random.default_rng(2)
     for name, gradient in zip(wrt, outputs[-len(wrt) :], strict=True):
         direction = noise_like(feeds[name], rng)
         ahead, behind = (
-            _dot(forward.run(of, feeds | {name: _moved(feeds[name], direction, step)}), [seeded[s] for s in seeds])
+            _dot(forward(of, feeds | {name: _moved(feeds[name], direction, step)}), [seeded[s] for s in seeds])
             for step in (STEP, -STEP)
         )
         slope = (ahead - behind) / (2 * STEP)

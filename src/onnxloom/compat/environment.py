@@ -4,10 +4,11 @@ import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 
+from onnxloom.errors import OnnxLoomError, quoted
 from onnxloom.executable.session import CPU_PROVIDER
 from onnxloom.version import __version__
 
-process = SimpleNamespace(threads=0, is_seeded=False)
+process = SimpleNamespace(threads=0, seed=None)
 
 
 def get_available_providers() -> list[str]:
@@ -44,8 +45,10 @@ def set_global_thread_pool_sizes(intra_op_num_threads: int = 0, inter_op_num_thr
 
 
 def set_seed(seed: int) -> None:
-    """Random nodes obey only their own `seed`, so later sessions refuse a model that has one without it."""
-    process.is_seeded = True
+    """Seeds the random nodes of later sessions, but for those that have a `seed` of their own."""
+    if not hasattr(seed, "__index__"):
+        raise OnnxLoomError(f"The seed must be an integer, not {quoted(seed)}.")
+    process.seed = int(seed)
 
 
 def set_default_logger_severity(severity: int) -> None:

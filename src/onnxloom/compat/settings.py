@@ -86,19 +86,14 @@ class Settings:
 
     @property
     def needs_graph(self) -> bool:
-        return bool(self._saved_path or process.is_seeded)
+        return bool(self._saved_path)
 
     def use_graph(self, model: Model) -> None:
         from onnxloom.compat.saving import save_optimized
-        from onnxloom.opset.randomness import RANDOM_OPERATORS
 
-        for node in (node for graph in model.graph.walk() for node in graph.nodes) if process.is_seeded else ():
-            if node.is_op(*RANDOM_OPERATORS) and "seed" not in node.attributes:
-                raise ModelError(f"set_seed cannot reach the {node}. Give the node a `seed` attribute instead.")
-        if self._saved_path:
-            as_written = int(self.options.graph_optimization_level) == GraphOptimizationLevel.ORT_DISABLE_ALL
-            data_name, least_bytes = self._entry(_SAVED_DATA), self._entry(_LEAST_SAVED_BYTES)
-            save_optimized(model, self._saved_path, as_written, data_name, least_bytes)
+        as_written = int(self.options.graph_optimization_level) == GraphOptimizationLevel.ORT_DISABLE_ALL
+        data_name, least_bytes = self._entry(_SAVED_DATA), self._entry(_LEAST_SAVED_BYTES)
+        save_optimized(model, self._saved_path, as_written, data_name, least_bytes)
 
 
 def check_providers(providers: Providers, stacklevel: int) -> None:

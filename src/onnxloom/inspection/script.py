@@ -14,10 +14,11 @@ import onnx
 from onnxloom.errors import OnnxLoomError
 from onnxloom.executable.feeds import checked_feed
 from onnxloom.executable.plan import as_results
-from onnxloom.graph.builder import make_node
+from onnxloom.graph.builder import make_attribute, make_node
 from onnxloom.graph.load import Reader
 from onnxloom.graph.model import Attribute, Node
 from onnxloom.inspection.values import summarize
+from onnxloom.opset.randomness import STREAM
 from onnxloom.opset.schemas import schema_of
 from onnxloom.runtime.planner import Planner
 from onnxloom.values import Tensor, Value, ValueType
@@ -30,6 +31,7 @@ class Opset:
 
     def __init__(self, domain: str, version: int) -> None:
         self._domain, self._version = domain, version
+        self._planner, self._seeded_calls = Planner({}), dict[object, int]()
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         if op_type.startswith("_"):
@@ -43,7 +45,12 @@ class Opset:
         names = ["" if value is None else f"input{index}" for index, value in enumerate(inputs)]
         node = make_node(op_type, names, [f"output{index}" for index in range(outputs)], self._version, self._domain)
         node = _with_attributes(node, {name: value for name, value in attributes.items() if name not in bodies})
-        kernel = Planner({}).step(replace(node, double_outputs=double_outputs)).kernel
+        if "seed" in attributes:
+            # Each call in the script is one node, which goes on through its sequence as in a session.
+            caller = sys._getframe(1)
+            number = self._seeded_calls.setdefault((caller.f_code, caller.f_lasti), len(self._seeded_calls))
+            node = replace(node, attributes={**node.attributes, STREAM: make_attribute(number)})
+        kernel = self._planner.step(replace(node, double_outputs=double_outputs)).kernel
         with np.errstate(all="ignore"):
             results = as_results(kernel(*inputs, **bodies))  # Step into this call to reach the operator's code.
         return results[0] if outputs == 1 else results[:outputs]

@@ -36,12 +36,12 @@ def kernel_factory(*op_types: str, since: int = 1, domain: str = "") -> Callable
     return register
 
 
-def bind_kernel(function: Kernel, node: Node) -> Kernel:
+def bind_kernel(function: Kernel, node: Node, **offered: Any) -> Kernel:
     """`function` as a function of the node's inputs alone."""
     try:
         if function in _FACTORIES:
             return function(**keywords_for(function, node, arrays=True))
-        keywords = keywords_for(function, node)
+        keywords = keywords_for(function, node, **offered)
     except ValueError as error:
         raise invalid_node(node, error) from None
     return partial(function, **keywords) if keywords else function

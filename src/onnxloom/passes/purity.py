@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import TypeAlias
 
 from onnxloom.graph.model import Node
-from onnxloom.opset.randomness import RANDOM_OPERATORS
+from onnxloom.opset.randomness import may_draw
 from onnxloom.opset.schemas import schema_of
 
 OwnOperators: TypeAlias = Collection[tuple[str, str]]
@@ -12,10 +12,8 @@ OwnOperators: TypeAlias = Collection[tuple[str, str]]
 
 def is_pure(node: Node, own_operators: OwnOperators) -> bool:
     """Whether the same inputs are known to give the same outputs. Nothing is known of a user's own operator."""
-    if (node.domain, node.op_type) in own_operators or schema_of(node) is None or node.op_type in RANDOM_OPERATORS:
+    if (node.domain, node.op_type) in own_operators or schema_of(node) is None or may_draw(node):
         return False
-    if node.is_op("Dropout"):
-        return node.version >= 7 and not any(node.inputs[2:])
     inner = (inner for graph in node.subgraphs for inner in graph.nodes)
     return not node.is_op("Gradient", domain="ai.onnx.preview.training") and all(
         is_pure(n, own_operators) for n in inner

@@ -22,6 +22,7 @@ from onnxloom.values import Value, ValueType
 
 if TYPE_CHECKING:
     from onnxloom.graph.model import Graph
+    from onnxloom.opset.randomness import Streams
     from onnxloom.runtime.planner import Operators
 
 # Past these, the oldest is dropped. It is still in the cache.
@@ -38,6 +39,7 @@ class Engine(NamedTuple):
     store: Store
     operators: Operators
     threads: int
+    streams: Streams
 
 
 class Served(NamedTuple):

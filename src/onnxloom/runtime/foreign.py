@@ -21,7 +21,9 @@ def foreign_step(action: Foreign, engine: Engine) -> Step:
     kind, node = pickle.loads(action.node)
     digest = blake3(action.node).hexdigest()
     if kind != "UNTYPED":
-        planner = Planner({}) if kind == "DERIVED" else _BodyCompiler(engine.operators, engine, digest)
+        planner: Planner = _BodyCompiler(engine.operators, engine, digest, streams=engine.streams)
+        if kind == "DERIVED":
+            planner = Planner({}, streams=engine.streams)
         return planner.step(node)._replace(reason=action.reason)
     graph = Graph((node,), (), tuple(map(ValueInfo, node.outputs)))
     nested, names = _Nested(engine, digest, with_unique_names(graph)), (*node.inputs, *node.captured)
@@ -51,7 +53,7 @@ class _Nested:
 
     @cached_property
     def _as_written(self) -> Plan:
-        return Planner(self._engine.operators).plan(self._graph)
+        return Planner(self._engine.operators, streams=self._engine.streams).plan(self._graph)
 
 
 @dataclass(frozen=True)

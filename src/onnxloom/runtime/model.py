@@ -15,8 +15,10 @@ from onnxloom.graph.model import Graph, Model
 from onnxloom.graph.type_protos import readable
 from onnxloom.kernels.optimizers import TRAINING
 from onnxloom.opset.prepare import LAST_IR_WITHOUT_DEFAULTS, prepare_model
+from onnxloom.opset.randomness import Streams
 from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.half_floats import with_wide_intermediates
+from onnxloom.passes.streams import with_numbered_streams
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.planner import Operators, Planner
 from onnxloom.runtime.program import Program, select
@@ -30,14 +32,23 @@ if TYPE_CHECKING:
 class ParsedModel:
     """`graph` is the one that runs, which may lack the model's ZipMaps. `main` gives its outputs on NumPy."""
 
-    def __init__(self, source: ModelSource | Model, operators: Operators, zipmap: bool, threads: int) -> None:
+    def __init__(
+        self,
+        source: ModelSource | Model,
+        operators: Operators,
+        zipmap: bool,
+        threads: int,
+        streams: Streams | None = None,
+    ) -> None:
+        streams = streams or Streams()
         self.model = _without_gradient_nodes(prepare_model(source, operators), operators)
-        self.graph, self._planner, self._threads = self.model.graph, Planner(operators), threads
+        self.graph, self._planner, self._threads = self.model.graph, Planner(operators, streams=streams), threads
         opset = self.model.opsets.get("", newest_opsets()[""])
         if not zipmap:
             self.graph = strip_zipmaps(self.graph, opset)
         self._planner.check_supported(self.graph)
-        self._running = with_wide_intermediates(self.graph, opset, operators)
+        numbered = with_numbered_streams(self.graph, operators, seed_all=streams.seed is not None)
+        self._running = with_wide_intermediates(numbered, opset, operators)
         self.main = self.program(self.graph.output_names, frozenset())
 
     def program(self, outputs: Sequence[str], overridden: frozenset[str]) -> Program:

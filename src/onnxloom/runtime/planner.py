@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from onnxloom.graph.mapped import drop_pages
 from onnxloom.graph.model import Graph, Node
 from onnxloom.kernels.registry import Kernel, bind_kernel, invalid_node, kernel
 from onnxloom.opset.functions import has_schema_body, schema_body
+from onnxloom.opset.randomness import Streams, may_draw
 from onnxloom.opset.schemas import schema_of
 from onnxloom.opset.subgraphs import check_subgraphs
 from onnxloom.runtime.bodies import with_bodies
@@ -30,6 +31,7 @@ class Planner:
     """Plans a graph as it is written, one step a node."""
 
     operators: Operators
+    streams: Streams = field(default_factory=Streams, kw_only=True)
 
     def check_supported(self, graph: Graph) -> None:
         """Refuses all the unknown operators together."""
@@ -64,7 +66,8 @@ class Planner:
         if function is None:
             return Step(_SchemaFunction(node, self), node.inputs, node.outputs, (node,), "function body")
         label = f"numpy:{getattr(function, '__name__', 'kernel')}"
-        bound = bind_kernel(function, node)
+        draws = may_draw(node) and (node.domain, node.op_type) not in self.operators
+        bound = bind_kernel(function, node, stream=self.streams.of(node)) if draws else bind_kernel(function, node)
         bodies = [name for name, attribute in node.attributes.items() if attribute.graphs]
         if not bodies:
             return Step(bound, node.inputs, node.outputs, (node,), label)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
+from onnxloom.compat.environment import process
 from onnxloom.compiler.targets.target import host_target
 from onnxloom.executable.signature import NodeArg, Signature
+from onnxloom.opset.randomness import Streams
 from onnxloom.runtime.compiled import CompiledGraph, Engine
 from onnxloom.runtime.compiled_program import CompiledProgram
 from onnxloom.runtime.source import Source
@@ -23,7 +25,8 @@ if TYPE_CHECKING:
 
 class LazyModel:
     def __init__(self, given: ModelSource | Model | Source, operators: Operators, zipmap: bool, threads: int) -> None:
-        self._given, self._options = given, (operators, zipmap, threads)
+        self.streams = Streams(process.seed)
+        self._given, self._options = given, (operators, zipmap, threads, self.streams)
 
     @cached_property
     def parsed(self) -> ParsedModel:
@@ -58,7 +61,7 @@ class CompiledPrograms:
         target, self.source = host_target(), given if isinstance(given, Source) else Source(given)
         assert target is not None
         model = self.model = LazyModel(self.source, operators, zipmap, threads)
-        store = Store(self.source, (zipmap, sorted(operators)), target)
+        store = Store(self.source, (zipmap, sorted(operators), model.streams.seed is None), target)
         # Whether the user's own kernels fit their nodes is not for an earlier process to say.
         known = None if operators else store.signature()
         self.signature: Signature = known or model.parsed.signature()
@@ -66,7 +69,7 @@ class CompiledPrograms:
             store.keep_signature(self.signature)
         self.source.settle()
         self._engine, self._positions = (
-            Engine(store, operators, threads),
+            Engine(store, operators, threads, model.streams),
             {arg.name: position for position, arg in enumerate(self.signature.outputs)},
         )
         types = [info.type for info in self.signature.needed]

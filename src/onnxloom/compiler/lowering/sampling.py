@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxloom.compiler.formulas import FLOAT32, INT64, Expr, Position, dense_strides, flat_index, index_value
 from onnxloom.compiler.lowering.builder import Builder, Operand, is_native
 from onnxloom.compiler.lowering.measuring import within_limit
-from onnxloom.compiler.lowering.registry import RunSeed, expect, lowering, validating
+from onnxloom.compiler.lowering.registry import RunSeed, expect, expect_float, lowering, pointwise, validating
 from onnxloom.compiler.lowering.special import polynomial
 from onnxloom.graph.element_types import dtype_of
+from onnxloom.graph.model import Node
+from onnxloom.opset.randomness import is_seeded
 from onnxloom.values import DType, dtype_name
 
 _UINT64 = np.dtype(np.uint64)
@@ -51,8 +54,8 @@ def _drawn(
     return within_limit(builder.compute(sizes, element))
 
 
-def _expect_no_seed(seed: float | None) -> None:
-    expect(seed is None, "it has a seed, and both engines must draw the same numbers")
+def _expect_no_seed(node: Node) -> None:
+    expect(not is_seeded(node), "it has a seed, and both engines must draw the same numbers")
 
 
 @lowering("RandomUniform", "RandomUniformLike")
@@ -63,7 +66,7 @@ def random_uniform(
     dtype: int | None,
     low: float,
     high: float,
-    seed: float | None,
+    node: Node,
     builder: Builder,
     run_seed: RunSeed,
 ) -> Operand:
@@ -73,8 +76,24 @@ def random_uniform(
         last = float(np.nextafter(drawn.type(high), drawn.type(low)))
         return ((1 - share) * low + share * high).apply("min", max(low, last)).apply("max", min(low, last))
 
-    _expect_no_seed(seed)
+    _expect_no_seed(node)
     return _drawn(draw, like, shape, dtype, builder, run_seed)
+
+
+@lowering("Bernoulli")
+def bernoulli(chances: Operand, *, dtype: int | None, node: Node, builder: Builder, run_seed: RunSeed) -> Operand:
+    """The function body in its schema gives 1 where the draw is *above* the chance."""
+
+    def draw(bits: Expr, _: Expr, drawn: DType) -> Expr:
+        return _fraction(bits, 53, drawn)
+
+    _expect_no_seed(node)
+    expect_float(chances)
+    with validating():
+        result = chances.dtype if dtype is None else dtype_of(dtype)
+    expect(is_native(result), f"it has no native form for {dtype_name(result)}")
+    draws = _drawn(draw, chances, (), TensorProto.DOUBLE, builder, run_seed)
+    return pointwise(lambda drawn, chance: drawn.apply("lt", chance.cast(drawn.dtype)).cast(result), draws, chances)
 
 
 @lowering("RandomNormal", "RandomNormalLike")
@@ -85,7 +104,7 @@ def random_normal(
     dtype: int | None,
     mean: float,
     scale: float,
-    seed: float | None,
+    node: Node,
     builder: Builder,
     run_seed: RunSeed,
 ) -> Operand:
@@ -98,5 +117,5 @@ def random_normal(
         sine = angle * polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(n_terms)])
         return radius * sine * scale + mean
 
-    _expect_no_seed(seed)
+    _expect_no_seed(node)
     return _drawn(draw, like, shape, dtype, builder, run_seed)

@@ -13,7 +13,7 @@ from onnxloom.inspection.comparing.grids import quantized_values
 from onnxloom.inspection.runs.records import inputs_table
 from onnxloom.inspection.scopes import first_output, node_label
 from onnxloom.inspection.values import ValueSummary, summarize
-from onnxloom.opset.randomness import RANDOM_OPERATORS
+from onnxloom.opset.randomness import may_draw
 from onnxloom.reports import Block, Note, Place, shortened_list
 from onnxloom.values import Value
 
@@ -124,5 +124,4 @@ def _values_before(graph: Graph, name: str) -> list[str]:
 
 def _is_random(node: Node) -> bool:
     inner = (each for body in node.subgraphs for graph in body.walk() for each in graph.nodes)
-    # A Dropout's third input can put it in training.
-    return any(n.is_op(*RANDOM_OPERATORS) or (n.is_op("Dropout") and any(n.inputs[2:])) for n in (node, *inner))
+    return any(map(may_draw, (node, *inner)))
