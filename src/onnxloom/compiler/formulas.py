@@ -348,10 +348,13 @@ def _guess(size: Size) -> int:
     return sum(factor * math.prod(map(_guess_of_atom, atoms)) for atoms, factor in terms_of(size))
 
 
+@lru_cache(maxsize=4096)
 def _guess_of_atom(atom: Atom) -> int:
     if atom.name:
         return TYPICAL_SYMBOL
     first, *others = map(_guess, atom.args)
+    if atom.op == "let":
+        return first
     if atom.op == "//":
         # A network that strides further than an image's does is given longer inputs.
         return max(first // others[0], _LEAST_QUOTIENT)

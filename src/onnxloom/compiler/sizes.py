@@ -122,6 +122,8 @@ class SizeProgram:
         if atom.name:
             return self.symbols[atom.name]
         first, *others = map(self.of, atom.args)
+        if atom.op == "let":
+            return first
         if atom.op == "%":
             return first - first // others[0] * others[0]
         if atom.op == "broadcast":

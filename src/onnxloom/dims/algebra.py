@@ -17,6 +17,7 @@ from onnxloom.dims.dim import (
     as_size,
     constant_of,
     from_terms,
+    let,
     terms_of,
 )
 
@@ -177,6 +178,7 @@ _REBUILD: dict[str, Callable[..., Size]] = {
     "min": minimum,
     "max": maximum,
     "broadcast": broadcast,
+    "let": lambda a, ranges: let(a),
 }
 
 
@@ -185,19 +187,23 @@ def substitute(size: Size, mapping: Mapping[str, Size], ranges: Ranges | None = 
 
     Raises ValueError or ZeroDivisionError where the formula has no value.
     """
+    return _substituted(size, mapping, ranges, {})
+
+
+def _substituted(size: Size, mapping: Mapping[str, Size], ranges: Ranges | None, done: dict[Atom, Size]) -> Size:
+    """`done` spares a formula of nested abbreviations the work of writing them all out."""
     if isinstance(size, int) or not any(name in mapping or (ranges and name in ranges) for name in size.symbols):
         return size
-
-    def replaced(atom: Atom) -> Size:
-        if atom.name:
-            return as_size(mapping[atom.name]) if atom.name in mapping else Dim(atom.name)
-        return _REBUILD[atom.op](*(substitute(arg, mapping, ranges) for arg in atom.args), ranges=ranges)
-
     total: Size = 0
     for monomial, coefficient in size.terms:
         term: Size = coefficient
         for atom in monomial:
-            term *= replaced(atom)
+            if atom.name:
+                done[atom] = as_size(mapping[atom.name]) if atom.name in mapping else Dim(atom.name)
+            elif atom not in done:
+                args = [_substituted(arg, mapping, ranges, done) for arg in atom.args]
+                done[atom] = _REBUILD[atom.op](*args, ranges=ranges)
+            term *= done[atom]
         total += term
     return total
 

@@ -1,11 +1,11 @@
 """What can be proved about the range of a size."""
 
 from collections.abc import Mapping
-from functools import lru_cache
-from math import inf, prod
+from functools import lru_cache, reduce
+from math import inf
 from typing import TypeAlias
 
-from onnxloom.dims.dim import Atom, Size, TooComplexError, from_terms, terms_of
+from onnxloom.dims.dim import Atom, Size, TooComplexError, add, from_terms, multiply, terms_of
 
 # Both ends belong to it. An end is an int, or infinite.
 Interval: TypeAlias = tuple[float, float]
@@ -40,6 +40,8 @@ def _product(a: Interval, b: Interval) -> Interval:
 def _atom_bounds(atom: Atom, ranges: Ranges | None) -> Interval:
     if atom.name:
         return ranges.get(atom.name, ANY_SIZE) if ranges else ANY_SIZE
+    if atom.op == "let":
+        return _let_bounds(atom)
     lows, highs = zip(*(bounds_of(arg, ranges) for arg in atom.args), strict=True)
     if atom.op == "min":
         return min(lows), min(highs)
@@ -55,6 +57,12 @@ def _atom_bounds(atom: Atom, ranges: Ranges | None) -> Interval:
         return 0, max(highs[1] - 1, 0)
     divisors = (max(lows[1], 1), max(highs[1], 1))
     return min(_floor(lows[0], d) for d in divisors), max(_floor(highs[0], d) for d in divisors)
+
+
+@lru_cache(maxsize=1 << 12)
+def _let_bounds(atom: Atom) -> Interval:
+    low, high = bounds_of(atom.args[0])
+    return (0 if low < 0 and is_nonnegative(atom.args[0]) else low), high
 
 
 def _floor(dividend: float, divisor: float) -> float:
@@ -100,7 +108,8 @@ def _has_no_negative_term(size: Size, ranges: Ranges) -> bool:
         return False
     shifted = {atom: from_terms([((atom,), 1), ((), int(low))]) for atom, low in lows.items()}
     try:
-        total = sum(prod(map(shifted.__getitem__, monomial), start=c) for monomial, c in terms_of(size))
+        # Not with the operators, since an abbreviation could hide a negative term.
+        total = reduce(add, (reduce(multiply, map(shifted.__getitem__, atoms), c) for atoms, c in terms_of(size)))
     except TooComplexError:
         return False
     return all(coefficient > 0 for _, coefficient in terms_of(total))

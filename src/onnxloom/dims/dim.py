@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import keyword
+import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from itertools import groupby
 from types import ModuleType
@@ -13,6 +17,9 @@ from typing import Any, SupportsIndex, TypeAlias
 # These bound the time and the depth of every operation on a formula.
 MAX_WEIGHT = 200
 MAX_COEFFICIENT = 1 << 80
+_DEEPEST_LET = 100
+
+_abbreviates = ContextVar("abbreviates", default=False)
 
 
 class TooComplexError(ArithmeticError):
@@ -22,7 +29,8 @@ class TooComplexError(ArithmeticError):
 class Atom(str):
     """A symbol, or an operation that polynomials cannot express. It is its own text, which orders and hashes it.
 
-    `op` is "symbol", "//", "%", "or", "min", "max" or "broadcast". Only a symbol has a `name`.
+    `op` is "symbol", "//", "%", "or", "min", "max", "broadcast" or "let". Only a symbol has a `name`.
+    A "let" abbreviates its one argument, and weighs no more than a symbol. `depth` counts the nested ones.
     """
 
     op: str
@@ -30,17 +38,25 @@ class Atom(str):
     name: str
     symbols: frozenset[str]
     weight: int
+    depth: int
 
     @staticmethod
     def of(op: str, *args: Size) -> Dim:
-        if op == "or":
+        if op != "let" and 2 + sum(map(_weight_of, args)) > MAX_WEIGHT and _abbreviates.get():
+            args = tuple(map(let, args))
+        if op == "let":
+            atom = Atom(f"let_{hashlib.blake2b(ascii(_text(args[0])).encode(), digest_size=8).hexdigest()}")
+        elif op == "or":
             atom = Atom(f"({_text(args[0])} or {_text(args[1])})")
         elif op in ("//", "%"):
             atom = Atom(f"{_operand(args[0], left=True)}{op}{_operand(args[1], left=False)}")
         else:
             atom = Atom(f"{op}({', '.join(map(_text, args))})")
         atom.op, atom.args, atom.name, atom.symbols = op, args, "", symbols_of(*args)
-        atom.weight = 2 + sum(arg.weight if isinstance(arg, Dim) else 1 for arg in args)
+        atom.weight = 1 if op == "let" else 2 + sum(map(_weight_of, args))
+        atom.depth = max(map(let_depth, args)) + (1 if op == "let" else 0)
+        if atom.depth > _DEEPEST_LET:
+            raise TooComplexError("the formula is nested too deeply")
         return Dim((((atom,), 1),))
 
 
@@ -140,6 +156,32 @@ def symbols_of(*sizes: Size) -> frozenset[str]:
     return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Dim)))
 
 
+def let(size: Size) -> Size:
+    """The same size as one opaque factor. Equal formulas get the same one, and a common integer stays outside."""
+    if isinstance(size, int) or size.weight == 1:
+        return size
+    factor = math.gcd(*(coefficient for _, coefficient in size.terms))
+    return multiply(Atom.of("let", from_terms((atoms, c // factor) for atoms, c in size.terms)), factor)
+
+
+def let_depth(size: Size) -> int:
+    return max((atom.depth for atoms, _ in terms_of(size) for atom in atoms), default=0)
+
+
+@contextmanager
+def abbreviating() -> Iterator[None]:
+    """Within it, arithmetic whose result would be too long abbreviates its operands, and raises no error."""
+    token = _abbreviates.set(True)
+    try:
+        yield
+    finally:
+        _abbreviates.reset(token)
+
+
+def _weight_of(size: Size) -> int:
+    return size.weight if isinstance(size, Dim) else 1
+
+
 def as_size(value: SizeLike) -> Size:
     """NumPy's integers become Python's, which do not overflow."""
     return value if isinstance(value, Dim) else operator.index(value)
@@ -184,7 +226,12 @@ def _apply(function: Callable[[Size, Size], Size], a: SizeLike, b: SizeLike) -> 
         a, b = as_size(a), as_size(b)
     except TypeError:
         return NotImplemented
-    return function(a, b)
+    try:
+        return function(a, b)
+    except TooComplexError:
+        if not _abbreviates.get():
+            raise
+    return function(let(a), let(b))
 
 
 @cache
@@ -200,6 +247,7 @@ def _symbol_atom(name: str) -> Atom:
         raise ValueError("a symbol needs a name")
     atom = Atom(name if name.isascii() and name.isidentifier() and not keyword.iskeyword(name) else repr(name))
     atom.op, atom.args, atom.name, atom.symbols, atom.weight = "symbol", (), name, frozenset([name]), 1
+    atom.depth = 0
     return atom
 
 

@@ -26,7 +26,7 @@ def infer_node(
     `inputs` may go on with the values that the node's subgraphs capture. A size that is not a formula of the inputs'
     gets a new symbol, named after the node's first output: "y#0".
     """
-    scope = Scope(Walk(rules or {}, by_output=True))
+    scope = Scope(Walk(rules or {}, for_compiler=True))
     captured = zip(node.captured, inputs[len(node.inputs) :], strict=False)
     scope.results = {name: result for name, result in captured if result}
     return scope.infer(node, inputs[: len(node.inputs)]), list(scope.constraints)

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from onnxloom.dims import Dim, ShapeConstraint, Size, TooComplexError, symbol
+from onnxloom.dims import Dim, ShapeConstraint, Size, TooComplexError, abbreviating, symbol
 from onnxloom.dims.bounds import ANY_SIZE, Interval
-from onnxloom.dims.dim import MAX_WEIGHT, terms_of
+from onnxloom.dims.dim import MAX_WEIGHT, let_depth, terms_of
 from onnxloom.errors import ShapeError, printable, quoted
 from onnxloom.graph.model import Graph, Node, SparseTensor
 from onnxloom.opset.binding import keywords_for
@@ -47,15 +47,16 @@ class Walk:
     bodies: dict[Graph, Scope] = field(default_factory=dict)
     # Some size or rank was left unknown that more knowledge of the inputs might settle.
     undecided: bool = False
-    # Names symbols after a node's output, not its operator, so that separate walks cannot clash.
-    by_output: bool = False
+    # The compiler takes long formulas abbreviated. It names symbols after a node's output, not its operator, so that
+    # separate walks cannot clash.
+    for_compiler: bool = False
     _counts: Counter[str] = field(default_factory=Counter)
 
     def copy(self) -> Walk:
         return replace(self, made={**self.made}, notes={**self.notes}, bodies={**self.bodies}, _counts=+self._counts)
 
     def new_symbol(self, node: Node) -> Dim:
-        if self.by_output:
+        if self.for_compiler:
             stem = next(filter(None, node.outputs), "") + "#"
         else:
             stem = re.sub(r"\W", "_", node.op_type[:40].lower(), flags=re.ASCII) + "_"
@@ -121,9 +122,23 @@ class Scope:
         if result.shape is None:
             self.walk.undecided = self.walk.undecided or result.kind in (OnnxKind.TENSOR, OnnxKind.UNKNOWN)
             return result
-        if not any(map(_is_unknown, result.shape)):
+        if result.formulas is not None and any(self._is_hidden(item) for item in result.formulas.flat if item):
+            result = result.with_values([None if x and self._is_hidden(x) else x for x in result.formulas.flat])
+        if not any(map(self._is_unknown, result.dims)):
             return result
-        return replace(result, shape=tuple(self.walk.new_symbol(node) if _is_unknown(s) else s for s in result.shape))
+        shape = (self.walk.new_symbol(node) if self._is_unknown(size) else size for size in result.dims)
+        return replace(result, shape=tuple(shape))
+
+    def _is_unknown(self, size: Size) -> bool:
+        if isinstance(size, int):
+            return size > _LARGEST_SIZE
+        # A long formula gives way to a symbol while the next rule still has room to compute with it.
+        is_long = size.weight > MAX_WEIGHT // 3 and not self.walk.for_compiler
+        return UNKNOWN.symbols <= size.symbols or is_long or self._is_hidden(size)
+
+    def _is_hidden(self, size: Size) -> bool:
+        """An abbreviation would tell a user nothing."""
+        return not self.walk.for_compiler and let_depth(size) > 0
 
     def infer(self, node: Node, inputs: Sequence[ShapeResult | None]) -> list[ShapeResult]:
         """The node's outputs. Raises ShapeError if it can never run on such inputs."""
@@ -131,7 +146,8 @@ class Scope:
         function = own or (rule.find(node) if schema_of(node) else None)
         context = Context(node, inputs, self)
         try:
-            outputs = _apply(function, context, inputs) if function else self._through_body(context, inputs)
+            with abbreviating():
+                outputs = _apply(function, context, inputs) if function else self._through_body(context, inputs)
         except (UndecidedError, TooComplexError):
             outputs = []
         except ShapeError:
@@ -148,7 +164,8 @@ class Scope:
             if isinstance(size, int) and size < 0:
                 raise self._failure(node, inputs, f"an output would have the size {size}")
         for constraint in context.constraints:
-            self._adopt(constraint)
+            if not any(map(self._is_hidden, constraint.sizes)):
+                self._adopt(constraint)
         return [self.named(_within_reason(output), node) for output in outputs]
 
     def _adopt(self, constraint: ShapeConstraint) -> None:
@@ -217,13 +234,6 @@ def _within_reason(result: ShapeResult) -> ShapeResult:
         if not (inner := inner and inner.element):
             return result
     return ShapeResult(result.kind)
-
-
-def _is_unknown(size: Size) -> bool:
-    if isinstance(size, int):
-        return size > _LARGEST_SIZE
-    # A long formula gives way to a symbol while the next rule still has room to compute with it.
-    return UNKNOWN.symbols <= size.symbols or size.weight > MAX_WEIGHT // 3
 
 
 def _with_declared_dtype(result: ShapeResult, graph: Graph, name: str) -> ShapeResult:
