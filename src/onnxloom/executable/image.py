@@ -3,16 +3,18 @@
 import ctypes
 import mmap
 import sys
+import weakref
 from functools import cache
 
 from onnxloom.errors import OnnxLoomError
 from onnxloom.executable.format import Image
 
-_PAGE_EXECUTE_READ = 0x20
+_MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
+_PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x04, 0x20
 
 
-class NoExecutableMemoryError(OnnxLoomError):
-    """The system forbids code that was made at run time."""
+class UnmappableError(OnnxLoomError):
+    """The system forbids code that was made at run time, or lacks a function that the code calls."""
 
 
 class Functions:
@@ -25,14 +27,13 @@ class Functions:
 
 def mapped(image: Image) -> Functions:
     size = len(image.code)
-    memory = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    memory.write(image.code)
+    memory = _writable_pages(size)
+    memory.raw = image.code
     for name, slot in image.imports.items():
-        function = next(getattr(library, name) for library in _c_libraries() if hasattr(library, name))
-        memory[slot : slot + 8] = bytes(ctypes.cast(function, ctypes.c_void_p))
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        ctypes.c_void_p.from_buffer(memory, slot).value = _address_of(name)
+    start = ctypes.addressof(memory)
     if not _make_executable(ctypes.c_void_p(start), ctypes.c_size_t(size)):
-        raise NoExecutableMemoryError("this process may not make memory executable")
+        raise UnmappableError("this process may not make memory executable")
     return Functions([start + offset for offset in image.functions], memory)
 
 
@@ -46,9 +47,35 @@ def _c_libraries() -> list[ctypes.CDLL]:
     return [ctypes.CDLL(name) for name in (("kernel32", "ucrtbase", "ntdll") if sys.platform == "win32" else [None])]
 
 
+def _address_of(name: str) -> int | None:
+    for library in _c_libraries():
+        try:
+            return ctypes.cast(library[name], ctypes.c_void_p).value
+        except AttributeError:
+            continue
+    raise UnmappableError(f"this system's C library has no function {name}")
+
+
+def _writable_pages(size: int) -> "ctypes.Array[ctypes.c_char]":
+    if sys.platform != "win32":
+        return (ctypes.c_char * size).from_buffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    # On Windows, what mmap gives can never become executable.
+    system = _c_libraries()[0]
+    system.VirtualAlloc.restype = ctypes.c_void_p
+    if not (start := system.VirtualAlloc(None, ctypes.c_size_t(size), _MEM_COMMIT_AND_RESERVE, _PAGE_READWRITE)):
+        raise MemoryError
+    memory = (ctypes.c_char * size).from_address(start)
+    release = weakref.finalize(memory, system.VirtualFree, ctypes.c_void_p(start), ctypes.c_size_t(0), _MEM_RELEASE)
+    # Threads may still be running this code when Python exits.
+    release.atexit = False
+    return memory
+
+
 def _make_executable(start: ctypes.c_void_p, size: ctypes.c_size_t) -> bool:
     system = _c_libraries()[0]
     if sys.platform == "win32":
+        this_process = ctypes.c_void_p(-1)
+        system.FlushInstructionCache(this_process, start, size)
         return bool(system.VirtualProtect(start, size, _PAGE_EXECUTE_READ, ctypes.byref(ctypes.c_ulong())))
     if sys.platform == "darwin":
         system.sys_icache_invalidate(start, size)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from onnxloom.compiler.lock import compiler_lock
 from onnxloom.errors import OnnxLoomError
 from onnxloom.executable.format import Executable, Foreign, Variant
-from onnxloom.executable.image import NoExecutableMemoryError, check_executable_memory, mapped
+from onnxloom.executable.image import UnmappableError, check_executable_memory, mapped
 from onnxloom.executable.load import Loaded, all_steps, fits
 from onnxloom.executable.plan import AssumptionError, BadIndexError, Observer, Plan, Step
 from onnxloom.runtime.blas import quiet_numpy
@@ -123,7 +123,7 @@ class CompiledGraph:
             loaded = Loaded(executable, mapped(executable.image), banks, engine.threads, partial(_host, engine))
             foreign = (step.origins[0] for step in all_steps(executable.program) if isinstance(step.action, Foreign))
             return Served(loaded, quiet_numpy(foreign, engine.threads), {})
-        except NoExecutableMemoryError as error:
+        except UnmappableError as error:
             warnings.warn(f"Models run on NumPy, which is slower, because {error}.", CompilerWarning, stacklevel=2)
             return str(error)
         except MemoryError:

@@ -1,14 +1,11 @@
 """The processors that code can be made for. Naming this machine's needs no LLVM, so a warm start can do it."""
 
 import os
-import platform
 import sys
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
-
+from onnxloom.compiler.targets import processor
 from onnxloom.errors import OnnxLoomError, listed, quoted
 
 
@@ -33,6 +30,8 @@ LEVELS = {
     "neon": Level("aarch64", "generic", ("neon",), (), 16, 32),
     "dotprod": Level("aarch64", "generic", ("neon", "dotprod"), ("ASIMDDP",), 16, 32),
 }
+# For Linux, LLVM would call functions such as sincosf, which macOS lacks.
+_ELF_SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "unknown-unknown-elf", "windows": "pc-windows-msvc-elf"}
 
 
 class Target(NamedTuple):
@@ -56,7 +55,7 @@ class Target(NamedTuple):
     @property
     def elf_triple(self) -> str:
         """For ELF objects, on whichever system, with that system's way to call."""
-        return f"{self.architecture}-{'pc-windows-msvc-elf' if self.system == 'windows' else 'unknown-linux-gnu'}"
+        return f"{self.architecture}-{_ELF_SYSTEMS[self.system]}"
 
     @property
     def reserved(self) -> tuple[str, ...]:
@@ -70,20 +69,13 @@ class Target(NamedTuple):
 @cache
 def host_target() -> Target | None:
     """All that this machine can do, or the lower level in ONNXLOOM_LEVEL. None if no code can be made for it."""
-    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine := platform.machine().lower(), machine)
-    own = [name for name, level in LEVELS.items() if level.architecture == architecture and all(map(_has, level.needs))]
+    own = [
+        name
+        for name, level in LEVELS.items()
+        if level.architecture == processor.architecture() and all(map(processor.has, level.needs))
+    ]
     if not own or sys.maxsize < 2**32:
         return None
     if (level := os.environ.get("ONNXLOOM_LEVEL") or own[-1]) not in own:
         raise OnnxLoomError(f"ONNXLOOM_LEVEL is {quoted(level)}, and this processor can run {listed(own)}.")
     return Target(level, {"darwin": "macos", "win32": "windows"}.get(sys.platform, "linux"))
-
-
-def _has(feature: str) -> bool:
-    if feature != "AVX_VNNI":
-        return bool(__cpu_features__.get(feature))
-    # NumPy does not look for this one.
-    if not (path := Path("/proc/cpuinfo")).exists():
-        return False
-    with path.open() as lines:
-        return "avx_vnni" in next((line for line in lines if line.startswith("flags")), "").split()
