@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from onnxloom.errors import FeedError, GradientError, ModelError, OnnxLoomError, RunError, ShapeError
+from onnxloom.forks import delaying_forks
 from onnxloom.version import __version__
 
 if TYPE_CHECKING:
@@ -204,7 +205,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with delaying_forks():
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
 
 

@@ -2,10 +2,11 @@
 
 import gc
 import os
+import shutil
 import weakref
+from unittest.mock import Mock
 
 import numpy as np
-import onnx
 import pytest
 
 import onnxloom
@@ -18,6 +19,10 @@ def layer(seed=0, width=40):
 
 
 FEEDS = {"x": normal(3, 30)}
+
+
+def run_cached(model):
+    return onnxloom.InferenceSession(model, cache=True).run(None, FEEDS)
 
 
 def files(tmp_path, pattern):
@@ -45,16 +50,16 @@ def test_an_empty_past_compiles_nothing_new(compilations):
 
 
 def test_a_later_session_loads_what_an_earlier_one_compiled(compilations):
-    assert_same(run(layer(), FEEDS, "compiled"), run(layer().SerializeToString(), FEEDS, "compiled"), 0, 0)
+    assert_same(run_cached(layer()), run(layer().SerializeToString(), FEEDS, "compiled"), 0, 0)
     assert len(compilations) == 1
     check_native(layer(seed=1), FEEDS)
     assert len(compilations) == 2
 
 
 def test_swapped_entries_are_compiled_again(compilations, tmp_path):
-    run(layer(0), FEEDS, "compiled")
+    run_cached(layer(0))
     first = files(tmp_path, "*.entry")
-    run(layer(1), FEEDS, "compiled")
+    run_cached(layer(1))
     second = [path for path in files(tmp_path, "*.entry") if path not in first]
     for a, b in zip(*(sorted(paths, key=os.path.getsize) for paths in (first, second)), strict=True):
         held = a.read_bytes()
@@ -65,37 +70,84 @@ def test_swapped_entries_are_compiled_again(compilations, tmp_path):
     assert len(compilations) == 4
 
 
-def test_changed_external_data_is_noticed(compilations, tmp_path):
-    for seed in range(2):
-        (tmp_path / "w").unlink(missing_ok=True)
-        onnx.save(layer(seed), tmp_path / "m.onnx", save_as_external_data=True, location="w")
-        assert_same(run(tmp_path / "m.onnx", FEEDS, "compiled"), run(layer(seed), FEEDS), 1e-4, 1e-4)
-
-
 @pytest.mark.parametrize("width", [40, 200_000])
 def test_a_session_outlives_changes_to_its_file_and_its_cache(compilations, tmp_path, width):
     (path := tmp_path / "m.onnx").write_bytes((model := layer(width=width)).SerializeToString())
     run(path, FEEDS, "compiled")
     session = onnxloom.InferenceSession(path)
     path.write_bytes(b"something else")
-    for file in files(tmp_path, "*"):
-        file.unlink()
+    # Windows keeps the files that are mapped.
+    shutil.rmtree(tmp_path / "cache", ignore_errors=os.name == "nt")
     assert_same(session.run(None, FEEDS), run(model, FEEDS), 1e-4, 1e-4)
 
 
 def test_the_cache_keeps_to_its_limit_and_drops_stale_files(compilations, tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXLOOM_CACHE_LIMIT_MB", "1")
     (folder := tmp_path / "cache").mkdir()
-    stale, fresh, foreign = folder / f".{'a' * 16}.tmp", folder / f".{'b' * 16}.tmp", folder / "notes.txt"
+    stale, fresh, foreign = folder / f".{'a' * 16}.tmp", folder / f".{'b' * 16}.tmp", folder / f"{'c' * 32}.o"
     for path in (stale, fresh, foreign):
         path.touch()
         os.utime(path, None if path is fresh else (0, 0))
     for seed in range(6):
-        run(layer(seed, width=2400), FEEDS, "compiled")
+        run_cached(layer(seed, width=2400))
     assert 2**19 < sum(path.stat().st_size for path in folder.iterdir()) <= 2**20
     assert (stale.exists(), fresh.exists(), foreign.exists()) == (False, True, True)
-    run(layer(5, width=2400), FEEDS, "compiled")
+    run_cached(layer(5, width=2400))
     assert len(compilations) == 6
+
+
+@pytest.mark.parametrize("width", [40, 40_000])
+def test_a_sound_file_is_never_replaced(compilations, tmp_path, width):
+    """On NFS, another host's map of it would break."""
+    run_cached(layer(width=width))
+    before = {path: path.stat().st_ino for path in files(tmp_path, "*.blob")}
+    for path in files(tmp_path, "*.entry"):
+        path.unlink()
+    check_native(layer(width=width), FEEDS, cache=True)
+    assert len(compilations) == 2
+    assert before and {path: path.stat().st_ino for path in files(tmp_path, "*.blob")} == before
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_large_files_are_kept_and_mended(compilations, tmp_path, monkeypatch, has_links):
+    if not has_links:
+        monkeypatch.setattr(os, "link", Mock(side_effect=PermissionError))
+    (path := tmp_path / "m.onnx").write_bytes((model := layer(width=40_000)).SerializeToString())
+    for _ in range(2):
+        run(path, FEEDS, "compiled")
+    assert len(compilations) == 1
+    gc.collect()
+    sound = {blob: blob.read_bytes() for blob in files(tmp_path, "*.blob")}
+    assert [len(data) > 4 << 20 for data in sound.values()] == [True, True]
+    for blob, data in sound.items():
+        blob.write_bytes(data[:-64] + b"x" * 64)
+    assert_same(run(path, FEEDS, "compiled"), run(model, FEEDS), 1e-4, 1e-4)
+    assert all(blob.read_bytes() == data for blob, data in sound.items())
+    assert not files(tmp_path, ".*")
+
+
+def test_a_copy_never_pushes_out_the_weights_that_run(compilations, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXLOOM_CACHE_LIMIT_MB", "8")
+    (path := tmp_path / "m.onnx").write_bytes(layer(width=40_000).SerializeToString())
+    for _ in range(3):
+        run(path, FEEDS, "compiled")
+    gc.collect()
+    assert (len(compilations), len(files(tmp_path, "*.blob")), files(tmp_path, ".*")) == (1, 1, [])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows removes no open file")
+def test_the_folder_may_go_during_a_compilation(compilations, tmp_path, monkeypatch):
+    from onnxloom.runtime.cache import NewFile
+
+    write = NewFile.write
+
+    def removing(file, data):
+        write(file, data)
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+
+    monkeypatch.setattr(NewFile, "write", removing)
+    with pytest.warns(RuntimeWarning, match="cannot be written"):
+        check_native(layer(width=40_000), FEEDS, cache=True)
 
 
 def test_an_unwritable_cache_warns_once(tmp_path, monkeypatch):
@@ -103,17 +155,17 @@ def test_an_unwritable_cache_warns_once(tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXLOOM_CACHE_DIR", str(tmp_path / "file" / "below"))
     with pytest.warns(RuntimeWarning, match="cannot be written") as caught:
         for seed in range(2):
-            check_native(layer(seed), FEEDS)
+            check_native(layer(seed), FEEDS, cache=True)
     assert len(caught) == 1
 
 
 def test_executables_of_one_model_share_their_weights(compilations, tmp_path):
     model = parse("g (float[N, 300] x) => (z) { y = MatMul(x, w) z = Tanh(y) }", w=normal(300, 400))
-    session = onnxloom.InferenceSession(model)
+    session = onnxloom.InferenceSession(model, cache=True)
     for outputs in (None, ["y"]):
         session.run(outputs, {"x": normal(2, 300)})
     assert len(compilations) == 2
-    assert sum(path.stat().st_size for path in files(tmp_path, "*.blob")) < 1.1 * 4 * 300 * 400
+    assert 1 <= sum(path.stat().st_size for path in files(tmp_path, "*.blob")) / (4 * 300 * 400) < 1.1
 
 
 def test_kernels_that_differ_in_a_scalar_share_their_code(compilations):

@@ -30,7 +30,7 @@ from support.native import check_native, normal
 """
 LAYER = """
 layer = parse("g (float[N, 33] X) => (float[N, 70] Y) { p = MatMul(X, W)\\n Y = Softmax(p) }", W=normal(33, 70))
-check_native(layer, {"X": normal(1, 33)}, {"X": normal(29, 33)})
+check_native(layer, {"X": normal(1, 33)}, {"X": normal(29, 33)}, cache=True)
 """
 FORESTS = """
 for seed in range(6):

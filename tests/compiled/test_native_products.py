@@ -157,7 +157,10 @@ def test_widened_weights_stay_small_and_give_the_same_bits_in_any_batch(
 ):
     q = np.abs(normal(256, 320) * 2).clip(0, 7).astype(weights)
     model = parse(f"g (float[N, 256] x) => (y) {{ w = {widening} y = MatMul(x, w) }}", q=q, s=normal(*scale) / 20)
-    session, x = check_native(model, {"x": normal(1, 256)}, {"x": normal(23, 256)}, atol=1e-4), normal(23, 256)
+    session, x = (
+        check_native(model, {"x": normal(1, 256)}, {"x": normal(23, 256)}, atol=1e-4, cache=True),
+        normal(23, 256),
+    )
     assert stored_bytes(tmp_path) <= 1.03 * most_bytes * q.size
     assert_same(session.run(None, {"x": x[7:8]})[0], session.run(None, {"x": x})[0][7:8], 0, 0)
 

@@ -1,7 +1,6 @@
 """Loading and saving lose nothing, and external data comes only from the model's folder."""
 
 import contextlib
-import mmap
 
 import numpy as np
 import onnx
@@ -86,12 +85,8 @@ def external(tmp_path, monkeypatch):
     return folder / "m.onnx", next(folder.glob("*.data"))
 
 
-def test_external_data_is_mapped_read_only(external, engine):
-    array = load_model(external[0]).graph.initializers["w"]
-    assert not array.flags.writeable
-    while type(array) is np.ndarray:
-        array = array.base
-    assert isinstance(array.obj, mmap.mmap)
+def test_external_data_is_read_only(external, engine):
+    assert not load_model(external[0]).graph.initializers["w"].flags.writeable
     assert_same(run(external[0], {}, engine), [-WEIGHTS])
     assert_same(numpy_helper.to_array(onnx.load(external[0]).graph.initializer[0]), WEIGHTS)
     with pytest.raises(onnxloom.ModelError, match="load the model from its path"):

@@ -14,9 +14,10 @@ def is_native(session, feeds):
     return all(kernel.startswith("native:") for kernel in kernels_run(session, feeds))
 
 
-def check_native(model, *all_feeds, rtol=2e-5, atol=2e-5, threads=1):
+def check_native(model, *all_feeds, rtol=2e-5, atol=2e-5, threads=1, cache=None):
     """Every node runs natively, and gives NumPy's answers. Returns the compiled session."""
-    compiled, plain = (onnxloom.InferenceSession(model, engine=e, threads=threads) for e in ("compiled", "numpy"))
+    compiled = onnxloom.InferenceSession(model, threads=threads, cache=cache)
+    plain = onnxloom.InferenceSession(model, engine="numpy", threads=threads)
     for feeds in all_feeds:
         want = plain.run(None, feeds)
         # The second run takes the shortcut.

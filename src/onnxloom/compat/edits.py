@@ -13,10 +13,10 @@ from onnxloom.compat.values import plain_value
 from onnxloom.errors import ModelError, listed, quoted
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.load import ModelSource, load_model, parse_model
-from onnxloom.graph.mapped import files_beside, model_bytes
+from onnxloom.graph.mapped import Bytes, files_beside, model_file
 from onnxloom.graph.model import Model
 from onnxloom.graph.tensors import write_tensor
-from onnxloom.values import Tensor, type_of
+from onnxloom.values import type_of
 
 
 def edited_model(source: ModelSource, added: Additions, data_folder: str) -> Model:
@@ -30,7 +30,7 @@ def edited_model(source: ModelSource, added: Additions, data_folder: str) -> Mod
     _replace_initializers(proto.graph, added.external_initializers | added.initializers)
     on_disk = files_beside(Path(data_folder, "model.onnx") if data_folder else path)
 
-    def file(location: str) -> Tensor:
+    def file(location: str) -> Bytes:
         data = added.external_files.get(os.path.normpath(location))
         return on_disk(location) if data is None else np.frombuffer(data, np.uint8)
 
@@ -39,7 +39,7 @@ def edited_model(source: ModelSource, added: Additions, data_folder: str) -> Mod
 
 def _own_proto(source: ModelSource) -> onnx.ModelProto:
     if isinstance(source, str | os.PathLike):
-        return parse_model(model_bytes(Path(source)).tobytes(), quoted(source))
+        return parse_model(model_file(Path(source))[:].tobytes(), quoted(source))
     if isinstance(source, bytes | bytearray | memoryview):
         return parse_model(bytes(source), "The data")
     if not isinstance(source, onnx.ModelProto):

@@ -74,11 +74,15 @@ class Settings:
     def profile_prefix(self) -> str | None:
         return self.options.profile_file_prefix if getattr(self.options, "enable_profiling", False) else None
 
+    @property
+    def gives_weights(self) -> bool:
+        return bool(self.added.initializers or self.added.external_initializers or self.added.external_files)
+
     def edited(self, model: Any) -> Any:
         """The model that is to run. Most options leave it as it is, and unread."""
         added, folder = self.added, self._entry(_DATA_FOLDER)
         sizes = added.sizes_by_name or added.sizes_by_denotation
-        if not (folder or sizes or added.initializers or added.external_initializers or added.external_files):
+        if not (folder or sizes or self.gives_weights):
             return model
         from onnxloom.compat.edits import edited_model
 

@@ -1,11 +1,25 @@
 """One thread compiles at a time."""
 
-import os
 import threading
+from contextlib import ExitStack
 
-# Held for all compilation, and across fork, so that no child inherits half-made state or a lock with no owner.
-compiler_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=compiler_lock.acquire, after_in_parent=compiler_lock.release, after_in_child=compiler_lock.release
-    )
+from onnxloom.forks import delaying_forks
+
+
+class _CompilerLock:
+    """Reentrant. A fork waits for it, so that no child inherits half-made state."""
+
+    def __init__(self) -> None:
+        self._lock, self._holds = threading.RLock(), list[ExitStack]()
+
+    def __enter__(self) -> None:
+        with ExitStack() as hold:
+            hold.enter_context(delaying_forks())
+            hold.enter_context(self._lock)
+            self._holds.append(hold.pop_all())
+
+    def __exit__(self, *_: object) -> None:
+        self._holds.pop().close()
+
+
+compiler_lock = _CompilerLock()

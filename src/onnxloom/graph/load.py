@@ -10,14 +10,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import AttributeProto
 
 from onnxloom.errors import ModelError, quoted
-from onnxloom.graph.mapped import SMALLEST_MAPPED, ExternalFiles, drop_pages, files_beside, model_bytes
+from onnxloom.graph.mapped import SMALLEST_MAPPED, Bytes, ExternalFiles, FileBytes, files_beside, model_file
 from onnxloom.graph.model import Attribute, Function, Graph, Model, Node, SparseTensor, ValueInfo
 from onnxloom.graph.order import check_closed, ordered
-from onnxloom.graph.tensors import read_sparse, read_tensor
+from onnxloom.graph.tensors import external_entries, read_sparse, read_tensor
 from onnxloom.graph.type_protos import read_type, readable
 from onnxloom.graph.wire import OWN_BYTES, without_large_tensors
 from onnxloom.limits import MAX_SUBGRAPH_DEPTH
@@ -56,40 +56,63 @@ _OTHER_FORMATS = {
     b"<": "a web page or XML",
     b"{": "JSON",
 }
+_HOLDERS_OF_TENSORS = frozenset(
+    ("GraphProto", "FunctionProto", "NodeProto", "AttributeProto", "SparseTensorProto", "TensorProto")
+)
 _TEXT_HEADER = re.compile(rb"\s*<\s*[a-z_]+\s*:\s*[\d\"\[]")
 
 
-def load_model(source: ModelSource | Model, files: ExternalFiles | None = None) -> Model:
-    """Reads a model and checks its structure. Operators are not looked at."""
+def load_model(source: ModelSource | Model, files: ExternalFiles | None = None, *, briefly: bool = False) -> Model:
+    """Reads a model and checks its structure. Operators are not looked at.
+
+    Its tensors are its own, unless it is wanted only `briefly`: large external files are then mapped.
+    """
     if isinstance(source, Model):
         return source
     if isinstance(source, onnx.ModelProto):
         return _read_model(source, files or files_beside(None))
     if isinstance(source, bytes | bytearray | memoryview):
-        return read_model(np.frombuffer(bytes(source), np.uint8), "The data", files or files_beside(None))
+        data = np.frombuffer(bytes(source), np.uint8)
+        return read_model(parse_thinly(data, "The data"), data.view(_Copying), files or files_beside(None))
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"A model is a path, bytes or a ModelProto, not {type(source).__name__}.")
-    return read_model(model_bytes(path := Path(source)), quoted(path), files_beside(path))
+    file = model_file(path := Path(source))
+    proto = parse_thinly(file.mapped() if isinstance(file, FileBytes) else file, quoted(path))
+    return read_model(proto, file, files_beside(path, briefly=briefly))
 
 
-def read_model(data: Tensor, label: str, files: ExternalFiles, *, views: bool = False) -> Model:
-    """With `views`, large tensors stay where they are in `data`, which must then never change."""
+def parse_thinly(data: Tensor, label: str) -> onnx.ModelProto:
+    """The message without its large tensors, which `read_model` then takes from the same bytes."""
+    return parse_model(data.tobytes() if data.size < SMALLEST_MAPPED else without_large_tensors(data), label)
 
-    def file(location: str) -> Tensor:
-        return (data if views else data.view(_Copying)) if location == OWN_BYTES else files(location)
 
-    if data.size < SMALLEST_MAPPED:
-        return _read_model(parse_model(data.tobytes(), label), files)
-    return _read_model(parse_model(without_large_tensors(data), label), file)
+def read_model(proto: onnx.ModelProto, data: Bytes, files: ExternalFiles) -> Model:
+    """Its large tensors are slices of `data` and of the files."""
+    is_thinned = data.size >= SMALLEST_MAPPED
+    return _read_model(proto, lambda location: data if is_thinned and location == OWN_BYTES else files(location))
 
 
 class _Copying(np.ndarray):
-    """Bytes whose slices are copies. Each is taken before the next is read, so the model is in memory only once."""
+    """Bytes whose slices are copies, which are aligned and do not keep the whole alive."""
 
     def __getitem__(self, key: Any) -> Any:
-        piece = self.view(np.ndarray)[key].copy()
-        drop_pages(self)
-        return piece
+        return self.view(np.ndarray)[key].copy()
+
+
+def external_locations(proto: onnx.ModelProto) -> list[str]:
+    """Of the files that hold its tensors."""
+
+    def locations(message: Any) -> Iterator[str]:
+        if isinstance(message, onnx.TensorProto):
+            if message.data_location == onnx.TensorProto.EXTERNAL:
+                yield external_entries(message).get("location", "")
+            return
+        for field, value in message.ListFields():
+            if field.message_type and field.message_type.name in _HOLDERS_OF_TENSORS:
+                for item in [value] if isinstance(value, Message) else value:
+                    yield from locations(item)
+
+    return sorted(set(locations(proto)) - {OWN_BYTES})
 
 
 def parse_model(data: bytes, label: str) -> onnx.ModelProto:

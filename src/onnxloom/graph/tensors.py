@@ -13,6 +13,7 @@ from onnxloom.errors import quoted
 from onnxloom.graph.element_types import code_of, dtype_of
 from onnxloom.graph.mapped import ExternalFiles, files_beside
 from onnxloom.graph.model import SparseTensor
+from onnxloom.graph.type_protos import readable
 from onnxloom.limits import check_tensor_size
 from onnxloom.values import STRING, DType, Tensor, decode_text, encode_text, is_float
 
@@ -62,8 +63,12 @@ def _check_length(found: int, expected: int, shape: tuple[int, ...], unit: str) 
         raise ValueError(f"its dims {list(shape)} need {expected} {unit}, but it holds {found}")
 
 
+def external_entries(proto: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: readable(entry.value) for entry in proto.external_data}
+
+
 def _external_bytes(proto: onnx.TensorProto, files: ExternalFiles, needed: int) -> Tensor:
-    entries = {entry.key: entry.value for entry in proto.external_data}
+    entries = external_entries(proto)
     location = entries.get("location", "")
     # Some writers give a length of 0 for one that they do not state.
     data, offset, length = files(location), int(entries.get("offset", 0)), int(entries.get("length", 0)) or needed

@@ -1,104 +1,206 @@
 """The folder that keeps compiled models from one process to the next.
 
-An *entry* is small, and is found by a key that its digest covers. A *blob* is named by the digest of its bytes. No file
-is ever changed in place, so a process keeps what it has mapped when another replaces or evicts it.
+An *entry* is small, and is found by a key that its digest covers. A *blob* is named by the digest of its bytes, and is
+mapped. No file is changed in place, and no sound blob is replaced, since on NFS that would break another host's map.
 """
 
 import contextlib
-import io
+import ctypes
 import os
-import re
-import time
+import stat
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 import numpy as np
 from blake3 import blake3
 
 from onnxloom.errors import OnnxLoomError, quoted
-from onnxloom.executable.arenas import aligned_empty
-from onnxloom.graph.mapped import SMALLEST_MAPPED, drop_pages, map_file
+from onnxloom.executable.arenas import CACHE_LINE, address_of, aligned_empty
+from onnxloom.graph.mapped import SMALLEST_MAPPED, is_private, map_file, pieces_of
+from onnxloom.runtime.eviction import limit_bytes, note_written
+from onnxloom.runtime.file_lock import file_lock
 from onnxloom.values import Tensor
 
-DEFAULT_LIMIT_MB = 8192
-# Each file counts for at least this share of the limit, which bounds their number and so the time of a sweep.
-_MOST_FILES = 8192
-_STALE_SECONDS = 3600
-_PIECE_BYTES = 8 << 20
 _DIGEST_BYTES = 32
-# The folder may be one that holds other things. The last kind of file is what earlier releases kept.
-_OWN = re.compile(r"[0-9a-f]{64}\.(entry|blob)|(?P<temporary>\.[0-9a-f.o]{16,}\.tmp)|(?P<old>[0-9a-f]{32}\.o)")
+_warned: set[Path] = set()
 
 
 class CacheWarning(RuntimeWarning):
     """Compiled models cannot be kept."""
 
 
-# For each folder, what this process may still write to it before it sweeps again; and those that it has warned of.
-_allowances: dict[Path, int] = {}
-_warned: set[Path] = set()
-
-
-def folder() -> Path:
-    if chosen := os.environ.get("ONNXLOOM_CACHE_DIR"):
-        return Path(chosen)
-    import platformdirs
-
-    return Path(platformdirs.user_cache_dir("onnxloom"))
-
-
-def limit_bytes() -> int:
-    text = os.environ.get("ONNXLOOM_CACHE_LIMIT_MB") or str(DEFAULT_LIMIT_MB)
-    if not text.strip().isdecimal():
-        raise OnnxLoomError(f"ONNXLOOM_CACHE_LIMIT_MB must be a whole number of megabytes, not {quoted(text)}.")
-    return int(text) << 20
-
-
-def pieces_of(data: Tensor) -> Iterator[memoryview]:
-    """Reading a mapped file this way keeps little of it in memory."""
-    for start in range(0, data.size, _PIECE_BYTES):
-        yield data[start : start + _PIECE_BYTES].data
-        drop_pages(data)
-
-
-def digest_of(data: Tensor) -> str:
+def digest_of(pieces: Iterable[memoryview]) -> str:
     digest = blake3()
-    for piece in pieces_of(data):
+    for piece in pieces:
         digest.update(piece)
     return digest.hexdigest()
 
 
-def read_entry(key: str) -> bytes | None:
-    try:
-        stored = (path := folder() / f"{key}.entry").read_bytes()
-    except OSError:
-        return None
-    _note_use(path)
-    data = stored[_DIGEST_BYTES:]
-    return data if blake3(key.encode() + data).digest() == stored[:_DIGEST_BYTES] else None
+class Cache:
+    """The folder as one model uses it. Unless it `is_written` it is only read, since even code holds weights.
+
+    With a `choice` of None it is written only if the model is on a disk already, as the file `model_path`: any other
+    may just have been decrypted. The files of a model that `is_private` are for this user alone.
+    """
+
+    def __init__(self, choice: bool | None, model_path: str | None = None) -> None:
+        if not (choice is None or isinstance(choice, bool | np.bool_)):
+            raise OnnxLoomError(
+                f"cache must be True, False or None, not {quoted(choice)}. ONNXLOOM_CACHE_DIR chooses the folder."
+            )
+        self.choice, self.model_path = choice, model_path and str(Path(model_path).absolute())
+        status = _status_on_disk(model_path)
+        self.is_written = status is not None if choice is None else bool(choice)
+        self.is_private = status is not None and is_private(status)
+        # A folder that the user has chosen may be meant for another user, as in a container.
+        if chosen := os.environ.get("ONNXLOOM_CACHE_DIR"):
+            self.folder, self._folder_mode = Path(chosen).absolute(), 0o755
+        else:
+            import platformdirs
+
+            self.folder, self._folder_mode = Path(platformdirs.user_cache_dir("onnxloom")), 0o700
+
+    def read_entry(self, key: str) -> bytes | None:
+        try:
+            stored = (path := self.folder / f"{key}.entry").read_bytes()
+        except OSError:
+            return None
+        self._note_use(path)
+        data = stored[_DIGEST_BYTES:]
+        return data if blake3(key.encode() + data).digest() == stored[:_DIGEST_BYTES] else None
+
+    def write_entry(self, key: str, data: bytes) -> None:
+        if self.is_written and self.read_entry(key) != data:
+            with NewFile(self) as file:
+                file.write(memoryview(blake3(key.encode() + data).digest() + data))
+                file.as_entry(key)
+
+    def read_blob(self, name: str, *, verify: bool = True) -> Tensor | None:
+        """Its bytes start on a cache line."""
+        try:
+            with (path := self.folder / f"{name}.blob").open("rb") as file:
+                data = _contents(file)
+        except OSError:
+            return None
+        self._note_use(path)
+        return data if not verify or digest_of(pieces_of(data)) == name else None
+
+    def lock(self, key: str) -> contextlib.AbstractContextManager[None]:
+        """Held while making what `key` stands for, so that other processes can wait for it and not make it too."""
+        if self.is_written:
+            with contextlib.suppress(OSError):
+                self.make_folder()
+                return file_lock(self.folder / f".{key}.lock")
+        return contextlib.nullcontext()
+
+    def make_folder(self) -> None:
+        self.folder.mkdir(self._folder_mode, parents=True, exist_ok=True)
+
+    def _note_use(self, path: Path) -> None:
+        if self.is_written:
+            with contextlib.suppress(OSError):
+                os.utime(path)
 
 
-def write_entry(key: str, data: bytes) -> None:
-    with NewFile() as file:
-        file.write(memoryview(blake3(key.encode() + data).digest() + data))
-        file.publish(f"{key}.entry")
+class NewFile:
+    """A file on its way into the cache. It is in memory if the cache is not written or, with a warning, cannot be."""
 
+    def __init__(self, cache: Cache) -> None:
+        self.size, self._digest, self._cache = 0, blake3(), cache
+        self._path = cache.folder / f".{os.urandom(8).hex()}.tmp"
+        self._file: BinaryIO | None = None
+        self._memory = bytearray()
+        if cache.is_written:
+            mode = 0o600 if cache.is_private else 0o644
+            try:
+                cache.make_folder()
+                self._file = open(self._path, "x+b", opener=lambda path, flags: os.open(path, flags, mode))  # noqa: SIM115
+            except OSError as error:
+                _warn(cache.folder, error)
 
-def read_blob(name: str, *, verify: bool = True) -> Tensor | None:
-    """Its bytes start on a cache line."""
-    try:
-        with (path := folder() / f"{name}.blob").open("rb") as file:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+            self._file = None
+
+    def write(self, data: memoryview) -> None:
+        if self._file is not None:
+            try:
+                self._file.write(data)
+                self._file.flush()
+            except OSError as error:
+                _warn(self._cache.folder, error)
+                with self._path.open("rb") as written:
+                    self._memory = bytearray(written.read(self.size))
+                self.__exit__()
+        if self._file is None:
+            self._memory += data
+        self._digest.update(data)
+        self.size += len(data)
+
+    def as_entry(self, key: str) -> None:
+        if self._file is not None and self.size <= limit_bytes():
+            try:
+                self._file.close()
+                self._path.replace(self._cache.folder / f"{key}.entry")
+                note_written(self._cache.folder, self.size)
+            except OSError as error:
+                _warn(self._cache.folder, error)
+
+    def as_blob(self, *, keep: bool = True) -> tuple[str, Tensor]:
+        """Its name and bytes. One that is not kept is on the disk only for as long as they are mapped."""
+        name = self._digest.hexdigest()
+        if self._file is None:
+            return name, _aligned(self._memory)
+        # This outlasts the folder's removal. Windows renames no file that is open or mapped.
+        own = None if sys.platform == "win32" else _contents(self._file)
+        self._file.close()
+        if keep and self.size <= limit_bytes():
+            try:
+                return name, self._published(name)
+            except OSError as error:
+                _warn(self._cache.folder, error)
+        if sys.platform == "win32":
+            with open(self._path, "rb", opener=lambda path, flags: os.open(path, flags | os.O_TEMPORARY)) as file:
+                own = _contents(file)
+        assert own is not None
+        return name, own
+
+    def _published(self, name: str) -> Tensor:
+        path = self._cache.folder / f"{name}.blob"
+        try:
+            # Each fails if the name is taken.
+            (os.rename if sys.platform == "win32" else os.link)(self._path, path)
+        except OSError:
+            if (sound := self._cache.read_blob(name)) is not None:
+                return sound
+            # The blob is damaged, or this file system has no links.
+            self._path.replace(path)
+        with path.open("rb") as file:
             data = _contents(file)
-    except OSError:
-        return None
-    _note_use(path)
-    return data if not verify or digest_of(data) == name else None
+        note_written(self._cache.folder, self.size)
+        return data
+
+
+def _status_on_disk(path: str | None) -> os.stat_result | None:
+    """A path may also lead to a pipe, or to a file in memory, which has no link."""
+    with contextlib.suppress(OSError, ValueError):
+        if path is not None and stat.S_ISREG((status := Path(path).stat()).st_mode) and status.st_nlink:
+            return status
+    return None
 
 
 def _contents(file: BinaryIO) -> Tensor:
-    if (size := file.seek(0, os.SEEK_END)) >= SMALLEST_MAPPED and not isinstance(file, io.BytesIO):
+    if (size := os.fstat(file.fileno()).st_size) >= SMALLEST_MAPPED:
         return map_file(file)
     data = aligned_empty(size, np.dtype(np.uint8))
     file.seek(0)
@@ -107,88 +209,15 @@ def _contents(file: BinaryIO) -> Tensor:
     return data
 
 
-class NewFile:
-    """A file on its way into the cache. If that cannot take it, it goes on in memory, with one warning."""
-
-    def __init__(self) -> None:
-        self.size, self._digest, self._folder = 0, blake3(), folder()
-        self._path: Path | None = self._folder / f".{os.urandom(8).hex()}.tmp"
-        self._file: BinaryIO = io.BytesIO()
-        try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._file = self._path.open("x+b")
-        except OSError as error:
-            self._path = None
-            _warn(self._folder, error)
-
-    def __enter__(self) -> "NewFile":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(OSError):
-            self._file.close()
-        if self._path is not None:
-            with contextlib.suppress(OSError):
-                self._path.unlink()
-
-    def write(self, data: memoryview) -> None:
-        try:
-            self._file.write(data)
-            self._file.flush()
-        except OSError as error:
-            assert self._path is not None
-            _warn(self._folder, error)
-            with self._path.open("rb") as written:
-                memory = io.BytesIO(written.read(self.size))
-            self.__exit__()
-            self._file, self._path = memory, None
-            memory.seek(self.size)
-            memory.write(data)
-        self._digest.update(data)
-        self.size += len(data)
-
-    def as_blob(self) -> tuple[str, Tensor]:
-        name, data = self._digest.hexdigest(), _contents(self._file)
-        self.publish(f"{name}.blob")
-        return name, data
-
-    def publish(self, name: str) -> None:
-        if self._path is None or self.size > (limit := limit_bytes()):
-            return
-        try:
-            self._file.close()
-            self._path.replace(self._folder / name)
-            _allowances[self._folder] = _allowances.get(self._folder, 0) - max(self.size, limit // _MOST_FILES)
-            if _allowances[self._folder] < 0:
-                _allowances[self._folder] = _sweep(self._folder, limit)
-        except OSError as error:
-            _warn(self._folder, error)
-
-
-def _sweep(folder: Path, limit: int) -> int:
-    """Removes stale files, and the least recently used if there are too many. Gives the room to use until the next."""
-    files, now = list[tuple[float, int, Path]](), time.time()
-    for item in os.scandir(folder):
-        with contextlib.suppress(OSError):
-            if match := _OWN.fullmatch(item.name):
-                status, path = item.stat(), Path(item.path)
-                if match["old"] or (match["temporary"] and status.st_mtime < now - _STALE_SECONDS):
-                    path.unlink()
-                elif not match["temporary"]:
-                    files.append((status.st_mtime, max(status.st_size, limit // _MOST_FILES), path))
-    total = sum(size for _, size, _ in files)
-    # A full cache is cut by a little more than it must be, so that not every write needs a sweep.
-    for _, size, path in sorted(files)[:-1] if total > limit else ():
-        if total > limit - limit // 16:
-            with contextlib.suppress(OSError):
-                path.unlink()
-            total -= size
-    return min(limit - total, limit // 16)
-
-
-def _note_use(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        os.utime(path)
+def _aligned(memory: bytearray) -> Tensor:
+    """Moves the bytes to a cache line in place, since a copy would double a large model."""
+    size = len(memory)
+    memory += bytes(CACHE_LINE)
+    whole = np.frombuffer(memory, np.uint8)
+    data = whole[-address_of(whole) % CACHE_LINE :][:size]
+    ctypes.memmove(address_of(data), address_of(whole), size)
+    data.flags.writeable = False
+    return data
 
 
 def _warn(folder: Path, error: OSError) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from onnxloom.compat.environment import process
 from onnxloom.compiler.targets.target import host_target
-from onnxloom.executable.signature import NodeArg, Signature
+from onnxloom.executable.signature import NodeArg
+from onnxloom.forks import delaying_forks
 from onnxloom.opset.randomness import Streams
 from onnxloom.runtime.compiled import CompiledGraph, Engine
 from onnxloom.runtime.compiled_program import CompiledProgram
@@ -27,9 +29,17 @@ class LazyModel:
     def __init__(self, given: ModelSource | Model | Source, operators: Operators, zipmap: bool, threads: int) -> None:
         self.streams = Streams(process.seed)
         self._given, self._options = given, (operators, zipmap, threads, self.streams)
+        self._parsed: ParsedModel | None = None
+        self._lock = threading.Lock()
 
-    @cached_property
+    @property
     def parsed(self) -> ParsedModel:
+        if self._parsed is None:
+            with delaying_forks(), self._lock:
+                self._parsed = self._parsed or self._parse()
+        return self._parsed
+
+    def _parse(self) -> ParsedModel:
         from onnxloom.runtime.model import ParsedModel
 
         parsed = ParsedModel(self._given.model() if isinstance(self._given, Source) else self._given, *self._options)
@@ -53,20 +63,18 @@ class NumpyPrograms:
 
     @cached_property
     def outputs(self) -> tuple[NodeArg, ...]:
-        return self.model.parsed.inferred_outputs()
+        with delaying_forks():
+            return self.model.parsed.inferred_outputs()
 
 
 class CompiledPrograms:
-    def __init__(self, given: ModelSource | Model | Source, operators: Operators, zipmap: bool, threads: int) -> None:
-        target, self.source = host_target(), given if isinstance(given, Source) else Source(given)
+    def __init__(self, source: Source, operators: Operators, zipmap: bool, threads: int) -> None:
+        target, self.source = host_target(), source
         assert target is not None
         model = self.model = LazyModel(self.source, operators, zipmap, threads)
         store = Store(self.source, (zipmap, sorted(operators), model.streams.seed is None), target)
         # Whether the user's own kernels fit their nodes is not for an earlier process to say.
-        known = None if operators else store.signature()
-        self.signature: Signature = known or model.parsed.signature()
-        if known is None:
-            store.keep_signature(self.signature)
+        self.signature = model.parsed.signature() if operators else store.signature(lambda: model.parsed.signature())
         self.source.settle()
         self._engine, self._positions = (
             Engine(store, operators, threads, model.streams),
@@ -77,7 +85,8 @@ class CompiledPrograms:
 
     @cached_property
     def outputs(self) -> tuple[NodeArg, ...]:
-        return self._engine.store.outputs(lambda: self.model.parsed.inferred_outputs())
+        with delaying_forks():
+            return self._engine.store.outputs(lambda: self.model.parsed.inferred_outputs())
 
     def program(self, outputs: tuple[str, ...], overridden: frozenset[str], missing: frozenset[str]) -> CompiledProgram:
         """Any of the model's outputs come from one executable, unless that needs what these can do without."""

@@ -14,8 +14,11 @@ from onnxloom.errors import ModelError, OnnxLoomError, quoted
 from onnxloom.executable.plan import Observer
 from onnxloom.executable.session import Request, thread_count
 from onnxloom.executable.signature import NodeArg
+from onnxloom.forks import delaying_forks
+from onnxloom.runtime.cache import Cache
 from onnxloom.runtime.compiled import CompilerWarning
 from onnxloom.runtime.programs import CompiledPrograms, NumpyPrograms
+from onnxloom.runtime.source import Source
 from onnxloom.values import Value
 
 if TYPE_CHECKING:
@@ -26,7 +29,6 @@ if TYPE_CHECKING:
     from onnxloom.inspection.runs.trace import Trace
     from onnxloom.runtime.model import ParsedModel
     from onnxloom.runtime.planner import Operators
-    from onnxloom.runtime.source import Source
 
 _ENGINES = ("compiled", "numpy")
 _PICKLE_FORMAT = 1
@@ -37,6 +39,7 @@ class InferenceSession(CompatibleSession):
 
     `engine` is "compiled" or "numpy". `threads=None` uses the cores available to the process. `zipmap=False`
     returns class probabilities as an array. `operators` maps (domain, operator) to a kernel of your own.
+    `cache=None` writes to the cache on disk only for a model that is given as a path; True and False decide for any.
     """
 
     def __init__(
@@ -50,10 +53,11 @@ class InferenceSession(CompatibleSession):
         threads: int | None = None,
         zipmap: bool = True,
         operators: Operators | None = None,
+        cache: bool | None = None,
         path_or_bytes: ModelSource | None = None,
         **keywords: Any,
     ) -> None:
-        check_keywords(keywords, ("engine", "threads", "zipmap", "operators"))
+        check_keywords(keywords, ("engine", "threads", "zipmap", "operators", "cache"))
         if (model is None) == (path_or_bytes is None):
             raise ModelError("A session needs one model: a path, bytes or a ModelProto, as `model` or `path_or_bytes`.")
         model = path_or_bytes if model is None else model
@@ -65,12 +69,21 @@ class InferenceSession(CompatibleSession):
         self._threads, self._operators = thread_count(threads), _checked_operators(operators or {})
         if engine == "compiled" and host_target() is None:
             warnings.warn("Models run on NumPy, since no code can be made for this processor.", CompilerWarning, 2)
-        maker = CompiledPrograms if engine == "compiled" and host_target() else NumpyPrograms
-        self._maker = maker(settings.edited(model), self._operators, zipmap, self._threads)
-        self._begin(self._maker.signature)
-        if settings.needs_graph:
-            settings.use_graph(self._parsed.model)
+        with delaying_forks():
+            # Weights that the options give come from memory, whatever the path.
+            path = None if settings.gives_weights else self._model_path
+            self._cache = model.cache if isinstance(model, Source) else Cache(cache, path)
+            self._maker = self._new_maker(settings.edited(model))
+            self._begin(self._maker.signature)
+            if settings.needs_graph:
+                settings.use_graph(self._parsed.model)
         self._start_recording()
+
+    def _new_maker(self, model: ModelSource | Model | Source) -> CompiledPrograms | NumpyPrograms:
+        options = self._operators, self._zipmap, self._threads
+        if self._engine == "numpy" or host_target() is None:
+            return NumpyPrograms(model, *options)
+        return CompiledPrograms(model if isinstance(model, Source) else Source(model, self._cache), *options)
 
     @property
     def _parsed(self) -> ParsedModel:
@@ -125,6 +138,7 @@ class InferenceSession(CompatibleSession):
             "format": _PICKLE_FORMAT,
             "model": to_portable(self._parsed.model),
             "operators": self._operators,
+            "cache": (self._cache.choice, self._cache.model_path),
             **options,
         }
 
@@ -134,7 +148,10 @@ class InferenceSession(CompatibleSession):
         if state["format"] > _PICKLE_FORMAT:
             raise OnnxLoomError("This session was pickled by a newer onnxloom. Upgrade onnxloom to open it.")
         options = {key: state[key] for key in ("engine", "threads", "zipmap", "operators")}
-        InferenceSession.__init__(self, from_portable(*state["model"]), **options)
+        model = from_portable(*state["model"])
+        # By default the cache is written only where the model's file is there too.
+        source = Source(model, Cache(*state.get("cache", [None]))) if state["engine"] == "compiled" else model
+        InferenceSession.__init__(self, source, **options)
 
     def _run_every_node(self, feeds: Mapping[str, Value], observer: Observer) -> dict[str, Value]:
         """Each runs alone, on NumPy, and the unneeded ones too. Gives the values that no node reads."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import os
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
@@ -13,9 +16,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from blake3 import blake3
 
-from onnxloom.errors import ModelError, quoted
-from onnxloom.graph.mapped import SMALLEST_MAPPED, files_beside, model_bytes
-from onnxloom.runtime import cache
+from onnxloom.errors import quoted
+from onnxloom.graph.mapped import SMALLEST_MAPPED, Bytes, FileBytes, external_file, model_file, pieces_of
+from onnxloom.runtime.cache import Cache, digest_of
+from onnxloom.runtime.snapshot import Snapshot
 from onnxloom.values import Tensor
 
 if TYPE_CHECKING:
@@ -24,86 +28,112 @@ if TYPE_CHECKING:
 
 
 class Source:
-    """The user's file may change or go, so a large model is mapped from a copy in the cache.
+    """`digest` covers the model but not its external data, which is known only to a parser or to an earlier process."""
 
-    `digest` covers the model but not its external data, which is known only to a parser or to an earlier process.
-    """
-
-    def __init__(self, given: ModelSource | Model) -> None:
+    def __init__(self, given: ModelSource | Model, cache: Cache) -> None:
+        self.cache = cache
         self._path = Path(given).absolute() if isinstance(given, str | os.PathLike) else None
         self._label = quoted(given) if self._path else "The data"
-        self._beside, self._external = files_beside(self._path), dict[str, str]()
-        self._given: ModelSource | Model | None = given
-        self._data, self._is_verified = _bytes_of(given), True
         self._model: Model | None = None
-        if self._data is None:
+        self._locations: Sequence[str] = ()
+        self._external: Snapshot | None = None
+        self._own: Snapshot | Tensor | None = None
+        data = _bytes_of(given)
+        is_large = data is not None and data.size >= SMALLEST_MAPPED
+        self._given = None if self._path or is_large else given
+        # Bytes in memory that the cache may take, so that their memory can be freed.
+        self._to_copy: list[Bytes] = []
+        if data is None:
             self.digest = _digest_of_graph(self.model())
             return
-        self.digest = cache.digest_of(self._data)
-        if self._data.size >= SMALLEST_MAPPED:
-            if (copy := cache.read_blob(self.digest, verify=False)) is None:
-                self._keep(self._data)
-            else:
-                self._data, self._is_verified = copy, False
-        if self._path or self._data.size >= SMALLEST_MAPPED:
-            self._given = None
+        if isinstance(data, FileBytes):
+            self._own = Snapshot(functools.partial(_model_files, data.path), cache)
+        elif is_large and cache.is_written:
+            self._to_copy.append(data)
+            self._own = Snapshot(self._to_copy.copy, cache)
+        else:
+            self._own = data
+        self.digest = self._own.digest if isinstance(self._own, Snapshot) else digest_of(pieces_of(self._own))
 
-    def _keep(self, data: Tensor) -> None:
-        with cache.NewFile() as file:
-            for piece in cache.pieces_of(data):
-                file.write(piece)
-            self.digest, self._data = file.as_blob()
+    def content(self) -> tuple[object, ...]:
+        """Stands for the model with as much of its external data as is known."""
+        return (self.digest, self._external.sizes, self._external.digest) if self._external else (self.digest,)
+
+    def recall_external(self) -> None:
+        """Reads the external files that an earlier process found the model to need."""
+        if self._path and not self._external and (entry := self.cache.read_entry(self._locations_key())):
+            # A parser will say which tensor lacks its file.
+            with suppress(ValueError):
+                self._take_external(json.loads(entry), copy=False)
 
     def settle(self) -> None:
-        """From now on, what the caller does to the object that it gave changes nothing."""
+        """From now on, what the caller does to the object or the files that it gave changes nothing."""
         self._given = None
+        if isinstance(self._own, Snapshot) and self._own.hold():
+            self._to_copy.clear()
+        if self._external:
+            self._external.hold()
 
     def model(self) -> Model:
-        from onnxloom.graph.load import load_model, read_model
+        from onnxloom.graph.load import load_model
 
         if self._model is None:
-            if self._given is not None:
-                self._model = load_model(self._given)
-            else:
-                self._model = read_model(self._verified(), self._label, self._file, views=True)
+            self._model = self._parsed() if self._given is None else load_model(self._given)
         return self._model
 
-    def _verified(self) -> Tensor:
-        assert self._data is not None
-        if not self._is_verified and cache.digest_of(self._data) != self.digest:
-            (cache.folder() / f"{self.digest}.blob").unlink(missing_ok=True)
-            original = self._given_again()
-            if original is None or cache.digest_of(original) != self.digest:
-                raise ModelError("The cache's copy of the model was damaged, and is now removed. Load the model again.")
-            self._keep(original)
-        self._is_verified = True
-        return self._data
+    def _parsed(self) -> Model:
+        from onnxloom.graph.load import external_locations, parse_thinly, read_model
 
-    def _given_again(self) -> Tensor | None:
-        return model_bytes(self._path) if self._path else None
+        assert self._own is not None
+        data = self._own.contents()[0] if isinstance(self._own, Snapshot) else self._own
+        proto = parse_thinly(data, self._label)
+        external = functools.cache(lambda: self._external_files(external_locations(proto)))
 
-    def _file(self, location: str) -> Tensor:
-        data = self._beside(location)
-        if location not in self._external:
-            self._external[location] = cache.digest_of(data)
-        return data
+        def file(location: str) -> Tensor:
+            if location not in external():
+                # This raises the reason, unless the file has come since.
+                external_file(self._path, location)
+                raise ValueError(f"its external data file {quoted(location)} was missing when the model was loaded")
+            return external()[location]
 
-    def external_digests(self) -> dict[str, str]:
-        """Of the files that the model has been found to need."""
-        return dict(sorted(self._external.items()))
+        return read_model(proto, data, file)
 
-    def has_external(self, digests: Mapping[str, str]) -> bool:
-        try:
-            for location in digests:
-                self._file(location)
-        except ValueError:
-            return False
-        return all(self._external[location] == digest for location, digest in digests.items())
+    def _external_files(self, locations: list[str]) -> dict[str, Tensor]:
+        self.recall_external()
+        if not self._external and (readable := [name for name in locations if _is_readable(self._path, name)]):
+            self._take_external(readable, copy=True)
+            if readable == locations:
+                self.cache.write_entry(self._locations_key(), json.dumps(locations).encode())
+        return dict(zip(self._locations, self._external.contents(), strict=True)) if self._external else {}
+
+    def _take_external(self, locations: Sequence[str], *, copy: bool) -> None:
+        find = functools.partial(_files_beside, self._path, locations)
+        self.cache.is_private |= any(file.is_private for file in find())
+        self._locations, self._external = locations, Snapshot(find, self.cache, copy=copy)
+
+    def _locations_key(self) -> str:
+        return blake3(f"the external files of {self.digest}".encode()).hexdigest()
 
 
-def _bytes_of(given: ModelSource | Model) -> Tensor | None:
+def _model_files(path: Path) -> list[Bytes]:
+    return [model_file(path)]
+
+
+def _files_beside(model: Path | None, locations: Iterable[str]) -> list[FileBytes]:
+    return [external_file(model, location) for location in locations]
+
+
+def _is_readable(model: Path | None, location: str) -> bool:
+    try:
+        external_file(model, location)
+    except ValueError:
+        return False
+    return True
+
+
+def _bytes_of(given: ModelSource | Model) -> Bytes | None:
     if isinstance(given, str | os.PathLike):
-        return model_bytes(Path(given))
+        return model_file(Path(given))
     if isinstance(given, bytes | bytearray | memoryview):
         return np.frombuffer(bytes(given), np.uint8)
     if "onnx" in sys.modules and isinstance(given, sys.modules["onnx"].ModelProto):

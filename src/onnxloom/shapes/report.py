@@ -41,7 +41,7 @@ def infer_shapes(model: ModelSource, rules: Rules | None = None, *, strict: bool
         if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
             raise OnnxLoomError(f"rules maps (domain, operator) to a function; {quoted(key)} does not.")
     own = {("" if domain == "ai.onnx" else domain, name): rule for (domain, name), rule in (rules or {}).items()}
-    loaded = load_model(model)
+    loaded = load_model(model, briefly=True)
     graph = prepare_model(loaded, own).graph
     if loaded.ir_version <= LAST_IR_WITHOUT_DEFAULTS:
         graph = replace(graph, inputs=tuple(info for info in graph.inputs if info.name not in graph.initializers))

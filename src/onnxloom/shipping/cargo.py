@@ -12,7 +12,7 @@ from onnxloom.dims import TooComplexError
 from onnxloom.errors import ModelError, listed
 from onnxloom.executable.format import Executable
 from onnxloom.executable.signature import Signature
-from onnxloom.graph.load import ModelSource
+from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Model
 from onnxloom.runtime.model import ParsedModel
 from onnxloom.shapes.result import ShapeResult
@@ -43,7 +43,7 @@ class _Bank:
 
 
 def cargo_of(model: ModelSource, target: Target, folder: Path, *, zipmap: bool) -> Cargo:
-    parsed = ParsedModel(model, {}, zipmap, threads=1)
+    parsed = ParsedModel(load_model(model, briefly=True), {}, zipmap, threads=1)
     signature = parsed.signature()._replace(outputs=parsed.inferred_outputs())
     # Defaults have become constants.
     signature = signature._replace(overridable=(), input_names=tuple(arg.name for arg in signature.inputs))

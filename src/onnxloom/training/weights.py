@@ -29,7 +29,7 @@ class Weight:
 
 def list_weights(model: ModelSource, output_name: str | None = None) -> list[Weight]:
     """Every candidate for training, with the reason why it is or is not trained by default."""
-    loaded = load_model(model)
+    loaded = load_model(model, briefly=True)
     roles = weight_roles(loaded, find_outputs(prepare_model(loaded).graph, output_name).scores)
     return [
         Weight(name, stored.value.shape, stored.value.dtype, stored.place, roles[name].value, roles[name].is_trained)

@@ -31,11 +31,11 @@ def command(
       onnxloom profile model.onnx feeds.npz --chrome-trace timeline.json
     """
     check_outputs(chrome_trace, html)
-    from onnxloom.graph.load import load_model
     from onnxloom.runtime.session import InferenceSession
+    from onnxloom.tables.sessions import parts_of
 
-    loaded = load_model(model)
-    profile = InferenceSession(loaded, engine=engine, threads=threads).profile(data.feeds_for(loaded), runs=runs)
+    session = InferenceSession(model, engine=engine, threads=threads)
+    profile = session.profile(data.feeds_for(parts_of(session).model), runs=runs)
     if chrome_trace:
         profile.save_chrome_trace(chrome_trace)
     write_html(html, model, profile=profile)

@@ -34,13 +34,12 @@ def command(
       onnxloom trace model.onnx feeds.npz --name '*attention*' --html trace.html
     """
     check_outputs(html)
-    from onnxloom.graph.load import load_model
     from onnxloom.runtime.session import InferenceSession
+    from onnxloom.tables.sessions import parts_of
 
-    loaded = load_model(model)
-    trace = InferenceSession(loaded, engine=engine).trace(
-        data.feeds_for(loaded), names=name, operators=operator, iterations=iterations, values=False, partial=True
-    )
+    session = InferenceSession(model, engine=engine)
+    feeds = data.feeds_for(parts_of(session).model)
+    trace = session.trace(feeds, names=name, operators=operator, iterations=iterations, values=False, partial=True)
     write_html(html, model, trace=trace)
     print_report(trace, as_json, all_rows=True)
     if trace.error:

@@ -41,7 +41,7 @@ class View:
 def view_of(source: ModelSource | Model | View) -> View:
     if isinstance(source, View):
         return source
-    model = load_model(source)
+    model = load_model(source, briefly=True)
     on_disk = Path(source).stat().st_size if isinstance(source, str | os.PathLike) else None
     sizes = len(model.functions), len(source) if isinstance(source, bytes) else on_disk
     planner = Planner({})
