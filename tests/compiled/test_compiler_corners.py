@@ -76,18 +76,19 @@ def test_a_loop_waits_for_the_start_of_a_state_that_it_never_reads():
     model = parse(
         """g (float[N] x) => (y, last) {
             negated = Neg(x)
-            late = Atan(negated)
+            late = local.Mine(negated)
             doubled, last = Loop(three, "", x, late) <body = b (int64 i, bool go, a, unread) => (on, twice, minus) {
                 on = Identity(go)
                 twice = Add(a, a)
                 minus = Neg(a)
             }>
-            y = Atan(doubled)
+            y = local.Mine(doubled)
         }""",
         three=3,
     )
-    session, feeds = onnxloom.InferenceSession(model), {"x": normal(4)}
-    assert_same(session.run(None, feeds), run(model, feeds))
+    session = onnxloom.InferenceSession(model, operators={("local", "Mine"): lambda x: x + 1})
+    feeds = {"x": normal(4)}
+    assert_same(session.run(None, feeds), [8 * feeds["x"] + 1, -4 * feeds["x"]])
     assert "native:loop" in kernels_run(session, feeds)
 
 

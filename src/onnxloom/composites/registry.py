@@ -86,9 +86,9 @@ def _body(entry: Composite, call: _Call, input_types: tuple[ValueType | None, ..
     results = [*results, *[None] * (len(node.outputs) - len(results))]
     for position in (position for position, name in enumerate(node.outputs) if name and not results[position]):
         raise ValueError(f"it has no output {position} with these attributes")
-    # An omitted output still has a place in the body, which the cheapest value fills.
+    # An omitted output still has a place in the body, which the cheapest value of its type fills.
     kept = (
-        value if name and value else tape.constant(0, "int64")
+        value if name and value else value.like(0) if value else tape.constant(0, "int64")
         for name, value in zip(node.outputs, results, strict=True)
     )
     outputs = tuple(ValueInfo(tape.output(value).name) for value in kept)

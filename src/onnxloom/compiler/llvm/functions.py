@@ -1,4 +1,4 @@
-"""exp, log, tanh, erf and powers on vectors, right to a few ulp. NaN and infinities come out as in NumPy.
+"""exp, log, the hyperbolic functions and erf on vectors, right to a few ulp. NaN and infinities come out as in NumPy.
 
 Each polynomial is fitted to its function, so no coefficient is typed in.
 """
@@ -13,10 +13,10 @@ import numpy as np
 from onnxloom.compiler.llvm.values import FLOAT32, INT32, INT64, Value, ValueOrNumber
 from onnxloom.values import DType
 
-_LN2 = Decimal(2).ln()
+LN2 = Decimal(2).ln()
 # The head has few bits, so that its product with an exponent is exact even with no fused multiply-add.
-_LN2_HEAD = {4: round(float(_LN2) * 2**12) / 2**12, 8: round(float(_LN2) * 2**32) / 2**32}
-_LN2_TAIL = {size: float(_LN2 - Decimal(head)) for size, head in _LN2_HEAD.items()}
+LN2_HEAD = {4: round(float(LN2) * 2**12) / 2**12, 8: round(float(LN2) * 2**32) / 2**32}
+LN2_TAIL = {size: float(LN2 - Decimal(head)) for size, head in LN2_HEAD.items()}
 _RAISED = 64
 _ERF_SEAM, _ERF_END = 0.92, 4.0
 
@@ -27,71 +27,128 @@ def multiply_add(a: Value, b: ValueOrNumber, c: ValueOrNumber) -> Value:
 
 def exp(x: Value) -> Value:
     info = np.finfo(x.dtype)
-    x = _clamped(x, (info.minexp - info.nmant - 2) * float(_LN2), (info.maxexp + 1) * float(_LN2))
-    return _scaled_exp(*_split_exponent(x))
+    x = clamped(x, (info.minexp - info.nmant - 2) * float(LN2), (info.maxexp + 1) * float(LN2))
+    return scaled_exp(*split_exponent(x))
 
 
 def decay(x: Value) -> Value:
     """exp(x) for an x that is not positive. The power of two is raised to where it is normal, and the rest lowered."""
-    low = -(np.finfo(x.dtype).maxexp - 1 + _RAISED) * float(_LN2)
-    exponent, rest = _split_exponent((x < low).select(low, x))
-    lowered = _polynomial(rest, [term * 2.0**-_RAISED for term in (1, 1, *_exp_terms(x.dtype))])
-    return lowered * _power_of_two(exponent + _RAISED, x.dtype)
+    low = -(np.finfo(x.dtype).maxexp - 1 + _RAISED) * float(LN2)
+    exponent, rest = split_exponent((x < low).select(low, x))
+    lowered = polynomial(rest, [term * 2.0**-_RAISED for term in (1, 1, *exp_terms(x.dtype))])
+    return lowered * power_of_two(exponent + _RAISED, x.dtype)
 
 
-def _scaled_exp(exponent: Value, rest: Value) -> Value:
-    # Two factors reach subnormal and infinite results, which one power of two cannot.
-    half, near_one = exponent.binary("shr", 1), _polynomial(rest, (1, 1, *_exp_terms(rest.dtype)))
-    return near_one * _power_of_two(half, rest.dtype) * _power_of_two(exponent - half, rest.dtype)
+def scaled_exp(exponent: Value, rest: Value) -> Value:
+    return times_power_of_two(polynomial(rest, (1, 1, *exp_terms(rest.dtype))), exponent)
+
+
+def times_power_of_two(x: Value, exponent: Value) -> Value:
+    """Two factors reach subnormal and infinite results, which one cannot."""
+    half = exponent >> 1
+    return x * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)
+
+
+def expm1(x: Value) -> Value:
+    exponent, rest = split_exponent(clamped(x, -44, np.finfo(x.dtype).maxexp * float(LN2) + 0.25))
+    # The whole power of two could overflow where the result does not.
+    half, small = power_of_two(exponent - 1, x.dtype), _small_expm1(rest)
+    return exponent.binary("eq", 0).select(small, multiply_add(half, small, half - 0.5) * 2).intrinsic("copysign", x)
+
+
+def _small_expm1(rest: Value) -> Value:
+    return multiply_add(rest * rest, polynomial(rest, exp_terms(rest.dtype)), rest)
 
 
 def tanh(x: Value) -> Value:
     doubled = x.intrinsic("fabs") * 2
-    exponent, rest = _split_exponent((doubled > 44).select(44, doubled))
-    scale = _power_of_two(exponent, x.dtype)
-    grown = multiply_add(scale, multiply_add(rest * rest, _polynomial(rest, _exp_terms(x.dtype)), rest), scale - 1)
+    exponent, rest = split_exponent((doubled > 44).select(44, doubled))
+    scale = power_of_two(exponent, x.dtype)
+    grown = multiply_add(scale, _small_expm1(rest), scale - 1)
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
+def sinh(x: Value) -> Value:
+    size = x.intrinsic("fabs")
+    half, square = _half_exp(size), size * size
+    terms = economized(tuple(1 / math.factorial(2 * n + 3) for n in range(12)), 1, x.dtype)
+    near_zero = multiply_add(size * square, polynomial(square, terms), size)
+    return (size < 1).select(near_zero, half - 0.25 / half).intrinsic("copysign", x)
+
+
+def cosh(x: Value) -> Value:
+    half = _half_exp(x.intrinsic("fabs"))
+    return half + 0.25 / half
+
+
+def _half_exp(size: Value) -> Value:
+    highest = (np.finfo(size.dtype).maxexp + 2) * float(LN2)
+    exponent, rest = split_exponent((size > highest).select(highest, size))
+    return scaled_exp(exponent - 1, rest)
+
+
 def log(x: Value) -> Value:
-    power, small = _split_logarithm(x)
+    power, small = split_logarithm(x)
     size = x.dtype.itemsize
-    result = multiply_add(power, _LN2_HEAD[size], multiply_add(power, _LN2_TAIL[size], small))
+    result = multiply_add(power, LN2_HEAD[size], multiply_add(power, LN2_TAIL[size], small))
     special = x.binary("eq", 0).select(x.like(-math.inf), (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, special)
 
 
-def fractional_power(x: Value, y: Value) -> Value:
-    """For a small exponent that is no integer. Its product with the exponent of x is kept exact."""
-    info, whole, (power, small) = np.finfo(x.dtype), _integer_type(x.dtype), _split_logarithm(x)
-    head = (y.bits_as(whole) & -(1 << 12)).bits_as(x.dtype)
-    twos = (power * head).intrinsic("rint")
-    fraction = multiply_add(power, y - head, power * head - twos)
-    exponent, rest = _split_exponent(multiply_add(fraction, float(_LN2), small * y))
-    reach = info.maxexp + 2 * info.nmant
-    result = _scaled_exp(exponent + _clamped(twos, -reach, reach).cast(whole), rest)
-    at_ends = (y > 0).select(x, 1 / x).intrinsic("fabs")
-    return ((x > 0) & (x < math.inf)).select(result, ((x < 0) & (x > -math.inf)).select(math.nan, at_ends))
+def log1p(x: Value) -> Value:
+    """What 1 + x loses in rounding is added back, times the logarithm's slope."""
+    rounded = x + 1
+    lost = ((rounded > 0) & (rounded < math.inf)).select((x - (rounded - 1)) / rounded, 0)
+    return rounded.binary("eq", 1).select(x, log(rounded) + lost)
 
 
-def _split_logarithm(x: Value) -> tuple[Value, Value]:
-    """The whole number n and the rest r in log(x) = n log(2) + r, for a positive and finite x."""
-    info, whole = np.finfo(x.dtype), _integer_type(x.dtype)
+def asinh(x: Value) -> Value:
+    size = x.intrinsic("fabs")
+    square = size * size
+    return _area(size, size + square / ((square + 1).intrinsic("sqrt") + 1)).intrinsic("copysign", x)
+
+
+def acosh(x: Value) -> Value:
+    excess = x - 1
+    return (x < 1).select(math.nan, _area(x, excess + (excess * (x + 1)).intrinsic("sqrt")))
+
+
+def _area(size: Value, excess: Value) -> Value:
+    """log(1 + excess). That is log(2 size) for a size that is too large to square."""
+    is_large = size > 2.0**60
+    return log1p(is_large.select(size, excess)) + is_large.select(size.like(float(LN2)), 0)
+
+
+def atanh(x: Value) -> Value:
+    size = x.intrinsic("fabs")
+    return (log1p((size + size) / (1 - size)) * 0.5).intrinsic("copysign", x)
+
+
+def split_mantissa(x: Value) -> tuple[Value, Value]:
+    """The whole n and the excess e in x = 2**n (1 + e), for a positive and finite x."""
+    info, whole = np.finfo(x.dtype), integer_type(x.dtype)
     subnormal = x < float(info.smallest_normal)
     bits = subnormal.select(x * 2.0**info.nmant, x).bits_as(whole)
     # The mantissa is brought between the square roots of a half and of two.
     exponent = (bits - int(x.dtype.type(math.sqrt(0.5)).view(whole))).binary("shr", info.nmant)
     excess = (bits - exponent.binary("shl", info.nmant)).bits_as(x.dtype) - 1
+    # Few processors convert vectors of int64.
+    return subnormal.select(exponent - info.nmant, exponent).cast(INT32).cast(x.dtype), excess
+
+
+def split_logarithm(x: Value) -> tuple[Value, Value]:
+    """The whole number n and the rest r in log(x) = n log(2) + r, for a positive and finite x."""
+    power, excess = split_mantissa(x)
     # log(1 + e) = 2 atanh(s) with s = e / (2 + e), and 2 s = e - s e.
     s = excess / (excess + 2)
-    series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(4 if x.dtype == FLOAT32 else 10)]) * (s * s)
-    return subnormal.select(exponent - info.nmant, exponent).cast(x.dtype), multiply_add(s, series - excess, excess)
+    series = polynomial(s * s, [2 / (2 * n + 3) for n in range(4 if x.dtype == FLOAT32 else 10)]) * (s * s)
+    return power, multiply_add(s, series - excess, excess)
 
 
 def erf(x: Value) -> Value:
     """For float32. Far from zero, what it lacks of 1 is the fourth power of a polynomial, which needs no exp."""
     size = x.intrinsic("fabs")
-    inner = multiply_add(size, _polynomial(size * size, _fit(_erf_slope, 0, _ERF_SEAM**2, 5)), size)
+    inner = multiply_add(size, polynomial(size * size, _fit(_erf_slope, 0, _ERF_SEAM**2, 5)), size)
     distance = (size > _ERF_END).select(_ERF_END, size) - _ERF_SEAM
     return (size > _ERF_SEAM).select(_erf_from(distance, _ERF_SEAM, 8), inner).intrinsic("copysign", x)
 
@@ -103,7 +160,7 @@ def erf_plus_one(x: Value) -> Value:
 
 
 def _erf_from(distance: Value, start: float, degree: int) -> Value:
-    root = _polynomial(distance, _erfc_root(start, degree))
+    root = polynomial(distance, _erfc_root(start, degree))
     return multiply_add(-(square := root * root), square, 1)
 
 
@@ -125,7 +182,7 @@ def _exp_curve(x: float) -> float:
     return math.fsum(x**n / math.factorial(n + 2) for n in range(20))
 
 
-def _exp_terms(dtype: DType) -> tuple[float, ...]:
+def exp_terms(dtype: DType) -> tuple[float, ...]:
     """The coefficients of (exp(r) - 1 - r) / r**2 for |r| up to half of log(2)."""
     if dtype == FLOAT32:
         return _fit(_exp_curve, -0.35, 0.35, 4)
@@ -139,32 +196,66 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
     return tuple(map(float, fitted.convert(kind=np.polynomial.Polynomial).coef))
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+@cache
+def economized(series: tuple[float, ...], end: float, dtype: DType) -> tuple[float, ...]:
+    """The fewest coefficients that give a series from 0 to `end`, if it is then multiplied by its variable.
+
+    The highest terms are traded for lower ones by way of Chebyshev's polynomials.
+    """
+    terms, allowed = np.array(series), np.finfo(dtype).eps / 8
+    while True:
+        basis = np.polynomial.Chebyshev.basis(len(terms) - 1, (0, end)).convert(kind=np.polynomial.Polynomial).coef
+        multiple = terms[-1] / basis[-1]
+        if abs(multiple) * end > allowed:
+            return tuple(map(float, terms))
+        terms = (terms - multiple * basis)[:-1]
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = multiply_add(total, x, coefficient)
     return total
 
 
-def _clamped(x: Value, low: float, high: float) -> Value:
+def clamped(x: Value, low: float, high: float) -> Value:
     x = (x < low).select(low, x)
     return (x > high).select(high, x)
 
 
-def _split_exponent(x: Value) -> tuple[Value, Value]:
+def split_exponent(x: Value) -> tuple[Value, Value]:
     """The integer n and the rest r in x = n log(2) + r."""
+    n, exponent = nearest_whole(x, float(1 / LN2))
+    rest = multiply_add(n, -LN2_TAIL[x.dtype.itemsize], multiply_add(n, -LN2_HEAD[x.dtype.itemsize], x))
+    return exponent, rest
+
+
+def nearest_whole(x: Value, factor: float) -> tuple[Value, Value]:
+    """The whole number nearest to a product that is not large, as a float and as an integer."""
     # Adding this rounds to a whole number, and leaves it in the low bits.
-    shifter = x.dtype.type(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
-    shifted = multiply_add(x, float(1 / _LN2), float(shifter))
-    n, whole = shifted - float(shifter), _integer_type(x.dtype)
-    rest = multiply_add(n, -_LN2_TAIL[x.dtype.itemsize], multiply_add(n, -_LN2_HEAD[x.dtype.itemsize], x))
-    return shifted.bits_as(whole) - int(shifter.view(whole)), rest
+    shifter, whole = x.dtype.type(1.5 * 2.0 ** np.finfo(x.dtype).nmant), integer_type(x.dtype)
+    shifted = multiply_add(x, factor, float(shifter))
+    return shifted - float(shifter), shifted.bits_as(whole) - int(shifter.view(whole))
 
 
-def _power_of_two(exponent: Value, dtype: DType) -> Value:
+def except_where(rare: Value, usual: Value, function: Callable[..., Value], *arguments: Value) -> Value:
+    """`usual`, but for the `rare` lanes. Those go through a function of the C library, one at a time."""
+    writer, lanes = usual.writer, usual.lanes
+    result = writer.variable(usual)
+    with writer.when(rare.any()):
+        slots = [writer.scratch(usual.dtype, lanes) for _ in arguments]
+        for argument, slot in zip(arguments, slots, strict=True):
+            writer.store(argument.splat(lanes), slot)
+        with writer.loop(0, lanes) as lane:
+            writer.store(function(*(writer.load(slot, usual.dtype, lane) for slot in slots)), slots[0], lane)
+        result.set(rare.select(writer.load(slots[0], usual.dtype, 0, lanes), usual))
+    return result.get()
+
+
+def power_of_two(exponent: Value, dtype: DType) -> Value:
     info = np.finfo(dtype)
     return (exponent + (info.maxexp - 1)).binary("shl", info.nmant).bits_as(dtype)
 
 
-def _integer_type(dtype: DType) -> DType:
+def integer_type(dtype: DType) -> DType:
     return INT32 if dtype == FLOAT32 else INT64

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from onnxloom.compiler.llvm import functions
+from onnxloom.compiler.llvm import functions, powers, trigonometry
 from onnxloom.compiler.llvm.values import FLOAT32, INT16, INT32, Value, type_suffix
 from onnxloom.compiler.targets.instructions import (
     add_byte_products,
@@ -15,8 +15,16 @@ from onnxloom.compiler.targets.instructions import (
     to_float16,
 )
 
-_BINARY = ("add", "sub", "mul", "div", "rem", "and", "or", "xor", "shr", "eq", "ne", "lt", "le", "gt", "ge")
-_INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "sin", "cos", "pow")} | {"round": "rint"}
+_BINARY = ("add", "sub", "mul", "div", "rem", "and", "or", "xor", "shl", "shr", "eq", "ne", "lt", "le", "gt", "ge")
+_INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "copysign")} | {"round": "rint"}
+_NUMBER_TYPES = ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")
+_FUNCTIONS: tuple[Callable[..., Value], ...] = (
+    *(functions.exp, functions.decay, functions.expm1, functions.log, functions.log1p),
+    *(functions.sinh, functions.cosh, functions.tanh, functions.asinh, functions.acosh, functions.atanh),
+    *(functions.erf, functions.erf_plus_one),
+    *(trigonometry.sin, trigonometry.cos, trigonometry.tan, trigonometry.asin, trigonometry.acos, trigonometry.atan),
+    *(powers.power, powers.fractional_power, powers.integer_power, powers.float_remainder),
+)
 
 
 def _extreme(comparison: str, a: Value, b: Value) -> Value:
@@ -70,11 +78,6 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "from_bfloat16": lambda bits: bits.cast(INT32).binary("shl", 16).bits_as(FLOAT32),
     "to_bfloat16": _to_bfloat16,
     "select": Value.select,
-    "exp": functions.exp,
-    "decay": functions.decay,
-    "log": functions.log,
-    "fractional_power": functions.fractional_power,
-    "tanh": functions.tanh,
-    "erf": functions.erf,
-    "erf_plus_one": functions.erf_plus_one,
+    **{f"bits_as_{dtype.name}": partial(Value.bits_as, dtype=dtype) for dtype in map(np.dtype, _NUMBER_TYPES)},
+    **{function.__name__: function for function in _FUNCTIONS},
 }

@@ -20,7 +20,10 @@ _CYCLES = {
     "tanh": 12,
     "erf": 10,
     "erf_plus_one": 8,
-    "fractional_power": 30,
+    **dict.fromkeys(("expm1", "sinh", "cosh", "asin", "acos", "atan"), 12),
+    **dict.fromkeys(("sin", "cos", "tan", "log1p", "integer_power", "float_remainder"), 18),
+    **dict.fromkeys(("asinh", "acosh", "atanh", "fractional_power"), 30),
+    "power": 60,
     "div": 4,
     "sqrt": 6,
     "literal": 0,
@@ -30,7 +33,6 @@ _CYCLES = {
     "byte_dot": 1,
     "may_saturate": 3,
 }
-_SCALAR_CALL_CYCLES = {"sin": 30, "cos": 30, "pow": 50}
 _SIMPLE_CYCLES = 0.4
 _CYCLES_PER_SCATTERED_LANE, _TURN_CYCLES = 2, 3
 _ADD_LATENCY = 4
@@ -206,9 +208,7 @@ class _Chooser:
         lanes = 1 if axis is None else self.lanes
         total = 0.0
         for op in ops:
-            if op.name in _SCALAR_CALL_CYCLES:
-                total += _SCALAR_CALL_CYCLES[op.name] * lanes
-            elif axis is not None and op.name != "index" and op.address and self._is_scattered(op.address, axis):
+            if axis is not None and op.name != "index" and op.address and self._is_scattered(op.address, axis):
                 total += _CYCLES_PER_SCATTERED_LANE * lanes
             else:
                 total += cycles_of(op.name)

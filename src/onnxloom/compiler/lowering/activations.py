@@ -7,7 +7,6 @@ from typing import Any
 
 from onnxloom.compiler.formulas import Expr
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import log1p
 from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
 from onnxloom.compiler.lowering.special import erf
 
@@ -50,15 +49,9 @@ def thresholded_relu(x: Expr, *, alpha: float) -> Expr:
     return (x > alpha).select(x, 0)
 
 
-def _negative_expm1(x: Expr) -> Expr:
-    """exp(x) - 1 for x below zero, with no cancellation."""
-    t = (x * 0.5).apply("tanh")
-    return 2 * t / (1 - t)
-
-
 @_activation("Elu")
 def elu(x: Expr, *, alpha: float) -> Expr:
-    return (x < 0).select(alpha * _negative_expm1(x), x)
+    return (x < 0).select(alpha * x.apply("expm1"), x)
 
 
 @_activation("Selu")
@@ -68,8 +61,7 @@ def selu(x: Expr, *, alpha: float, gamma: float) -> Expr:
 
 @_activation("Celu")
 def celu(x: Expr, *, alpha: float) -> Expr:
-    expect(alpha > 0, "its alpha is not positive")
-    return (x < 0).select(alpha * _negative_expm1(x / alpha), x)
+    return (x < 0).select(alpha * (x / alpha).apply("expm1"), x)
 
 
 @_activation("Sigmoid")
@@ -96,7 +88,7 @@ def swish(x: Expr, *, alpha: float) -> Expr:
 
 @_activation("Softplus")
 def softplus(x: Expr) -> Expr:
-    return relu(x) + log1p((-x.apply("abs")).apply("decay"))
+    return relu(x) + (-x.apply("abs")).apply("decay").apply("log1p")
 
 
 @_activation("Softsign")

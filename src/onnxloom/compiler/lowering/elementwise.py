@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, logic and casts."""
+"""Arithmetic, comparisons, logic and bits."""
 
 import math
 from dataclasses import replace
@@ -6,18 +6,17 @@ from functools import partial, reduce
 
 import numpy as np
 
-from onnxloom.compiler.formulas import BOOL, FLOAT32, Expr, literal
-from onnxloom.compiler.lowering.builder import Operand, is_native
+from onnxloom.compiler.formulas import BOOL, Expr, literal
+from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.measuring import provided
-from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise, validating
-from onnxloom.graph.element_types import HALVES, dtype_of
-from onnxloom.values import DType, dtype_name
+from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise
 
 FLOAT64 = np.dtype(np.float64)
-_HIGHEST_PRODUCT, _HIGHEST_FRACTION = 16, 4
 # Each operator's operation, and the kinds of dtype that it is lowered for.
 _UNARY = {
-    **{name: (name.lower(), "f") for name in ("Ceil", "Cos", "Exp", "Floor", "Log", "Round", "Sin", "Sqrt", "Tanh")},
+    **{name: (name.lower(), "f") for name in ("Ceil", "Floor", "Round", "Sqrt", "Exp", "Expm1", "Log", "Log1p")},
+    **{name: (name.lower(), "f") for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
+    **{name: (name.lower(), "f") for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
     **{"Abs": ("abs", "fiu"), "Neg": ("neg", "fi"), "Not": ("not", "b"), "BitwiseNot": ("not", "iu")},
 }
 _BINARY = {
@@ -64,22 +63,6 @@ def is_nan(x: Expr) -> Expr:
     return x.apply("ne", x)
 
 
-def log1p(x: Expr) -> Expr:
-    """The rounding of 1 + x cancels between the logarithm and the quotient."""
-    rounded = x + 1
-    return (
-        rounded.apply("eq", 1)
-        .apply("or", x.apply("eq", math.inf))
-        .select(x, rounded.apply("log") * (x / (rounded - 1)))
-    )
-
-
-@lowering("Log1p")
-def log_one_plus(x: Operand) -> Operand:
-    expect_float(x)
-    return x.map(log1p)
-
-
 @lowering("Reciprocal")
 def reciprocal(x: Operand) -> Operand:
     expect_float(x)
@@ -88,8 +71,8 @@ def reciprocal(x: Operand) -> Operand:
 
 @lowering("Sign")
 def sign(x: Operand) -> Operand:
-    expect_kind(x, "fi")
-    return x.map(lambda v: (v > 0).select(1, (v < 0).select(-1, v.apply("abs"))))
+    expect_kind(x, "fiu")
+    return x.map(lambda v: (v > 0).select(1, (v < 0).select(-v.like(1), v.apply("abs"))))
 
 
 @lowering("IsNaN")
@@ -110,7 +93,7 @@ def mean(*operands: Operand) -> Operand:
     return _chain("add", *operands).map(lambda total: total / len(operands))
 
 
-def _integer_division(op: str, a: Expr, b: Expr) -> Expr:
+def integer_division(op: str, a: Expr, b: Expr) -> Expr:
     """The quotient or the remainder. The processor would trap on a divisor of 0, and on -1 of the lowest value."""
     if b.number is not None and b.number > 0:
         return a.apply(op, b)
@@ -125,43 +108,36 @@ def _is_minus_one(x: Expr) -> Expr:
 @lowering("Div", since=7)
 def divide(a: Operand, b: Operand) -> Operand:
     expect_kind(a, "fiu")
-    return pointwise(Expr.__truediv__ if a.dtype.kind == "f" else partial(_integer_division, "div"), a, b)
+    return pointwise(Expr.__truediv__ if a.dtype.kind == "f" else partial(integer_division, "div"), a, b)
 
 
 @lowering("Mod")
 def modulo(a: Operand, b: Operand, *, fmod: int) -> Operand:
-    def with_sign_of(rest: Expr, divisor: Expr) -> Expr:
-        return rest.apply("ne", 0).apply("and", (rest < 0).apply("xor", divisor < 0)).select(rest + divisor, rest)
+    def remainder(x: Expr, divisor: Expr) -> Expr:
+        is_float = x.dtype.kind == "f"
+        rest = x.apply("float_remainder", divisor) if is_float else integer_division("rem", x, divisor)
+        if fmod:
+            return rest
+        rest = rest.apply("ne", 0).apply("and", (rest < 0).apply("xor", divisor < 0)).select(rest + divisor, rest)
+        return rest.apply("copysign", divisor) if is_float else rest
 
-    expect_kind(a, "iu")
-    rests = pointwise(partial(_integer_division, "rem"), a, b)
-    return rests if fmod else pointwise(with_sign_of, rests, b)
-
-
-@lowering("Pow", since=7)
-def power(base: Operand, exponent: Operand) -> Operand:
-    expect_float(base)
-    return pointwise(_power, base, exponent)
+    expect_kind(a, "fiu")
+    return pointwise(remainder, a, b)
 
 
-def _power(base: Expr, exponent: Expr) -> Expr:
-    number = exponent.number
-    if number is None or not math.isfinite(number) or (number % 1 == 0 and not 0 < abs(number) <= _HIGHEST_PRODUCT):
-        return _general_power(base, exponent)
-    if number % 1 == 0:
-        factor = base if number > 0 else 1 / base
-        return reduce(Expr.__mul__, [factor] * int(abs(number)))
-    if number == 0.5:
-        # Unlike a root, a power takes no sign from minus infinity or from minus zero.
-        return base.apply("eq", -math.inf).select(math.inf, base + 0).apply("sqrt")
-    if abs(number) < _HIGHEST_FRACTION and float(base.dtype.type(number)) == number:
-        return base.apply("fractional_power", number)
-    return _general_power(base, exponent)
+@lowering("BitShift")
+def bit_shift(x: Operand, amount: Operand, *, direction: str) -> Operand:
+    """A negative amount, like one of the type's width or more, shifts every bit out."""
+    expect_kind(x, "iu")
+    expect(direction in ("LEFT", "RIGHT"), f"its direction {direction!r} is unknown")
+    last = 8 * x.dtype.itemsize - 1
 
+    def shifted(value: Expr, count: Expr) -> Expr:
+        is_all = (count < 0).apply("or", count > last)
+        moved = value.apply("shl" if direction == "LEFT" else "shr", is_all.select(last, count))
+        return moved if direction == "RIGHT" and x.dtype.kind == "i" else is_all.select(0, moved)
 
-def _general_power(base: Expr, exponent: Expr) -> Expr:
-    wide = np.promote_types(base.dtype, exponent.dtype)
-    return base.cast(wide).apply("pow", exponent.cast(wide)).cast(base.dtype)
+    return pointwise(shifted, x, amount)
 
 
 @lowering("Where")
@@ -176,25 +152,3 @@ def clip(x: Operand, min: Operand | float | None = None, max: Operand | float | 
             limit = bound if isinstance(bound, Operand) else x.builder.constant(np.array(bound).astype(x.dtype))
             x = _operation(op, "fiu", x, x.builder.reshape(limit, ()))
     return x
-
-
-def _converted(x: Operand, dtype: DType) -> Operand:
-    expect(is_native(dtype), f"it has no native form for {dtype_name(dtype)}")
-    expect(x.dtype.kind != "f" or dtype != np.uint64, "it converts floats to uint64")
-    if x.dtype == dtype:
-        return x
-    # Each reader widens for itself, so that weights stay small.
-    is_widened = x.dtype in HALVES and dtype == FLOAT32
-    return (x.builder.formula if is_widened else x.builder.compute)(x.shape, lambda at: x.at(at).cast(dtype))
-
-
-@lowering("Cast", since=6)
-def cast(x: Operand, *, to: int) -> Operand:
-    with validating():
-        dtype = dtype_of(to)
-    return _converted(x, dtype)
-
-
-@lowering("CastLike")
-def cast_like(x: Operand, like: Operand) -> Operand:
-    return _converted(x, like.dtype)

@@ -8,7 +8,6 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import log1p
 from onnxloom.compiler.lowering.reduce import Axes, fold, mean, total
 from onnxloom.compiler.lowering.registry import along, axis_in, expect, expect_float, lowering, pointwise
 
@@ -29,7 +28,8 @@ def _log_softmax(x: Operand, axes: Axes) -> Operand:
     below = _below_peak(x, fold("max_of_numbers", x, axes))
     others = total(below.map(lambda v: v.apply("eq", 0).select(0, v.apply("decay"))), axes)
     peaks = total(below.map(lambda v: v.apply("eq", 0).cast(x.dtype)), axes)
-    return pointwise(Expr.__sub__, below, pointwise(lambda rest, count: log1p(rest + (count - 1)), others, peaks))
+    logarithm = pointwise(lambda rest, count: (rest + (count - 1)).apply("log1p"), others, peaks)
+    return pointwise(Expr.__sub__, below, logarithm)
 
 
 def _over_axes(function: Callable[[Operand, Axes], Operand], x: Operand, *, axis: int, opset: int) -> Operand:
