@@ -7,6 +7,7 @@ import pytest
 import onnxloom
 from onnxloom.compiler.targets import instructions, target
 from onnxloom.runtime import programs
+from onnxloom.shipping.cargo import cargo_of
 from support.models import assert_same, parse, run, single_node
 from support.native import check_native, normal
 
@@ -32,10 +33,6 @@ def extremes(dtype, *shape, seed=0):
     rng, limits = np.random.default_rng([seed, *shape]), np.iinfo(dtype)
     anywhere = rng.integers(limits.min, limits.max, shape, endpoint=True)
     return np.where(rng.random(shape) < 0.5, rng.choice([limits.min, limits.max], shape), anywhere).astype(dtype)
-
-
-def stored_bytes(tmp_path):
-    return max(path.stat().st_size for path in (tmp_path / "cache").glob("*.blob"))
 
 
 @pytest.mark.parametrize(("data", "weights", "depth", "columns"), [("u1", "i1", 600, 170), ("i1", "u1", 37, 21)])
@@ -141,27 +138,39 @@ def test_weights_in_blocks(level, bits, block, depth, zeros):
     check_native(model, *({"x0": normal(rows, depth)} for rows in (1, 3, 20)))
 
 
-@pytest.mark.parametrize(
-    ("widening", "weights", "scale", "most_bytes"),
+# A node, the type of its weights, the rows of its scale if that has columns, and the bytes that a weight may take.
+WIDENINGS = pytest.mark.parametrize(
+    ("widening", "weights", "scale_rows", "most_bytes"),
     [
-        ("Cast <to = 1> (q)", np.float16, (), 2),
-        ("Cast <to = 1> (q)", ml_dtypes.bfloat16, (), 2),
-        ("DequantizeLinear <axis = 1> (q, s)", np.int8, (320,), 1),
-        ("DequantizeLinear <axis = 0, block_size = 32> (q, s)", ml_dtypes.int4, (8, 320), 0.63),
-        ("DequantizeLinear <axis = 0, block_size = 100> (q, s)", np.int8, (3, 320), 1.25),
-        ("DequantizeLinear (q, s)", ml_dtypes.uint4, (), 0.52),
+        ("Cast <to = 1> (q)", np.float16, None, 2),
+        ("Cast <to = 1> (q)", ml_dtypes.bfloat16, None, 2),
+        ("DequantizeLinear <axis = 1> (q, s)", np.int8, (), 1),
+        ("DequantizeLinear <axis = 0, block_size = 32> (q, s)", ml_dtypes.int4, (8,), 0.63),
+        ("DequantizeLinear <axis = 0, block_size = 100> (q, s)", np.int8, (3,), 1.25),
+        ("DequantizeLinear (q, s)", ml_dtypes.uint4, None, 0.52),
     ],
 )
-def test_widened_weights_stay_small_and_give_the_same_bits_in_any_batch(
-    compilations, tmp_path, widening, weights, scale, most_bytes
-):
-    q = np.abs(normal(256, 320) * 2).clip(0, 7).astype(weights)
-    model = parse(f"g (float[N, 256] x) => (y) {{ w = {widening} y = MatMul(x, w) }}", q=q, s=normal(*scale) / 20)
-    session, x = (
-        check_native(model, {"x": normal(1, 256)}, {"x": normal(23, 256)}, atol=1e-4, cache=True),
-        normal(23, 256),
-    )
-    assert stored_bytes(tmp_path) <= 1.03 * most_bytes * q.size
+
+
+def widened_product(widening, weights, scale_rows, columns):
+    q = np.abs(normal(256, columns) * 2).clip(0, 7).astype(weights)
+    scale = normal() if scale_rows is None else normal(*scale_rows, columns)
+    return parse(f"g (float[N, 256] x) => (y) {{ w = {widening} y = MatMul(x, w) }}", q=q, s=scale / 20)
+
+
+@WIDENINGS
+@pytest.mark.parametrize("name", target.LEVELS)
+def test_widened_weights_stay_small_on_every_level(tmp_path, name, widening, weights, scale_rows, most_bytes):
+    # Every level's panels divide these columns, so none is padded.
+    model = widened_product(widening, weights, scale_rows, 384)
+    cargo = cargo_of(model, target.Target(name, "linux"), tmp_path, zipmap=True)
+    assert 0 < cargo.weights.stat().st_size <= 1.03 * most_bytes * 256 * 384
+
+
+@WIDENINGS
+def test_widened_weights_give_the_same_bits_in_any_batch(widening, weights, scale_rows, most_bytes):
+    model, x = widened_product(widening, weights, scale_rows, 320), normal(23, 256)
+    session = check_native(model, {"x": normal(1, 256)}, {"x": x}, atol=1e-4)
     assert_same(session.run(None, {"x": x[7:8]})[0], session.run(None, {"x": x})[0][7:8], 0, 0)
 
 
