@@ -88,15 +88,13 @@ def concat(*inputs: Tensor, axis: int = 1) -> Tensor:
 
 
 @kernel("Split")
-def split(
-    x: Tensor, split: Integers = None, *, axis: int = 0, num_outputs: int | None, n_outputs: int, opset: int
-) -> tuple[Tensor, ...]:
+def split(x: Tensor, split: Integers = None, *, axis: int = 0, n_outputs: int, opset: int) -> tuple[Tensor, ...]:
     axis = positive_axis(axis, x.ndim)
     # The first opset gives the sizes the element type of the data.
     sizes = integers(split.astype(np.int64) if opset == 1 and isinstance(split, np.ndarray) else split)
     if not sizes and opset < 18 and x.shape[axis] % n_outputs:
         raise ValueError(f"axis {axis} of size {x.shape[axis]} has no {n_outputs} equal parts")
-    if (count := len(sizes) or num_outputs or n_outputs) != n_outputs:
+    if (count := len(sizes) or n_outputs) != n_outputs:
         raise ValueError(f"it makes {count} parts for {n_outputs} outputs")
     return tuple(parts_of(x, sizes or even_parts(x.shape[axis], n_outputs), axis))
 

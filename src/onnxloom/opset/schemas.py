@@ -16,6 +16,8 @@ from onnxloom.opset.contrib import CONTRIB, UNBOUNDED, UNSUPPORTED_VALUES, Absen
 
 # Converters write numbers of either kind here, and the meaning is plain.
 _INTERCHANGEABLE = ({AttributeProto.INT, AttributeProto.FLOAT}, {AttributeProto.INTS, AttributeProto.FLOATS})
+# As in NumPy.
+_MOST_AXES = 64
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ def check_against_schema(node: Node, schema: Schema) -> None:
     fault = (
         _attribute_fault(node, schema)
         or _arity_fault(node, schema)
+        or _value_fault(node, schema)
         or (None if schema.standard else _gap(node, schema))
     )
     if fault:
@@ -119,6 +122,18 @@ def _attribute_fault(node: Node, schema: Schema) -> str | None:
         elif attribute.kind != schema.kinds[name] and not _is_widening(attribute, schema.kinds[name]):
             expected, found = (_kind_name(kind) for kind in (schema.kinds[name], attribute.kind))
             return f"needs its attribute {quoted(name)} to be of type {expected}, not {found}"
+    return None
+
+
+def _value_fault(node: Node, schema: Schema) -> str | None:
+    """What is wrong whatever the inputs, even those for which the attribute would be ignored."""
+    for name, attribute in node.attributes.items():
+        if name.endswith(("axis", "axes")) and name in schema.kinds and name != "noop_with_empty_axes":
+            axes = attribute.plain if attribute.kind == AttributeProto.INTS else (attribute.plain,)
+            for axis in (axis for axis in axes if abs(axis) > _MOST_AXES):
+                return f"has the axis {axis} in {quoted(name)}, which is out of range for any tensor"
+    if node.is_op("Split") and (count := attribute_value(node, "num_outputs", len(node.outputs))) != len(node.outputs):
+        return f"has {len(node.outputs)} outputs, and its num_outputs is {count}"
     return None
 
 

@@ -133,7 +133,11 @@ def trilu(x: ShapeResult, *_: ShapeResult | None) -> ShapeResult:
 
 
 @rule("ReverseSequence")
-def reverse_sequence(x: ShapeResult, lengths: ShapeResult, *, batch_axis: int, context: Context) -> ShapeResult:
+def reverse_sequence(
+    x: ShapeResult, lengths: ShapeResult, *, batch_axis: int, time_axis: int, context: Context
+) -> ShapeResult:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ValueError(f"batch_axis and time_axis must be 0 and 1 in either order, not {batch_axis} and {time_axis}")
     if lengths.shape is not None:
         context.equal_shapes(lengths.shape, [x.dims[positive_axis(batch_axis, x.rank)]])
     return x

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxloom.dims import Size, maximum, minimum
-from onnxloom.opset.axes import positive_axis
+from onnxloom.opset.axes import positive_axes, positive_axis
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.operands import Integers, constant_ints, entries_of
 from onnxloom.shapes.registry import rule
@@ -52,7 +52,9 @@ def position_of_extreme(x: ShapeResult, *, axis: int, keepdims: int, context: Co
 
 
 @rule("CumSum", "CumProd", "LogCumSumExp")
-def running_total(x: ShapeResult, *_: ShapeResult) -> ShapeResult:
+def running_total(x: ShapeResult, axis: ShapeResult | int) -> ShapeResult:
+    if x.shape is not None:
+        positive_axes((axis,) if isinstance(axis, int) else axis.ints or (), x.rank)
     return x
 
 
