@@ -110,12 +110,16 @@ def test_a_seeded_node_has_one_sequence_whatever_is_fed_and_asked(engine):
     assert draws == sequence(5)
 
 
-def test_a_run_that_other_code_must_finish_draws_once(engine):
-    """Code for equal sizes refuses a size of 1 that is broadcast."""
-    model = parse(f"g (float[N] x, float[M] z) => (y) {{ r = {DRAW} s = Add(x, z) y = Add(s, r) }}")
-    session = onnxloom.InferenceSession(model, engine=engine)
-    feeds = [{"x": np.zeros(3, np.float32), "z": np.zeros(size, np.float32)} for size in (3, 1, 1, 3)]
-    assert [session.run(None, each)[0].tolist() for each in feeds] == sequence(4)
+@pytest.mark.parametrize("turns", [None, 2])
+def test_a_run_that_starts_again_on_other_code_skips_no_draw(turns, engine):
+    """Native code learns only after the draw that the slice has one element, and must be broadcast."""
+    body = f"b (int64 t, bool c) => (bool d, float[3] u) {{ d = Identity(c) u = {DRAW} }}"
+    draw = f'Loop <body = {body}> (turns, "")' if turns else DRAW
+    nodes = f"r = {draw} p = Slice(z, zero, end) s = Add(x, p) y = Add(s, r)"
+    model = parse(f"g (float[N] x, float[M] z, int64[1] end) => (y) {{ {nodes} }}", zero=[0], turns=turns or 0)
+    session, zeros = onnxloom.InferenceSession(model, engine=engine), np.zeros(3, np.float32)
+    results = [session.run(None, {"x": zeros, "z": zeros, "end": np.int64([end])})[0] for end in (3, 1, 1, 3)]
+    assert np.reshape(results, (-1, 3)).tolist() == sequence(4 * (turns or 1))
 
 
 def test_a_generated_script_draws_as_a_session_does():

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +24,9 @@ RANDOM_OPERATORS = (
 # An attribute that numbers a session's seeded nodes. Unlike a name, it survives the passes and the cache.
 STREAM = "__stream"
 
+# The draws of the attempt that this thread is making, if it is making one.
+_attempted: ContextVar[list[tuple[Stream, int]] | None] = ContextVar("attempted", default=None)
+
 
 def may_draw(node: Node) -> bool:
     if node.is_op("Dropout"):
@@ -38,9 +44,17 @@ class Stream:
 
     def __init__(self, entropy: int | None, key: tuple[int, ...] = ()) -> None:
         self._entropy, self._key, self._draws = entropy, key, itertools.count()
+        # Draws to make again, the next one last.
+        self.undone: list[int] = []
 
     def next_draw(self) -> int:
-        return next(self._draws)
+        try:
+            draw = self.undone.pop()
+        except IndexError:
+            draw = next(self._draws)
+        if self._entropy is not None and (attempted := _attempted.get()) is not None:
+            attempted.append((self, draw))
+        return draw
 
     def generator(self, draw: int) -> np.random.Generator:
         key = (*self._key, draw) if draw else self._key
@@ -48,6 +62,23 @@ class Stream:
 
     def next_generator(self) -> np.random.Generator:
         return self.generator(self.next_draw())
+
+
+@contextmanager
+def attempt() -> Iterator[None]:
+    """Undoes the draws inside it if it fails, so that a run which starts again on other code skips none."""
+    outer, draws = _attempted.get(), list[tuple[Stream, int]]()
+    token = _attempted.set(draws)
+    try:
+        yield
+    except Exception:
+        for stream, draw in reversed(draws):
+            stream.undone.append(draw)
+        raise
+    finally:
+        _attempted.reset(token)
+    if outer is not None:
+        outer += draws
 
 
 class Streams:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +13,8 @@ from onnxloom.errors import OnnxLoomError
 from onnxloom.executable.format import Executable, Foreign, Variant
 from onnxloom.executable.image import UnmappableError, check_executable_memory, mapped
 from onnxloom.executable.load import Loaded, all_steps, fits
-from onnxloom.executable.plan import AssumptionError, BadIndexError, Observer, Plan, Step
+from onnxloom.executable.plan import AssumptionError, BadIndexError, NodeLike, Observer, Plan, Step
+from onnxloom.opset.randomness import RANDOM_OPERATORS, Streams, attempt
 from onnxloom.runtime.blas import quiet_numpy
 from onnxloom.runtime.cache import NewFile
 from onnxloom.runtime.store import Store
@@ -22,11 +23,12 @@ from onnxloom.values import Value, ValueType
 
 if TYPE_CHECKING:
     from onnxloom.graph.model import Graph
-    from onnxloom.opset.randomness import Streams
     from onnxloom.runtime.planner import Operators
 
 # Past these, the oldest is dropped. It is still in the cache.
 _MOST_EXECUTABLES, _MOST_PLANS = 16, 32
+# By themselves, or in their bodies.
+_MAY_DRAW = (*RANDOM_OPERATORS, "Dropout", "If", "Loop", "Scan", "SequenceMap")
 
 
 class CompilerWarning(RuntimeWarning):
@@ -121,8 +123,8 @@ class CompiledGraph:
             assert executable.image is not None
             banks = [store.banks[name] for name in executable.banks]
             loaded = Loaded(executable, mapped(executable.image), banks, engine.threads, partial(_host, engine))
-            foreign = (step.origins[0] for step in all_steps(executable.program) if isinstance(step.action, Foreign))
-            return Served(loaded, quiet_numpy(foreign, engine.threads), {})
+            foreign = [step.origins[0] for step in all_steps(executable.program) if isinstance(step.action, Foreign)]
+            return Served(loaded, _numpy_context(foreign, engine.threads), {})
         except UnmappableError as error:
             warnings.warn(f"Models run on NumPy, which is slower, because {error}.", CompilerWarning, stacklevel=2)
             return str(error)
@@ -150,6 +152,19 @@ class CompiledGraph:
             message = f"The compiler failed ({error!r:.200}), so this graph runs on NumPy. Please report it."
             warnings.warn(message, CompilerWarning, stacklevel=2)
             raise _UncompilableError(f"the compiler failed ({error!r:.200})") from None
+
+
+def _numpy_context(nodes: Sequence[NodeLike], threads: int) -> Callable[[], AbstractContextManager[Any]]:
+    quiet = quiet_numpy(nodes, threads)
+    if not any(node.op_type in _MAY_DRAW for node in nodes):
+        return quiet
+
+    @contextmanager
+    def undoing_draws() -> Iterator[None]:
+        with quiet(), attempt():
+            yield
+
+    return undoing_draws
 
 
 def _host(engine: Engine, action: Foreign) -> Step:
