@@ -50,7 +50,7 @@ def _save_tensors_beside(model: Model, path: Path) -> onnx.ModelProto:
         if not tensor.dtype.hasobject:
             digest.update(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
     location = f"{path.name}.{digest.hexdigest()[:8]}.data"
-    with replacing(path.with_name(location)) as temporary, temporary.open("wb") as file:
+    with replacing(path.with_name(location), like=path) as temporary, temporary.open("wb") as file:
 
         def store(raw: Tensor) -> tuple[str, int]:
             offset = file.seek(-file.tell() % _EXTERNAL_ALIGNMENT, os.SEEK_CUR)
