@@ -3,6 +3,7 @@
 import csv
 import gc
 import io
+import re
 import warnings
 import weakref
 from pathlib import Path
@@ -189,6 +190,105 @@ def test_rejects_replace_nothing_and_cannot_hide_a_failed_job():
     Path("data.csv").write_text("a,b,c\n1,2,3\n")
     run(digits_model(), "data.csv", "--rejects=bad.csv")
     assert len(csv_rows(Path("bad.csv").read_text())) == 1
+
+
+def test_a_job_that_rejects_most_rows_fails():
+    Path("data.csv").write_text("a,b,c\n1,2,3\n" + "1,x,3\n" * 99)
+    Path("out.csv").write_text("earlier")
+    arguments = "data.csv", "--rejects=bad.csv", "-oout.csv"
+    assert "Rejected 99 of 100 rows" in run(digits_model(), *arguments, status=1)[0]
+    assert Path("out.csv").read_text() == "earlier" and len(pd.read_csv("bad.csv")) == 99
+    assert "--max-rejected 0.98" in run(digits_model(), *arguments, "--max-rejected=0.98", status=1)[0]
+    run(digits_model(), *arguments, "--max-rejected=0.99")
+    assert Path("out.csv").read_text() == "y\n123\n"
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("width", "text", "place", "want"),
+    [
+        (2, "a,b|1,0|,||3,0|,|", "2 rows .* after row 1", ["1", "nan", "3", "nan"]),
+        (2, "|,|1,0|3,0", "1 row .* at the top", ["nan", "1", "3"]),
+        (1, 'a|1|""||3|', "1 row .* after row 2", ["1", "nan", "nan", "3"]),
+        (1, "|1|3", "1 row .* at the top", ["nan", "1", "3"]),
+    ],
+)
+def test_a_row_of_gaps_is_reported_or_scored(width, text, place, want, end):
+    Path("data.csv").write_bytes(text.replace("|", end).encode())
+    model, options = echo_model(X=("FLOAT", width)), ["--columns=a,b"] if text.startswith("a,b") else []
+    rows, (said,) = run(model, "data.csv", *options)
+    assert re.match(f"Skipped {place}", said) and len(rows) - 1 + int(place[0]) == len(want)
+    rows, said = run(model, "data.csv", "--empty-rows", *options)
+    assert ([row[0] for row in rows[1:]], said) == (want, [])
+
+
+def test_a_line_end_that_is_cut_in_two_makes_no_empty_row(monkeypatch):
+    monkeypatch.setattr(csv_file, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(csv_blocks, "_BLOCKS_AT_A_TIME", 1)
+    text, inputs = "".join(f"{n}\r\n" for n in range(500)), load_model(echo_model(X="FLOAT")).graph.inputs
+    assert read(text, inputs, empty_rows=True)["X"] == list(range(500))
+    with pytest.raises(FeedError, match=r"row 502 \(line 502\)"):
+        read(text + "\r\nx\r\n", inputs, empty_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "options", "skipped", "notice"),
+    [
+        (["I loved this film", "dull", "42"], [], 0, "is read as data"),
+        (["Great!", "dull"], [], 0, "is read as data"),
+        (["red", "blue", "red"], [], 0, "is read as data"),
+        (["review", "dull"], [], 1, "'review', is read as its header"),
+        (["review"], [], 1, "'review', is read as its header"),
+        (["good", "bad", "review", "dull"], ["--columns=review"], 3, "as a title: 'good', 'bad'"),
+        (["review", "dull"], ["--columns=review"], 1, None),
+        (["How was your stay?", "dull"], ["--header"], 1, None),
+        (["good", "dull"], ["--no-header"], 0, None),
+    ],
+)
+def test_no_line_of_a_text_file_vanishes_unreported(lines, options, skipped, notice):
+    Path("data.txt").write_text("\n".join(lines))
+    rows, said = run(echo_model(X="STRING"), "data.txt", *options)
+    assert [row[0] for row in rows[1:]] == lines[skipped:]
+    assert [notice in text for text in said] == [True] * bool(notice)
+
+
+@pytest.mark.parametrize("gap", [None, np.nan])
+@pytest.mark.parametrize("encoder", ["OneHotEncoder", "TargetEncoder"])
+def test_missing_text_reaches_the_category_that_it_was_trained_as(encoder, gap):
+    from skl2onnx import to_onnx
+    from sklearn import preprocessing
+    from sklearn.compose import make_column_transformer
+    from sklearn.linear_model import LinearRegression
+    from sklearn.pipeline import make_pipeline
+
+    cells = {"city": ["Oslo", gap, "Rome"] * 10, "wall": ["None", "Stone"] * 15}
+    table = pd.DataFrame(cells, dtype=object)
+    front = make_column_transformer((getattr(preprocessing, encoder)(), ["city", "wall"]))
+    pipeline = make_pipeline(front, LinearRegression()).fit(table, [0.5, 10.5, 3.5] * 10)
+    model, want = to_onnx(pipeline, table[:1]), pipeline.predict(table)
+    table.to_csv("data.csv", index=False)
+    rows, said = run(model, "data.csv")
+    scored = [onnxloom.score(session(model), form) for form in (table, table.to_dict("records"))]
+    for got in (np.float64(rows[1:]), *map(pd.DataFrame, scored)):
+        np.testing.assert_allclose(np.ravel(got), want, atol=1e-4)
+    assert not said
+    explanation = onnxloom.Explainer(session(model), table)(table)
+    np.testing.assert_allclose(explanation.predictions, want, atol=1e-4)
+
+
+@pytest.mark.parametrize("key", ["incme", "Income", "income "])
+def test_a_misspelt_key_is_refused_and_an_absent_one_is_a_gap(key):
+    model, sound = session(echo_model(age="FLOAT", income="FLOAT")), {"age": 1, "income": 2}
+    with pytest.raises(FeedError, match=f"'{key}'"):
+        onnxloom.score(model, [sound, {"age": 1, key: 2}])
+    named = digits_model()
+    store_columns(named, {"X": [StoredColumn("age"), StoredColumn("income"), StoredColumn("debt")]})
+    for debt in (3, "3"):
+        with pytest.raises(FeedError, match=f"row 1 .* the key '{key}' where others have 'income'"):
+            onnxloom.score(session(named), [sound | {"debt": debt}, {"age": 1, key: 2, "debt": debt}])
+    with pytest.warns(UserWarning, match="lack the key 'income'.* have 'note'"):
+        scored = onnxloom.score(model, [sound | {"income2": 0}, {"age": 1, "income2": 0, "note": "x"}])
+    np.testing.assert_equal([row["out_1"] for row in scored], [2, np.nan])
 
 
 @pytest.mark.parametrize("change", [{}, {"age": "41.5"}, {"age": np.float32(41.5), "visits": 5.0}, {"income": None}])

@@ -14,6 +14,8 @@ from onnxloom.tables.read import read_feeds, read_labelled
 from onnxloom.tables.reading import csv_blocks, csv_file
 from support.tables import digits_model, echo_model
 
+pytestmark = pytest.mark.filterwarnings("ignore:(Skipped|The first row of)")
+
 MATRIX = load_model(digits_model()).graph.inputs
 NAMED = load_model(echo_model(a="FLOAT", b="FLOAT", city="STRING")).graph.inputs
 TEXT = load_model(echo_model(X="STRING")).graph.inputs

@@ -90,14 +90,66 @@ def test_a_table_with_no_rows_gives_a_header():
     assert run("model.onnx", "none.csv", "--keep", "id") == "id,y\n"
 
 
-def test_text_is_quoted_and_formulas_can_be_escaped(tmp_path):
+def test_text_is_quoted_and_formulas_are_escaped(tmp_path):
     texts = ['say "hi", twice', "two\r\nlines", "", " é ", "=1+1", "@cell", "-5"]
     pq.write_table(pa.table({"=a,b": texts}), "text.parquet")
     model = saved(echo_model(X="STRING"), tmp_path, "echo.onnx")
-    rows = csv_rows(run(model, "text.parquet", "--keep", '"=a,b"', "--columns", '"=a,b"'))
+    rows = csv_rows(run(model, "text.parquet", "--keep", '"=a,b"', "--columns", '"=a,b"', "--no-escape-formulas"))
     assert rows == [["=a,b", "out_0"], *([text, text] for text in texts)]
-    escaped = csv_rows(run(model, "text.parquet", "--escape-formulas", "--prefix", "+"))
+    escaped = csv_rows(run(model, "text.parquet", "--prefix", "+"))
     assert escaped == [[text] for text in ("'+out_0", *texts[:4], "'=1+1", "'@cell", "-5")]
+
+
+def test_no_csv_gets_a_formula_and_numbers_stay():
+    formulas = ["=1+1", "+A1", "-1+A1", "@SUM(A1)", "\t=1", " =1", "\uff1d1", "-2+3"]
+    numbers = ["-5", "+1.5", "-1,5", "-.5", "-1e-3", "-1 234,5", "-5%", "-inf", "a=b"]
+    table = pd.DataFrame({"=id": [*formulas, *numbers, "=bad"], "a": -1, "b": 0, "c": 0}).astype(str)
+    table.iloc[-1, 1] = "=A1"
+    table.to_csv("data.csv", index=False)
+    want = [["'=id", "y"], *([f"'{text}", "-100"] for text in formulas), *([text, "-100"] for text in numbers)]
+    with pytest.warns(UserWarning, match="Rejected 1 of"):
+        assert csv_rows(run("model.onnx", "data.csv", "--keep", "=id", "--rejects", "bad.csv")) == want
+        run("model.onnx", "data.csv", "--keep", "=id", "--rejects", "bad.parquet", "-o", "out.parquet")
+    assert [row[3:5] for row in csv_rows(Path("bad.csv").read_text())] == [["'=id", "a"], ["'=bad", "'=A1"]]
+    assert pq.read_table("out.parquet")["=id"].to_pylist() == formulas + numbers
+
+
+@posix
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet", "out.npz"])
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o400])
+def test_a_replaced_result_keeps_its_mode(name, mode):
+    Path(name).touch()
+    Path(name).chmod(mode)
+    run("model.onnx", "data.csv", "--columns=a,b,c", "-o", name)
+    assert Path(name).stat().st_size and Path(name).stat().st_mode & 0o777 == mode
+
+
+@posix
+def test_a_replaced_folder_of_parts_keeps_its_modes():
+    Path("out").mkdir()
+    run("model.onnx", "data.csv", "--columns=a,b,c", "-o", "out")
+    modes = {Path("out"): 0o750, Path("out/scores-000000.parquet"): 0o640}
+    for path, mode in modes.items():
+        path.chmod(mode)
+    run("model.onnx", "data.csv", "--columns=a,b,c", "-o", "out")
+    assert {path: path.stat().st_mode & 0o777 for path in modes} == modes
+
+
+@pytest.mark.parametrize(
+    ("times", "unit", "from_spark"),
+    [
+        (["9999-12-31T23:59:59.999999", "1000-01-01", "NaT"], "us", True),
+        (["9999-12-31", "2020-01-01", "NaT"], "us", False),
+        (["2020-01-01T00:00:00.123456789", "1960-01-01T00:00:00.000000001", "NaT"], "ns", False),
+    ],
+)
+def test_a_kept_int96_timestamp_stays(times, unit, from_spark):
+    table = pa.table({"until": np.array(times, f"datetime64[{unit}]"), **dict.fromkeys("abc", (0, 0, 0))})
+    with pq.ParquetWriter("in.pq", table.schema, use_deprecated_int96_timestamps=True, store_schema=False) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"org.apache.spark.version" if from_spark else "other": "4.0.0"})
+    run("model.onnx", "in.pq", "--keep=until", "--columns=a,b,c", "-o", "out.parquet")
+    assert pq.read_table("out.parquet")["until"].equals(table["until"])
 
 
 def test_arrays_in_and_out():

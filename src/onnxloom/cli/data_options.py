@@ -1,6 +1,7 @@
-"""The options that say how a data file is read, for every command that takes one."""
+"""The options that say how a data file is read and a table is written, for every command that does so."""
 
 import csv
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -65,4 +66,26 @@ Na = Annotated[
 ]
 Header = Annotated[
     bool | None, typer.Option("--header/--no-header", help="Whether the CSV file has a header, if that is misjudged.")
+]
+EmptyRows = Annotated[
+    bool, typer.Option("--empty-rows", help="Take a CSV row with no cell filled as a row of missing values.")
+]
+Rejects = Annotated[
+    Path | None,
+    typer.Option(
+        "--rejects", metavar="FILE", help="Write the rows that fail to this .csv or .parquet file, and go on."
+    ),
+]
+MaxRejected = Annotated[
+    float,
+    typer.Option(
+        "--max-rejected", min=0, max=1, metavar="SHARE", help="Fail if --rejects takes a larger share of the rows."
+    ),
+]
+EscapeFormulas = Annotated[
+    bool,
+    typer.Option(
+        "--escape-formulas/--no-escape-formulas",
+        help="In CSV, put an apostrophe before text that a spreadsheet would run as a formula.",
+    ),
 ]

@@ -1,12 +1,17 @@
 """Feeds whose first axis counts the rows, and models that were exported for batches of one size."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
+from onnxloom.errors import FeedError, quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.values import Tensor, TensorType, Value
+
+# Given feeds and their number of rows, gives values by name, each with a row for every row fed.
+Run: TypeAlias = Callable[[Mapping[str, Value], int], dict[str, Tensor]]
 
 
 def count_rows(feeds: Mapping[str, Value]) -> int:
@@ -35,3 +40,22 @@ def full_batches(count: int, size: int) -> Iterator[tuple[Tensor, int]]:
     for start in range(0, count, size):
         rows = np.arange(start, min(start + size, count))
         yield np.resize(rows, size), len(rows)
+
+
+def run_in_batches(run: Run, feeds: Mapping[str, Value], size: int | None) -> dict[str, Tensor]:
+    """Runs batches of exactly `size` rows, or with None all rows at once."""
+    if size is None:
+        return run(feeds, count_rows(feeds))
+    batches = full_batches(count_rows(feeds), size)
+    return joined_runs([take_rows(run(take_rows(feeds, rows), size), slice(counted)) for rows, counted in batches])
+
+
+def joined_runs(runs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    if len(runs) == 1:
+        return runs[0]
+    for name in runs[0]:
+        if len({run[name].shape[1:] for run in runs}) > 1:
+            raise FeedError(
+                f"The output {quoted(name)} changes its width with the rows fed, so it has no fixed columns."
+            )
+    return {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxloom.graph.model import Graph, Model, ValueInfo
+from onnxloom.tables.columns.categories import with_gap_texts
 from onnxloom.tables.columns.matching import ColumnNames, Request
 from onnxloom.tables.columns.stored import named_inputs
 from onnxloom.tables.reading.frames import frame_of
@@ -11,9 +12,9 @@ from onnxloom.values import Value
 
 
 def required_inputs(model: Model | Graph) -> tuple[ValueInfo, ...]:
-    """The inputs that have no default. Those of a model carry the columns that its metadata names."""
+    """The inputs that have no default. They carry what the model knows of their columns: names, codes and gaps."""
     graph, inputs = (model.graph, named_inputs(model)) if isinstance(model, Model) else (model, model.inputs)
-    return tuple(info for info in inputs if info.name not in graph.initializers)
+    return with_gap_texts(graph, [info for info in inputs if info.name not in graph.initializers])
 
 
 def table_feeds(

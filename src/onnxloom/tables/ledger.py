@@ -33,7 +33,7 @@ class Ledger:
 
 @contextmanager
 def open_ledger(destination: Destination) -> Iterator[Ledger]:
-    """To be left before the result takes its place, because a job that scored nothing has failed."""
+    """To be left before the result takes its place, because a job that rejects too much has failed."""
     with ExitStack() as stack:
         path = destination.rejects
         ledger = Ledger(stack.enter_context(open_sink(replace(destination, path=path))) if path else None)
@@ -44,4 +44,6 @@ def open_ledger(destination: Destination) -> Iterator[Ledger]:
         message = f"Rejected {share}, which {quoted(path)} lists. The first: {ledger.first_reason}"
         if ledger.rejected == ledger.rows:
             raise FeedError(message)
+        if ledger.rejected / ledger.rows > destination.max_rejected:
+            raise FeedError(f"{message} That is more than --max-rejected {destination.max_rejected:g} allows.")
         warnings.warn(message, stacklevel=1)

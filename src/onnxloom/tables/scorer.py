@@ -1,6 +1,6 @@
 """Runs a model over rows, in batches of a size that suits it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pyarrow as pa
 
-from onnxloom.errors import FeedError, OnnxLoomError, RunError, quoted
+from onnxloom.errors import OnnxLoomError, RunError
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.runtime.session import InferenceSession
-from onnxloom.tables.batches import fixed_rows, full_batches, take_rows
+from onnxloom.tables.batches import fixed_rows, joined_runs, run_in_batches
 from onnxloom.tables.columns.categories import known_categories
 from onnxloom.tables.columns.matching import Binding, ColumnNames, Request, bind, column_names, width_of
 from onnxloom.tables.columns.notices import Notices, categories_by_column, is_unseen
@@ -20,7 +20,7 @@ from onnxloom.tables.columns.rows import Rows
 from onnxloom.tables.columns.stored import Category
 from onnxloom.tables.feeds import required_inputs
 from onnxloom.tables.reading.frames import Frame, RecordsFrame, frame_of
-from onnxloom.tables.reading.records import RecordFeeder
+from onnxloom.tables.reading.records import RecordFeeder, check_keys
 from onnxloom.tables.sessions import parts_of
 from onnxloom.tables.writing.labels import class_labels
 from onnxloom.tables.writing.results import as_rows, check_distinct, result_names, result_table, widened
@@ -109,11 +109,8 @@ class Scorer:
 
     def run_part(self, feeds: dict[str, Value], start: int, stop: int) -> dict[str, Tensor]:
         """Each output as a matrix, for some rows of `feeds`."""
-        runs = []
-        for first in range(start, stop, self.batch_rows):
-            last = min(first + self.batch_rows, stop)
-            runs += self._runs({name: value[first:last] for name, value in feeds.items()}, last - first)
-        return self._joined(runs)
+        parts = (slice(first, min(first + self.batch_rows, stop)) for first in range(start, stop, self.batch_rows))
+        return joined_runs([self._run({name: value[part] for name, value in feeds.items()}) for part in parts])
 
     def run_placing_faults(self, feeds: dict[str, Value], count: int, where: Callable[[int], str]) -> dict[str, Tensor]:
         """If one row makes a node fail, the error says `where` it is."""
@@ -146,9 +143,11 @@ class Scorer:
             if any(is_unseen(record.get(frame.keys[position]), categories) for record in records):
                 return None
         try:
-            matrices = self._joined(self._runs(feeds, len(records)))
+            matrices = self._run(feeds)
         except RunError:
             return None
+        if len(records) > 1:
+            check_keys(records, frame.keys, binding.used)
         notices.order = notices.order or binding.order_notice
         shapes = (self._prefix, *((name, matrix.shape[1]) for name, matrix in matrices.items()))
         if (names := layout.names.get(shapes)) is None:
@@ -161,16 +160,13 @@ class Scorer:
     def _results(self, rows: Rows, notices: Notices) -> pa.Table:
         if len(rows):
             parts = rows.split(self.batch_rows)
-            matrices = self._joined([self._checked_run(part, notices) for part in parts])
+            matrices = joined_runs([self._checked_run(part, notices) for part in parts])
         else:
             matrices = self._no_rows(rows.feeds())
         notices.order = notices.order or rows.binding.order_notice
         results = result_table(matrices, self._facts.labels, self._prefix)
         check_distinct([rows.binding.names[position] for position in rows.binding.kept], results.column_names)
         return results
-
-    def _joined(self, runs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        return runs[0] if len(runs) == 1 else {name: _stacked(name, [run[name] for run in runs]) for name in runs[0]}
 
     def _checked_run(self, rows: Rows, notices: Notices) -> dict[str, Tensor]:
         feeds = rows.feeds()
@@ -194,24 +190,17 @@ class Scorer:
         others_pass = start > 0 or (count > 1 and not fails(count - 1, count))
         return start if others_pass and fails(start, stop) else None
 
-    def _runs(self, feeds: dict[str, Value], count: int) -> list[dict[str, Tensor]]:
-        size = self._facts.fixed_rows
-        if size is None:
-            return [self._run(feeds, count)]
-        runs = []
-        for rows, counted in full_batches(count, size):
-            run = self._run(take_rows(feeds, rows), size)
-            runs.append({name: matrix[:counted] for name, matrix in run.items()})
-        return runs
+    def _run(self, feeds: Mapping[str, Value]) -> dict[str, Tensor]:
+        return run_in_batches(self._run_batch, feeds, self._facts.fixed_rows)
 
-    def _run(self, feeds: dict[str, Value], count: int) -> dict[str, Tensor]:
+    def _run_batch(self, feeds: Mapping[str, Value], count: int) -> dict[str, Tensor]:
         values = self.session.run(self._outputs, feeds)
         return {name: as_rows(name, value, count) for name, value in zip(self._outputs, values, strict=True)}
 
     def _no_rows(self, feeds: dict[str, Value]) -> dict[str, Tensor]:
         """The outputs' widths and types, from two blank rows: exporters often declare them wrongly."""
         try:
-            run = self._runs({name: _blank_rows(value, 2) for name, value in feeds.items()}, 2)[0]
+            run = self._run({name: _blank_rows(value, 2) for name, value in feeds.items()})
             return {name: matrix[:0] for name, matrix in run.items()}
         except RunError:
             # A strict encoder refuses a blank category.
@@ -249,9 +238,3 @@ def _blank_rows(empty: Value, count: int) -> Value:
         return [{} for _ in range(count)]
     shape = (count, *(size or 1 for size in empty.shape[1:]))
     return np.full(shape, "" if empty.dtype == STRING else 0, empty.dtype)
-
-
-def _stacked(name: str, matrices: list[Tensor]) -> Tensor:
-    if len({matrix.shape[1] for matrix in matrices}) > 1:
-        raise FeedError(f"The output {quoted(name)} changes its width with the rows fed, so it has no fixed columns.")
-    return np.concatenate(matrices)

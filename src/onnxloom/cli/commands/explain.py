@@ -8,7 +8,19 @@ from typing import Annotated, Literal
 
 import typer
 
-from onnxloom.cli.data_options import Columns, Decimal, Encoding, Header, Keep, Na, Separator
+from onnxloom.cli.data_options import (
+    Columns,
+    Decimal,
+    EmptyRows,
+    Encoding,
+    EscapeFormulas,
+    Header,
+    Keep,
+    MaxRejected,
+    Na,
+    Rejects,
+    Separator,
+)
 from onnxloom.cli.progress import row_progress
 from onnxloom.cli.reports import ModelPath
 from onnxloom.errors import OnnxLoomError, quoted
@@ -20,8 +32,6 @@ _HTML = "Also write a page with what matters overall, and a waterfall for each o
 _DIRECTION = "Keep only the reasons that raise the prediction, or those that lower it."
 _OF = "The class or target to give reasons for. By default each row's likeliest class, or the first target."
 _SAMPLES = "Orders of the columns to draw, for a model that is no forest and not linear."
-_REJECTS = "Write the rows that cannot be explained to this .csv or .parquet file, and go on with the others."
-_FORMULAS = "Put an apostrophe before text that a spreadsheet would run as a formula."
 
 
 def command(
@@ -45,8 +55,10 @@ def command(
     decimal: Decimal = None,
     header: Header = None,
     na: Na = None,
-    rejects: Annotated[Path | None, typer.Option(metavar="FILE", help=_REJECTS)] = None,
-    escape_formulas: Annotated[bool, typer.Option("--escape-formulas", help=_FORMULAS)] = False,
+    empty_rows: EmptyRows = False,
+    rejects: Rejects = None,
+    max_rejected: MaxRejected = 0.5,
+    escape_formulas: EscapeFormulas = True,
     threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, every core.")] = None,
 ) -> None:
     """Give the reasons for each prediction, as Shapley values of the table's own columns.
@@ -71,8 +83,8 @@ def command(
         pyarrow.set_cpu_count(threads)
     if output is not None and output.suffix.lower() in (".npy", ".npz"):
         raise typer.BadParameter("Reasons are a table. End the file's name in .csv, .tsv or .parquet.")
-    options = CsvOptions(encoding, separator, decimal, header, na)
-    destination = Destination(None if output == Path("-") else output, escape_formulas, rejects)
+    options = CsvOptions(encoding, separator, decimal, header, na, empty_rows)
+    destination = Destination(None if output == Path("-") else output, escape_formulas, rejects, max_rejected)
     session = InferenceSession(model, threads=threads, zipmap=False)
     page = Page(model.name, html_rows) if html else None
     settings = background_rows, model_output, samples, seed, top, direction, of

@@ -6,14 +6,25 @@ from typing import Annotated, Literal
 
 import typer
 
-from onnxloom.cli.data_options import Columns, Decimal, Encoding, Header, Keep, Na, Separator, split_names
+from onnxloom.cli.data_options import (
+    Columns,
+    Decimal,
+    EmptyRows,
+    Encoding,
+    EscapeFormulas,
+    Header,
+    Keep,
+    MaxRejected,
+    Na,
+    Rejects,
+    Separator,
+    split_names,
+)
 from onnxloom.cli.progress import row_progress
 
 _DATA = "CSV, TSV or Parquet files, folders or globs; or one .npy, .npz or test_data_set folder."
 _OUTPUT = "A .csv, .tsv, .parquet, .npy or .npz file, or a folder of Parquet parts. By default CSV is printed."
 _OUTPUTS = "The values to compute, which may be inner ones. By default the model's outputs."
-_REJECTS = "Write the rows that cannot be scored to this .csv or .parquet file, and go on with the others."
-_FORMULAS = "Put an apostrophe before text that a spreadsheet would run as a formula."
 
 
 def command(
@@ -29,8 +40,10 @@ def command(
     decimal: Decimal = None,
     header: Header = None,
     na: Na = None,
-    rejects: Annotated[Path | None, typer.Option(metavar="FILE", help=_REJECTS)] = None,
-    escape_formulas: Annotated[bool, typer.Option("--escape-formulas", help=_FORMULAS)] = False,
+    empty_rows: EmptyRows = False,
+    rejects: Rejects = None,
+    max_rejected: MaxRejected = 0.5,
+    escape_formulas: EscapeFormulas = True,
     engine: Annotated[Literal["compiled", "numpy"], typer.Option(help="How the model runs.")] = "compiled",
     threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, every core.")] = None,
     batch_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Rows that run at a time.")] = None,
@@ -57,8 +70,8 @@ def command(
 
     if threads:
         pyarrow.set_cpu_count(threads)
-    options = CsvOptions(encoding, separator, decimal, header, na)
-    destination = Destination(None if output == Path("-") else output, escape_formulas, rejects)
+    options = CsvOptions(encoding, separator, decimal, header, na, empty_rows)
+    destination = Destination(None if output == Path("-") else output, escape_formulas, rejects, max_rejected)
     # A cluster already runs a task on each core.
     session = InferenceSession(model, engine=engine, threads=threads or (1 if scheduler else None), zipmap=False)
     job = Job(session, data, options, destination, keep, columns, outputs, prefix, batch_rows, scheduler)

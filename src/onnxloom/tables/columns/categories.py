@@ -1,48 +1,72 @@
 """Finds the categories that a model knows for each column of its inputs."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from onnxloom.graph.model import ML, Graph, Node, ValueInfo
 from onnxloom.tables.columns.matching import width_of
-from onnxloom.tables.columns.stored import Category, stored_columns
+from onnxloom.tables.columns.stored import Category, TextInput, stored_columns
+from onnxloom.values import STRING, TensorType
 
 # An input's name, and the number of one of its columns.
 Slot: TypeAlias = tuple[str, int]
 Known: TypeAlias = dict[Slot, frozenset[Category]]
 
 _KEEP_COLUMNS = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_PRINTED_GAPS = ("nan", "None", "<NA>")
 _CATEGORY_ATTRIBUTES = ("cats_strings", "cats_int64s", "keys_strings", "keys_int64s", "keys_floats", "classes_strings")
 
 
-def known_categories(graph: Graph, inputs: Iterable[ValueInfo]) -> Known:
+def known_categories(graph: Graph, inputs: Sequence[ValueInfo]) -> Known:
     """Those that the metadata lists, and those of the encoders that a column reaches unchanged."""
     known: dict[Slot, set[Category]] = defaultdict(set)
-    origins: dict[str, list[Slot]] = {}
-    coded: Known = {}
-    encodes = any(key in node.attributes for node in graph.nodes for key in _CATEGORY_ATTRIBUTES)
+    for slot, node, categories in _encoders(graph, inputs):
+        # An imputer of text finds its gaps with a table of one key.
+        if node.op_type != "LabelEncoder" or len(categories) > 1:
+            known[slot].update(categories)
     for info in inputs:
-        if encodes:
-            origins[info.name] = [(info.name, number) for number in range(width_of(info) or 1)]
         for number, column in enumerate(stored_columns(info)):
             if column.categories is not None:
-                coded[info.name, number] = frozenset(column.categories)
-    for node in graph.nodes if encodes else ():
-        if categories := _listed_in(node):
-            for slot in origins.get(node.inputs[0], ()):
-                known[slot].update(categories)
-        elif moved := _moved(graph, node, origins):
-            origins |= moved
-    return {slot: frozenset(categories) for slot, categories in known.items()} | coded
+                known[info.name, number] = set(column.categories)
+    return {slot: frozenset(categories) for slot, categories in known.items()}
 
 
-def _listed_in(node: Node) -> list[Category]:
-    listed = [item for key in _CATEGORY_ATTRIBUTES if key in node.attributes for item in node.attributes[key].plain]
-    # An imputer of text finds its gaps with a table of one key.
-    return [] if node.op_type == "LabelEncoder" and len(listed) == 1 else listed
+def with_gap_texts(graph: Graph, inputs: Sequence[ValueInfo]) -> tuple[ValueInfo, ...]:
+    """`inputs`, marked with the word under which an encoder knows the gaps that it was trained on.
+
+    scikit-learn puts that category last, and the exporter writes it as Python prints it.
+    """
+    texts = [info for info in inputs if isinstance(info.type, TensorType) and info.type.dtype == STRING]
+    words: dict[Slot, str] = {}
+    for slot, _, categories in _encoders(graph, texts):
+        if "" in categories:
+            words.setdefault(slot, "")
+        if categories[-1] in _PRINTED_GAPS:
+            words.setdefault(slot, str(categories[-1]))
+
+    def marked(info: ValueInfo) -> ValueInfo:
+        if not any(word for (name, _), word in words.items() if name == info.name):
+            return info
+        own = tuple(words.get((info.name, number), "") for number in range(width_of(info) or 1))
+        return TextInput(info.name, info.type, info.annotations, stored_columns(info), own)
+
+    return tuple(map(marked, inputs))
+
+
+def _encoders(graph: Graph, inputs: Sequence[ValueInfo]) -> Iterator[tuple[Slot, Node, list[Category]]]:
+    """Each column that reaches an encoder unchanged, with the encoder and its categories."""
+    if not inputs or not any(key in node.attributes for node in graph.nodes for key in _CATEGORY_ATTRIBUTES):
+        return
+    origins = {info.name: [(info.name, number) for number in range(width_of(info) or 1)] for info in inputs}
+    for node in graph.nodes:
+        listed = [item for key in _CATEGORY_ATTRIBUTES if key in node.attributes for item in node.attributes[key].plain]
+        if listed:
+            yield from ((slot, node, listed) for slot in origins.get(node.inputs[0], ()))
+        else:
+            origins |= _moved(graph, node, origins)
 
 
 def _moved(graph: Graph, node: Node, origins: dict[str, list[Slot]]) -> dict[str, list[Slot]]:

@@ -12,7 +12,7 @@ from onnxloom.errors import FeedError, quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.cells import CellError, cast_column, is_list, is_text, plain, without_marks
 from onnxloom.tables.columns.matching import Binding, row_shape, width_of
-from onnxloom.tables.columns.stored import StoredColumn
+from onnxloom.tables.columns.stored import StoredColumn, gap_texts
 from onnxloom.values import STRING, DType, MapType, Tensor, TensorType, Value
 
 _NUMBER = r"^\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*$"
@@ -132,6 +132,10 @@ class Rows:
             return self._maps(positions)
         assert isinstance(info.type, TensorType) and info.type.dtype is not None
         parts = [self.cast(position, info.type.dtype) for position in positions]
+        for number, (position, text) in enumerate(zip(positions, gap_texts(info), strict=False)):
+            if text and parts[number].ndim == 1:
+                gaps = plain(self.cells(position)).is_null(nan_is_null=True)
+                parts[number] = np.where(gaps.to_numpy(zero_copy_only=False), text, parts[number])
         if any(part.ndim > 1 for part in parts) or len(parts) == 1:
             matrix = np.column_stack(parts)
         else:

@@ -38,6 +38,17 @@ class NamedInput(ValueInfo):
     columns: tuple[StoredColumn, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class TextInput(NamedInput):
+    """An input of text, with what a gap is fed as in each of its columns."""
+
+    gap_texts: tuple[str, ...] = ()
+
+
+def gap_texts(info: ValueInfo) -> tuple[str, ...]:
+    return info.gap_texts if isinstance(info, TextInput) else ()
+
+
 def stored_columns(info: ValueInfo) -> tuple[StoredColumn, ...]:
     return info.columns if isinstance(info, NamedInput) else ()
 

@@ -25,7 +25,8 @@ class BlockParser:
     """The columns in `floats` come as numbers until a stretch has something else in one, and all others as text.
 
     With `bare_na`, an NA outside quotes is null. With `keep_malformed`, a row of another width becomes an empty one,
-    and its blocks have one more column, which says what was wrong.
+    and its blocks have one more column, which says what was wrong. A row with no cell filled stays with
+    `keep_empty`. Otherwise `skipped` counts it, and `before_skipped` is how many rows were given before the first.
     """
 
     width: int
@@ -35,9 +36,17 @@ class BlockParser:
     block_bytes: int
     bare_na: bool = False
     keep_malformed: bool = False
+    keep_empty: bool = False
+    skipped: int = 0
+    before_skipped: int = 0
+
+    @property
+    def has_empty_lines(self) -> bool:
+        """Whether an empty line is a row: that is how most programs write a gap in a table of one column."""
+        return self.width == 1 and not self.bare_na
 
     def blocks(self, read: Callable[[int], bytes], rest: bytes) -> Iterator[pa.RecordBatch]:
-        """The rows that are not blank, of `rest` and what `read` adds to it. A row must fit in `block_bytes`."""
+        """The rows of `rest` and what `read` adds to it. A row must fit in `block_bytes`."""
         size = _BLOCKS_AT_A_TIME * self.block_bytes
         while more := read(size):
             stretch = rest + more
@@ -46,7 +55,8 @@ class BlockParser:
                 raise MalformedError("a row is too long")
             yield from self._parsed(stretch, end)
             rest = stretch[end:]
-        rest += b"\n"
+        if rest and not rest.endswith(b"\n"):
+            rest += b"\n"
         if self._rows_end(rest) != len(rest):
             raise MalformedError("a quoted cell is not closed")
         yield from self._parsed(rest, len(rest))
@@ -58,7 +68,8 @@ class BlockParser:
             feed = stretch.rfind(b"\n", 0, before) + 1
             return max(feed, stretch.rfind(b"\r", feed, before) + 1)
 
-        end = line_end(len(stretch))
+        # A carriage return at the very end may be half of a line end.
+        end = line_end(len(stretch) - stretch.endswith(b"\r"))
         if b'"' not in stretch:
             return end
         # An even run of quotes changes nothing. An odd one at the start of a cell opens quotes or closes them,
@@ -76,7 +87,7 @@ class BlockParser:
             end = line_end(int(odd[passed - 1]))
 
     def _parsed(self, stretch: bytes, end: int) -> Iterator[pa.RecordBatch]:
-        if not _ANY_ROW.search(stretch, 0, end):
+        if not end or (self.width > 1 and not _ANY_ROW.search(stretch, 0, end)):
             return
         # Arrow takes one set of marks for null. A row of NA must stay, so it cannot look like an empty one.
         null = "NA" if self.bare_na and b"NA" in stretch else ""
@@ -89,7 +100,7 @@ class BlockParser:
                 yield from self._parsed(stretch, end)
                 return
             table = self._read_around_odd_rows(lines, null)
-        yield from filter(len, (self._tidied(block, null) for block in table.to_batches()))
+        yield from filter(len, (self._without_empty_rows(block, null) for block in table.to_batches()))
 
     def _read(self, lines: pa.Buffer, has_quotes: bool, null: str, on_odd_row: object = None) -> pa.Table:
         types = {str(p): pa.float64() if p in self.floats else pa.string() for p in range(self.width)}
@@ -98,13 +109,16 @@ class BlockParser:
             # Only a lone thread can number the odd rows.
             pyarrow.csv.ReadOptions(use_threads=not on_odd_row, block_size=self.block_bytes, column_names=list(types)),
             pyarrow.csv.ParseOptions(
-                delimiter=self.separator, newlines_in_values=has_quotes, invalid_row_handler=on_odd_row
+                delimiter=self.separator,
+                newlines_in_values=has_quotes,
+                ignore_empty_lines=not self.has_empty_lines,
+                invalid_row_handler=on_odd_row,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=types,
                 null_values=[null],
                 strings_can_be_null=True,
-                quoted_strings_can_be_null=not null,
+                quoted_strings_can_be_null=not null and not self.has_empty_lines,
                 check_utf8=False,
                 decimal_point=self.decimal,
             ),
@@ -135,20 +149,31 @@ class BlockParser:
         table = table.take(pa.array(np.cumsum(~odd) - 1, mask=odd))
         return table.append_column("fault", pa.array(map(faults.get, range(len(odd))), pa.string()))
 
-    def _tidied(self, block: pa.RecordBatch, null: str) -> pa.RecordBatch:
+    def _without_empty_rows(self, block: pa.RecordBatch, null: str) -> pa.RecordBatch:
+        empty = None if self.keep_empty else self._empty_rows(block, null)
+        if empty is None or not empty.true_count:
+            self.before_skipped += 0 if self.skipped else len(block)
+            return block
+        self.before_skipped += 0 if self.skipped else pc.index(empty, True).as_py()
+        self.skipped += empty.true_count
+        return block.filter(pc.invert(empty))
+
+    def _empty_rows(self, block: pa.RecordBatch, null: str) -> pa.Array | None:
         """In a table of one column, a row that is not an empty line is an empty cell, and stays."""
-        blank = None
-        for number, column in enumerate(block.columns if self.width > 1 else ()):
-            if column.type == pa.string():
-                empty = pc.or_(pc.ascii_is_space(column), pc.equal(column, "")).fill_null(
-                    number == self.width or not null
-                )
+        if self.width == 1 and not self.has_empty_lines:
+            return None
+        rows = None
+        for number, column in enumerate(block.columns):
+            if self.width == 1 or number == self.width:
+                empty = column.is_null()
+            elif column.type == pa.string():
+                empty = pc.or_(pc.ascii_is_space(column), pc.equal(column, "")).fill_null(not null)
             else:
                 empty = pc.and_(column.is_null(), not null)
-            blank = empty if blank is None else pc.and_(blank, empty)
-            if not blank.true_count:
+            rows = empty if rows is None else pc.and_(rows, empty)
+            if not rows.true_count:
                 break
-        return block.filter(pc.invert(blank)) if blank is not None and blank.true_count else block
+        return rows
 
 
 def wrong_width(count: int, width: int, text: str, show: Callable[[str], str] = quoted) -> str:

@@ -14,7 +14,8 @@ from typing import TextIO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnxloom.errors import FeedError, printable, quoted
+from onnxloom.errors import FeedError, listed, printable, quoted
+from onnxloom.reports import counted
 from onnxloom.tables.columns.matching import Binding, Request, bind
 from onnxloom.tables.columns.rows import Rows
 from onnxloom.tables.reading.csv_blocks import BlockParser, MalformedError, wrong_width
@@ -66,6 +67,7 @@ class CsvFile:
 
     def batches(self, size: int) -> Iterator[Rows]:
         """Runs of about `size` rows; always one at least."""
+        self._warn_of_guesses()
         pending, count, first = list[pa.RecordBatch](), 0, 0
         totals = Totals(self._numeric, self._decimal)
         for block in self._blocks():
@@ -98,6 +100,9 @@ class CsvFile:
                 column.validate(full=True)
             except pa.ArrowInvalid:
                 raise self._encoding_error() from None
+        if len(self._layout.names) == 1 and not self._layout.quotes_text:
+            # The parser left `""` as text, to tell it from an empty line.
+            column = pc.if_else(pc.equal(column, ""), None, column)
         return pc.ascii_ltrim(column, " ") if self._layout.padded else column
 
     def _blocks(self) -> Iterator[pa.RecordBatch]:
@@ -110,6 +115,7 @@ class CsvFile:
             self._block_bytes,
             layout.quotes_text,
             self._lenient,
+            self._options.empty_rows,
         )
         with self._bytes() as (raw, stream):
             if self._encoding != "utf-8":
@@ -123,6 +129,30 @@ class CsvFile:
             except MalformedError as error:
                 self._check_rows()
                 raise FeedError(f"Cannot read {self._label}: {printable(str(error))[:300]}.") from None
+        if parser.skipped:
+            place = f"after row {parser.before_skipped:,}" if parser.before_skipped else "at the top"
+            warnings.warn(
+                f"Skipped {counted(parser.skipped, 'row')} of {self._label} with no cell filled, the first {place}. "
+                "With --empty-rows, run and explain take such rows as missing values.",
+                stacklevel=1,
+            )
+
+    def _warn_of_guesses(self) -> None:
+        """No line that may be data is passed over in silence."""
+        layout = self._layout
+        if layout.titles:
+            count = counted(len(layout.titles), "row")
+            warnings.warn(
+                f"Skipped {count} at the top of {self._label} as a title: {listed(layout.titles)}.", stacklevel=1
+            )
+        if layout.header_is_guess and not self._numeric:
+            first = layout.separator.join(layout.names if layout.has_header else layout.sample[0])
+            role = "its header, not as data" if layout.has_header else "data, not as a header"
+            warnings.warn(
+                f"The first row of {self._label}, {quoted(first)}, is read as {role}. "
+                "Say which it is with --header or --no-header.",
+                stacklevel=1,
+            )
 
     @contextmanager
     def _bytes(self) -> Iterator[tuple[pa.NativeFile, pa.NativeFile]]:
@@ -153,14 +183,19 @@ class CsvFile:
             line = skipped + 1
             try:
                 for cells in reader:
-                    if any(cell.strip(string.whitespace) for cell in cells) or (
-                        len(cells) == len(self._layout.names) == 1
-                    ):
-                        yield line, cells
+                    if self._is_row(cells):
+                        yield line, cells or [""]
                     line = skipped + reader.line_num + 1
             except csv.Error:
                 if strict:
                     raise FeedError(f"In {self._label}, line {line}: a quoted cell is not closed properly.") from None
+
+    def _is_row(self, cells: list[str]) -> bool:
+        width, keep_empty = len(self._layout.names), self._options.empty_rows
+        if not cells:
+            return keep_empty and width == 1 and not self._layout.quotes_text
+        is_filled = any(cell.strip(string.whitespace) for cell in cells)
+        return is_filled or (len(cells) == width and (keep_empty or width == 1))
 
     def _check_rows(self) -> None:
         width = len(self._layout.names)

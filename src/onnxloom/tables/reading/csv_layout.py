@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 from onnxloom.errors import FeedError, quoted
@@ -21,18 +22,20 @@ _NUMBER = re.compile(
     r"[-+\N{MINUS SIGN}]?(\d[\d.,'\xa0\u202f]*|[.,]\d+|inf|infinity|nan)(e[-+]?\d+)?|true|false", re.IGNORECASE
 )
 _QUOTED = re.compile(r'"((?:[^"]|"")*)(?:"|\Z)')
+_COLUMN_NAME = re.compile(r"(\S+ ){0,2}\S*[^\s.!?]")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """None leaves a setting to the file."""
+    """None leaves a setting to the file. With `empty_rows`, a row with no cell filled is a row of missing values."""
 
     encoding: str = "utf-8"
     separator: str | None = None
     decimal: str | None = None
     header: bool | None = None
     na: Sequence[str] | None = None
+    empty_rows: bool = False
 
     @property
     def marks(self) -> tuple[str, ...]:
@@ -66,6 +69,8 @@ class CsvLayout:
     """`sample` is the first rows of data. `padded` says that a space follows each separator.
 
     `quotes_text` says that all text is in quotes, as R writes it, so that a bare NA cannot be text.
+    `header_is_guess` says that neither names nor numbers tell whether the first row is data. `titles` are the rows
+    above it that were passed over, although they might be data.
     """
 
     separator: str
@@ -76,6 +81,8 @@ class CsvLayout:
     padded: bool
     quotes_text: bool
     sample: Sequence[Sequence[str]]
+    header_is_guess: bool
+    titles: Sequence[str]
 
     def decimal_mark(self, numeric: Collection[int]) -> str:
         """The mark that the `numeric` columns use. A comma that may stand for thousands is not taken for one."""
@@ -101,9 +108,14 @@ def find_layout(lines: Sequence[str], wanted: Sequence[str], options: CsvOptions
     # Rows of data above the names are never passed over as a title.
     if not found or any(_is_data(record, len(records[top].filled)) for record in records[first:top]):
         found, top = 0, first
-    has_header = (
-        options.header if options.header is not None else bool(found) or _is_header(records[top:], options.marks)
-    )
+    is_open = options.header is None and not found
+    is_guess = is_open and _is_text_alone(records[top:])
+    if not is_open:
+        has_header = options.header is not False
+    elif is_guess and len(records[top].cells) == 1:
+        has_header = _heads_texts(records[top:])
+    else:
+        has_header = _is_header(records[top:], options.marks)
     head, body = records[top], records[top + has_header :]
     titles = [cell.strip() for cell in head.cells] if has_header else []
     width = _usual_width(body or [head])
@@ -111,15 +123,18 @@ def find_layout(lines: Sequence[str], wanted: Sequence[str], options: CsvOptions
         width = len(titles)
     titles = (titles + [""] * width)[:width]
     empty = [p for p in range(width) if not titles[p] and not any("".join(row.cells[p : p + 1]) for row in body)]
+    above = records[:top] if width == 1 or not has_header else []
     return CsvLayout(
         separator,
-        head.last_line if has_header else head.lines_before,
+        head.last_line if has_header else _start_of_data(lines, head.lines_before, separator, width),
         has_header,
         tuple(title or f"column_{position + 1}" for position, title in enumerate(titles)),
         frozenset(empty if has_header else _trailing(empty, width)),
         _is_padded([head, *body[:1]]),
         _quotes_text("".join(lines[head.lines_before :]), separator),
         [row.cells for row in body],
+        is_guess,
+        [separator.join(row.filled) for row in above],
     )
 
 
@@ -208,6 +223,28 @@ def _is_header(records: Sequence[_Record], marks: Collection[str]) -> bool:
         and any(_is_number("".join(row.cells[position : position + 1])) for row in body)
     ]
     return 2 * sum(votes) > len(votes) if votes else not all(map(_is_numeric, records[0].filled))
+
+
+def _is_text_alone(records: Sequence[_Record]) -> bool:
+    """Whether the first row has words, and no column below it is mostly numbers."""
+    columns = zip_longest(*(row.cells for row in records[1:_MOST_TITLE_ROWS]), fillvalue="")
+    filled = ([cell for cell in column if cell.strip() not in MISSING_MARKS] for column in columns)
+    has_numbers = any(2 * sum(map(_is_number, cells)) > len(cells) for cells in filled)
+    return not has_numbers and not all(map(_is_numeric, records[0].filled))
+
+
+def _heads_texts(records: Sequence[_Record]) -> bool:
+    """The name of a lone column is a few words that are no sentence, and that are not among its cells."""
+    first = records[0].filled
+    return bool(_COLUMN_NAME.fullmatch(first[0])) and all(row.filled != first for row in records[1:])
+
+
+def _start_of_data(lines: Sequence[str], first_filled: int, separator: str, width: int) -> int:
+    """With no header, the table may begin with rows of gaps."""
+    start = first_filled
+    while start and lines[start - 1].replace('""', "").strip(" \r\n") == separator * (width - 1):
+        start -= 1
+    return start
 
 
 def _only_blanks_differ(titles: Sequence[str], body: Sequence[_Record], width: int) -> bool:

@@ -11,7 +11,7 @@ from onnxloom.errors import FeedError, quoted
 from onnxloom.tables.columns.cells import is_list
 from onnxloom.tables.columns.matching import Binding, Request, bind
 from onnxloom.tables.columns.rows import Rows
-from onnxloom.tables.reading.records import PLAIN, Records, keys_of, records_of
+from onnxloom.tables.reading.records import PLAIN, Records, check_keys, keys_of, records_of
 
 
 class Frame(ABC):
@@ -28,6 +28,10 @@ class Frame(ABC):
     @abstractmethod
     def joined(self, kept: Sequence[int], results: pa.Table) -> Any:
         """A table of the native kind: the `kept` columns, untouched, and then `results`."""
+
+    def narrowed(self, kept: Sequence[int], count: int) -> "Frame":
+        """The `kept` columns of these `count` rows, and then an empty one, so that the rows stay in any case."""
+        return frame_of(self.joined(kept, pa.table({"": pa.nulls(count)})))
 
     def place(self, row: int) -> str:
         return f"row {row} (counting from 0)"
@@ -128,6 +132,10 @@ class RecordsFrame(Frame):
 
     def column(self, position: int) -> pa.Array:
         return _array_of([record.get(self.keys[position]) for record in self.records])
+
+    def bound(self, binding: Binding) -> Rows:
+        check_keys(self.records, self.keys, binding.used)
+        return super().bound(binding)
 
     def holds_lists(self, position: int) -> bool:
         return _is_vector(self.records[0].get(self.keys[position]))

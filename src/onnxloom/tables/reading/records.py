@@ -1,11 +1,14 @@
 """Rows given as dicts, as a web service has them. Plain values reach the model without a table in between."""
 
+import difflib
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnxloom.errors import FeedError, listed, quoted
 from onnxloom.tables.columns.matching import Binding, row_shape
 from onnxloom.tables.columns.stored import stored_columns
 from onnxloom.values import STRING, TensorType, Value
@@ -15,6 +18,7 @@ Records: TypeAlias = Sequence[Mapping[Any, Any]]
 _WHOLE = frozenset({int, bool, np.int64, np.int32})
 _NUMBERS = _WHOLE | {float, type(None), np.float64, np.float32}
 _TEXTS = frozenset({str})
+_ALIKE = 0.65
 PLAIN = _NUMBERS | _TEXTS
 
 
@@ -32,6 +36,30 @@ def keys_of(records: Records) -> tuple[Any, ...]:
     for record in records:
         keys.update(record)
     return tuple(keys)
+
+
+def check_keys(records: Records, keys: Sequence[Any], used: Collection[int]) -> None:
+    """A record may lack a key that is `used`, but not have a misspelling in its place.
+
+    A key may be one if it is not used and is in no record together with the other. It is refused if they look alike.
+    """
+    spare = [key for position, key in enumerate(keys) if position not in used]
+    if not spare or all(len(record) == len(keys) for record in records):
+        return
+    layouts = {frozenset(record) for record in records}
+    for wanted in (keys[position] for position in used):
+        companions = frozenset().union(*(layout for layout in layouts if wanted in layout))
+        others = {str(key).casefold(): key for key in spare if key not in companions}
+        if close := difflib.get_close_matches(str(wanted).casefold(), others, 1, _ALIKE):
+            key = others[close[0]]
+            row = next(row for row, record in enumerate(records) if key in record)
+            raise FeedError(
+                f"In row {row} (counting from 0), the record has the key {quoted(key)} where others have "
+                f"{quoted(wanted)}. Spell them alike, or give {quoted(wanted)} as None if it is missing."
+            )
+        if others:
+            message = f"Some records lack the key {quoted(wanted)}, which is taken as missing."
+            warnings.warn(f"{message} Only those have {listed(others.values())}, which is not used.", stacklevel=1)
 
 
 class RecordFeeder:

@@ -10,8 +10,10 @@ import pyarrow.compute as pc
 from onnxloom.tables.columns.cells import plain
 
 _TEXT = pa.large_string()
-_FORMULA = r"^[=+\-@\t\r]"
-_SIGNED_NUMBER = r"^[+-][\d.,]+([eE][+-]?\d+)?$"
+# A spreadsheet may trim a cell first, and in East Asian locales it takes the full-width signs too.
+_FORMULA = r"^([\t\r\n]|\s*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}])"
+# A column that is kept from a CSV file is text, in which numbers are spelled as the user's locale has them.
+_SIGNED_NUMBER = r"(?i)^ *[+-]([.,]?\d[\d.,' \x{a0}\x{202f}]*(e[+-]?\d+)?%?|inf|infinity) *$"
 _CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
@@ -20,7 +22,7 @@ class CsvStyle:
     """`escape_formulas` is for a spreadsheet, and `escape_controls` for a terminal."""
 
     separator: str = ","
-    escape_formulas: bool = False
+    escape_formulas: bool = True
     escape_controls: bool = False
 
     def header(self, names: list[str]) -> pa.Buffer:
@@ -44,8 +46,8 @@ class CsvStyle:
         text = as_text(column)
         if self.escape_controls:
             text = pc.replace_substring_regex(text, _CONTROLS, "\N{REPLACEMENT CHARACTER}")
-        if self.escape_formulas:
-            formula = pc.and_not(*(pc.match_substring_regex(text, pattern) for pattern in (_FORMULA, _SIGNED_NUMBER)))
+        if self.escape_formulas and (signed := pc.match_substring_regex(text, _FORMULA)).true_count:
+            formula = pc.and_not(signed, pc.match_substring_regex(text, _SIGNED_NUMBER))
             text = pc.if_else(formula, pc.utf8_replace_slice(text, 0, 0, "'"), text)
         # A search of all the bytes at once clears most columns.
         content, special = bytes(text.buffers()[2] or b""), f'"\r\n{self.separator}'

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from onnxloom.errors import FeedError, OnnxLoomError, listed, quoted
-from onnxloom.files import replacing
+from onnxloom.files import copy_permissions, replacing
 from onnxloom.tables.reading.csv_file import codec_of, uncompressed_suffix
 from onnxloom.tables.reading.sources import is_parquet
 from onnxloom.tables.writing.csv_text import CsvStyle
@@ -26,11 +26,15 @@ _PART = re.compile(r"scores-\d{6,}\.parquet")
 
 @dataclass(frozen=True)
 class Destination:
-    """A file, a folder of Parquet parts, or with no path, standard output. `rejects` is for the rows that fail."""
+    """A file, a folder of Parquet parts, or with no path, standard output.
+
+    `rejects` is for the rows that fail. If their share is above `max_rejected`, the job has failed.
+    """
 
     path: Path | None = None
-    escape_formulas: bool = False
+    escape_formulas: bool = True
     rejects: Path | None = None
+    max_rejected: float = 0.5
 
     @property
     def folder(self) -> Path | None:
@@ -119,13 +123,14 @@ def replacing_parts(path: Path) -> Iterator[Path]:
     try:
         if target.exists() and not all(_PART.fullmatch(entry.name) for entry in target.iterdir()):
             raise OnnxLoomError(f"The folder {quoted(path)} holds other files than a result. Name a new folder.")
-        fresh.mkdir()
+        fresh.mkdir(0o700 if target.exists() else 0o777)
         try:
             yield fresh
             # A worker that was killed leaves its temporary file.
             for leftover in fresh.glob(".*"):
                 leftover.unlink(missing_ok=True)
             if target.exists():
+                _copy_folder_permissions(target, fresh)
                 target.rename(earlier)
             fresh.rename(target)
         finally:
@@ -135,6 +140,14 @@ def replacing_parts(path: Path) -> Iterator[Path]:
                 shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
         raise OnnxLoomError(f"Cannot write {quoted(path)}: {error.strerror or error}.") from None
+
+
+def _copy_folder_permissions(earlier: Path, fresh: Path) -> None:
+    """The parts are one result, however many there are, so all follow the first of the earlier ones."""
+    if first := min(earlier.iterdir(), default=None):
+        for part in fresh.iterdir():
+            copy_permissions(first, part)
+    copy_permissions(earlier, fresh)
 
 
 def _check_same_width(first: list[str], later: list[str]) -> None:
