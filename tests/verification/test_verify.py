@@ -142,21 +142,29 @@ def test_a_reordered_table_and_category_codes_are_told_apart_and_rows_are_named(
     assert f"on {len(report.rows)} of 300 rows" in report.to_text() and "&lt;" in report._repr_html_()
 
 
-def test_the_branch_of_a_column_transformer_is_blamed_and_mended():
+def test_the_branch_of_a_column_transformer_is_blamed():
     frame = GRADES.rename(columns={"int rate": "b"})
     frame["term"] = frame["term"].astype(object).where(~np.isnan(GAPS[:, 0]), np.nan)
     columns = ColumnTransformer(
         [("num", StandardScaler(), ["b", "c", "d"]), ("cat", OneHotEncoder(handle_unknown="ignore"), ["term"])]
     )
     pipeline = make_pipeline(columns, LogisticRegression()).fit(frame[FIT], TWO[FIT])
-    report = verify(to_onnx(pipeline, frame.dropna()[:1]), pipeline, frame[SEEN])
+    model = to_onnx(pipeline, frame.dropna()[:1])
+    report = verify(model, pipeline, frame[SEEN])
+    assert report.ok
+    # In the repaired file, empty text is the gap in every runtime.
+    feeds = {name: frame[SEEN][[name]].fillna("").to_numpy() for name in frame}
+    scores = onnxruntime.InferenceSession(repaired(report).SerializeToString()).run(None, feeds)[1]
+    np.testing.assert_allclose(pd.DataFrame(scores), pipeline.predict_proba(frame[SEEN]), atol=1e-5)
+    (categories,) = (a.strings for node in model.graph.node for a in node.attribute if a.name == "cats_strings")
+    categories[-1] = b"lost"
+    report = verify(model, pipeline, frame[SEEN])
     (cause,) = report.causes
     assert (cause.kind, cause.step) == (
         "missing_values",
         "cat (OneHotEncoder) in columntransformer (ColumnTransformer)",
     )
     assert cause.rows.tolist() == np.flatnonzero(frame["term"][SEEN].isna()).tolist()
-    assert verify(repaired(report), pipeline, frame[UNSEEN]).ok
 
 
 def test_a_step_that_was_changed_is_found_and_no_cause_is_made_up():
@@ -174,7 +182,6 @@ def test_a_step_that_was_changed_is_found_and_no_cause_is_made_up():
     [
         (CalibratedClassifierCV(LogisticRegression(), method="isotonic", cv=2), TWO, "interpolation"),
         (KNeighborsClassifier(weights="distance"), TWO, "weights"),
-        (LinearRegression(), SCORE * 1e6, "rounding"),
     ],
 )
 def test_causes_outside_forests(estimator, target, kind):
@@ -184,6 +191,30 @@ def test_causes_outside_forests(estimator, target, kind):
 def test_rtol_allows_for_large_results():
     estimator = LinearRegression()
     assert verify(exported(estimator, X, SCORE * 1e5 + 1e6), estimator, X[SEEN], rtol=1e-5).ok
+
+
+@pytest.mark.parametrize(("size", "offset"), [(1e-6, 0), (1e-12, 0), (1, 0), (5e4, 3e5), (1e6, 0), (1, 1e4)])
+@pytest.mark.parametrize("estimator", [LinearRegression(), LGBMRegressor(**LIGHT | {"n_estimators": 40})])
+def test_the_tolerance_follows_the_size_of_the_outputs(estimator, size, offset):
+    flipped, slightly_off, faithful = (exported(estimator, X, offset + k * size * SCORE) for k in (-1, 1.05, 1))
+    for rows in (X[SEEN], X[:1]):
+        assert verify(faithful, estimator, rows).ok
+    for wrong in (flipped, slightly_off):
+        assert not verify(wrong, estimator, X[SEEN]).ok
+
+
+def test_each_target_has_its_own_tolerance_and_a_wild_row_widens_none():
+    estimator, targets = LinearRegression(), np.column_stack([SCORE * 1e6, SCORE * 1e-6])
+    wrong, faithful = (exported(estimator, X, targets * signs) for signs in ([1, -1], [1, 1]))
+    rows = np.vstack([X[SEEN], np.full((1, 4), 1e9, np.float32)])
+    assert verify(faithful, estimator, rows).ok
+    assert len(verify(wrong, estimator, rows).rows) == len(rows)
+
+
+def test_atol_alone_is_the_whole_tolerance():
+    estimator = LinearRegression()
+    report = verify(exported(estimator, DECIMALS, SCORE * 1e6), estimator, DECIMALS[SEEN][:60], atol=1e-4)
+    assert report.rows.tolist() == np.flatnonzero(report.gaps > 1e-4).tolist() and report.causes[0].kind == "rounding"
 
 
 def test_a_wrong_label_counts_although_the_scores_agree():

@@ -25,16 +25,17 @@ class Answers(NamedTuple):
 class Pairing:
     """The output `scores` answers the estimator's `method`, in `width` columns. `label` answers `predict`.
 
-    Where each class has an output of its own, `more_scores` are those after the first.
+    Where each class has an output of its own, `more_scores` are those after the first. `atol` may have a number for
+    each column of the scores.
     """
 
     scores: str | None
     method: str
     width: int
     label: str | None
-    atol: float
-    rtol: float
     more_scores: tuple[str, ...] = ()
+    atol: Tensor | float = 0.0
+    rtol: float = 0.0
 
     @property
     def outputs(self) -> list[str]:
@@ -59,15 +60,15 @@ class Pairing:
         labels = as_matrix(call(last, "predict", features))
         return Answers(np.zeros((len(labels), 0)) if scores is None else scores, labels)
 
-    def apart(self, got: Answers, want: Answers) -> Tensor:
-        """Which rows have a score beyond the tolerance."""
-        close = np.isclose(got.scores, want.scores, self.rtol, self.atol, equal_nan=True)
+    def apart(self, got: Answers, want: Answers, share: float = 1, slack: float = 0) -> Tensor:
+        """Which rows have a score beyond the tolerance, or beyond a `share` of it and some `slack`."""
+        close = np.isclose(got.scores, want.scores, share * self.rtol, share * self.atol + slack, equal_nan=True)
         return np.asarray(~close.all(1))
 
     def differ(self, got: Answers, want: Answers) -> Tensor:
         """Which rows are apart, or have another label although no two classes tie."""
         best = np.sort(want.scores, axis=1)[:, -2:]
-        tied = best[:, 1] - best[:, 0] <= self.atol if best.shape[1] == 2 else np.zeros(len(best), bool)
+        tied = best[:, 1] - best[:, 0] <= np.max(self.atol) if best.shape[1] == 2 else np.zeros(len(best), bool)
         return self.apart(got, want) | (flips(got, want) & ~tied)
 
 
@@ -85,7 +86,7 @@ def gaps(got: Tensor, want: Tensor) -> Tensor:
         return np.where(same, 0, np.nan_to_num(np.abs(got - want), nan=np.inf, posinf=np.inf)).max(1, initial=0)
 
 
-def pair(values: dict[str, Tensor], last: Any, features: Any, atol: float, rtol: float) -> Pairing:
+def pair(values: dict[str, Tensor], last: Any, features: Any) -> Pairing:
     """`values` are the file's outputs for the rows of which the last step gets `features`."""
     floats = [name for name, value in values.items() if is_float(value.dtype)]
     labels = [name for name in values if name not in floats]
@@ -94,7 +95,7 @@ def pair(values: dict[str, Tensor], last: Any, features: Any, atol: float, rtol:
     if not hasattr(last, "predict"):
         scores, label = scores or label, None
     if scores is None:
-        return Pairing(None, "predict", 0, label, atol, rtol)
+        return Pairing(None, "predict", 0, label)
     one_each = len(floats) == len(getattr(last, "classes_", ())) and all(values[n].shape[1] == 1 for n in floats)
     more = tuple(floats[1:]) if one_each else ()
     got, distances, failure = np.hstack([values[name] for name in (scores, *more)]).astype(np.float64), {}, None
@@ -113,7 +114,7 @@ def pair(values: dict[str, Tensor], last: Any, features: Any, atol: float, rtol:
             f"No method of the {type(last).__name__} gives the {got.shape[1]} columns of the output {quoted(scores)}. "
             "Is this the estimator that was exported?"
         )
-    return Pairing(scores, min(distances, key=lambda method: distances[method]), got.shape[1], label, atol, rtol, more)
+    return Pairing(scores, min(distances, key=lambda method: distances[method]), got.shape[1], label, more)
 
 
 def refusal(error: Exception) -> FeedError:

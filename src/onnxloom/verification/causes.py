@@ -154,7 +154,7 @@ class _Search:
 
         def clearly_agree(trial: Trial) -> Tensor:
             """A row just past the tolerance must not count for slipping just within it."""
-            return agree(trial) & (gaps(trial.got.scores, wanted(trial).scores) <= pairing.atol / 4 + rounding)
+            return agree(trial) & ~pairing.apart(trial.got, wanted(trial), 1 / 4, rounding)
 
         def matches(export: Callable[[], Export], other: Callable[[Trial], Answers]) -> Callable[[Trial], Tensor]:
             return lambda trial: ~pairing.differ(replace(trial, export=export()).got, other(trial))

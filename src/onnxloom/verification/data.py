@@ -16,7 +16,7 @@ from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.cells import CellError, cast_column
 from onnxloom.tables.columns.matching import Request, row_shape, width_of
 from onnxloom.tables.columns.names import NameIndex
-from onnxloom.tables.columns.stored import NamedInput, StoredColumn, stored_columns
+from onnxloom.tables.columns.stored import NamedInput, StoredColumn, gap_texts, stored_columns
 from onnxloom.tables.reading.frames import frame_of, is_instance
 from onnxloom.tables.reading.records import records_of
 from onnxloom.values import MapType, Tensor, TensorType, Value
@@ -97,9 +97,12 @@ class ArrayData(Data):
         for info, part in zip(inputs, np.split(dense, np.cumsum(widths)[:-1], axis=1), strict=True):
             assert isinstance(info.type, TensorType) and info.type.dtype is not None
             try:
-                cells = cast_column(pa.array(part.ravel(), from_pandas=True), info.type.dtype)
+                column = pa.array(part.ravel(), from_pandas=True)
+                cells = cast_column(column, info.type.dtype)
             except (CellError, pa.ArrowException) as error:
                 raise FeedError(f"The array does not fit the input {quoted(info.name)}: a cell {error}.") from None
+            if len(texts := gap_texts(info)) == part.shape[1]:
+                cells = np.where(column.is_null().to_numpy(zero_copy_only=False), np.tile(texts, len(part)), cells)
             feeds[info.name] = cells.reshape(len(dense), *(size or -1 for size in row_shape(info)))
         return feeds
 
@@ -154,7 +157,8 @@ class FrameData(Data):
 
 
 def with_columns(inputs: Sequence[ValueInfo], columns: Sequence[StoredColumn]) -> list[ValueInfo]:
-    return [NamedInput(inputs[0].name, inputs[0].type, columns=tuple(columns))]
+    only = inputs[0] if isinstance(inputs[0], NamedInput) else NamedInput(inputs[0].name, inputs[0].type)
+    return [replace(only, columns=tuple(columns))]
 
 
 def data_of(table: Any, keep: Sequence[str], first: Any, takes_maps: bool) -> Data:

@@ -43,7 +43,7 @@ class Verification(Report):
             {
                 "ok": self.ok,
                 "checked": len(self.gaps),
-                "atol": pairing.atol,
+                "atol": np.max(pairing.atol),
                 "rtol": pairing.rtol,
                 "compared": {output: method for output, method in compared.items() if output},
                 "largest_gap": self.gaps.max(),
@@ -80,7 +80,9 @@ class Verification(Report):
 
     def _blocks(self, rows: int | None) -> Iterator[Block]:
         pairing, total = self._trial.pairing, len(self.gaps)
-        limit = number(pairing.atol) + (f" and {number(pairing.rtol)} of the value" if pairing.rtol else "")
+        least, most = (number(float(bound(pairing.atol)), 3) for bound in (np.min, np.max))
+        limit = most if least == most else f"{least} to {most}, by column,"
+        limit += f" and {number(pairing.rtol, 3)} of the value" if pairing.rtol else ""
         if self.ok:
             yield f"The file agrees with the estimator on {'all ' * (total > 1)}{counted(total, 'row')}."
         else:
@@ -89,7 +91,7 @@ class Verification(Report):
         if pairing.scores:
             largest = f"The largest difference is {number(float(self.gaps.max()), 3)}."
             outputs = listed((pairing.scores, *pairing.more_scores))
-            yield f"Held {outputs} to {pairing.method}, within {limit}. {largest}"
+            yield f"Held {outputs} to {pairing.method}, within {limit.rstrip(',')}. {largest}"
         for cause in self.causes:
             facts = [("Cause", f"{cause.kind}, in {counted(len(cause.rows), 'row')}"), ("Step", cause.step)]
             yield Table((), [*facts, ("Why", cause.text)])

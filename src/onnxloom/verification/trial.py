@@ -1,7 +1,7 @@
 """The estimator and its export, side by side on some rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from onnxloom.verification.answers import Answers, Pairing, pair, refusal
 from onnxloom.verification.data import Data
 from onnxloom.verification.estimator import Step, call
 from onnxloom.verification.export import Export
+from onnxloom.verification.tolerance import with_tolerance
 
 # Rows enough to tell which value or method is which.
 SAMPLE_ROWS = 200
@@ -29,7 +30,9 @@ class Trial:
     pairing: Pairing
 
     @classmethod
-    def begin(cls, export: Export, steps: Sequence[Step], data: Data, atol: float, rtol: float) -> "Trial":
+    def begin(
+        cls, export: Export, steps: Sequence[Step], data: Data, atol: float | None, rtol: float | None
+    ) -> "Trial":
         sample = data.take(spread(len(data)))
         try:
             features = _through(steps[:-1], sample.for_estimator())[-1]
@@ -47,7 +50,15 @@ class Trial:
                     raise
         if not values:
             raise OnnxLoomError("No output of the model has a row for each row of data, so none can be compared.")
-        return cls(export, steps, data, pair(values, steps[-1].estimator, features, atol, rtol))
+        untuned = cls(export, steps, data, pair(values, steps[-1].estimator, features))
+        try:
+            want = untuned.want
+        except Exception as error:
+            raise refusal(error) from error
+        trial = replace(untuned, pairing=with_tolerance(untuned.pairing, want.scores, atol, rtol))
+        # The estimator need not run again.
+        vars(trial).update(stages=untuned.stages, want=want)
+        return trial
 
     @cached_property
     def stages(self) -> list[Any]:

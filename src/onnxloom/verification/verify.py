@@ -16,16 +16,23 @@ from onnxloom.verification.trial import Trial
 
 
 def verify(
-    model: Scorable, estimator: Any, table: Any, *, keep: ColumnNames | None = (), atol: float = 1e-4, rtol: float = 0.0
+    model: Scorable,
+    estimator: Any,
+    table: Any,
+    *,
+    keep: ColumnNames | None = (),
+    atol: float | None = None,
+    rtol: float | None = None,
 ) -> Verification:
     """Holds an exported `model` to the fitted `estimator` on every row of `table`, and finds why they differ.
 
     `estimator` is a scikit-learn, LightGBM, XGBoost or CatBoost model or pipeline, and `table` a data frame or an
-    array. A row differs if a score is more than `atol + rtol * abs(score)` off, or if it gets another label. The
+    array. A row differs if a score is more than `atol + rtol * abs(score)` off, or if it gets another label. By
+    default both follow the size of the estimator's scores, and `atol` alone is the whole tolerance. The
     `keep` columns name the rows in the report. Its `repair()` gives a mended model.
     """
     for name, value in (("atol", atol), ("rtol", rtol)):
-        if not isinstance(value, numbers.Real) or not float(value) >= 0:
+        if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
             raise OnnxLoomError(f"{name} must be a number that is not negative, not {value!r}.")
     steps, export = checked_steps(estimator), Export.of(model)
     try:
@@ -34,9 +41,4 @@ def verify(
         raise refusal(error) from error
     if not len(data):
         raise FeedError("The table has no rows, so it can show nothing.")
-    trial = Trial.begin(export, steps, data, float(atol), float(rtol))
-    try:
-        _ = trial.want
-    except Exception as error:
-        raise refusal(error) from error
-    return Verification(trial)
+    return Verification(Trial.begin(export, steps, data, atol, rtol))
