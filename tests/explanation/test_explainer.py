@@ -150,6 +150,37 @@ def test_explainers_and_explanations_pickle():
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(explanation)).reasons(), explanation.reasons())
 
 
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.from_pandas, pa.table, lambda table: table.to_dict("records")])
+def test_pickles_hold_no_column_that_was_not_asked_for(make):
+    table = make(ROWS.assign(ssn="SECRET"))
+    explainer = Explainer(digits_model(), table, columns=["a", "b", "c"])
+    for keep in ((), "id"):
+        explanation = explainer(table, keep)
+        for data in map(pickle.dumps, (explainer, explanation)):
+            assert b"SECRET" not in data and b"ssn" not in data
+        again = pickle.loads(pickle.dumps(explanation))
+        assert again.to_html() == explanation.to_html() and str(again.reasons()) == str(explanation.reasons())
+
+
+def test_a_pickled_explainer_holds_no_column_that_the_model_takes_and_drops():
+    text = "g (float[N, 3] x, string[N, 1] ssn) => (float[N, 2] y) { p = Gather <axis = 1> (x, picks) y = Softsign(p) }"
+    salary = np.float32(54321.5)
+    feeds = {"x": np.float32([[0, salary, 1], [1, salary, 3]]), "ssn": np.full((2, 1), "SECRET", object)}
+    data = pickle.dumps(Explainer(parse(text, picks=np.array([0, -1])), feeds))
+    assert b"SECRET" not in data and salary.tobytes() not in data
+    np.testing.assert_allclose(pickle.loads(data)(feeds).values[1], [[0.25, 0], [0, 0], [0, 0.125], [0, 0]], atol=1e-12)
+
+
+def test_explainers_of_format_1_open_and_those_of_a_newer_one_are_refused(explainer):
+    stored = pickle.loads((CASES.parent / "fixtures" / "explainers_format_1.pickle").read_bytes())
+    assert [old.method for old, _, _ in stored] == ["linear", "tree", "sampled"]
+    for old, rows, values in stored:
+        np.testing.assert_allclose(old(rows).values, values, atol=1e-6)
+        assert b"SECRET" not in pickle.dumps(old)
+    with pytest.raises(OnnxLoomError, match="newer onnxloom"):
+        Explainer.__new__(Explainer).__setstate__(explainer.__getstate__() | {"format": 3})
+
+
 def test_shap_draws_a_waterfall():
     import matplotlib.pyplot as plt
     import shap
@@ -196,6 +227,14 @@ def test_the_command_writes_reasons_and_a_page(explain, tmp_path):
     assert [(row[0], row[3], float(row[5])) for row in rows] == [("x", "a", 100), ("y", "c", 7.5)]
     data = page_data((tmp_path / "out.html").read_text())
     assert (data["means"], data["base"], data["features"]) == ([[50, 5, 3.75]], [111], ["a", "b", "c"])
+
+
+def test_reasons_hold_no_formula(explain, tmp_path):
+    names = {"a": "=a"}
+    ROWS.assign(id="@x").rename(columns=names).to_csv("rows.csv", index=False)
+    BACKGROUND.rename(columns=names).to_csv("train.csv", index=False)
+    assert explain("rows.csv --background train.csv --keep id --top 2 -o out.csv").exit_code == 0
+    assert csv_rows((tmp_path / "out.csv").read_text())[1] == ["'@x", "201", "111", "'=a", "2", "100", "b", "0", "-10"]
 
 
 def test_files_stream_in_order_and_the_page_keeps_the_first_rows(explain, tmp_path, monkeypatch):

@@ -47,7 +47,7 @@ def test_paths_longer_than_a_table_equal_brute_force():
     forest = summing_forest(1, n_features=10, size=(40, 2, 0.1), dtype=np.float32)
     rows, background = forest.rows(2), forest.rows(3)
     explainer, values = explained(forest, rows, background)
-    numbers = numbers_of(explainer._method._forests._plan.memory)
+    numbers = numbers_of(explainer._method.values._forests._plan.memory)
     assert 0 < numbers["n_tabled"] < numbers["n_leaves"]
     np.testing.assert_allclose(values, by_definition(forest, rows, background), atol=1e-5)
 
@@ -95,7 +95,7 @@ def test_tables_stay_within_their_bound(monkeypatch):
     monkeypatch.setattr(shapley_plan, "MOST_TABLE_BYTES", 100_000)
     forest = summing_forest(1, n_features=19, size=(9, 7, 0.02), dtype=np.float32)
     explainer, _ = explained(forest, forest.rows(1), forest.rows(5))
-    assert 0 < explainer._method._forests._feeds["tables"].nbytes <= 100_000
+    assert 0 < explainer._method.values._forests._feeds["tables"].nbytes <= 100_000
 
 
 def test_trees_that_test_nothing_give_zeros():

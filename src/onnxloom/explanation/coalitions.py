@@ -5,17 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from onnxloom.explanation.running import Feeds, Runner, count_players, count_rows
+from onnxloom.explanation.running import Feeds, Runner, count_players
 from onnxloom.explanation.target import Target
+from onnxloom.tables.batches import count_rows
 from onnxloom.values import Tensor
 
-DEFAULT_SAMPLES = 512
+_DEFAULT_SAMPLES = 512
 _FEW_PLAYERS, _MOST_MIXTURES = 8, 1 << 20
+_MOST_RUNS_ALONE = 1 << 15
 _MOST_ROWS_AT_ONCE, _MOST_CELLS_AT_ONCE = 1 << 14, 1 << 21
-
-
-def can_enumerate(n_players: int, n_background: int) -> bool:
-    return n_players <= _FEW_PLAYERS or n_background << n_players <= _MOST_MIXTURES
 
 
 class _Mixer:
@@ -132,3 +130,19 @@ class Sampled(_Mixer):
         slopes = np.divide(((draws - mean) * centred).sum(axis=0), spread, out=even, where=usable)
         variance = np.square(draws - mean - slopes * centred).sum(axis=0) / (pairs - 2)
         return mean - slopes * offset, np.sqrt(variance / pairs)
+
+
+def by_mixtures(
+    runner: Runner,
+    target: Target,
+    players: Mapping[str, Tensor],
+    background: Feeds,
+    outputs: Tensor,
+    samples: int | None,
+    seed: int,
+) -> Enumerated | Sampled:
+    """Enumerates if that takes few enough runs and no `samples` are asked for. `outputs` are the background's."""
+    n_players, most = count_players(players), _MOST_RUNS_ALONE if runner.is_alone else _MOST_MIXTURES
+    if samples is None and (n_players <= _FEW_PLAYERS or len(outputs) << n_players <= most):
+        return Enumerated(runner, target, players, background)
+    return Sampled(runner, target, players, background, outputs, samples or _DEFAULT_SAMPLES, seed)

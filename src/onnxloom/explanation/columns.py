@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from onnxloom.errors import FeedError, ModelError, listed, quoted
 from onnxloom.executable.feeds import checked_feeds
-from onnxloom.explanation.running import Feeds, count_rows, with_open_rows
+from onnxloom.explanation.running import Feeds
 from onnxloom.graph.model import ML, Model, Node, ValueInfo
 from onnxloom.kernels.ml.maps import dict_vectorizer, vocabulary_of
+from onnxloom.tables.batches import count_rows, with_open_rows
 from onnxloom.tables.columns.categories import known_categories
 from onnxloom.tables.columns.cells import is_list, plain
 from onnxloom.tables.columns.matching import ColumnNames, Request, column_names
@@ -38,6 +39,14 @@ class Batch:
     cells: Callable[[int], pa.Array]
     frame: Frame | None = None
     kept: tuple[int, ...] = ()
+
+    def detached(self, n_features: int) -> "Batch":
+        """The same, but holding nothing of the user's table beyond the features and the kept columns."""
+        # A slice of an Arrow array would bring the other rows with it.
+        rows = np.arange(count_rows(self.feeds))
+        cells = [self.cells(feature).take(rows) for feature in range(n_features)]
+        frame = self.frame and self.frame.narrowed(self.kept, len(rows))
+        return Batch(self.feeds, self.names, cells.__getitem__, frame, tuple(range(len(self.kept))))
 
 
 class Columns:
@@ -68,14 +77,14 @@ class Columns:
         inputs = tuple(matrix if other.name == name else other for other in graph.inputs)
         self.model = replace(self.model, graph=replace(graph, nodes=nodes, inputs=inputs))
 
-    def batch(self, data: Any, keep: ColumnNames | None, columns: ColumnNames | None, like: Batch | None) -> Batch:
-        """A table is bound as `score` binds it, but a matrix takes the columns that it took from the table `like`."""
+    def batch(self, data: Any, keep: ColumnNames | None, columns: ColumnNames | None, like: Sequence[str]) -> Batch:
+        """A table is bound as `score` binds it, but a matrix takes the columns `like`, which are the background's."""
         if (given := self._as_feeds(data)) is not None:
             if keep:
                 raise FeedError("The rows are arrays, so they have no columns for `keep` to name.")
             return self.from_feeds(given)
         frame, notices = frame_of(data), Notices()
-        if like is not None and columns is None and self.takes_by_position and not is_nameless(frame.names):
+        if columns is None and self.takes_by_position and not is_nameless(frame.names):
             columns = self._same_columns(frame, like)
         rows = frame.rows(Request(self.inputs, column_names(keep) or (), column_names(columns)))
         batch = self.from_rows(rows, notices)
@@ -87,8 +96,8 @@ class Columns:
         only, *others = self.inputs
         return not others and not stored_columns(only) and not self._vectorizers
 
-    def _same_columns(self, frame: Frame, like: Batch) -> list[str] | None:
-        if not (names := list(like.names.values())) or is_nameless(names):
+    def _same_columns(self, frame: Frame, names: Sequence[str]) -> Sequence[str] | None:
+        if is_nameless(names):
             return None
         if absent := [name for name in names if name not in frame.names]:
             raise FeedError(

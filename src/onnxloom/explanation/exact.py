@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from onnxloom.errors import FeedError
 from onnxloom.explanation.forest_values import ForestValues
 from onnxloom.explanation.owners import Probe, products_with_zero
-from onnxloom.explanation.running import Feeds, Runner, count_players, count_rows, picked
+from onnxloom.explanation.running import Feeds, Runner, count_players
 from onnxloom.explanation.target import Target
 from onnxloom.explanation.terms import Forest, NotAdditiveError, Separate, find_terms
 from onnxloom.forests.shapley_plan import Member, UnplannableError
 from onnxloom.graph.model import ValueInfo
 from onnxloom.passes.prune import prune
+from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.values import Tensor
 
 _TRIAL_ROWS = 3
@@ -61,6 +63,12 @@ class Exact:
                 )
         return values, None
 
+    @cached_property
+    def size_of_terms(self) -> Tensor | int:
+        """Large terms that cancel leave their rounding in the model's answer."""
+        pairs = zip(self._separate, self._means, strict=True)
+        return sum(np.abs(mean) @ np.abs(term.weights) for term, mean in pairs)
+
     def _spreading(self, found: Mapping[str, Tensor]) -> str | None:
         nodes = (self._runner.model.graph.producers[name] for name in self._zeros if found[name].any())
         return next((f"a missing or infinite value, which the {node} spreads to other columns" for node in nodes), None)
@@ -86,7 +94,7 @@ def _terms(
     if own := next((node for node in graph.nodes if (node.domain, node.op_type) in runner.operators), None):
         raise NotAdditiveError(f"the {own} has a kernel of your own")
     names, count = list(graph.producers) or [target.name], runner.fixed_rows or _TRIAL_ROWS
-    one, some = (picked(background, np.arange(size) % count_rows(background)) for size in (1, count))
+    one, some = (take_rows(background, np.arange(size) % count_rows(background)) for size in (1, count))
     one, some = (feeds | dict(zip(names, runner.values(names, feeds), strict=True)) for feeds in (one, some))
 
     def has_rows(name: str) -> bool:

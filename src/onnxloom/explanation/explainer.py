@@ -1,28 +1,37 @@
 """`Explainer`."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from onnxloom.errors import FeedError, OnnxLoomError
 from onnxloom.executable.session import thread_count
-from onnxloom.explanation.coalitions import DEFAULT_SAMPLES, Enumerated, Sampled, can_enumerate
+from onnxloom.explanation.coalitions import by_mixtures
 from onnxloom.explanation.columns import Batch, Columns
 from onnxloom.explanation.exact import Exact
+from onnxloom.explanation.holding import Method, mixes_rows, row_by_row
+from onnxloom.explanation.reading import sized_by_values, without_unread
 from onnxloom.explanation.result import Explanation
-from onnxloom.explanation.running import Runner, count_rows, picked
+from onnxloom.explanation.running import Feeds, Runner
 from onnxloom.explanation.target import choose_output, find_target, with_plain_outputs
 from onnxloom.explanation.terms import NotAdditiveError
-from onnxloom.graph.model import Model
+from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.opset.prepare import prepare_model
+from onnxloom.passes.prune import prune
 from onnxloom.runtime.planner import Operators
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.tables.columns.matching import ColumnNames
 from onnxloom.tables.sessions import Scorable, parts_of
 from onnxloom.tables.writing.labels import class_labels
+from onnxloom.values import Tensor
 
+_PICKLE_FORMAT = 2
 _FEWEST_SAMPLES = 8
 _TRIAL_ROWS = 32
 # Up to so many rows, the NumPy engine is done before a model is compiled.
@@ -37,7 +46,8 @@ class Explainer:
 
     Forests and linear models are exact. Any other model is enumerated if it has few columns. Otherwise, or if
     `samples` is given, it is sampled: that many orders of the columns are drawn with `seed`. `method` says which, and
-    `why_not_exact` says what ruled out the first. One explainer serves several threads at once, and pickles.
+    `why_not_exact` says what ruled out the first. Values always add up to the model's own answer: where they
+    would not, it is run on each mixture alone. One explainer serves several threads at once, and pickles.
     """
 
     def __init__(
@@ -63,66 +73,114 @@ class Explainer:
         prepared = parts_of(model).model if isinstance(model, InferenceSession) else prepare_model(model)
         self._columns, labels = Columns(prepared), class_labels(prepared.graph)
         with about_the_background():
-            self._background = self._columns.batch(background, (), columns, None)
-        feeds, players = self._background.feeds, self._columns.players
-        plain, sample = with_plain_outputs(self._columns.model), picked(feeds, slice(_TRIAL_ROWS))
+            batch = self._columns.batch(background, (), columns, ())
+        plain = with_plain_outputs(self._columns.model)
         self.output = choose_output(plain.graph, labels, output)
-        interpreted = Runner(plain, operators, threads, "numpy")
-        self._target = target = find_target(interpreted, self.output, labels.get(self.output, ()), sample)
-        interpreted = interpreted.for_any_batch([target.name], sample)
-        runner = interpreted.on(engine)
-        outputs = target.of(interpreted if count_rows(feeds) <= _FEW_ROWS else runner, feeds)
+        # An explainer is pickled and passed on, so it keeps no more of the table than the model reads.
+        graph = prune(replace(plain.graph, outputs=(ValueInfo(self.output),)))
+        self._feeds, self._given_names = without_unread(graph, batch.feeds), batch.names
+        self._samples, self._seed = samples, seed
+        interpreted, sample = Runner(plain, operators, threads, "numpy"), take_rows(self._feeds, slice(_TRIAL_ROWS))
+        self._target = find_target(interpreted, self.output, labels.get(self.output, ()), sample)
+        self._model = interpreted.on(engine)
+        if not sized_by_values(graph):
+            interpreted = interpreted.for_any_batch([self._target.name], sample)
+        self.why_not_exact: str | None = None
+        self._method = self._chosen_method(interpreted)
+        self.method, self.scale = self._method.values.method, self._target.scale
+        self.feature_names = self._names(batch)
+
+    def _chosen_method(self, interpreted: Runner) -> Method:
+        target, players, feeds = self._target, self._columns.players, self._feeds
+        runner = self._model if interpreted.model is self._model.model else interpreted.on(self._model.engine)
+        first = interpreted if count_rows(feeds) <= _FEW_ROWS else runner
+        outputs = target.of(first, feeds)
         if (undefined := np.flatnonzero(~np.isfinite(outputs).all(axis=1))).size:
             raise FeedError(
                 f"The model gives NaN or infinity for {undefined.size:,} of the background's rows, the first being row "
                 f"{undefined[0]} (counting from 0). Leave them out, or fill their missing values."
             )
-        self._base, self.why_not_exact = outputs.mean(axis=0), None
-        self._method: Exact | Enumerated | Sampled
+        if mixes_rows(first, target, feeds, outputs):
+            self.why_not_exact = "a row's answer depends on the other rows of its batch"
+            return self._row_by_row
         try:
-            self._method = Exact(runner, target, players, feeds)
+            return Method.of(Exact(runner, target, players, feeds), outputs)
         except NotAdditiveError as error:
             self.why_not_exact = str(error)
-            if samples is None and can_enumerate(len(self._columns.names), len(outputs)):
-                self._method = Enumerated(runner, target, players, feeds)
-            else:
-                self._method = Sampled(runner, target, players, feeds, outputs, samples or DEFAULT_SAMPLES, seed)
-        self.method, self.scale = self._method.method, target.scale
-        self.feature_names = self._names(self._background)
+        outputs = target.of(runner, feeds)
+        return Method.of(by_mixtures(runner, target, players, feeds, outputs, self._samples, self._seed), outputs)
+
+    @cached_property
+    def _row_by_row(self) -> Method:
+        return row_by_row(self._model, self._target, self._columns.players, self._feeds, self._samples, self._seed)
 
     def __call__(self, rows: Any, keep: ColumnNames | None = (), *, columns: ColumnNames | None = None) -> Explanation:
         """Of a table, the `keep` columns are set aside from a matrix input, and are copied to the reasons."""
-        return self._explain(self._columns.batch(rows, keep, columns, self._background))
+        return self._explain(self._columns.batch(rows, keep, columns, list(self._given_names.values())))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"format": _PICKLE_FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.pop("format", 1)) > _PICKLE_FORMAT:
+            raise OnnxLoomError("This explainer was pickled by a newer onnxloom. Upgrade onnxloom to open it.")
+        vars(self).update(_from_format_1(state) if version == 1 else state)
 
     def __repr__(self) -> str:
-        sizes = f"{len(self.feature_names)} features, {count_rows(self._background.feeds)} background rows"
+        sizes = f"{len(self.feature_names)} features, {count_rows(self._feeds)} background rows"
         return f"Explainer({self.output!r}, {sizes}, method={self.method!r}, scale={self.scale!r})"
 
     def _names(self, batch: Batch) -> list[str]:
-        given = {**self._background.names, **batch.names}
+        given = {**self._given_names, **batch.names}
         return [given.get(player, name) for player, name in enumerate(self._columns.names)]
 
     def _explain(self, batch: Batch) -> Explanation:
-        count, target = count_rows(batch.feeds), self._target
+        count, target, method = count_rows(batch.feeds), self._target, self._method
+        values = errors = np.zeros((0, len(self.feature_names), len(target.outputs)))
         if count:
             with np.errstate(invalid="ignore"):
-                values, errors = self._method(batch.feeds)
-        else:
-            values = np.zeros((0, len(self.feature_names), len(target.outputs)))
-            errors = values if self.method == "sampled" else None
+                method, values, errors = self._held(batch.feeds)
         shown = (..., 0) if len(target.outputs) == 1 else ...
         return Explanation(
             values=values[shown],
-            base_values=np.tile(self._base, (count, 1))[shown],
+            base_values=np.tile(method.base, (count, 1))[shown],
             feature_names=self._names(batch),
             scale=self.scale,
-            method=self.method,
-            standard_errors=(np.zeros(values.shape) if errors is None else errors)[shown],
+            method=method.values.method,
+            standard_errors=errors[shown],
             output=self.output,
             output_names=list(target.outputs),
             _is_classifier=target.is_classifier,
             _batch=batch,
         )
+
+    def _held(self, feeds: Feeds) -> tuple[Method, Tensor, Tensor]:
+        """Values that add up to the model's answers, their standard errors, and the least exact method among them."""
+        method, values, errors = self._method, *self._method(feeds)
+        if method.is_row_by_row:
+            method.insist(values, self._model, self._target, feeds)
+        elif (missed := method.misses(values, self._model, self._target, feeds)).size:
+            # Mixtures miss because they share a batch, which spoils those of every row.
+            rows = missed if isinstance(method.values, Exact) else np.arange(len(values))
+            method, again = self._row_by_row, take_rows(feeds, rows)
+            values[rows], errors[rows] = method(again)
+            method.insist(values[rows], self._model, self._target, again)
+            warnings.warn(
+                f"Some rows' {self.method} values did not add up to the model's answer. "
+                f"They were {method.values.method} instead, with each mixture in a run of its own.",
+                stacklevel=1,
+            )
+        return method, values, errors
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It held the background's whole table, and no model to hold the values to."""
+    batch, values, base = state.pop("_background"), state["_method"], state.pop("_base")
+    runner = values._runner
+    model = Runner(with_plain_outputs(state["_columns"].model), runner.operators, runner.threads, runner.engine)
+    method = Method(values, base, np.ptp(state["_target"].of(model, batch.feeds), axis=0))
+    added = {"_feeds": batch.feeds, "_given_names": batch.names, "_samples": None, "_seed": 0, "_model": model}
+    return state | added | {"_method": method}
 
 
 @contextmanager

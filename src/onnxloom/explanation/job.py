@@ -13,8 +13,9 @@ from onnxloom.explanation.columns import Columns, is_nameless
 from onnxloom.explanation.explainer import Explainer, about_the_background
 from onnxloom.explanation.page import Page
 from onnxloom.explanation.reasons import reasons_table
-from onnxloom.explanation.running import count_rows
+from onnxloom.explanation.result import Explanation
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.tables.batches import count_rows
 from onnxloom.tables.columns.matching import Request
 from onnxloom.tables.columns.notices import Notices
 from onnxloom.tables.columns.rows import Rows
@@ -83,7 +84,9 @@ class Job:
         count = count_rows(feeds)
         with open_sink(self.destination) as sink:
             for start in range(0, count or 1, size):
-                explanation = explainer({name: value[start : start + size] for name, value in feeds.items()})
+                explanation = _like_the_first(
+                    explainer({name: value[start : start + size] for name, value in feeds.items()}), explainer
+                )
                 reasons = reasons_table(explanation, self.top, self.direction, self.of)
                 sink.write(sink.encode(reasons))
                 if self.page:
@@ -132,6 +135,11 @@ class Job:
         return drawn
 
 
+def _like_the_first(explanation: Explanation, explainer: Explainer) -> Explanation:
+    """A file has one set of columns, also if some rows needed another method. A warning has then named it."""
+    return replace(explanation, method=explainer.method)
+
+
 class _Reasons(Scorer):
     """Gives reasons in place of scores, so that files are read, bound, rejected and written as `run` does it."""
 
@@ -143,7 +151,7 @@ class _Reasons(Scorer):
     def score_rows(self, rows: Rows, notices: Notices) -> pa.Table:
         job, explainer = self._job, self._explainer
         try:
-            explanation = explainer._explain(explainer._columns.from_rows(rows, notices))
+            explanation = _like_the_first(explainer._explain(explainer._columns.from_rows(rows, notices)), explainer)
         except RunError:
             # This names the row, if the model itself refuses one.
             super().score_rows(rows, Notices())

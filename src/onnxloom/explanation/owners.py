@@ -8,6 +8,7 @@ from functools import reduce
 
 import numpy as np
 
+from onnxloom.explanation.reading import sized_by_values
 from onnxloom.graph.model import ML, Graph, Node
 from onnxloom.kernels.registry import bind_kernel, kernel
 from onnxloom.opset.schemas import attribute_value
@@ -30,15 +31,18 @@ _ELEMENTWISE = {
 class Probe:
     """Every value of a run on one row, and the `owners` of those that depend on the row.
 
-    The `zeros` are values that are taken for constants.
+    The `zeros` are values that are taken for constants. Of those in `unsteady`, another row may give another shape.
+    If this row leaves one empty, `of_empty` has its owner.
     """
 
     def __init__(
         self, graph: Graph, values: Mapping[str, Value], players: Mapping[str, Tensor], zeros: Collection[str]
     ) -> None:
         self.graph, self._values, self.owners = graph, values, dict(players)
+        self.unsteady, self.of_empty = sized_by_values(graph), dict[str, Tensor]()
         for node in graph.nodes:
-            is_constant = node.is_op("Shape", "Size") or not set(node.outputs).isdisjoint(zeros)
+            is_fixed_size = node.is_op("Shape", "Size") and node.inputs[0] not in self.unsteady
+            is_constant = is_fixed_size or not set(node.outputs).isdisjoint(zeros)
             if not is_constant and not self.owners.keys().isdisjoint(node.reads):
                 for name, owners in zip(node.outputs, self._owners_of(node), strict=False):
                     shape = self[name].shape if name and isinstance(self[name], np.ndarray) else ()
@@ -75,8 +79,12 @@ class Probe:
 
     def _owners_of(self, node: Node) -> tuple[Tensor, ...]:
         read = [self.owners[name] for name in node.reads if name in self.owners]
-        overall = reduce(_joined, (_joined_along(owners, None) for owners in read))
-        if overall != SEVERAL:
+        hidden = [self.of_empty[name] for name in node.reads if name in self.of_empty]
+        overall = reduce(_joined, [*(_joined_along(owners, None) for owners in read), *hidden])
+        for name in self.unsteady.intersection(node.outputs):
+            if isinstance(self[name], np.ndarray) and not self[name].size:
+                self.of_empty[name] = overall
+        if overall != SEVERAL or hidden or node.is_op("Shape", "Size"):
             return (overall,) * len(node.outputs)
         if (moved := self.moved(node, self.owners)) is not None:
             return moved

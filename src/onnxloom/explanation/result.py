@@ -38,6 +38,9 @@ class Explanation:
         """On the explanation's `scale`."""
         return self.base_values + self.values.sum(axis=1)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_batch": self._batch.detached(len(self.feature_names))}
+
     def __len__(self) -> int:
         return len(self.values)
 

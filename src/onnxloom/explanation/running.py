@@ -12,14 +12,11 @@ from onnxloom.passes.extract import with_double_outputs_declared
 from onnxloom.passes.prune import prune
 from onnxloom.runtime.planner import Operators
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.tables.batches import count_rows, fixed_rows, joined_runs, run_in_batches, take_rows, with_open_rows
 from onnxloom.tables.writing.results import as_rows
 from onnxloom.values import Tensor, TensorType, Value
 
 Feeds: TypeAlias = Mapping[str, Tensor]
-
-
-def count_rows(feeds: Feeds) -> int:
-    return len(next(iter(feeds.values())))
 
 
 def count_players(players: Mapping[str, Tensor]) -> int:
@@ -27,24 +24,28 @@ def count_players(players: Mapping[str, Tensor]) -> int:
     return 1 + max(int(own.max()) for own in players.values())
 
 
-def picked(feeds: Feeds, rows: slice | Tensor) -> dict[str, Tensor]:
-    return {name: value[rows] for name, value in feeds.items()}
-
-
 class Runner:
-    """`operators` are a user's own kernels."""
+    """`operators` are a user's own kernels. With `is_alone`, no two rows share a batch."""
 
-    def __init__(self, model: Model, operators: Operators, threads: int | None, engine: str = "compiled") -> None:
+    def __init__(
+        self, model: Model, operators: Operators, threads: int | None, engine: str = "compiled", is_alone: bool = False
+    ) -> None:
         self.model, self.operators, self.threads, self.engine = model, operators, threads, engine
+        self.is_alone = is_alone
         self._sessions: dict[tuple[str, ...], InferenceSession] = {}
         required = (info for info in model.graph.inputs if info.name not in model.graph.initializers)
-        self.fixed_rows = next(filter(None, map(_fixed_rows, required)), None)
+        self.fixed_rows = fixed_rows(required)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runner, (self.model, self.operators, self.threads, self.engine)
+        return Runner, (self.model, self.operators, self.threads, self.engine, self.is_alone)
 
     def on(self, engine: str) -> "Runner":
-        return Runner(self.model, self.operators, self.threads, engine)
+        return Runner(self.model, self.operators, self.threads, engine, self.is_alone)
+
+    def alone(self) -> "Runner":
+        other = Runner(self.model, self.operators, self.threads, self.engine, True)
+        other._sessions = self._sessions
+        return other
 
     def values(self, names: Sequence[str], feeds: Feeds) -> list[Value]:
         """As the model gives them."""
@@ -56,17 +57,18 @@ class Runner:
         return session.run(None, feeds)
 
     def matrices(self, names: Sequence[str], feeds: Feeds) -> dict[str, Tensor]:
-        count, size = count_rows(feeds), self.fixed_rows
-        found = {name: as_rows(name, feeds[name], count) for name in names if name in feeds}
+        found = {name: as_rows(name, feeds[name], count_rows(feeds)) for name in names if name in feeds}
         if not (computed := [name for name in dict.fromkeys(names) if name not in feeds]):
             return found
-        # For a model that takes batches of one size, the last row fills up the last batch.
-        batches = (np.minimum(np.arange(size) + start, count - 1) for start in range(0, count, size)) if size else None
-        runs = [self.values(computed, picked(feeds, rows)) for rows in batches or [slice(None)]]
-        for name, parts in zip(computed, zip(*runs, strict=True), strict=True):
-            matrices = [as_rows(name, part, size or count) for part in parts]
-            found[name] = np.concatenate(matrices)[:count] if size else matrices[0]
-        return found
+
+        def run(batch: Feeds, count: int) -> dict[str, Tensor]:
+            values = zip(computed, self.values(computed, batch), strict=True)
+            return {name: as_rows(name, value, count) for name, value in values}
+
+        if not self.is_alone:
+            return found | run_in_batches(run, feeds, self.fixed_rows)
+        rows = (take_rows(feeds, slice(row, row + 1)) for row in range(count_rows(feeds)))
+        return found | joined_runs([run_in_batches(run, row, self.fixed_rows) for row in rows])
 
     def for_any_batch(self, names: Sequence[str], sample: Feeds) -> "Runner":
         """Many models declare a batch of one size, and can take any. That is tried on `sample`."""
@@ -78,22 +80,15 @@ class Runner:
         dtypes = tuple(replace(info, type=replace(info.type, shape=None)) for info in declared)  # type: ignore[type-var]
         model = replace(self.model, graph=replace(graph, inputs=inputs, value_info=dtypes))
         relaxed = Runner(model, self.operators, self.threads, self.engine)
-        sample = picked(sample, np.arange(self.fixed_rows + 2) % count_rows(sample))
+        sample = take_rows(sample, np.arange(self.fixed_rows + 2) % count_rows(sample))
         wanted = self.matrices(names, sample)
         try:
             got = relaxed.matrices(names, sample)
         except OnnxLoomError:
             return self
-        agree = (got[n].shape == wanted[n].shape and np.allclose(got[n], wanted[n], 1e-4, 1e-6, True) for n in names)
-        return relaxed if all(agree) else self
+        return relaxed if all(_agree(got[name], wanted[name]) for name in names) else self
 
 
-def _fixed_rows(info: ValueInfo) -> int | None:
-    size = info.type.shape[0] if isinstance(info.type, TensorType) and info.type.shape else None
-    return size if isinstance(size, int) and size > 0 else None
-
-
-def with_open_rows(info: ValueInfo) -> ValueInfo:
-    if not (isinstance(info.type, TensorType) and info.type.shape):
-        return info
-    return replace(info, type=replace(info.type, shape=("rows", *info.type.shape[1:])))
+def _agree(got: Tensor, wanted: Tensor) -> bool:
+    size = np.abs(wanted).max(initial=0, where=np.isfinite(wanted))
+    return got.shape == wanted.shape and np.allclose(got, wanted, 1e-4, 1e-6 * float(size), equal_nan=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxloom.errors import ModelError, listed, quoted
+from onnxloom.errors import ModelError, OnnxLoomError, listed, quoted
 from onnxloom.explanation.running import Feeds, Runner
 from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.graph.builder import GraphBuilder, Names, make_attribute
@@ -14,10 +14,12 @@ from onnxloom.graph.model import ML, Graph, Model, Node
 from onnxloom.kernels.ml.scores import TRANSFORMS, read_transform
 from onnxloom.kernels.ml.trees import tree_head
 from onnxloom.passes.zipmap import strip_zipmaps
+from onnxloom.tables.batches import joined_runs, take_rows
 from onnxloom.tables.writing.labels import Labels
 from onnxloom.values import Tensor, TensorType, is_float
 
 _OPSET = 19
+_MOVED_ROWS = 4
 _WITH_TRANSFORM = (*TREE_OPERATORS, "LinearClassifier", "LinearRegressor", "SVMClassifier")
 # What exporters put after the last logistic or softmax. Whether it changes the numbers is tried.
 _AFTER_LINK = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Slice", "Gather"}
@@ -34,8 +36,11 @@ class Target(NamedTuple):
     is_classifier: bool
 
     def of(self, runner: Runner, feeds: Feeds) -> Tensor:
+        return self.mixed(runner.matrices([self.name], feeds)[self.name])
+
+    def mixed(self, matrix: Tensor) -> Tensor:
         used = self.mixing.any(axis=1)
-        return runner.matrices([self.name], feeds)[self.name][:, used].astype(np.float64) @ self.mixing[used]
+        return matrix[:, used].astype(np.float64) @ self.mixing[used]
 
 
 def with_plain_outputs(model: Model) -> Model:
@@ -75,7 +80,7 @@ def choose_output(graph: Graph, labels: dict[str, Labels], output: str | None) -
 
 def find_target(runner: Runner, output: str, labels: Labels, sample: Feeds) -> Target:
     links = list(_links(runner.model.graph, output))
-    found = runner.matrices([output, *(name for name, _ in links)], sample)
+    found = _varied(runner, [output, *(name for name, _ in links)], sample)
     if not is_float(found[output].dtype):
         raise ModelError(
             f"The output {quoted(output)} holds labels or whole numbers, and only scores can be explained. "
@@ -96,6 +101,23 @@ def find_target(runner: Runner, output: str, labels: Labels, sample: Feeds) -> T
             return Target(name, mixing, names[kept], "log-odds", is_classifier)
     scale = "probability" if sum_to_one else "output"
     return Target(output, np.eye(width)[:, kept], names[kept], scale, is_classifier)
+
+
+def _varied(runner: Runner, names: list[str], sample: Feeds) -> dict[str, Tensor]:
+    """The values for `sample`. One answer for all its rows would fit too many links, so then rows are added."""
+    found = runner.matrices(names, sample)
+    if (found[names[0]] != found[names[0]][0]).any():
+        return found
+    random, moved = np.random.default_rng(0), take_rows(sample, np.zeros(_MOVED_ROWS, int))
+    for name, value in moved.items():
+        if is_float(value.dtype):
+            moved[name] = (value + random.random(value.shape)).astype(value.dtype)
+    try:
+        more = runner.matrices(names, moved)
+    except OnnxLoomError:
+        return found  # The numbers are codes, and the model refuses others.
+    defined = (more[names[0]] == more[names[0]]).all(axis=1)
+    return joined_runs([found, take_rows(more, defined)])
 
 
 def _links(graph: Graph, output: str) -> Iterator[tuple[str, str]]:

@@ -94,7 +94,9 @@ def _before_head(node: Node, head: ScoreHead, weights: Tensor) -> Tensor:
 
 def _passed_back(probe: Probe, node: Node, position: int, weights: Tensor) -> Iterator[tuple[str, Tensor]]:
     """The weights of the node's inputs, from those of one output."""
-    varying, result = [name for name in node.inputs if name in probe.owners], probe[node.outputs[position]]
+    varying, result = [name for name in node.reads if name in probe.owners], probe[node.outputs[position]]
+    if probe.of_empty.keys() & node.reads:
+        raise NotAdditiveError(f"the sizes at the {node} depend on the row's values")
     if not all(isinstance(probe[name], np.ndarray) for name in varying) or not is_float(result.dtype):
         raise NotAdditiveError(f"the {node} mixes several columns")
     for name in dict.fromkeys(varying):
