@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from onnxloom.graph.load import ModelSource
 from onnxloom.shipping.c_library import write_c_library
 from onnxloom.shipping.cargo import cargo_of
 from onnxloom.shipping.linker import check_linker
+from onnxloom.shipping.training_rows import training_rows_notice
 from onnxloom.shipping.wheel import write_wheel
 
 _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_]{0,98}[A-Za-z0-9])?")
@@ -36,6 +38,7 @@ def compile(
 
     `name` is that of the package, or the prefix in C. `target` reads like "aarch64-linux" or "x86_64-linux-avx512".
     `version` is the wheel's; by default it differs for each model, so that pip replaces an earlier one.
+    Warns if the files hold rows of the training data, as those of nearest neighbours do.
     """
     if to not in ("wheel", "c"):
         raise OnnxLoomError(f"A model is compiled to 'wheel' or 'c', not to {quoted(to)}.")
@@ -46,7 +49,10 @@ def compile(
     with tempfile.TemporaryDirectory() as temporary:
         cargo = cargo_of(model, chosen, Path(temporary), zipmap=zipmap and to == "wheel")
         made = [write_wheel(cargo, name, version)] if to == "wheel" else write_c_library(cargo, name)
-        return _published(made, Path(folder))
+        published = _published(made, Path(folder))
+    if notice := training_rows_notice(cargo.model):
+        warnings.warn(notice, stacklevel=2)
+    return published
 
 
 def _default_name(model: ModelSource) -> str:
