@@ -1,7 +1,6 @@
-"""The options that say how a data file is read and a table is written, for every command that does so."""
+"""The options that say how a data file is read, for every command that takes one."""
 
 import csv
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -69,23 +68,4 @@ Header = Annotated[
 ]
 EmptyRows = Annotated[
     bool, typer.Option("--empty-rows", help="Take a CSV row with no cell filled as a row of missing values.")
-]
-Rejects = Annotated[
-    Path | None,
-    typer.Option(
-        "--rejects", metavar="FILE", help="Write the rows that fail to this .csv or .parquet file, and go on."
-    ),
-]
-MaxRejected = Annotated[
-    float,
-    typer.Option(
-        "--max-rejected", min=0, max=1, metavar="SHARE", help="Fail if --rejects takes a larger share of the rows."
-    ),
-]
-EscapeFormulas = Annotated[
-    bool,
-    typer.Option(
-        "--escape-formulas/--no-escape-formulas",
-        help="In CSV, put an apostrophe before text that a spreadsheet would run as a formula.",
-    ),
 ]

@@ -8,21 +8,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from onnxloom.cli.data_options import (
-    Columns,
-    Decimal,
-    EmptyRows,
-    Encoding,
-    EscapeFormulas,
-    Header,
-    Keep,
-    MaxRejected,
-    Na,
-    Rejects,
-    Separator,
-)
+from onnxloom.cli.data_options import Columns, Decimal, EmptyRows, Encoding, Header, Keep, Na, Separator
 from onnxloom.cli.progress import row_progress
 from onnxloom.cli.reports import ModelPath
+from onnxloom.cli.result_options import EscapeFormulas, MaxRejected, Rejects
 from onnxloom.errors import OnnxLoomError, quoted
 
 _DATA = "CSV, TSV or Parquet files, folders or globs; or one .npy, .npz or test_data_set folder."

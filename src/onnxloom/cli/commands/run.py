@@ -6,21 +6,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from onnxloom.cli.data_options import (
-    Columns,
-    Decimal,
-    EmptyRows,
-    Encoding,
-    EscapeFormulas,
-    Header,
-    Keep,
-    MaxRejected,
-    Na,
-    Rejects,
-    Separator,
-    split_names,
-)
+from onnxloom.cli.data_options import Columns, Decimal, EmptyRows, Encoding, Header, Keep, Na, Separator, split_names
 from onnxloom.cli.progress import row_progress
+from onnxloom.cli.result_options import EscapeFormulas, MaxRejected, Rejects
 
 _DATA = "CSV, TSV or Parquet files, folders or globs; or one .npy, .npz or test_data_set folder."
 _OUTPUT = "A .csv, .tsv, .parquet, .npy or .npz file, or a folder of Parquet parts. By default CSV is printed."
