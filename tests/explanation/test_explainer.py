@@ -229,6 +229,12 @@ def test_the_command_writes_reasons_and_a_page(explain, tmp_path):
     assert (data["means"], data["base"], data["features"]) == ([[50, 5, 3.75]], [111], ["a", "b", "c"])
 
 
+def test_a_number_is_shown_alike_however_it_is_spelled(explain, tmp_path):
+    (tmp_path / "rows.csv").write_text('id,a,b,c\nx,"1,065.0",0,1\ny,1065.0,0,1\n')
+    assert explain("rows.csv --background train.csv --keep id --top 1 -o out.csv").exit_code == 0
+    assert [row[4] for row in csv_rows((tmp_path / "out.csv").read_text())] == ["value_1", "1065", "1065"]
+
+
 def test_reasons_hold_no_formula(explain, tmp_path):
     names = {"a": "=a"}
     ROWS.assign(id="@x").rename(columns=names).to_csv("rows.csv", index=False)

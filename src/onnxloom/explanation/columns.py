@@ -16,7 +16,7 @@ from onnxloom.graph.model import ML, Model, Node, ValueInfo
 from onnxloom.kernels.ml.maps import dict_vectorizer, vocabulary_of
 from onnxloom.tables.batches import count_rows, with_open_rows
 from onnxloom.tables.columns.categories import known_categories
-from onnxloom.tables.columns.cells import is_list, plain
+from onnxloom.tables.columns.cells import is_list, is_text, plain
 from onnxloom.tables.columns.matching import ColumnNames, Request, column_names
 from onnxloom.tables.columns.notices import Notices
 from onnxloom.tables.columns.rows import Rows
@@ -24,7 +24,7 @@ from onnxloom.tables.columns.stored import stored_columns
 from onnxloom.tables.feeds import required_inputs
 from onnxloom.tables.reading.frames import Frame, frame_of, is_instance
 from onnxloom.tables.writing.results import widened
-from onnxloom.values import MapType, Tensor, TensorType, Value
+from onnxloom.values import MapType, Tensor, TensorType, Value, is_float
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,15 @@ class Columns:
 
 
 def _table_cells(rows: Rows, positions: Mapping[int, int], others: Callable[[int], pa.Array], player: int) -> pa.Array:
-    return plain(rows.cells(positions[player])) if player in positions else others(player)
+    if (position := positions.get(player)) is None:
+        return others(player)
+    cells = plain(rows.cells(position))
+    kind = next(info.type for info, own in rows.binding.inputs if position in own)
+    takes_floats = isinstance(kind, TensorType) and kind.dtype is not None and is_float(kind.dtype)
+    if takes_floats and is_text(cells.type) and position not in rows.binding.coded:
+        # One odd cell makes a CSV file's numbers arrive as text, which must not change how they are shown.
+        return pa.array(rows.cast(position, np.dtype(np.float64)), from_pandas=True)
+    return cells
 
 
 def _feed_cells(
