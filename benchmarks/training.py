@@ -36,7 +36,7 @@ def scikit_learn_turn(x, y, epochs):
 
 def onnxloom_turn(x, y, epochs):
     estimator = OnnxClassifier(to_onnx(mlp(1).fit(x[:BATCH], y[:BATCH]), x[:1]), batch_size=BATCH, random_state=0)
-    estimator.set_params(max_iter=epochs, tol=None, threads=1)
+    estimator.set_params(max_iter=epochs, tol=None, threads=1, learning_rate=1e-3, early_stopping=False)
     return lambda: estimator.fit(x, y).loss_curve_[-1]
 
 

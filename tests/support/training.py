@@ -8,7 +8,8 @@ from onnxloom.estimators import OnnxClassifier, OnnxRegressor
 from support.cases import CASES, data_sets, feeds_of
 from support.models import parse
 
-QUICK = {"engine": "numpy", "tol": None, "random_state": 0}
+# Plain steps on all the samples. The defaults have tests of their own.
+QUICK = {"engine": "numpy", "tol": None, "random_state": 0, "learning_rate": 1e-3, "early_stopping": False}
 
 
 def regressor(model=None, **params):

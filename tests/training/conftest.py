@@ -11,3 +11,4 @@ from onnxloom.estimators import MonotonicityWarning, OverfittingWarning
 def quiet_fits():
     warnings.simplefilter("ignore", MonotonicityWarning)
     warnings.simplefilter("ignore", OverfittingWarning)
+    warnings.filterwarnings("ignore", "The model does not name the columns")

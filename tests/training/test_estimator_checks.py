@@ -21,7 +21,7 @@ def any_width_model(n_outputs):
     return parse(text, w=np.zeros((WIDTH, n_outputs)), b=np.zeros(n_outputs), **integers).SerializeToString()
 
 
-SETTINGS = {"learning_rate": 0.1, "max_iter": 8, "batch_size": 64, "engine": "numpy"}
+SETTINGS = {"learning_rate": 0.1, "early_stopping": False, "max_iter": 8, "batch_size": 64, "engine": "numpy"}
 FOUR_CLASSES = ("check_dtype_object", "check_estimator_sparse_array", "check_estimator_sparse_matrix")
 CANNOT_MEET = {
     OnnxRegressor: {"check_regressor_multioutput": "it fits 5 targets, and the graph gives 1"},

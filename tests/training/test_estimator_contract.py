@@ -54,7 +54,7 @@ def test_parameters_are_nested_cloned_and_checked():
     [
         *({"loss": "hinge"}, {"penalty": "l3"}, {"optimizer": "lbfgs"}, {"learning_rate": "fast"}, {"device": "tpu"}),
         *({"learning_rate": -1}, {"batch_size": 0}, {"max_iter": 2.5}, {"tol": -1}, {"momentum": 1}, {"engine": "x"}),
-        {"anchor": -1},
+        *({"anchor": -1}, {"early_stopping": "no"}, {"quantile": 0}),
     ],
 )
 def test_bad_parameters_are_refused_by_name_when_fitting(params):
@@ -109,9 +109,29 @@ def test_pickle_format_2_still_opens():
     assert fitted_classifier.score(x, y) > 0.8
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_pickles_of_earlier_formats_keep_the_settings_that_they_had(version):
+    with (FIXTURES / f"estimators_format_{version}.pickle").open("rb") as file:
+        fitted_regressor, fitted_classifier, *_ = pickle.load(file)
+    assert (fitted_regressor.loss is not None, fitted_regressor.learning_rate != "auto") == (True, True)
+    params = clone(fitted_classifier).get_params()
+    assert (params["monotone"], params["huber_delta"], params["loss"]) == (None, 1, "log_loss")
+    assert isinstance(params["early_stopping"], bool) and params["learning_rate"] != "auto"
+
+
+def test_pickle_format_3_still_opens():
+    with (FIXTURES / "estimators_format_3.pickle").open("rb") as file:
+        fitted, transformer = pickle.load(file)
+    table = pd.DataFrame(X, columns=list("abc"))[list("cab")]
+    assert (fitted.learning_rate, fitted.early_stopping, fitted.monotone, fitted.quantile) == (*["auto"] * 3, 0.7)
+    assert fitted.best_epoch_ > 0 and fitted.score(table, Y) > 0.9
+    assert fitted.partial_fit(table, Y).n_iter_ == 21
+    np.testing.assert_allclose(transformer.transform(table), run(linear_model(), {"x": X})[0], atol=1e-6)
+
+
 def test_a_pickle_from_a_newer_release_is_refused():
     with pytest.raises(TrainingError, match="newer onnxloom"):
-        regressor().__setstate__(regressor().__getstate__() | {"format": 3})
+        regressor().__setstate__(regressor().__getstate__() | {"format": 4})
 
 
 def test_pipeline_and_grid_search_in_worker_processes():

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from onnxloom.cli.main import build_app
 from onnxloom.tables.columns.stored import StoredColumn, store_columns
 from onnxloom.training.fitting.stepper import Stepper
+from onnxloom.verification.training_record import TrainingRecord, store_record
 from support.models import parse, run_onnxruntime
 from support.training import class_data, export_lightgbm, initializers, linear_model, regression_data, softmax_model
 
@@ -21,7 +22,8 @@ ZIPPED = """g (float[N,3] x) => (string[N] label, seq(map(string, float)) chance
     label, p = ai.onnx.ml.LinearClassifier <classlabels_strings = ["1", "2", "3"], post_transform = "SOFTMAX",
         coefficients = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0], intercepts = [0.0, 0.0, 0.0]> (x)
     chances = ai.onnx.ml.ZipMap <classlabels_strings = ["1", "2", "3"]> (p) }"""
-BASIC = "model.onnx data.csv --target t --keep id -o tuned.onnx --engine numpy --learning-rate 0.1 --epochs 20"
+DEFAULTS = "model.onnx data.csv --target t --keep id -o tuned.onnx --engine numpy --epochs 20"
+BASIC = f"{DEFAULTS} --learning-rate 0.1 --no-early-stopping"
 
 
 def train(arguments):
@@ -76,11 +78,37 @@ def test_overfitting_is_warned_of_and_measured():
     write(linear_model(), *(values[:20] for values in regression_data()))
     result = train(f"{BASIC} -q")
     assert "warning: Training 4 numbers on 20 samples" in result.stderr and "Nothing was measured" in result.stderr
-    result = train(f"{BASIC} -q --early-stopping --validation-fraction 0.25")
+    result = train(f"{BASIC} -q --columns a,b,c --early-stopping --validation-fraction 0.25")
     assert "warning" not in result.stderr
     assert re.search(r"On 5 held-out samples, the loss went from \S+ to \S+ and R2 went from", result.stderr)
     report = json.loads(train(f"{BASIC} --json --validation data.csv --anchor 1000 --weights w").stdout)
     assert report["holdout"]["loss_after"] == pytest.approx(report["holdout"]["loss_before"], rel=0.05)
+
+
+def test_the_defaults_hold_samples_out_and_take_the_recorded_loss():
+    store_record(model := linear_model(), TrainingRecord("quantile", 0.9))
+    write(model, *regression_data(300))
+    report = json.loads(train(f"{DEFAULTS} --json -q").stdout)
+    assert (report["loss"], report["holdout"]["samples"]) == ("quantile", 30)
+    assert report["best_epoch"] and report["holdout"]["score_after"] > 0.95
+    assert json.loads(train(f"{DEFAULTS} --json -q --loss quantile --quantile 0.9").stdout) == report
+
+
+def test_the_summary_says_when_the_original_is_kept():
+    x = regression_data()[0]
+    write(linear_model(), x, run_onnxruntime(linear_model(), {"x": x})[0][:, 0] + np.resize([0.01, -0.01], 70))
+    assert "Kept the original weights" in train(f"{DEFAULTS} -q --learning-rate 5").stderr
+    np.testing.assert_equal(initializers(onnx.load("tuned.onnx")), initializers(linear_model()))
+
+
+def test_a_category_that_the_model_never_saw_is_told():
+    text = """g (string[N,1] city) => (float[N,1] y) {
+        code = ai.onnx.ml.LabelEncoder <keys_strings = ["Oslo", "Rome"], values_floats = [1.0, 2.0]> (city)
+        y = MatMul(code, w) }"""
+    onnx.save(parse(text, w=np.ones((1, 1), np.float32)), "model.onnx")
+    pd.DataFrame({"id": 0, "t": 1.5, "city": ["Oslo", "ROME"] * 10}).to_csv("data.csv", index=False)
+    result = train(f"{BASIC} -q --json")
+    assert "never seen: 'ROME' (10)" in result.stderr and "ROME" in json.loads(result.stdout)["warnings"][0]
 
 
 def test_a_monotone_forest_of_counts():
@@ -88,7 +116,7 @@ def test_a_monotone_forest_of_counts():
     y = np.round(np.exp(y / 4)).astype(int)
     source = LGBMRegressor(objective="poisson", monotone_constraints=[0, 1, -1], n_estimators=5, verbose=-1, n_jobs=1)
     write(export_lightgbm(source.fit(x, y)), x, y[::-1])
-    arguments = f"{BASIC} --json -q --epochs 3 --loss tweedie --tweedie-power 1.2 --anchor 0.01"
+    arguments = f"{BASIC} --json -q --columns a,b,c --epochs 3 --loss tweedie --tweedie-power 1.2 --anchor 0.01"
     (warning,) = json.loads(train(arguments).stdout)["warnings"]
     assert "never fell as column 'b' grew" in warning and "never rose as column 'c' grew" in warning
     kept, named = (json.loads(train(f"{arguments} --monotone {m}").stdout) for m in ("keep", "b=1 --monotone 2=-1"))
@@ -140,6 +168,9 @@ def test_listing_the_weights():
         (f"{BASIC} --weights nothing", 1, "No weight matches"),
         (f"{BASIC} -o absent/tuned.onnx", 1, "folder does not exist"),
         (f"{BASIC} -o data.csv", 1, "would replace"),
+        (f"{BASIC} -o model.onnx --checkpoint run.ckpt", 1, "would replace the model"),
+        (f"{BASIC} --plot run.png --checkpoint run.png", 1, "would replace"),
+        (f"{BASIC} --loss quantile --quantile 2", 1, "between 0 and 1"),
         (f"{BASIC} --checkpoint model.onnx", 1, "would replace"),
         (f"{BASIC} --plot loss.doc", 1, "must end in"),
         (f"{BASIC} --optimizer sgd --learning-rate 99 -q", 1, "diverged"),

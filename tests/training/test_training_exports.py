@@ -48,7 +48,8 @@ def test_a_linear_export_reaches_the_least_squares_fit():
     x, y = load_diabetes(return_X_y=True)
     x, y = (x[:, :4] / x.std()).astype(np.float32), y / y.std()
     model, best = export(LinearRegression().fit(x[:8], -y[:8]), x), LinearRegression().fit(x, y)
-    fitted = OnnxRegressor(model, optimizer="nesterov", learning_rate=0.2, batch_size=len(x), tol=None).fit(x, y)
+    fitted = OnnxRegressor(model, optimizer="nesterov", learning_rate=0.2, batch_size=len(x), tol=None)
+    fitted.set_params(early_stopping=False).fit(x, y)
     np.testing.assert_allclose(fitted.trained_coef_["LinearRegressor.coefficients"], best.coef_, atol=1e-4)
     np.testing.assert_allclose(fitted.predict(x), best.predict(x), atol=1e-3)
     np.testing.assert_allclose(

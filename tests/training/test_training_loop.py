@@ -103,7 +103,8 @@ def test_a_warm_start_may_change_the_optimizer_but_not_the_choice_of_weights():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 3}, "format 3"),
+        ({"format": 4}, "format 4"),
+        ({"rate": "fast"}, "rate"),
         ({"holdout": 1}, "holdout"),
         ({"weights": {"w": np.zeros(3)}, "optimizer": {}}, "has shape"),
         ({"weights": {"v": np.zeros(3)}, "optimizer": {}}, "no weight named 'v'"),
@@ -148,7 +149,7 @@ def test_a_checkpoint_is_versioned_json_and_plain_arrays(tmp_path):
     fitted = classifier().fit(x, np.array(["a", "b", "c"])[y])
     fitted.save_checkpoint(tmp_path / "c")
     with zipfile.ZipFile(tmp_path / "c") as archive:
-        assert json.loads(archive.read("header.json"))["format"] == 2
+        assert json.loads(archive.read("header.json"))["format"] == 3
         for member in set(archive.namelist()) - {"header.json"}:
             assert np.load(archive.open(member), allow_pickle=False).dtype == np.float32
     assert classifier().load_checkpoint(tmp_path / "c").predict(x).tolist() == fitted.predict(x).tolist()
@@ -180,7 +181,7 @@ def test_bad_checkpoints_are_refused(tmp_path):
     for path, message in [
         (tmp_path / "absent", "Cannot read"),
         (tmp_path / "cut", "damaged"),
-        (archive("newer", {"format": 3}), "format 3"),
+        (archive("newer", {"format": 4}), "format 4"),
         (archive("pickled", {"format": 1, "weights": {"w": {"npy": "0.npy"}}}, np.array([{}])), "damaged"),
     ]:
         with pytest.raises(TrainingError, match=message):
@@ -195,11 +196,11 @@ def test_checkpoint_format_1_still_resumes():
     assert regressor().load_checkpoint(FIXTURES / "checkpoint_format_1.ckpt").n_iter_ == 2
 
 
-def test_a_checkpoint_of_format_1_is_written_again_as_format_2(tmp_path):
+def test_a_checkpoint_of_format_1_is_written_again_as_format_3(tmp_path):
     old = regressor().load_checkpoint(FIXTURES / "checkpoint_format_1.ckpt")
     old.save_checkpoint(tmp_path / "c")
     state = regressor().load_checkpoint(tmp_path / "c").get_state()
-    assert (state["format"], state["holdout"], state["step"]) == (2, None, 6)
+    assert (state["format"], state["holdout"], state["step"]) == (3, None, 6)
     np.testing.assert_equal(state, old.get_state())
 
 
@@ -210,6 +211,24 @@ def test_checkpoint_format_2_still_resumes():
     np.testing.assert_allclose(resumed.loss_curve_, regressor(**params).fit(X, Y).loss_curve_, rtol=1e-5)
     loaded = regressor().load_checkpoint(FIXTURES / "checkpoint_format_2.ckpt")
     assert loaded.holdout_["score_after"] == pytest.approx(loaded.score(X, Y))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_checkpoints_of_earlier_formats_go_on_under_the_defaults_that_they_had(version, tmp_path):
+    path, params = FIXTURES / f"checkpoint_format_{version}.ckpt", {"max_iter": 4, "tol": None, "engine": "numpy"}
+    had = regressor(learning_rate=1e-3, early_stopping=False, **params).fit(X, Y, resume_from=path)
+    OnnxRegressor(linear_model()).load_checkpoint(path).save_checkpoint(tmp_path / "again")
+    for stored in (path, tmp_path / "again"):
+        assert_same_weights(OnnxRegressor(linear_model(), **params).fit(X, Y, resume_from=stored), had)
+    loaded = OnnxRegressor(linear_model(), **params).load_checkpoint(path)
+    assert_same_weights(loaded.partial_fit(X, Y).partial_fit(X, Y), had)
+
+
+def test_checkpoint_format_3_still_resumes():
+    """The fixture is that of two epochs under the defaults, with a seed of 0."""
+    estimator = OnnxRegressor(linear_model(), max_iter=4, random_state=0, engine="numpy")
+    resumed = estimator.fit(X, Y, resume_from=FIXTURES / "checkpoint_format_3.ckpt").loss_curve_
+    np.testing.assert_allclose(resumed, estimator.fit(X, Y).loss_curve_, rtol=1e-4)
 
 
 def test_divergence_stops_with_a_message_and_leaves_finite_weights(engine):
@@ -306,7 +325,7 @@ def test_a_stretch_of_steps_is_one_call_of_the_compiled_engine(monkeypatch):
         return session_class(model, engine=engine, threads=threads)
 
     monkeypatch.setattr(devices, "InferenceSession", opening)
-    OnnxRegressor(linear_model(), max_iter=3, threads=1).fit(X, Y)
+    OnnxRegressor(linear_model(), learning_rate=1e-3, early_stopping=False, max_iter=3, threads=1).fit(X, Y)
     assert sessions == [("compiled", 1, ["Scan"])] * 2
 
 

@@ -40,8 +40,10 @@ def story():
     model = export_lightgbm(source)
 
     def tune(*held_out, **params):
-        estimator = OnnxClassifier(model, **{"learning_rate": 0.01, "max_iter": 20, "random_state": 0, **params})
-        return estimator.set_params(engine="numpy").fit(x[1500:2000], y[1500:2000], None, *held_out)
+        estimator = OnnxClassifier(model, **{"learning_rate": 0.01, "early_stopping": False, **params})
+        return estimator.set_params(engine="numpy", max_iter=20, random_state=0).fit(
+            x[1500:2000], y[1500:2000], None, *held_out
+        )
 
     return source, tune, (x[2000:], y[2000:])
 

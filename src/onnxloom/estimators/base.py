@@ -1,7 +1,8 @@
 """What every estimator does with its model parameter and its input: a short repr, stable pickles, feature checks."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from sklearn.utils.validation import validate_data
 
 from onnxloom.graph.model import ValueInfo
 from onnxloom.training import schedules
-from onnxloom.training.data.rows import is_frame
+from onnxloom.training.data.rows import Rows, rows_in
+from onnxloom.training.data.tables import TableInputs, is_table
 from onnxloom.training.errors import TrainingError
+from onnxloom.training.settings import FIXED_DEFAULTS
 from onnxloom.values import STRING, TensorType
 
-# Format 2 added parameters, which an estimator of format 1 takes at their defaults.
-_PICKLE_FORMAT = 2
+# Formats 2 and 3 added parameters, and format 3 changed some defaults.
+_PICKLE_FORMAT = 3
 _LONGEST_VALUE = 60
 # What scikit-learn's set_output and set_fit_request store on an estimator.
 _FRAMEWORK_ATTRIBUTES = ("_sklearn_output_config", "_metadata_request")
@@ -48,6 +51,9 @@ class OnnxEstimator(BaseEstimator):  # type: ignore[misc]
         if stored["format"] > _PICKLE_FORMAT:
             raise TrainingError("This estimator was pickled by a newer onnxloom. Upgrade onnxloom to open it.")
         params = dict(stored["params"])
+        if stored["format"] < 3:
+            taken = inspect.signature(type(self)).parameters
+            params = {name: value for name, value in FIXED_DEFAULTS.items() if name in taken} | params
         if "learning_rate" in params:
             params["learning_rate"] = schedules.from_plain(params["learning_rate"])
         if stored["model_is_proto"]:
@@ -69,20 +75,26 @@ class OnnxEstimator(BaseEstimator):  # type: ignore[misc]
     def _restore(self, fitted: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def _checked_x(self, X: Any, inputs: Sequence[ValueInfo], *, reset: bool) -> Any:
-        """Applies scikit-learn's checks to what is a table. The model's inputs judge the rest."""
-        if isinstance(X, Mapping):
-            if reset:
-                self._set_features(None, None)
-            return X
-        if len(inputs) == 1 and _takes_numbers(inputs[0]) and not is_frame(X):
+    def _rows(self, X: Any, tables: TableInputs, *, reset: bool) -> Rows:
+        """X as feeds, after a warning for each notice that scoring it would give."""
+        reader = tables.reader()
+        rows = rows_in(reader, self._checked_x(X, tables, reset=reset))
+        for notice in reader.notices.messages():
+            warnings.warn(notice, stacklevel=3)
+        return rows
+
+    def _checked_x(self, X: Any, tables: TableInputs, *, reset: bool) -> Any:
+        """Applies scikit-learn's checks to what goes by position. The model's inputs judge the rest."""
+        inputs, as_table = tables.inputs, is_table(X, tables.inputs)
+        if len(inputs) == 1 and _takes_numbers(inputs[0]) and not (as_table or isinstance(X, Mapping)):
             X = check_array(
                 X, accept_sparse=True, ensure_all_finite=False, allow_nd=True, estimator=self, input_name="X"
             )
-        if len(getattr(X, "shape", ())) >= 2:
+        if len(getattr(X, "shape", ())) < 2:
+            if reset:
+                self._set_features(None, None)
+        elif reset or (hasattr(self, "n_features_in_") and not (as_table and tables.go_by_name)):
             validate_data(self, X, reset=reset, skip_check_array=True)
-        elif reset:
-            self._set_features(None, None)
         return X
 
     def _features(self) -> tuple[int | None, list[str] | None]:

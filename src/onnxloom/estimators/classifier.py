@@ -20,10 +20,10 @@ class OnnxClassifier(ClassifierMixin, TrainableEstimator):  # type: ignore[misc]
     """Fine-tunes an ONNX classifier on the scores behind its probabilities, with its own labels.
 
     `model_onnx` is a path, bytes or a ModelProto. `weights_to_train` holds names or patterns; see `list_weights`.
-    `max_iter` counts epochs, and `tol=None` runs all of them. docs/training.md describes every parameter.
+    `max_iter` counts epochs. docs/training.md describes every parameter.
     """
 
-    loss: str = "log_loss"
+    loss: str | None = "log_loss"
     _: KW_ONLY
     class_weight: str | Mapping[Any, float] | None = None
 
@@ -32,13 +32,13 @@ class OnnxClassifier(ClassifierMixin, TrainableEstimator):  # type: ignore[misc]
         return self._partial_fit(Samples(X, y, sample_weight), classes)
 
     def predict(self, X: Any) -> Tensor:
-        predictor, X = self._predictor_and_x(X)
-        return predictor.labels(X)
+        predictor = self._predictor()
+        return predictor.labels(self._rows(X, predictor.tables, reset=False))
 
     def predict_proba(self, X: Any) -> Tensor:
         """A column for each of `classes_`."""
-        predictor, X = self._predictor_and_x(X)
-        return predictor.probabilities(X)[:, self._column_order()]
+        predictor = self._predictor()
+        return predictor.probabilities(self._rows(X, predictor.tables, reset=False))[:, self._column_order()]
 
     @property
     def classes_(self) -> Tensor:

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from onnxloom.estimators.base import OnnxEstimator
 from onnxloom.graph.load import ModelSource
+from onnxloom.tables.columns.matching import column_names
 from onnxloom.training.data.samples import Samples
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.state import TrainingState, read_checkpoint, write_checkpoint
@@ -35,24 +36,25 @@ Path = str | os.PathLike[str]
 class TrainableEstimator(OnnxEstimator):
     model_onnx: ModelSource
     weights_to_train: str | Iterable[str] | None = None
-    loss: str = "squared_error"
+    loss: str | None = None
     penalty: str | None = None
     optimizer: str = Settings.optimizer
     learning_rate: float | str | Schedule = Settings.learning_rate
     batch_size: int = Settings.batch_size
     max_iter: int = Settings.max_iter
     tol: float | None = Settings.tol
-    early_stopping: bool = False
+    early_stopping: bool | str = Settings.early_stopping
     warm_start: bool = False
     device: str = Settings.device
     random_state: Any = None
     verbose: int = 0
     _: KW_ONLY
     output_name: str | None = None
-    huber_delta: float = Settings.huber_delta
+    columns: Iterable[str] | None = None
+    huber_delta: float | None = None
     loss_l1_ratio: float = Settings.loss_l1_ratio
     anchor: float = Settings.anchor
-    monotone: Monotone | None = None
+    monotone: Monotone | None = Settings.monotone
     alpha: float = Settings.alpha
     l1_ratio: float = Settings.l1_ratio
     learning_rate_init: float = Settings.learning_rate_init
@@ -78,7 +80,7 @@ class TrainableEstimator(OnnxEstimator):
         *,
         resume_from: Path | None = None,
     ) -> Self:
-        """Trains for up to `max_iter` epochs. X is an array, a data frame or a dict of feeds.
+        """Trains for up to `max_iter` epochs. X is an array, a table or a dict of feeds.
 
         `resume_from` is a checkpoint of this same fit, which then goes on to the result that it would have had.
         """
@@ -91,16 +93,16 @@ class TrainableEstimator(OnnxEstimator):
         return self._train(Samples(X, y, sample_weight), validation, start, "fit")
 
     def get_trained_onnx(self, model: ModelSource | None = None) -> onnx.ModelProto:
-        """The model with only its weights replaced, or else `model` with those of them that it shares by name."""
-        weights = self._state.weights
+        """The tuned model, in inference mode, or else `model` with the weights that it shares by name."""
+        state = self._state
         if model is None:
-            return self._tuner.original.tuned(weights)
-        return Original.load(model).tuned(weights, partly=True)
+            return self._tuner.original.tuned(state)
+        return Original.load(model).tuned(state, partly=True)
 
     def save_onnx(self, path: Path) -> None:
         """Writes the tuned model atomically. Past protobuf's limit its tensors go to a file beside it."""
-        weights = self._state.weights
-        self._tuner.original.save_tuned(weights, path)
+        state = self._state
+        self._tuner.original.save_tuned(state, path)
 
     def get_state(self) -> dict[str, Any]:
         """A copy of the weights, the optimizer's memory and the history, as plain data and arrays."""
@@ -138,6 +140,11 @@ class TrainableEstimator(OnnxEstimator):
         return copy.copy(self._state.holdout)
 
     @property
+    def best_epoch_(self) -> int | None:
+        """The epoch whose weights early stopping kept. 0 is the original model."""
+        return self._state.best_epoch
+
+    @property
     def n_iter_(self) -> int:
         return len(self._state.loss_curve)
 
@@ -159,6 +166,11 @@ class TrainableEstimator(OnnxEstimator):
         params: dict[str, Any] = {field.name: getattr(self, field.name, field.default) for field in fields(Settings)}
         if isinstance(names := self.weights_to_train, Iterable) and not isinstance(names, str):
             params["weights_to_train"] = tuple(names)
+        if isinstance(levels := params["quantile"], Iterable) and not isinstance(levels, str):
+            params["quantile"] = tuple(levels)
+        if is_classifier(self) and self.loss is None:
+            params["loss"] = "log_loss"
+        params["columns"] = column_names(self.columns)
         if hasattr(directions := params["monotone"], "tolist"):
             # A pandas Series is a mapping, and an array a list.
             params["monotone"] = getattr(directions, "to_dict", directions.tolist)()
@@ -173,7 +185,9 @@ class TrainableEstimator(OnnxEstimator):
         self, samples: Samples, validation: Samples | None, start: TrainingState | None, mode: str, classes: Any = None
     ) -> Self:
         settings, going_on = self._settings(), start is not None and mode != "resume"
-        if going_on and self._tuner.settings == settings:
+        if start is not None and start.fixed_defaults:
+            settings = settings.with_fixed_defaults()
+        if going_on and self._tuner.asked == settings:
             tuner = self._tuner
         else:
             model = self._tuner.original if going_on else Original.load(self.model_onnx)
@@ -197,15 +211,15 @@ class TrainableEstimator(OnnxEstimator):
         return self
 
     def _checked(self, samples: Samples, tuner: Tuner, *, reset: bool) -> Samples:
-        return samples._replace(x=self._checked_x(samples.x, tuner.sample_inputs, reset=reset))
+        return samples._replace(x=self._checked_x(samples.x, tuner.x_inputs, reset=reset))
 
     def _seed(self) -> int:
         generator = check_random_state(self.random_state)
         return int(self.random_state if isinstance(self.random_state, Integral) else generator.randint(2**31))
 
-    def _predictor_and_x(self, X: Any) -> tuple[Predictor, Any]:
+    def _predictor(self) -> Predictor:
         check_is_fitted(self)
-        return self._tuner.predictor(), self._checked_x(X, self._tuner.sample_inputs, reset=False)
+        return self._tuner.predictor()
 
     def _adopt(self, model: Original, state: TrainingState, settings: Settings | None = None) -> Self:
         tuner = Tuner(model, settings or self._settings(), classifier=is_classifier(self))
@@ -218,7 +232,8 @@ class TrainableEstimator(OnnxEstimator):
         if not self.__sklearn_is_fitted__():
             return None
         # The model and the settings that predictions depend on are those of the fit, whatever was set since.
-        settings = {name: getattr(self._tuner.settings, name) for name in ("loss", "output_name", "engine", "threads")}
+        names = ("loss", "output_name", "columns", "engine", "threads")
+        settings = {name: getattr(self._tuner.asked, name) for name in names}
         return {"model": self._tuner.original.to_plain(), "settings": settings, "state": self.get_state()}
 
     def _restore(self, fitted: dict[str, Any]) -> None:

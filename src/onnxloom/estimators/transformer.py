@@ -1,5 +1,6 @@
 """OnnxTransformer."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -12,8 +13,9 @@ from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Model
 from onnxloom.graph.save import from_portable, to_portable
 from onnxloom.opset.prepare import prepare_model
-from onnxloom.training.data.rows import rows_from, take_rows
+from onnxloom.tables.batches import take_rows
 from onnxloom.training.data.runner import Runner
+from onnxloom.training.data.tables import TableInputs
 from onnxloom.training.model.outputs import check_value, default_output
 from onnxloom.values import Tensor
 
@@ -28,22 +30,26 @@ class OnnxTransformer(TransformerMixin, OnnxEstimator):  # type: ignore[misc]
     model_onnx: ModelSource
     output_name: str | None = None
     _: KW_ONLY
+    columns: Iterable[str] | None = None
     engine: str = "compiled"
     threads: int | None = None
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Loads the model, and checks it on the first sample."""
         model = load_model(self.model_onnx)
-        runner = self._open(model, self.output_name)
-        rows = rows_from(runner.inputs, self._checked_x(X, runner.inputs, reset=True))
+        runner, tables = self._open(model, self.output_name)
+        rows = self._rows(X, tables, reset=True)
         self._n_features_out = runner.run(take_rows(rows, slice(1)))[0].size
-        self._model, self._runner = model, runner
+        self._model, self._runner, self._tables = model, runner, tables
         return self
 
     def transform(self, X: Any) -> Tensor:
         """Works before `fit` too, but then loads the model on every call."""
-        runner = vars(self).get("_runner") or self._open(load_model(self.model_onnx), self.output_name)
-        values = runner.run(rows_from(runner.inputs, self._checked_x(X, runner.inputs, reset=False)))[0]
+        if "_runner" in vars(self):
+            runner, tables = self._runner, self._tables
+        else:
+            runner, tables = self._open(load_model(self.model_onnx), self.output_name)
+        values = runner.run(self._rows(X, tables, reset=False))[0]
         return values.reshape(len(values), -1)
 
     def get_feature_names_out(self, input_features: Any = None) -> Tensor:
@@ -61,13 +67,13 @@ class OnnxTransformer(TransformerMixin, OnnxEstimator):  # type: ignore[misc]
         tags.transformer_tags.preserves_dtype = []
         return tags
 
-    def _open(self, model: Model, output_name: str | None) -> Runner:
+    def _open(self, model: Model, output_name: str | None) -> tuple[Runner, TableInputs]:
         prepared = prepare_model(model)
         graph = prepared.graph
         check_value(graph, output_name)
-        return Runner(
-            prepared, [output_name or default_output(graph) or graph.output_names[0]], self.engine, self.threads
-        )
+        name = output_name or default_output(graph) or graph.output_names[0]
+        runner = Runner(prepared, [name], self.engine, self.threads)
+        return runner, TableInputs(model, runner.inputs, self.columns)
 
     def _fitted_data(self) -> dict[str, Any] | None:
         if "_runner" not in vars(self):
@@ -83,5 +89,5 @@ class OnnxTransformer(TransformerMixin, OnnxEstimator):  # type: ignore[misc]
 
     def _restore(self, fitted: dict[str, Any]) -> None:
         self._model, self._n_features_out = from_portable(*fitted["model"]), fitted["n_features_out"]
-        self._runner = self._open(self._model, fitted["output_name"])
+        self._runner, self._tables = self._open(self._model, fitted["output_name"])
         self._set_features(fitted["n_features"], fitted["feature_names"])

@@ -1,21 +1,22 @@
 """Training from files to a file."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxloom.errors import quoted
-from onnxloom.graph.model import ValueInfo
+from onnxloom.files import check_replaceable
 from onnxloom.opset.prepare import prepare_model
+from onnxloom.tables.batches import take_rows
 from onnxloom.tables.read import read_feeds, read_labelled
-from onnxloom.training.data.names import names_in_file
-from onnxloom.training.data.rows import rows_from, take_rows
+from onnxloom.training.data.rows import rows_from
 from onnxloom.training.data.runner import Runner
 from onnxloom.training.data.samples import Samples
+from onnxloom.training.data.tables import TableReader
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.state import read_checkpoint
 from onnxloom.training.model.original import Original
@@ -51,30 +52,39 @@ class Job:
         self._check_destinations(settings["checkpoint"])
         plotter = self.plot and loss_plotter(self.plot)
         model = Original.load(self.model)
-        tuner = Tuner(model, Settings(loss or "squared_error", **settings), classifier=False)
-        inputs = tuner.sample_inputs if self.target else tuner.inputs
-        samples = [self._read(inputs, path) for path in (self.data, self.validation) if path]
+        start = read_checkpoint(settings["checkpoint"]) if resume else None
+
+        def tuner_for(asked: Settings, *, classifier: bool) -> Tuner:
+            asked = asked.with_fixed_defaults() if start and start.fixed_defaults else asked
+            return Tuner(model, asked, classifier=classifier)
+
+        tuner = tuner_for(Settings(loss, **settings), classifier=False)
+        reader = (tuner.x_inputs if self.target else tuner.all_inputs).reader()
+        samples = [self._read(reader, path) for path in (self.data, self.validation) if path]
         if task == "classify" or (task is None and _looks_like_classes(tuner, samples[0])):
             samples = [s._replace(y=_as_labels(s.y, tuner.outputs.classes)) for s in samples]
             settings = {**settings, "class_weight": _by_label(settings["class_weight"], samples[0].y)}
-            tuner = Tuner(model, Settings(loss or "log_loss", **settings), classifier=True)
-        start = read_checkpoint(settings["checkpoint"]) if resume else None
+            tuner = tuner_for(Settings(loss or "log_loss", **settings), classifier=True)
         warned: list[str] = []
 
         def note(warning: Warning) -> None:
             warned.append(str(warning))
             warn(warned[-1])
 
+        for notice in reader.notices.messages():
+            note(UserWarning(notice))
         tuner.fit(*samples, start=start, mode="resume" if resume else "fit", seed=seed, warn=note)
         state = tuner.state
         assert state is not None
-        model.save_tuned(state.weights, self.output)
+        model.save_tuned(state, self.output)
         if plotter:
             plotter(state)
         return {
             "output": str(self.output),
             "weights": {name: value.size for name, value in state.weights.items()},
             "classes": None if state.classes is None else state.classes.tolist(),
+            "loss": tuner.settings.loss,
+            "best_epoch": state.best_epoch,
             "stop_reason": state.stop_reason,
             "loss_curve": state.loss_curve,
             "validation_loss_curve": state.validation_loss_curve,
@@ -82,25 +92,28 @@ class Job:
             "warnings": warned,
         }
 
-    def _read(self, inputs: Sequence[ValueInfo], path: str) -> Samples:
-        names = partial(names_in_file, inputs, path, self.target, self.reading)
+    def _read(self, reader: TableReader, path: str) -> Samples:
+        reading = {**self.reading, "look_at": reader.look_at}
         if self.target:
-            return Samples(*read_labelled(inputs, path, self.target, **self.reading), names=names)
-        return Samples(read_feeds(inputs, path, **self.reading), names=names)
+            return Samples(*read_labelled(reader.inputs, path, self.target, **reading), names=reader.names)
+        return Samples(read_feeds(reader.inputs, path, **reading), names=reader.names)
 
     def _check_destinations(self, checkpoint: Path | None) -> None:
-        """Before the work, and not after it. Only the tuned model may take the place of the model."""
-        taken = {Path(path).resolve() for path in (self.data, self.validation) if path}
+        """Before the work, and not after it."""
+        taken = set()
         for path in filter(None, (self.output, checkpoint, self.plot)):
             if path.is_dir() or not path.resolve().parent.is_dir():
                 raise TrainingError(f"Cannot write {quoted(path)}: it is a folder, or its folder does not exist.")
             if path.resolve() in taken:
                 raise TrainingError(f"Writing {quoted(path)} would replace another file of this run.")
-            taken |= {path.resolve(), self.model.resolve()}
+            check_replaceable(path)
+            if not os.access(path.resolve().parent, os.W_OK):
+                raise TrainingError(f"Cannot write {quoted(path)}: its folder is not writable.")
+            taken.add(path.resolve())
 
 
 def _looks_like_classes(tuner: Tuner, samples: Samples) -> bool:
-    if tuner.settings.own_loss or tuner.settings.power or samples.y is None:
+    if tuner.settings.own_loss or tuner.settings.is_for_amounts or samples.y is None:
         return False
     if tuner.outputs.classes is not None or samples.y.dtype.kind in "OSU":
         return True

@@ -1,15 +1,15 @@
 """What a tuned model says of new samples. It runs the graph that `get_trained_onnx` returns."""
 
-from typing import Any
-
 import numpy as np
 
 from onnxloom.graph.model import Model
 from onnxloom.opset.prepare import prepare_model
-from onnxloom.training.data.rows import rows_from
+from onnxloom.training.data.rows import Rows, rows_from
 from onnxloom.training.data.runner import Runner
+from onnxloom.training.data.tables import TableInputs
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.state import TrainingState
+from onnxloom.training.model.original import as_served
 from onnxloom.training.model.outputs import Outputs
 from onnxloom.training.model.storage import with_weights
 from onnxloom.training.settings import Settings
@@ -20,19 +20,19 @@ class Predictor:
     def __init__(self, model: Model, outputs: Outputs, state: TrainingState, settings: Settings) -> None:
         self._state = state
         names = [outputs.scores, *filter(None, [outputs.label])]
-        self._runner = Runner(
-            prepare_model(with_weights(model, state.weights)), names, settings.engine, settings.threads
-        )
+        served = as_served(with_weights(model, state.weights), state)
+        self._runner = Runner(prepare_model(served), names, settings.engine, settings.threads)
+        self.tables = TableInputs(model, self._runner.inputs, settings.columns)
 
-    def values(self, data: Any) -> Tensor:
+    def values(self, data: Rows) -> Tensor:
         """A regressor's predictions, as a vector if it was trained on one."""
         scores = self._run(data)[0]
         return scores.reshape(-1) if self._state.flat_target and scores.size == len(scores) else scores
 
-    def probabilities(self, data: Any) -> Tensor:
+    def probabilities(self, data: Rows) -> Tensor:
         return self._probabilities(self._run(data)[0])
 
-    def labels(self, data: Any) -> Tensor:
+    def labels(self, data: Rows) -> Tensor:
         scores, *label = self._run(data)
         if self._state.multilabel:
             return (self._probabilities(scores) > 0.5).astype(np.int64)
@@ -54,7 +54,7 @@ class Predictor:
         scores = np.maximum(scores, np.finfo(np.float64).tiny)
         return scores / scores.sum(axis=1, keepdims=True)
 
-    def _run(self, data: Any) -> list[Tensor]:
+    def _run(self, data: Rows) -> list[Tensor]:
         rows = rows_from(self._runner.inputs, data)
         results = self._runner.run(rows)
         floats = [values for values in rows.values() if values.dtype.kind == "f"]

@@ -87,7 +87,7 @@ def make_schedule(learning_rate: float | str | Schedule, initial_rate: float, al
     if not isinstance(learning_rate, str):
         return Constant(learning_rate)
     if learning_rate not in SCHEDULES:
-        raise TrainingError(f"learning_rate {quoted(learning_rate)} is not one of {listed(SCHEDULES)}.")
+        raise TrainingError(f"learning_rate {quoted(learning_rate)} is not one of {listed(('auto', *SCHEDULES))}.")
     return Optimal(initial_rate, alpha) if learning_rate == "optimal" else SCHEDULES[learning_rate](initial_rate)
 
 

@@ -4,17 +4,18 @@ import secrets
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from onnxloom.errors import OnnxLoomError, listed, quoted
 from onnxloom.opset.prepare import prepare_model
-from onnxloom.tables.columns.stored import named_inputs
-from onnxloom.training.data.rows import ColumnNames, Rows, count_rows, is_frame, rows_from, take_rows
+from onnxloom.tables.batches import count_rows, take_rows
+from onnxloom.training.data.rows import ColumnNames, Rows, rows_from, rows_in
 from onnxloom.training.data.runner import Runner, part_for
 from onnxloom.training.data.samples import Checked, Samples
+from onnxloom.training.data.tables import TableInputs, TableReader, is_table
 from onnxloom.training.data.targets import (
     check_amounts,
     checked_sample_weight,
@@ -32,28 +33,35 @@ from onnxloom.training.fitting.stepper import Stepper
 from onnxloom.training.loss.arithmetic import builder_beside, working_dtype
 from onnxloom.training.loss.logits import are_probabilities, find_logits
 from onnxloom.training.loss.objective import Objective
+from onnxloom.training.loss.recorded import with_recorded_loss
 from onnxloom.training.loss.svm import with_pair_probabilities
+from onnxloom.training.model.heads import check_head
+from onnxloom.training.model.modes import running_statistics
 from onnxloom.training.model.original import Original
 from onnxloom.training.model.outputs import Outputs, find_outputs
 from onnxloom.training.model.roles import Role
 from onnxloom.training.model.storage import stored_floats, with_weights
 from onnxloom.training.monotone.guard import Guard
 from onnxloom.training.predict import Predictor
-from onnxloom.training.reports.overfitting import accuracy, overfitted, r_squared, unchecked_fit
+from onnxloom.training.reports.overfitting import accuracy, original_kept, overfitted, r_squared, unchecked_fit
 from onnxloom.training.settings import LOSSES, Settings
 from onnxloom.training.weights import choose_weights, weight_roles
 from onnxloom.values import Tensor
+from onnxloom.verification.training_record import TrainingRecord, stored_record
 
 
 class Tuner:
-    """Keeps a model's analysis and its compiled steps from one fit to the next. `state` is None until a fit starts."""
+    """Keeps a model's analysis and its compiled steps from one fit to the next. `state` is None until a fit starts.
+
+    `asked` are the settings as they were given, and `settings` have the loss that the model's file records.
+    """
 
     def __init__(self, original: Original, settings: Settings, *, classifier: bool) -> None:
-        self.original, self._classifier = original, classifier
+        self.original, self.asked, self._classifier = original, settings, classifier
         model = original.model
         self._working = with_pair_probabilities(model) if classifier else model
         graph = prepare_model(self._working).graph
-        self.settings = settings = replace(settings, loss_is_a_value=settings.loss in graph.local_names)
+        settings = replace(settings, loss_is_a_value=settings.loss in graph.local_names)
         if settings.own_loss and not settings.loss_is_a_value:
             raise TrainingError(
                 f"loss must be one of {listed(LOSSES)}, or a value of the model, not {quoted(settings.loss)}. "
@@ -61,16 +69,19 @@ class Tuner:
             )
         others = tuple(info for info in graph.outputs if not settings.own_loss or info.name != settings.loss)
         self.outputs: Outputs = find_outputs(replace(graph, outputs=others or graph.outputs), settings.output_name)
-        self._goal = settings.loss if settings.own_loss else self.outputs.scores
-        # A table is taken by the columns that the model stores, as it is when it is scored.
-        named = {info.name: info for info in named_inputs(model)}
-        self.inputs = tuple(named.get(info.name, info) for info in part_for(graph, [self._goal]).inputs)
-        # The inputs that X feeds. A model's own loss takes y as the input that predictions do without, or its last.
-        self.sample_inputs = self.inputs
-        if settings.own_loss and len(self.inputs) > 1:
+        self._goal = settings.loss if settings.loss and settings.own_loss else self.outputs.scores
+        self._record = stored_record(model)
+        # The recorded objective is that of a regressor's own output.
+        is_recorded = not classifier and self.outputs.classes is None and self._goal in graph.output_names
+        self.settings = with_recorded_loss(settings, self._record if is_recorded else TrainingRecord())
+        inputs = part_for(graph, [self._goal]).inputs
+        # What a table feeds: all the inputs, or those of X. A model's own loss takes y as the input that predictions
+        # do without, or its last.
+        self.all_inputs = self.x_inputs = TableInputs(model, inputs, settings.columns)
+        if settings.own_loss and len(inputs) > 1:
             needed = part_for(graph, [self.outputs.scores]).input_names
-            target = next((info for info in self.inputs if info.name not in needed), self.inputs[-1])
-            self.sample_inputs = tuple(info for info in self.inputs if info is not target)
+            target = next((info for info in inputs if info.name not in needed), inputs[-1])
+            self.x_inputs = TableInputs(model, [info for info in inputs if info is not target], settings.columns)
         self.state: TrainingState | None = None
         self._roles: dict[str, Role] = {}
         self._steppers: dict[tuple[object, ...], Stepper] = {}
@@ -104,13 +115,17 @@ class Tuner:
 
         `mode` is "fit" for `max_iter` more epochs, "resume" for `max_iter` in all, or "partial" for one.
         """
-        settings = self.settings
-        open_device(settings)
+        open_device(self.settings)
         self._check_settings(mode)
-        data, held_out = self._checked(samples), validation and self._checked(validation)
+        reader = (self.all_inputs if samples.y is None else self.x_inputs).reader()
+        data, held_out = self._checked(samples, reader), validation and self._checked(validation, reader)
+        names = samples.names or reader.names
+        for notice in reader.notices.messages():
+            warn(UserWarning(notice))
+        # With a rate of the user's own and no early stopping, the steps are those asked for, and nothing is guessed.
+        may_guess = self.settings.has_automatic_rate or (mode != "partial" and bool(self.settings.early_stopping))
         multilabel = self._classifier and data.y is not None and data.y.size > len(data.y)
-        names = partial(self._names, samples)
-        stepper = self._stepper(data.rows, multilabel, names)
+        stepper = self._stepper(data.rows, multilabel, names, may_guess)
         objective = stepper.objective
         state = self._first_state(start, seed, mode)
         state.multilabel, state.raw_scores = multilabel, objective.raw_scores
@@ -119,15 +134,11 @@ class Tuner:
             state.classes, state.raw_scores = self._own_loss_classes(data.rows)
         elif self._classifier and data.y is not None:
             state.classes = self._classes(state, classes, data.y, objective)
-        if settings.early_stopping and held_out is None:
-            data, held_out = data.split(settings.validation_fraction, state.seed)
+        if held_out is None and mode != "partial":
+            data, held_out = self._split(data, state.seed)
+        settings = replace(self.settings, early_stopping=bool(self.settings.early_stopping and held_out))
         if settings.class_weight is not None:
-            if data.y is None or state.classes is None or multilabel or not self._classifier:
-                raise TrainingError("class_weight needs a classifier with one label a sample, and a built-in loss.")
-            by_class = class_weights(settings.class_weight, state.classes, data.y, data.weight)
-            # The holdout takes them too, so that early stopping watches the loss that is trained.
-            data = data.weighted(state.classes, by_class)
-            held_out = held_out and held_out.weighted(state.classes, by_class)
+            data, held_out = self._weighted(state, data, held_out)
         examples = self._examples(objective, state, data)
         held_examples = None if held_out is None else self._examples(objective, state, held_out)
         loop = Loop(stepper, settings, state, examples, held_examples)
@@ -139,14 +150,18 @@ class Tuner:
         # Earlier fits may have had another holdout.
         earlier = 0 if mode == "resume" else len(state.validation_loss_curve)
         self.state, self._predictor, state.holdout = state, None, None
-        loop.run(len(state.loss_curve) + more, may_stop=mode != "partial")
+        state.inference_mode = True
+        # A model that is to be made monotone must not come back as it was.
+        original = self._original_weights() if settings.early_stopping and self._guard.original_complies else None
+        loop.run(len(state.loss_curve) + more, original, may_stop=mode != "partial")
         try:
             found: list[Warning | None] = []
             if held_out and held_examples:
-                state.holdout = self._holdout(stepper, state, held_out, held_examples)
-                found.append(overfitted(state.holdout, state.validation_loss_curve[earlier:]))
+                state.holdout = holdout = self._holdout(stepper, state, held_out, held_examples)
+                curve = state.validation_loss_curve[earlier:]
+                found.append(original_kept(holdout) if state.best_epoch == 0 else overfitted(holdout, curve))
             # A stream of partial fits is told once.
-            if not (mode == "partial" and self._has_lost_order):
+            if not (self._keeps_order(may_guess) or (mode == "partial" and self._has_lost_order)):
                 found.append(self._guard.check(state.weights, data.rows, names))
                 self._has_lost_order = found[-1] is not None
         except KeyboardInterrupt:
@@ -156,21 +171,35 @@ class Tuner:
 
     def _check_settings(self, mode: str) -> None:
         settings = self.settings
-        if mode == "partial" and settings.early_stopping:
+        if settings.loss is None:
+            raise TrainingError(
+                f"The model was trained for {quoted(self._record.objective)}, which is none of the losses here, and "
+                f"another would change what it predicts. To tune it all the same, name a loss: {listed(LOSSES)}."
+            )
+        if mode == "partial" and settings.early_stopping and settings.early_stopping != "auto":
             raise TrainingError("partial_fit does not stop early: set early_stopping=False.")
         if mode == "partial" and settings.class_weight == "balanced":
             raise TrainingError(
                 "partial_fit sees too few samples to balance: give class_weight a number for each label."
             )
-        if self._classifier and settings.power:
+        if self._classifier and settings.is_for_amounts:
             raise TrainingError(f"The loss {quoted(settings.loss)} is for counts and amounts, and not for classes.")
 
-    def _names(self, samples: Samples) -> ColumnNames:
-        if not is_frame(samples.x):
-            return samples.names()
-        from onnxloom.training.data.names import names_in_frame
+    def _split(self, data: Checked, seed: int) -> tuple[Checked, Checked | None]:
+        settings = self.settings
+        if settings.early_stopping == "auto":
+            return data.split_if_enough(settings.validation_fraction, seed)
+        return data.split(settings.validation_fraction, seed) if settings.early_stopping else (data, None)
 
-        return names_in_frame(self.sample_inputs, samples.x)
+    def _weighted(
+        self, state: TrainingState, data: Checked, held_out: Checked | None
+    ) -> tuple[Checked, Checked | None]:
+        """The holdout takes the class weights too, so that early stopping watches the loss that is trained."""
+        if data.y is None or state.classes is None or state.multilabel or not self._classifier:
+            raise TrainingError("class_weight needs a classifier with one label a sample, and a built-in loss.")
+        assert self.settings.class_weight is not None
+        by_class = class_weights(self.settings.class_weight, state.classes, data.y, data.weight)
+        return data.weighted(state.classes, by_class), held_out and held_out.weighted(state.classes, by_class)
 
     def _holdout(self, stepper: Stepper, state: TrainingState, held_out: Checked, examples: Rows) -> dict[str, Any]:
         figures: dict[str, Any] = {"samples": count_rows(held_out.rows)}
@@ -192,24 +221,32 @@ class Tuner:
             return None
         return accuracy(predicted, data.y) if self._classifier else r_squared(predicted, data.y)
 
-    def _checked(self, samples: Samples) -> Checked:
-        rows = self._own_loss_rows(samples) if self.settings.own_loss else rows_from(self.inputs, samples.x)
+    def _checked(self, samples: Samples, reader: TableReader) -> Checked:
+        rows = self._own_loss_rows(samples, reader) if self.settings.own_loss else rows_in(reader, samples.x)
         y = None if self.settings.own_loss else checked_target(samples.y, count_rows(rows))
         return Checked(rows, y, checked_sample_weight(samples.weight, count_rows(rows)))
 
-    def _own_loss_rows(self, samples: Samples) -> Rows:
+    def _own_loss_rows(self, samples: Samples, reader: TableReader) -> Rows:
         """y feeds the one input that X does not."""
-        if samples.y is None or len(self.sample_inputs) == len(self.inputs):
-            return rows_from(self.inputs, samples.x)
-        rows = samples.x if isinstance(samples.x, Mapping) else rows_from(self.sample_inputs, samples.x)
-        missing = [info.name for info in self.inputs if info.name not in rows]
-        return rows_from(self.inputs, {**rows, **dict.fromkeys(missing[-1:], samples.y)})
+        inputs = self.all_inputs.inputs
+        are_feeds = isinstance(samples.x, Mapping) and not is_table(samples.x, reader.inputs)
+        rows = samples.x if are_feeds else rows_in(reader, samples.x)
+        missing = [] if samples.y is None else [info.name for info in inputs if info.name not in rows]
+        return rows_from(inputs, {**rows, **dict.fromkeys(missing[-1:], samples.y)})
 
     def _chosen(self) -> dict[str, Role]:
+        """The weights to train, and the running statistics to learn."""
         if not self._roles:
             roles = weight_roles(self._working, self._goal)
-            self._roles = {name: roles[name] for name in choose_weights(roles, self.settings.weights_to_train)}
+            chosen = {name: roles[name] for name in choose_weights(roles, self.settings.weights_to_train)}
+            if chosen.keys() <= set(self._statistics):
+                raise TrainingError("Running statistics are learnt while weights are trained. Choose a weight too.")
+            self._roles = chosen | dict.fromkeys(self._statistics, Role.STATISTIC)
         return self._roles
+
+    @cached_property
+    def _statistics(self) -> list[str]:
+        return running_statistics(self._working, self._goal)
 
     @cached_property
     def _guard(self) -> Guard:
@@ -219,12 +256,18 @@ class Tuner:
         stored = stored_floats(self._working)
         return {name: stored[name].value.astype(working_dtype(stored[name].value.dtype)) for name in self._chosen()}
 
-    def _stepper(self, rows: Rows, multilabel: bool, names: Callable[[], ColumnNames]) -> Stepper:
-        key = (multilabel, *(values.shape[1:] for values in rows.values()))
+    def _keeps_order(self, may_guess: bool) -> bool:
+        return self.settings.monotone == "auto" and (may_guess or self._record.monotone is not None)
+
+    def _stepper(self, rows: Rows, multilabel: bool, names: ColumnNames, may_guess: bool) -> Stepper:
+        key = (multilabel, self._keeps_order(may_guess), *(values.shape[1:] for values in rows.values()))
         if key not in self._steppers:
             task = "multilabel" if multilabel else "classify" if self._classifier else "regress"
-            monotone = self.settings.monotone
-            constraints = {} if monotone is None else self._guard.projections(monotone, rows, names())
+            monotone, constraints = self.settings.monotone, {}
+            if self._keeps_order(may_guess):
+                constraints = self._guard.kept(self._record.monotone)
+            elif monotone is not None and monotone != "auto":
+                constraints = self._guard.projections(monotone, rows, names)
             objective = Objective(self._working, self._chosen(), self._goal, task, self.settings, rows, constraints)
             self._steppers = {key: Stepper(objective, self.settings)}
         return self._steppers[key]
@@ -233,6 +276,8 @@ class Tuner:
         chosen = self._chosen()
         if start is None:
             return TrainingState(self._original_weights(), secrets.randbits(32) if seed is None else seed)
+        if missing := [name for name in self._statistics if name not in start.weights]:
+            start = start.with_more({name: self._original_weights()[name] for name in missing})
         if start.weights.keys() != chosen.keys():
             raise TrainingError(
                 f"The earlier training was of {listed(start.weights)}, and this one is of {listed(chosen)}. "
@@ -242,8 +287,11 @@ class Tuner:
             with_weights(self._working, start.weights)
         curves = {"loss_curve": [*start.loss_curve], "validation_loss_curve": [*start.validation_loss_curve]}
         state = replace(start, weights={name: start.weights[name] for name in chosen}, **curves)  # type: ignore[arg-type]
-        # New data has its own best loss.
-        return state if mode == "resume" else replace(state, best_loss=None, best_weights={}, stale_epochs=0)
+        if mode == "resume":
+            return state
+        # New data has its own best loss, and a new fit its own rate.
+        rate = state.rate if mode == "partial" else None
+        return replace(state, best_loss=None, best_weights={}, best_epoch=None, stale_epochs=0, rate=rate)
 
     def _own_loss_classes(self, rows: Rows) -> tuple[Tensor, bool]:
         """The classes and whether the scores are logits, where the loss says nothing of either."""
@@ -256,6 +304,9 @@ class Tuner:
         if state.multilabel:
             return np.arange(objective.n_columns)
         own = self.outputs.classes if state.classes is None else state.classes
+        if own is None and given is None and objective.raw_scores:
+            graph = prepare_model(self._working).graph
+            check_head(graph, self.outputs.scores, objective.n_columns, len(set(y.ravel().tolist())))
         return choose_classes(own, given, y, objective.n_columns)
 
     def _examples(self, objective: Objective, state: TrainingState, data: Checked) -> Rows:
@@ -265,7 +316,10 @@ class Tuner:
             target = class_indices(data.y, state.classes)
         else:
             probabilities = state.multilabel or self.settings.loss == "log_loss"
-            target = number_targets(data.y, objective.n_columns, probabilities=probabilities)
+            # Several quantiles are all of one target.
+            is_shared = self.settings.loss == "quantile" and isinstance(self.settings.quantile, tuple)
+            y = np.repeat(data.y, objective.n_columns) if is_shared and data.y.size == len(data.y) else data.y
+            target = number_targets(y.reshape(len(data.y), -1), objective.n_columns, probabilities=probabilities)
             if self.settings.power:
                 check_amounts(target, self.settings.power)
         return objective.examples(data.rows, target, data.weight)

@@ -14,13 +14,17 @@ _DATA = "A .csv, .tsv or .parquet table, or a .npz file with an array for each i
 _TARGET = "The column to predict. A regressor may have several."
 _WEIGHTS = "A name or pattern of the weights to train; repeat for more. By default all that are weights."
 _LOSS = (
-    "squared_error, absolute_error, elastic, huber, log_loss, poisson, tweedie, or a value of the model. "
-    "By default as the task asks."
+    "squared_error, absolute_error, elastic, huber, log_loss, poisson, tweedie, quantile, or a value of the model. "
+    "By default the one that the file records, or as the task asks."
 )
 _ANCHOR = "The strength of a penalty on moving from the original weights."
-_MONOTONE = "The forest must rise (COLUMN=1) or fall (COLUMN=-1) with a column; repeat for more. Or: keep."
+_MONOTONE = "The forest must rise (COLUMN=1) or fall (COLUMN=-1) with a column; repeat for more. Or: keep, none, auto."
 _CLASS_WEIGHT = "The weight of a class in the loss; repeat for more. Or: balanced."
 _FRACTION = "The share of DATA that --early-stopping holds out, if there is no --validation."
+_RATE = "The rate of the first step. By default it is found by trial, or is 0.001 with --schedule."
+_EARLY = "Keep the weights that do best on --validation, or a part of DATA. On by default, from 20 samples up."
+_POWER = "From 1 (Poisson) to 2 (gamma). By default as the file records, or 1.5."
+_QUANTILE = "For --loss quantile; repeat for each output. By default as the file records, or 0.5."
 _TASK = "By default classify, if the model has labels or the target is text, or is integers for several scores."
 _PATIENCE = "Stop after this many epochs with no gain above --tol."
 
@@ -35,24 +39,22 @@ def command(
     output_name: Annotated[str | None, typer.Option(metavar="NAME", help="The value to fit to the target.")] = None,
     task: Annotated[Literal["classify", "regress"] | None, typer.Option(help=_TASK)] = None,
     loss: Annotated[str | None, typer.Option(metavar="NAME", help=_LOSS)] = None,
-    tweedie_power: Annotated[float, typer.Option(help="From 1 (Poisson) to 2 (gamma).")] = 1.5,
+    tweedie_power: Annotated[float | None, typer.Option(help=_POWER)] = None,
+    quantile: Annotated[list[float] | None, typer.Option(metavar="Q", help=_QUANTILE)] = None,
     class_weight: Annotated[list[str] | None, typer.Option(metavar="LABEL=W", help=_CLASS_WEIGHT)] = None,
     monotone: Annotated[list[str] | None, typer.Option(metavar="COLUMN=1", help=_MONOTONE)] = None,
     anchor: Annotated[float, typer.Option(help=_ANCHOR)] = 0.0,
     penalty: Annotated[Literal["l1", "l2", "elasticnet"] | None, typer.Option(help="By default none.")] = None,
     alpha: Annotated[float, typer.Option(help="The strength of the penalty.")] = 1e-4,
     optimizer: Annotated[Literal["sgd", "momentum", "nesterov", "adam", "adamw"], typer.Option()] = "adam",
-    learning_rate: Annotated[float, typer.Option(help="The rate of the first step.")] = 1e-3,
-    schedule: Annotated[Literal["constant", "invscaling", "optimal", "cosine"], typer.Option()] = "constant",
+    learning_rate: Annotated[float | None, typer.Option(help=_RATE)] = None,
+    schedule: Annotated[Literal["constant", "invscaling", "optimal", "cosine"] | None, typer.Option()] = None,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N")] = 32,
     epochs: Annotated[int, typer.Option("--epochs", "--max-iter", min=1, metavar="N", help="At most so many.")] = 100,
     tol: Annotated[float, typer.Option(help="The least fall in the loss that counts as a gain.")] = 1e-4,
     patience: Annotated[int, typer.Option(min=1, metavar="N", help=_PATIENCE)] = 10,
     validation: Annotated[str | None, typer.Option(metavar="DATA", help="Samples to measure the loss on.")] = None,
-    early_stopping: Annotated[
-        bool,
-        typer.Option("--early-stopping", help="Keep the weights that do best on --validation, or a part of DATA."),
-    ] = False,
+    early_stopping: Annotated[bool | None, typer.Option("--early-stopping/--no-early-stopping", help=_EARLY)] = None,
     validation_fraction: Annotated[float, typer.Option(help=_FRACTION)] = 0.1,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the order of the samples.")] = 0,
     checkpoint: Annotated[Path | None, typer.Option(metavar="FILE", help="Written after each epoch.")] = None,
@@ -73,13 +75,15 @@ def command(
 ) -> None:
     """Fine-tune a model's weights on labelled data, and write the same graph with the new weights.
 
+    A tenth of the samples is held out. The weights that do best on it are kept, even if they are the original ones.
+
     Ctrl-C stops early and still writes the model.
 
     \b
     Examples:
       onnxloom train model.onnx data.csv --target species --keep id -o tuned.onnx
       onnxloom train model.onnx --list-weights
-      onnxloom train model.onnx data.npz --target y --weights 'head.*' --early-stopping -o tuned.onnx
+      onnxloom train model.onnx data.npz --target y --weights 'head.*' -o tuned.onnx
       onnxloom train forest.onnx claims.csv --target n --loss poisson --anchor 0.1 --monotone age=-1 -o tuned.onnx
     """
     if list_only:
@@ -90,14 +94,36 @@ def command(
         raise typer.BadParameter("--resume needs --checkpoint.")
     from onnxloom.training.job import Job
 
+    rate = {}
+    if learning_rate is not None or schedule:
+        rate = {
+            "learning_rate": schedule or "constant",
+            "learning_rate_init": 1e-3 if learning_rate is None else learning_rate,
+        }
+    directions = _pairs("--monotone", monotone, "keep", "none", "auto") or "auto"
     settings = {
-        **{"weights_to_train": weights, "output_name": output_name, "penalty": penalty, "alpha": alpha},
-        **{"optimizer": optimizer, "learning_rate": schedule, "learning_rate_init": learning_rate},
-        **{"batch_size": batch_size, "max_iter": epochs, "tol": tol, "n_iter_no_change": patience},
-        **{"early_stopping": early_stopping, "checkpoint": checkpoint, "device": device, "engine": engine},
-        **{"threads": threads, "verbose": int(not quiet), "validation_fraction": validation_fraction},
-        **{"anchor": anchor, "tweedie_power": tweedie_power, "monotone": _pairs("--monotone", monotone, "keep")},
+        "weights_to_train": weights,
+        "output_name": output_name,
+        "tweedie_power": tweedie_power,
+        "quantile": (quantile[0] if len(quantile) == 1 else tuple(quantile)) if quantile else None,
         "class_weight": _pairs("--class-weight", class_weight, "balanced"),
+        "monotone": None if directions == "none" else directions,
+        "anchor": anchor,
+        "penalty": penalty,
+        "alpha": alpha,
+        "optimizer": optimizer,
+        **rate,
+        "batch_size": batch_size,
+        "max_iter": epochs,
+        "tol": tol,
+        "n_iter_no_change": patience,
+        "early_stopping": "auto" if early_stopping is None else early_stopping,
+        "validation_fraction": validation_fraction,
+        "checkpoint": checkpoint,
+        "device": device,
+        "engine": engine,
+        "threads": threads,
+        "verbose": int(not quiet),
     }
     reading = {"encoding": encoding, "separator": separator, "decimal": decimal, "header": header, "na": na}
     job = Job(model, data, validation, target or (), {"keep": keep, "columns": columns, **reading}, output, plot)
@@ -107,16 +133,19 @@ def command(
         raise KeyboardInterrupt
 
 
-def _pairs(option: str, entries: list[str] | None, word: str) -> str | dict[str, float] | None:
-    if not entries or entries == [word]:
-        return word if entries else None
+def _pairs(option: str, entries: list[str] | None, *words: str) -> str | dict[str, float] | None:
+    if not entries:
+        return None
+    if len(entries) == 1 and entries[0] in words:
+        return entries[0]
     found: dict[str, float] = {}
     for entry in entries:
         name, equals, text = entry.rpartition("=")
         try:
             number = float(text if equals else "")
         except ValueError:
-            raise typer.BadParameter(f"{option} takes NAME=NUMBER, or {word} alone, not {quoted(entry)}.") from None
+            alone = " or ".join(words)
+            raise typer.BadParameter(f"{option} takes NAME=NUMBER, or {alone} alone, not {quoted(entry)}.") from None
         if name in found:
             raise typer.BadParameter(f"{option} names {quoted(name)} twice.")
         found[name] = number
@@ -130,9 +159,11 @@ def _warn(message: str) -> None:
 def _summary(report: dict[str, Any]) -> str:
     curve, sizes = report["loss_curve"], report["weights"]
     losses = f" The training loss went from {curve[0]:.5g} to {curve[-1]:.5g}." if curve else ""
+    best = report["best_epoch"]
+    kept = "" if best is None else f" Kept the weights of epoch {best}." if best else " Kept the original weights."
     return (
         f"Trained {len(sizes)} weights ({sum(sizes.values()):,} numbers) for {len(curve)} epochs "
-        f"({report['stop_reason']}).{losses}\n{_holdout(report['holdout'])}\nWrote {printable(report['output'])}."
+        f"({report['stop_reason']}).{losses}{kept}\n{_holdout(report['holdout'])}\nWrote {printable(report['output'])}."
     )
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +9,8 @@ import numpy as np
 from onnxloom.errors import FeedError, listed, quoted
 from onnxloom.executable.feeds import checked_feed
 from onnxloom.graph.model import ValueInfo
+from onnxloom.tables.batches import count_rows, full_batches, take_rows, with_open_rows
+from onnxloom.training.data.tables import TableReader, is_table
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import STRING, Tensor, TensorType
 
@@ -21,47 +22,39 @@ _CHUNK_ELEMENTS = 1 << 16
 _MOST_CHUNK_ROWS = 4096
 
 
-def count_rows(rows: Rows) -> int:
-    return len(next(iter(rows.values())))
-
-
-def take_rows(rows: Rows, which: Tensor | slice) -> Rows:
-    return {name: values[which] for name, values in rows.items()}
-
-
 def spread_rows(rows: Rows, count: int) -> Rows:
     """So many rows, from the first to the last, with repeats if there are fewer."""
     return take_rows(rows, np.linspace(0, count_rows(rows) - 1, count).astype(int))
 
 
-def chunk_size(rows: Rows) -> int:
-    """How many rows to run at once. Large rows make large activations, so fewer of them go together."""
+def chunks(rows: Rows, fixed: int | None) -> Iterator[tuple[Tensor | slice, int]]:
+    """The rows to run at once, and how many of them count. `fixed` is the only number that the model takes, if any."""
+    count = count_rows(rows)
+    if fixed:
+        return full_batches(count, fixed)
+    # Large rows make large activations, so fewer of them go together.
     elements = sum(math.prod(values.shape[1:]) for values in rows.values())
-    return min(max(1, _CHUNK_ELEMENTS // max(1, elements)), _MOST_CHUNK_ROWS)
+    size = min(max(1, _CHUNK_ELEMENTS // max(1, elements)), _MOST_CHUNK_ROWS)
+    return ((slice(start, start + size), min(size, count - start)) for start in range(0, count, size))
 
 
-def slices(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-
-def with_any_batch(info: ValueInfo) -> ValueInfo:
-    """`info` with a first axis of any length."""
-    if isinstance(info.type, TensorType) and info.type.shape and isinstance(info.type.shape[0], int):
-        return replace(info, type=replace(info.type, shape=(None, *info.type.shape[1:])))
-    return info
-
-
-def is_frame(data: Any) -> bool:
-    return hasattr(data, "columns") and not isinstance(data, np.ndarray)
+def rows_in(reader: TableReader, data: Any) -> Rows:
+    """`rows_from`, for the reader's inputs, where `data` may be a table too."""
+    if reader.inputs and is_table(data, reader.inputs):
+        try:
+            data = reader.feeds(data)
+        except FeedError as error:
+            raise TrainingError(str(error)) from None
+    return rows_from(reader.inputs, data)
 
 
 def rows_from(inputs: Sequence[ValueInfo], data: Any) -> Rows:
-    """An array, a data frame or a dict of feeds, checked and cast for `inputs`. A dict may hold other names too."""
+    """An array or a dict of feeds, checked and cast for `inputs`. A dict may hold other names too."""
     if not inputs:
         raise TrainingError("The value to train or predict does not depend on any input of the model.")
-    inputs = [with_any_batch(info) for info in inputs]
+    inputs = [with_open_rows(info) for info in inputs]
     try:
-        feeds = data if isinstance(data, Mapping) else _feeds_from_table(inputs, data)
+        feeds = data if isinstance(data, Mapping) else _feeds_from_array(inputs, data)
         if missing := [info.name for info in inputs if info.name not in feeds]:
             raise FeedError(f"X has no value for the input {listed(missing)}; it holds {listed(feeds) or 'nothing'}.")
         rows = {info.name: _as_array(checked_feed(info, _shaped(info, feeds[info.name]))) for info in inputs}
@@ -76,11 +69,7 @@ def rows_from(inputs: Sequence[ValueInfo], data: Any) -> Rows:
     return rows
 
 
-def _feeds_from_table(inputs: Sequence[ValueInfo], data: Any) -> Mapping[str, Any]:
-    if is_frame(data):
-        from onnxloom.tables.feeds import table_feeds
-
-        return table_feeds(inputs, data)
+def _feeds_from_array(inputs: Sequence[ValueInfo], data: Any) -> Mapping[str, Any]:
     if len(inputs) == 1:
         return {inputs[0].name: data}
     # Several inputs take an array's columns in order.

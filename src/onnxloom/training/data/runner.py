@@ -11,7 +11,9 @@ from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.planner import Operators
 from onnxloom.runtime.program import select
 from onnxloom.runtime.session import InferenceSession
-from onnxloom.training.data.rows import Rows, chunk_size, count_rows, slices, take_rows, with_any_batch
+from onnxloom.tables.batches import count_rows, fixed_rows, take_rows, with_open_rows
+from onnxloom.tables.writing.results import has_rows
+from onnxloom.training.data.rows import Rows, chunks
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.loss.arithmetic import OPSETS
 from onnxloom.values import Tensor, TensorType, Value
@@ -37,12 +39,11 @@ class Runner:
     ) -> None:
         graph = part_for(model.graph, outputs)
         self.inputs, self.outputs = graph.inputs, tuple(outputs)
-        graph = replace(graph, inputs=tuple(map(with_any_batch, graph.inputs)))
+        graph = replace(graph, inputs=tuple(map(with_open_rows, graph.inputs)))
         self._session = InferenceSession(
             replace(model, graph=graph), engine=engine, threads=threads, operators=operators
         )
-        sizes = (info.type.shape[0] for info in self.inputs if isinstance(info.type, TensorType) and info.type.shape)
-        self._fixed_batch = next((size for size in sizes if isinstance(size, int) and size > 0), None)
+        self._fixed_batch = fixed_rows(self.inputs)
         self._tried = False
 
     def fixed_batch(self, rows: Rows) -> int | None:
@@ -63,9 +64,8 @@ class Runner:
 
     def run(self, rows: Rows) -> list[Tensor]:
         fixed, parts = self.fixed_batch(rows), []
-        for chunk in slices(count_rows(rows), fixed or chunk_size(rows)):
-            count = chunk.stop - chunk.start
-            results = self.run_once(take_rows(rows, np.resize(np.r_[chunk], fixed) if fixed else chunk))
+        for chunk, count in chunks(rows, fixed):
+            results = self.run_once(take_rows(rows, chunk))
             pairs = zip(self.outputs, results, strict=True)
             parts.append([_by_row(name, result, fixed or count)[:count] for name, result in pairs])
         for name, pieces in zip(self.outputs, zip(*parts, strict=True), strict=True):
@@ -75,10 +75,8 @@ class Runner:
 
 
 def _by_row(name: str, result: Value, count: int) -> Tensor:
-    if isinstance(result, np.ndarray):
-        if result.shape[:1] == (count,):
-            return result
-        # A Squeeze takes the first axis of a single row, and some exports give their labels as one row.
-        if count == 1 or result.shape == (1, count):
-            return result[None] if count == 1 else result.T
-    raise TrainingError(f"The value {quoted(name)} does not have one row for each sample.")
+    if not has_rows(result, count):
+        raise TrainingError(f"The value {quoted(name)} does not have one row for each sample.")
+    if result.shape[:1] == (count,):
+        return result
+    return result[None] if count == 1 else result.T

@@ -1,24 +1,27 @@
 """Samples as they are given, and as a fit holds them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxloom.training.data.rows import ColumnNames, Rows, count_rows, take_rows
+from onnxloom.tables.batches import count_rows, take_rows
+from onnxloom.training.data.rows import ColumnNames, Rows
 from onnxloom.training.data.targets import checked_sample_weight, class_indices
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import Tensor
 
+# With fewer samples, a holdout says nothing.
+_FEWEST_TO_SPLIT = 20
+
 
 class Samples(NamedTuple):
-    """`x` is an array, a data frame or a dict of feeds. `names` finds the columns of the table that feeds came from."""
+    """`x` is an array, a table or a dict of feeds. `names` are the columns of the table that feeds came from."""
 
     x: Any
     y: Any = None
     weight: Any = None
-    names: Callable[[], ColumnNames] = dict
+    names: ColumnNames | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class Checked:
             raise TrainingError(f"{count} samples are too few to hold {fraction:.0%} out for validation.")
         order = np.random.default_rng((seed, 0)).permutation(count)
         return self.take(np.sort(order[held:])), self.take(np.sort(order[:held]))
+
+    def split_if_enough(self, fraction: float, seed: int) -> tuple["Checked", "Checked | None"]:
+        """Samples of weight 0 can judge nothing, so they are left out first."""
+        counted = self if self.weight is None or self.weight.all() else self.take(np.flatnonzero(self.weight))
+        return counted.split(fraction, seed) if count_rows(counted.rows) >= _FEWEST_TO_SPLIT else (self, None)
 
     def weighted(self, classes: Tensor, by_class: Tensor) -> "Checked":
         assert self.y is not None

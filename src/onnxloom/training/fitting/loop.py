@@ -1,13 +1,16 @@
 """Epochs: shuffling, stretches of steps, validation, stopping and checkpoints."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 
-from onnxloom.training.data.rows import Rows, count_rows, take_rows
+from onnxloom.tables.batches import count_rows, take_rows
+from onnxloom.training.data.rows import Rows
 from onnxloom.training.errors import DivergenceError, TrainingError
 from onnxloom.training.fitting.optimizers import SLOTS, step_scalars
+from onnxloom.training.fitting.rate import automatic_scalars, choose_rate, cut_on_plateau, follow_gradients
 from onnxloom.training.fitting.state import TrainingState, write_checkpoint
 from onnxloom.training.fitting.stepper import Stepper
 from onnxloom.training.reports.progress import Report, progress
@@ -20,7 +23,10 @@ _STRETCH_BYTES = 32 << 20
 
 
 class Loop:
-    """Trains `state` in place. However `run` ends, the state is left with finite weights."""
+    """Trains `state` in place. However `run` ends, the state is left with finite weights.
+
+    `settings.early_stopping` is True or False here.
+    """
 
     def __init__(
         self, stepper: Stepper, settings: Settings, state: TrainingState, examples: Rows, validation: Rows | None
@@ -29,7 +35,7 @@ class Loop:
         self._examples, self._validation, self._count = examples, validation, count_rows(examples)
         self._batch = stepper.objective.fixed_batch or min(settings.batch_size, self._count)
         self._steps_an_epoch = -(-self._count // self._batch)
-        self._schedule, self._slots = settings.schedule, SLOTS[settings.optimizer]
+        self._slots = SLOTS[settings.optimizer]
         batch_bytes = sum(values[:1].nbytes for values in examples.values()) * self._batch
         self._stretch, self._longest_stretch = 1, max(1, _STRETCH_BYTES // max(1, batch_bytes))
         # Each weight followed by its slots, on the device.
@@ -38,18 +44,50 @@ class Loop:
             self._load()
             self._check_data()
 
-    def run(self, last_epoch: int, *, may_stop: bool) -> None:
-        state, device = self._state, self._stepper.device
-        with device.active(), np.errstate(all="ignore"):
+    def run(self, last_epoch: int, original: Mapping[str, Tensor] | None, *, may_stop: bool) -> None:
+        """`original` is epoch 0 for early stopping, unless those weights are not to be ended with."""
+        state, settings = self._state, self._settings
+        with self._stepper.device.active(), np.errstate(all="ignore"):
             state.stop_reason = None
             try:
+                if settings.early_stopping and original is not None:
+                    self._enter_start(original)
+                if settings.has_automatic_rate and state.rate is None:
+                    choose_rate(
+                        state, self._stepper, settings, self._arrays, self._examples, self._batch, self._longest_stretch
+                    )
                 self._run_epochs(last_epoch, may_stop)
             except KeyboardInterrupt:
                 state.stop_reason = "interrupted"
+                if settings.early_stopping:
+                    with suppress(KeyboardInterrupt):
+                        self._enter(self._weights(), len(state.loss_curve) + 1)
             finally:
                 self._store()
-        if may_stop and state.best_weights and state.stop_reason != "interrupted":
+        if settings.early_stopping and state.best_weights:
             state.weights = dict(state.best_weights)
+
+    def _enter_start(self, original: Mapping[str, Tensor]) -> None:
+        """What the epochs have to beat: the original, and the weights that a warm start begins with."""
+        state = self._state
+        is_warm = bool(state.loss_curve) and not state.best_weights
+        if not state.best_weights:
+            state.best_loss = None
+        self._enter([self._stepper.device.put(original[name]) for name in state.weights], 0)
+        if is_warm:
+            self._enter(self._weights(), len(state.loss_curve))
+
+    def _enter(self, weights: list[Tensor], epoch: int) -> None:
+        assert self._validation is not None
+        self._keep_if_best(self._stepper.mean_loss(weights, self._validation), weights, epoch)
+
+    def _keep_if_best(self, loss: float, weights: list[Tensor], epoch: int) -> None:
+        state = self._state
+        if loss < (np.inf if state.best_loss is None else state.best_loss):
+            state.best_loss = loss
+            if self._settings.early_stopping:
+                state.best_weights = dict(zip(state.weights, map(self._stepper.device.get, weights), strict=True))
+                state.best_epoch = epoch
 
     def _run_epochs(self, last_epoch: int, may_stop: bool) -> None:
         state, settings, first = self._state, self._settings, len(self._state.loss_curve)
@@ -59,7 +97,7 @@ class Loop:
                 report((len(state.loss_curve) - first + done) / (last_epoch - first))
 
             while len(state.loss_curve) < last_epoch and not (may_stop and self._has_stalled()):
-                self._finish_epoch(self._run_epoch(report_epoch))
+                self._finish_epoch(self._run_epoch(report_epoch), may_stop)
                 report_epoch(0)
         stalled = "early_stopping" if settings.early_stopping else "converged"
         state.stop_reason = stalled if may_stop and self._has_stalled() else "max_iter"
@@ -69,28 +107,35 @@ class Loop:
         return watching and self._state.stale_epochs >= self._settings.n_iter_no_change
 
     def _run_epoch(self, report: Report) -> float:
-        state, losses = self._state, np.empty(self._steps_an_epoch)
+        state, (losses, norms) = self._state, np.empty((2, self._steps_an_epoch))
         scalars, done = self._scalars(), 0
         for batches in self._stretches():
             started, these = time.perf_counter(), slice(done, done + len(batches))
-            arrays, losses[these] = self._stepper.take_steps(
+            arrays, figures = self._stepper.take_steps(
                 self._arrays, self._examples, batches, [values[these] for values in scalars]
             )
+            losses[these], norms[these] = figures[:, 0], figures[:, -1]
             if not all(np.isfinite(values).all() for values in (losses[these], *arrays)):
                 raise self._diverged()
             self._arrays, state.step, done = arrays, state.step + len(batches), these.stop
             if len(batches) == self._stretch and 4 * (time.perf_counter() - started) < _STRETCH_SECONDS:
                 self._stretch = min(4 * self._stretch, self._longest_stretch)
             report(done / self._steps_an_epoch)
+        if self._settings.has_automatic_rate:
+            follow_gradients(state, norms)
         last_batch = self._count - self._batch * (self._steps_an_epoch - 1)
         return float(losses[:-1].sum() * self._batch + losses[-1] * last_batch) / self._count
 
     def _scalars(self) -> list[Tensor]:
         steps = self._state.step + np.arange(self._steps_an_epoch)
-        rates = np.asarray(self._schedule.rates(steps, self._settings.max_iter * self._steps_an_epoch), np.float64)
-        if rates.shape != steps.shape or not (rates >= 0).all():
-            raise TrainingError(f"The schedule {self._schedule} must give a rate from 0 up for each step.")
-        return [values.astype(self._stepper.objective.dtype) for values in step_scalars(self._settings, rates, steps)]
+        if (schedule := self._settings.schedule) is None:
+            scalars = automatic_scalars(self._state, self._settings, steps)
+        else:
+            rates = np.asarray(schedule.rates(steps, self._settings.max_iter * self._steps_an_epoch), np.float64)
+            if rates.shape != steps.shape or not (rates >= 0).all():
+                raise TrainingError(f"The schedule {schedule} must give a rate from 0 up for each step.")
+            scalars = step_scalars(self._settings, rates, steps)
+        return [values.astype(self._stepper.objective.dtype) for values in scalars]
 
     def _stretches(self) -> Iterator[Tensor]:
         """The samples of each step of an epoch, in matrices with a row for each step."""
@@ -107,20 +152,20 @@ class Loop:
         if whole < len(order):
             yield order[None, whole:]
 
-    def _finish_epoch(self, loss: float) -> None:
+    def _finish_epoch(self, loss: float, may_stop: bool) -> None:
         state, settings, watched = self._state, self._settings, loss
         if self._validation is not None:
             state.validation_loss_curve.append(self._stepper.mean_loss(self._weights(), self._validation))
             watched = state.validation_loss_curve[-1] if settings.early_stopping else loss
         state.loss_curve.append(loss)
         best = np.inf if state.best_loss is None else state.best_loss
-        state.stale_epochs = 0 if watched < best - (settings.tol or 0) else state.stale_epochs + 1
-        if watched < best:
-            state.best_loss = watched
-            if settings.early_stopping:
-                state.best_weights = dict(
-                    zip(state.weights, map(self._stepper.device.get, self._weights()), strict=True)
-                )
+        # An automatic rate suits targets of any size, so a small loss must not pass for one that has stopped falling.
+        is_relative = settings.has_automatic_rate and settings.loss != "log_loss"
+        least_gain = (settings.tol or 0) * (min(1, abs(best)) if is_relative else 1)
+        state.stale_epochs = 0 if watched < best - least_gain else state.stale_epochs + 1
+        self._keep_if_best(watched, self._weights(), len(state.loss_curve))
+        if may_stop:
+            cut_on_plateau(state)
         if settings.checkpoint is not None:
             self._store()
             write_checkpoint(state, settings.checkpoint)
@@ -150,6 +195,7 @@ class Loop:
         if state.optimizer.keys() != set(self._slots):
             zeros = {name: np.zeros_like(value) for name, value in state.weights.items()}
             state.optimizer, state.step = {slot: dict(zeros) for slot in self._slots}, 0
+            state.rate = None
         groups = (state.weights, *(state.optimizer[slot] for slot in self._slots))
         self._arrays = [self._stepper.device.put(group[name]) for name in state.weights for group in groups]
 

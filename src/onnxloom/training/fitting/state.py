@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from onnxloom.files import replacing
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import STRING, Tensor
 
-FORMAT = 2
+FORMAT = 3
 _HEADER = "header.json"
 
 
@@ -43,6 +43,25 @@ class TrainingState:
     feature_names: list[str] | None = None
     # Since format 2. The figures of the original and the tuned model on the last fit's holdout.
     holdout: dict[str, Any] | None = None
+    # Since format 3. The epoch of `best_weights`, where 0 is the original.
+    best_epoch: int | None = None
+    # What learning_rate="auto" has come to.
+    rate: float | None = None
+    gradient_limit: float | None = None
+    # Whether any running statistics are among the weights, so that the model can be served in inference mode.
+    inference_mode: bool = False
+    # Whether the run began in format 1 or 2, and so goes on under the defaults that those had.
+    fixed_defaults: bool = False
+
+    def with_more(self, weights: Mapping[str, Tensor]) -> "TrainingState":
+        """With weights that it has not trained so far. Formats 1 and 2 lack the running statistics."""
+        zeros = {name: np.zeros_like(value) for name, value in weights.items()}
+        return replace(
+            self,
+            weights={**self.weights, **weights},
+            best_weights={**self.best_weights, **weights} if self.best_weights else {},
+            optimizer={slot: memory | zeros for slot, memory in self.optimizer.items()},
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """A deep copy, of plain Python data and arrays."""
@@ -54,6 +73,7 @@ class TrainingState:
             raise TrainingError("A state is a dict with 'format' and 'weights', as get_state() returns it.")
         _check_format(stored.get("format"), "The state")
         state = cls(**{key.name: copy.deepcopy(stored[key.name]) for key in fields(cls) if key.name in stored})
+        state.fixed_defaults = state.fixed_defaults or stored["format"] < 3
         state.weights = {name: np.asarray(value) for name, value in state.weights.items()}
         for group in (state.weights, state.best_weights, *state.optimizer.values()):
             for name, value in group.items():
@@ -62,6 +82,9 @@ class TrainingState:
                     raise TrainingError(f"The state of {quoted(name)} is not finite numbers of the weight's shape.")
         if not isinstance(state.holdout, dict | None):
             raise TrainingError("The state's 'holdout' is neither a dict nor None.")
+        for key in ("rate", "gradient_limit"):
+            if (number := getattr(state, key)) is not None and not (isinstance(number, float) and 0 <= number < np.inf):
+                raise TrainingError(f"The state's {quoted(key)} is neither a number from 0 up nor None.")
         return state
 
 

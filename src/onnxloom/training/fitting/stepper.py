@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from onnxloom.training.data.rows import Rows, chunk_size, count_rows, slices
+from onnxloom.tables.batches import count_rows, take_rows
+from onnxloom.training.data.rows import Rows, chunks
 from onnxloom.training.fitting.devices import Function, open_device
 from onnxloom.training.fitting.step import step_model
 from onnxloom.training.loss.objective import Objective
@@ -23,22 +24,21 @@ class Stepper:
     def take_steps(
         self, state: Sequence[Tensor], examples: Rows, batches: Tensor, scalars: Sequence[Tensor]
     ) -> tuple[list[Tensor], Tensor]:
-        """A step for each row of `batches`, which index `examples`. Gives the new state and the loss of each."""
+        """A step for each row of `batches`, which index `examples`. Gives the new state and the figures of each."""
         size = batches.shape[1]
 
         def make() -> Function:
             return self.device.steps(step_model(self.objective, self._settings, examples, size, len(scalars)))
 
         data = (values.take(batches, axis=0) for values in examples.values())
-        *new_state, losses = self._function("steps", size, examples, make)([*state, *data, *scalars])
-        return new_state, self.device.get(losses)
+        *new_state, figures = self._function("steps", size, examples, make)([*state, *data, *scalars])
+        return new_state, self.device.get(figures).reshape(len(batches), -1)
 
     def mean_loss(self, weights: Sequence[Tensor], examples: Rows) -> float:
-        """The loss with no penalty."""
-        fixed, total = self.objective.fixed_batch, 0.0
-        for chunk in slices(count_rows(examples), fixed or chunk_size(examples)):
-            count = chunk.stop - chunk.start
-            total += count * self._batch_loss(weights, examples, np.resize(np.r_[chunk], fixed or count))
+        """The loss in inference mode, with no penalty."""
+        total = 0.0
+        for chunk, count in chunks(examples, self.objective.fixed_batch):
+            total += count * self._batch_loss(weights, take_rows(examples, chunk))
         return total / count_rows(examples)
 
     def loss_of(self, weights: Iterable[Tensor], examples: Rows) -> float:
@@ -46,12 +46,12 @@ class Stepper:
         with self.device.active(), np.errstate(all="ignore"):
             return self.mean_loss([self.device.put(weight) for weight in weights], examples)
 
-    def _batch_loss(self, weights: Sequence[Tensor], examples: Rows, batch: Tensor) -> float:
+    def _batch_loss(self, weights: Sequence[Tensor], batch: Rows) -> float:
         def make() -> Function:
-            return self.device.function(self.objective.model(examples, len(batch), penalised=False))
+            return self.device.function(self.objective.inference_model(batch, count_rows(batch)))
 
-        data = (self.device.put(values[batch]) for values in examples.values())
-        return float(self._function("loss", len(batch), examples, make)([*weights, *data])[0])
+        data = map(self.device.put, batch.values())
+        return float(self._function("loss", count_rows(batch), batch, make)([*weights, *data])[0])
 
     def _function(self, kind: str, size: int, examples: Rows, make: Callable[[], Function]) -> Function:
         key = (kind, size, *(values.shape[1:] for values in examples.values()))

@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxloom.graph.model import Graph, Model, Node, ValueInfo
+from onnxloom.graph.model import Graph, Model, ValueInfo
 from onnxloom.opset.randomness import RANDOM_OPERATORS
 from onnxloom.passes.prune import prune
 from onnxloom.runtime.planner import Operators
-from onnxloom.training.data.rows import Rows, count_rows, take_rows
+from onnxloom.tables.batches import count_rows, take_rows
+from onnxloom.training.data.rows import Rows
 from onnxloom.training.data.runner import Runner
 from onnxloom.training.model.flow import downstream
-from onnxloom.training.model.outputs import constant_value
+from onnxloom.training.model.modes import is_dropping
 from onnxloom.values import Value
 
 # Dynamic quantization lets the rows of a batch sway one another a little.
@@ -25,7 +26,12 @@ def per_row_values(model: Model, weights: Collection[str], rows: Rows, operators
     It is found by trial on two overlapping batches, which works for any operator, whatever is known of its shapes.
     """
     graph = model.graph
-    draws = [name for node in graph.nodes if _is_random(graph, node) for name in node.outputs]
+    draws = [
+        name
+        for node in graph.nodes
+        if is_dropping(node, graph) or node.is_op(*RANDOM_OPERATORS)
+        for name in node.outputs
+    ]
     frozen = downstream(graph.nodes, graph.input_names) - downstream(graph.nodes, [*weights, *draws])
     names = [name for name in graph.producers if name in frozen]
     if not names:
@@ -36,13 +42,6 @@ def per_row_values(model: Model, weights: Collection[str], rows: Rows, operators
     )
     three, two = (runner.run_once(take_rows(rows, chosen)) for chosen in (picks, picks[1:]))
     return {name for name, *results in zip(names, three, two, strict=True) if _is_per_row(*results)}
-
-
-def _is_random(graph: Graph, node: Node) -> bool:
-    if node.is_op("Dropout") and any(node.inputs[2:]):
-        training = constant_value(graph, node.inputs[2])
-        return training is None or bool(training.any())
-    return node.is_op(*RANDOM_OPERATORS)
 
 
 def _is_per_row(three: Value, two: Value) -> bool:

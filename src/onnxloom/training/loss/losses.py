@@ -29,15 +29,22 @@ def _mixed(calc: Arithmetic, value: str, settings: Settings, l1_ratio: float) ->
 
 def _huber(calc: Arithmetic, error: str, settings: Settings) -> str:
     delta, size = settings.huber_delta, calc("Abs", error)
+    assert delta is not None
     far = calc("Mul", calc("Sub", size, delta / 2), delta)
     return calc("Where", calc("Greater", size, delta), far, _squared(calc, error, settings))
 
 
-_ERROR_LOSSES: dict[str, Callable[[Arithmetic, str, Settings], str]] = {
+def _pinball(calc: Arithmetic, error: str, settings: Settings) -> str:
+    levels = np.asarray(settings.quantile, np.float64)
+    return calc("Mul", error, calc("Where", calc("Greater", error, 0), 1 - levels, -levels))
+
+
+_ERROR_LOSSES: dict[str | None, Callable[[Arithmetic, str, Settings], str]] = {
     "squared_error": _squared,
     "absolute_error": _absolute,
     "elastic": lambda calc, error, settings: _mixed(calc, error, settings, settings.loss_l1_ratio),
     "huber": _huber,
+    "quantile": _pinball,
 }
 
 

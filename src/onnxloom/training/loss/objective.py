@@ -10,7 +10,8 @@ from onnxloom.graph.builder import GraphBuilder, make_node
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Graph, Model, ValueInfo
 from onnxloom.passes.prune import prune
-from onnxloom.training.data.rows import Rows, count_rows, spread_rows
+from onnxloom.tables.batches import count_rows
+from onnxloom.training.data.rows import Rows, spread_rows
 from onnxloom.training.data.runner import Runner
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside, working_dtype
@@ -27,6 +28,8 @@ from onnxloom.training.loss.losses import (
 )
 from onnxloom.training.loss.network import open_network
 from onnxloom.training.loss.trees import Projection
+from onnxloom.training.model.heads import check_one_score_a_class
+from onnxloom.training.model.modes import in_inference_mode, with_updates
 from onnxloom.training.model.roles import Role
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor, TensorType
@@ -37,11 +40,15 @@ _MEAN_ROWS = 64
 
 @dataclass(frozen=True)
 class Parameter:
-    """A trained weight. `info` is its input of the loss graph, and `projections` follow each update, in order."""
+    """A trained weight. `info` is its input of the loss graph, and `projections` follow each update, in order.
+
+    A running statistic has no gradient: the forward pass gives its next value.
+    """
 
     info: ValueInfo
     original: Tensor
     is_bias: bool
+    is_statistic: bool
     projections: tuple[Projection, ...]
 
 
@@ -73,11 +80,17 @@ class Objective:
                 f"The value {quoted(output)} has shape {list(scores.shape)} for {count} samples. "
                 "It needs a row for each sample, unless it is the loss itself and a single number."
             )
+        if task == "classify" and not settings.own_loss:
+            check_one_score_a_class(output, scores.shape[1:])
         self.n_columns, self.dtype = scores[0].size if self._is_per_row else 1, working_dtype(scores.dtype)
         self.raw_scores = False
+        if settings.loss == "quantile" and np.size(settings.quantile or 0) not in (1, self.n_columns):
+            raise TrainingError(
+                f"quantile is {settings.quantile}, and the model gives {self.n_columns} values a sample."
+            )
 
         network = open_network(model, roles, output, sample)
-        graph = network.model.graph
+        graph, updates = with_updates(network.model.graph)
         builder = builder_beside(graph)
         self._target, self._sample_weight = builder.names.fresh("target"), builder.names.fresh("sample_weight")
         self.parameters = {
@@ -85,6 +98,7 @@ class Objective:
                 self._weight_input(builder, home, graph.constant(home)),
                 graph.constant(home),
                 roles[name] is Role.BIAS,
+                home in updates,
                 tuple(filter(None, (network.projections.get(home), constraints.get(name)))),
             )
             for name, home in network.homes.items()
@@ -94,11 +108,12 @@ class Objective:
         loss = self._loss(graph, Arithmetic(builder, self.dtype), scores)
         homes = set(network.homes.values())
         cuts = set() if self.fixed_batch else per_row_values(network.model, homes, sample, network.operators)
+        statistics = [ValueInfo(updates[home]) for home in network.homes.values() if home in updates]
         # The builder's first nodes make the weights from their inputs.
         whole = Graph(
             (*builder.nodes[: len(homes)], *graph.nodes, *builder.nodes[len(homes) :]),
             (),
-            (ValueInfo(loss, TensorType(self.dtype, ())),),
+            (ValueInfo(loss, TensorType(self.dtype, ())), *statistics),
             {name: t for name, t in {**graph.initializers, **builder.initializers}.items() if name not in homes},
         )
         self._model = replace(network.model, graph=behind(whole, cuts), opsets={**OPSETS, **network.model.opsets})
@@ -124,24 +139,33 @@ class Objective:
             )
         return examples
 
-    def model(self, examples: Rows, batch: int, *, penalised: bool) -> Model:
-        """Takes the weights, then a batch of `examples`, and gives the mean loss."""
-        graph, weights = self._model.graph, [parameter.info for parameter in self.parameters.values()]
-        data = (ValueInfo(name, TensorType(v.dtype, (batch, *v.shape[1:]))) for name, v in examples.items())
-        graph = replace(graph, inputs=(*weights, *data))
-        if penalised and (self._settings.penalty or self._settings.anchor):
+    def inference_model(self, examples: Rows, batch: int) -> Model:
+        """Takes the weights, then a batch of `examples`, and gives the mean loss of the model as it will be served."""
+        graph = self._graph_for(examples, batch)
+        model = in_inference_mode(replace(self._model, graph=replace(graph, outputs=graph.outputs[:1])))
+        return replace(model, graph=prune(model.graph))
+
+    def training_model(self, examples: Rows, batch: int) -> Model:
+        """Takes the same, and gives the mean loss with its penalties, and then each new running statistic."""
+        graph = self._graph_for(examples, batch)
+        if self._settings.penalty or self._settings.anchor:
             calc = Arithmetic(builder_beside(graph), self.dtype)
             total = calc("Sum", graph.outputs[0].name, *self._penalties(calc))
             graph = replace(
                 graph,
                 nodes=(*graph.nodes, *calc.builder.nodes),
-                outputs=(replace(graph.outputs[0], name=total),),
+                outputs=(replace(graph.outputs[0], name=total), *graph.outputs[1:]),
                 initializers={**graph.initializers, **calc.builder.initializers},
             )
         return replace(self._model, graph=prune(graph))
 
+    def _graph_for(self, examples: Rows, batch: int) -> Graph:
+        weights = (parameter.info for parameter in self.parameters.values())
+        data = (ValueInfo(name, TensorType(v.dtype, (batch, *v.shape[1:]))) for name, v in examples.items())
+        return replace(self._model.graph, inputs=(*weights, *data))
+
     def _penalties(self, calc: Arithmetic) -> Iterator[str]:
-        for parameter in (parameter for parameter in self.parameters.values() if not parameter.is_bias):
+        for parameter in (p for p in self.parameters.values() if not (p.is_bias or p.is_statistic)):
             weight = calc("Cast", parameter.info.name, to=code_of(self.dtype))
             if self._settings.penalty:
                 yield penalty_of(calc, weight, self._settings)

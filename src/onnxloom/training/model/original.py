@@ -1,7 +1,6 @@
-"""The model as it was given, so that the tuned one differs from it in nothing but its weights."""
+"""The model as it was given, so that the tuned one differs from it in nothing but its weights and its mode."""
 
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,8 @@ from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Graph, Model
 from onnxloom.graph.save import from_portable, save_model, to_portable, to_proto
 from onnxloom.graph.tensors import write_tensor
+from onnxloom.training.fitting.state import TrainingState
+from onnxloom.training.model.modes import in_inference_mode
 from onnxloom.training.model.storage import with_weights
 from onnxloom.values import Tensor
 
@@ -43,21 +44,26 @@ class Original:
     def to_plain(self) -> tuple[bytes, list[Tensor]]:
         return to_portable(self.model) if self.data is None else (self.data, [])
 
-    def tuned(self, weights: Mapping[str, Tensor], *, partly: bool = False) -> onnx.ModelProto:
-        new = with_weights(self.model, weights, partly=partly)
-        if self.data is None:
-            return to_proto(new)
+    def tuned(self, state: TrainingState, *, partly: bool = False) -> onnx.ModelProto:
+        new = with_weights(self.model, state.weights, partly=partly)
+        served = as_served(new, state)
+        if served is not new or self.data is None:
+            return to_proto(served)
         proto = onnx.ModelProto.FromString(self.data)
         _patch(proto.graph, self.model.graph, new.graph)
         for function, old, changed in zip(proto.functions, self.model.functions, new.functions.values(), strict=True):
             _patch(function, self.model.functions[old].body, changed.body)
         return proto
 
-    def save_tuned(self, weights: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
+    def save_tuned(self, state: TrainingState, path: str | os.PathLike[str]) -> None:
         if self.data is None:
-            return save_model(with_weights(self.model, weights), path)
+            return save_model(as_served(with_weights(self.model, state.weights), state), path)
         with replacing(path) as temporary:
-            temporary.write_bytes(self.tuned(weights).SerializeToString())
+            temporary.write_bytes(self.tuned(state).SerializeToString())
+
+
+def as_served(model: Model, state: TrainingState) -> Model:
+    return in_inference_mode(model) if state.inference_mode else model
 
 
 def _patch(proto: onnx.GraphProto | onnx.FunctionProto, old: Graph, new: Graph) -> None:

@@ -42,6 +42,17 @@ class Forest:
     @cached_property
     def directions(self) -> Tensor:
         """For each feature, 1 if every tree of the model as it was given rises with it, -1 if all fall, and else 0."""
+        rises, falls = self._moves
+        return rises.astype(int) - falls
+
+    def follows(self, directions: Tensor) -> bool:
+        """Whether no tree of the model as it was given goes against these."""
+        rises, falls = self._moves
+        return not (falls[directions > 0].any() or rises[directions < 0].any())
+
+    @cached_property
+    def _moves(self) -> tuple[Tensor, Tensor]:
+        """For each feature, whether a tree rises with it somewhere, and whether one falls."""
         values = self._leaf_values(self.table.vote_weight)
         rises, falls = np.zeros((2, self.table.width), bool)
         (least, most), rounding = self.regions.extremes(values), _ROUNDING * np.abs(values).max()
@@ -56,7 +67,7 @@ class Forest:
             steps = values[above] - values[below]
             rises[feature[(steps > rounding).any(axis=1)]] = True
             falls[feature[(steps < -rounding).any(axis=1)]] = True
-        return rises.astype(int) - falls
+        return rises, falls
 
     def rows_against(self, x: Tensor, feature: int, direction: int, votes: Tensor) -> int:
         """For how many rows of `x` a score moves against `direction` somewhere along the feature."""
@@ -70,6 +81,18 @@ class Forest:
         return values * self.target_signs
 
 
+def trained_forests(graph: Graph, homes: Mapping[str, str]) -> list[Forest]:
+    """Those whose leaves are among the lifted weights, whatever follows them."""
+    names = {home: name for name, home in homes.items()}
+    nodes = (node for node in graph.nodes if node.is_op(*TREE_OPERATORS, domain=ML))
+    return [Forest(node, weight) for node in nodes if (weight := _leaves_of(node, names))]
+
+
+def _leaves_of(node: Node, names: Mapping[str, str]) -> str | None:
+    lifted = lifted_attributes(node)
+    return next((names[lifted[key]] for key in LEAF_ATTRIBUTES if key in lifted), None)
+
+
 def forests_behind(graph: Graph, scores: str, homes: Mapping[str, str]) -> list[Forest]:
     """Refuses a graph in which the data reaches `scores` in any other way. `homes` are the lifted weights'."""
     names = {home: name for name, home in homes.items()}
@@ -80,8 +103,7 @@ def forests_behind(graph: Graph, scores: str, homes: Mapping[str, str]) -> list[
         if node is None:
             raise TrainingError(f"monotone is for forests, and {quoted(name)} reaches the output past any forest.")
         if node.is_op(*TREE_OPERATORS, domain=ML) and name == node.outputs[-1]:
-            lifted = lifted_attributes(node)
-            forests.append(Forest(node, next((names[lifted[key]] for key in LEAF_ATTRIBUTES if key in lifted), None)))
+            forests.append(Forest(node, _leaves_of(node, names)))
             continue
         fresh = [source for source in dict.fromkeys(_rising_inputs(graph, node, data, trained)) if source not in seen]
         seen.update(fresh)

@@ -1,20 +1,22 @@
 """Ties the columns of X to the forests of a model: to constrain a fit, or to check one."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
 from onnxloom.graph.model import Model
 from onnxloom.passes.zipmap import strip_zipmaps
-from onnxloom.training.data.rows import ColumnNames, Rows, count_rows, spread_rows
+from onnxloom.tables.batches import count_rows
+from onnxloom.training.data.rows import ColumnNames, Rows, spread_rows
 from onnxloom.training.data.runner import Runner
 from onnxloom.training.errors import MonotonicityWarning, TrainingError
 from onnxloom.training.loss.arithmetic import OPSETS
 from onnxloom.training.loss.trees import LEAF_ATTRIBUTES, Projection
 from onnxloom.training.model.storage import lift
 from onnxloom.training.monotone.columns import Column, chosen_columns, columns_of, features_moved
-from onnxloom.training.monotone.forests import Forest, forests_behind
+from onnxloom.training.monotone.forests import Forest, forests_behind, trained_forests
 from onnxloom.training.monotone.projection import order_projection
 from onnxloom.training.settings import Monotone
 from onnxloom.values import Tensor
@@ -34,6 +36,25 @@ class Guard:
         self._fronts: dict[str, Runner] = {}
         # These go the way that was asked for, whichever way they went before.
         self._constrained: set[int] = set()
+        # Whether the model as it was given is as monotone as was asked for.
+        self.original_complies = True
+
+    def kept(self, recorded: Sequence[int] | None) -> dict[str, Projection]:
+        """Projections that keep what the file records, or without a record all that the trees are seen to follow."""
+        if not self._has_leaves or (recorded is not None and not any(recorded)):
+            return {}
+        model, homes = self._lifted
+        found = {}
+        for forest in trained_forests(model.graph, homes):
+            signs = np.array([*(recorded or ()), *[0] * forest.table.width][: forest.table.width])
+            # A record that the trees do not follow is of other trees, or of features in another order.
+            is_recorded = recorded is not None and forest.follows(signs)
+            # What cannot be constrained, such as probabilities of many classes, was not trained under constraints.
+            with suppress(TrainingError):
+                signs = signs if is_recorded else forest.directions
+                if forest.weight and signs.any() and (projection := order_projection(forest, signs)):
+                    found[forest.weight] = projection
+        return found
 
     def projections(self, monotone: Monotone, rows: Rows, names: ColumnNames) -> dict[str, Projection]:
         """By the name of the weight."""
@@ -46,6 +67,7 @@ class Guard:
         for column, direction in wanted.items():
             self._constrain(column, direction, rows, directions)
         found = {}
+        self.original_complies = all(forest.follows(signs) for forest, signs in directions.items())
         for forest, signs in directions.items():
             if forest.weight is None and (forest.directions != signs)[signs != 0].any():
                 raise TrainingError(f"The {forest.node} is not monotone as asked, and its leaves are not trained.")
@@ -53,11 +75,9 @@ class Guard:
                 found[forest.weight] = projection
         return found
 
-    def check(
-        self, weights: Mapping[str, Tensor], rows: Rows, names: Callable[[], ColumnNames]
-    ) -> MonotonicityWarning | None:
+    def check(self, weights: Mapping[str, Tensor], rows: Rows, names: ColumnNames) -> MonotonicityWarning | None:
         """What the forests had and, with these weights, have lost for some of `rows`."""
-        if not any(key in name for name in weights for key in LEAF_ATTRIBUTES):
+        if not self._has_leaves:
             return None
         sample = spread_rows(rows, min(_CHECKED_ROWS, count_rows(rows)))
         try:
@@ -79,6 +99,10 @@ class Guard:
             f"The fit has lost monotonicity. The forest's score never {'; it never '.join(parts)}.{more} "
             "To keep it, fit again with monotone='keep' (--monotone keep)."
         )
+
+    @property
+    def _has_leaves(self) -> bool:
+        return any(key in name for name in self._chosen for key in LEAF_ATTRIBUTES)
 
     @cached_property
     def _lifted(self) -> tuple[Model, dict[str, str]]:
@@ -137,7 +161,7 @@ class Guard:
         return found.pop() if len(found) == 1 else 0
 
     def _lost(
-        self, forest: Forest, weights: Mapping[str, Tensor], rows: Rows, names: Callable[[], ColumnNames]
+        self, forest: Forest, weights: Mapping[str, Tensor], rows: Rows, names: ColumnNames
     ) -> Iterator[tuple[int, Column, int]]:
         if forest.weight is None or not forest.directions.any():
             return
@@ -145,7 +169,7 @@ class Guard:
         x = (front.run(rows)[0] if front else rows[forest.node.inputs[0]]).reshape(count_rows(rows), -1)
         busiest = features[np.argsort(-forest.regions.split_counts[features], kind="stable")][:_MOST_CHECKED_FEATURES]
         counts = {f: forest.rows_against(x, f, forest.directions[f], weights[forest.weight]) for f in busiest.tolist()}
-        columns = columns_of(rows, names()) if any(counts.values()) else []
+        columns = columns_of(rows, names) if any(counts.values()) else []
         for column in columns[: _MOST_TRIED_COLUMNS if front else None]:
             moved = [*(self._moved(forest, column, rows) or ())]
             # A column that moves several features may be monotone though one of them is not.

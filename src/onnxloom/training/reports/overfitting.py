@@ -26,6 +26,14 @@ def unchecked_fit(weights: Mapping[str, Tensor], n_samples: int, n_targets: int)
     )
 
 
+def original_kept(holdout: Mapping[str, Any]) -> OverfittingWarning:
+    return OverfittingWarning(
+        f"No epoch did better than the original model on the {holdout['samples']:,} held-out samples, where its loss "
+        f"is {holdout['loss_before']:.5g}, so the original weights are kept. More samples, fewer weights "
+        "(weights_to_train, --weights) or anchor= (--anchor) may help."
+    )
+
+
 def overfitted(holdout: Mapping[str, Any], curve: Sequence[float]) -> OverfittingWarning | None:
     before, after = holdout["loss_before"], holdout["loss_after"]
     best = min(curve, default=after)

@@ -13,6 +13,8 @@ from onnxloom.tables.columns.stored import store_columns
 from onnxloom.verification.causes import find_causes
 from onnxloom.verification.estimator import Step, parts_within
 from onnxloom.verification.mending.forests import ForestMender
+from onnxloom.verification.objectives import record_of
+from onnxloom.verification.training_record import store_record
 from onnxloom.verification.trees.forest import UnreadableError
 from onnxloom.verification.trial import Trial
 
@@ -21,6 +23,7 @@ def repair(trial: Trial) -> onnx.ModelProto:
     proto, notes = to_proto(trial.export.model), []
     if columns := trial.data.stored(trial.export.inputs):
         store_columns(proto, columns)
+    store_record(proto, record_of(trial.steps[-1].estimator))
     _empty_text_is_missing(proto, trial.steps)
     best = replace(trial, export=trial.export.altered(proto))
     try:

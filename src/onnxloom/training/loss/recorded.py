@@ -1,0 +1,23 @@
+"""The loss of a fit that names none: the one that the model's file says it was trained for."""
+
+from dataclasses import replace
+from typing import Any
+
+from onnxloom.training.settings import LOSSES, Settings
+from onnxloom.verification.training_record import TrainingRecord
+
+# The setting that is each loss's parameter, and its value where neither the fit nor the file gives one.
+_PARAMETERS = {"huber": ("huber_delta", 1.0), "tweedie": ("tweedie_power", 1.5), "quantile": ("quantile", 0.5)}
+
+
+def with_recorded_loss(settings: Settings, record: TrainingRecord) -> Settings:
+    """`loss` stays None if the recorded one cannot be trained."""
+    loss = settings.loss or record.objective or "squared_error"
+    if settings.own_loss or loss not in LOSSES:
+        return settings
+    chosen: dict[str, Any] = {"loss": loss}
+    if loss in _PARAMETERS:
+        name, usual = _PARAMETERS[loss]
+        recorded = record.parameter if record.objective == loss else None
+        chosen[name] = next(value for value in (getattr(settings, name), recorded, usual) if value is not None)
+    return replace(settings, **chosen)
