@@ -21,7 +21,7 @@ def cubic_weight(distance: Tensor, a: float) -> Tensor:
     """Keys' cubic convolution kernel."""
     d = np.abs(distance)
     near = ((a + 2) * d - (a + 3)) * d * d + 1
-    return np.where(d <= 1, near, np.where(d < 2, a * (d - 1) * (d - 2) * (d - 2), 0))
+    return np.where(d <= 1, near, np.where(d >= 2, 0, a * (d - 1) * (d - 2) * (d - 2)))
 
 
 def as_index(position: Tensor) -> Tensor:

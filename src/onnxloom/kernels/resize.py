@@ -12,7 +12,7 @@ from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axes
-from onnxloom.opset.resizing import common_ratio, rounded_size, scaled_size
+from onnxloom.opset.resizing import TIE_RESOLUTION, common_ratio, rounded_size, scaled_size
 from onnxloom.values import STRING, DType, Tensor
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -139,7 +139,8 @@ def _interpolable(x: Tensor) -> Tensor:
 def _restored(y: Tensor, dtype: DType) -> Tensor:
     if dtype.kind in "iub" and y.dtype != dtype:
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        y = np.clip(np.rint(y), low, high if float(high) == high else math.nextafter(high, 0))
+        whole = np.rint(np.rint(y * TIE_RESOLUTION) / TIE_RESOLUTION)
+        y = np.clip(whole, low, high if float(high) == high else math.nextafter(high, 0))
     return y.astype(dtype, copy=False)
 
 

@@ -6,7 +6,9 @@ from fractions import Fraction
 
 import numpy as np
 
-_FINEST_EXACT_SCALE = 1024
+FINEST_EXACT_SCALE = 1024
+# An integer result is first rounded to one part in this many, so that the order of its sum cannot tip a tie.
+TIE_RESOLUTION = 2.0**20
 
 
 def exact_ratio(scale: float) -> Fraction | None:
@@ -14,7 +16,7 @@ def exact_ratio(scale: float) -> Fraction | None:
     if not 0 < scale < math.inf:
         raise ValueError(f"a scale must be positive and finite, not {scale}")
     ratio = Fraction(scale)
-    return ratio if ratio.denominator <= _FINEST_EXACT_SCALE else None
+    return ratio if ratio.denominator <= FINEST_EXACT_SCALE else None
 
 
 def scaled_size(size: int, scale: float) -> int:

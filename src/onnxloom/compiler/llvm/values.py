@@ -235,6 +235,13 @@ def chained(vectors: Sequence[Value]) -> Value:
     return first.shuffle(second, range(2 * first.lanes))
 
 
+def vector_of(scalars: Sequence[Value]) -> Value:
+    vector = scalars[0].splat(len(scalars))
+    for lane, scalar in enumerate(scalars[1:], 1):
+        vector = vector.writer.assign(f"insertelement {vector}, {scalar}, i32 {lane}", vector.dtype, vector.lanes)
+    return vector
+
+
 def matched(*operands: ValueOrNumber, lanes: int = 1) -> list[Value]:
     """The operands as values with one number of lanes. Numbers take the type of the first value."""
     first = None

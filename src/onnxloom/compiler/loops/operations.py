@@ -29,8 +29,8 @@ _FUNCTIONS: tuple[Callable[..., Value], ...] = (
 
 def _extreme(comparison: str, a: Value, b: Value) -> Value:
     """NaN on either side wins, as in NumPy."""
-    wins = a.binary(comparison, b)
-    return (wins | a.is_nan() if a.dtype.kind == "f" else wins).select(a, b)
+    winner = a.binary(comparison, b).select(a, b)
+    return a.is_nan().select(a, winner) if a.dtype.kind == "f" else winner
 
 
 def _absolute(x: Value) -> Value:

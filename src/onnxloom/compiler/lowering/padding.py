@@ -1,16 +1,17 @@
-"""Pad. Constant amounts are copied in as borders, and any others by working out each element's source."""
+"""Pad and CenterCropPad. What is left after cropping is copied in between borders."""
 
-from collections.abc import Sequence
-from functools import partial
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr, Index, Position, index_value, product
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.formulas import INT64, Expr, Index, Position, index_value, product
+from onnxloom.compiler.lowering.builder import Builder, Operand
 from onnxloom.compiler.lowering.measuring import Entry, entries_in, measured, provided, value_of, within_limit
-from onnxloom.compiler.lowering.movement import concat
-from onnxloom.compiler.lowering.registry import Integers, Measure, axes_in, expect, integers_in, lowering, replaced
-from onnxloom.dims import Size, is_nonnegative
+from onnxloom.compiler.lowering.registry import Integers, Measure, axes_in, expect, lowering
+from onnxloom.dims import Size, is_nonnegative, maximum, minimum
 
 
 def _shifted(offsets: Sequence[Size], position: Position) -> Position:
@@ -53,73 +54,139 @@ def pad(
     mode: str,
     measure: Measure,
 ) -> Operand:
-    amounts, listed = entries_in(pads), range(x.rank) if axes is None else axes_in(integers_in(axes), x.rank)
-    expect(len(amounts) == 2 * len(listed), "it needs two pads for each axis")
     expect(mode in ("constant", "edge", "reflect", "wrap"), f"its mode {mode!r} is unknown")
     absent = not isinstance(value, Operand) or 0 in value.shape
     number = value if isinstance(value, int | float) else 0
     fill = value if isinstance(value, Operand) and not absent else x.builder.constant(np.array(number, x.dtype))
     expect(product(fill.shape) == 1, "its value is not one number")
-    borders: list[tuple[Size, Size]] = [(0, 0)] * x.rank
-    for axis, before, after in zip(listed, amounts, amounts[len(listed) :], strict=False):
-        if isinstance(before, Expr) or isinstance(after, Expr):
-            size = measured(index_value(x.shape[axis]) + value_of(before) + value_of(after), x.builder, measure)
-            x = _picked_along(x, axis, before, after, size, mode, fill)
-        elif is_nonnegative(before) and is_nonnegative(after) and mode == "constant":
-            borders[axis] = before, after
-        elif isinstance(before, int) and isinstance(after, int) and _can_mirror(x.shape[axis], before, after, mode):
-            x = _mirrored(x, axis, before, after, step=-1 if mode == "reflect" else 0)
-        else:
-            x = _picked_along(x, axis, before, after, x.shape[axis] + before + after, mode, fill)
-    return within_limit(padded(x, borders, fill))
+    return _cropped_and_padded(x, _by_axis(x, pads, axes), mode, fill, measure)
 
 
-def _can_mirror(size: Size, before: int, after: int, mode: str) -> bool:
-    once = mode == "edge" or (mode == "reflect" and (not isinstance(size, int) or max(before, after) < size))
-    return before == after == 0 or (once and min(before, after) >= 0)
+@lowering("Pad")
+def pad_first_opset(x: Operand, *, paddings: Sequence[int], value: float, mode: str, measure: Measure) -> Operand:
+    return pad(x, paddings, value, mode=mode, measure=measure)
 
 
-def _mirrored(x: Operand, axis: int, before: int, after: int, step: int) -> Operand:
-    """With its ends continued backwards or, for a step of 0, repeated."""
-
-    def border(width: int, first: Size) -> list[Operand]:
-        shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
-        return [x.view(shape, lambda at: replaced(at, axis, at[axis] * step + first))] if width else []
-
-    if before == after == 0:
-        return x
-    # The guards on a buffer's bounds would not notice a view that leaves only its own part of it.
-    x.builder.at_most(max(before, after) * -step + 1, x.shape[axis])
-    return concat(
-        *border(before, before * -step), x, *border(after, x.shape[axis] - 1 + step), axis=axis, builder=x.builder
-    )
+@lowering("CenterCropPad")
+def center_crop_pad(x: Operand, shape: Operand, *, axes: Sequence[int] | None, measure: Measure) -> Operand:
+    changed, targets = range(x.rank) if axes is None else axes_in(axes, x.rank), entries_in(shape)
+    expect(len(changed) == len(targets), "it needs a size for each axis")
+    amounts: list[tuple[Entry, Entry]] = [(0, 0)] * x.rank
+    for axis, target in zip(changed, targets, strict=True):
+        growth = measured(target, x.builder, measure) - x.shape[axis]
+        before = maximum(growth, 0) // 2 - maximum(-growth, 0) // 2
+        amounts[axis] = before, growth - before
+    return _cropped_and_padded(x, amounts, "constant", x.builder.constant(np.zeros((), x.dtype)), measure)
 
 
-def _picked_along(x: Operand, axis: int, before: Entry, after: Entry, size: Size, mode: str, fill: Operand) -> Operand:
-    """A negative pad crops, and the other end is then continued from what is left."""
-    builder, front, back = x.builder, value_of(before), value_of(after)
-    builder.at_most(1, x.shape[axis])
-    last, first = index_value(x.shape[axis] - 1), (-front).apply("max", 0)
-    kept = last + 1 - first + back.apply("min", 0)
+def _by_axis(x: Operand, pads: Integers, axes: Integers) -> list[tuple[Entry, Entry]]:
+    """What is added before and after each axis."""
+    listed = list[Entry](range(x.rank)) if axes is None else entries_in(axes)
+    if isinstance(pads, Operand) and pads.shape != (2 * len(listed),):
+        pads = x.builder.reshape(pads, [2 * len(listed)])
+    amounts = entries_in(pads)
+    expect(len(amounts) == 2 * len(listed), "it needs two pads for each axis")
+    pairs = list(zip(amounts, amounts[len(listed) :], strict=False))
+    if len(known := [axis for axis in listed if isinstance(axis, int)]) == len(listed):
+        given = dict(zip(axes_in(known, x.rank), pairs, strict=True))
+        return [given.get(axis, (0, 0)) for axis in range(x.rank)]
+    numbers = [Expr("checked", INT64, (value_of(axis),), x.rank) for axis in listed]
+    are_distinct = [first.apply("ne", second) for first, second in itertools.combinations(numbers, 2)]
+
+    def amount(axis: int, side: int) -> Expr:
+        terms = (
+            own.apply("eq", axis).select(value_of(pair[side]), 0) for own, pair in zip(numbers, pairs, strict=True)
+        )
+        return provided(reduce(Expr.__add__, terms), *are_distinct)
+
+    return [(amount(axis, 0), amount(axis, 1)) for axis in range(x.rank)]
+
+
+class _Cut(NamedTuple):
+    """`kept` elements of an axis, from `start` on, get borders of `before` and `after`."""
+
+    start: Size
+    kept: Size
+    before: Size
+    after: Size
+
+
+def _cut(x: Operand, size: Size, before: Entry, after: Entry, measure: Measure) -> _Cut:
+    """A negative pad crops, and may also take from what the other end adds."""
+    if isinstance(before, Expr) or isinstance(after, Expr):
+        own, front, back = index_value(size), value_of(before), value_of(after)
+        total = measured(own + front + back, x.builder, measure)
+        start, kept, added = (
+            measured(entry, x.builder, measure)
+            for entry in (
+                (-front).apply("max", 0).apply("min", own),
+                (own + front.apply("min", 0) + back.apply("min", 0)).apply("max", 0),
+                front.apply("max", 0).apply("min", index_value(total)),
+            )
+        )
+    elif is_nonnegative(before) and is_nonnegative(after):
+        return _Cut(0, size, before, after)
+    else:
+        total, start = size + before + after, maximum(-before, 0)
+        kept, added = maximum(size - start + minimum(after, 0), 0), minimum(maximum(before, 0), total)
+    return _Cut(start, kept, added, total - kept - added)
+
+
+def _cropped_and_padded(
+    x: Operand, amounts: Sequence[tuple[Entry, Entry]], mode: str, fill: Operand, measure: Measure
+) -> Operand:
+    cuts = [_cut(x, size, *pair, measure) for size, pair in zip(x.shape, amounts, strict=True)]
+    y = x.view([cut.kept for cut in cuts], partial(_shifted, [cut.start for cut in cuts]))
+    if mode == "constant":
+        return within_limit(padded(y, [(cut.before, cut.after) for cut in cuts], fill))
+    axes = [axis for axis, cut in enumerate(cuts) if (cut.before, cut.after) != (0, 0)]
+    # Each side and corner takes a kernel, so a copy serves two axes at most.
+    for first in range(0, len(axes), 2):
+        y = _continued(y, {axis: cuts[axis] for axis in axes[first : first + 2]}, mode)
+    return within_limit(y)
+
+
+class _Strip(NamedTuple):
+    """`width` elements of a padded axis, from `start` on. `source` gives the old index of each."""
+
+    start: Size
+    width: Size
+    source: Callable[[Index], Index]
+
+
+def _continued(x: Operand, cuts: Mapping[int, _Cut], mode: str) -> Operand:
+    def strips(axis: int) -> list[_Strip]:
+        """The middle comes first, and so decides the order in memory."""
+        size, (_, _, before, after) = x.shape[axis], cuts.get(axis, _Cut(0, 0, 0, 0))
+        ends = [(first, width) for first, width in ((-before, before), (size, after)) if width != 0]
+        borders = (_Strip(before + first, width, _border(x.builder, size, first, width, mode)) for first, width in ends)
+        return [_Strip(before, size, lambda index: index), *borders]
+
+    def piece(own: Sequence[_Strip]) -> tuple[Operand, Callable[[Position], Position]]:
+        part = x.view([strip.width for strip in own], lambda at: [s.source(i) for s, i in zip(own, at, strict=True)])
+        return part, partial(_shifted, [strip.start for strip in own])
+
+    by_axis = list(map(strips, range(x.rank)))
+    shape = [sum(strip.width for strip in own) for own in by_axis]
+    for axis in cuts:
+        x.builder.at_most(1, x.shape[axis], product(shape))
+    return x.builder.assemble(shape, list(map(piece, itertools.product(*by_axis))))
+
+
+def _border(builder: Builder, size: Size, first: Size, width: Size, mode: str) -> Callable[[Index], Index]:
+    """For the elements from `first` on, which lie past one end of an axis of `size`."""
+    is_behind = first == size
+    if mode == "edge":
+        return lambda _: Index(offset=size - 1 if is_behind else 0)
+    if is_nonnegative(size - 1 - width):
+        if mode == "wrap":
+            return lambda index: index + (0 if is_behind else size - width)
+        return lambda index: index * -1 + (size - 2 if is_behind else width)
 
     def source(at: Position) -> Expr:
-        """-1 stands for the constant."""
-        place = index_value(at[0]) - front.apply("max", 0)
-        if mode == "constant":
-            return (place > -1).apply("and", place < kept).select((first + place).apply("min", last), -1)
-        if mode == "edge":
-            place = place.apply("max", 0).apply("min", kept - 1)
-        else:
-            period = (kept if mode == "wrap" else 2 * kept - 2).apply("max", 1)
-            place = (place.apply("rem", period) + period).apply("rem", period)
-            place = (place < kept).select(place, period - place)
-        return provided((first + place).apply("min", last), kept > 0)
+        period = index_value(size if mode == "wrap" else 2 * size - 2).apply("max", 1)
+        place = (index_value(at[0] + first).apply("rem", period) + period).apply("rem", period)
+        return (place < index_value(size)).select(place, period - place)
 
-    sources = builder.compute([size], source)
-
-    def element(at: Position) -> Expr:
-        place = sources.at([at[axis]])
-        picked = x.at(replaced(at, axis, Index.of(place.apply("max", 0))))
-        return (place < 0).select(fill.at([Index()] * fill.rank), picked) if mode == "constant" else picked
-
-    return builder.compute((*x.shape[:axis], size, *x.shape[axis + 1 :]), element)
+    sources = builder.compute([width], source)
+    return lambda index: Index.of(sources.at([index]))

@@ -49,6 +49,11 @@ def expect_kind(operand: Operand | Expr, kinds: str) -> None:
     )
 
 
+def expect_unbatched(first: Operand, *others: Operand | None) -> None:
+    """For a routine that knows nothing of hidden axes. The loop around it then runs turn by turn."""
+    expect(not first.builder.hidden_axes(first, *filter(None, others)), "it is inside a loop that runs all at once")
+
+
 @contextmanager
 def validating() -> Iterator[None]:
     """Around code that is shared with the kernels, and that refuses an invalid node with ValueError."""

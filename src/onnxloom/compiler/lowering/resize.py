@@ -1,141 +1,294 @@
-"""Resize, one axis at a time, with the arithmetic of the NumPy kernel."""
+"""Resize and Upsample, with the arithmetic of the NumPy kernel. Tables say what each result reads along an axis."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
-from onnxloom.compiler.formulas import FLOAT32, INT64, Expr, Index, Position, UnsupportedError, index_value
-from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.elementwise import FLOAT64
-from onnxloom.compiler.lowering.registry import (
-    Shapes,
-    axes_in,
-    expect,
-    expect_float,
-    lowering,
-    replaced,
-    result_shape,
-    sizes_in,
+import numpy as np
+
+from onnxloom.compiler.formulas import (
+    FLOAT32,
+    INT64,
+    Buffer,
+    Expr,
+    Index,
+    Position,
+    Shape,
+    index_value,
+    literal,
+    product,
+    reduced,
+    typical,
 )
+from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.channels import lies_in_planes
+from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.measuring import measured, within_limit
+from onnxloom.compiler.lowering.registry import Measure, Shapes, axes_in, expect, lowering, replaced, result_shape
+from onnxloom.compiler.lowering.stretches import CROP, Stretch, stretches_of
+from onnxloom.compiler.routines.resampling import repeating_kernel, resampling_kernel
 from onnxloom.dims import Size
+from onnxloom.opset.resizing import TIE_RESOLUTION
+from onnxloom.values import DType
 
-_ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
-    "round_prefer_floor": lambda position: (position - 0.5).apply("ceil"),
-    "round_prefer_ceil": lambda position: (position + 0.5).apply("floor"),
-    "floor": lambda position: position.apply("floor"),
-    "ceil": lambda position: position.apply("ceil"),
+_ROUNDINGS: dict[str, Callable[[Expr, Stretch], Expr]] = {
+    "round_prefer_floor": lambda position, _: (position - 0.5).apply("ceil"),
+    "round_prefer_ceil": lambda position, _: (position + 0.5).apply("floor"),
+    "floor": lambda position, _: position.apply("floor"),
+    "ceil": lambda position, _: position.apply("ceil"),
+    # The early forms round down when they enlarge, and up otherwise.
+    "": lambda position, stretch: (stretch.scale < 1).select(position.apply("ceil"), position.apply("floor")),
 }
+# With these transformations and roundings, a whole scale repeats every pixel that many times.
+_REPEATING = {
+    *itertools.product(("asymmetric", "tf_half_pixel_for_nn"), ("floor", "")),
+    *itertools.product(("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")),
+}
+_FEW_REPEATS = range(1, 9)
+_MOST_UNROLLED_TAPS = 4
+
+
+class _Taps(NamedTuple):
+    """Both tables have a row for each tap, and a column for each result along `axis`. A lone tap has no weight."""
+
+    axis: int
+    indices: Operand
+    weights: Operand | None = None
 
 
 @lowering("Resize", since=11)
 def resize(
     x: Operand,
-    _roi: Operand | None = None,
+    roi: Operand | None = None,
     scales: Operand | None = None,
     sizes: Operand | None = None,
     *,
     coordinate_transformation_mode: str,
-    mode: str,
     nearest_mode: str,
     axes: Sequence[int] = (),
+    keep_aspect_ratio_policy: str = "stretch",
     shapes: Shapes,
+    measure: Measure,
     **options: Any,
 ) -> Operand:
+    expect(nearest_mode and nearest_mode in _ROUNDINGS, f"its nearest_mode {nearest_mode!r} is unknown")
+    listed, region = axes_in(axes or range(x.rank), x.rank), roi if coordinate_transformation_mode == CROP else None
+    stretches = stretches_of(x, listed, region, scales, sizes, keep_aspect_ratio_policy, result_shape(shapes), measure)
+    return _resized(x, stretches, coordinate_transformation_mode, nearest_mode, measure, **options)
+
+
+@lowering("Resize")
+@lowering("Upsample", since=7)
+def upsample(x: Operand, scales: Operand | Sequence[float], *, mode: str, shapes: Shapes, measure: Measure) -> Operand:
+    factors = scales if isinstance(scales, Operand) else x.builder.constant(np.array(scales, FLOAT32))
+    stretches = stretches_of(x, range(x.rank), None, factors, None, "stretch", result_shape(shapes), measure)
+    return _resized(x, stretches, "asymmetric", "", measure, mode="linear" if mode == "bilinear" else mode)
+
+
+@lowering("Upsample")
+def upsample_image(
+    x: Operand, *, height_scale: float, width_scale: float, mode: str, shapes: Shapes, measure: Measure
+) -> Operand:
+    return upsample(x, (1, 1, height_scale, width_scale), mode=mode, shapes=shapes, measure=measure)
+
+
+def _resized(
+    x: Operand,
+    stretches: Sequence[Stretch],
+    transformation: str,
+    rounding: str,
+    measure: Measure,
+    *,
+    mode: str,
+    extrapolation_value: float = 0.0,
+    **filtering: Any,
+) -> Operand:
     expect(mode in ("nearest", "linear", "cubic"), f"its mode {mode!r} is unknown")
-    expect(nearest_mode in _ROUNDINGS, f"its nearest_mode {nearest_mode!r} is unknown")
-    expect(not options.get("antialias"), "it sets antialias")
-    expect(options.get("keep_aspect_ratio_policy", "stretch") == "stretch", "it keeps the aspect ratio")
-    resized = axes_in(axes or range(x.rank), x.rank)
-    by_scale, by_size = (given if given is not None and 0 not in given.shape else None for given in (scales, sizes))
-    expect((by_scale is None) != (by_size is None), "it needs either scales or sizes")
-    factors: list[float | None] = [None] * len(sizes_in(by_size))
-    if by_scale is not None:
-        expect(by_scale.known.array is not None, "its scales are not constant")
-        factors = by_scale.known.array.ravel().tolist()  # type: ignore[union-attr]
-    for axis, factor in zip(resized, factors, strict=True):
-        old, new = x.shape[axis], result_shape(shapes)[axis]
-        if factor != 1 and (factor is not None or old != new):
-            x.builder.at_most(1, old)
-            positions = _positions(x, old, new, factor, coordinate_transformation_mode, nearest=mode == "nearest")
-            if mode == "nearest":
-                x = _nearest(x, axis, positions.map(_ROUNDINGS[nearest_mode]))
-            else:
-                cubic = partial(_cubic_weight, a=options["cubic_coeff_a"])
-                radius, weight = (1, _linear_weight) if mode == "linear" else (2, cubic)
-                x = _interpolated(x, axis, positions, radius, weight, options["exclude_outside"])
-    return x
+    builder, is_rounded = x.builder, mode != "nearest" and x.dtype.kind != "f" and bool(stretches)
+    if mode == "nearest" and (repeated := _repeated(x, stretches, transformation, rounding)):
+        return repeated
+    taps, outside = dict[Stretch, _Taps](), dict[int, Operand]()
+    for stretch in stretches:
+        positions = builder.compute([stretch.new], partial(stretch.position, transformation, mode == "nearest"))
+        if transformation == CROP:
+            outside[stretch.axis] = positions.map(stretch.is_outside)
+            positions = positions.map(stretch.clipped)
+        if mode == "nearest":
+            taps[stretch] = _nearest_tap(stretch, positions, rounding)
+        else:
+            taps[stretch] = _filter_taps(
+                stretch, positions, FLOAT64 if is_rounded else x.dtype, mode, measure, **filtering
+            )
+    # A routine gathers the pixels of several lines at once.
+    in_planes = x.rank > 1 and lies_in_planes(x) and not builder.hidden_axes(x, *(t.indices for t in taps.values()))
+    y = x
+    for together in _passes(taps, x.rank, joins=in_planes or transformation == CROP):
+        is_last = in_planes and together[-1].axis == x.rank - 1
+        y = _resampled(y, together, _in_planes if is_last else _as_formula)
+    if outside:
+        y = _extrapolated(y, outside, extrapolation_value)
+    return within_limit(y.map(partial(_rounded, x.dtype)) if is_rounded else y)
 
 
-def _positions(x: Operand, old: Size, new: Size, scale: float | None, transformation: str, *, nearest: bool) -> Operand:
-    """Where each output element lies on the input's axis."""
-    before, after = index_value(old).cast(FLOAT64), index_value(new).cast(FLOAT64)
-
-    def unscaled(index: Expr) -> Expr:
-        if scale is None:
-            return index * before / after
-        return (index / scale).cast(FLOAT32).cast(FLOAT64) if nearest else index / scale
-
-    def position(at: Position) -> Expr:
-        index = index_value(at[0]).cast(FLOAT64)
-        match transformation:
-            case "asymmetric":
-                return unscaled(index)
-            case "tf_half_pixel_for_nn":
-                return unscaled(index + 0.5)
-            case "half_pixel_symmetric":
-                return (index + 0.5 - after / 2) / (after / before if scale is None else scale) + (before - 1) / 2
-            case "half_pixel":
-                return unscaled(index + 0.5) - 0.5
-            case "pytorch_half_pixel":
-                return (after > 1).select(unscaled(index + 0.5) - 0.5, index)
-            case "align_corners":
-                return index * (before - 1) / (after - 1).apply("max", 1)
-        raise UnsupportedError(f"its coordinate_transformation_mode is {transformation!r}")
-
-    return x.builder.compute([new], position)
+def _repeated(x: Operand, stretches: Sequence[Stretch], transformation: str, rounding: str) -> Operand | None:
+    """The result, if it only repeats each pixel of a plane a few times."""
+    factors = {stretch.axis: next(filter(stretch.has_scale, _FEW_REPEATS), 0) for stretch in stretches}
+    down, across = (factors.pop(axis, 1) for axis in (x.rank - 2, x.rank - 1))
+    if factors or down < 1 or across < 2 or x.rank < 2 or not lies_in_planes(x):
+        return None
+    if (transformation, rounding) not in _REPEATING or x.builder.hidden_axes(x):
+        return None
+    (*leading, height, width), builder = x.shape, x.builder
+    y = builder.new_buffer(x.dtype, (*leading, height * down, width * across))
+    kernel = repeating_kernel(builder.target, x.dtype, down, across)
+    arguments = (product(x.shape[:-1]), width, builder.dense(x), y)
+    builder.call("repeat", kernel, arguments, [y], width * down * across // 4, divisible=True)
+    return within_limit(builder.whole(y))
 
 
-def _picker(x: Operand, axis: int, places: Operand) -> Callable[[Position], Expr]:
-    last = index_value(x.shape[axis] - 1)
-    indices = places.map(lambda place: place.cast(INT64).apply("max", 0).apply("min", last))
-    return lambda at: x.at(replaced(at, axis, Index.of(indices.at([at[axis]]))))
+def _passes(taps: dict[Stretch, _Taps], rank: int, *, joins: bool) -> list[list[_Taps]]:
+    """Shrinking first leaves less work for the other axes. Picking along the last axis costs the most.
+
+    If it `joins` them, the last two axes share a pass where that reads fewer pixels.
+    """
+
+    def turn(stretch: Stretch) -> tuple[int, bool]:
+        grows = stretch.growth > 1
+        return grows + (stretch.growth >= 1), grows != (stretch.axis == rank - 1)
+
+    passes = {stretch.axis: [taps[stretch]] for stretch in sorted(taps, key=turn)}
+    rows = next((stretch for stretch in taps if stretch.axis == rank - 2), None)
+    if joins and rows and rows.growth <= 1 and rank - 1 in passes:
+        pair = [*passes[rank - 2], *passes[rank - 1]]
+        if all(own.indices.shape[0] in (1, 2) for own in pair):
+            passes[rank - 2] = pair
+            del passes[rank - 1]
+    return list(passes.values())
 
 
-def _nearest(x: Operand, axis: int, places: Operand) -> Operand:
-    return x.builder.compute((*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]), _picker(x, axis, places))
+def _resampled(
+    x: Operand, together: Sequence[_Taps], way: Callable[[Operand, Sequence[_Taps], Shape], Operand]
+) -> Operand:
+    sizes = {taps.axis: taps.indices.shape[1] for taps in together}
+    shape = tuple(sizes.get(axis, size) for axis, size in enumerate(x.shape))
+    for axis in sizes:
+        x.builder.at_most(1, x.shape[axis], product(shape))
+    return way(x, together, shape)
 
 
-def _linear_weight(distance: Expr) -> Expr:
-    return 1 - distance
+def _in_planes(x: Operand, together: Sequence[_Taps], shape: Shape) -> Operand:
+    builder, (*rows, columns) = x.builder, together
+    dtype = x.dtype if columns.weights is None else columns.weights.dtype
+    y, pixels = (
+        builder.new_buffer(dtype, shape),
+        builder.dense(x if x.dtype == dtype else x.map(lambda v: v.cast(dtype))),
+    )
+
+    def described(axis: int, indices: Operand, weights: Operand | None) -> list[Buffer | Size]:
+        return [
+            x.shape[axis],
+            shape[axis],
+            indices.shape[0],
+            builder.dense(indices),
+            builder.dense(weights) if weights else 0,
+        ]
+
+    row_taps, column_taps = typical(rows[0].indices.shape[0]) if rows else 0, columns.indices.shape[0]
+    kernel = resampling_kernel(builder.target, dtype, row_taps, column_taps if isinstance(column_taps, int) else None)
+    tables = [*described(*columns), *(described(*rows[0]) if rows else (shape[-2], shape[-2], 0, 0, 0))]
+    work = product(shape[-2:]) * column_taps * max(row_taps, 1)
+    builder.call("resample", kernel, (product(shape[:-2]), pixels, y, *tables), [y], work, divisible=True)
+    return builder.whole(y)
 
 
-def _cubic_weight(distance: Expr, a: float) -> Expr:
+def _as_formula(x: Operand, together: Sequence[_Taps], shape: Shape) -> Operand:
+    def element(remaining: Sequence[_Taps], at: Position) -> Expr:
+        if not remaining:
+            return x.at(at)
+        (axis, indices, weights), *others = remaining
+
+        def term(tap: Position) -> Expr:
+            entry = [*tap, at[axis]]
+            value = element(others, replaced(at, axis, Index.of(indices.at(entry))))
+            return value if weights is None else value.cast(weights.dtype) * weights.at(entry)
+
+        if isinstance(count := indices.shape[0], int) and count <= _MOST_UNROLLED_TAPS:
+            return reduce(Expr.__add__, (term([Index(offset=tap)]) for tap in range(count)))
+        return reduced("add", [count], term)
+
+    return x.builder.compute(shape, partial(element, together))
+
+
+def _extrapolated(y: Operand, outside: dict[int, Operand], value: float) -> Operand:
+    def element(at: Position) -> Expr:
+        is_outside = reduce(lambda a, b: a.apply("or", b), (flags.at([at[axis]]) for axis, flags in outside.items()))
+        return is_outside.select(value, y.at(at))
+
+    return y.builder.compute(y.shape, element)
+
+
+def _rounded(dtype: DType, value: Expr) -> Expr:
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    whole = ((value * TIE_RESOLUTION).apply("round") * (1 / TIE_RESOLUTION)).apply("round")
+    return whole.apply("max", low).apply("min", high if float(high) == high else math.nextafter(high, 0)).cast(dtype)
+
+
+def _pixel(stretch: Stretch, place: Expr) -> Expr:
+    """Whatever NaN becomes as an integer is kept inside the axis too."""
+    return stretch.clipped(place).cast(INT64).apply("max", 0).apply("min", index_value(stretch.old - 1))
+
+
+def _nearest_tap(stretch: Stretch, positions: Operand, rounding: str) -> _Taps:
+    row = positions.view([1, stretch.new], lambda at: at[1:])
+    return _Taps(stretch.axis, row.map(lambda position: _pixel(stretch, _ROUNDINGS[rounding](position, stretch))))
+
+
+def cubic_weight(distance: Expr, a: float) -> Expr:
     """Keys' cubic convolution kernel."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return (distance > 1).select(a * (distance - 1) * (distance - 2) * (distance - 2), near)
+    far = a * (distance - 1) * (distance - 2) * (distance - 2)
+    return (distance > 1).select((distance < 2).select(far, 0), near)
 
 
-def _interpolated(
-    x: Operand, axis: int, positions: Operand, radius: int, weight: Callable[[Expr], Expr], exclude_outside: int
-) -> Operand:
-    """A tap of no weight reads the nearest pixel, so that it cannot bring in a NaN from further off."""
-    expect_float(x)
-    steps, size = range(1 - radius, radius + 1), index_value(x.shape[axis]).cast(FLOAT64)
+def _filter_taps(
+    stretch: Stretch,
+    positions: Operand,
+    dtype: DType,
+    mode: str,
+    measure: Measure,
+    antialias: int = 0,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+) -> _Taps:
+    builder, reach = positions.builder, 1 if mode == "linear" else 2
+    sharpness = stretch.scale.apply("min", 1) if antialias else literal(1, FLOAT64)
+    radius: Size = reach
+    if antialias and stretch.known_scale is not None:
+        radius = math.ceil(reach / min(float(stretch.known_scale) or 1, 1))
+    elif antialias:
+        needed = (index_value(stretch.new) > 0).select((reach / sharpness).apply("ceil"), reach)
+        radius = measured(needed.cast(INT64), builder, measure)
 
-    def weight_at(step: int, position: Expr) -> Expr:
-        place = position.apply("floor") + step
-        share = weight((place - position).apply("abs"))
-        return (place > -1).apply("and", place < size).select(share, 0) if exclude_outside else share
+    def place(at: Position) -> Expr:
+        return positions.at(at[1:]).apply("floor") + index_value(at[0] + (1 - radius)).cast(FLOAT64)
 
-    def source(step: int, position: Expr) -> Expr:
-        return weight_at(step, position).apply("eq", 0).select(position.apply("round"), position.apply("floor") + step)
+    def weight(at: Position) -> Expr:
+        distance = (place(at) - positions.at(at[1:])).apply("abs") * sharpness
+        share = (1 - distance).apply("max", 0) if mode == "linear" else cubic_weight(distance, cubic_coeff_a)
+        is_inside = (place(at) > -1).apply("and", place(at) < index_value(stretch.old).cast(FLOAT64))
+        return is_inside.select(share, 0) if exclude_outside else share
 
-    def share(step: int, position: Expr) -> Expr:
-        total = reduce(Expr.__add__, (weight_at(other, position) for other in steps))
-        return (weight_at(step, position) / total).cast(x.dtype)
+    def index(at: Position) -> Expr:
+        """A tap of no weight reads the nearest pixel, so that it cannot bring in a NaN from further off."""
+        return _pixel(stretch, weights.at(at).apply("eq", 0).select(positions.at(at[1:]).apply("round"), place(at)))
 
-    taps = [(_picker(x, axis, positions.map(partial(source, s))), positions.map(partial(share, s))) for s in steps]
-    return x.builder.compute(
-        (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]),
-        lambda at: reduce(Expr.__add__, (pixel(at) * shares.at([at[axis]]) for pixel, shares in taps)),
-    )
+    def share(at: Position) -> Expr:
+        """Where nothing changes, all taps read one pixel. A weight of 0 would make NaN of an infinity."""
+        even = 1 / index_value(2 * radius).cast(FLOAT64)
+        return stretch.is_unchanged.select(even, weights.at(at) / totals.at(at[1:])).cast(dtype)
+
+    weights = builder.compute([2 * radius, stretch.new], weight)
+    totals = builder.compute([stretch.new], lambda at: reduced("add", [2 * radius], lambda t: weights.at([*t, *at])))
+    return _Taps(stretch.axis, builder.compute(weights.shape, index), builder.compute(weights.shape, share))

@@ -1,4 +1,4 @@
-"""ConvTranspose. Each phase of the stride is a plain convolution with its own share of the taps."""
+"""ConvTranspose. Where it can be, each phase of the stride is a plain convolution with its own share of the taps."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr, Index, Position, UnsupportedError, index_value, literal, reduced
+from onnxloom.compiler.formulas import Expr, Index, Position, literal, reduced
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.convolution import biased
+from onnxloom.compiler.lowering.folding import folded
 from onnxloom.compiler.lowering.padding import padded
-from onnxloom.compiler.lowering.registry import Shapes, expect, expect_float, lowering, result_shape
+from onnxloom.compiler.lowering.registry import Shapes, expect_float, lowering, result_shape
 from onnxloom.compiler.lowering.windows import windows_of
+from onnxloom.dims import Size, maximum
 from onnxloom.opset.windows import Window, per_axis
+from onnxloom.values import Tensor
 
 
 class _Phases(NamedTuple):
@@ -41,19 +44,45 @@ def conv_transpose(
     shapes: Shapes,
     **geometry: Any,
 ) -> Operand:
-    builder, weights, (channels, per_group, *kernel) = x.builder, w.known.array, w.shape
-    windows, rank = windows_of(kernel, group, geometry), len(kernel)
     expect_float(x)
-    expect(not output_shape, "it sets output_shape")
-    expect(all(window.dilation == 1 for window in windows), "its windows are dilated")
-    if weights is None:
-        raise UnsupportedError("its weights are not constant")
+    windows, sizes, weights = windows_of(w.shape[2:], group, geometry), result_shape(shapes)[2:], w.known.array
+    extras = per_axis("output_padding", output_padding, len(windows), 0)
+    wanted = sizes if output_shape else [None] * len(windows)
+    crops = map(Window.transposed_padding, windows, x.shape[2:], extras, wanted)
+    windows = tuple(window._replace(before=front) for window, (front, _) in zip(windows, crops, strict=True))
+    depth = x.builder.equal(x.shape[1], w.shape[0]) // group
+    # The zeros around a convolution's input would make NaN of a weight that is not finite.
+    if weights is None or not np.isfinite(weights).all() or any(window.dilation > 1 for window in windows):
+        return biased(_by_folding(x, w, group, depth, windows, sizes), bias)
+    return biased(_by_phases(x, weights, group, depth, windows, sizes), bias)
+
+
+def _by_folding(
+    x: Operand, w: Operand, group: int, depth: Size, windows: Sequence[Window], sizes: Sequence[Size]
+) -> Operand:
+    """Each pixel gives a whole window, and the windows are added up."""
+    rank, per_group, counts = len(windows), w.shape[1], x.shape[2:]
+
+    def element(at: Position) -> Expr:
+        def term(k: Position) -> Expr:
+            channel = at[1] * depth + k[0]
+            return w.at([channel, *at[2 : 3 + rank]]) * x.at([at[0], channel, *at[3 + rank :]])
+
+        return reduced("add", [depth], term)
+
+    columns = x.builder.compute((x.shape[0], group, *w.shape[1:], *counts), element)
+    return folded(columns, group * per_group, windows, counts, sizes)
+
+
+def _by_phases(
+    x: Operand, weights: Tensor, group: int, depth: Size, windows: Sequence[Window], sizes: Sequence[Size]
+) -> Operand:
+    builder, rank, per_group = x.builder, len(windows), weights.shape[1]
     # With the filters last in the weights, they are last in the result too, as the next convolution wants them.
     w = builder.constant(np.moveaxis(np.ascontiguousarray(np.moveaxis(weights, 1, -1)), -1, 1))
-    depth, finite = builder.equal(x.shape[1], channels) // group, np.isfinite(weights).all()
     strides, margins = [win.stride for win in windows], [(win.kernel - 1) // win.stride for win in windows]
-    extras = per_axis("output_padding", output_padding, rank, 0)
-    borders = [(margin, margin + -(-extra // s)) for margin, extra, s in zip(margins, extras, strides, strict=True)]
+    beyond = map(_places_beyond, windows, x.shape[2:], sizes)
+    borders = [(margin, maximum(extra, margin)) for margin, extra in zip(margins, beyond, strict=True)]
     source = padded(x, [(0, 0), (0, 0), *borders], builder.constant(np.zeros((), x.dtype)))
     counts = [size - margin for size, margin in zip(source.shape[2:], margins, strict=True)]
 
@@ -66,11 +95,7 @@ def conv_transpose(
             pixel = [place + back * -1 for place, back in zip(at[3 + rank :], behind, strict=True)]
             channel = at[1] * depth + k[0]
             value = source.at([at[0], channel, *(i + margin for i, margin in zip(pixel, margins, strict=True))])
-            value *= w.at([channel, at[2], *spread(runs, at[3 : 3 + rank], behind)])
-            # The border's zeros would make NaN of a weight that is not finite.
-            for index, size in () if finite else zip(map(index_value, pixel), x.shape[2:], strict=True):
-                value = (index > -1).apply("and", index < index_value(size)).select(value, 0)
-            return value
+            return value * w.at([channel, at[2], *spread(runs, at[3 : 3 + rank], behind)])
 
         taps = [run.taps for run in runs]
         return reduced("add", [depth, *taps], term) if all(taps) else literal(0, x.dtype)
@@ -87,6 +112,10 @@ def conv_transpose(
         (x.shape[0], group * per_group, *(count * stride for count, stride in zip(counts, strides, strict=True))),
         [(piece(runs), partial(place, runs)) for runs in itertools.product(*map(_phases_of, windows))],
     )
-    crops = [0, 0, *(front for front, _ in map(Window.transposed_padding, windows, x.shape[2:], extras))]
-    y = whole.view(result_shape(shapes), lambda at: [index + crop for index, crop in zip(at, crops, strict=True)])
-    return biased(y, bias)
+    crops = [0, 0, *(window.before for window in windows)]
+    return whole.view((*whole.shape[:2], *sizes), lambda at: [i + crop for i, crop in zip(at, crops, strict=True)])
+
+
+def _places_beyond(window: Window, count: Size, size: Size) -> Size:
+    """How many more than `count` places of each phase the result reaches."""
+    return (window.before + size - count * window.stride + window.stride - 1) // window.stride

@@ -16,7 +16,7 @@ from onnxloom.compiler.lowering.registry import (
     expect_kind,
     validating,
 )
-from onnxloom.dims import Dim, Size, maximum, minimum
+from onnxloom.dims import Dim, Size, let, maximum, minimum
 from onnxloom.opset.windows import Window, make_windows
 
 _LARGEST_PLAIN_POOL = 16
@@ -30,13 +30,9 @@ def slid_over(x: Operand, windows: Sequence[Window], fill: float | Padder) -> tu
     counts, pads = [], list[tuple[Size, Size]]([(0, 0), (0, 0)])
     for window, size in zip(windows, x.shape[2:], strict=True):
         (before, after), seen = window.padding(size), within_reach(window, size)
-        if window.may_be_cut_short and isinstance(size, Dim):
-            # The exact count would put a max() into every later size.
-            x.builder.at_most(0, window.room(size))
-            window = window._replace(pools=False)
-        counts.append(window.count(size))
+        counts.append(count_of(window, size))
         overhangs = window.stride > 1 and (window.ceil_mode or (window.may_be_cut_short and isinstance(size, int)))
-        if overhangs or seen.kernel != window.kernel:
+        if overhangs or is_vast(window):
             after = maximum(seen.reach(counts[-1]) - size - before, 0)
         pads.append((before, after))
     # No buffer may be empty, so a border that could be gets a spare element.
@@ -47,11 +43,25 @@ def slid_over(x: Operand, windows: Sequence[Window], fill: float | Padder) -> tu
     return source.view(shape, lambda at: [index + a for index, (a, _) in zip(at, spare, strict=True)]), counts
 
 
+def count_of(window: Window, size: Size) -> Size:
+    """If the window may be cut short, the formula names the size three times, and would swell from pool to pool."""
+    return let(window.count(size)) if window.may_be_cut_short else window.count(size)
+
+
 def within_reach(window: Window, size: Size) -> Window:
-    """Less the taps of a pool that only ever meet padding. Exporters write a global pool with a vast kernel."""
-    if not window.pools or window.dilation > 1 or window.kernel <= _LARGEST_PLAIN_POOL:
-        return window
-    return window._replace(kernel=minimum(window.kernel, size + window.padding(size)[0]))
+    """Less the taps of a pool that never meet a pixel."""
+    if is_vast(window):
+        return window._replace(kernel=minimum(window.kernel, size + window.padding(size)[0]))
+    if window.may_be_cut_short and isinstance(size, Dim):
+        padded_size = size + window.before + window.after
+        return window._replace(kernel=minimum(window.kernel, (padded_size + window.dilation - 1) // window.dilation))
+    return window
+
+
+def is_vast(window: Window) -> bool:
+    """Exporters write a global pool with a vast kernel."""
+    is_long = isinstance(window.kernel, int) and window.kernel > _LARGEST_PLAIN_POOL
+    return window.pools and window.dilation == 1 and is_long
 
 
 def taps_of(windows: Sequence[Window], places: Position, taps: Position) -> list[Index]:
@@ -59,8 +69,8 @@ def taps_of(windows: Sequence[Window], places: Position, taps: Position) -> list
 
 
 def windows_of(kernel: Sequence[Size], group: int, geometry: dict[str, Any]) -> tuple[Window, ...]:
-    expect(list(geometry.get("kernel_shape") or kernel) == list(kernel), "its kernel_shape may differ from its weights")
+    """Inference requires that the attribute `kernel_shape`, if there is one, equals `kernel`."""
     expect(group > 0, "it has no group")
-    geometry = geometry | {"kernel_shape": kernel}
+    geometry = geometry | {"kernel_shape": geometry.get("kernel_shape") or kernel}
     with validating():
         return make_windows(**geometry)

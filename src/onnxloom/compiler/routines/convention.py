@@ -4,6 +4,9 @@ A routine is a cached function from a target, and from any settings, to `Code`. 
 `argument` of its `ExternCall`, and ends with `writer.ret(GO_ON)`. Its tables hold offsets, and never an address.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from onnxloom.compiler.llvm.values import INT64, POINTER, Value
 from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.targets.target import Target
@@ -20,3 +23,11 @@ def new_kernel(target: Target) -> Writer:
 def argument(writer: Writer, position: Integer) -> Value:
     """A number, or the address of a buffer for `writer.pointer`."""
     return writer.load(writer.parameters[0], INT64, position)
+
+
+@contextmanager
+def own_share(writer: Writer, units: Value) -> Iterator[Value]:
+    """Loops over those of `units` of work that this call of a divisible routine is given."""
+    share, shares = writer.parameters[2:4]
+    with writer.loop(units * share / shares, units * (share + 1) / shares) as unit:
+        yield writer.integer(unit)
