@@ -28,6 +28,7 @@ from support.training import class_data, classifier, export, regression_data, re
         (GradientBoostingRegressor(n_estimators=3, random_state=0), "elastic", "l2", "adam", {}),
         (GradientBoostingRegressor(n_estimators=3, random_state=0), "huber", None, "sgd", {"monotone": [1, 1, -1]}),
         (TweedieRegressor(power=1.5), "tweedie", None, "adam", {"anchor": 0.1}),
+        (Ridge(), "quantile", None, "adam", {"learning_rate": "auto", "quantile": 0.8}),
     ],
 )
 def test_the_step_is_native_and_trains_as_numpy_does(source, loss, penalty, optimizer, more, monkeypatch):

@@ -65,6 +65,22 @@ def test_training_mode_before_opset_14():
     np.testing.assert_allclose(*(run_onnxruntime(m, {"x": X})[0] for m in (old, new)), atol=1e-4)
 
 
+def test_a_norm_of_images_inside_a_function():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18, "local": 1]>
+        g (float[N,3,1,1] x) => (float[N,3] y) {
+            c = Conv(x, k)\n n = local.Norm(c, scale, shift, mean, var)\n f = Flatten(n)\n y = MatMul(f, last) }
+        <domain: "local", opset_import: ["": 18]>
+        Norm (x, s, b, m, v) => (y) { y, m2, v2 = BatchNormalization <training_mode = 1> (x, s, b, m, v) }""")
+    ones = np.ones(6, np.float32)
+    stored = {"k": normal(6, 3, 1, 1), "scale": ones, "shift": 0 * ones, "mean": 0 * ones, "var": ones}
+    for name, value in (stored | {"last": normal(6, 3)}).items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+    tuned = classifier(model, learning_rate=0.05, max_iter=20).fit(X, Y).get_trained_onnx()
+    onnx.checker.check_model(tuned, full_check=True)
+    assert len(tuned.functions[0].node[0].output) == 1
+    assert np.mean(run_onnxruntime(tuned, {"x": X[..., None, None]})[0].argmax(axis=1) == Y) > 0.85
+
+
 def test_a_state_of_format_2_keeps_its_mode_until_it_trains_again():
     state = classifier(network()).fit(X, Y).get_state()
     for group in (state["weights"], *state["optimizer"].values()):

@@ -241,7 +241,9 @@ class Tuner:
             chosen = {name: roles[name] for name in choose_weights(roles, self.settings.weights_to_train)}
             if chosen.keys() <= set(self._statistics):
                 raise TrainingError("Running statistics are learnt while weights are trained. Choose a weight too.")
-            self._roles = chosen | dict.fromkeys(self._statistics, Role.STATISTIC)
+            chosen |= dict.fromkeys(self._statistics, Role.STATISTIC)
+            # The step takes its weights in the model's order.
+            self._roles = {name: chosen[name] for name in roles if name in chosen}
         return self._roles
 
     @cached_property
