@@ -180,11 +180,12 @@ def test_an_index_out_of_range_is_refused(table, rows):
 
 
 def test_operators_with_no_native_form_run_between_regions():
-    model = parse("g (float[N] X) => (float[M] Y) { a = Relu(X)\n b = Unique(a)\n c = Exp(b)\n Y = Softmax(c) }")
+    model = parse("""g (float[N] X) => (float[M] Y) {
+        a = Relu(X) s = Cast <to = 8> (a) b = Cast <to = 1> (s) c = Exp(b) Y = Softmax(c) }""")
     session = onnxloom.InferenceSession(model)
     for x in (np.arange(-3, 3, dtype=np.float32), np.arange(6, dtype=np.float32) / 6, np.zeros(6, np.float32)):
         assert_same(session.run(None, {"X": x}), run(model, {"X": x}))
-    assert [kernel for kernel in kernels_run(session, {"X": x}) if "native" not in kernel] == ["numpy:unique"]
+    assert sum("native" not in kernel for kernel in kernels_run(session, {"X": x})) == 2
 
 
 def test_a_kernel_of_the_user_replaces_the_native_one():

@@ -8,7 +8,7 @@ from onnxloom.compiler.lowering import movement
 from support.models import assert_same, parse, run
 from support.native import normal
 
-SORTED = "g (float[N] x) => (y) { n = Neg(x) u = Unique(n) y = Abs(u) }"
+LISTED = "g (float[N] x) => (y) { n = Neg(x) y = SplitToSequence(n) }"
 
 
 def reasons(session, feeds):
@@ -16,8 +16,8 @@ def reasons(session, feeds):
 
 
 def test_profile_and_show_give_the_reason():
-    session = onnxloom.InferenceSession(model := parse(SORTED))
-    assert reasons(session, {"x": normal(4)}) == {"Unique": "the compiler has no rule for this operator"}
+    session = onnxloom.InferenceSession(model := parse(LISTED))
+    assert reasons(session, {"x": normal(4)}) == {"SplitToSequence": "the compiler has no rule for this operator"}
     assert "no rule for this operator" in " ".join(str(session.profile({"x": normal(4)})).split())
     assert "no rule for this operator" in " ".join(str(onnxloom.show(model)).split())
 

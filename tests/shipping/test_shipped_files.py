@@ -149,11 +149,15 @@ def test_the_c_example_of_the_manual(tmp_path):
 
 
 def test_a_refusal_lists_each_node_and_writes_nothing(tmp_path):
-    model = parse("g (float[N] x) => (y, z) { [first] y = Unique(x) [second] z = StringNormalizer(t) }", t=["a"])
+    model = parse(
+        "g (float[N] x) => (y, z) { [first] y = SplitToSequence(x) [second] z = StringNormalizer(t) }", t=["a"]
+    )
     model.graph.input.append(model.graph.input[0])
     model.graph.input[1].name, model.graph.input[1].type.tensor_type.elem_type = "t", 8
     del model.graph.initializer[:]
-    with pytest.raises(onnxloom.ModelError, match=r"Unique node 'first': the compiler has no rule.*\n.*'second'"):
+    with pytest.raises(
+        onnxloom.ModelError, match=r"SplitToSequence node 'first': the compiler has no rule.*\n.*'second'"
+    ):
         onnxloom.compile(model, tmp_path / "dist")
     assert not (tmp_path / "dist").exists()
 

@@ -102,7 +102,7 @@ def _scan(cell: Cell, projected: Var, initial: Sequence[Var], running: Var | Non
     )
 
 
-@composite("RNN", since=7)
+@composite("RNN")
 def rnn(
     x: Var, w: Var, r: Var, bias: Var | None = None, lengths: Var | None = None, h0: Var | None = None, **settings: Any
 ) -> Outputs:
@@ -114,7 +114,7 @@ def rnn(
     return _recur(make_cell, ("Tanh",), (x, _product_with(w), r, bias, lengths), [h0], **settings)
 
 
-@composite("GRU", since=7)
+@composite("GRU")
 def gru(
     x: Var,
     w: Var,
@@ -123,7 +123,7 @@ def gru(
     lengths: Var | None = None,
     h0: Var | None = None,
     *,
-    linear_before_reset: int,
+    linear_before_reset: int = 0,
     **settings: Any,
 ) -> Outputs:
     def make_cell(p: _Pass) -> tuple[Var, Cell]:
@@ -144,7 +144,7 @@ def gru(
     return _recur(make_cell, ("Sigmoid", "Tanh"), (x, _product_with(w), r, bias, lengths), [h0], **settings)
 
 
-@composite("LSTM", since=7)
+@composite("LSTM")
 def lstm(
     x: Var,
     w: Var,

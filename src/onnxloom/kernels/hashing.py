@@ -7,8 +7,8 @@ from onnxloom.kernels.registry import kernel
 from onnxloom.values import STRING, Tensor, encode_text
 
 # The published constants of the hash.
-_WORD_FACTORS, _STEP = (0xCC9E2D51, 0x1B873593), 0xE6546B64
-_FINAL_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
+WORD_FACTORS, STEP = (0xCC9E2D51, 0x1B873593), 0xE6546B64
+FINAL_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
 
 
 def _rotated(words: Tensor, bits: int) -> Tensor:
@@ -20,12 +20,12 @@ def _hashes(keys: Tensor, seed: int) -> Tensor:
     count, length = keys.shape
     words = np.pad(keys, [(0, 0), (0, -length % 4)]).view("<u4")
     state = np.full(count, seed % 2**32, np.uint32)
-    for number, word in enumerate((_rotated(words * _WORD_FACTORS[0], 15) * _WORD_FACTORS[1]).T):
+    for number, word in enumerate((_rotated(words * WORD_FACTORS[0], 15) * WORD_FACTORS[1]).T):
         state ^= word
         if number < length // 4:
-            state = _rotated(state, 13) * 5 + _STEP
+            state = _rotated(state, 13) * 5 + STEP
     state ^= length
-    for shift, factor in _FINAL_ROUNDS:
+    for shift, factor in FINAL_ROUNDS:
         state = (state ^ state >> shift) * factor
     return state
 

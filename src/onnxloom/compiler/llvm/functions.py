@@ -102,6 +102,12 @@ def log1p(x: Value) -> Value:
     return rounded.binary("eq", 1).select(x, log(rounded) + lost)
 
 
+def log_add_exp(a: Value, b: Value) -> Value:
+    """log(exp(a) + exp(b)). Equal infinities have no distance."""
+    distance = a.binary("eq", b).select(0, (a - b).intrinsic("fabs"))
+    return (a > b).select(a, b) + log1p(decay(-distance))
+
+
 def asinh(x: Value) -> Value:
     size = x.intrinsic("fabs")
     square = size * size

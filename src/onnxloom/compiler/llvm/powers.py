@@ -10,12 +10,12 @@ from onnxloom.compiler.llvm.functions import (
     LN2_TAIL,
     clamped,
     except_where,
-    exp,
     exp_terms,
     integer_type,
     multiply_add,
     nearest_whole,
     polynomial,
+    power_of_two,
     scaled_exp,
     split_exponent,
     split_logarithm,
@@ -48,8 +48,14 @@ def _is_whole(x: Value) -> Value:
 
 
 def _narrow_power(size: Value, y: Value) -> Value:
-    twos, rest = split_logarithm(size.cast(FLOAT64))
-    return exp(multiply_add(twos, float(LN2), rest) * y.cast(FLOAT64)).cast(FLOAT32)
+    """In float64, by way of logarithms to base 2, with series that are right to about 32 bits."""
+    twos, excess = (part.cast(FLOAT64) for part in split_mantissa(size))
+    s, ln2 = excess / (excess + 2), float(LN2)
+    logarithm = multiply_add(s, polynomial(s * s, [2 / (2 * n + 1) / ln2 for n in range(7)]), twos)
+    total = clamped(logarithm * y.cast(FLOAT64), -_EXP_REACH, _EXP_REACH)
+    whole, exponent = nearest_whole(total, 1)
+    near_one = polynomial(total - whole, [ln2**n / math.factorial(n) for n in range(9)])
+    return (near_one * power_of_two(exponent, FLOAT64)).cast(FLOAT32)
 
 
 def _wide_power(size: Value, y: Value) -> Value:

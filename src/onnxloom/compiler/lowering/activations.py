@@ -7,18 +7,20 @@ from typing import Any
 
 from onnxloom.compiler.formulas import Expr
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
+from onnxloom.compiler.lowering.casts import converted
+from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.registry import along, expect, expect_kind, lowering, pointwise
 from onnxloom.compiler.lowering.special import erf
 
 Activation = Callable[..., Expr]
 
 
-def _activation(op_type: str, since: int = 1) -> Callable[[Activation], Activation]:
+def _activation(op_type: str, since: int = 1, kinds: str = "f") -> Callable[[Activation], Activation]:
     def register(function: Activation) -> Activation:
         # The wrapper takes the function's signature, which tells the attributes that it wants.
         @functools.wraps(function)
         def rule(x: Operand, *others: Operand | None, **attributes: Any) -> Operand:
-            expect_float(x)
+            expect_kind(x, kinds)
             result = pointwise(functools.partial(function, **attributes), x, *filter(None, others))
             expect(result.shape == x.shape, "its second input is larger than its first")
             return result
@@ -29,7 +31,7 @@ def _activation(op_type: str, since: int = 1) -> Callable[[Activation], Activati
     return register
 
 
-@_activation("Relu")
+@_activation("Relu", kinds="fi")
 def relu(x: Expr) -> Expr:
     return (x < 0).select(0, x)
 
@@ -39,14 +41,28 @@ def leaky_relu(x: Expr, *, alpha: float) -> Expr:
     return (x < 0).select(x * alpha, x)
 
 
-@_activation("PRelu", since=7)
+@_activation("PRelu", since=7, kinds="fiu")
 def prelu(x: Expr, slope: Expr) -> Expr:
     return (x < 0).select(x * slope, x)
+
+
+@lowering("PRelu")
+def prelu_by_channel(x: Operand, slope: Operand) -> Operand:
+    is_by_channel = slope.rank == 1 and slope.shape == x.shape[1:2]
+    return pointwise(prelu, x, along(slope, 1, x.rank) if is_by_channel else slope)
 
 
 @_activation("ThresholdedRelu")
 def thresholded_relu(x: Expr, *, alpha: float) -> Expr:
     return (x > alpha).select(x, 0)
+
+
+@_activation("Shrink", kinds="fiu")
+def shrink(x: Expr, *, bias: float, lambd: float) -> Expr:
+    wide = x if x.dtype.kind == "f" else x.cast(FLOAT64)
+    # Arithmetic in floats would lose the low bits of large integers.
+    value, shift = (x, int(bias)) if wide is not x and bias % 1 == 0 else (wide, bias)
+    return converted((wide < -lambd).select(value + shift, (wide > lambd).select(value - shift, 0)), x.dtype)
 
 
 @_activation("Elu")

@@ -38,7 +38,15 @@ def _rounded_to_odd(x: Expr) -> Expr:
     return bits_as(truncated.apply("or", rounded_size.apply("ne", size).cast(INT32)), FLOAT32)
 
 
-def _cast(x: Operand, dtype: DType) -> Operand:
+def native_type(code: int | str) -> DType:
+    """The element type that an attribute names. The first opsets spell it out."""
+    with validating():
+        dtype = dtype_of(onnx.TensorProto.DataType.Value(code.upper()) if isinstance(code, str) else code)
+    expect(is_native(dtype), f"it has no native form for {dtype_name(dtype)}")
+    return dtype
+
+
+def cast_to(x: Operand, dtype: DType) -> Operand:
     expect(is_native(dtype), f"it has no native form for {dtype_name(dtype)}")
     if x.dtype == dtype:
         return x
@@ -49,20 +57,16 @@ def _cast(x: Operand, dtype: DType) -> Operand:
 
 @lowering("Cast")
 def cast(x: Operand, *, to: int | str) -> Operand:
-    with validating():
-        dtype = dtype_of(onnx.TensorProto.DataType.Value(to.upper()) if isinstance(to, str) else to)
-    return _cast(x, dtype)
+    return cast_to(x, native_type(to))
 
 
 @lowering("CastLike")
 def cast_like(x: Operand, like: Operand) -> Operand:
-    return _cast(x, like.dtype)
+    return cast_to(x, like.dtype)
 
 
 @lowering("BitCast")
 def bit_cast(x: Operand, *, to: int) -> Operand:
-    with validating():
-        dtype = dtype_of(to)
-    expect(is_native(dtype), f"it has no native form for {dtype_name(dtype)}")
+    dtype = native_type(to)
     expect(dtype.itemsize == x.dtype.itemsize, "its types differ in width")
     return x.map(lambda value: bits_as(value, dtype))

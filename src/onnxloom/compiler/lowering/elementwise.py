@@ -1,16 +1,19 @@
 """Arithmetic, comparisons, logic and bits."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
+from typing import TypeAlias
 
 import numpy as np
 
-from onnxloom.compiler.formulas import BOOL, Expr, literal
+from onnxloom.compiler.formulas import BOOL, Expr, literal, product
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.measuring import provided
-from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise
+from onnxloom.compiler.lowering.registry import axis_in, expect, expect_float, expect_kind, lowering, pointwise
 
+Binary: TypeAlias = Callable[[Operand, Operand], Operand]
 FLOAT64 = np.dtype(np.float64)
 # Each operator's operation, and the kinds of dtype that it is lowered for.
 _UNARY = {
@@ -40,10 +43,26 @@ def _chain(op: str, *operands: Operand) -> Operand:
     return reduce(partial(_operation, op, "fiu"), operands)
 
 
+def binary_lowering(op_type: str) -> Callable[[Binary], Binary]:
+    """Registers a rule of two operands. Before opset 7, an attribute tells at which axis the second starts."""
+
+    def register(rule: Binary) -> Binary:
+        def from_axis(a: Operand, b: Operand, *, axis: int | None, broadcast: int) -> Operand:
+            if broadcast and axis is not None and product(b.shape) != 1:
+                b = a.builder.reshape(b, (*b.shape, *(1,) * (a.rank - axis_in(axis, a.rank) - b.rank)))
+            return rule(a, b)
+
+        lowering(op_type)(from_axis)
+        return lowering(op_type, since=7)(rule)
+
+    return register
+
+
 def _register_families() -> None:
-    for since, family in ((1, _UNARY), (7, _BINARY)):
-        for op_type, (op, kinds) in family.items():
-            lowering(op_type, since=since)(partial(_operation, op, kinds))
+    for op_type, (op, kinds) in _UNARY.items():
+        lowering(op_type)(partial(_operation, op, kinds))
+    for op_type, (op, kinds) in _BINARY.items():
+        binary_lowering(op_type)(partial(_operation, op, kinds))
     for op_type, op in {"Max": "max", "Min": "min", "Sum": "add"}.items():
         lowering(op_type)(partial(_chain, op))
 
@@ -51,7 +70,7 @@ def _register_families() -> None:
 _register_families()
 
 
-@lowering("Mul", since=7)
+@binary_lowering("Mul")
 def multiply(a: Operand, b: Operand) -> Operand:
     y = _operation("mul", "fiu", a, b)
     # Exporters scale attention's queries and keys by a constant.
@@ -105,7 +124,7 @@ def _is_minus_one(x: Expr) -> Expr:
     return x.apply("eq", -1) if x.dtype.kind == "i" else literal(False, BOOL)
 
 
-@lowering("Div", since=7)
+@binary_lowering("Div")
 def divide(a: Operand, b: Operand) -> Operand:
     expect_kind(a, "fiu")
     return pointwise(Expr.__truediv__ if a.dtype.kind == "f" else partial(integer_division, "div"), a, b)

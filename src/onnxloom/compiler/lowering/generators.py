@@ -1,12 +1,15 @@
 """Operators that make a large tensor of a small one. Their sizes may come from data."""
 
 import math
+from collections.abc import Sequence
 from itertools import zip_longest
 
 import numpy as np
 
 from onnxloom.compiler.formulas import INT64, Expr, Index, Position, index_value
 from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.casts import native_type
+from onnxloom.compiler.lowering.chosen_axes import chosen_axes
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.measuring import (
     Entry,
@@ -35,11 +38,21 @@ def expand(x: Operand, shape: Operand, *, builder: Builder, measure: Measure) ->
 
 
 @lowering("Tile", since=6)
-def tile(x: Operand, repeats: Operand, *, builder: Builder, measure: Measure) -> Operand:
+def tile(x: Operand, repeats: Operand, *, measure: Measure) -> Operand:
     expect(repeats.shape == (x.rank,), "it needs one repeat for each axis")
-    pairs = list(zip((measured(count, builder, measure) for count in entries_in(repeats)), x.shape, strict=True))
+    return _tiled(x, entries_in(repeats), measure)
+
+
+@lowering("Tile")
+def tile_one_axis(x: Operand, tiles: Operand, axis: Operand, *, measure: Measure) -> Operand:
+    count, place = only_element(tiles, "count").cast(INT64), only_element(axis, "axis").cast(INT64)
+    return _tiled(x, [flag.select(count, 1) for flag in chosen_axes([place], x.rank)], measure)
+
+
+def _tiled(x: Operand, repeats: Sequence[Entry], measure: Measure) -> Operand:
+    pairs = list(zip((measured(count, x.builder, measure) for count in repeats), x.shape, strict=True))
     copies = within_limit(x.view([size for pair in pairs for size in pair], lambda at: at[1::2]))
-    return builder.reshape(copies, [count * size for count, size in pairs])
+    return x.builder.reshape(copies, [count * size for count, size in pairs])
 
 
 @lowering("ConstantOfShape")
@@ -47,6 +60,13 @@ def constant_of_shape(shape: Operand, *, value: Tensor | None, builder: Builder,
     expect(value is None or value.size == 1, "its value is not one number")
     fill = builder.constant(np.zeros((), np.float32) if value is None else value.reshape(()))
     return within_limit(fill.view([measured(size, builder, measure) for size in entries_in(shape)], lambda _: ()))
+
+
+@lowering("EyeLike")
+def eye_like(x: Operand, *, dtype: int | None, k: int) -> Operand:
+    expect(x.rank == 2, "its input is no matrix")
+    result = x.dtype if dtype is None else native_type(dtype)
+    return x.builder.compute(x.shape, lambda at: index_value(at[1] + at[0] * -1).apply("eq", k).cast(result))
 
 
 @lowering("Range")

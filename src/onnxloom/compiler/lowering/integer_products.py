@@ -9,6 +9,7 @@ import numpy as np
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, product, reduced
 from onnxloom.compiler.llvm.values import INT16, INT32
 from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.casts import cast_to
 from onnxloom.compiler.lowering.convolution import biased, convolved, plainly_convolved
 from onnxloom.compiler.lowering.dot_products import Multiply, Words, centred
 from onnxloom.compiler.lowering.linalg import matmul
@@ -112,8 +113,8 @@ def _requantized(sums: Operand, factors: Operand, zero: Operand) -> Operand:
 
 
 def _factors(x_scale: Operand, w_scale: Operand, y_scale: Operand) -> Operand:
-    expect(x_scale.dtype == w_scale.dtype == y_scale.dtype == FLOAT32, "its scales are not float32")
-    return pointwise(lambda first, second, result: first * second / result, x_scale, w_scale, y_scale)
+    scales = (cast_to(scale, FLOAT32) for scale in (x_scale, w_scale, y_scale))
+    return pointwise(lambda first, second, result: first * second / result, *scales)
 
 
 @lowering("QLinearMatMul")

@@ -1,12 +1,28 @@
-"""Matrix products, as sums of products. The loop generator gives them their tiles and packs their weights."""
+"""Matrix products and determinants. A product is a sum, and the loop generator tiles it and packs its weights."""
 
-import re
-from functools import reduce
+from collections.abc import Sequence
 
-from onnxloom.compiler.formulas import Expr, Index, Position, as_quotient, indices_of, parts_of, reduced
-from onnxloom.compiler.lowering.builder import Builder, Operand
-from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, lowering, pointwise
-from onnxloom.dims import Size
+import numpy as np
+
+from onnxloom.compiler.formulas import (
+    Expr,
+    Index,
+    Position,
+    as_quotient,
+    indices_of,
+    literal,
+    parts_of,
+    product,
+    reduced,
+)
+from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.casts import converted
+from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, expect_shape, lowering, pointwise
+from onnxloom.compiler.routines.determinant import ROW_MARGIN, determinant_kernel
+
+# The determinant of a matrix up to this size is written out.
+_LARGEST_EXPANDED = 3
 
 
 @lowering("MatMul")
@@ -52,43 +68,51 @@ def _flipped(x: Operand, flip: int) -> Operand:
 
 
 def _scaled(x: Operand, factor: float) -> Operand:
-    return x if factor == 1 else x.map(lambda v: v * factor)
+    """Integers stay so, unless the factor is a fraction."""
+    if x.dtype.kind != "f" and factor % 1:
+        return x.map(lambda v: v.cast(FLOAT64) * factor)
+    return x if factor == 1 else x.map(lambda v: v * (factor if x.dtype.kind == "f" else int(factor)))
 
 
 @lowering("Gemm")
 def gemm(
     a: Operand, b: Operand, c: Operand | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Operand:
-    expect_float(a)
-    expect(a.rank == b.rank == 2, "its inputs are not matrices")
+    expect(b.rank == 2, "its second input is no matrix")
     y = _scaled(matmul(_flipped(a, transA), _flipped(b, transB)), alpha)
-    result = y if c is None or beta == 0 else pointwise(Expr.__add__, y, _scaled(c, beta))
-    expect(result.shape == y.shape, "its bias is larger than the product")
-    return result
+    if c is not None and beta != 0:
+        expect(c.dtype == a.dtype, "its inputs differ in type")
+        bias = _scaled(c, beta)
+        wide, shape = np.promote_types(y.dtype, bias.dtype), y.shape
+        y = pointwise(lambda first, second: first.cast(wide) + second.cast(wide), y, bias)
+        expect_shape(y, shape, "bias")
+    return y if y.dtype == a.dtype else y.map(lambda v: converted(v, a.dtype))
 
 
-@lowering("Einsum")
-def einsum(*inputs: Operand, equation: str, builder: Builder) -> Operand:
-    """Of one or two operands, with the output spelled out. More would need an order to contract them in."""
-    equation = equation.replace(" ", "")
-    expect(len(inputs) <= 2, "it has more than two inputs")
-    expect(re.fullmatch(r"[a-zA-Z,]*->[a-zA-Z]*", equation), "its equation has an ellipsis, or leaves out the output")
-    expect_kind(inputs[0], "fiu")
-    terms, output = equation.split("->")
-    expect(list(map(len, terms.split(","))) == [x.rank for x in inputs], "its equation does not fit its inputs")
-    pairs = list(zip(terms.split(","), inputs, strict=True))
-    sizes: dict[str, Size] = {}
-    for letters, x in pairs:
-        for letter, size in zip(letters, x.shape, strict=True):
-            (sizes[letter],) = builder.broadcast([sizes.get(letter, 1)], [size])
-    summed = [letter for letter in sizes if letter not in output]
-    expect(len(output) + len(summed) == len(sizes), "its output repeats a letter, or has one that no input has")
+@lowering("Det")
+def determinant(x: Operand) -> Operand:
+    """In float64, as NumPy takes it."""
+    expect_float(x)
+    expect(x.rank >= 2, "its input is no matrix")
+    builder, size = x.builder, x.builder.equal(*x.shape[-2:])
+    if isinstance(size, int) and size <= _LARGEST_EXPANDED:
 
-    def term(position: Position) -> Expr:
-        index = dict(zip((*output, *summed), position, strict=True))
-        return reduce(Expr.__mul__, (x.at([index[letter] for letter in letters]) for letters, x in pairs))
+        def expanded(at: Position) -> Expr:
+            places = [Index(offset=place) for place in range(size)]
+            return _by_minors([[x.at([*at, i, j]).cast(FLOAT64) for j in places] for i in places]).cast(x.dtype)
 
-    extent = [sizes[letter] for letter in summed]
-    return builder.compute(
-        [sizes[letter] for letter in output], lambda at: reduced("add", extent, lambda k: term([*at, *k]))
-    )
+        return builder.compute(x.shape[:-2], expanded)
+    matrices, hidden = builder.dense(x), builder.hidden_axes(x)
+    leading = (*(axis.size for axis in hidden), *x.shape[:-2])
+    result, scratch = builder.new_buffer(x.dtype, leading), builder.new_buffer(FLOAT64, (size, size + ROW_MARGIN))
+    kernel, arguments = determinant_kernel(builder.target, x.dtype), (product(leading), size, matrices, result, scratch)
+    builder.call("determinant", kernel, arguments, (result, scratch), size * size * (size // 8 + 4))
+    return builder.whole(result, hidden)
+
+
+def _by_minors(rows: Sequence[Sequence[Expr]]) -> Expr:
+    total = literal(not rows, FLOAT64)
+    for column, factor in enumerate(rows[0] if rows else ()):
+        term = factor * _by_minors([[*row[:column], *row[column + 1 :]] for row in rows[1:]])
+        total = total - term if column % 2 else total + term
+    return total

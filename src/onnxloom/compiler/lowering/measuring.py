@@ -31,6 +31,12 @@ def only_element(operand: Operand, name: str) -> Expr:
     return operand.at([Index()] * operand.rank)
 
 
+def only_entry(given: Integers, name: str) -> Entry:
+    entries = entries_in(given)
+    expect(len(entries) == 1, f"its {name} is not one number")
+    return entries[0]
+
+
 def value_of(entry: Entry) -> Expr:
     return entry if isinstance(entry, Expr) else index_value(entry)
 
@@ -49,6 +55,11 @@ def provided(value: Expr, *conditions: Expr) -> Expr:
         return value
     holds = reduce(lambda first, second: first.apply("and", second), conditions)
     return keeping_checks(value, Expr("checked", INT64, (holds.select(literal(0, INT64), 1),), 1))
+
+
+def check(builder: Builder, *conditions: Expr) -> None:
+    """Makes it a fault unless all the conditions hold, whatever else is computed."""
+    builder.compute((), lambda _: provided(literal(0, INT64), *conditions))
 
 
 def keeping_checks(value: Expr, *checks: Expr) -> Expr:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 
+import numpy as np
+
 from onnxloom.compiler.formulas import (
     INT64,
     Expr,
@@ -17,15 +19,24 @@ from onnxloom.compiler.formulas import (
     product,
 )
 from onnxloom.compiler.lowering.builder import Builder, Operand, is_native
-from onnxloom.compiler.lowering.measuring import is_formula_of, keeping_checks
+from onnxloom.compiler.lowering.measuring import (
+    entries_in,
+    is_formula_of,
+    keeping_checks,
+    measured,
+    only_entry,
+    provided,
+    value_of,
+)
 from onnxloom.compiler.lowering.registry import (
     Integers,
+    Measure,
     Shapes,
     axis_in,
     expect,
+    expect_shape,
     lowering,
     replaced,
-    sizes_in,
 )
 from onnxloom.dims import Size, minimum
 from onnxloom.values import Tensor, dtype_name
@@ -34,10 +45,17 @@ from onnxloom.values import Tensor, dtype_name
 _LARGEST_CHOICE = 4
 
 
-@lowering("Dropout", since=7)
-def dropout(x: Operand, _ratio: object = None, training: Operand | None = None) -> Operand:
-    expect(training is None or training.known.scalar == 0, "it may be in training mode")
+@lowering("Optional", "OptionalGetElement")
+def optional(x: Operand | None = None) -> Operand:
+    """An optional that holds a tensor is that tensor."""
+    if x is None:
+        raise UnsupportedError("it gives no tensor")
     return x
+
+
+@lowering("OptionalHasElement")
+def optional_has_element(x: Operand | None = None, *, builder: Builder) -> Operand:
+    return builder.constant(np.array(x is not None))
 
 
 @lowering("Transpose")
@@ -50,9 +68,15 @@ def _shift_along(axis: int, offset: Size) -> Callable[[Position], Position]:
 
 
 @lowering("Split")
-def split(x: Operand, split: Integers = None, *, axis: int = 0, shapes: Shapes) -> tuple[Operand, ...]:
-    expect(shapes and all(is_formula_of(shape, x, split) for shape in shapes), "the sizes of its parts depend on data")
+def split(
+    x: Operand, split: Integers = None, *, axis: int = 0, shapes: Shapes, n_outputs: int, measure: Measure
+) -> tuple[Operand, ...]:
     axis = axis_in(axis, x.rank)
+    if not shapes or not all(is_formula_of(shape, x, split) for shape in shapes):
+        sizes = [measured(size, x.builder, measure) for size in entries_in(split)]
+        expect(len(sizes) == n_outputs, "it has not one size for each part")
+        x.builder.equal(x.shape[axis], sum(sizes))
+        shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
     starts = _starts([shape[axis] for shape in shapes])
     return tuple(x.view(shape, _shift_along(axis, start)) for shape, start in zip(shapes, starts, strict=False))
 
@@ -118,6 +142,11 @@ def gather(x: Operand, indices: Operand, *, axis: int) -> Operand:
     def source(at: Position) -> Position:
         return [*at[:axis], pick(at[axis:end]), *at[end:]]
 
+    if x.shape[axis] == 0:
+        return x.builder.formula(shape, lambda _: literal(0, x.dtype))
+    if 0 in shape and 0 not in indices.shape:
+        # With nothing to copy, the indices must still be checked.
+        x.builder.compute(indices.shape, lambda at: index_value(pick(at)))
     if indices.known.scalar is not None:
         return x.view(shape, source)
     if table is not None and table.ndim == 1 and 0 < table.size <= _LARGEST_CHOICE:
@@ -145,13 +174,14 @@ def gather_elements(x: Operand, indices: Operand, *, axis: int) -> Operand:
 
 def tuple_pickers(sizes: Shape, indices: Operand) -> tuple[Operand, list[Callable[[Position], Index]]]:
     """For indices that end in an axis of tuples: a tensor with an element for each tuple, and what each entry picks."""
-    if not indices.rank or not isinstance(depth := indices.shape[-1], int) or not 0 < depth <= len(sizes):
+    if not indices.rank or not isinstance(depth := indices.shape[-1], int) or depth > len(sizes):
         raise UnsupportedError("its indices are not tuples of a constant length that fits its data")
 
     def entries(number: int) -> Operand:
         return indices.view(indices.shape[:-1], lambda at: [*at, Index(offset=number)])
 
-    return entries(0), [index_into(sizes[number], entries(number)) for number in range(depth)]
+    tuples = indices.builder.formula(indices.shape[:-1], lambda _: literal(0, INT64))
+    return tuples, [index_into(sizes[number], entries(number)) for number in range(depth)]
 
 
 @lowering("GatherND")
@@ -166,9 +196,26 @@ def gather_nd(x: Operand, indices: Operand, *, batch_dims: int = 0) -> Operand:
 
 @lowering("Trilu")
 def triangle(x: Operand, k: Integers = None, *, upper: int) -> Operand:
-    shift, *others = sizes_in(k) or (0,)
-    expect(not others, "its diagonal is not one number")
-    side = "ge" if upper else "le"
+    expect(x.rank >= 2, "its input is no matrix")
+    side, shift = "ge" if upper else "le", value_of(0 if k is None else only_entry(k, "diagonal"))
     return x.builder.compute(
-        x.shape, lambda at: index_value(at[-1] + at[-2] * -1).apply(side, index_value(shift)).select(x.at(at), 0)
+        x.shape, lambda at: index_value(at[-1] + at[-2] * -1).apply(side, shift).select(x.at(at), 0)
     )
+
+
+@lowering("ReverseSequence")
+def reverse_sequence(x: Operand, lengths: Operand, *, batch_axis: int, time_axis: int) -> Operand:
+    expect(x.rank >= 2 and {batch_axis, time_axis} == {0, 1}, "its batch and time are not its first two axes")
+    expect_shape(lengths, [x.shape[batch_axis]], "list of lengths")
+    longest = index_value(x.shape[time_axis])
+
+    def bounded(length: Expr) -> Expr:
+        fitting = length.cast(INT64).apply("max", 0).apply("min", longest)
+        return provided(fitting, fitting.apply("eq", length.cast(INT64)))
+
+    def element(at: Position) -> Expr:
+        time, end = index_value(at[time_axis]), ends.at([at[batch_axis]])
+        return x.at(replaced(at, time_axis, Index.of((time < end).select(end - 1 - time, time))))
+
+    ends = lengths.map(bounded)
+    return x.builder.compute(x.shape, element)

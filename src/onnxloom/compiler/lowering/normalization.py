@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from onnxloom.compiler.formulas import FLOAT32, Expr
+from onnxloom.compiler.formulas import FLOAT32, Expr, product
 from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.casts import cast_to, native_type
 from onnxloom.compiler.lowering.reduce import Axes, fold, mean, total
 from onnxloom.compiler.lowering.registry import along, axis_in, expect, expect_float, lowering, pointwise
 
@@ -34,7 +35,7 @@ def _log_softmax(x: Operand, axes: Axes) -> Operand:
 
 def _over_axes(function: Callable[[Operand, Axes], Operand], x: Operand, *, axis: int, opset: int) -> Operand:
     expect_float(x)
-    axis = axis_in(axis, x.rank)
+    axis = axis if axis == x.rank and opset < 13 else axis_in(axis, x.rank)
     return function(x, [axis] if opset >= 13 else range(axis, x.rank))
 
 
@@ -67,30 +68,53 @@ def _per_channel(x: Operand, parameters: Sequence[Operand]) -> list[Operand]:
 
 @lowering("LayerNormalization")
 def layer_normalization(
-    x: Operand, scale: Operand, bias: Operand | None = None, *, axis: int, epsilon: float
+    x: Operand, scale: Operand, bias: Operand | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Operand, ...]:
     y, *statistics = _standardised(x, range(axis_in(axis, x.rank), x.rank), epsilon)
-    return _affine(y, scale, bias), *(statistic.map(lambda v: v.cast(FLOAT32)) for statistic in statistics)
+    return _affine(y, scale, bias), *(cast_to(statistic, native_type(stash_type)) for statistic in statistics)
 
 
 @lowering("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_normalization(x: Operand, scale: Operand, *, axis: int, epsilon: float) -> Operand:
+def rms_normalization(x: Operand, scale: Operand, *, axis: int, epsilon: float) -> tuple[Operand, Operand]:
     inverse = _inverse_deviation(x, range(axis_in(axis, x.rank), x.rank), epsilon)
-    return _affine(pointwise(Expr.__mul__, x, inverse), scale, None)
+    return _affine(cast_to(pointwise(Expr.__mul__, x, inverse), scale.dtype), scale, None), cast_to(inverse, FLOAT32)
 
 
-@lowering("BatchNormalization", since=7)
+@lowering("BatchNormalization")
 def batch_normalization(
-    x: Operand, *parameters: Operand, epsilon: float, training_mode: int | None, spatial: int = 1, n_outputs: int
-) -> Operand:
+    x: Operand,
+    *parameters: Operand,
+    epsilon: float,
+    momentum: float,
+    training_mode: int | None,
+    is_test: int = 0,
+    spatial: int = 1,
+    n_outputs: int,
+) -> tuple[Operand, ...]:
     expect_float(x)
-    expect(spatial, "it has statistics for each position")
-    expect(not training_mode and n_outputs == 1, "it is in training mode")
-    scale, bias, centre, variance = _per_channel(x, parameters)
-    scales, variances = parameters[0].known.array, parameters[3].known.array
-    if scales is None or variances is None or scales.dtype != variances.dtype:
+    builder, data = x.builder, x
+    if x.rank == 1 or not spatial:
+        data = builder.reshape(x, (*x.shape[:1], product(x.shape[1:])))
+    vectors = parameters if spatial else [builder.reshape(given, [product(given.shape)]) for given in parameters]
+    scale, bias, *old = (cast_to(vector, x.dtype) for vector in _per_channel(data, vectors))
+    centre, variance = old
+    # Before opset 14, asking for the statistics is what selects training.
+    if is_training := n_outputs > 1 and not is_test if training_mode is None else training_mode:
+        centre = mean(data, axes := [0, *range(2, data.rank)])
+        variance = mean(pointwise(Expr.__sub__, data, centre).map(lambda v: v * v), axes)
+    scales, variances = vectors[0].known.array, vectors[3].known.array
+    if is_training or scales is None or variances is None or not scales.dtype == variances.dtype == x.dtype:
         gain = pointwise(lambda s, v: s / (v + epsilon).apply("sqrt"), scale, variance)
     else:
         with np.errstate(all="ignore"):
-            gain = along(x.builder.constant(scales / np.sqrt(variances + epsilon)), 1, x.rank)
-    return _affine(pointwise(Expr.__sub__, x, centre), gain, bias)
+            gain = along(builder.constant(scales / np.sqrt(variances + epsilon)), 1, data.rank)
+    y = _affine(pointwise(Expr.__sub__, data, centre), gain, bias)
+    y = y if data is x else builder.reshape(y, x.shape)
+    if n_outputs == 1:
+        return (y,)
+    running = [
+        pointwise(lambda before, now: before * momentum + now * (1 - momentum), *pair)
+        for pair in zip(old, (centre, variance), strict=True)
+    ]
+    like = parameters[2]
+    return y, *(cast_to(builder.reshape(given, like.shape), like.dtype) for given in (*running, centre, variance))

@@ -7,15 +7,15 @@ import numpy as np
 from onnxloom.compiler.formulas import FLOAT32, Expr
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import converted
-from onnxloom.compiler.lowering.elementwise import FLOAT64
-from onnxloom.compiler.lowering.registry import expect_kind, lowering, pointwise
+from onnxloom.compiler.lowering.elementwise import FLOAT64, binary_lowering
+from onnxloom.compiler.lowering.registry import expect_kind, pointwise
 
 # A longer product would be off by more than a few ulp. One of float32 is therefore taken in float64.
 _HIGHEST_PRODUCT, _HIGHEST_WIDE_PRODUCT = 4, 64
 _HIGHEST_FRACTION = 4
 
 
-@lowering("Pow", since=7)
+@binary_lowering("Pow")
 def power(base: Operand, exponent: Operand) -> Operand:
     expect_kind(base, "fiu")
     if base.dtype.kind == "f":

@@ -1,33 +1,58 @@
 """Linear quantization."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnxloom.compiler.formulas import FLOAT32, Expr
+from onnxloom.compiler.formulas import FLOAT32, Expr, Position, product, quotient
 from onnxloom.compiler.llvm.values import INT32, UINT8
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.builder import Operand, is_native
+from onnxloom.compiler.lowering.casts import converted, native_type
 from onnxloom.compiler.lowering.reduce import fold
-from onnxloom.compiler.lowering.registry import along, axis_in, expect, lowering, pointwise
+from onnxloom.compiler.lowering.registry import along, axis_in, expect, expect_shape, lowering, pointwise, replaced
+from onnxloom.graph.element_types import HALVES
+from onnxloom.kernels.cast import as_native
+from onnxloom.kernels.quantization import arithmetic_type
 
 
 def _scaling(
-    function: Callable[[Expr, Expr, Expr], Expr], x: Operand, scale: Operand, zero: Operand | None, axis: int
+    function: Callable[[Expr, Expr, Expr], Expr], x: Operand, scale: Operand, zero: Operand, axis: int, block_size: int
 ) -> Operand:
-    def spread(parameter: Operand) -> Operand:
-        if all(size == 1 for size in parameter.shape):
-            return x.builder.reshape(parameter, ())
-        place = axis_in(axis if x.rank > 1 else 0, x.rank)
-        x.builder.equal(x.shape[place], parameter.shape[0])
-        return along(parameter, place, x.rank)
-
-    expect(scale.dtype == FLOAT32, "its scale is not float32")
-    operands = x, spread(scale), spread(zero or x.builder.constant(np.array(0, UINT8)))
+    builder, shape = x.builder, x.shape
     # Each reader of constant weights widens them for itself, so that they stay small.
     is_lazy = x.known.array is not None and x.dtype.kind in "iu"
-    return (x.builder.formula if is_lazy else x.builder.compute)(
-        x.shape, lambda at: function(*(y.at(at) for y in operands))
+    if block_size > 0 and scale.rank == x.rank:
+        place = axis_in(axis if x.rank > 1 else 0, x.rank)
+        operands = _in_blocks(x, (scale, zero), place, block_size)
+    else:
+        operands = [x, *(_along_axis(parameter, x, axis) for parameter in (scale, zero))]
+    y = (builder.formula if is_lazy else builder.compute)(
+        operands[0].shape, lambda at: function(*(operand.at(at) for operand in operands))
     )
+    return y if y.rank == len(shape) else builder.reshape(y, shape)
+
+
+def _along_axis(parameter: Operand, x: Operand, axis: int) -> Operand:
+    if all(size == 1 for size in parameter.shape):
+        return x.builder.reshape(parameter, ())
+    place = axis_in(axis if x.rank > 1 else 0, x.rank)
+    x.builder.equal(x.shape[place], parameter.shape[0])
+    return along(parameter, place, x.rank)
+
+
+def _in_blocks(x: Operand, parameters: Sequence[Operand], axis: int, size: int) -> list[Operand]:
+    """`x` and its parameters in one shape. Whole blocks get an axis of their own, so that no index needs dividing."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    is_whole = isinstance(length, int) and length % size == 0
+    cut = x.builder.reshape(x, (*before, length // size, size, *after)) if is_whole else x
+
+    def source(at: Position) -> Position:
+        return replaced(at, axis + 1) if is_whole else replaced(at, axis, quotient(at[axis], size))
+
+    for parameter in parameters:
+        if product(parameter.shape) != 1 or parameter.rank == x.rank:
+            expect_shape(parameter, (*before, (length + size - 1) // size, *after), "scale or zero point")
+    return [cut, *(parameter.view(cut.shape, source) for parameter in parameters)]
 
 
 def _quantized(x: Expr, step: Expr, origin: Expr) -> Expr:
@@ -45,27 +70,62 @@ def rounded_into(steps: Expr, origin: Expr) -> Expr:
     return Expr("narrow", origin.dtype, (Expr("nearest", INT32, ((steps < high).select(steps, high),)) + offset,))
 
 
-def _expect_unset(options: dict[str, int], *names: str) -> None:
-    for name in names:
-        expect(not options.get(name), f"it sets {name}")
+def _in_native_type(x: Operand) -> Operand:
+    """A constant of 4-bit integers or of 8-bit floats, in a type that native code has and that holds it exactly."""
+    if is_native(x.dtype) or x.known.array is None:
+        return x
+    return x.builder.constant(as_native(x.known.array))
 
 
 @lowering("DequantizeLinear")
-def dequantize(x: Operand, scale: Operand, zero: Operand | None = None, *, axis: int = 1, **options: int) -> Operand:
-    _expect_unset(options, *options)
-    is_centred = zero is None or (zero.known.array is not None and not zero.known.array.any())
-    return _scaling(dequantized, x, scale, None if is_centred else zero, axis)
+def dequantize(
+    x: Operand,
+    scale: Operand,
+    zero: Operand | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Operand:
+    dtype = native_type(output_dtype) if output_dtype else arithmetic_type(scale.dtype)
+    zero = zero and _in_native_type(zero)
+    if zero is None or (zero.known.array is not None and not zero.known.array.any()):
+        zero = x.builder.constant(np.array(0, UINT8))
+
+    def element(steps: Expr, step: Expr, origin: Expr) -> Expr:
+        return converted(dequantized(steps, step, origin), dtype)
+
+    return _scaling(element, _in_native_type(x), _in_native_type(scale), zero, axis, block_size)
 
 
 def dequantized(x: Expr, step: Expr, origin: Expr) -> Expr:
-    wide = INT32 if max(x.dtype.itemsize, origin.dtype.itemsize) <= 2 else FLOAT32
-    return (x.cast(wide) - origin.cast(wide)).cast(FLOAT32) * step
+    working = step.dtype if step.dtype == np.float64 else FLOAT32
+    wide = INT32 if max(x.dtype.itemsize, origin.dtype.itemsize) <= 2 else working
+    return (x.cast(wide) - origin.cast(wide)).cast(working) * step.cast(working)
 
 
 @lowering("QuantizeLinear")
-def quantize(x: Operand, scale: Operand, zero: Operand | None = None, *, axis: int = 1, **options: int) -> Operand:
-    _expect_unset(options, "block_size", "output_dtype", "precision")
-    return _scaling(_quantized, x, scale, zero, axis)
+def quantize(
+    x: Operand,
+    scale: Operand,
+    zero: Operand | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+) -> Operand:
+    working = native_type(precision) if precision else arithmetic_type(scale.dtype)
+    zero = zero or x.builder.constant(np.zeros((), native_type(output_dtype) if output_dtype else UINT8))
+
+    def element(value: Expr, step: Expr, origin: Expr) -> Expr:
+        value, step = converted(value, working), converted(step, working)
+        if working in HALVES:
+            return rounded_into((value.cast(FLOAT32) / step.cast(FLOAT32)).cast(working).cast(FLOAT32), origin)
+        steps = value / step
+        return rounded_into(steps if working == FLOAT32 else steps.apply("round").cast(FLOAT32), origin)
+
+    return _scaling(element, x, _in_native_type(scale), zero, axis, block_size)
 
 
 def _extreme_or_zero(kind: str, x: Operand) -> Operand:

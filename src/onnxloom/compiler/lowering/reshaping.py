@@ -5,6 +5,7 @@ from functools import reduce
 
 from onnxloom.compiler.formulas import Expr, Index, index_value, product
 from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.chosen_axes import chosen_axes, with_new_axes, without_axes
 from onnxloom.compiler.lowering.measuring import Entry, entries_in, is_formula_of, measured, value_of
 from onnxloom.compiler.lowering.registry import (
     Integers,
@@ -16,13 +17,32 @@ from onnxloom.compiler.lowering.registry import (
     lowering,
     result_shape,
 )
+from onnxloom.compiler.lowering.strided_slices import sliced_by_data
 from onnxloom.dims import ShapeConstraint, Size, maximum, minimum
 
 
-@lowering("Flatten", "Squeeze", "Unsqueeze")
-def regroup(x: Operand, axes: Integers = None, *, shapes: Shapes) -> Operand:
-    expect(is_formula_of(result_shape(shapes), x), "its axes are not constant")
-    return x.builder.reshape(x, shapes[0])
+@lowering("Flatten")
+def flatten(x: Operand, *, shapes: Shapes) -> Operand:
+    return x.builder.reshape(x, result_shape(shapes))
+
+
+@lowering("Squeeze")
+def squeeze(x: Operand, axes: Integers = None, *, shapes: Shapes, measure: Measure) -> Operand:
+    listed = entries_in(axes)
+    if all(isinstance(axis, int) for axis in listed):
+        return x.builder.reshape(x, result_shape(shapes))
+    is_chosen = chosen_axes(listed, x.rank)
+    pairs = zip(is_chosen, x.shape, strict=True)
+    are_ones = (flag.select(index_value(size), 1).apply("eq", 1) for flag, size in pairs)
+    return x.builder.reshape(x, without_axes(x.shape, is_chosen, len(listed), x.builder, measure, *are_ones))
+
+
+@lowering("Unsqueeze")
+def unsqueeze(x: Operand, axes: Integers, *, shapes: Shapes, measure: Measure) -> Operand:
+    listed = entries_in(axes)
+    if all(isinstance(axis, int) for axis in listed):
+        return x.builder.reshape(x, result_shape(shapes))
+    return x.builder.reshape(x, with_new_axes(x.shape, chosen_axes(listed, x.rank + len(listed)), x.builder, measure))
 
 
 @lowering("Reshape")
@@ -70,6 +90,8 @@ def slice_(
     shapes: Shapes,
     measure: Measure,
 ) -> Operand:
+    if not all(isinstance(entry, int) for entry in (*entries_in(axes), *entries_in(steps))):
+        return sliced_by_data(x, entries_in(starts), entries_in(ends), entries_in(axes), entries_in(steps), measure)
     builder, firsts, lasts, shape = x.builder, entries_in(starts), entries_in(ends), list(result_shape(shapes))
     sliced, strides = axes_in(integers_in(axes) or range(len(firsts)), x.rank), integers_in(steps) or [1] * len(firsts)
     expect(len(sliced) == len(firsts) == len(lasts) == len(strides), "its lists differ in length")

@@ -1,4 +1,4 @@
-"""CumSum, CumProd, NonZero and Compress, in which each element depends on those before it."""
+"""Running totals, NonZero and Compress, in which each element depends on those before it."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,33 +7,44 @@ import numpy as np
 
 from onnxloom.compiler.formulas import BOOL, INT64, Expr, Position, dense_strides, index_value, product
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.control import counted
+from onnxloom.compiler.lowering.casts import cast_to
+from onnxloom.compiler.lowering.chosen_axes import around_axis, chosen_axes
+from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.measuring import only_entry
 from onnxloom.compiler.lowering.movement import concat, gather
-from onnxloom.compiler.lowering.registry import Measure, axis_in, expect, expect_kind, integers_in, lowering
+from onnxloom.compiler.lowering.registry import Measure, axis_in, expect, expect_kind, lowering
 from onnxloom.compiler.routines.running import running_kernel, true_positions_kernel
 from onnxloom.dims import Size
 
 
-def _running(kind: str, x: Operand, axis: Operand, *, exclusive: int, reverse: int) -> Operand:
+def running_totals(kind: str, x: Operand, axis: int, exclusive: int = 0, reverse: int = 0) -> Operand:
+    """`kind` names the operation that joins two elements."""
+    builder = x.builder
+    source, hidden = builder.dense(x), builder.hidden_axes(x)
+    turns = [hidden_axis.size for hidden_axis in hidden]
+    rows, length, width = product((*turns, *x.shape[:axis])), x.shape[axis], product(x.shape[axis + 1 :])
+    result = builder.new_buffer(x.dtype, (*turns, *x.shape))
+    kernel = running_kernel(builder.target, x.dtype, kind, bool(exclusive), bool(reverse))
+    builder.call("running", kernel, (rows, length, width, source, result), (result,), length * (width + 3))
+    return builder.whole(result, hidden)
+
+
+def _cumulative(kind: str, x: Operand, axis: Operand, *, exclusive: int, reverse: int, measure: Measure) -> Operand:
     expect_kind(x, "fiu")
-    expect(product(axis.shape) == 1, "its axis is not one number")
-    builder, along = x.builder, axis_in(integers_in(axis)[0], x.rank)
-    order, length = [*range(along), *range(along + 1, x.rank), along], x.shape[along]
-
-    def in_order(rows: Operand) -> Operand:
-        return rows.view(rows.shape, lambda at: [*at[:-1], counted(at[-1], length, reverse)])
-
-    rows = in_order(x.transposed(order))
-    source, hidden = builder.dense(rows), builder.hidden_axes(rows)
-    leading = (*(hidden_axis.size for hidden_axis in hidden), *rows.shape[:-1])
-    totals = builder.new_buffer(x.dtype, (*leading, length))
-    kernel, arguments = running_kernel(builder.target, x.dtype, kind, bool(exclusive)), (length, source, totals)
-    builder.call("running", kernel, (product(leading), *arguments), (totals,), 4 * length)
-    return in_order(builder.whole(totals, hidden)).transposed(np.argsort(order).tolist())
+    builder, along = x.builder, only_entry(axis, "axis")
+    if isinstance(along, int):
+        return running_totals(kind, x, axis_in(along, x.rank), exclusive, reverse)
+    around = around_axis(x.shape, chosen_axes([along], x.rank), builder, measure)
+    return builder.reshape(running_totals(kind, builder.reshape(x, around), 1, exclusive, reverse), x.shape)
 
 
-lowering("CumSum")(partial(_running, "add"))
-lowering("CumProd")(partial(_running, "mul"))
+lowering("CumSum")(partial(_cumulative, "add"))
+lowering("CumProd")(partial(_cumulative, "mul"))
+
+
+@lowering("LogCumSumExp")
+def log_cumulative_sum_exp(x: Operand, *, axis: int) -> Operand:
+    return cast_to(running_totals("log_add_exp", cast_to(x, FLOAT64), axis_in(axis, x.rank)), x.dtype)
 
 
 def _true_positions(x: Operand, measure: Measure) -> Operand:
@@ -51,8 +62,9 @@ def _true_positions(x: Operand, measure: Measure) -> Operand:
 
 @lowering("NonZero")
 def non_zero(x: Operand, *, measure: Measure) -> Operand:
-    expect(x.rank, "its input is a scalar")
     positions = _true_positions(x, measure)
+    if not x.rank:
+        return positions.view((0, *positions.shape), lambda at: at[1:])
 
     def coordinate(stride: Size, size: Size, at: Position) -> Expr:
         step, period = (index_value(divisor).apply("max", 1) for divisor in (stride, size))

@@ -6,11 +6,27 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from onnxloom.compiler.formulas import FLOAT32, INT64, Expr, Position, dense_strides, flat_index, index_value
+from onnxloom.compiler.formulas import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    Expr,
+    Index,
+    Position,
+    dense_strides,
+    flat_index,
+    index_value,
+    literal,
+)
 from onnxloom.compiler.lowering.builder import Builder, Operand, is_native
-from onnxloom.compiler.lowering.measuring import within_limit
+from onnxloom.compiler.lowering.casts import cast_to, native_type
+from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.measuring import check, only_element, provided, within_limit
+from onnxloom.compiler.lowering.reduce import fold
 from onnxloom.compiler.lowering.registry import RunSeed, expect, expect_float, lowering, pointwise, validating
+from onnxloom.compiler.lowering.running import running_totals
 from onnxloom.compiler.lowering.special import polynomial
+from onnxloom.compiler.routines.sorting import search_kernel
 from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.model import Node
 from onnxloom.opset.randomness import is_seeded
@@ -119,3 +135,59 @@ def random_normal(
 
     _expect_no_seed(node)
     return _drawn(draw, like, shape, dtype, builder, run_seed)
+
+
+@lowering("Dropout", since=10)
+def dropout(
+    x: Operand,
+    ratio: Operand | float | None = None,
+    training: Operand | None = None,
+    *,
+    node: Node,
+    builder: Builder,
+    run_seed: RunSeed,
+) -> tuple[Operand, Operand]:
+    if training is None or training.known.scalar == 0:
+        return x, builder.formula(x.shape, lambda _: literal(True, BOOL))
+    _expect_no_seed(node)
+    given = (
+        only_element(ratio, "ratio")
+        if isinstance(ratio, Operand)
+        else literal(0.5 if ratio is None else ratio, FLOAT64)
+    )
+    rate = only_element(training, "training mode").cast(BOOL).select(given.cast(FLOAT64), 0)
+    check(builder, rate.apply("ge", 0), rate < 1)
+    draws = _drawn(lambda bits, _, drawn: _fraction(bits, 31, drawn), x, (), TensorProto.DOUBLE, builder, run_seed)
+    kept = draws.map(lambda drawn: drawn.apply("ge", rate))
+    factor = builder.compute((), lambda _: (1 / (1 - rate)).cast(x.dtype))
+    return pointwise(lambda value, keep, gain: value * keep.cast(x.dtype) * gain, x, kept, factor), kept
+
+
+@lowering("Dropout")
+def dropout_with_float_mask(
+    x: Operand, *, ratio: float, is_test: int = 1, node: Node, builder: Builder, run_seed: RunSeed
+) -> tuple[Operand, Operand]:
+    training = builder.constant(np.array(not is_test))
+    y, kept = dropout(x, ratio, training, node=node, builder=builder, run_seed=run_seed)
+    return y, cast_to(kept, x.dtype)
+
+
+@lowering("Multinomial")
+def multinomial(
+    logits: Operand, *, dtype: int, sample_size: int, node: Node, builder: Builder, run_seed: RunSeed
+) -> Operand:
+    """Each draw is looked up among the running totals of its row's chances."""
+    _expect_no_seed(node)
+    expect(logits.rank == 2, "its input is no matrix")
+    (rows, classes), wide = logits.shape, cast_to(logits, FLOAT64)
+    builder.at_most(1, classes)
+    chances = pointwise(lambda value, peak: (value - peak).apply("decay"), wide, fold("max", wide, [1]))
+    ends = running_totals("add", chances, 1)
+    totals = ends.view((rows, 1), lambda at: [at[0], Index(offset=classes - 1)])
+    shape = ends.view((rows, sample_size), lambda _: [Index(), Index()])
+    draws = _drawn(lambda bits, _, drawn: _fraction(bits, 53, drawn), shape, (), TensorProto.DOUBLE, builder, run_seed)
+    sought = pointwise(Expr.__mul__, draws, totals.map(lambda total: provided(total, total > 0)))
+    found = builder.new_buffer(INT64, (rows, sample_size))
+    arguments = (rows, classes, sample_size, builder.dense(ends), builder.dense(sought), found)
+    builder.call("search", search_kernel(builder.target, FLOAT64), arguments, (found,), 50 * sample_size)
+    return cast_to(builder.whole(found), native_type(dtype))

@@ -54,8 +54,7 @@ def erf(x: Expr) -> Expr:
 
 @lowering("Erf")
 def error_function(x: Operand) -> Operand:
-    expect_float(x)
-    return x.map(erf)
+    return x.map(erf if x.dtype.kind == "f" else lambda v: erf(v.cast(FLOAT64)).cast(x.dtype))
 
 
 @lowering("Probit", domain=PRIVATE)
