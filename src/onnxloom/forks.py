@@ -3,13 +3,11 @@
 A child has only the thread that forked. It would wait for ever for another's lock, or for a half-imported module.
 """
 
-# Hooks run in reverse order before a fork. Ours must wait before that of logging takes a lock that imports need.
-import logging  # noqa: F401
 import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 
 # New work lets a waiting fork go first, but not for ever: the fork may wait for a thread that waits for this one.
@@ -42,7 +40,12 @@ def _before_fork() -> None:
     global _has_other_threads
     _changed.acquire()
     _forking.add(threading.get_ident())
-    _changed.wait_for(lambda: _working <= _forking)
+    with ExitStack() as afterwards:
+        # The hook of logging may have run first, and taken a lock that the others need to import a library.
+        with suppress(KeyError, AttributeError, RuntimeError):
+            (logging_lock := sys.modules["logging"]._lock).release()
+            afterwards.callback(logging_lock.acquire)
+        _changed.wait_for(lambda: _working <= _forking)
     _has_other_threads = threading.active_count() > 1
 
 

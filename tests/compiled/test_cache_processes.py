@@ -109,6 +109,8 @@ def test_a_fork_at_any_moment_of_another_threads_first_answer(start):
     code = """
         import os, signal, sys, threading, time, numpy as np, onnxloom
 
+        import logging
+
         moments = {"onnxloom.runtime.source", "onnx.helper", "onnxloom.compiler.pipeline"}
         now = threading.Semaphore(0)
 
@@ -122,7 +124,7 @@ def test_a_fork_at_any_moment_of_another_threads_first_answer(start):
                 now.release()
                 time.sleep(0.1)
                 # A fork that held the lock of logging while it waited would stop this.
-                sys.modules["logging"].getLogger("a library")
+                logging.getLogger("a library")
 
         loader = threading.Thread(target=answer)
         sys.addaudithook(importing)

@@ -19,7 +19,7 @@ from onnxloom.values import Tensor
 # A map holds a file descriptor, which a smaller file is not worth. A process may have as few as 256.
 SMALLEST_MAPPED, _MOST_MAPPED = 4 << 20, 64
 # A piece that is read should stay in the processor's cache until it is used.
-_READ_PIECE_BYTES, _MAPPED_PIECE_BYTES = 256 << 10, 8 << 20
+_READ_PIECE_BYTES, _MAPPED_PIECE_BYTES = 128 << 10, 8 << 20
 
 
 class FileBytes:
