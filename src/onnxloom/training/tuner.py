@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.errors import OnnxLoomError, listed, quoted
+from onnxloom.errors import listed, quoted
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import ColumnNames, Rows, rows_from, rows_in
@@ -43,7 +43,8 @@ from onnxloom.training.model.roles import Role
 from onnxloom.training.model.storage import stored_floats, with_weights
 from onnxloom.training.monotone.guard import Guard
 from onnxloom.training.predict import Predictor
-from onnxloom.training.reports.overfitting import accuracy, original_kept, overfitted, r_squared, unchecked_fit
+from onnxloom.training.reports.holdout import score_on
+from onnxloom.training.reports.overfitting import original_kept, overfitted, unchecked_fit
 from onnxloom.training.settings import LOSSES, Settings
 from onnxloom.training.weights import choose_weights, weight_roles
 from onnxloom.values import Tensor
@@ -138,7 +139,12 @@ class Tuner:
             data, held_out = self._split(data, state.seed)
         settings = replace(self.settings, early_stopping=bool(self.settings.early_stopping and held_out))
         if settings.class_weight is not None:
-            data, held_out = self._weighted(state, data, held_out)
+            if data.y is None or state.classes is None or multilabel or not self._classifier:
+                raise TrainingError("class_weight needs a classifier with one label a sample, and a built-in loss.")
+            by_class = class_weights(settings.class_weight, state.classes, data.y, data.weight)
+            # The holdout takes them too, so that early stopping watches the loss that is trained.
+            data = data.weighted(state.classes, by_class)
+            held_out = held_out and held_out.weighted(state.classes, by_class)
         examples = self._examples(objective, state, data)
         held_examples = None if held_out is None else self._examples(objective, state, held_out)
         loop = Loop(stepper, settings, state, examples, held_examples)
@@ -191,35 +197,15 @@ class Tuner:
             return data.split_if_enough(settings.validation_fraction, seed)
         return data.split(settings.validation_fraction, seed) if settings.early_stopping else (data, None)
 
-    def _weighted(
-        self, state: TrainingState, data: Checked, held_out: Checked | None
-    ) -> tuple[Checked, Checked | None]:
-        """The holdout takes the class weights too, so that early stopping watches the loss that is trained."""
-        if data.y is None or state.classes is None or state.multilabel or not self._classifier:
-            raise TrainingError("class_weight needs a classifier with one label a sample, and a built-in loss.")
-        assert self.settings.class_weight is not None
-        by_class = class_weights(self.settings.class_weight, state.classes, data.y, data.weight)
-        return data.weighted(state.classes, by_class), held_out and held_out.weighted(state.classes, by_class)
-
     def _holdout(self, stepper: Stepper, state: TrainingState, held_out: Checked, examples: Rows) -> dict[str, Any]:
         figures: dict[str, Any] = {"samples": count_rows(held_out.rows)}
         figures["metric"] = None if held_out.y is None else "accuracy" if self._classifier else "r2"
         for when, weights in (("before", self._original_weights()), ("after", state.weights)):
             figures[f"loss_{when}"] = stepper.loss_of(weights.values(), examples)
-            figures[f"score_{when}"] = self._score(replace(state, weights=weights), held_out)
+            figures[f"score_{when}"] = score_on(
+                held_out, self._working, self.outputs, replace(state, weights=weights), self.settings
+            )
         return figures
-
-    def _score(self, state: TrainingState, data: Checked) -> float | None:
-        if data.y is None:
-            return None
-        try:
-            # One pass over a holdout does not repay compiling.
-            predictor = Predictor(self._working, self.outputs, state, replace(self.settings, engine="numpy"))
-            predicted = predictor.labels(data.rows) if self._classifier else predictor.values(data.rows)
-        except OnnxLoomError:
-            # A label may need inputs that the loss does not. That must not cost the fit.
-            return None
-        return accuracy(predicted, data.y) if self._classifier else r_squared(predicted, data.y)
 
     def _checked(self, samples: Samples, reader: TableReader) -> Checked:
         rows = self._own_loss_rows(samples, reader) if self.settings.own_loss else rows_in(reader, samples.x)

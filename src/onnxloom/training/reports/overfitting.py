@@ -1,4 +1,4 @@
-"""Whether a fit has learnt more than its own samples: figures on the holdout, and warnings."""
+"""Whether a fit has learnt more than its own samples: the warnings."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -46,15 +46,3 @@ def overfitted(holdout: Mapping[str, Any], curve: Sequence[float]) -> Overfittin
     if after > best:
         return OverfittingWarning(f"{found} {_CURES} the original ones.")
     return OverfittingWarning(f"{found} No epoch did better. Lower the learning rate, or raise anchor= (--anchor).")
-
-
-def accuracy(predicted: Tensor, y: Tensor) -> float:
-    """With several labels a sample, all must be right."""
-    return float(np.mean((predicted.reshape(len(y), -1).astype(object) == y.reshape(len(y), -1)).all(axis=1)))
-
-
-def r_squared(predicted: Tensor, y: Tensor) -> float | None:
-    """The mean over the outputs. It has no value where y is constant."""
-    y, predicted = (values.reshape(len(y), -1).astype(np.float64) for values in (y, predicted))
-    spread = y.var(axis=0)
-    return float(np.mean(1 - np.mean((predicted - y) ** 2, axis=0) / spread)) if spread.all() else None
