@@ -29,6 +29,6 @@ def test_a_node_with_no_expansion_leaves_the_builder_as_it_was():
     node = make_node("FeatureVectorizer", ["a", "b"], ["y"], 1, ML, inputdimensions=[2, 2])
     builder = GraphBuilder({"": 21}, Names())
     kept = builder.constant(1.0)
-    types = [TensorType(np.dtype(np.int64), (None, 3)), TensorType(np.dtype(np.int64), (None, None))]
+    types = [TensorType(np.dtype(np.int64), (None, 3)), TensorType(np.dtype(object), (None, 2))]
     assert expand_ml_node(node, builder, types, tree_scores=None) is None
     assert (builder.nodes, list(builder.initializers)) == ([], [kept])

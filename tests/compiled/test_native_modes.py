@@ -211,3 +211,53 @@ def test_multinomial_draws_by_each_row_s_chances():
     shares = np.array([np.bincount(row, minlength=5) for row in session.run(None, feeds)[0]]) / 100_000
     assert is_native(session, feeds) and np.abs(shares - chances).max() < 0.01 and not shares[chances == 0].any()
     check_refused("Multinomial", np.float32([[0, np.nan]]))
+
+
+@pytest.mark.parametrize("dtype", [10, 16])
+def test_draws_of_16_bits(dtype):
+    uniform = f"RandomUniform <shape = [20000], dtype = {dtype}, low = 1.0, high = 2.0> ()"
+    model = parse(f"g () => (u, n, b) {{ u = {uniform} n = RandomNormalLike(u) h = Sub(u, u) b = Bernoulli(h) }}", 22)
+    session = onnxloom.InferenceSession(model)
+    uniforms, normals, never = (np.float32(drawn) for drawn in session.run(None, {}))
+    assert is_native(session, {}) and not never.any()
+    assert 1 <= uniforms.min() < 1.01 and 1.99 < uniforms.max() < 2 and abs(normals.std() - 1) < 0.05
+
+
+def test_stored_parameters_beside_open_sizes():
+    check_node("PRelu", normal(2, 3, 4), normal(3, 1), constants=[1], open_sizes=True)
+    check_node("LayerNormalization", normal(2, 5), normal(5), normal(5), constants=[1, 2], open_sizes=True)
+    check_node("Tile", normal(*[2] * 7), int64([1, 2, 1, 1, 1, 3, 1]), constants=[1])
+
+
+@pytest.mark.parametrize("metric", ["cosine", "correlation", "canberra", "braycurtis", "hamming"])
+def test_distances_that_are_ratios(metric):
+    a, b = np.float32(integers(6, 5, low=-1, high=3)), np.float32(integers(7, 5, low=-1, high=3))
+    check_node("CDist", a, b, metric=metric, domain="com.microsoft", opset=1, open_sizes=True, peer=False)
+
+
+def test_features_that_are_cut_filled_up_and_imputed():
+    options = {"domain": "ai.onnx.ml", "opset": 1, "open_sizes": True}
+    check_node("FeatureVectorizer", normal(4, 2), normal(4, 2, 3), inputdimensions=[3, 5], **options)
+    check_node("Imputer", integers(4, 3), imputed_value_floats=[7.0], replaced_value_float=2.0, peer=False, **options)
+
+
+@pytest.mark.parametrize(("bits", "constants"), [(4, ()), (2, (1, 2, 3, 4))])
+def test_packed_weights_that_are_fed_or_out_of_order(bits, constants):
+    packed, zeros = (integers(*shape, dtype="u1", high=256) for shape in ((5, 3, 2 * bits), (5, -(-3 * bits // 8))))
+    inputs = normal(2, 40), packed, normal(15), zeros, integers(40, low=0, high=3), normal(5)
+    options = {"K": 40, "N": 5, "bits": bits, "block_size": 16, "domain": "com.microsoft", "opset": 1}
+    check_node("MatMulNBits", *inputs, constants=constants, peer=False, **options)
+
+
+@pytest.mark.parametrize("target", ["linux-avx512", "linux-neon", "windows-baseline"])
+def test_other_targets_have_code_for_the_functions_and_routines(target, tmp_path):
+    model = parse(
+        """g (float[N, 12, 12] x, int64[1] k) => (a, b, c, d) {
+            sine = Sin(x) tangent = Tan(x) power = Pow(sine, tangent) a = Mod <fmod = 1> (power, x)
+            b = Det(x)
+            c, places = TopK(x, k)
+            signal = Unsqueeze(x, last) d = DFT(signal)
+        }""",
+        last=[-1],
+    )
+    assert onnxloom.compile(model, tmp_path, target=target)[0].stat().st_size > 10_000

@@ -45,11 +45,13 @@ def binarizer(e: Expansion) -> tuple[str, ...]:
 
 def imputer(e: Expansion) -> tuple[str, ...]:
     (replaced, imputed), dtype = decode_imputer(e.node), e.input_dtype()
-    if imputed.dtype.kind != dtype.kind or (dtype.kind == "i" and np.array(replaced).astype(dtype) != replaced):
-        raise NoExpansionError
     x = e.features(imputed.size if imputed.ndim else None, dtype)
-    missing = e.op("IsNaN", x) if math.isnan(replaced) else e.op("Equal", x, e.number(replaced, dtype))
-    return (e.op("Where", missing, e.number(imputed, dtype), x),)
+    if dtype.kind == "f":
+        missing = e.op("IsNaN", x) if math.isnan(replaced) else e.op("Equal", x, e.number(replaced, dtype))
+    else:
+        wide = INT64 if isinstance(replaced, int) else FLOAT64
+        missing = e.op("Equal", e.cast(x, dtype, wide), e.number(replaced, wide))
+    return (e.op("Where", missing, e.number(imputed.astype(dtype), dtype), x),)
 
 
 def array_feature_extractor(e: Expansion) -> tuple[str, ...]:
@@ -65,9 +67,11 @@ def array_feature_extractor(e: Expansion) -> tuple[str, ...]:
 def feature_vectorizer(e: Expansion) -> tuple[str, ...]:
     parts = []
     for position, width in enumerate(decode_widths(e.node)):
-        part, given = e.rows(dtype=score_dtype(e.node), position=position), e.input_shape(position)[-1]
+        part, shape = e.features(dtype=score_dtype(e.node), position=position), e.input_shape(position)
+        part = part if len(shape) == 2 else e.op("Flatten", part, axis=int(len(shape) > 1))
+        given = shape[-1] if len(shape) in (1, 2) else None
         if given is None or given < width:
-            raise NoExpansionError
+            part, given = e.op("Pad", part, e.integers([0, 0, 0, width])), None
         parts.append(part if given == width else e.op("Slice", part, *(e.integers([n]) for n in (0, width, 1))))
     return (e.op("Concat", *parts, axis=1),)
 

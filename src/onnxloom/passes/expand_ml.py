@@ -6,7 +6,7 @@ from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.graph.builder import GraphBuilder
 from onnxloom.graph.model import MICROSOFT, ML, Node
 from onnxloom.kernels.registry import invalid_node
-from onnxloom.passes import expand_features, expand_predictors
+from onnxloom.passes import expand_distances, expand_features, expand_predictors
 from onnxloom.passes.expansion import Expansion, NoExpansionError, TreeScores, Weight
 from onnxloom.values import TensorType
 
@@ -23,7 +23,7 @@ EXPANSIONS: dict[tuple[str, str], Callable[[Expansion], tuple[str, ...]]] = {
     (ML, "SVMClassifier"): expand_predictors.support_vector_machine,
     (ML, "SVMRegressor"): expand_predictors.support_vector_machine,
     **{(ML, op_type): expand_predictors.tree_ensemble for op_type in TREE_OPERATORS},
-    (MICROSOFT, "CDist"): expand_predictors.pairwise_distances,
+    (MICROSOFT, "CDist"): expand_distances.pairwise_distances,
 }
 
 

@@ -4,12 +4,12 @@ import numpy as np
 
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import PRIVATE
-from onnxloom.kernels.ml.distances import read_metric
 from onnxloom.kernels.ml.linear import decode_linear
 from onnxloom.kernels.ml.svm import SvmTable, decode_svm
 from onnxloom.kernels.ml.trees import base_positions, tree_dtype, tree_head
 from onnxloom.opset.ml_attributes import FLOAT32, FLOAT64, score_dtype
-from onnxloom.passes.expansion import Expansion, NoExpansionError
+from onnxloom.passes.expand_distances import differences
+from onnxloom.passes.expansion import Expansion
 
 # Higher powers of a polynomial kernel use Pow, and lower ones Mul.
 _HIGHEST_PRODUCT = 8
@@ -58,7 +58,7 @@ def _similarities(e: Expansion, table: SvmTable, x: str) -> str:
     if table.vectors is None:
         return x
     if table.kernel == "RBF":
-        squares = e.reduce("ReduceSumSquare", _differences(e, x, e.number(table.vectors)), 2, keepdims=0)
+        squares = e.reduce("ReduceSumSquare", differences(e, x, e.number(table.vectors)), 2, keepdims=0)
         return e.op("Exp", e.op("Mul", squares, e.number(-table.gamma)))
     products = e.op("MatMul", x, e.number(table.vectors.T))
     if table.kernel == "LINEAR":
@@ -71,21 +71,3 @@ def _similarities(e: Expansion, table: SvmTable, x: str) -> str:
     for _ in range(int(table.degree) - 1):
         power = e.op("Mul", power, shifted)
     return power
-
-
-def _differences(e: Expansion, rows: str, points: str) -> str:
-    """Each row less each point, as [rows, points, features]."""
-    return e.op("Sub", e.op("Unsqueeze", rows, e.integers([1])), points)
-
-
-def pairwise_distances(e: Expansion) -> tuple[str, ...]:
-    metric = read_metric(e.node)
-    if len(e.input_shape(0)) != 2 or len(e.input_shape(1)) != 2:
-        raise NoExpansionError
-    differences = _differences(e, e.features(e.input_shape(1)[1], e.input_dtype()), e.node.inputs[1])
-    if metric in ("sqeuclidean", "euclidean"):
-        squares = e.reduce("ReduceSumSquare", differences, 2, keepdims=0)
-        return (e.op("Sqrt", squares) if metric == "euclidean" else squares,)
-    if metric in ("cityblock", "chebyshev"):
-        return (e.reduce("ReduceSum" if metric == "cityblock" else "ReduceMax", e.op("Abs", differences), 2, 0),)
-    raise NoExpansionError

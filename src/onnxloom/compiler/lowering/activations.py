@@ -9,7 +9,7 @@ from onnxloom.compiler.formulas import Expr
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import converted
 from onnxloom.compiler.lowering.elementwise import FLOAT64
-from onnxloom.compiler.lowering.registry import along, expect, expect_kind, lowering, pointwise
+from onnxloom.compiler.lowering.registry import along, expect, expect_kind, expect_shape, lowering, pointwise
 from onnxloom.compiler.lowering.special import erf
 
 Activation = Callable[..., Expr]
@@ -22,7 +22,7 @@ def _activation(op_type: str, since: int = 1, kinds: str = "f") -> Callable[[Act
         def rule(x: Operand, *others: Operand | None, **attributes: Any) -> Operand:
             expect_kind(x, kinds)
             result = pointwise(functools.partial(function, **attributes), x, *filter(None, others))
-            expect(result.shape == x.shape, "its second input is larger than its first")
+            expect_shape(result, x.shape, "second input")
             return result
 
         lowering(op_type, since=since)(rule)

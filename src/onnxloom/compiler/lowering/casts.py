@@ -55,6 +55,11 @@ def cast_to(x: Operand, dtype: DType) -> Operand:
     return (x.builder.formula if is_widened else x.builder.compute)(x.shape, lambda at: converted(x.at(at), dtype))
 
 
+def widened(x: Operand) -> Operand:
+    """For the operators that 16-bit floats still reach, because their very type matters."""
+    return cast_to(x, FLOAT32) if x.dtype in HALVES else x
+
+
 @lowering("Cast")
 def cast(x: Operand, *, to: int | str) -> Operand:
     return cast_to(x, native_type(to))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import accumulate, chain, zip_longest
 
 import numpy as np
 
@@ -51,7 +51,10 @@ def tile_one_axis(x: Operand, tiles: Operand, axis: Operand, *, measure: Measure
 
 def _tiled(x: Operand, repeats: Sequence[Entry], measure: Measure) -> Operand:
     pairs = list(zip((measured(count, x.builder, measure) for count in repeats), x.shape, strict=True))
-    copies = within_limit(x.view([size for pair in pairs for size in pair], lambda at: at[1::2]))
+    # Only the axes that are repeated get another.
+    sizes = [[size] if count == 1 else [count, size] for count, size in pairs]
+    ends = list(accumulate(map(len, sizes)))
+    copies = within_limit(x.view(chain(*sizes), lambda at: [at[end - 1] for end in ends]))
     return x.builder.reshape(copies, [count * size for count, size in pairs])
 
 

@@ -14,7 +14,7 @@ from onnxloom.compiler.lowering.convolution import biased, convolved, plainly_co
 from onnxloom.compiler.lowering.dot_products import Multiply, Words, centred
 from onnxloom.compiler.lowering.linalg import matmul
 from onnxloom.compiler.lowering.quantization import rounded_into
-from onnxloom.compiler.lowering.registry import along, expect, lowering, pointwise
+from onnxloom.compiler.lowering.registry import along, expect, expect_shape, lowering, pointwise
 from onnxloom.compiler.lowering.windows import slid_over, windows_of
 from onnxloom.compiler.lowering.winograd import tile_side, winograd
 from onnxloom.compiler.targets.instructions import dot_product_dtype
@@ -36,8 +36,10 @@ def _by_row(parameter: Operand, a: Operand) -> Operand:
 
 def _check_bytes(x: Operand, zero: Operand | None) -> None:
     expect(x.dtype.char in "bB", f"it has no native form for {dtype_name(x.dtype)}")
-    fits = zero is None or (zero.dtype == x.dtype and x.builder.broadcast(x.shape, zero.shape) == x.shape)
-    expect(fits, "a zero point does not fit its tensor")
+    if zero is not None:
+        expect(zero.dtype == x.dtype and zero.rank <= x.rank, "a zero point does not fit its tensor")
+        for size, wanted in zip(x.builder.broadcast(x.shape, zero.shape), x.shape, strict=True):
+            x.builder.equal(size, wanted)
 
 
 def _constants(w: Operand, zero: Operand | None) -> tuple[Tensor, Tensor] | None:
@@ -108,7 +110,7 @@ def _widened_conv(x: Operand, zero: Operand | None, filters: Operand, windows: S
 
 def _requantized(sums: Operand, factors: Operand, zero: Operand) -> Operand:
     y = pointwise(lambda total, factor, origin: rounded_into(total.cast(FLOAT32) * factor, origin), sums, factors, zero)
-    expect(y.shape == sums.shape, "a scale or zero point does not fit its result")
+    expect_shape(y, sums.shape, "scale or zero point")
     return y
 
 

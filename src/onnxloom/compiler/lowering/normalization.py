@@ -8,9 +8,9 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, product
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.casts import cast_to, native_type
+from onnxloom.compiler.lowering.casts import cast_to, native_type, widened
 from onnxloom.compiler.lowering.reduce import Axes, fold, mean, total
-from onnxloom.compiler.lowering.registry import along, axis_in, expect, expect_float, lowering, pointwise
+from onnxloom.compiler.lowering.registry import along, axis_in, expect, expect_float, expect_shape, lowering, pointwise
 
 
 def _below_peak(x: Operand, peak: Operand) -> Operand:
@@ -56,7 +56,7 @@ def _standardised(x: Operand, axes: Axes, epsilon: float) -> tuple[Operand, Oper
 def _affine(x: Operand, scale: Operand, bias: Operand | None) -> Operand:
     y = pointwise(Expr.__mul__, x, scale)
     y = y if bias is None else pointwise(Expr.__add__, y, bias)
-    expect(y.shape == x.shape, "its scale or bias is larger than its input")
+    expect_shape(y, x.shape, "scale or bias")
     return y
 
 
@@ -70,14 +70,17 @@ def _per_channel(x: Operand, parameters: Sequence[Operand]) -> list[Operand]:
 def layer_normalization(
     x: Operand, scale: Operand, bias: Operand | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Operand, ...]:
-    y, *statistics = _standardised(x, range(axis_in(axis, x.rank), x.rank), epsilon)
-    return _affine(y, scale, bias), *(cast_to(statistic, native_type(stash_type)) for statistic in statistics)
+    y, *statistics = _standardised(widened(x), range(axis_in(axis, x.rank), x.rank), epsilon)
+    y = cast_to(_affine(y, widened(scale), bias and widened(bias)), x.dtype)
+    return y, *(cast_to(statistic, native_type(stash_type)) for statistic in statistics)
 
 
 @lowering("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(x: Operand, scale: Operand, *, axis: int, epsilon: float) -> tuple[Operand, Operand]:
+    x = widened(x)
     inverse = _inverse_deviation(x, range(axis_in(axis, x.rank), x.rank), epsilon)
-    return _affine(cast_to(pointwise(Expr.__mul__, x, inverse), scale.dtype), scale, None), cast_to(inverse, FLOAT32)
+    y = _affine(pointwise(Expr.__mul__, x, inverse), cast_to(scale, x.dtype), None)
+    return cast_to(y, scale.dtype), cast_to(inverse, FLOAT32)
 
 
 @lowering("BatchNormalization")

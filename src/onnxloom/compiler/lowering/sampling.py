@@ -23,14 +23,14 @@ from onnxloom.compiler.lowering.casts import cast_to, native_type
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.measuring import check, only_element, provided, within_limit
 from onnxloom.compiler.lowering.reduce import fold
-from onnxloom.compiler.lowering.registry import RunSeed, expect, expect_float, lowering, pointwise, validating
+from onnxloom.compiler.lowering.registry import RunSeed, expect, lowering, pointwise, validating
 from onnxloom.compiler.lowering.running import running_totals
 from onnxloom.compiler.lowering.special import polynomial
 from onnxloom.compiler.routines.sorting import search_kernel
 from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.model import Node
 from onnxloom.opset.randomness import is_seeded
-from onnxloom.values import DType, dtype_name
+from onnxloom.values import DType, dtype_name, is_float
 
 _UINT64 = np.dtype(np.uint64)
 # The published constants of SplitMix64: its step, and the shift and factor of each round.
@@ -56,10 +56,10 @@ def _drawn(
     builder: Builder,
     run_seed: RunSeed,
 ) -> Operand:
-    """`draw` makes one element of two independent words of random bits."""
+    """`draw` makes one element of two independent words of random bits, as a float32 if the type is narrower."""
     with validating():
         dtype = like.dtype if like is not None and code is None else dtype_of(code or 0)
-    expect(is_native(dtype) and dtype.kind == "f", f"it has no native form for {dtype_name(dtype)}")
+    expect(is_native(dtype) and is_float(dtype), f"it has no native form for {dtype_name(dtype)}")
     expect(not builder.depth and not builder.batch_axes, "it draws inside a loop")
     sizes, seed = shape if like is None else like.shape, run_seed().at(()).cast(_UINT64)
 
@@ -67,7 +67,7 @@ def _drawn(
         state = seed + index_value(flat_index(at, dense_strides(sizes)) * 2).cast(_UINT64) * _STEP
         return draw(_hashed(state), _hashed(state + _STEP), dtype)
 
-    return within_limit(builder.compute(sizes, element))
+    return cast_to(within_limit(builder.compute(sizes, element)), dtype)
 
 
 def _expect_no_seed(node: Node) -> None:
@@ -87,7 +87,8 @@ def random_uniform(
     run_seed: RunSeed,
 ) -> Operand:
     def draw(bits: Expr, _: Expr, drawn: DType) -> Expr:
-        share = _fraction(bits, np.finfo(drawn).nmant + 1, drawn)
+        wide = np.promote_types(drawn, FLOAT32)
+        share = _fraction(bits, np.finfo(wide).nmant + 1, wide)
         # Rounding must not reach the open end of the interval.
         last = float(np.nextafter(drawn.type(high), drawn.type(low)))
         return ((1 - share) * low + share * high).apply("min", max(low, last)).apply("max", min(low, last))
@@ -104,7 +105,6 @@ def bernoulli(chances: Operand, *, dtype: int | None, node: Node, builder: Build
         return _fraction(bits, 53, drawn)
 
     _expect_no_seed(node)
-    expect_float(chances)
     with validating():
         result = chances.dtype if dtype is None else dtype_of(dtype)
     expect(is_native(result), f"it has no native form for {dtype_name(result)}")
@@ -127,6 +127,7 @@ def random_normal(
     """By the method of Box and Muller. Half a turn gives every sine, and there a short series is exact."""
 
     def draw(first: Expr, second: Expr, drawn: DType) -> Expr:
+        drawn = np.promote_types(drawn, FLOAT32)
         n_bits, n_terms = (31, 7) if drawn == FLOAT32 else (53, 11)
         radius = (-2 * (_fraction(first, n_bits, drawn) + 2.0**-n_bits).apply("log")).apply("abs").apply("sqrt")
         angle = (_fraction(second, n_bits, drawn) - 0.5) * math.pi
