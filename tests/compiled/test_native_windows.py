@@ -63,6 +63,12 @@ def test_col2im_of_fed_sizes(image, block, count, geometry):
     check_refused(session, feeds | {"x0": columns[..., 1:]}, "not .* blocks")
 
 
+@pytest.mark.parametrize(("block", "stride", "count"), [(4, 2, 50), (16, 8, 11), (6, 5, 20)])
+def test_col2im_of_neighbouring_taps(block, stride, count):
+    inputs = [normal(2, 2 * block, 2 * count), [3, 97], [2, block]]
+    check_with_onnxruntime(*single_node("Col2Im", inputs, constants=[1, 2], strides=[1, stride], pads=[0, 3, 0, 2]))
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.uint8, np.bool_])
 def test_col2im_of_other_types(dtype):
     columns = (normal(1, 6, 40) * 9).clip(0).astype(dtype)

@@ -70,7 +70,7 @@ def plainly_convolved(
     return convolved(source, counts, windows, group, w, multiply, is_inside=x.builder.formula(source.shape, is_inside))
 
 
-def _channels_last(x: Operand) -> Operand:
+def channels_last(x: Operand) -> Operand:
     """Whatever its writer would like. Planes that lie apart would each take a line of the cache for a few pixels."""
     if x.value.op != "read" or typical(x.shape[1]) < _FEWEST_CHANNELS_LAST or x.value.detail.buffer.array is not None:
         return x
@@ -97,7 +97,7 @@ def convolved(
     builder, (filters, depth, *_) = source.builder, w.shape
     per_group, shape = filters // group, (source.shape[0], filters, *counts)
     builder.equal(filters, per_group * group)
-    source = _channels_last(source) if typical(filters) >= _FEWEST_CHANNELS_LAST else source
+    source = channels_last(source) if typical(filters) >= _FEWEST_CHANNELS_LAST else source
 
     def element(row: Index, part: Index, channel: Index, places: Position) -> Expr:
         def term(k: Position) -> Expr:

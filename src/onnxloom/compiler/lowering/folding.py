@@ -15,7 +15,7 @@ from onnxloom.compiler.lowering.registry import (
     result_shape,
     validating,
 )
-from onnxloom.compiler.routines.folding import folding_kernel, unpooling_kernel
+from onnxloom.compiler.routines.folding import folding_kernel, taps_together, unpooling_kernel
 from onnxloom.dims import Size, let, maximum
 from onnxloom.opset.windows import Window, make_windows
 
@@ -31,7 +31,9 @@ def folded(
     strides, dilations = zip(*((window.stride, window.dilation) for window in windows), strict=True)
     axes = zip(sizes, windows, counts, strict=True)
     geometry = [number for size, window, count in axes for number in (size, window.kernel, count, window.before)]
-    kernel = folding_kernel(builder.target, columns.dtype, strides, dilations)
+    last = windows[-1]
+    together = taps_together(last.kernel, last.stride) if isinstance(last.kernel, int) and last.dilation == 1 else 1
+    kernel = folding_kernel(builder.target, columns.dtype, strides, dilations, together)
     arguments = (images * channels, builder.dense(columns), y, *geometry)
     builder.call("fold", kernel, arguments, [y], taps * product(counts) // 2, divisible=True)
     return builder.whole(y)

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxloom.compiler.formulas import Expr, Index, Position, literal, reduced
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.convolution import biased
+from onnxloom.compiler.lowering.convolution import biased, channels_last
 from onnxloom.compiler.lowering.folding import folded
 from onnxloom.compiler.lowering.padding import padded
 from onnxloom.compiler.lowering.registry import Shapes, expect_float, lowering, result_shape
@@ -62,6 +62,7 @@ def _by_folding(
 ) -> Operand:
     """Each pixel gives a whole window, and the windows are added up."""
     rank, per_group, counts = len(windows), w.shape[1], x.shape[2:]
+    x = channels_last(x) if group == 1 else x
 
     def element(at: Position) -> Expr:
         def term(k: Position) -> Expr:

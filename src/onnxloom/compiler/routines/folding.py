@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from functools import cache, reduce
 from typing import NamedTuple
 
-from onnxloom.compiler.llvm.values import BOOL, INT64, Value
+from onnxloom.compiler.llvm.values import BOOL, INT64, Value, chained
 from onnxloom.compiler.llvm.writer import Code, Integer
 from onnxloom.compiler.routines.convention import FAULT, GO_ON, argument, new_kernel, own_share
 from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
 
-# Up to this stride, a vector is spread out to be added.
-_LONGEST_VECTOR_STRIDE = 4
+# Vectors are spread out to be added, if that makes them at most so many times as long, and the stride is not too long.
+_MOST_SPREAD, _LONGEST_VECTOR_STRIDE = 4, 16
 
 
 class _Axis(NamedTuple):
@@ -24,26 +24,33 @@ class _Axis(NamedTuple):
     before: Value
 
 
+def taps_together(kernel: int, stride: int) -> int:
+    """How many neighbouring taps of the last axis can be interleaved, and added as one."""
+    return next(count for count in (8, 4, 2, 1) if count <= stride and kernel % count == 0)
+
+
 @cache
-def folding_kernel(target: Target, dtype: DType, strides: tuple[int, ...], dilations: tuple[int, ...]) -> Code:
+def folding_kernel(
+    target: Target, dtype: DType, strides: tuple[int, ...], dilations: tuple[int, ...], together: int
+) -> Code:
     """Each plane of the columns has an axis for each of the kernel's, then one for each of the windows'."""
     writer = new_kernel(target)
     planes, (columns, y) = argument(writer, 0), (writer.pointer(argument(writer, position)) for position in (1, 2))
     axes = [_Axis(*(argument(writer, 3 + 4 * axis + field) for field in range(4))) for axis in range(len(strides))]
-    area = reduce(Value.__mul__, (axis.size for axis in axes))
+    area, windows = (reduce(Value.__mul__, sizes) for sizes in zip(*((a.size, a.windows) for a in axes), strict=True))
     with own_share(writer, planes) as plane, ExitStack() as loops:
         _clear(writer.element(y, dtype, plane * area), dtype, area)
-        source, shifts = plane, []
+        source, shifts, last = plane, [], axes[-1]
         for axis, dilation in zip(axes, dilations, strict=True):
-            tap = writer.integer(loops.enter_context(writer.loop(0, axis.kernel)))
+            tap = writer.integer(loops.enter_context(writer.loop(0, axis.kernel, together if axis is last else 1)))
             source = source * axis.kernel + tap
             shifts.append(tap * dilation - axis.before)
-        spans, pixel = list(map(_windows_inside, axes, shifts, strides)), plane
-        for axis, shift, stride, span in zip(axes[:-1], shifts, strides, spans, strict=False):
-            window = writer.integer(loops.enter_context(writer.loop(*span)))
+        spans, pixel = [_windows_inside(last, shifts[-1] + own, strides[-1]) for own in range(together)], plane
+        for axis, shift, stride in zip(axes[:-1], shifts, strides, strict=False):
+            window = writer.integer(loops.enter_context(writer.loop(*_windows_inside(axis, shift, stride))))
             source, pixel = source * axis.windows + window, pixel * axis.size + window * stride + shift
-        line = writer.element(y, dtype, pixel * axes[-1].size + shifts[-1])
-        _add_line(writer.element(columns, dtype, source * axes[-1].windows), line, dtype, spans[-1], strides[-1])
+        sources = [writer.element(columns, dtype, source * last.windows + windows * own) for own in range(together)]
+        _add_line(sources, spans, writer.element(y, dtype, pixel * last.size + shifts[-1]), dtype, strides[-1])
     writer.ret(GO_ON)
     return writer.compile()
 
@@ -54,25 +61,28 @@ def _windows_inside(axis: _Axis, shift: Value, stride: int) -> tuple[Value, Valu
     return first, stop.intrinsic("smin", axis.windows)
 
 
-def _add_line(source: Value, line: Value, dtype: DType, span: Sequence[Value], stride: int) -> None:
-    writer, operation, (first, stop) = source.writer, "or" if dtype == BOOL else "add", span
+def _add_line(
+    sources: Sequence[Value], spans: Sequence[tuple[Value, Value]], line: Value, dtype: DType, stride: int
+) -> None:
+    """Adds neighbouring taps, each for its own span of windows."""
+    writer, operation, together = line.writer, "or" if dtype == BOOL else "add", len(sources)
 
-    def add(values: Value, window: Integer) -> None:
-        writer.store(
-            writer.load(line, dtype, window * stride, values.lanes).binary(operation, values), line, window * stride
-        )
+    def add(values: Value, place: Integer) -> None:
+        writer.store(writer.load(line, dtype, place, values.lanes).binary(operation, values), line, place)
 
-    if stride <= _LONGEST_VECTOR_STRIDE:
-        lanes = writer.target.vector_bytes // max(dtype.itemsize, 4)
+    first = whole = spans[0][0]
+    if stride <= min(_MOST_SPREAD * together, _LONGEST_VECTOR_STRIDE):
+        lanes = (writer.target.vector_bytes if stride <= 2 else 16) // max(dtype.itemsize, 4)
         # The zeros after a vector's last element must still fall on the line.
-        whole = first + ((stop - first - int(stride > 1)).intrinsic("smax", 0) & -lanes)
-        order = [lanes if place % stride else place // stride for place in range(lanes * stride)]
+        whole = first + ((spans[-1][1] - first - int(stride > together)).intrinsic("smax", 0) & -lanes)
+        order = [min(place % stride, together) * lanes + place // stride for place in range(lanes * stride)]
         with writer.loop(first, whole, lanes) as window:
-            values = writer.load(source, dtype, window, lanes)
-            add(values.shuffle(writer.constant(0, dtype).splat(lanes), order), window)
-        first = whole
-    with writer.loop(first, stop) as window:
-        add(writer.load(source, dtype, window), window)
+            values = chained([writer.load(source, dtype, window, lanes) for source in sources])
+            add(values.shuffle(writer.constant(0, dtype).splat(values.lanes), order), window * stride)
+    for tap, (source, (low, high)) in enumerate(zip(sources, spans, strict=True)):
+        for start, stop in [(whole, high), *([(low, first.intrinsic("smin", high))] if tap else [])]:
+            with writer.loop(start, stop) as window:
+                add(writer.load(source, dtype, window), window * stride + tap)
 
 
 def _clear(start: Value, dtype: DType, count: Value) -> None:
