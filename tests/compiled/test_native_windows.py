@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.images import check_refused, check_with_onnxruntime, fed, open_node
-from support.models import single_node
+from support.models import parse, single_node
 from support.native import check_native, normal
 
 
@@ -127,3 +127,40 @@ def test_padding_of_fed_axes():
 def test_center_crop_pad(constants):
     model, feeds = open_node("CenterCropPad", [normal(9, 4, 3), [6, 7]], constants=constants, axes=[0, -2])
     check_with_onnxruntime(model, feeds, *(feeds | {"x0": normal(*s)} for s in ((3, 12, 1), (0, 7, 2), (6, 0, 0))))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "options"),
+    [
+        ("Pad", [normal(2, 3), [1, 0, 0, 2], np.float32([4])], {}),
+        ("CenterCropPad", [normal(2, 3), [4, 1]], {}),
+        ("Col2Im", [normal(1, 4, 6), [3, 4], [2, 2]], {"strides": [1, 1]}),
+        ("MaxUnpool", [normal(1, 1, 2), [[[0, 3]]], [1, 1, 5]], {"kernel_shape": [2], "strides": [2]}),
+        ("AffineGrid", [normal(1, 2, 3), [1, 1, 2, 2]], {}),
+        ("Resize", [normal(2, 3), None, None, [3, 2]], {}),
+        ("Resize", [normal(2, 3), None, np.float32([2, 2])], {}),
+    ],
+)
+def test_settings_of_open_length(op_type, inputs, options):
+    model, feeds = single_node(op_type, inputs, **options)
+    for info in model.graph.input:
+        if len(dims := info.type.tensor_type.shape.dim) == 1:
+            dims[0].dim_param = f"{info.name}_length"
+    check_native(model, feeds)
+
+
+def test_a_pointwise_convolution_of_fed_weights():
+    check_with_onnxruntime(
+        *open_node("Conv", [normal(2, 9, 5, 7), normal(11, 9, 1, 1), normal(11)], kernel_shape=[1, 1])
+    )
+
+
+def test_pools_of_long_lines_and_of_computed_features():
+    model = parse(
+        """g (float[N, 9, H, W] x) => (y, z) {
+            y = AveragePool <kernel_shape = [3, 4], strides = [1, 2], pads = [1, 3, 1, 1]> (x)
+            features = Neg(x)
+            z = MaxPool <kernel_shape = [2, 3], strides = [2, 3]> (features)
+        }"""
+    )
+    check_native(model, *({"x": normal(2, 9, *sizes)} for sizes in ((19, 531), (1, 2), (30, 5))), threads=3)

@@ -17,6 +17,7 @@ from onnxloom.compiler.formulas import (
     typical,
 )
 from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.channels import lies_in_planes
 from onnxloom.compiler.lowering.dot_products import Multiply
 from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.registry import (
@@ -41,8 +42,20 @@ def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **g
         factors = channel_factors(weights, group)
         if factors is not None:
             return biased(winograd(x, weights, windows, group, side, factors), bias)
+    if weights is None and group == 1 and set(windows) == {Window(1)} and lies_in_planes(x):
+        return biased(_mixed_planes(x, w), bias)
     is_finite = weights is not None and w.shape[1] == 1 and bool(np.isfinite(weights).all())
     return biased(plainly_convolved(x, windows, group, w, is_finite=is_finite), bias)
+
+
+def _mixed_planes(x: Operand, w: Operand) -> Operand:
+    """A pointwise convolution that copies neither operand."""
+
+    def term(at: Position, k: Position) -> Expr:
+        return x.at([at[0], *k, *at[2:]]) * w.at([at[1], *k, *[Index()] * (w.rank - 2)])
+
+    shape = (x.shape[0], w.shape[0], *x.shape[2:])
+    return x.builder.compute(shape, lambda at: reduced("add", w.shape[1:2], partial(term, at)))
 
 
 def plainly_convolved(

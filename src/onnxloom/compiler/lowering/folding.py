@@ -44,7 +44,15 @@ def col2im(
     columns: Operand, image_shape: Operand, block_shape: Operand, *, measure: Measure, **geometry: Any
 ) -> Operand:
     builder = columns.builder
-    sizes, block = ([measured(size, builder, measure) for size in entries_in(s)] for s in (image_shape, block_shape))
+    lengths = [
+        *image_shape.shape,
+        *block_shape.shape,
+        *(len(geometry.get(name) or ()) for name in ("strides", "dilations")),
+    ]
+    rank = next((length for length in lengths if isinstance(length, int) and length), None)
+    sizes, block = (
+        [measured(n, builder, measure) for n in entries_in(own, rank)] for own in (image_shape, block_shape)
+    )
     expect(0 < len(sizes) == len(block), "its image and its block differ in rank")
     with validating():
         windows = make_windows(block, **geometry)
@@ -64,7 +72,7 @@ def max_unpool(
 ) -> Operand:
     expect_unbatched(x, indices)
     builder = x.builder
-    entries = result_shape(shapes) if output_shape is None else entries_in(output_shape)
+    entries = result_shape(shapes) if output_shape is None else entries_in(output_shape, x.rank)
     shape = [measured(size, builder, measure) for size in entries]
     expect(len(shape) == x.rank and indices.dtype == INT64, "its output_shape or its indices do not fit its input")
     y, count = builder.new_buffer(x.dtype, shape), product(x.shape)

@@ -14,10 +14,13 @@ from onnxloom.shapes.result import MOST_VALUES
 Entry: TypeAlias = Size | Expr
 
 
-def entries_in(given: Integers) -> list[Entry]:
+def entries_in(given: Integers, length: int | None = None) -> list[Entry]:
+    """`length` is what a valid list has, for one whose own length is open."""
     if not isinstance(given, Operand):
         return list(sizes_in(given))
     expect_kind(given, "iu")
+    if length is not None and isinstance(product(given.shape), Dim):
+        given = given.builder.reshape(given, [length])
     if not isinstance(count := product(given.shape), int) or count > MOST_VALUES:
         raise UnsupportedError("the length of a list of sizes or positions is not constant")
     values = given.known.values
@@ -27,7 +30,9 @@ def entries_in(given: Integers) -> list[Entry]:
 
 
 def only_element(operand: Operand, name: str) -> Expr:
-    expect(product(operand.shape) == 1, f"its {name} is not one number")
+    count = product(operand.shape)
+    expect(count == 1 or isinstance(count, Dim), f"its {name} is not one number")
+    operand.builder.equal(count, 1)
     return operand.at([Index()] * operand.rank)
 
 

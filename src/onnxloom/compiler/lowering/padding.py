@@ -58,7 +58,7 @@ def pad(
     absent = not isinstance(value, Operand) or 0 in value.shape
     number = value if isinstance(value, int | float) else 0
     fill = value if isinstance(value, Operand) and not absent else x.builder.constant(np.array(number, x.dtype))
-    expect(product(fill.shape) == 1, "its value is not one number")
+    x.builder.equal(product(fill.shape), 1)
     return _cropped_and_padded(x, _by_axis(x, pads, axes), mode, fill, measure)
 
 
@@ -69,7 +69,8 @@ def pad_first_opset(x: Operand, *, paddings: Sequence[int], value: float, mode: 
 
 @lowering("CenterCropPad")
 def center_crop_pad(x: Operand, shape: Operand, *, axes: Sequence[int] | None, measure: Measure) -> Operand:
-    changed, targets = range(x.rank) if axes is None else axes_in(axes, x.rank), entries_in(shape)
+    changed = range(x.rank) if axes is None else axes_in(axes, x.rank)
+    targets = entries_in(shape, len(changed))
     expect(len(changed) == len(targets), "it needs a size for each axis")
     amounts: list[tuple[Entry, Entry]] = [(0, 0)] * x.rank
     for axis, target in zip(changed, targets, strict=True):
@@ -82,9 +83,7 @@ def center_crop_pad(x: Operand, shape: Operand, *, axes: Sequence[int] | None, m
 def _by_axis(x: Operand, pads: Integers, axes: Integers) -> list[tuple[Entry, Entry]]:
     """What is added before and after each axis."""
     listed = list[Entry](range(x.rank)) if axes is None else entries_in(axes)
-    if isinstance(pads, Operand) and pads.shape != (2 * len(listed),):
-        pads = x.builder.reshape(pads, [2 * len(listed)])
-    amounts = entries_in(pads)
+    amounts = entries_in(pads, 2 * len(listed))
     expect(len(amounts) == 2 * len(listed), "it needs two pads for each axis")
     pairs = list(zip(amounts, amounts[len(listed) :], strict=False))
     if len(known := [axis for axis in listed if isinstance(axis, int)]) == len(listed):

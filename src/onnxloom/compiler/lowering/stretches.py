@@ -121,7 +121,7 @@ def stretches_of(
     if sizes is not None:
         builder.equal(0, 0 if scales is None else product(scales.shape))
         builder.equal(count, product(sizes.shape))
-        lengths = entries_in(sizes if sizes.shape == (count,) else builder.reshape(sizes, [count]))
+        lengths = entries_in(sizes, count)
         ratios = [(_as_float(new), _as_float(old)) for new, old in zip(lengths, olds, strict=True)]
         if policy != "stretch":
             ratios = [ratio := _common_ratio(lengths, olds, policy)] * count

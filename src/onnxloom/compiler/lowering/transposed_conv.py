@@ -11,7 +11,7 @@ from onnxloom.compiler.formulas import Expr, Index, Position, literal, reduced
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.convolution import biased, channels_last
 from onnxloom.compiler.lowering.folding import folded
-from onnxloom.compiler.lowering.padding import padded
+from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.registry import Shapes, expect_float, lowering, result_shape
 from onnxloom.compiler.lowering.windows import windows_of
 from onnxloom.dims import Size, maximum
@@ -62,7 +62,10 @@ def _by_folding(
 ) -> Operand:
     """Each pixel gives a whole window, and the windows are added up."""
     rank, per_group, counts = len(windows), w.shape[1], x.shape[2:]
-    x = channels_last(x) if group == 1 else x
+    if group == 1:
+        # The terms of a sum would otherwise lie planes apart, and push one another out of the cache.
+        x = channels_last(x)
+        w = stored_in_order(w, [*range(1, w.rank), 0]) if w.known.array is None else w
 
     def element(at: Position) -> Expr:
         def term(k: Position) -> Expr:

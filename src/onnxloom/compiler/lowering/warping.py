@@ -150,7 +150,8 @@ def _inside(index: Expr, size: Expr, padding_mode: str, align_corners: bool) -> 
 @lowering("AffineGrid")
 def affine_grid(theta: Operand, size: Operand, *, align_corners: int, measure: Measure) -> Operand:
     expect_float(theta)
-    builder, (images, _, *entries) = theta.builder, entries_in(size)
+    builder, rows = theta.builder, theta.shape[1]
+    images, _, *entries = entries_in(size, rows + 2 if isinstance(rows, int) else None)
     sizes, rank = [measured(entry, builder, measure) for entry in entries], len(entries)
     expect(rank, "its size has no spatial axis")
     builder.equal(theta.shape[0], measured(images, builder, measure))

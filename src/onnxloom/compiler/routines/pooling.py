@@ -1,9 +1,9 @@
 """Pools images that lie in planes. The lines of a window are joined first, and then the neighbours on that line."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache, reduce
-from typing import NamedTuple, TypeAlias
+from functools import cache, partial, reduce
+from typing import NamedTuple
 
 from onnxloom.compiler.formulas import neutral
 from onnxloom.compiler.llvm.values import INT32, Value
@@ -16,9 +16,10 @@ from onnxloom.values import DType
 
 # Along the last axis.
 LONGEST_SPAN, LONGEST_STRIDE = 32, 4
-# So many results come from one filling of the line. It is a multiple of any number of lanes.
+# So many results come from one filling of a line. It is a multiple of any number of lanes.
 _RESULTS_TOGETHER = 128
-Join: TypeAlias = Callable[[Value, Value], Value]
+# Reading a line at another offset just after it was written would stall, so several are filled first.
+_LINES_TOGETHER = 8
 
 
 class _Axis(NamedTuple):
@@ -36,86 +37,103 @@ def pooling_kernel(target: Target, dtype: DType, kind: str, windows: tuple[Windo
     planes, (x, y, divisors) = argument(writer, 0), (writer.pointer(argument(writer, n)) for n in range(1, 4))
     *outer, last = (_Axis(*(argument(writer, 4 + 3 * axis + n) for n in range(3))) for axis in range(len(windows)))
     lines_each = reduce(Value.__mul__, (axis.results for axis in outer), writer.integer(1))
-    line = _Line(writer, dtype, kind, windows[-1])
-    with own_share(writer, planes) as plane, ExitStack() as loops:
-        number, tap_ranges = writer.integer(0), []
-        for axis, window in zip(outer, windows, strict=False):
-            place = writer.integer(loops.enter_context(writer.loop(0, axis.results)))
-            number = number * axis.results + place
-            tap_ranges.append(_taps_inside(window, place * window.stride - axis.before, axis.size))
-        with writer.loop(0, last.results, _RESULTS_TOGETHER) as first:
-            count = (last.results - first).intrinsic("smin", _RESULTS_TOGETHER)
-            start = writer.integer(first) * windows[-1].stride - last.before
-            line.clear(count)
-            with ExitStack() as taps:
-                source = plane
-                for axis, window, (low, high) in zip(outer, windows, tap_ranges, strict=False):
-                    source = source * axis.size + taps.enter_context(writer.loop(low, high, window.dilation))
-                line.join(writer.element(x, dtype, source * last.size + start), count, -start, last.size - start)
-            results = writer.element(y, dtype, (plane * lines_each + number) * last.results + first)
-            line.slide(
-                results, count, writer.element(divisors, dtype, number * last.results + first) if divides else None
-            )
+    lines, blocks = _Lines(writer, dtype, kind, windows), (lines_each + (_LINES_TOGETHER - 1)) / _LINES_TOGETHER
+    with own_share(writer, planes * blocks) as unit, writer.loop(0, last.results, _RESULTS_TOGETHER) as first:
+        plane, top = unit / blocks, unit.binary("rem", blocks) * _LINES_TOGETHER
+        n_lines = (lines_each - top).intrinsic("smin", _LINES_TOGETHER)
+        count = (last.results - first).intrinsic("smin", _RESULTS_TOGETHER)
+        start = writer.integer(first) * windows[-1].stride - last.before
+        length = (count - 1) * windows[-1].stride + windows[-1].span
+        with writer.loop(0, n_lines) as line:
+            lines.fill(line, x, plane, _places(top + line, outer), [*outer, last], start, length)
+        with writer.loop(0, n_lines) as line:
+            place = (top + line) * last.results + first
+            # A short line's last vector may run on into the next lines, which are written later.
+            room = (count < last.results).select(count, (n_lines - line) * count)
+            results = writer.element(y, dtype, plane * lines_each * last.results + place)
+            lines.slide(line, results, count, room, writer.element(divisors, dtype, place) if divides else None)
     writer.ret(GO_ON)
     return writer.compile()
 
 
-def _taps_inside(window: Window, start: Value, size: Value) -> tuple[Value, Value]:
-    """Where a window that starts there first meets the image, and where it stops."""
+def _places(number: Value, axes: Sequence[_Axis]) -> list[Value]:
+    """The position of a line of results."""
+    if len(axes) <= 1:
+        return [number][: len(axes)]
+    return [*_places(number / axes[-1].results, axes[:-1]), number.binary("rem", axes[-1].results)]
+
+
+def _taps_inside(window: Window, axis: _Axis, place: Value) -> tuple[Value, Value]:
+    """Where a window first meets the image, and where it stops."""
+    start = place * window.stride - axis.before
     skipped = ((-start).intrinsic("smax", 0) + (window.dilation - 1)) / window.dilation
-    return start + skipped * window.dilation, (start + window.span).intrinsic("smin", size)
+    return start + skipped * window.dilation, (start + window.span).intrinsic("smin", axis.size)
 
 
-class _Line:
-    """The pixels that `count` windows cover along the last axis, each joined with those above and below it."""
+class _Lines:
+    """The pixels that some windows cover along the last axis, each joined with those above and below it."""
 
-    def __init__(self, writer: Writer, dtype: DType, kind: str, window: Window) -> None:
-        self.writer, self.dtype, self.window = writer, dtype, window
-        self.lanes = writer.target.vector_bytes // dtype.itemsize
-        self.joined: Join = OPERATIONS[kind]
+    def __init__(self, writer: Writer, dtype: DType, kind: str, windows: Sequence[Window]) -> None:
+        self.writer, self.dtype, self.windows = writer, dtype, windows
+        self.lanes, self.joined = writer.target.vector_bytes // dtype.itemsize, OPERATIONS[kind]
         self.nothing = writer.constant(neutral(kind, dtype), dtype).splat(self.lanes)
-        self.memory = writer.scratch(dtype, window.reach(_RESULTS_TOGETHER) + 2 * LONGEST_STRIDE * self.lanes)
+        self.length = _RESULTS_TOGETHER * windows[-1].stride + LONGEST_SPAN + self.lanes
+        self.memory = writer.scratch(dtype, _LINES_TOGETHER * self.length)
 
-    def _length(self, count: Value) -> Value:
-        return (count - 1) * self.window.stride + self.window.span
+    def fill(
+        self,
+        line: Integer,
+        x: Value,
+        plane: Value,
+        places: Sequence[Value],
+        axes: Sequence[_Axis],
+        start: Value,
+        length: Value,
+    ) -> None:
+        """With `length` pixels from `start` on, of which some may be padding."""
+        writer, lanes, width = self.writer, self.lanes, axes[-1].size
+        memory, spans = self._memory_of(line), list(map(_taps_inside, self.windows, axes, places))
+        low = (-start).intrinsic("smax", 0).intrinsic("smin", length)
+        high = (width - start).intrinsic("smin", length).intrinsic("smax", low)
 
-    def clear(self, count: Value) -> None:
-        with self.writer.loop(0, self._length(count), self.lanes) as place:
-            self.writer.store(self.nothing, self.memory, place)
+        def join(place: Integer, mask: Value | None) -> None:
+            total, source = writer.variable(self.nothing), plane
+            with ExitStack() as loops:
+                for axis, window, (first, stop) in zip(axes, self.windows, spans, strict=False):
+                    source = source * axis.size + loops.enter_context(writer.loop(first, stop, window.dilation))
+                pixels = writer.load(x, self.dtype, source * width + (start + place), lanes, mask)
+                total.set(self.joined(pixels, total.get()))
+            writer.store(total.get() if mask is None else mask.select(total.get(), self.nothing), memory, place)
 
-    def join(self, pixels: Value, count: Value, low: Value, high: Value) -> None:
-        """Takes in the pixels from `low` to `high`. The others are padding."""
-        writer, dtype, lanes = self.writer, self.dtype, self.lanes
-        low, high = low.intrinsic("smax", 0), high.intrinsic("smin", self._length(count))
+        with writer.loop(0, low, lanes) as place:
+            writer.store(self.nothing, memory, place)
         with writer.loop(low, high, lanes) as place:
-            values = writer.variable(self.nothing)
-            self._in_whole_or_part(
-                high - place, lambda mask: values.set(self._loaded(pixels, place, mask, self.nothing))
-            )
-            writer.store(self.joined(values.get(), writer.load(self.memory, dtype, place, lanes)), self.memory, place)
+            self._in_whole_or_part(high - place, partial(join, place))
+        with writer.loop(high, length, lanes) as place:
+            writer.store(self.nothing, memory, place)
 
-    def slide(self, results: Value, count: Value, divisors: Value | None) -> None:
-        writer, window = self.writer, self.window
+    def slide(self, line: Integer, results: Value, count: Value, room: Value, divisors: Value | None) -> None:
+        """Stores `count` results, and may write over as many as there is `room` for."""
+        writer, window, memory = self.writer, self.windows[-1], self._memory_of(line)
         with writer.loop(0, count, self.lanes) as place:
-            taps = (self._strided(place * window.stride + tap * window.dilation) for tap in range(window.kernel))
-            total = reduce(self.joined, taps)
+            starts = (place * window.stride + tap * window.dilation for tap in range(window.kernel))
+            total = reduce(self.joined, (self._strided(memory, start) for start in starts))
 
             def store(mask: Value | None) -> None:
-                result = total if divisors is None else total / self._loaded(divisors, place, mask, 1)
+                result = (
+                    total if divisors is None else total / writer.load(divisors, self.dtype, place, self.lanes, mask)
+                )
                 writer.store(result, results, place, mask)
 
-            self._in_whole_or_part(count - place, store)
+            self._in_whole_or_part(room - place, store)
 
-    def _strided(self, start: Integer) -> Value:
-        lanes, stride = self.lanes, self.window.stride
-        if stride == 1:
-            return self.writer.load(self.memory, self.dtype, start, lanes)
-        whole = self.writer.load(self.memory, self.dtype, start, lanes * stride)
-        return whole.shuffle(whole, range(0, lanes * stride, stride))
+    def _memory_of(self, line: Integer) -> Value:
+        return self.writer.element(self.memory, self.dtype, line * self.length)
 
-    def _loaded(self, base: Value, place: Integer, mask: Value | None, otherwise: Value | int) -> Value:
-        values = self.writer.load(base, self.dtype, place, self.lanes, mask)
-        return values if mask is None else mask.select(values, otherwise)
+    def _strided(self, memory: Value, start: Integer) -> Value:
+        stride = self.windows[-1].stride
+        whole = self.writer.load(memory, self.dtype, start, self.lanes * stride)
+        return whole.shuffle(whole, range(0, whole.lanes, stride))
 
     def _in_whole_or_part(self, remaining: Value, work: Callable[[Value | None], None]) -> None:
         writer = self.writer
