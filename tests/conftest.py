@@ -6,6 +6,7 @@ import pytest
 
 # Set before NumPy loads. The test runner's workers and the processes that tests start inherit both.
 os.environ["ONNXLOOM_CACHE_DIR"] = str(Path(__file__).parents[1] / ".compiled_cache")
+os.environ["ONNXLOOM_VALIDATE"] = "1"
 # There is a worker for each core already.
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
@@ -27,7 +28,7 @@ def compilations(tmp_path, monkeypatch):
     """The executables that the test compiles, with a cache of its own in `tmp_path / "cache"`."""
     from onnxloom.compiler import pipeline
 
-    made, compile_lowered = [], pipeline.compile_lowered
+    made, run_stages = [], pipeline.run_stages
     monkeypatch.setenv("ONNXLOOM_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(pipeline, "compile_lowered", lambda *given: made.append(compile_lowered(*given)) or made[-1])
+    monkeypatch.setattr(pipeline, "run_stages", lambda *given: made.append(run_stages(*given)) or made[-1])
     return made

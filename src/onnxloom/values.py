@@ -15,6 +15,8 @@ Value: TypeAlias = Any
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]
 
 STRING = np.dtype(object)
+# What exporters call a size that has no name. Two of them need not be equal.
+NO_NAMES = frozenset(["", "?", "*", "None", "none", "null"])
 
 
 def dtype_name(dtype: DType | None) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import stat
 
 import numpy as np
@@ -94,6 +95,7 @@ def test_a_cache_that_is_not_written_is_still_read(compilations, folder, path):
 def test_a_pickle_that_is_opened_away_from_its_file(folder, path, cache, is_written):
     stored = pickle.dumps(onnxloom.InferenceSession(path, cache=cache))
     path.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
     pickle.loads(stored).run(None, FEEDS)
     assert bool([*folder.glob("*.blob")]) == is_written
 

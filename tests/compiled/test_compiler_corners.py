@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import onnxloom
-from onnxloom.compiler import slots as arena
 from onnxloom.compiler.formulas import Buffer
+from onnxloom.compiler.stages import slots as arena
 from support.models import assert_same, parse, run
 from support.native import check_native, kernels_run, normal
 

@@ -11,7 +11,7 @@ import pytest
 
 import onnxloom
 from support.models import assert_same, parse, run
-from support.native import check_native, normal
+from support.native import check_native, kernels_of, normal
 
 
 def layer(seed=0, width=40):
@@ -174,7 +174,7 @@ def test_kernels_that_differ_in_a_scalar_share_their_code(compilations):
     text = f"g ({', '.join(f'float[N] {name}' for name in names)}) => ({', '.join(f'y{name}' for name in names)})"
     model = parse(f"{text} {{ {nodes} }}", **{f"c{name}": np.float32(0.3 + i) for i, name in enumerate(names)})
     check_native(model, dict.fromkeys(names, normal(5)))
-    assert sum(code.function == "kernel" for code in compilations[0].functions) == 1
+    assert len({call.kernel for kernel in kernels_of(compilations[0]) for call in kernel.calls}) == 1
 
 
 def test_a_dropped_session_frees_its_code(monkeypatch):

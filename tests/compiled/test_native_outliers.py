@@ -145,7 +145,7 @@ def test_mended_tiles_depend_on_neither_batch_nor_threads(side):
     w, x = normal(32, 32, 3, 3) / 17, normal(3, 32, 90, 120)
     x[0, :, 40:50, 30:70], x[1, 3, ::9, ::7], x[2, :, 77:] = 1e9, np.nan, 0
     alone, team = convolving(w), convolving(w, threads=3)
-    assert {MENDING, "native:bands"} <= set(kernels_run(team, {"x": x}))
+    assert {MENDING, "native:tiled"} <= set(kernels_run(team, {"x": x}))
     singly = [team.run(None, {"x": image[None]})[0] for image in x]
     for session in (alone, team):
         np.testing.assert_array_equal(session.run(None, {"x": x})[0], np.concatenate(singly))

@@ -186,7 +186,7 @@ def test_where_no_memory_may_become_executable_a_session_warns_and_answers():
     """
     if (printed := python(code)) == "old kernel":
         pytest.skip("this kernel cannot deny executable memory")
-    assert printed == "Models run on NumPy, which is slower, because this process may not make memory executable."
+    assert printed == "The graph runs on NumPy, which is slower, because this process may not make memory executable."
 
 
 def test_a_warm_start_imports_neither_onnx_nor_the_compiler(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.models import parse, single_node
-from support.native import check_native, normal
+from support.native import check_native, kernels_of, normal
 
 
 @pytest.mark.parametrize("shift", [-9, 0, 9, np.nan])
@@ -65,5 +65,4 @@ def test_an_activation_of_one_byte_is_looked_up(compilations, dtype):
     }}"""
     model, q = parse(text, zero=dtype(9), fine=np.float32(1 / 97)), np.arange(7 * 37).reshape(7, 37).astype(dtype)
     check_native(model, *({"q": q, "step": np.array(step, np.float32)} for step in (0.031, 0.11)), rtol=0, atol=0)
-    ((region, *_),) = compilations[0].executable.program.steps
-    assert len(region.sections) == 2
+    assert len(kernels_of(compilations[0])) == 2

@@ -38,9 +38,9 @@ def test_a_fault_of_the_compiler_is_not_taken_for_a_refusal(compilations, monkey
 
     monkeypatch.setattr(movement, "_starts", broken)
     model, feeds = parse("g (float[N] x) => (y) { y = Concat <axis = 0> (x, x) }"), {"x": normal(3)}
-    session = onnxloom.InferenceSession(model)
     with pytest.warns(RuntimeWarning, match="The compiler failed .*a bug"):
-        assert_same(session.run(None, feeds), run(model, feeds))
+        session = onnxloom.InferenceSession(model)
+    assert_same(session.run(None, feeds), run(model, feeds))
     assert "a bug" in reasons(session, feeds)["Concat"]
 
 

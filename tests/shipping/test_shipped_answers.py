@@ -84,7 +84,7 @@ def test_names_and_strings_stay_text(tmp_path):
 
 
 def test_errors_name_their_cause(tmp_path):
-    model = parse("g (float[N, 3] x, int64[N] i) => (y) { [pick] y = Gather(x, i) }")
+    model = parse("g (float[N, 3] x, int64[N] i) => (y) { [pick] p = Gather(x, i) y = Concat <axis = 1> (p, x) }")
     package, library = shipped_package(model, tmp_path), CModel(model, tmp_path)
     wheel, x, i = package.InferenceSession(threads=2), normal(2, 3), np.array([1, 0])
     for feeds, error, in_python, status, in_c in [
@@ -101,7 +101,7 @@ def test_errors_name_their_cause(tmp_path):
     for outputs, feeds, message in [(["z"], {"x": x, "i": i}, "no output 'z'"), (None, {"x": x}, "input 'i'")]:
         with pytest.raises(package.FeedError, match=message):
             wheel.run(outputs, feeds)
-    assert_same([*wheel.run(["y"], {"x": x.tolist(), "i": i}), *library.run([x, i])], [x[::-1]] * 2)
+    assert_same([*wheel.run(["y"], {"x": x.tolist(), "i": i}), *library.run([x, i])], [np.c_[x[::-1], x]] * 2)
 
 
 def test_a_size_that_is_one_by_chance_may_be_any(tmp_path):

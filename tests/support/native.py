@@ -4,11 +4,17 @@ import numpy as np
 import pytest
 
 import onnxloom
+from onnxloom.compiler.kernels import Kernel
+from onnxloom.compiler.statements import walk
 from support.models import assert_same, run_onnxruntime, single_node
 
 
 def kernels_run(session, feeds):
     return [kernel for cost in session.profile(feeds, runs=1).nodes for kernel in cost.kernels]
+
+
+def kernels_of(program):
+    return [statement for statement in walk(*program.body) if isinstance(statement, Kernel) and statement.calls]
 
 
 def is_native(session, feeds):

@@ -39,15 +39,15 @@ class Axis:
 class Buffer:
     """A tensor that may get memory. A `dense` one gets it, in C order; the scheduler lays out the others.
 
-    `depth` counts the loops around it in which it changes. `array` is the value of a constant, which is stored as
+    One that `is_variable` changes from turn to turn of a loop. `array` is the value of a constant, which is stored as
     `pack` makes it. One that `hosts` never changes once it is filled, and its order suits what is copied into it. Its
     readers may ask for an `innermost` axis.
     """
 
     dtype: DType
     shape: Shape
-    depth: int = 0
     dense: bool = False
+    is_variable: bool = False
     array: Tensor | None = None
     strides: Shape | None = None
     pack: Callable[[Tensor], Tensor] | None = None
@@ -318,6 +318,17 @@ class Substitution:
                 moved = Index.of(self.expr(term))
             result += moved * factor
         return result
+
+
+class Replacing(Substitution):
+    """Puts one expression in for another."""
+
+    def __init__(self, old: Expr, new: Expr) -> None:
+        super().__init__({})
+        self._old, self._new = old, new
+
+    def rebuilt(self, expr: Expr) -> Expr:
+        return self._new if expr is self._old else super().rebuilt(expr)
 
 
 def product(sizes: Iterable[Size]) -> Size:

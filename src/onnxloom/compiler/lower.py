@@ -2,98 +2,153 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from onnxloom.compiler.branches import lower_apart
 from onnxloom.compiler.formulas import UnsupportedError
-from onnxloom.compiler.lowered import Kind, Lowered
 from onnxloom.compiler.lowering.builder import Operand, is_native
-from onnxloom.compiler.lowering.control import count_is_fixed
-from onnxloom.compiler.lowering.counted_loops import expand_counted_loop
 from onnxloom.compiler.lowering.registry import expect, lowering, validating
 from onnxloom.compiler.lowering.trees import add_scores_node
+from onnxloom.compiler.program import Kind, Program
 from onnxloom.compiler.scope import Known, Scope, is_fully_known, is_untyped
 from onnxloom.compiler.targets.target import Target
-from onnxloom.compiler.text import is_about_text, lower_text
-from onnxloom.dims import ShapeConstraint, TooComplexError
+from onnxloom.compiler.text import closed_codes, is_about_text, is_text, lower_text, text_of
+from onnxloom.dims import ShapeConstraint, TooComplexError, symbol
 from onnxloom.errors import ModelError, ShapeError
+from onnxloom.executable.format import Variant
 from onnxloom.graph.builder import GraphBuilder, Names
-from onnxloom.graph.model import ML, Graph, Node
+from onnxloom.graph.model import ML, Graph, Node, ValueInfo
 from onnxloom.kernels.ml.maps import zipmap_keys
 from onnxloom.opset.binding import keywords_for
 from onnxloom.passes.expand_ml import EXPANSIONS, expand_ml_node
 from onnxloom.passes.purity import OwnOperators
+from onnxloom.passes.sink import sunk_into_branches
 from onnxloom.shapes.inference import infer_node
 from onnxloom.shapes.result import OnnxKind, ShapeResult
-from onnxloom.values import TensorType, dtype_name
+from onnxloom.values import STRING, TensorType, dtype_name
 
 # Any other error is a fault of the compiler's.
 _REFUSALS = (UnsupportedError, ModelError, ShapeError, TooComplexError)
 _EXPANSION_OPSETS = {"": 21, ML: 3}
 _NO_RULE = "the compiler has no rule for this operator"
+# Each If whose branches differ in rank doubles the code after it.
+_MOST_DOUBLINGS = 4
 
 
-def lower(graph: Graph, inputs: Mapping[str, ShapeResult], own_operators: OwnOperators, target: Target) -> Lowered:
-    """`graph` must have unique names. `inputs` describes its inputs and the outer names that it reads."""
-    scope = Scope(target, Names(graph))
-    for name, result in inputs.items():
-        scope.add_array(name, result)
-    scope.out.inputs = tuple(inputs)
-    containers = frozenset(name for name, result in inputs.items() if result.kind is not OnnxKind.TENSOR)
-    return _lower_graph(own_operators, containers, scope, graph)
+def lower(graph: Graph, variant: Variant, own: OwnOperators, target: Target, *, may_guess: bool) -> Program:
+    """`graph` must have unique names. `variant` describes its inputs, and then the outer names that it reads."""
+    program = Program(target, variant, (*graph.input_names, *graph.outer_names))
+    scope = Scope(program, Names(graph), may_guess=may_guess)
+    for name, given in zip(program.inputs, variant, strict=True):
+        shape = given and [size if isinstance(size, int) else symbol(size) for size in given[1]]
+        scope.add_array(name, ShapeResult() if given is None else ShapeResult.tensor(given[0], shape))
+    containers = frozenset(name for name, given in zip(program.inputs, variant, strict=True) if given is None)
+    _Lowerer(scope, own, containers).graph(graph, is_body=False)
+    program.outputs = tuple(name and scope.array_name(name) for name in graph.output_names)
+    program.results = tuple(scope[name] if name else ShapeResult() for name in graph.output_names)
+    program.body = tuple(scope.builder.blocks[0].statements)
+    return program
 
 
-def _lower_graph(own_operators: OwnOperators, containers: frozenset[str], scope: Scope, graph: Graph) -> Lowered:
-    lowerer = _Lowerer(scope, own_operators, containers)
-    scope.add_constants(graph.initializers)
-    for node in graph.nodes:
-        scope.builder.node = node
-        lowerer.take(node, Kind.KERNEL)
-    scope.out.outputs = tuple(name and scope.array_name(name) for name in graph.output_names)
-    scope.out.results = tuple(scope[name] if name else ShapeResult() for name in graph.output_names)
-    return scope.out
+class _RankFromDataError(Exception):
+    """A node gives a value whose rank only a run shows, and others read it."""
 
 
 class _Lowerer:
     """`containers` are the inputs that are known to be no tensors."""
 
     def __init__(self, scope: Scope, own_operators: OwnOperators, containers: frozenset[str]) -> None:
-        self.scope, self.own_operators, self.containers = scope, own_operators, containers
+        self.scope, self.builder = scope, scope.builder
+        self.own_operators, self.containers = own_operators, containers
+        self.doublings = 0
 
-    def take(self, node: Node, kind: Kind) -> None:
+    def graph(self, graph: Graph, *, is_body: bool, has_own_nodes: bool = True) -> None:
+        """In a body, a node that is not native is refused, and the node that holds it with it.
+
+        Unless it `has_own_nodes`, as a composite has not, its work counts as that of the node that it stands for.
+        """
+        self.scope.add_constants(graph.initializers)
+        pending = list(reversed(graph.nodes))
+        while pending:
+            node = pending.pop()
+            if has_own_nodes:
+                self.builder.node = node
+            if node.is_op("If") and self.doublings < _MOST_DOUBLINGS:
+                pending = self._branch(node, pending[::-1], graph, is_body=is_body)[::-1]
+            else:
+                self._node(node, is_body=is_body)
+
+    def _branch(self, node: Node, later: list[Node], graph: Graph, *, is_body: bool) -> list[Node]:
+        """Gives the nodes that are left. Those that need a rank which the branches differ in are lowered in each."""
+        with suppress(_RankFromDataError), self.builder.attempt():
+            self._node(node, is_body=is_body)
+            vague = {name for name in node.outputs if name and self._has_rank_from_data(name)}
+            if vague and any(not vague.isdisjoint(other.reads) for other in later):
+                raise _RankFromDataError
+            return later
+        before, joined, after = sunk_into_branches(node, later, graph.output_names)
+        self.doublings += 1
+        holder = self.builder.node
+        try:
+            with suppress(*_REFUSALS), self.builder.attempt():
+                outputs = tuple(ValueInfo(name) for other in before for name in other.outputs if name)
+                self.graph(Graph(tuple(before), (), outputs), is_body=is_body, has_own_nodes=holder is node)
+                self.builder.node = holder
+                self._node(joined, is_body=True)
+                return after
+        finally:
+            self.doublings -= 1
+            self.builder.node = holder
+        self._node(node, is_body=is_body)
+        return later
+
+    def _has_rank_from_data(self, name: str) -> bool:
+        operand = self.scope.known[name].operand
+        return operand is not None and operand.true_rank is not None
+
+    def _node(self, node: Node, *, is_body: bool, kind: Kind = Kind.KERNEL) -> None:
         """Adds a node of the graph, or one DERIVED from such a node."""
-        own = kind is Kind.KERNEL and (node.domain, node.op_type) in self.own_operators
-        reason = "its kernel is your own" if own else _NO_RULE
-        for way in () if own else self._ways(node):
+        is_own = kind is Kind.KERNEL and (node.domain, node.op_type) in self.own_operators
+        refusal: Exception = UnsupportedError("its kernel is your own" if is_own else _NO_RULE)
+        for way in () if is_own else self._ways(node, is_body=is_body):
             try:
-                with self.scope.attempt():
+                with self.builder.attempt():
                     way(node)
                 return
             except _REFUSALS as error:
-                reason = _reason_of(error)
-        try:
-            results = [ShapeResult()] * len(node.outputs) if own else self._infer(node)[0]
-        except ShapeError:
-            results = [ShapeResult()] * len(node.outputs)
-        kind = Kind.UNTYPED if not own and self._awaits_types(node) else kind
-        self.scope.call_on_host(kind, node, (*node.inputs, *node.captured), reason)
-        self._add_arrays(node, results)
+                refusal = error
+        if not is_body:
+            self._leave_to_session(node, kind, _reason_of(refusal), is_own=is_own)
+        elif isinstance(refusal, ShapeError):
+            raise refusal
+        else:
+            raise UnsupportedError(f"its body has {node}, and {_reason_of(refusal)}")
 
-    def _ways(self, node: Node) -> Iterator[Callable[[Node], None]]:
+    def _ways(self, node: Node, *, is_body: bool) -> Iterator[Callable[[Node], None]]:
         """From the fastest. The last one's refusal is the node's reason."""
         if is_about_text(self.scope, node):
             yield partial(lower_text, self.scope, self._lower)
             return
         if not node.domain or lowering.find(node):
             yield self._lower
-        if node.is_op("Loop") or (node.domain, node.op_type) in EXPANSIONS:
-            yield self._expand
-        if node.is_op("If", "Loop"):
-            yield partial(lower_apart, self.scope, partial(_lower_graph, self.own_operators, self.containers))
-        if node.is_op("ZipMap", domain=ML):
+        if (node.domain, node.op_type) in EXPANSIONS:
+            yield partial(self._expand, is_body=is_body)
+        if node.is_op("ZipMap", domain=ML) and not is_body:
             yield self._zip_map
+
+    def _leave_to_session(self, node: Node, kind: Kind, reason: str, *, is_own: bool) -> None:
+        results = [ShapeResult()] * len(node.outputs)
+        if not is_own:
+            with suppress(ShapeError):
+                results = self._infer(node)[0]
+            kind = Kind.UNTYPED if self._awaits_types(node) else kind
+        values = (*map(self.scope.__getitem__, node.reads), *results)
+        # The nodes of a body are compiled apart, and answer for themselves.
+        is_numeric = not is_own and not any(node.subgraphs) and all(map(_is_numeric, values))
+        self.scope.call_on_host(kind, node, (*node.inputs, *node.captured), reason, is_numeric=is_numeric)
+        self._add_arrays(node, results)
 
     def _add_arrays(self, node: Node, results: Sequence[ShapeResult]) -> None:
         for name, result in zip(node.outputs, results, strict=True):
@@ -125,76 +180,63 @@ class _Lowerer:
             return
         # A body is inferred as it is lowered.
         results, constraints = ([], []) if any(node.subgraphs) else self._infer(node)
+        for constraint in constraints:
+            # The others bound sizes that inference invented, and that the rule measures or guards itself.
+            if self.builder.knows(*constraint.sizes):
+                self.builder.require(constraint)
         is_settled = results and all(map(is_fully_known, results))
         made = [*map(Known, results)] if is_settled else self._apply_rule(node, results)
-        for constraint in constraints:
-            # The others bound sizes that inference invented, and that the rule has measured or guarded itself.
-            if constraint.symbols <= scope.out.witnesses.keys():
-                scope.builder.require(constraint)
         expect(not any(node.outputs[len(made) :]), "it has no native form for one of its optional outputs")
         scope.known.update((name, known) for name, known in zip(node.outputs, made, strict=False) if name)
 
     def _apply_rule(self, node: Node, inferred: Sequence[ShapeResult]) -> list[Known]:
-        scope = self.scope
+        scope, builder = self.scope, self.builder
         if (rule := lowering.find(node)) is None:
             raise UnsupportedError(_NO_RULE)
         operands = [scope.operand(name) if name else None for name in node.inputs]
-        offered: dict[str, Any] = {"builder": scope.builder, "lower_body": self._lower_body}
-        offered |= {"measure": scope.measure, "run_seed": scope.run_seed}
+        offered: dict[str, Any] = {"builder": builder, "lower_body": partial(self._lower_body, node)}
+        offered |= {"measure": builder.measure, "run_seed": scope.run_seed}
         shapes = [result.shape for result in inferred if result.shape is not None]
         returned = rule(*operands, **keywords_for(rule, node, shapes=shapes, **offered))
         returned = returned if isinstance(returned, tuple) else (returned,)
-        made = [Known(ShapeResult.tensor(operand.dtype, operand.shape), operand) for operand in returned]
+        for operand in returned:
+            expect(is_native(operand.dtype), f"it has no native form for {dtype_name(operand.dtype)}")
+            expect(builder.knows(*operand.shape), "the size of its result depends on data")
+        made = [text_of(scope, operand) if operand.is_text else Known.of(operand) for operand in returned]
         for known, result in zip(made, inferred, strict=False):
             expect(result.dtype is None or result.dtype == known.result.dtype, "its inputs are not of the right types")
             if result.formulas is not None and result.shape == known.result.shape:
                 known.result = result
-        for known in made:
-            expect(is_native(known.result.dtype), f"it has no native form for {dtype_name(known.result.dtype)}")
-            expect(known.result.symbols <= scope.out.witnesses.keys(), "the size of its result depends on data")
         return made
 
-    def _lower_body(self, body: Graph, inputs: Sequence[Operand]) -> list[Operand]:
-        scope = self.scope
+    def _lower_body(self, node: Node, body: Graph, inputs: Sequence[Operand]) -> list[Operand]:
+        scope, holder = self.scope, self.builder.node
         expect(all(body.output_names) and len(inputs) == len(body.inputs), "its body does not fit it")
-        scope.add_constants(body.initializers)
         for name, operand in zip(body.input_names, inputs, strict=True):
-            exact = operand.known.shape == operand.shape and is_fully_known(operand.known)
-            result = operand.known if exact else ShapeResult.tensor(operand.dtype, operand.shape)
-            scope.known[name] = Known(result, operand)
-        for node in body.nodes:
-            try:
-                expect((node.domain, node.op_type) not in self.own_operators, "its kernel is your own")
-                if (node.domain, node.op_type) in EXPANSIONS:
-                    self._expand(node, native_only=True)
-                else:
-                    self._lower(node)
-            except _REFUSALS as error:
-                raise UnsupportedError(f"its body has {node}, and {_reason_of(error)}") from None
-        return [scope.operand(name) for name in body.output_names]
+            is_exact = operand.known.shape == operand.shape and is_fully_known(operand.known)
+            scope.known[name] = Known(operand.known, operand) if is_exact else Known.of(operand)
+        try:
+            self.graph(body, is_body=True, has_own_nodes=node.is_op("If", "Loop") and holder.is_op("If", "Loop"))
+        finally:
+            self.builder.node = holder
+        return [closed_codes(scope, n) if is_text(scope, n) else scope.any_operand(n) for n in body.output_names]
 
-    def _expand(self, node: Node, *, native_only: bool = False) -> None:
+    def _expand(self, node: Node, *, is_body: bool) -> None:
         scope, builder = self.scope, GraphBuilder(_EXPANSION_OPSETS, self.scope.names)
-        if node.is_op("Loop"):
-            outputs = self._expand_loop(node, builder)
-        else:
-            types = [_tensor_type(scope[name]) for name in node.inputs]
-            outputs = expand_ml_node(node, builder, types, tree_scores=add_scores_node) or ()
+        types = [_tensor_type(scope[name]) for name in node.inputs]
+        outputs = expand_ml_node(node, builder, types, tree_scores=add_scores_node) or ()
         expect(outputs, "it has no native form for these attributes and types")
         scope.add_constants(builder.initializers)
         for part in builder.nodes:
-            if native_only or part.op_type == node.op_type:
+            if part.op_type == node.op_type:
                 self._lower(part)
             else:
-                self.take(part, Kind.DERIVED)
+                self._node(part, is_body=is_body, kind=Kind.DERIVED)
         scope.known.update((name, scope.known[part]) for name, part in zip(node.outputs, outputs, strict=False) if name)
 
-    def _expand_loop(self, node: Node, builder: GraphBuilder) -> tuple[str, ...]:
-        count, condition = (self.scope.operand(name) if name else None for name in (*node.inputs, "", "")[:2])
-        conditional = not count_is_fixed(node.attributes["body"].value, condition)
-        expect(count is not None or conditional, "it has neither a count nor a condition")
-        with validating():
-            return expand_counted_loop(node, builder, conditional=conditional)
+
+def _is_numeric(result: ShapeResult) -> bool:
+    return result.kind is OnnxKind.TENSOR and result.dtype is not None and result.dtype != STRING
 
 
 def _reason_of(error: Exception) -> str:

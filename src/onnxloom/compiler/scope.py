@@ -1,12 +1,10 @@
-"""What lowering knows of each value of one graph, and how a value passes between native code and the host."""
+"""What lowering knows of each value of a graph, and how a value passes between native code and the host."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
 
 from onnxloom.compiler.formulas import (
     INT64,
@@ -18,11 +16,10 @@ from onnxloom.compiler.formulas import (
     flat_index,
     index_value,
 )
-from onnxloom.compiler.lowered import HostCall, Kind, Lowered, Port
 from onnxloom.compiler.lowering.builder import Builder, Operand, buffer_filled_by
 from onnxloom.compiler.lowering.registry import expect
-from onnxloom.compiler.targets.target import Target
-from onnxloom.dims import Dim, symbol
+from onnxloom.compiler.program import HostCall, Kind, Port, Program, Witness
+from onnxloom.dims import Dim, symbol, symbols_of
 from onnxloom.graph.builder import Names, make_node
 from onnxloom.graph.model import PRIVATE, Node, SparseTensor
 from onnxloom.shapes.result import UNKNOWN, OnnxKind, ShapeResult
@@ -43,72 +40,58 @@ class Known:
     codes: str | None = None
     closed: bool = False
 
+    @staticmethod
+    def of(operand: Operand) -> Known:
+        return Known(ShapeResult.tensor(operand.dtype, operand.shape if operand.true_rank is None else None), operand)
+
 
 class Scope:
-    def __init__(self, target: Target, names: Names) -> None:
-        self.out, self.names = Lowered(Builder(target)), names
-        self.builder = self.out.builder
+    """It fills in the tables of `program`."""
+
+    def __init__(self, program: Program, names: Names, *, may_guess: bool) -> None:
+        self.program, self.names = program, names
+        self.builder = Builder(program.target, may_guess=may_guess)
+        self.builder.tables += (program.witnesses, program.shapes, program.ports, program.words)
         self.known: dict[str, Known] = {}
-        self._changed: list[tuple[Known, Known]] = []
 
     def __getitem__(self, name: str) -> ShapeResult:
         return self.known[name].result
 
-    @property
-    def is_in_loop(self) -> bool:
-        return bool(self.builder.depth or self.builder.batch_axes)
-
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """If the block fails, the arrays that it asked for are forgotten with its statements."""
-        out = self.out
-        tables: Sequence[dict[Any, Any]] = out.witnesses, out.shapes, out.ports, out.words
-        lengths, n_calls, n_changed = [*map(len, tables)], len(out.host_calls), len(self._changed)
-        try:
-            with self.builder.attempt():
-                yield
-        except BaseException:
-            del out.host_calls[n_calls:]
-            for table, length in zip(tables, lengths, strict=True):
-                while len(table) > length:
-                    table.popitem()
-            while len(self._changed) > n_changed:
-                known, before = self._changed.pop()
-                vars(known).update(vars(before))
-            raise
-
     def changing(self, known: Known) -> Known:
         """Must come before any change that a failed attempt has to take back."""
-        self._changed.append((known, replace(known)))
+        before = dict(vars(known))
+        self.builder.undo.append(lambda: vars(known).update(before))
         return known
 
     def add_constants(self, constants: Mapping[str, Tensor | SparseTensor]) -> None:
         for name, tensor in constants.items():
-            self.known[name] = Known(
-                ShapeResult.constant(tensor.dense() if isinstance(tensor, SparseTensor) else tensor)
-            )
+            array = tensor.dense() if isinstance(tensor, SparseTensor) else tensor
+            self.known[name] = Known(ShapeResult.constant(array))
 
     def add_array(self, name: str, result: ShapeResult) -> None:
-        """A value that the host holds. Each of its sizes becomes a formula of symbols that some array shows."""
-        witnesses = self.out.witnesses
+        """A value that the host holds. Each of its sizes becomes a formula of known symbols, or a new one."""
+        top = self.builder.blocks[0].symbols
         if result.kind is not OnnxKind.TENSOR:
             result = result.without_shape()
         elif result.shape is not None:
-            shape, n_witnesses = list(result.shape), len(witnesses)
+            shape, n_symbols = list(result.shape), len(top)
             for axis, size in enumerate(result.shape):
-                if isinstance(size, Dim) and not size.symbols <= witnesses.keys():
+                if isinstance(size, Dim) and not size.symbols <= top.keys():
                     own = size.name if size.name and size != UNKNOWN else f"{name}##{axis}"
-                    shape[axis], witnesses[own] = symbol(own), (name, axis)
+                    shape[axis], top[own] = symbol(own), None
+                    self.program.witnesses[own] = Witness(name, axis)
             result = result.like(shape)
-            if len(witnesses) > n_witnesses:
-                self.out.shapes[name] = tuple(shape)
+            if len(top) > n_symbols:
+                self.program.shapes[name] = tuple(shape)
         self.known[name] = Known(result, name=name)
 
     def call_on_host(
-        self, kind: Kind, node: Node, inputs: Sequence[str], reason: str = "", bodies: tuple[Lowered, ...] = ()
+        self, kind: Kind, node: Node, inputs: Sequence[str], reason: str = "", *, is_numeric: bool = False
     ) -> None:
+        """From inside a branch or a loop, the call goes in front of it, so it may read only what the host holds."""
         arrays = tuple(name and self.array_name(name) for name in inputs)
-        self.out.host_calls.append(HostCall(kind, node, self.builder.node, arrays, reason, bodies))
+        call = HostCall((self.builder.node,), kind, node, arrays, reason, is_numeric)
+        self.builder.blocks[0].statements.append(call)
 
     def private_step(self, kind: Kind, *inputs: str) -> str:
         """The name of what a step gives that is no node of any model."""
@@ -116,19 +99,16 @@ class Scope:
         self.call_on_host(kind, make_node(kind.name, inputs, [output], 1, PRIVATE), inputs)
         return output
 
-    def measure(self, count: Operand) -> Dim:
-        expect(not self.is_in_loop, "a size inside a loop depends on data")
-        name = self.names.fresh("count")
-        self.known[name] = Known(ShapeResult.tensor(count.dtype, ()), self.builder.reshape(count, ()))
-        carrier = self.private_step(Kind.MEASURE, name)
-        self.add_array(carrier, ShapeResult.tensor(None, (symbol(carrier), 0)))
-        return symbol(carrier)
-
     def run_seed(self) -> Operand:
         self.add_array(name := self.private_step(Kind.SEED), ShapeResult.tensor(INT64, ()))
         return self.operand(name)
 
     def operand(self, name: str) -> Operand:
+        """For a rule, which needs its rank."""
+        expect(not is_untyped(self[name]), "only a run shows the type or rank of an input of it")
+        return self.any_operand(name)
+
+    def any_operand(self, name: str) -> Operand:
         known = self.known[name]
         result = known.result
         if known.operand is not None:
@@ -143,7 +123,7 @@ class Scope:
         else:
             expect(known.name, "it has no native form for text")
             buffer = Buffer(result.dtype, result.shape, dense=True)
-            self.out.ports[buffer] = Port(str(known.name), result.shape)
+            self.program.ports[buffer] = Port(str(known.name), result.shape)
             self.changing(known).operand = self.builder.whole(buffer)
         assert known.operand is not None
         return known.operand
@@ -154,17 +134,23 @@ class Scope:
         if known.name is not None:
             return known.name
         if known.result.array is not None:
-            self.out.constants[name] = known.result.array
+            self.program.constants[name] = known.result.array
+        elif len(self.builder.blocks) > 1:
+            raise UnsupportedError("it needs the host inside a branch or a loop")
         elif known.recipe is not None:
             name = known.recipe()
         else:
-            operand = self.operand(name)
-            buffer = buffer_filled_by(operand)
-            if buffer is None or buffer in self.out.ports or buffer.array is not None:
-                buffer = self.builder.copy(operand, 0)
-            buffer.dense, self.out.ports[buffer] = True, Port(name, operand.shape)
+            self._give_out(self.any_operand(name), name)
         self.changing(known).name = name
         return name
+
+    def _give_out(self, operand: Operand, name: str) -> None:
+        buffer = buffer_filled_by(operand)
+        is_free = buffer is not None and buffer not in self.program.ports and buffer.array is None
+        if buffer is None or not is_free or not symbols_of(*operand.shape) <= symbols_of(*buffer.shape):
+            buffer = self.builder.copy(operand)
+        buffer.dense = True
+        self.program.ports[buffer] = Port(name, operand.shape, operand.true_rank)
 
 
 def is_fully_known(result: ShapeResult) -> bool:

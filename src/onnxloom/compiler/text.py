@@ -10,8 +10,9 @@ from functools import partial
 import numpy as np
 
 from onnxloom.compiler.formulas import INT64
-from onnxloom.compiler.lowered import Kind
+from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.registry import expect, validating
+from onnxloom.compiler.program import Kind
 from onnxloom.compiler.scope import Known, Scope, is_untyped
 from onnxloom.graph.builder import make_node
 from onnxloom.graph.element_types import code_of
@@ -31,7 +32,7 @@ def is_about_text(scope: Scope, node: Node) -> bool:
     if node.is_op(*_ENCODERS, domain=ML):
         return True
     is_copy = node.is_op("Cast") and "to" in node.attributes and node.attributes["to"].value == code_of(STRING)
-    return (is_copy or node.is_op("Equal", *_MOVING)) and any(_is_text(scope, name) for name in node.inputs)
+    return (is_copy or node.is_op("Equal", *_MOVING)) and any(is_text(scope, name) for name in node.inputs)
 
 
 def lower_text(scope: Scope, lower: Lower, node: Node) -> None:
@@ -40,7 +41,7 @@ def lower_text(scope: Scope, lower: Lower, node: Node) -> None:
         scope.known[node.outputs[0]] = scope.known[node.inputs[0]]
         return
     expect(not any(is_untyped(scope[name]) for name in node.reads), "only a run shows the rank of an input of it")
-    texts = [name for name in node.inputs if _is_text(scope, name)]
+    texts = [name for name in node.inputs if is_text(scope, name)]
     inputs = tuple(_codes_of(scope, name) if name in texts else name for name in node.inputs)
     closed = [scope.known[name].closed for name in texts]
     if node.domain == ML:
@@ -69,12 +70,26 @@ def lower_text(scope: Scope, lower: Lower, node: Node) -> None:
             scope.known[name] = Known(scope[codes].astype(STRING), recipe=recipe, codes=codes, closed=is_closed)
 
 
-def _is_text(scope: Scope, name: str) -> bool:
+def closed_codes(scope: Scope, name: str) -> Operand:
+    """Text on its way out of a branch or a loop."""
+    known = scope.known[name]
+    expect(known.closed or known.result.array is not None, "it hands on text from the feeds, which only Python holds")
+    return replace(scope.operand(_codes_of(scope, name)), is_text=True)
+
+
+def text_of(scope: Scope, codes: Operand) -> Known:
+    expect(codes.true_rank is None, "the rank of its text depends on data")
+    scope.known[name := scope.names.fresh("codes")] = Known.of(replace(codes, is_text=False))
+    recipe = partial(_as_part_of, scope, scope.builder.node, partial(_decoded, scope, name))
+    return Known(scope[name].astype(STRING), recipe=recipe, codes=name, closed=True)
+
+
+def is_text(scope: Scope, name: str) -> bool:
     return bool(name) and scope[name].dtype is not None and scope[name].dtype == STRING
 
 
 def _coded(scope: Scope, strings: Tensor) -> Tensor:
-    words = scope.out.words
+    words = scope.program.words
     return np.array([words.setdefault(word, len(words)) for word in strings.flat], INT64).reshape(strings.shape)
 
 

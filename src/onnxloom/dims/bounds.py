@@ -1,7 +1,7 @@
 """What can be proved about the range of a size."""
 
 from collections.abc import Mapping
-from functools import lru_cache, reduce
+from functools import lru_cache
 from math import inf
 from typing import TypeAlias
 
@@ -109,7 +109,12 @@ def _has_no_negative_term(size: Size, ranges: Ranges) -> bool:
     shifted = {atom: from_terms([((atom,), 1), ((), int(low))]) for atom, low in lows.items()}
     try:
         # Not with the operators, since an abbreviation could hide a negative term.
-        total = reduce(add, (reduce(multiply, map(shifted.__getitem__, atoms), c) for atoms, c in terms_of(size)))
+        total: Size = 0
+        for monomial, coefficient in terms_of(size):
+            term: Size = coefficient
+            for atom in monomial:
+                term = multiply(term, shifted[atom])
+            total = add(total, term)
     except TooComplexError:
         return False
     return all(coefficient > 0 for _, coefficient in terms_of(total))

@@ -1,18 +1,23 @@
 """The int64 words that native code shares with its callers.
 
 A *tape* is the constant description of a region: a header, its ports, a program that computes sizes, and its kernel
-calls. A *state* is the start of a run's arena: a few words, then the *frame*, whose registers hold every size and
-address. The size program fills the frame, and an argument of a kernel is the sum of two registers and a number.
+calls, some of which jump. A *state* is the start of a run's arena: a few words, then the *frame*, whose registers hold
+every size and address. The size program fills the frame, and an argument of a kernel is the sum of two registers and a
+number.
+
+A host binds the inputs, calls `prepare`, binds the early outputs, and calls `run` until it is DONE. It answers
+NEEDS_MEMORY with a new HEAP of at least NEEDED_BYTES. Then it copies the late outputs, whose sizes the run has found.
 """
 
-# What a function gives. A kernel gives one of the first three, which it calls GO_ON, JUMP and FAULT.
-DONE, PAUSED, BAD_INDEX, BAD_SIZES, BAD_ARRAY, SMALL_ARENA = range(6)
+# What a function gives. A run can go on after the second and the third.
+DONE, PAUSED, NEEDS_MEMORY, BAD_INDEX, BAD_SIZES, BAD_ARRAY, SMALL_ARENA = range(7)
 
 # The start of every executable's table of functions. Its kernels follow.
-ENTRIES = ("prepare", "run", "assist", "watch", "offer", "withdraw", "call")
+ENTRIES = ("prepare", "run", "assist", "watch", "offer", "withdraw", "call", "compute_sizes")
 
-# A tape's header. The last four are positions on it. What follows BLOCK_SIZES is computed again for each block of rows.
-N_INPUTS, N_OUTPUTS, N_REGISTERS, SIZES, BLOCK_SIZES, SIZES_END, FIRST_CALL, TAPE_HEADER = range(8)
+# A tape's header. It counts the early outputs only. FIRST_ARGUMENT is a register, and the last four are positions on
+# the tape. What follows BLOCK_SIZES is computed again for each block of rows.
+N_INPUTS, N_OUTPUTS, N_REGISTERS, FIRST_ARGUMENT, SIZES, BLOCK_SIZES, SIZES_END, FIRST_CALL, TAPE_HEADER = range(9)
 # The inputs and then the outputs follow the header. A kind of 0 accepts any dtype: only the shape is read.
 KIND, ITEM_BYTES, RANK, PORT_WORDS = range(4)
 # An instruction of the size program, and its operations. REQUIRE's second word numbers a guard.
@@ -23,10 +28,21 @@ ARGUMENT_WORDS = 3
 # A kernel call. Its ARGUMENTS start at that register; CYCLES and SKIPPED are registers too. OUTPUTS has a bit for each
 # output that needs the call, and SECTION numbers its section. A kernel of -1 ends the tape.
 KERNEL, ARGUMENTS, JUMP_TO, CYCLES, IS_DIVISIBLE, OUTPUTS, SECTION, SKIPPED, CALL_WORDS = range(9)
-OUTPUT_BITS = 63
+# The section of a call that only computes sizes.
+NO_SECTION = -2
+# The outputs past the last of these bits share that one. A call that always runs has the sign bit too.
+OUTPUT_BITS, ALWAYS = 63, -(2**63)
+# After the calls lie the segments of the size program that run between them. Each has a header: the positions where its
+# instructions, its reservations and its arguments end, the register of its first argument, and that of its work.
+SEGMENT_HEADER = 5
+# A reservation is five registers: the address to set, a slot's offset with its capacity after it, the bytes that it
+# must hold, the bytes to take if it has to move, and those that must then move with it.
+RESERVATION_WORDS = 5
 
 # A state. The caller sets the first four; GIVENS leads to the number of threads and the address of each bank.
 TAPE, FUNCTIONS, GIVENS, WANTED, STATUS, GUARD, LEADER, POSITION, SLICE, TEAM, IS_STEPPING = range(11)
+# The addresses between which memory is free. The caller sets the second.
+HEAP, HEAP_END, NEEDED_BYTES = range(11, 14)
 # On cache lines of their own, the words that threads share in their leader's state.
 NEXT_ROW, IS_OVER, ON_OFFER, FIRST_SHARE, SHARES, OFFERED, TAKEN, FINISHED = range(16, 24)
 FAULTS, HELPERS, COUNT, SHARED_END = range(24, 28)
@@ -42,6 +58,8 @@ BOX_STATE, IS_AWAKE, BOX_FUNCTION, BOX_ARGUMENT = range(4)
 CYCLES_PER_TURN, CYCLES_PER_CALL = 300_000_000, 30
 # Waking a thread takes tens of microseconds, and handing a share to a waiting one about one.
 LEAST_SHARED_WORK, LEAST_DIVIDED_WORK = 600_000, 20_000
+# Taking the interpreter's lock back costs more than a shorter run.
+LEAST_UNLOCKED_WORK = 10_000
 
 # What the functions that handle Python's objects get in a table: these facts, then these functions of its C API.
 PYTHON_FACTS = ("header_bytes", "tuple_items", "None", "ndarray", "str", "int64", "PyArray_Empty")
@@ -60,3 +78,7 @@ PYTHON_FUNCTIONS = (
 )
 # The context of `call` is the first four words of a state, then that table, then the dtype of each output.
 PYTHON, OUTPUT_DTYPES = 4, 5
+
+
+def output_bit(number: int) -> int:
+    return 1 << min(number, OUTPUT_BITS - 1)

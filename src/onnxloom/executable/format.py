@@ -21,21 +21,42 @@ class Origin(NamedTuple):
 
 
 class Section(NamedTuple):
-    """The calls before the position `stop` on a tape, which write as many bytes as the register `written` says."""
+    """The calls of one statement, which write as many bytes as the register `written` says.
+
+    `parent` has the section of the If or Loop around it, and the attribute that holds it. That is empty in a loop
+    that is timed as a whole.
+    """
 
     nodes: tuple[Origin, ...]
     label: str
-    stop: int
     written: int
+    parent: tuple[int, str] | None
+
+
+class Requirement(NamedTuple):
+    """What a guard needs, in words. If it `may_be_guess`, feeds that fail it may still be valid."""
+
+    text: str
+    may_be_guess: bool
+
+
+class LateOutput(NamedTuple):
+    """Registers: two that add up to its address, that of its rank, and the one before which its sizes end."""
+
+    base: int
+    offset: int
+    rank: int
+    sizes_end: int
 
 
 class Region(NamedTuple):
-    """One native call. It reads `n_read` inputs, and only the shapes of the others. `guards` words each of its own."""
+    """One native call. It reads `n_read` inputs, and only the shapes of the others. Its last outputs are `late`."""
 
     tape: Tensor
     n_read: int
     output_dtypes: tuple[DType, ...]
-    guards: tuple[str, ...]
+    late: tuple[LateOutput, ...]
+    guards: tuple[Requirement, ...]
     sections: tuple[Section, ...]
 
 
@@ -57,40 +78,22 @@ class ZipMap(NamedTuple):
     keys: Tensor
 
 
-class Measure(NamedTuple):
-    """An empty array as long as its input says, which shows later regions a size that came from data."""
-
-
 class RunSeed(NamedTuple):
     """A random int64."""
 
 
-class Branch(NamedTuple):
-    """Both programs take all the inputs after the condition."""
-
-    then: Program
-    otherwise: Program
-
-
-class Loop(NamedTuple):
-    """Its inputs are the count, the condition, the states and what the body reads from outside.
-
-    `empty_stacks` are the stacked outputs after no turn, if their types are known.
-    """
-
-    body: Program
-    n_states: int
-    empty_stacks: tuple[Tensor, ...] | None
-
-
 class Foreign(NamedTuple):
-    """A node that only a session can run. `reason` completes "The node runs on NumPy because ..."."""
+    """A node that only a session can run. `reason` completes "The node runs on NumPy because ...".
+
+    One that `is_numeric` has no text, container or kernel of the user's to excuse that.
+    """
 
     node: bytes
     reason: str
+    is_numeric: bool
 
 
-Action: TypeAlias = Region | TextCodes | Labels | ZipMap | Measure | RunSeed | Branch | Loop | Foreign
+Action: TypeAlias = Region | TextCodes | Labels | ZipMap | RunSeed | Foreign
 
 
 class Step(NamedTuple):

@@ -2,18 +2,21 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from onnxloom.executable import abi
 from onnxloom.executable.abi import FRAME
 from onnxloom.executable.arenas import address_of, give_back, idle_arenas, take_arena
-from onnxloom.executable.format import Region, Section
-from onnxloom.executable.plan import AssumptionError, BadIndexError, Observer, Step
+from onnxloom.executable.format import LateOutput, Region
+from onnxloom.executable.heap import Heap
+from onnxloom.executable.plan import AssumptionError, BadIndexError, Observer
 from onnxloom.executable.python_api import object_function, python_table
+from onnxloom.executable.sections import run_in_sections
 from onnxloom.executable.stopping import stop_if_asked
 from onnxloom.executable.workers import Entries, pool
-from onnxloom.values import Tensor, Value
+from onnxloom.values import DType, Tensor, Value
 
 
 class Launcher:
@@ -24,12 +27,13 @@ class Launcher:
         state = address_of(region.tape), ctypes.addressof(entries.functions.table), address_of(givens), wanted
         self._words = np.array([*state, python_table(), *map(id, region.output_dtypes)], np.int64)
         self._context, self._call = address_of(self._words), object_function(entries.addresses["call"])
+        self._wanted = wanted
         self._state_words = FRAME + int(region.tape[abi.N_REGISTERS])
 
     def run(self, *inputs: Value, observer: Observer | None = None) -> tuple[Tensor, ...]:
-        """This is the path of a single row, so every step in it counts. A tuple is a finished run's results."""
+        """For a region with no late output. This is the path of a single row, so every step in it counts."""
         if observer is not None:
-            return self._run_in_sections(inputs, observer)
+            return self.run_to_end(*inputs, observer=observer)
         try:
             arena = idle_arenas.pop()
         except IndexError:
@@ -38,14 +42,34 @@ class Launcher:
         if type(results) is tuple:
             idle_arenas.append(arena)
             return results
-        if results is None:
-            inputs, arena, results = self._prepared(inputs, arena)
-        if type(results) is list:
-            self._finish(arena, (self, inputs, results))
-        give_back(arena)
-        return tuple(results)
+        return self._go_on(inputs, arena, results, None)
 
-    def _prepared(self, inputs: Sequence[Value], arena: Tensor, *, wait: bool = False) -> tuple[Value, Tensor, Value]:
+    def run_to_end(self, *inputs: Value, observer: Observer | None = None) -> tuple[Tensor, ...]:
+        arena = take_arena()
+        if observer is None:
+            return self._go_on(inputs, arena, self._call(self._context, arena, inputs), None)
+        arena[abi.STATUS] = abi.PAUSED
+        return self._go_on(inputs, arena, None, observer)
+
+    def _go_on(self, inputs: Value, arena: Tensor, results: Value, observer: Observer | None) -> tuple[Tensor, ...]:
+        """`results` is from the native call: a tuple if it is done, a list if it is not, and None if it refused."""
+        if results is None:
+            inputs, arena, results = self._prepared(inputs, arena, wait=observer is not None)
+        heap = Heap(arena)
+        try:
+            if observer is not None:
+                run_in_sections(self._region, arena, partial(self._resume, address_of(arena), heap), observer)
+            elif type(results) is list:
+                self._finish(heap, (self, inputs, results, heap))
+        except AssumptionError:
+            heap.give_back()
+            raise
+        late = zip(self._region.late, self._region.output_dtypes[len(results) :], strict=True)
+        copies = [self._copied(arena, *pair, number) for number, pair in enumerate(late, len(results))]
+        heap.give_back()
+        return (*results, *copies)
+
+    def _prepared(self, inputs: Sequence[Value], arena: Tensor, *, wait: bool) -> tuple[Value, Tensor, Value]:
         """Mends what a call has refused, and calls again. If told to `wait`, no kernel runs."""
         made_dense = False
         while True:
@@ -68,27 +92,42 @@ class Launcher:
             return BadIndexError(self._region.sections[guard].nodes)
         if status == abi.BAD_ARRAY:
             return AssumptionError("a value is not of the type that the code was made for")
-        return AssumptionError(
-            f"the code needs {self._region.guards[guard]}" if guard >= 0 else "a size is too large, or divided by zero"
-        )
+        if guard < 0:
+            return AssumptionError("a size is too large, or divided by zero", may_be_guess=True)
+        text, may_be_guess = self._region.guards[guard]
+        return AssumptionError(f"the code needs {text}", may_be_guess=may_be_guess)
 
-    def _finish(self, arena: Tensor, held: object) -> None:
-        """Threads take blocks of rows if there are several, and otherwise shares of each large kernel."""
-        rows, block, _, _, size, work = arena[FRAME + abi.ALL_ROWS : FRAME + abi.FIRST_PORT].tolist()
-        states, entry = list[Tensor](), "run"
-        if self._threads > 1 and work > abi.LEAST_SHARED_WORK:
-            if rows > block:
-                states = [take_arena(size) for _ in range(min(self._threads, -(-rows // block)) - 1)]
-                for state in states:
-                    state[: self._state_words] = arena[: self._state_words]
-            else:
-                arena[abi.TEAM], states, entry = self._threads, [arena] * (self._threads - 1), "assist"
+    def _resume(self, address: int, heap: Heap) -> bool:
+        """Runs on for a while, and tells whether there is more to do."""
+        stop_if_asked()
+        status = self._entries.run(address)
+        if status == abi.NEEDS_MEMORY:
+            heap.extend()
+        elif status > abi.PAUSED:
+            raise self._refusal(status, int(heap.arena[abi.GUARD]))
+        return status != abi.DONE
+
+    def _finish(self, heap: Heap, held: object) -> None:
+        """Threads take blocks of rows if there are several, and otherwise tasks of each large kernel."""
+        arena, address = heap.arena, address_of(heap.arena)
+        # Sizes that come from data may show only later that the work is worth sharing.
+        is_running = True
+        while is_running and (self._threads == 1 or arena[FRAME + abi.WORK] <= abi.LEAST_SHARED_WORK):
+            is_running = self._resume(address, heap)
+        if not is_running:
+            return
+        rows, block, _, _, size = arena[FRAME + abi.ALL_ROWS : FRAME + abi.WORK].tolist()
+        if rows > block:
+            states, entry = [take_arena(size) for _ in range(min(self._threads, -(-rows // block)) - 1)], "run"
+            for state in states:
+                state[: self._state_words] = arena[: self._state_words]
+        else:
+            arena[abi.TEAM], states, entry = self._threads, [arena] * (self._threads - 1), "assist"
 
         def own() -> None:
-            while self._entries.run(address) == abi.PAUSED:
-                stop_if_asked()
+            while self._resume(address, heap):
+                pass
 
-        address = address_of(arena)
         pool.share(self._entries, entry, arena, states, own, held)
         # In reverse, so that each thread gets the arena that is in its cache next time.
         for state in reversed(states if entry == "run" else []):
@@ -96,27 +135,11 @@ class Launcher:
         if arena[abi.STATUS] == abi.BAD_INDEX:
             raise self._refusal(abi.BAD_INDEX, int(arena[abi.GUARD]))
 
-    def _run_in_sections(self, inputs: Sequence[Value], observer: Observer) -> tuple[Tensor, ...]:
-        """Runs on one thread, and shows each section as a step of its own."""
-        arena = take_arena()
-        arena[abi.STATUS] = abi.PAUSED
-        inputs, arena, results = self._prepared(inputs, arena, wait=True)
-        arena[abi.IS_STEPPING], address, run = 1, address_of(arena), self._entries.run
-        rows, block = arena[FRAME + abi.ALL_ROWS], arena[FRAME + abi.BLOCK_ROWS]
-        steps = [(section, _step_of(section, number)) for number, section in enumerate(self._region.sections)]
-        for _ in range(0, rows, block):
-            for section, step in steps:
-                observer.begin_step(step, ())
-                while (status := run(address)) == abi.PAUSED and arena[abi.POSITION] != section.stop:
-                    stop_if_asked()
-                observer.end_step(step, [np.broadcast_to(np.uint8(0), arena[FRAME + section.written])])
-                if status == abi.BAD_INDEX:
-                    raise BadIndexError(section.nodes)
-        arena[abi.STATUS] = abi.DONE
-        give_back(arena)
-        return tuple(results)
-
-
-def _step_of(section: Section, number: int) -> Step:
-    names = (*(name for node in section.nodes for name in node.outputs), str(number))
-    return Step(tuple, (), names, section.nodes, section.label)
+    def _copied(self, arena: Tensor, output: LateOutput, dtype: DType, number: int) -> Value:
+        if not self._wanted & abi.output_bit(number):
+            return None
+        end = FRAME + output.sizes_end
+        result = np.empty(arena[end - arena.item(FRAME + output.rank) : end].tolist(), dtype)
+        source = arena.item(FRAME + output.base) + arena.item(FRAME + output.offset)
+        ctypes.memmove(address_of(result), source, result.nbytes)
+        return result

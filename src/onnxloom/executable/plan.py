@@ -14,7 +14,14 @@ from onnxloom.values import STRING, Value, type_of
 
 
 class AssumptionError(OnnxLoomError):
-    """The values are not what compiled code assumes. Its text completes "The graph runs on NumPy because ..."."""
+    """The values are not what compiled code assumes. Its text completes "The graph runs on NumPy because ...".
+
+    If that `may_be_guess`, the general program may still take them.
+    """
+
+    def __init__(self, reason: str, *, may_be_guess: bool = False) -> None:
+        super().__init__(reason)
+        self.may_be_guess = may_be_guess
 
 
 class BadIndexError(AssumptionError):

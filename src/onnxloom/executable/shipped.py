@@ -1,4 +1,7 @@
-"""The session of a model that was shipped as a wheel. It has one executable, and nothing to fall back on."""
+"""The session of a model that was shipped as a wheel. It has nothing to fall back on.
+
+If its first executable makes guesses, the general one follows.
+"""
 
 import ctypes
 import mmap
@@ -30,8 +33,9 @@ class InferenceSession(BaseSession):
     """The model, ready to run. One session serves several threads. `threads=None` uses the cores available."""
 
     def __init__(self, *, threads: int | None = None) -> None:
-        signature, executable, functions, weights = _opened()
-        self._threads, self._loaded = threads, Loaded(executable, functions, [weights], thread_count(threads))
+        signature, executables, functions, weights = _opened()
+        self._threads = threads
+        self._loaded = [Loaded(executable, functions, [weights], thread_count(threads)) for executable in executables]
         self._begin(signature)
 
     def _new_program(self, request: Request) -> Any:
@@ -47,27 +51,35 @@ class InferenceSession(BaseSession):
 
 
 class _Program:
-    def __init__(self, loaded: Loaded, inputs: Sequence[Input], positions: Sequence[int]) -> None:
-        self._executable, self._inputs, self._plan = loaded.executable, inputs, loaded.plan(positions)
-        self._shortcut = Shortcut(loaded.executable.program, self._plan, [info.name for info in inputs])
+    def __init__(self, loaded: Sequence[Loaded], inputs: Sequence[Input], positions: Sequence[int]) -> None:
+        self._inputs, self._plans = inputs, [(own.executable, own.plan(positions)) for own in loaded]
+        executable, plan = self._plans[0]
+        self._shortcut = Shortcut(executable.program, plan, [info.name for info in inputs])
 
     def run(self, feeds: Mapping[str, Value]) -> list[Value]:
         if (results := self._shortcut.run(feeds)) is not None:
             return results
         inputs = checked_feeds(self._inputs, feeds)
-        if not fits(self._executable.variant, inputs):
-            raise FeedError(f"Sizes of one name must be equal. The model takes {self._wanted(inputs)}.")
-        self._shortcut.note(inputs)
-        try:
-            return owned(self._plan.run(inputs), inputs)
-        except BadIndexError as error:
-            node = blamed(error.nodes)
-            raise RunError(index_failure(node), node=node.name, operator=node.op_type) from None
-        except AssumptionError as error:
-            raise RunError(f"The model cannot run, because {error}. It takes {self._wanted(inputs)}.") from None
+        for number, (executable, plan) in enumerate(self._plans):
+            is_last = number == len(self._plans) - 1
+            if not fits(executable.variant, inputs):
+                if is_last:
+                    raise FeedError(f"Sizes of one name must be equal. The model takes {self._wanted(inputs)}.")
+                continue
+            if number == 0:
+                self._shortcut.note(inputs)
+            try:
+                return owned(plan.run(inputs), inputs)
+            except BadIndexError as error:
+                node = blamed(error.nodes)
+                raise RunError(index_failure(node), node=node.name, operator=node.op_type) from None
+            except AssumptionError as error:
+                if is_last or not error.may_be_guess:
+                    raise RunError(f"The model cannot run, because {error}. It takes {self._wanted(inputs)}.") from None
+        raise AssertionError
 
     def _wanted(self, inputs: Sequence[Value]) -> str:
-        triples = zip(self._inputs, self._executable.variant, inputs, strict=True)
+        triples = zip(self._inputs, self._plans[-1][0].variant, inputs, strict=True)
         texts = (f"{quoted(i.name)} as {shape_text(v[1])} and got {list(x.shape)}" for i, v, x in triples if v)
         return "; ".join(texts)[:2000]
 
@@ -88,20 +100,21 @@ def index_failure(node: NodeLike) -> str:
 
 
 @cache
-def _opened() -> tuple[Signature, Executable, Functions, Tensor]:
+def _opened() -> tuple[Signature, Sequence[Executable], Functions, Tensor]:
     folder = Path(__file__).parents[2]
-    signature, executable, library_name = storage.loads((folder / DESCRIPTION).read_bytes())
+    signature, executables, library_name = storage.loads((folder / DESCRIPTION).read_bytes())
+    target = executables[0].target
     try:
         library = ctypes.CDLL(str(folder / library_name))
     except OSError as error:
-        raise OnnxLoomError(f"The model was compiled for {executable.target}, and does not load: {error}") from None
+        raise OnnxLoomError(f"The model was compiled for {target}, and does not load: {error}") from None
     library.onnxloom_missing_feature.restype, library.onnxloom_function.restype = ctypes.c_char_p, ctypes.c_void_p
     if missing := library.onnxloom_missing_feature():
         raise OnnxLoomError(
-            f"The model was compiled for {executable.target}, and this processor lacks {missing.decode()}. "
+            f"The model was compiled for {target}, and this processor lacks {missing.decode()}. "
             "Compile it for a lower level."
         )
     with (folder / WEIGHTS).open("rb") as file:
         weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b""
     functions = Functions(list(takewhile(bool, map(library.onnxloom_function, count()))), library)
-    return signature, executable, functions, np.frombuffer(weights, np.uint8)
+    return signature, executables, functions, np.frombuffer(weights, np.uint8)

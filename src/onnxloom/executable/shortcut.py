@@ -7,7 +7,6 @@ import numpy as np
 
 from onnxloom.executable import format
 from onnxloom.executable.format import Program
-from onnxloom.executable.load import all_steps
 from onnxloom.executable.plan import AssumptionError, Plan, picker
 from onnxloom.executable.results import owned
 from onnxloom.values import STRING, Value
@@ -17,17 +16,18 @@ class Shortcut:
     """`plan` gives some outputs of `program`, whose inputs are the feeds of these `names`.
 
     Native code checks the arrays that it reads. If it reads them all, any feeds may be tried. Otherwise they must have
-    the types of the last ones that were `noted` to pass the checks.
+    the types of the last ones that were `noted` to pass the checks. So too for a general program, which would
+    otherwise go on taking feeds that have a quicker one.
     """
 
-    def __init__(self, program: Program, plan: Plan, names: Sequence[str]) -> None:
+    def __init__(self, program: Program, plan: Plan, names: Sequence[str], *, is_general: bool = False) -> None:
         self._run, self._pick = plan.run, picker(names)
         made = {name for step in plan.steps for name in step.output_names}
         steps = [step for step in program.steps if not made.isdisjoint(step.outputs)]
         read = (step.inputs[: _n_checked(step)] for step in steps)
         # A user's kernel must not run twice, as it would if the long way followed.
-        self._is_native = not any(isinstance(step.action, format.Foreign) for step in all_steps(program))
-        self._is_checked = self._is_native and set[str]().union(*read).issuperset(program.inputs)
+        self._is_native = not any(isinstance(step.action, format.Foreign) for step in program.steps)
+        self._is_checked = self._is_native and not is_general and set[str]().union(*read).issuperset(program.inputs)
         self._is_fresh = _are_fresh(program, plan.output_names)
         self._types: list[Any] | None = None
         self._has_text = False
@@ -66,10 +66,6 @@ def _n_checked(step: format.Step) -> int:
 
 def _are_fresh(program: Program, outputs: Sequence[str]) -> bool:
     """Whether each is a new array, and none comes twice."""
-    fresh = set[str]()
-    for action, _, made, _ in program.steps:
-        is_fresh_branch = isinstance(action, format.Branch) and all(_are_fresh(body, body.outputs) for body in action)
-        fresh.update(
-            made if is_fresh_branch or isinstance(action, format.Region | format.Labels | format.ZipMap) else ()
-        )
+    makers = format.Region | format.Labels | format.ZipMap
+    fresh = {name for step in program.steps if isinstance(step.action, makers) for name in step.outputs}
     return len(fresh.intersection(outputs)) == len(outputs)

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from onnxloom.executable.control import Body
 from onnxloom.graph.element_types import dtype_of
+from onnxloom.kernels.bodies import Body
 from onnxloom.kernels.operands import check_broadcasts_to, chosen
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.softmax import softmax

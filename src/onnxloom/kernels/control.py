@@ -1,18 +1,49 @@
 """If, Loop, Scan and SequenceMap. Their graph attributes arrive as callable bodies."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from onnxloom.executable.control import Body, changed_shape, if_, loop
+from onnxloom.kernels.bodies import Body
 from onnxloom.kernels.operands import zero_of
 from onnxloom.kernels.registry import kernel
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.axes import positive_axis
-from onnxloom.values import Tensor, TensorType, Value, type_of
+from onnxloom.values import Tensor, TensorType, Value, single, type_of
 
-kernel("If")(if_)
-kernel("Loop")(loop)
+_TRUE = np.array(True)
+_TRUE.flags.writeable = False
+
+
+@kernel("If")
+def if_(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Value, ...]:
+    return tuple((then_branch if single(condition, "condition") else else_branch)())
+
+
+@kernel("Loop")
+def loop(count: Tensor | None = None, condition: Tensor | None = None, *states: Value, body: Body) -> tuple[Any, ...]:
+    limit = np.inf if count is None else single(count, "trip count")
+    going = _TRUE if condition is None else condition
+    turns: list[list[Value]] = []
+    carried, turn = list(states), 0
+    # With no condition given, the specification ignores the one that the body computes.
+    while turn < limit and (condition is None or single(going, "condition")):
+        going, *results = body(np.array(turn, np.int64), going, *carried)
+        carried, turn = results[: len(states)], turn + 1
+        if len(results) > len(states):
+            turns.append(results[len(states) :])
+            for first, latest in zip(turns[0], turns[-1], strict=True):
+                if latest.shape != first.shape:
+                    raise _changed_shape(first.shape, latest.shape)
+    if turn == 0:
+        types = [TensorType(np.dtype(np.int64), ()), *map(type_of, (going, *states))]
+        return (*states, *body.empty_stacks(types, 1 + len(states)))
+    return (*carried, *(np.stack(column) for column in zip(*turns, strict=True)))
+
+
+def _changed_shape(before: tuple[int, ...], after: tuple[int, ...]) -> ValueError:
+    return ValueError(f"a scanned output changes shape from {list(before)} to {list(after)}")
 
 
 @kernel("Scan", since=9)
@@ -65,7 +96,7 @@ def _scan_first_axis(
             ]
         for stack, result in zip(stacks, results[kept:], strict=True):
             if result.shape != stack.shape[1:]:
-                raise changed_shape(stack.shape[1:], result.shape)
+                raise _changed_shape(stack.shape[1:], result.shape)
             stack[step, ...] = result
     return states, stacks
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.executable.control import Body, Runnable
 from onnxloom.executable.plan import Observer
 from onnxloom.graph.model import Graph, Node
+from onnxloom.kernels.bodies import Body, Runnable
 from onnxloom.kernels.registry import Kernel
 from onnxloom.shapes.inference import infer_graph
 from onnxloom.shapes.result import OnnxKind, ShapeResult

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,13 +12,13 @@ from onnxloom.compiler.lock import compiler_lock
 from onnxloom.errors import OnnxLoomError
 from onnxloom.executable.format import Executable, Foreign, Variant
 from onnxloom.executable.image import UnmappableError, check_executable_memory, mapped
-from onnxloom.executable.load import Loaded, all_steps, fits
+from onnxloom.executable.load import Loaded, fits
 from onnxloom.executable.plan import AssumptionError, BadIndexError, NodeLike, Observer, Plan, Step
 from onnxloom.opset.randomness import RANDOM_OPERATORS, Streams, attempt
 from onnxloom.runtime.blas import quiet_numpy
 from onnxloom.runtime.cache import NewFile
 from onnxloom.runtime.store import Store
-from onnxloom.runtime.variants import variant_of
+from onnxloom.runtime.variants import Mode, declared_variant, is_fully_declared, variant_of
 from onnxloom.values import Value, ValueType
 
 if TYPE_CHECKING:
@@ -32,16 +32,22 @@ _MAY_DRAW = (*RANDOM_OPERATORS, "Dropout", "If", "Loop", "Scan", "SequenceMap")
 
 
 class CompilerWarning(RuntimeWarning):
-    """A graph cannot be compiled, and runs on NumPy instead."""
+    """A graph, or a numeric node of it, runs on NumPy."""
 
 
 class Engine(NamedTuple):
-    """What all the compiled graphs of a session share."""
+    """What all the compiled graphs of a session share. `warned` has the reasons that it has given for using NumPy."""
 
     store: Store
     operators: Operators
     threads: int
     streams: Streams
+    warned: set[str]
+
+    def warn_of_numpy(self, subject: str, reason: str) -> None:
+        if reason not in self.warned:
+            self.warned.add(reason)
+            warnings.warn(f"{subject} runs on NumPy, which is slower, because {reason}.", CompilerWarning, stacklevel=2)
 
 
 class Served(NamedTuple):
@@ -50,6 +56,7 @@ class Served(NamedTuple):
     loaded: Loaded
     context: Callable[[], AbstractContextManager[Any]]
     plans: dict[tuple[int, ...], Plan]
+    is_general: bool
 
     def plan(self, positions: tuple[int, ...]) -> Plan:
         if (plan := self.plans.get(positions)) is None:
@@ -65,10 +72,16 @@ class CompiledGraph:
     def __init__(
         self, engine: Engine, request: object, declared: Sequence[ValueType | None], graph: Callable[[], Graph]
     ) -> None:
-        self._engine, self._request, self._declared, self._graph = engine, request, declared, graph
-        # A text is the reason why there is no executable.
-        self._variants: dict[Variant, Served | str] = {}
+        self.engine, self._request, self._declared, self._graph = engine, request, declared, graph
+        # By the variant, and whether it is the general program. A text is the reason why there is no executable.
+        self._variants: dict[tuple[Variant, bool], Served | str] = {}
         self._latest: Served | None = None
+
+    def prepare(self) -> None:
+        """Compiles ahead of the first run, if the declarations tell for what."""
+        if all(map(is_fully_declared, self._declared)):
+            served = self._served(declared_variant(self._declared), is_general=False)
+            self._latest = served if isinstance(served, Served) else None
 
     def run(
         self,
@@ -81,69 +94,88 @@ class CompiledGraph:
 
         Raises AssumptionError if the inputs fit no code that can be made.
         """
-        tried, refusal = list[Served | str](), None
-        for served in self._candidates(inputs, fitting):
-            if any(served is other for other in tried):
+        refusals: dict[int, AssumptionError] = {}
+        for served in self._candidates(inputs, fitting, refusals):
+            if id(served) in refusals:
                 continue
-            tried.append(served)
             try:
                 if isinstance(served, str):
                     raise AssumptionError(served)
                 if served is not fitting and not fits(served.loaded.executable.variant, inputs):
-                    raise AssumptionError("the code needs sizes of the inputs to be equal")
+                    raise AssumptionError("the code needs sizes of the inputs to be equal", may_be_guess=True)
+                is_new = positions not in served.plans
                 with served.context():
                     results = served.plan(positions).run(inputs, observer)
             except BadIndexError:
                 raise
             except AssumptionError as error:
-                refusal = str(error)
+                # Its traceback would keep the run's arrays alive.
+                refusals[id(served)] = AssumptionError(str(error), may_be_guess=error.may_be_guess)
                 continue
-            self._latest = served
+            if is_new:
+                self._warn_of_nodes(served.loaded.executable)
+            if not served.is_general:
+                self._latest = served
             return served, results
-        raise AssumptionError(str(refusal))
+        raise AssumptionError(str([*refusals.values()][-1]))
 
-    def _candidates(self, inputs: Sequence[Value], fitting: Served | None) -> Iterator[Served | str]:
+    def _candidates(
+        self, inputs: Sequence[Value], fitting: Served | None, refusals: Mapping[int, AssumptionError]
+    ) -> Iterator[Served | str]:
         if fitting is not None:
             yield fitting
         elif (latest := self._latest) and fits(latest.loaded.executable.variant, inputs):
             yield latest
-        for fix_ones in (False, True):
-            variant = variant_of(inputs, self._declared, fix_ones=fix_ones)
-            if (served := self._variants.get(variant)) is None:
-                with compiler_lock:
-                    served = self._variants.get(variant) or self._load(variant)
-                    self._variants = dict([*self._variants.items(), (variant, served)][-_MOST_EXECUTABLES:])
-            yield served
+        for mode in Mode:
+            # Feeds that are invalid get their error without waiting for more code.
+            if mode is not Mode.GENERAL or [*refusals.values()][-1].may_be_guess:
+                yield self._served(variant_of(inputs, self._declared, mode), is_general=mode is Mode.GENERAL)
 
-    def _load(self, variant: Variant) -> Served | str:
-        engine, store = self._engine, self._engine.store
+    def _served(self, variant: Variant, *, is_general: bool) -> Served | str:
+        if (served := self._variants.get(key := (variant, is_general))) is None:
+            with compiler_lock:
+                served = self._variants.get(key) or self._load(variant, is_general)
+                self._variants = dict([*self._variants.items(), (key, served)][-_MOST_EXECUTABLES:])
+        return served
+
+    def _warn_of_nodes(self, executable: Executable) -> None:
+        steps = executable.program.steps
+        left = [(step.origins[0], step.action) for step in steps if isinstance(step.action, Foreign)]
+        if numeric := [(node, action.reason) for node, action in left if action.is_numeric and action.reason]:
+            (node, reason), others = numeric[0], len({node for node, _ in numeric}) - 1
+            more = f"; `onnxloom show` lists {others:,} more" if others else ""
+            self.engine.warn_of_numpy(f"The {node}", reason + more)
+
+    def _load(self, variant: Variant, is_general: bool) -> Served | str:
+        engine, store = self.engine, self.engine.store
         try:
             check_executable_memory()
-            executable = store.executable((self._request, variant), lambda bank: self._compile(variant, bank))
+            request = self._request, variant, is_general
+            executable = store.executable(request, partial(self._compile, variant, is_general))
             assert executable.image is not None
             banks = [store.banks[name] for name in executable.banks]
             loaded = Loaded(executable, mapped(executable.image), banks, engine.threads, partial(_host, engine))
-            foreign = [step.origins[0] for step in all_steps(executable.program) if isinstance(step.action, Foreign)]
-            return Served(loaded, _numpy_context(foreign, engine.threads), {})
-        except UnmappableError as error:
-            warnings.warn(f"Models run on NumPy, which is slower, because {error}.", CompilerWarning, stacklevel=2)
-            return str(error)
+            foreign = [step.origins[0] for step in executable.program.steps if isinstance(step.action, Foreign)]
+            return Served(loaded, _numpy_context(foreign, engine.threads), {}, is_general)
         except MemoryError:
             return "there was not enough memory to compile it"
-        except _UncompilableError as error:
+        except (UnmappableError, _UncompilableError) as error:
             return str(error)
 
-    def _compile(self, variant: Variant, bank: NewFile) -> Executable:
-        from onnxloom.compiler.constants import Constants
+    def _compile(self, variant: Variant, is_general: bool, bank: NewFile) -> Executable:
+        from onnxloom.compiler.encoding.constants import Constants
+        from onnxloom.compiler.encoding.steps import Encoder
         from onnxloom.compiler.llvm.link import link
-        from onnxloom.compiler.pipeline import compile_lowered, lower_variant
+        from onnxloom.compiler.pipeline import lower_variant, run_stages
         from onnxloom.dims import TooComplexError
 
-        store = self._engine.store
+        store = self.engine.store
         try:
-            lowered, variant = lower_variant(self._graph(), variant, self._engine.operators, store.target)
-            executable, functions = compile_lowered(lowered, variant, Constants(bank, store.pieces))
-            return executable._replace(image=link(functions, store.target))
+            graph, operators = self._graph(), self.engine.operators
+            program = lower_variant(graph, variant, operators, store.target, may_guess=not is_general)
+            encoder = Encoder(store.target, Constants(bank, store.pieces))
+            executable = encoder.executable(run_stages(program))
+            return executable._replace(image=link(encoder.functions, store.target))
         except TooComplexError:
             raise _UncompilableError("the formulas of its sizes are too complex") from None
         except (OnnxLoomError, MemoryError, Warning):
@@ -151,7 +183,8 @@ class CompiledGraph:
         except Exception as error:
             message = f"The compiler failed ({error!r:.200}), so this graph runs on NumPy. Please report it."
             warnings.warn(message, CompilerWarning, stacklevel=2)
-            raise _UncompilableError(f"the compiler failed ({error!r:.200})") from None
+            self.engine.warned.add(reason := f"the compiler failed ({error!r:.200})")
+            raise _UncompilableError(reason) from None
 
 
 def _numpy_context(nodes: Sequence[NodeLike], threads: int) -> Callable[[], AbstractContextManager[Any]]:

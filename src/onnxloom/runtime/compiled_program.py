@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class CompiledProgram:
     """Gives the outputs of `compiled` at `positions`. `as_written` gives them on NumPy, and words any error.
 
-    If it is `sharing` a larger graph, that may need inputs or meet troubles that these outputs do not.
+    If it shares a larger graph, that may meet troubles that these outputs do not. They are then compiled `alone`.
     """
 
     def __init__(
@@ -28,11 +28,10 @@ class CompiledProgram:
         inputs: Sequence[Declared],
         positions: tuple[int, ...],
         as_written: Callable[[], Program],
-        *,
-        sharing: bool = False,
+        alone: Callable[[], CompiledProgram] | None = None,
     ) -> None:
         self._compiled, self._inputs, self._positions, self._as_written = compiled, inputs, positions, as_written
-        self._sharing = sharing
+        self._alone = alone
         # One attribute, since threads replace both at once.
         self._last: tuple[Served, Shortcut] | None = None
 
@@ -44,22 +43,22 @@ class CompiledProgram:
         fitting = last[0] if last is not None and last[1].has_noted(inputs) else None
         try:
             served, results = self._compiled.run(inputs, self._positions, observer, fitting)
-        except AssumptionError as error:
-            reason = str(error)
-        except RunError as error:
-            if not self._sharing:
+        except (AssumptionError, RunError) as error:
+            if self._alone is None and isinstance(error, RunError):
                 self._as_written().blame_sizes(error, inputs)
                 raise
-            reason = "a node that other outputs need fails"
+            reason = str(error)
         else:
             if last is None or served is not last[0]:
-                names = [info.name for info in self._inputs]
-                self._last = last = (
-                    served,
-                    Shortcut(served.loaded.executable.program, served.plan(self._positions), names),
-                )
+                program, names = served.loaded.executable.program, [info.name for info in self._inputs]
+                shortcut = Shortcut(program, served.plan(self._positions), names, is_general=served.is_general)
+                self._last = last = served, shortcut
             if served is not fitting:
                 last[1].note(inputs)
             return last[1].owned(results, inputs)
-        program = self._as_written()
-        return program.execute(checked_feeds(program.graph.inputs, feeds), observer, reason)
+        if self._alone is not None:
+            return self._alone().run(feeds, observer)
+        written = self._as_written()
+        results = written.execute(checked_feeds(written.graph.inputs, feeds), observer, reason)
+        self._compiled.engine.warn_of_numpy("The graph", reason)
+        return results

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from blake3 import blake3
 
-from onnxloom.executable.control import Runnable
 from onnxloom.executable.format import Foreign
 from onnxloom.executable.plan import AssumptionError, Observer, Plan, Step
 from onnxloom.graph.model import Graph, Node, ValueInfo
 from onnxloom.graph.rewrite import with_unique_names
+from onnxloom.kernels.bodies import Runnable
 from onnxloom.runtime.compiled import CompiledGraph, Engine
 from onnxloom.runtime.planner import Planner
 from onnxloom.values import Value
@@ -49,7 +49,9 @@ class _Nested:
             return self._compiled.run(inputs, self._positions, observer)[1]
         except AssumptionError as error:
             reason = str(error)
-        return (self._as_written if observer is None else self._as_written.because(reason)).run(inputs, observer)
+        results = (self._as_written if observer is None else self._as_written.because(reason)).run(inputs, observer)
+        self._engine.warn_of_numpy("A subgraph", reason)
+        return results
 
     @cached_property
     def _as_written(self) -> Plan:

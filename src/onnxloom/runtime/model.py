@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import onnx
@@ -22,11 +23,11 @@ from onnxloom.passes.streams import with_numbered_streams
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.planner import Operators, Planner
 from onnxloom.runtime.program import Program, select
+from onnxloom.runtime.variants import Mode, declared_variant
 
 if TYPE_CHECKING:
-    from onnxloom.compiler.lowered import Lowered
+    from onnxloom.compiler.program import Program as CompilerProgram
     from onnxloom.compiler.targets.target import Target
-    from onnxloom.executable.format import Variant
 
 
 class ParsedModel:
@@ -63,12 +64,17 @@ class ParsedModel:
 
         return simplify(graph, self.model.opsets, self._planner.operators, for_compiler=True)
 
-    def lowered(self, target: Target) -> tuple[Lowered, Variant]:
+    def lowered(self, target: Target, mode: Mode = Mode.USUAL) -> CompilerProgram:
         """The main graph, for feeds of the types that it declares."""
-        from onnxloom.compiler.pipeline import declared_variant, lower_variant
+        from onnxloom.compiler.pipeline import lower_variant
 
-        variant = declared_variant(info.type for info in self.main.graph.inputs)
-        return lower_variant(self.simplified(self.main.graph), variant, self._planner.operators, target)
+        variant = declared_variant((info.type for info in self.main.graph.inputs), mode)
+        operators, may_guess = self._planner.operators, mode is not Mode.GENERAL
+        return lower_variant(self.simplified_main, variant, operators, target, may_guess=may_guess)
+
+    @cached_property
+    def simplified_main(self) -> Graph:
+        return self.simplified(self.main.graph)
 
     def signature(self) -> Signature:
         graph, has_defaults = self.graph, self.model.ir_version > LAST_IR_WITHOUT_DEFAULTS

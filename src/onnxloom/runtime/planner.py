@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import ModelError, RunError, printable, quoted
-from onnxloom.executable.control import Runnable
 from onnxloom.executable.plan import Plan, Step
 from onnxloom.graph.builder import frozen
 from onnxloom.graph.mapped import drop_pages
 from onnxloom.graph.model import Graph, Node
+from onnxloom.kernels.bodies import Runnable
 from onnxloom.kernels.registry import Kernel, bind_kernel, invalid_node, kernel
 from onnxloom.opset.functions import has_schema_body, schema_body
 from onnxloom.opset.randomness import Streams, may_draw

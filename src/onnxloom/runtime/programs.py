@@ -77,11 +77,12 @@ class CompiledPrograms:
         self.signature = model.parsed.signature() if operators else store.signature(lambda: model.parsed.signature())
         self.source.settle()
         self._engine, self._positions = (
-            Engine(store, operators, threads, model.streams),
+            Engine(store, operators, threads, model.streams, set()),
             {arg.name: position for position, arg in enumerate(self.signature.outputs)},
         )
         types = [info.type for info in self.signature.needed]
         self._main = CompiledGraph(self._engine, (), types, lambda: model.parsed.simplified(model.parsed.main.graph))
+        self._main.prepare()
 
     @cached_property
     def outputs(self) -> tuple[NodeArg, ...]:
@@ -92,13 +93,17 @@ class CompiledPrograms:
         """Any of the model's outputs come from one executable, unless that needs what these can do without."""
         model, engine, needed = self.model, self._engine, self.signature.needed
         as_written = cache(lambda: model.program(outputs, overridden))
+
+        @cache
+        def alone() -> CompiledProgram:
+            graph, request = as_written().graph, (outputs, sorted(overridden))
+            types = [info.type for info in graph.inputs]
+            compiled = CompiledGraph(engine, request, types, lambda: model.parsed.simplified(graph))
+            return CompiledProgram(compiled, graph.inputs, tuple(range(len(outputs))), as_written)
+
         is_all = set(outputs) == self._positions.keys()
         can_share = is_all or (not engine.operators and missing.isdisjoint(info.name for info in needed))
-        if can_share and not overridden and self._positions.keys() >= set(outputs):
-            positions = tuple(map(self._positions.__getitem__, outputs))
-            return CompiledProgram(self._main, needed, positions, as_written, sharing=not is_all)
-        graph, request = as_written().graph, (outputs, sorted(overridden))
-        compiled = CompiledGraph(
-            engine, request, [i.type for i in graph.inputs], lambda: model.parsed.simplified(graph)
-        )
-        return CompiledProgram(compiled, graph.inputs, tuple(range(len(outputs))), as_written)
+        if not can_share or overridden or not self._positions.keys() >= set(outputs):
+            return alone()
+        positions = tuple(map(self._positions.__getitem__, outputs))
+        return CompiledProgram(self._main, needed, positions, as_written, None if is_all else alone)

@@ -17,6 +17,7 @@ from onnxloom.dims import Dim, Size, parse_formula, substitute, symbol
 from onnxloom.dims.dim import as_size
 from onnxloom.errors import ShapeError, printable
 from onnxloom.values import (
+    NO_NAMES,
     STRING,
     DType,
     MapType,
@@ -34,7 +35,6 @@ MOST_VALUES = 64
 # A size of which nothing is known. It equals no other, not even another UNKNOWN. Inference gives each a symbol of
 # its own, except in the element of a sequence, where it may differ from item to item.
 UNKNOWN = symbol("?")
-_NO_NAMES = frozenset(["", "?", "*", "None", "none", "null"])
 
 
 class OnnxKind(enum.Enum):
@@ -312,7 +312,7 @@ def read_size(size: Any) -> Size:
     """A size as users and models give it. Text that is no formula is the name of a symbol."""
     if type(size) is int or type(size) is Dim:
         return size
-    if size is None or (isinstance(size, str) and size in _NO_NAMES):
+    if size is None or (isinstance(size, str) and size in NO_NAMES):
         return UNKNOWN
     if not isinstance(size, str):
         return as_size(size)

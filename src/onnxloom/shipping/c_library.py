@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxloom.errors import ModelError, listed
 from onnxloom.executable import abi
+from onnxloom.executable.format import Executable
 from onnxloom.executable.shipped import shape_text
 from onnxloom.graph.element_types import HALVES, code_of
 from onnxloom.graph.model import ML
@@ -43,7 +44,9 @@ def write_c_library(cargo: Cargo, name: str) -> list[Path]:
     flags = "weights.s", *(f"-Wl,--out-implib,{path.name}" for path in imports)
     return [
         header,
-        link_library(cargo, name, "\n".join((*parts, *_tables(cargo), c_source("driver.c"))), flags),
+        link_library(
+            cargo, name, "\n".join((*parts, *_tables(cargo), c_source("workers.c"), c_source("driver.c"))), flags
+        ),
         *imports,
     ]
 
@@ -52,7 +55,7 @@ def _check_ports(cargo: Cargo) -> None:
     def is_plain(dtype: DType | None, rank: int) -> bool:
         return dtype is not None and dtype in _DTYPES and rank < _MAX_RANK
 
-    inputs = zip(cargo.signature.needed, cargo.executable.variant, strict=True)
+    inputs = zip(cargo.signature.needed, cargo.executables[0].variant, strict=True)
     outputs = zip(cargo.signature.outputs, cargo.results, strict=True)
     others = [info.name for info, given in inputs if not (given and is_plain(given[0], len(given[1])))]
     others += [a.name for a, r in outputs if r.kind is not OnnxKind.TENSOR or not is_plain(r.dtype, len(r.shape or ()))]
@@ -60,9 +63,9 @@ def _check_ports(cargo: Cargo) -> None:
         raise ModelError(f"A C library takes and gives tensors of C's types, and {listed(others)} is none.")
 
 
-def _input_types(cargo: Cargo) -> dict[str, tuple[DType, tuple[int | str, ...]]]:
+def _input_types(cargo: Cargo, executable: Executable) -> dict[str, tuple[DType, tuple[int | str, ...]]]:
     """Of those that the outputs need."""
-    pairs = zip(cargo.signature.needed, cargo.executable.variant, strict=True)
+    pairs = zip(cargo.signature.needed, executable.variant, strict=True)
     return {info.name: given for info, given in pairs if given}
 
 
@@ -73,7 +76,7 @@ def _type_text(dtype: DType | None, shape: tuple[object, ...] | None) -> str:
 
 
 def _header(cargo: Cargo, name: str) -> str:
-    signature, types = cargo.signature, _input_types(cargo)
+    signature, types = cargo.signature, _input_types(cargo, cargo.executables[0])
     inputs = (_type_text(*types[arg.name]) if arg.name in types else "not read" for arg in signature.inputs)
     outputs = (_type_text(result.dtype, result.shape) for result in cargo.results)
     ports = [
@@ -93,28 +96,38 @@ def _header(cargo: Cargo, name: str) -> str:
     )
 
 
-def _tables(cargo: Cargo) -> Iterator[str]:
-    tables, types = Tables(), _input_types(cargo)
-    main = tables.program(cargo.executable.program)
+def _program(cargo: Cargo, executable: Executable, tables: Tables) -> str:
+    types = _input_types(cargo, executable)
     symbols = [0, *dict.fromkeys(size for _, shape in types.values() for size in shape if isinstance(size, str))]
-    inputs, outputs = [], []
+    inputs = []
     for arg in cargo.signature.inputs:
         dtype, shape = types.get(arg.name, (None, ()))
         numbers = braces(symbols.index(size) if isinstance(size, str) else 0 for size in shape)
         slot = [*types].index(arg.name) if arg.name in types else -1
-        port = braces((c_string(arg.name), c_tensor(dtype, shape)))
-        inputs.append(braces((port, slot, numbers, c_string(_type_text(dtype, shape)))))
+        inputs.append(braces((slot, numbers, c_string(_type_text(dtype, shape)))))
+    return tables.program(executable.program, tables.array("Input", inputs))
+
+
+def _tables(cargo: Cargo) -> Iterator[str]:
+    tables, types = Tables(), _input_types(cargo, cargo.executables[-1])
+    programs = [_program(cargo, executable, tables) for executable in cargo.executables]
+    inputs = [
+        braces((c_string(arg.name), c_tensor(*types.get(arg.name, (None, ()))))) for arg in cargo.signature.inputs
+    ]
+    outputs = []
     for arg, result in zip(cargo.signature.outputs, cargo.results, strict=True):
         classes = _classes_of(cargo, arg.name)
         tensor = c_tensor(result.dtype, result.shape)
         outputs.append(braces((c_string(arg.name), tensor, len(classes), tables.strings(classes) if classes else 0)))
     shapes = "; ".join(f"{name!r} as {shape_text(shape)}" for name, (_, shape) in types.items())
-    words = {"INPUTS": tables.array("Input", inputs), "OUTPUTS": tables.array("Port", outputs), "MAIN": main}
+    words = {"INPUTS": tables.array("Port", inputs), "OUTPUTS": tables.array("Port", outputs)}
+    words["PROGRAMS"] = tables.array("Program", programs)
     words["ITEM_BYTES"] = tables.array("int", (f"[{code_of(dtype)}] = {dtype.itemsize}" for dtype in _DTYPES))
     words |= {"TARGET": c_string(cargo.target), "SHAPES": c_string(shapes[:300])}
     numbered = {f"ABI_{name}": value for name, value in vars(abi).items() if type(value) is int}
     numbered |= {f"ENTRY_{name.upper()}": place for place, name in enumerate(abi.ENTRIES)}
-    numbered |= {"N_SLOTS": tables.n_slots + 1, "N_SYMBOLS": len(symbols), "MOST_ELEMENTS": MAX_TENSOR_BYTES}
+    numbered |= {"N_SLOTS": tables.n_slots + 1, "N_PROGRAMS": len(programs), "MOST_ELEMENTS": MAX_TENSOR_BYTES}
+    numbered["N_SYMBOLS"] = sum(len(shape) for _, shape in types.values())
     yield from tables.lines
     yield from (f"#define {name} {value}" for name, value in (words | numbered).items())
 

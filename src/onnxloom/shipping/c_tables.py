@@ -37,25 +37,22 @@ class Tables:
     def strings(self, texts: Iterable[object]) -> str:
         return self.array("const char *", map(c_string, texts))
 
-    def new_slots(self, count: int) -> range:
-        self.n_slots += count
-        return range(self.n_slots - count, self.n_slots)
+    def program(self, program: Program, inputs: str) -> str:
+        """Its inputs take the first slots, as the table `inputs` says."""
+        names = (*program.inputs, *program.constants, *(name for step in program.steps for name in step.outputs))
+        slots = {name: slot for slot, name in enumerate(names)}
+        self.n_slots = max(self.n_slots, len(names))
 
-    def _slots(self, slots: Sequence[int]) -> str:
-        return braces((len(slots), self.array("int", slots)))
+        def listed(names: Iterable[str]) -> str:
+            numbers = [slots[name] for name in names]
+            return braces((len(numbers), self.array("int", numbers)))
 
-    def program(self, program: Program) -> str:
-        """Its inputs take the next slots."""
-        inputs, constants = self.new_slots(len(program.inputs)), self.new_slots(len(program.constants))
-        slots, steps = dict(zip((*program.inputs, *program.constants), (*inputs, *constants), strict=True)), []
-        for step in program.steps:
-            read, made = [slots[name] if name else -1 for name in step.inputs], self.new_slots(len(step.outputs))
-            slots.update(zip(step.outputs, made, strict=True))
-            node = c_string("".join(map(str, step.origins[:1])))
-            steps.append(braces((*self._action(step), f".inputs = {self._slots(read)}", self._slots(made), node)))
-        tensors = self.array("Tensor", [*map(self._constant, program.constants.values())])
-        lists = map(self._slots, (inputs, [slots[name] for name in program.outputs], constants))
-        return self.array("Program", [braces((*lists, tensors, len(steps), self.array("Step", steps)))])
+        steps = [
+            braces((*self._action(step), f".inputs = {listed(step.inputs)}", listed(step.outputs)))
+            for step in program.steps
+        ]
+        constants = listed(program.constants), self.array("Tensor", [*map(self._constant, program.constants.values())])
+        return braces((inputs, listed(program.outputs), *constants, len(steps), self.array("Step", steps)))
 
     def _constant(self, item: Stored | Tensor) -> str:
         if isinstance(item, Stored):
@@ -69,20 +66,17 @@ class Tables:
                 failures = (index_failure(blamed(section.nodes)) for section in action.sections)
                 tape = self.array("int64_t", (f"(int64_t){word % 2**64}u" for word in action.tape.tolist()))
                 types = self.array("int", map(code_of, action.output_dtypes))
-                return ["REGION", f".tape = {tape}", types, self.strings(action.guards), self.strings(failures)]
+                late = self.array("LateOutput", map(braces, action.late))
+                guards = self.array("Requirement", (braces((c_string(t), int(guess))) for t, guess in action.guards))
+                return ["REGION", f".tape = {tape}", types, late, guards, self.strings(failures)]
             case format.TextCodes(words=words):
                 # No C string holds a zero.
                 listed = (pair for pair in enumerate(words.tolist()) if "\0" not in pair[1])
                 return ["TEXT_CODES", *self._words(sorted(listed, key=lambda pair: encode_text(pair[1])))]
             case format.Labels(words=words):
                 return ["LABELS", *self._words([*enumerate(words.tolist())])]
-            case format.Branch():
-                return ["BRANCH", f".bodies = {braces([*map(self.program, action)])}"]
-            case format.Loop(body, n_states, stacks):
-                empty = 0 if stacks is None else self.array("Tensor", [*map(self._constant, stacks)])
-                spare = self.array("int", self.new_slots(1 + n_states))
-                return ["LOOP", f".bodies = {braces([self.program(body)])}", str(n_states), spare, str(empty)]
-        return [{format.Measure: "MEASURE", format.RunSeed: "RUN_SEED"}[type(action)]]  # type: ignore[index]
+        assert isinstance(action, format.RunSeed)
+        return ["RUN_SEED"]
 
     def _words(self, pairs: Sequence[tuple[int, str]]) -> tuple[str, str]:
         return f".words = {self.array('Word', (braces((c_string(w), code)) for code, w in pairs))}", str(len(pairs))

@@ -3,18 +3,20 @@
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from onnxloom.compiler.constants import Constants
+from onnxloom.compiler.encoding.constants import Constants
+from onnxloom.compiler.encoding.steps import Encoder
 from onnxloom.compiler.llvm.writer import Code
-from onnxloom.compiler.lowered import Lowered
-from onnxloom.compiler.pipeline import compile_lowered
+from onnxloom.compiler.pipeline import run_stages
+from onnxloom.compiler.program import Program
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import TooComplexError
 from onnxloom.errors import ModelError, listed
-from onnxloom.executable.format import Executable
+from onnxloom.executable.format import Executable, Variant
 from onnxloom.executable.signature import Signature
 from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Model
 from onnxloom.runtime.model import ParsedModel
+from onnxloom.runtime.variants import Mode, declared_variant
 from onnxloom.shapes.result import ShapeResult
 from onnxloom.values import TensorType
 
@@ -22,11 +24,14 @@ _MOST_LISTED = 200
 
 
 class Cargo(NamedTuple):
-    """`weights` is the executable's one bank, in a `folder` for scratch files. `results` describes its outputs."""
+    """`weights` is the one bank of the `executables`, in a `folder` for scratch files. `results` describes the outputs.
+
+    If the first executable makes guesses, the general one follows.
+    """
 
     model: Model
     signature: Signature
-    executable: Executable
+    executables: tuple[Executable, ...]
     functions: list[Code]
     results: tuple[ShapeResult, ...]
     target: Target
@@ -51,17 +56,36 @@ def cargo_of(model: ModelSource, target: Target, folder: Path, *, zipmap: bool) 
     if names := listed(vague):
         raise ModelError(f"The model cannot be compiled ahead of a run, since it does not declare the rank of {names}.")
     try:
-        lowered, variant = parsed.lowered(target)
-        _check_all_native(lowered)
+        programs = _programs(parsed, target)
         with (weights := folder / "weights.bin").open("wb") as file:
-            executable, functions = compile_lowered(lowered, variant, Constants(_Bank(file), {}))
+            encoder = Encoder(target, Constants(_Bank(file), {}))
+            executables = tuple(encoder.executable(run_stages(program)) for program in programs)
     except TooComplexError:
         raise ModelError("The model cannot be compiled: the formulas of its sizes are too complex.") from None
-    return Cargo(parsed.model, signature, executable, functions, lowered.results, target, folder, weights)
+    return Cargo(parsed.model, signature, executables, encoder.functions, programs[0].results, target, folder, weights)
 
 
-def _check_all_native(lowered: Lowered) -> None:
-    if left := list(dict.fromkeys((call.origin, call.reason) for call in lowered.left_to_numpy())):
+def _programs(parsed: ParsedModel, target: Target) -> list[Program]:
+    _check_all_native(usual := parsed.lowered(target))
+    unshared = declared_variant((info.type for info in parsed.main.graph.inputs), Mode.GENERAL)
+    if not usual.guesses and usual.variant == unshared:
+        return [usual]
+    _check_all_native(general := parsed.lowered(target, Mode.GENERAL))
+    return [usual, general] if usual.guesses or not _are_alike(usual.variant, general.variant) else [usual]
+
+
+def _are_alike(first: Variant, second: Variant) -> bool:
+    """Whether they hold the same sizes equal, whatever they call them."""
+
+    def pattern(variant: Variant) -> list[int]:
+        sizes = [size for given in variant if given for size in given[1]]
+        return [*map(sizes.index, sizes)]
+
+    return pattern(first) == pattern(second)
+
+
+def _check_all_native(program: Program) -> None:
+    if left := list(dict.fromkeys((call.nodes[0], call.reason) for call in program.left_to_numpy())):
         lines = [f"  {node}: {reason}." for node, reason in left[:_MOST_LISTED]]
         lines += [f"  ... and {len(left) - len(lines):,} more."] * (len(left) > len(lines))
         message = "\n".join(("The model cannot be shipped, since these nodes have no native code:", *lines))

@@ -25,7 +25,9 @@ class System(NamedTuple):
 
 
 SYSTEMS = {
-    "linux": System("unknown-linux-gnu", "linux-gnu.2.17", "lib{}.so", ("-Wl,-soname,{}", "-Wl,-z,defs", "-lm")),
+    "linux": System(
+        "unknown-linux-gnu", "linux-gnu.2.17", "lib{}.so", ("-Wl,-soname,{}", "-Wl,-z,defs", "-lm", "-lpthread")
+    ),
     "macos": System("apple-macosx11.0", "macos.11.0", "lib{}.dylib", ("-Wl,-install_name,@rpath/{}",)),
     "windows": System("w64-windows-gnu", "windows-gnu", "{}.dll", ()),
 }

@@ -35,9 +35,9 @@ __all__ = ["FeedError", "InferenceSession", "OnnxLoomError", "RunError"]
 
 
 def write_wheel(cargo: Cargo, name: str, version: str | None) -> Path:
-    storage.loads(storage.dumps((cargo.signature, cargo.executable)), _check_dtype)
+    storage.loads(storage.dumps((cargo.signature, cargo.executables)), _check_dtype)
     library = link_library(cargo, "model", c_source("wheel.c"))
-    description = storage.dumps((cargo.signature, cargo.executable, library.name))
+    description = storage.dumps((cargo.signature, cargo.executables, library.name))
     contents: dict[str, bytes | Path] = {f"{name}/__init__.py": _PACKAGE.format(name).encode()}
     contents |= {f"{name}/_loader/{path}": source.encode() for path, source in _loader_files(f"{name}._loader")}
     contents |= {f"{name}/{shipped.DESCRIPTION}": description, f"{name}/{shipped.WEIGHTS}": cargo.weights}

@@ -1,5 +1,6 @@
 """The native loop that makes a tape's kernel calls, so that Python makes one call however many kernels there are."""
 
+from onnxloom.compiler.entry.sizing import add_up_arguments
 from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, Value
 from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.routines.convention import GO_ON, JUMP
@@ -13,7 +14,7 @@ _SHARE_CYCLES, _MOST_SHARES_EACH = 40_000, 8
 
 
 def run(target: Target) -> Writer:
-    """Goes on with a prepared state, block after block of rows. Gives DONE, BAD_INDEX, or PAUSED to be called again.
+    """Goes on with a prepared state, block after block of rows. After PAUSED or NEEDS_MEMORY it can be called again.
 
     Each thread that takes blocks has a copy of the leader's state. A fault is noted in the leader's.
     """
@@ -34,6 +35,9 @@ def run(target: Target) -> Writer:
             is_skipped = writer.load(state, INT64, writer.load(call, INT64, abi.SKIPPED) + FRAME).cast(BOOL)
             with writer.when(is_wanted & ~is_skipped):
                 status, cycles, is_whole = _call_slice(writer, state, call)
+                with writer.when(status < 0):
+                    writer.store(position, state, abi.POSITION)
+                    writer.ret(-status)
                 with writer.when(status > JUMP):
                     writer.store(writer.load(call, INT64, abi.SECTION), leader, abi.GUARD)
                     writer.store(writer.integer(abi.BAD_INDEX), leader, abi.STATUS)
@@ -58,24 +62,14 @@ def _take_block(writer: Writer, state: Value, tape: Value, leader: Value) -> Non
         # Those who assist must stop now, while those with blocks of their own must finish them.
         writer.shared_add(leader, abi.IS_OVER, (writer.load(state, INT64, abi.TEAM) > 1).cast(INT64))
         writer.ret(abi.DONE)
+    sizes_end, first_call = (writer.load(tape, INT64, word) for word in (abi.SIZES_END, abi.FIRST_CALL))
     # The frame comes prepared for the first block.
     with writer.when(first > 0):
         writer.store(first, state, FRAME + abi.FIRST_ROW)
         writer.store(block.intrinsic("smin", rows - first), state, FRAME + abi.ROWS)
-        writer.call("compute_sizes", [state, writer.integer(abi.BLOCK_SIZES)])
-    _add_up_arguments(writer, state, tape)
-    writer.store(writer.load(tape, INT64, abi.FIRST_CALL), state, abi.POSITION)
-
-
-def _add_up_arguments(writer: Writer, state: Value, tape: Value) -> None:
-    """Once for a block, so that no kernel needs code for it, and no turn of a loop repeats it."""
-    first_call, frame = writer.load(tape, INT64, abi.FIRST_CALL), writer.element(state, INT64, FRAME)
-    register = writer.variable(writer.load(tape, INT64, first_call + abi.ARGUMENTS))
-    with writer.loop(writer.load(tape, INT64, abi.SIZES_END), first_call, abi.ARGUMENT_WORDS) as start:
-        base, offset, number = (writer.load(tape, INT64, start + part) for part in range(abi.ARGUMENT_WORDS))
-        value = writer.load(frame, INT64, base) + writer.load(frame, INT64, offset) + number
-        writer.store(value, frame, register.get())
-        register.set(register.get() + 1)
+        writer.call("compute_sizes", [state, writer.load(tape, INT64, abi.BLOCK_SIZES), sizes_end])
+    add_up_arguments(writer, state, sizes_end, first_call, writer.load(tape, INT64, abi.FIRST_ARGUMENT))
+    writer.store(first_call, state, abi.POSITION)
 
 
 def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value, Value]:

@@ -7,13 +7,10 @@ from onnxloom.compiler.targets.target import Target
 from onnxloom.executable import abi
 from onnxloom.executable.abi import FRAME
 
-# Taking the interpreter's lock back costs more than a run shorter than this.
-_LEAST_UNLOCKED_WORK = 10_000
-
 
 def call(target: Target) -> Writer:
-    """Takes a context, an arena and a tuple of inputs. Gives a tuple of results; or a list of them, if the state is
-    only prepared and the run is the caller's; or None, with the cause in the state's status.
+    """Takes a context, an arena and a tuple of inputs. Gives a tuple of the early outputs; or a list of them, if the
+    rest of the run is the caller's; or None, with the cause in the state's status.
 
     A status of PAUSED on the way in asks for the list.
     """
@@ -29,7 +26,7 @@ def call(target: Target) -> Writer:
             writer.store(writer.integer(status), state, abi.STATUS)
             python.ret_none(*held)
 
-    n_inputs, n_outputs, n_registers = (writer.load(tape, INT64, word) for word in range(abi.SIZES))
+    n_inputs, n_outputs, n_registers = (writer.load(tape, INT64, word) for word in range(abi.FIRST_ARGUMENT))
     writer.store(writer.integer(0), state, FRAME + abi.ARENA_BYTES)
     refuse(python.size(arena, 0) < n_registers + FRAME, abi.SMALL_ARENA)
     register = writer.variable(writer.integer(FRAME + abi.FIRST_PORT))
@@ -53,6 +50,7 @@ def call(target: Target) -> Writer:
     refuse(writer.call("prepare", [state]) > abi.DONE, abi.BAD_SIZES)
     refuse(python.size(arena, 0) * 8 < writer.load(state, INT64, FRAME + abi.ARENA_BYTES), abi.SMALL_ARENA)
     writer.store(writer.integer(abi.DONE), state, abi.STATUS)
+    writer.store(writer.element(state, INT64, python.size(arena, 0)), state, abi.HEAP_END)
 
     work, threads = (
         writer.load(state, INT64, FRAME + abi.WORK),
@@ -68,12 +66,12 @@ def call(target: Target) -> Writer:
         python.call("PyTuple_SetItem", results, number, array)
     with writer.when(~is_long):
         thread = writer.variable(writer.integer(0))
-        with writer.when(work > _LEAST_UNLOCKED_WORK):
+        with writer.when(work > abi.LEAST_UNLOCKED_WORK):
             thread.set(python.call("PyEval_SaveThread"))
         status = writer.call("run", [state])
-        with writer.when(work > _LEAST_UNLOCKED_WORK):
+        with writer.when(work > abi.LEAST_UNLOCKED_WORK):
             python.call("PyEval_RestoreThread", thread.get())
-        refuse(status > abi.PAUSED, status, results)
+        refuse(status > abi.NEEDS_MEMORY, status, results)
         with writer.when(status.binary("eq", abi.DONE)):
             writer.ret(results)
     listed = python.call("PySequence_List", results)

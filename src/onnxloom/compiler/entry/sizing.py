@@ -1,6 +1,6 @@
 """Runs a region's size program, which checks its guards and computes its shapes and offsets."""
 
-from onnxloom.compiler.llvm.values import INT64, POINTER, Value
+from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, Value
 from onnxloom.compiler.llvm.writer import Writer
 from onnxloom.compiler.targets.target import Target
 from onnxloom.executable import abi
@@ -14,14 +14,30 @@ def prepare(target: Target) -> Writer:
         writer.store(writer.integer(0), state, word)
     writer.store(writer.integer(1), state, abi.TEAM)
     writer.store(state, state, abi.LEADER)
-    writer.ret(writer.call("compute_sizes", [state, writer.integer(abi.SIZES)]))
+    tape = writer.load(state, POINTER, abi.TAPE)
+    bounds = (writer.load(tape, INT64, word) for word in (abi.SIZES, abi.SIZES_END))
+    status = writer.call("compute_sizes", [state, *bounds])
+    # The heap is what the slots leave of the arena.
+    writer.store(writer.element(state, BOOL, writer.load(state, INT64, abi.FRAME + abi.ARENA_BYTES)), state, abi.HEAP)
+    writer.ret(status)
     return writer
 
 
+def add_up_arguments(writer: Writer, state: Value, start: Value, stop: Value, first_register: Value) -> None:
+    """Ahead of the calls, so that no kernel needs code for it, and no turn of a loop repeats it."""
+    tape, frame = writer.load(state, POINTER, abi.TAPE), writer.element(state, INT64, abi.FRAME)
+    register = writer.variable(first_register)
+    with writer.loop(start, stop, abi.ARGUMENT_WORDS) as at:
+        base, offset, number = (writer.load(tape, INT64, at + part) for part in range(abi.ARGUMENT_WORDS))
+        value = writer.load(frame, INT64, base) + writer.load(frame, INT64, offset) + number
+        writer.store(value, frame, register.get())
+        register.set(register.get() + 1)
+
+
 def compute_sizes(target: Target) -> Writer:
-    """From the position that the given word of the tape's header names."""
-    writer = Writer(target, "compute_sizes", [POINTER, INT64])
-    state, start = writer.parameters
+    """Runs the instructions between two positions on the tape."""
+    writer = Writer(target, "compute_sizes", [POINTER, INT64, INT64])
+    state, start, stop = writer.parameters
     tape, frame = writer.load(state, POINTER, abi.TAPE), writer.element(state, INT64, abi.FRAME)
 
     def refuse(condition: Value, guard: Value | int = -1) -> None:
@@ -29,7 +45,7 @@ def compute_sizes(target: Target) -> Writer:
             writer.store(writer.integer(guard), state, abi.GUARD)
             writer.ret(abi.BAD_SIZES)
 
-    with writer.loop(writer.load(tape, INT64, start), writer.load(tape, INT64, abi.SIZES_END), abi.SIZE_WORDS) as at:
+    with writer.loop(start, stop, abi.SIZE_WORDS) as at:
         operation, place, first, second = (writer.load(tape, INT64, at + word) for word in range(abi.SIZE_WORDS))
         result = writer.variable(first)
         with writer.when(operation.binary("eq", abi.GIVEN)):

@@ -1,5 +1,7 @@
 """Compiles LLVM text to an object file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -27,8 +29,20 @@ def object_file(source: Module, triple: str) -> bytes:
         return code
 
 
+def assembly(source: Module, triple: str) -> str:
+    machine = _machine(source.target, triple)
+    with compiler_lock, _optimized(source, triple, machine) as module:
+        return str(machine.emit_assembly(module))
+
+
 def _compile(source: Module, triple: str) -> bytes:
     machine = _machine(source.target, triple)
+    with _optimized(source, triple, machine) as module:
+        return bytes(machine.emit_object(module))
+
+
+@contextmanager
+def _optimized(source: Module, triple: str, machine: llvm.TargetMachine) -> Iterator[llvm.ModuleRef]:
     # LLVM's global context would keep every constant and type for good.
     with llvm.create_context() as context, llvm.parse_assembly(source.text, context) as module:
         module.triple, module.data_layout = triple, str(machine.target_data)
@@ -42,7 +56,7 @@ def _compile(source: Module, triple: str) -> bytes:
             for name in _PASSES:
                 getattr(passes, f"add_{name}_pass")()
             passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
-        return bytes(machine.emit_object(module))
+        yield module
 
 
 class _PassManager(llvm.ModulePassManager):  # type: ignore[misc]

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxloom.compiler.formulas import Buffer, Expr, Index, Shape, dense_strides, flat_index, typical
 from onnxloom.compiler.llvm.values import INT32
-from onnxloom.compiler.loops.fusion import Fused
+from onnxloom.compiler.statements import Write
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Size
 from onnxloom.graph.element_types import HALVES
@@ -165,11 +165,11 @@ def _shortened(expr: Expr) -> Expr:
     return expr
 
 
-def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Buffer]]:
+def make_nest(kernel: Write, target: Target) -> tuple[Nest, list[Buffer]]:
     """The nest and its buffers, of which the first is written. One with no layout yet has strides of 0."""
-    outer = [axis for axis in kernel.write.axes if axis.size != 1]
+    outer = [axis for axis in kernel.axes if axis.size != 1]
     axes = [*outer, *kernel.reduced_axes]
-    buffers = {kernel.write.target: 0}
+    buffers = {kernel.target: 0}
     ops: dict[Op, int] = {}
     numbers: dict[Expr, int] = {}
 
@@ -197,8 +197,6 @@ def make_nest(kernel: Fused, target: Target) -> tuple[Nest, list[Buffer]]:
             numbers[expr] = ops.setdefault(op, len(ops))
         return numbers[expr]
 
-    value = number(kernel.write.value)
-    store = Op(
-        "store", held_as(kernel.write.value.dtype), (value,), address=element(kernel.write.target, kernel.write.indices)
-    )
+    value = number(kernel.value)
+    store = Op("store", held_as(kernel.value.dtype), (value,), address=element(kernel.target, kernel.indices))
     return Nest(target, tuple(axis.size for axis in axes), len(outer), (*ops, store)), list(buffers)

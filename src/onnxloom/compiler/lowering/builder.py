@@ -1,16 +1,17 @@
-"""Collects the statements of a lowered graph, and the guards: what they assume about sizes."""
+"""Collects the statements of a graph as its nodes are lowered, with the guards that they need."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from functools import lru_cache, reduce
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxloom.compiler.formulas import (
+    INT64,
     TYPICAL_SYMBOL,
     Axis,
     Buffer,
@@ -32,9 +33,20 @@ from onnxloom.compiler.formulas import (
 )
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.loops.packing import constant_buffer
-from onnxloom.compiler.statements import ExternCall, Statement, Write
+from onnxloom.compiler.statements import ExternCall, Guard, Measure, Statement, Write
 from onnxloom.compiler.targets.target import Target
-from onnxloom.dims import Dim, ShapeConstraint, Size, is_nonnegative
+from onnxloom.dims import (
+    Dim,
+    ShapeConstraint,
+    Size,
+    broadcast,
+    is_nonnegative,
+    maximum,
+    minimum,
+    symbol,
+    symbols_of,
+)
+from onnxloom.dims.algebra import is_never_one
 from onnxloom.graph.element_types import HALVES
 from onnxloom.graph.model import Node
 from onnxloom.shapes.result import ShapeResult
@@ -49,19 +61,15 @@ def is_native(dtype: DType | None) -> bool:
     return dtype in _NATIVE
 
 
-class Guard(NamedTuple):
-    """What the code assumes of sizes, unless there are no `elements` to compute."""
-
-    condition: ShapeConstraint
-    elements: Size = 1
-
-
 @dataclass(frozen=True, eq=False)
 class Operand:
     """A tensor as a rule sees it. `value` is its element at `axes`: a literal, an index or a read, perhaps widened.
 
     `known` may hold its contents. If `limit` is set, its elements are indices from 0 to below that. If `factors` is
     set, it is their product, and a matrix product may apply the second to its result instead.
+
+    Only control flow meets the last two. One with a `true_rank` has only that many of its last axes, and one that
+    `is_text` holds the codes of strings.
     """
 
     builder: Builder
@@ -70,6 +78,8 @@ class Operand:
     known: ShapeResult = field(default_factory=ShapeResult)
     limit: Size | None = None
     factors: tuple[Operand, Operand] | None = None
+    true_rank: Size | None = None
+    is_text: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -89,7 +99,11 @@ class Operand:
             raise UnsupportedError(f"it has no native form for {dtype_name(self.dtype)}")
         if len(position) < self.rank:
             raise UnsupportedError("an input of it has too many axes")
-        return Substitution(dict(zip(self.axes, position[len(position) - self.rank :], strict=True))).expr(self.value)
+        positions = dict(zip(self.axes, position[len(position) - self.rank :], strict=True))
+        for axis in self.axes:
+            if axis.size in self.builder.stretched and not positions[axis].spans(axis.size):
+                positions[axis] *= minimum(maximum(axis.size - 1, 0), 1)
+        return Substitution(positions).expr(self.value)
 
     def map(self, function: Callable[[Expr], Expr]) -> Operand:
         return self.builder.compute(self.shape, lambda position: function(self.at(position)))
@@ -97,77 +111,173 @@ class Operand:
     def view(self, shape: Iterable[Size], source: Callable[[Position], Position]) -> Operand:
         """The elements in another arrangement. `source` gives the old position for each new one."""
         axes = self.builder.new_axes(shape)
-        return Operand(self.builder, axes, self.at(source([Index.of(axis) for axis in axes])), limit=self.limit)
+        return Operand(
+            self.builder,
+            axes,
+            self.at(source([Index.of(axis) for axis in axes])),
+            limit=self.limit,
+            is_text=self.is_text,
+        )
 
     def transposed(self, order: Sequence[int]) -> Operand:
-        return Operand(self.builder, tuple(self.axes[axis] for axis in order), self.value, limit=self.limit)
+        return Operand(
+            self.builder, tuple(self.axes[axis] for axis in order), self.value, limit=self.limit, is_text=self.is_text
+        )
+
+
+@dataclass
+class LoopFacts:
+    """What earlier tries found out about each loop, by its outputs, so that nested loops are lowered in linear time.
+
+    `varying` has the state and the axis of each size that changes from turn to turn. The code so far `is_stale` if
+    one was found too late for it. A `sequential` loop cannot run all its turns at once.
+    """
+
+    varying: dict[tuple[str, ...], set[tuple[int, int]]] = field(default_factory=dict)
+    sequential: set[tuple[str, ...]] = field(default_factory=set)
+    is_stale: bool = False
+
+
+@dataclass
+class OpenBlock:
+    """A block that is being written, with the guards and the symbols that all its later statements can count on."""
+
+    statements: list[Statement] = field(default_factory=list)
+    guards: dict[tuple[ShapeConstraint, Size], Guard] = field(default_factory=dict)
+    symbols: dict[str, None] = field(default_factory=dict)
 
 
 class Builder:
-    """`blocks` holds the statements of the graph, then of each loop being lowered. `batch_axes` are the iterations of
-    the scans being lowered whole: a buffer that changes along one gets it as a hidden leading axis."""
+    """Unless it `may_guess`, it writes the general program, which takes all feeds that are valid.
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.blocks: list[list[Statement]] = [[]]
-        self.batch_axes: list[Axis] = []
-        self.guards: dict[Guard, None] = {}
+    `blocks` has the graph's own, then that of each branch and loop being lowered, and `turns` has each loop's turn.
+    `batch_axes` are those of the loops that run all at once: a buffer that changes along one gets it as a hidden
+    leading axis. `stretched` are the sizes that a run may broadcast from 1.
+    """
+
+    def __init__(self, target: Target, *, may_guess: bool) -> None:
+        self.target, self.may_guess = target, may_guess
         self.node = Node("Identity", (), (), {}, 1)
-
-    @property
-    def depth(self) -> int:
-        return len(self.blocks) - 1
+        self.blocks = [OpenBlock()]
+        self.turns: list[Index] = []
+        self.batch_axes: list[Axis] = []
+        self.stretched = set[Size]()
+        self.loops = LoopFacts()
+        # A failed attempt takes back what it added to the `tables`, and calls what it added to `undo`.
+        self.tables: list[dict[Any, Any]] = []
+        self.undo: list[Callable[[], None]] = []
+        self._n_symbols = 0
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """If the block fails, what it added is taken back."""
-        lengths, n_batches, n_guards = [len(block) for block in self.blocks], len(self.batch_axes), len(self.guards)
+        """If the body fails, all that it added is taken back."""
+        lists: list[list[Any]] = [self.blocks, self.turns, self.batch_axes, *(own.statements for own in self.blocks)]
+        tables = [*self.tables, *(table for block in self.blocks for table in (block.guards, block.symbols))]
+        list_lengths, table_lengths, n_undos = [*map(len, lists)], [*map(len, tables)], len(self.undo)
         try:
             yield
         except BaseException:
-            del self.blocks[len(lengths) :], self.batch_axes[n_batches:]
-            for block, length in zip(self.blocks, lengths, strict=True):
-                del block[length:]
-            while len(self.guards) > n_guards:
-                self.guards.popitem()
+            for items, length in zip(lists, list_lengths, strict=True):
+                del items[length:]
+            for table, length in zip(tables, table_lengths, strict=True):
+                while len(table) > length:
+                    table.popitem()
+            while len(self.undo) > n_undos:
+                self.undo.pop()()
             raise
 
-    def require(self, condition: ShapeConstraint, elements: Size = 1) -> None:
-        guard = Guard(condition, elements if isinstance(elements, Dim) else 1)
-        if elements != 0 and guard not in self.guards and not (holds := _holds(condition)):
-            if holds is not None:
-                raise UnsupportedError(f"it needs {condition.condition}")
-            self.guards[guard] = None
+    @contextmanager
+    def inside(self, block: OpenBlock) -> Iterator[OpenBlock]:
+        node = self.node
+        self.blocks.append(block)
+        try:
+            yield block
+        finally:
+            self.blocks.pop()
+            self.node = node
 
-    def assumes(self, guard: ShapeConstraint) -> bool:
-        """Whether the guard holds at typical sizes, and not by chance. It is then required."""
-        sizes = [TYPICAL_SYMBOL, 1000 * TYPICAL_SYMBOL][: 1 + (guard.kind == "equal")]
-        if likely := all(guard.holds(dict.fromkeys(guard.symbols, size)) for size in sizes):
-            self.require(guard)
-        return likely
+    def add(self, statement: Statement) -> None:
+        guarded = next((block.guards for block in reversed(self.blocks) if block.guards), None)
+        statement.after = next(reversed(guarded.values())) if guarded else None
+        block = self.blocks[-1]
+        block.statements.append(statement)
+        block.symbols.update(dict.fromkeys(statement.defines()))
+        if isinstance(statement, Guard):
+            block.guards[statement.condition, statement.elements] = statement
 
-    def is_negative(self, size: Size) -> bool:
-        """Assumes that a position keeps the sign that it has at typical sizes."""
-        if not (negative := self.assumes(ShapeConstraint("at_most", (size, -1)))):
-            self.at_most(0, size)
-        return negative
+    def knows(self, *sizes: Size) -> bool:
+        """Whether every symbol of these has a value here."""
+        return all(any(name in block.symbols for block in self.blocks) for name in symbols_of(*sizes))
+
+    def new_symbol(self) -> str:
+        self._n_symbols += 1
+        return f"m{self._n_symbols - 1}"
+
+    def measure(self, count: Operand) -> Dim:
+        """Makes a size of one int64 that a run computes, and that is not negative."""
+        if self.batch_axes:
+            raise UnsupportedError("a size depends on data inside a loop that runs all at once")
+        name = self.new_symbol()
+        source = self.copy(self.reshape(count, ()).map(lambda value: value.cast(INT64)))
+        self.add(Measure((self.node,), name, source))
+        return symbol(name)
+
+    def require(self, condition: ShapeConstraint, elements: Size = 1, *, is_guess: bool = False) -> None:
+        """Guards what follows, unless there are no `elements` to compute."""
+        if elements == 0 or (holds := _holds(condition)):
+            return
+        elements = elements if isinstance(elements, Dim) else 1
+        if holds is not None and elements == 1:
+            raise UnsupportedError(f"it needs {condition.condition}")
+        if not any((condition, elements) in block.guards for block in self.blocks):
+            self.add(Guard((self.node,), condition, elements, is_guess))
+
+    def assumes(self, condition: ShapeConstraint) -> bool:
+        """Whether code may count on it: it is certain, or a guess that holds at typical sizes and not by chance."""
+        if (holds := _holds(condition)) is not None:
+            return holds
+        sizes = (TYPICAL_SYMBOL, 1000 * TYPICAL_SYMBOL) if condition.kind == "equal" else (TYPICAL_SYMBOL,)
+        if not self.may_guess or not all(condition.holds(dict.fromkeys(condition.symbols, size)) for size in sizes):
+            return False
+        self.require(condition, is_guess=True)
+        return True
+
+    def from_front(self, position: Size, size: Size) -> Size:
+        """A position on an axis of `size`, where a negative one counts from the back."""
+        if is_nonnegative(position) or self.assumes(ShapeConstraint("at_most", (0, position))):
+            return position
+        if self.assumes(ShapeConstraint("at_most", (position, -1))):
+            return position + size
+        return position + size * minimum(maximum(-position, 0), 1)
 
     def at_most(self, low: Size, high: Size, elements: Size = 1) -> None:
         if low != high:
             self.require(ShapeConstraint("at_most", (low, high)), elements)
 
-    def equal(self, first: Size, *others: Size) -> Size:
-        """Assumes that the sizes are equal, and gives the plainest."""
+    def equal(self, first: Size, *others: Size, is_guess: bool = False) -> Size:
+        """Guards that the sizes are equal, and gives the plainest."""
         for other in others:
             if other != first:
-                self.require(ShapeConstraint("equal", (first, other)))
+                self.require(ShapeConstraint("equal", (first, other)), is_guess=is_guess)
                 first = min(first, other, key=lambda size: size.weight if isinstance(size, Dim) else 0)
         return first
 
     def broadcast(self, *shapes: Sequence[Size]) -> Shape:
-        """Assumes that no symbol is stretched from 1."""
+        """The shape to which `Operand.at` then stretches operands of these."""
         columns = ([s[-axis] for s in shapes if len(s) >= axis] for axis in range(max(map(len, shapes)), 0, -1))
-        return tuple(self.equal(*([size for size in column if size != 1] or [1])) for column in columns)
+        return tuple(reduce(self._broadcast_sizes, column) for column in columns)
+
+    def _broadcast_sizes(self, first: Size, second: Size) -> Size:
+        if first == 1 or second in (1, first):
+            return second if first == 1 else first
+        stretchable = [size for size in (first, second) if not is_never_one(size)]
+        if not stretchable:
+            return self.equal(first, second)
+        if self.may_guess and _holds(ShapeConstraint("equal", (first, second))) is not False:
+            return self.equal(first, second, is_guess=True)
+        self.require(ShapeConstraint("broadcast", (first, second)))
+        self.stretched.update(stretchable)
+        return broadcast(first, second)
 
     def new_axes(self, shape: Iterable[Size]) -> tuple[Axis, ...]:
         axes = tuple(map(Axis, shape))
@@ -198,35 +308,39 @@ class Builder:
     def compute(self, shape: Iterable[Size], element: Element) -> Operand:
         """A tensor with a buffer of its own. Its element may hold one reduction."""
         draft = self.formula(shape, element)
-        hidden, depth = self.hidden_axes(draft), _depth_of(draft.value)
-        return self.whole(self._stored(draft, hidden, depth), hidden)
+        hidden = self.hidden_axes(draft)
+        return self.whole(self._stored(draft, hidden), hidden)
 
-    def copy(self, operand: Operand, depth: int) -> Buffer:
-        """A new buffer that gets the operand's elements at this point of the block at `depth`."""
-        return self._stored(operand, self.hidden_axes(operand), depth)
-
-    def _stored(self, operand: Operand, hidden: Sequence[Axis], depth: int) -> Buffer:
-        axes = (*hidden, *operand.axes)
-        buffer = Buffer(operand.dtype, tuple(axis.size for axis in axes), depth)
-        self.write(buffer, [Index.of(axis) for axis in axes], axes, operand.value, depth, whole=True)
+    def copy(self, operand: Operand, *, hosts: bool = False) -> Buffer:
+        """A new dense buffer that gets the operand's elements here. If it `hosts` them, they may be made in it."""
+        buffer = self._stored(operand, self.hidden_axes(operand))
+        buffer.dense, buffer.hosts = True, hosts
         return buffer
+
+    def _stored(self, operand: Operand, hidden: Sequence[Axis]) -> Buffer:
+        axes = (*hidden, *operand.axes)
+        buffer = Buffer(operand.dtype, tuple(axis.size for axis in axes))
+        self.write(buffer, [Index.of(axis) for axis in axes], axes, operand.value, whole=True)
+        return buffer
+
+    def fill(self, buffer: Buffer, operand: Operand, *leading: Index) -> None:
+        """Writes the operand over the buffer, or over its part at the `leading` indices."""
+        self.write(buffer, [*leading, *map(Index.of, operand.axes)], operand.axes, operand.value)
 
     def assemble(
         self, shape: Iterable[Size], pieces: Sequence[tuple[Operand, Callable[[Position], Position]]]
     ) -> Operand:
         """A tensor filled piece by piece. Each comes with a function from its own positions to the result's."""
         operands = [piece for piece, _ in pieces]
-        hidden, depth = self.hidden_axes(*operands), max(_depth_of(piece.value) for piece in operands)
-        buffer = Buffer(
-            operands[0].dtype, tuple(axis.size for axis in (*hidden, *self.new_axes(shape))), depth, hosts=True
-        )
+        hidden = self.hidden_axes(*operands)
+        buffer = Buffer(operands[0].dtype, tuple(axis.size for axis in (*hidden, *self.new_axes(shape))), hosts=True)
         for piece, place in pieces:
             position = [*map(Index.of, hidden), *place([Index.of(axis) for axis in piece.axes])]
-            self.write(buffer, position, (*hidden, *piece.axes), piece.value, depth)
+            self.write(buffer, position, (*hidden, *piece.axes), piece.value)
         return self.whole(buffer, hidden)
 
     def write(
-        self, target: Buffer, position: Position, axes: Sequence[Axis], value: Expr, depth: int, *, whole: bool = False
+        self, target: Buffer, position: Position, axes: Sequence[Axis], value: Expr, *, whole: bool = False
     ) -> None:
         parts = list(parts_of(value, place := read(target, position)))
         if value.dtype != target.dtype:
@@ -243,11 +357,11 @@ class Builder:
             for index, size in zip(indices, [product(buffer.shape)] if flat else buffer.shape, strict=True):
                 if not index.spans(size):
                     self._guard_bounds(index, size, product((*(axis.size for axis in axes), *inner)))
-        self.blocks[depth].append(Write(self.node, target, tuple(position), tuple(axes), value, whole))
+        self.add(Write((self.node,), target, tuple(position), tuple(axes), value, whole))
 
     def new_buffer(self, dtype: DType, shape: Iterable[Size]) -> Buffer:
         """Dense memory for a routine's result or its scratch."""
-        return Buffer(dtype, tuple(axis.size for axis in self.new_axes(shape)), self.depth, dense=True)
+        return Buffer(dtype, tuple(axis.size for axis in self.new_axes(shape)), dense=True)
 
     def call(
         self,
@@ -261,8 +375,7 @@ class Builder:
         divisible: bool = False,
     ) -> None:
         """Calls a routine, as `ExternCall` describes."""
-        call = ExternCall(self.node, label, kernel, tuple(arguments), tuple(targets), work, best_rows, divisible)
-        self.blocks[-1].append(call)
+        self.add(ExternCall((self.node,), label, kernel, tuple(arguments), tuple(targets), work, best_rows, divisible))
 
     def _guard_bounds(self, index: Index, size: Size, elements: Size) -> None:
         """Kernels check nothing, so even an invalid model must be kept inside its buffers."""
@@ -367,8 +480,3 @@ def _with_repeats_joined(operand: Operand, shape: Sequence[Size]) -> Operand | N
     ):
         return None
     return operand.view(joined, lambda at: [*at[:place], quotient(at[place], count), Index(), *at[place + 1 :]])
-
-
-def _depth_of(value: Expr) -> int:
-    """What reads nothing that changes in a loop is computed before it."""
-    return max((part.detail.buffer.depth for part in parts_of(value) if part.op == "read"), default=0)

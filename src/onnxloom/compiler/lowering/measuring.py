@@ -42,6 +42,12 @@ def only_entry(given: Integers, name: str) -> Entry:
     return entries[0]
 
 
+def as_number(x: Operand) -> Operand:
+    """A count or a condition as an int64 scalar."""
+    expect(x.dtype.kind in "ib", "its count or condition is no integer or boolean")
+    return x.builder.reshape(x, ()).map(lambda value: value.cast(INT64))
+
+
 def value_of(entry: Entry) -> Expr:
     return entry if isinstance(entry, Expr) else index_value(entry)
 

@@ -108,7 +108,7 @@ def index_into(size: Size, indices: Operand) -> Callable[[Position], Index]:
         # A kernel reads the first element in place of one that is out of range.
         indices.builder.at_most(minimum(product(indices.shape), 1), size)
     if (single := indices.known.scalar) is not None:
-        offset = single + size if indices.builder.is_negative(single) else single
+        offset = indices.builder.from_front(single, size)
         # The axis may be a view of a longer one, so staying inside the buffer is not enough.
         indices.builder.at_most(0, offset)
         indices.builder.at_most(offset + 1, size)

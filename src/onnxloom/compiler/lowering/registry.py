@@ -25,7 +25,7 @@ lowering = Registry("onnxloom.compiler.lowering")
 Integers: TypeAlias = Operand | Sequence[int] | int | None
 Shapes: TypeAlias = Sequence[Shape]
 LowerBody: TypeAlias = Callable[[Graph, Sequence[Operand]], list[Operand]]
-# Makes a size of one int64 that native code has computed, and that is not negative. It ends a native call.
+# Makes a size of one int64 that native code has computed, and that is not negative.
 Measure: TypeAlias = Callable[[Operand], Size]
 # Gives an int64 that is drawn anew for each run.
 RunSeed: TypeAlias = Callable[[], Operand]

@@ -71,12 +71,12 @@ def reshape(x: Operand, shape: Integers = None, *, allowzero: int = 0, shapes: S
 
 
 def _copied(entry: Entry, old: Size, builder: Builder) -> Entry:
-    """A 0 stands for the old size. A formula is assumed to be neither that nor -1."""
+    """A 0 stands for the old size."""
     if isinstance(entry, Expr):
         return entry.apply("eq", 0).select(index_value(old), entry)
-    if not isinstance(entry, int):
-        builder.at_most(1, entry)
-    return old if entry == 0 else entry
+    if isinstance(entry, int) or builder.assumes(ShapeConstraint("at_most", (1, entry))):
+        return old if entry == 0 else entry
+    return _copied(index_value(entry), old, builder)
 
 
 @lowering("Slice")
@@ -100,14 +100,15 @@ def slice_(
     for axis, first, last, step in zip(sliced, firsts, lasts, strides, strict=True):
         size, factors[axis] = x.shape[axis], step
         if isinstance(first, Expr) or isinstance(last, Expr):
-            start, length = _clamped(value_of(first), value_of(last), step, index_value(size))
+            clamped, length = _clamped(value_of(first), value_of(last), step, index_value(size))
             shape[axis] = measured(length, builder, measure)
             if isinstance(first, Expr):
-                offsets[axis] = Index.of(builder.compute((), lambda _, start=start: start).at(()))  # type: ignore[misc]
+                # As a size, so that the guards on bounds see it.
+                offsets[axis] = Index(offset=measured(clamped.apply("max", 0), builder, measure))
                 continue
-        if builder.is_negative(first):
-            first = maximum(first + size, 0)
-        offsets[axis] = Index(offset=first if step > 0 else minimum(first, size - 1))
+        if (start := builder.from_front(first, size)) != first:
+            start = maximum(start, 0)
+        offsets[axis] = Index(offset=start if step > 0 else minimum(start, size - 1))
     return x.view(
         _with_plain_ones(shape, builder),
         lambda at: [index * factor + offset for index, factor, offset in zip(at, factors, offsets, strict=True)],

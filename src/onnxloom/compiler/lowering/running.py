@@ -50,7 +50,7 @@ def log_cumulative_sum_exp(x: Operand, *, axis: int) -> Operand:
 def _true_positions(x: Operand, measure: Measure) -> Operand:
     """The flat positions of the elements that are not 0."""
     builder, size = x.builder, product(x.shape)
-    expect(not builder.depth and not builder.batch_axes, "a size inside a loop depends on data")
+    expect(not builder.batch_axes, "a size depends on data inside a loop that runs all at once")
     flags = builder.dense(x if x.dtype == BOOL else x.map(lambda v: v.cast(BOOL)))
     positions, count = builder.new_buffer(INT64, (size,)), builder.new_buffer(INT64, ())
     # As a single row, so that it is never cut into blocks.

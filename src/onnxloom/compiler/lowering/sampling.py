@@ -60,8 +60,9 @@ def _drawn(
     with validating():
         dtype = like.dtype if like is not None and code is None else dtype_of(code or 0)
     expect(is_native(dtype) and is_float(dtype), f"it has no native form for {dtype_name(dtype)}")
-    expect(not builder.depth and not builder.batch_axes, "it draws inside a loop")
     sizes, seed = shape if like is None else like.shape, run_seed().at(()).cast(_UINT64)
+    for turn in builder.turns:
+        seed = _hashed(seed + index_value(turn).cast(_UINT64) * _STEP)
 
     def element(at: Position) -> Expr:
         state = seed + index_value(flat_index(at, dense_strides(sizes)) * 2).cast(_UINT64) * _STEP

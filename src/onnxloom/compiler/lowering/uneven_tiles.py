@@ -14,7 +14,6 @@ from onnxloom.compiler.formulas import FLOAT32, Buffer, product, typical
 from onnxloom.compiler.loops.packing import constant_buffer
 from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.compiler.routines.uneven_tiles import WIDEST_RATIO, lanes_of, magnitudes_kernel, mending_kernel
-from onnxloom.compiler.statements import ExternCall
 from onnxloom.dims import Size
 from onnxloom.values import Tensor
 
@@ -64,13 +63,11 @@ def _factors(norms: Tensor) -> tuple[Tensor, Tensor]:
 def measured_pixels(builder: Builder, pixels: Buffer, factors: Tensor) -> Buffer:
     """The magnitudes of padded `pixels`, whose channels are innermost."""
     (*images, height, width, _), (group, _, depth) = pixels.shape, factors.shape
-    magnitudes = Buffer(FLOAT32, (*images, height, group, 2, width), pixels.depth, dense=True)
+    magnitudes = builder.new_buffer(FLOAT32, (*images, height, group, 2, width))
     table = constant_buffer(_in_vectors(factors, lanes := lanes_of(builder.target)))
     arguments = (product(images), height, width, group, depth, pixels, table, magnitudes)
     kernel, work = magnitudes_kernel(builder.target), height * width * group * (_PIXEL_CYCLES + depth // lanes)
-    builder.blocks[pixels.depth].append(
-        ExternCall(builder.node, "magnitudes", kernel, arguments, (magnitudes,), work, divisible=True)
-    )
+    builder.call("magnitudes", kernel, arguments, (magnitudes,), work, divisible=True)
     return magnitudes
 
 
@@ -91,7 +88,4 @@ def mend_uneven_tiles(
     arguments = (*sizes, magnitudes, pixels, constant_buffer(weights), results)
     mending = typical(side) ** 2 * weights.size // lanes_of(builder.target) // _TILES_PER_UNEVEN
     kernel, work = mending_kernel(builder.target, side), down * across * (group * _TILE_CYCLES + mending)
-    # Not in the innermost block: a loop that changes no pixel has its readers of the results in front of it too.
-    builder.blocks[results.depth].append(
-        ExternCall(builder.node, "uneven tiles", kernel, arguments, (results,), work, divisible=True)
-    )
+    builder.call("uneven tiles", kernel, arguments, (results,), work, divisible=True)

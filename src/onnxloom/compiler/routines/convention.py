@@ -11,7 +11,7 @@ from onnxloom.compiler.llvm.values import INT64, POINTER, Value
 from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.targets.target import Target
 
-# What a kernel gives. FAULT means that an index is out of range.
+# What a kernel gives. FAULT means that an index is out of range. Minus a status of the ABI's stops the run with that.
 GO_ON, JUMP, FAULT = 0, 1, 2
 
 

@@ -127,10 +127,10 @@ def _left_to_numpy(model: Model) -> list[LeftToNumpy] | None:
     ):
         return None
     try:
-        lowered, _ = ParsedModel(model, {}, zipmap=True, threads=1).lowered(target)
+        lowered = ParsedModel(model, {}, zipmap=True, threads=1).lowered(target)
     except (OnnxLoomError, TooComplexError):
         return None
-    found = (LeftToNumpy(node_label(c.origin), c.origin.op_type, c.reason) for c in lowered.left_to_numpy())
+    found = (LeftToNumpy(node_label(c.nodes[0]), c.nodes[0].op_type, c.reason) for c in lowered.left_to_numpy())
     return list(dict.fromkeys(found))
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from onnxloom.errors import ModelError, printable
-from onnxloom.graph.load import ModelSource
+from onnxloom.errors import ModelError, OnnxLoomError, printable
+from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Graph, Model, Node
 from onnxloom.inspection.views.trees import Rules, find_tree, forest_size
 from onnxloom.inspection.views.view import (
@@ -25,8 +25,26 @@ _MOST_INLINE_RULES = 100
 _TABLE_PREFIXES = ("nodes_", "target_", "class_", "leaf_", "tree_roots", "membership_")
 
 
-def to_text(model: ModelSource | Model | View, *, tree: int | None = None) -> str:
-    """The graph with its inferred types, or with `tree` that one tree as rules. Trees count from 0 over the model."""
+def to_text(
+    model: ModelSource | Model | View, *, tree: int | None = None, stage: str | None = None, target: str | None = None
+) -> str:
+    """The graph with its inferred types, or with `tree` that one tree as rules. Trees count from 0 over the model.
+
+    With `stage` it is what the compiler makes of the model: "graph", "loops", "schedule", "llvm" or "assembly". That
+    is for this machine, or for a `target` such as "aarch64-linux".
+    """
+    if stage is None and target is not None:
+        raise OnnxLoomError("A target goes with a stage of the compiler, such as 'schedule'.")
+    if stage is not None:
+        if tree is not None:
+            raise OnnxLoomError("Ask for a tree or for a stage of the compiler, not for both.")
+        from onnxloom.inspection.views.stages import check_stage, simplified_model, stage_text
+
+        check_stage(stage)
+        loaded = model.model if isinstance(model, View) else load_model(model, briefly=True)
+        if stage != "graph":
+            return stage_text(loaded, stage, target)
+        model = View(simplified_model(loaded), 0, None)
     view = view_of(model)
     if tree is not None:
         node, place = find_tree(view.model.graph, tree)

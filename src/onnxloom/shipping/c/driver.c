@@ -1,8 +1,10 @@
-/* Runs the tables above, as `executable/load.py` and `launch.py` run an executable in Python. */
+/* The host in C: it binds buffers, turns text into codes and back, and calls the native code. */
 
 #define TRY(call) do { Status status_ = (call); if (status_) return status_; } while (0)
 #define OK CONSTANT(OK)
 #define CACHE_LINE 64
+#define MOST_CHUNKS 128
+#define REGISTER(state, name) (state)[ABI_FRAME + ABI_##name]
 
 /* It only grows, so that a steady stream of runs allocates nothing. */
 typedef struct { void *block; char *start; size_t size; } Buffer;
@@ -10,8 +12,18 @@ typedef struct { void *block; char *start; size_t size; } Buffer;
 /* Results take turns in two sets of buffers, so that one run's may be the next one's inputs. */
 typedef struct NAMED(context) {
     Tensor values[N_SLOTS];
-    Buffer buffers[N_SLOTS], results[2][CONSTANT(N_OUTPUTS) + 1], arena;
+    char is_wanted[N_SLOTS];
+    Buffer buffers[N_SLOTS], results[2][CONSTANT(N_OUTPUTS) + 1];
     int parity;
+    /* A run's heap is the rest of its arena, and then chunks. The next run has an arena that holds them all. */
+    Buffer arena, chunks[MOST_CHUNKS];
+    int n_chunks;
+    size_t heap_bytes;
+    Worker *workers[CONSTANT(MAX_THREADS)];
+    Buffer worker_arenas[CONSTANT(MAX_THREADS)];
+    int n_workers;
+    /* Whether the last failure leaves the general program a chance. */
+    int may_be_guess;
     uint64_t seed;
     const char *missing;
     char message[512];
@@ -25,17 +37,13 @@ __attribute__((format(printf, 3, 4))) static Status fail(Context *context, Statu
     return status;
 }
 
-/* The first `kept` bytes survive. */
-static Status reserve(Context *context, Buffer *buffer, size_t size, size_t kept) {
+static Status reserve(Context *context, Buffer *buffer, size_t size) {
     if (buffer->block && size <= buffer->size) return OK;
-    size += size / (kept ? 1 : 8);
-    void *block = malloc(size + CACHE_LINE);
-    if (!block) return fail(context, CONSTANT(NO_MEMORY), "There is no memory for %.0f bytes.", (double)size);
-    char *start = (char *)block + CACHE_LINE - (uintptr_t)block % CACHE_LINE;
-    if (kept) memcpy(start, buffer->start, kept);
+    size += size / 8;
     free(buffer->block);
-    *buffer = (Buffer){block, start, size};
-    return OK;
+    char *block = malloc(size + CACHE_LINE);
+    *buffer = (Buffer){block, block ? block + CACHE_LINE - (uintptr_t)block % CACHE_LINE : NULL, size};
+    return block ? OK : fail(context, CONSTANT(NO_MEMORY), "There is no memory for %.0f bytes.", (double)size);
 }
 
 static int64_t count_of(const Tensor *x) {
@@ -51,7 +59,7 @@ static Status allocate(Context *context, int slot, int type, int rank, const int
     Tensor *x = &context->values[slot];
     x->type = type, x->rank = rank;
     if (rank) memmove(x->shape, shape, rank * sizeof *shape);
-    TRY(reserve(context, &context->buffers[slot], bytes_of(x), 0));
+    TRY(reserve(context, &context->buffers[slot], bytes_of(x)));
     x->data = context->buffers[slot].start;
     return OK;
 }
@@ -68,37 +76,120 @@ static void swap_buffers(Buffer *a, Buffer *b) {
 }
 
 static const Tensor *input_of(Context *context, const Step *step, int position) {
-    return step->inputs.slots[position] < 0 ? NULL : &context->values[step->inputs.slots[position]];
+    return &context->values[step->inputs.slots[position]];
 }
 
-static Status run_region(Context *context, const Step *step) {
-    const int64_t givens[] = {1, (int64_t)(uintptr_t)onnxloom_weights}, *tape = step->tape;
-    size_t state_bytes = (ABI_FRAME + tape[ABI_N_REGISTERS]) * sizeof(int64_t), size = state_bytes;
+static Status refuse_sizes(Context *context, const Step *step, int64_t guard) {
+    context->may_be_guess = guard < 0 || step->guards[guard].may_be_guess;
+    return fail(context, CONSTANT(BAD_INPUT), "The model cannot run on these sizes: it needs %s. It takes %s.",
+                guard < 0 ? "smaller ones" : step->guards[guard].text, SHAPES);
+}
+
+/* Binds the inputs and the early outputs, in an arena that is large enough. */
+static Status prepare(Context *context, const Step *step, const int64_t *givens) {
+    const int64_t *tape = step->tape;
+    size_t size = (ABI_FRAME + tape[ABI_N_REGISTERS]) * sizeof(int64_t);
     int64_t *state, *port;
+    if (size < context->heap_bytes) size = context->heap_bytes;
+    context->heap_bytes = 0;
     do {
-        TRY(reserve(context, &context->arena, size, 0));
-        state = (int64_t *)context->arena.start, port = state + ABI_FRAME + ABI_FIRST_PORT;
-        state[ABI_TAPE] = (uintptr_t)tape, state[ABI_FUNCTIONS] = (uintptr_t)FUNCTIONS;
-        state[ABI_GIVENS] = (uintptr_t)givens, state[ABI_WANTED] = -1;
+        TRY(reserve(context, &context->arena, size));
+        state = (int64_t *)context->arena.start;
+        state[ABI_TAPE] = (uintptr_t)tape;
+        state[ABI_FUNCTIONS] = (uintptr_t)FUNCTIONS;
+        state[ABI_GIVENS] = (uintptr_t)givens;
+        port = &REGISTER(state, FIRST_PORT);
         for (int i = 0; i < step->inputs.count; i++) {
             const Tensor *x = input_of(context, step, i);
-            if (x->rank != tape[ABI_TAPE_HEADER + i * ABI_PORT_WORDS + ABI_RANK])
-                return fail(context, CONSTANT(RUN_FAILED), "A value is not of the rank that the code was made for.");
             *port++ = (uintptr_t)x->data;
             for (int axis = 0; axis < x->rank; axis++) *port++ = x->shape[axis];
         }
-        if (((int64_t (*)(int64_t *))FUNCTIONS[ENTRY_PREPARE])(state) != ABI_DONE)
-            return fail(context, CONSTANT(BAD_INPUT), "The model cannot run on these sizes: it needs %s. It takes %s.",
-                        state[ABI_GUARD] < 0 ? "smaller ones" : step->guards[state[ABI_GUARD]], SHAPES);
-    } while ((size = state[ABI_FRAME + ABI_ARENA_BYTES]) > context->arena.size);
-    for (int i = 0; i < step->outputs.count; i++) {
+        if (ENTRY(PREPARE)(state) != ABI_DONE) return refuse_sizes(context, step, state[ABI_GUARD]);
+    } while ((size = REGISTER(state, ARENA_BYTES)) > context->arena.size);
+    state[ABI_HEAP_END] = (uintptr_t)context->arena.start + context->arena.size;
+    state[ABI_STATUS] = ABI_DONE;
+    state[ABI_WANTED] = INT64_MIN;
+    for (int i = 0; i < step->outputs.count; i++)
+        if (context->is_wanted[step->outputs.slots[i]])
+            state[ABI_WANTED] |= (int64_t)1 << (i < ABI_OUTPUT_BITS ? i : ABI_OUTPUT_BITS - 1);
+    for (int i = 0; i < tape[ABI_N_OUTPUTS]; i++) {
         int rank = tape[ABI_TAPE_HEADER + (step->inputs.count + i) * ABI_PORT_WORDS + ABI_RANK];
         TRY(allocate(context, step->outputs.slots[i], step->output_types[i], rank, port + 1));
-        *port = (uintptr_t)context->values[step->outputs.slots[i]].data, port += 1 + rank;
+        *port = (uintptr_t)context->values[step->outputs.slots[i]].data;
+        port += 1 + rank;
     }
-    int64_t status;
-    while ((status = ((int64_t (*)(int64_t *))FUNCTIONS[ENTRY_RUN])(state)) == ABI_PAUSED) {}
-    return status == ABI_DONE ? OK : fail(context, CONSTANT(RUN_FAILED), "%s", step->failures[state[ABI_GUARD]]);
+    return OK;
+}
+
+static Status extend_heap(Context *context, int64_t *state) {
+    if (context->n_chunks == MOST_CHUNKS) return fail(context, CONSTANT(NO_MEMORY), "There is no memory for the run.");
+    if (!context->n_chunks) context->heap_bytes = context->arena.size;
+    /* A share of what there is already, so that a run comes back only a few times. */
+    size_t size = state[ABI_NEEDED_BYTES], share = context->heap_bytes / 4;
+    Buffer *chunk = &context->chunks[context->n_chunks++];
+    TRY(reserve(context, chunk, size > share ? size : share));
+    context->heap_bytes += chunk->size;
+    state[ABI_HEAP] = (uintptr_t)chunk->start;
+    state[ABI_HEAP_END] = (uintptr_t)chunk->start + chunk->size;
+    return OK;
+}
+
+static void free_chunks(Context *context) {
+    for (; context->n_chunks; context->chunks[context->n_chunks] = (Buffer){0})
+        free(context->chunks[--context->n_chunks].block);
+}
+
+/* Workers take blocks of rows if there are several, and otherwise tasks of each large kernel. */
+static void call_team(Context *context, const Step *step, int64_t *state) {
+    int64_t rows = REGISTER(state, ALL_ROWS), block = REGISTER(state, BLOCK_ROWS);
+    if (rows <= block) state[ABI_TEAM] = 1 + context->n_workers;
+    for (int i = 0; i < context->n_workers; i++) {
+        Buffer *arena = &context->worker_arenas[i];
+        if (rows <= block) {
+            offer(context->workers[i], ENTRY_ASSIST, state);
+        } else if ((i + 1) * block < rows && reserve(context, arena, REGISTER(state, ARENA_BYTES)) == OK) {
+            /* Not the words that a worker may be changing by now. */
+            size_t frame_bytes = step->tape[ABI_N_REGISTERS] * sizeof *state;
+            memcpy(arena->start, state, ABI_NEXT_ROW * sizeof *state);
+            memcpy(arena->start + ABI_FRAME * sizeof *state, state + ABI_FRAME, frame_bytes);
+            offer(context->workers[i], ENTRY_RUN, (int64_t *)arena->start);
+        }
+    }
+}
+
+static Status finish(Context *context, const Step *step, int64_t *state) {
+    int has_team = 0;
+    int64_t result = ABI_PAUSED;
+    Status status = OK;
+    while (status == OK && (result == ABI_PAUSED || result == ABI_NEEDS_MEMORY)) {
+        if (!has_team && context->n_workers && REGISTER(state, WORK) > ABI_LEAST_SHARED_WORK) {
+            call_team(context, step, state);
+            has_team = 1;
+        }
+        result = ENTRY(RUN)(state);
+        if (result == ABI_NEEDS_MEMORY) status = extend_heap(context, state);
+    }
+    if (result != ABI_DONE) __atomic_store_n(&state[ABI_IS_OVER], 1, __ATOMIC_RELEASE);
+    for (int i = 0; has_team && i < context->n_workers; i++) ENTRY(WITHDRAW)(context->workers[i]->box);
+    if (result == ABI_BAD_SIZES) return refuse_sizes(context, step, state[ABI_GUARD]);
+    if (state[ABI_STATUS] == ABI_BAD_INDEX)
+        return fail(context, CONSTANT(RUN_FAILED), "%s", step->failures[state[ABI_GUARD]]);
+    return status;
+}
+
+static Status run_region(Context *context, const Step *step) {
+    const int64_t givens[] = {1 + context->n_workers, (int64_t)(uintptr_t)onnxloom_weights};
+    free_chunks(context);
+    TRY(prepare(context, step, givens));
+    int64_t *state = (int64_t *)context->arena.start, *frame = state + ABI_FRAME;
+    TRY(finish(context, step, state));
+    for (int i = step->tape[ABI_N_OUTPUTS]; i < step->outputs.count; i++) {
+        const LateOutput *late = &step->late[i - step->tape[ABI_N_OUTPUTS]];
+        Tensor x = {step->output_types[i], frame[late->rank], {0}, (void *)(frame[late->base] + frame[late->offset])};
+        memcpy(x.shape, frame + late->sizes_end - x.rank, x.rank * sizeof *x.shape);
+        if (context->is_wanted[step->outputs.slots[i]]) TRY(copy_to(context, step->outputs.slots[i], &x));
+    }
+    return OK;
 }
 
 static int compare_words(const void *text, const void *word) { return strcmp(text, ((const Word *)word)->text); }
@@ -122,104 +213,18 @@ static Status run_text(Context *context, const Step *step) {
     return OK;
 }
 
-static Status run_program(Context *context, const Program *program);
-
-/* Hands a body the step's inputs from `first` on, as its last. */
-static void pass_outer(Context *context, const Step *step, int first, const Program *body) {
-    for (int i = first; i < step->inputs.count; i++)
-        context->values[body->inputs.slots[body->inputs.count - step->inputs.count + i]] = *input_of(context, step, i);
-}
-
-static Status read_number(Context *context, const Step *step, const Tensor *x, int64_t *number) {
-    if (count_of(x) != 1 || (x->type != CONSTANT(BOOL) && x->type != CONSTANT(INT64)))
-        return fail(context, CONSTANT(RUN_FAILED), "%s failed: a count or condition is not one value.", step->node);
-    *number = x->type == CONSTANT(BOOL) ? *(const uint8_t *)x->data : *(const int64_t *)x->data;
-    return OK;
-}
-
-static Status run_branch(Context *context, const Step *step) {
-    int64_t condition;
-    TRY(read_number(context, step, input_of(context, step, 0), &condition));
-    const Program *body = step->bodies[!condition];
-    pass_outer(context, step, 1, body);
-    TRY(run_program(context, body));
-    for (int i = 0; i < step->outputs.count; i++)
-        context->values[step->outputs.slots[i]] = context->values[body->outputs.slots[i]];
-    return OK;
-}
-
-static Status push(Context *context, const Step *step, int slot, int64_t turn, const Tensor *x) {
-    Tensor *stack = &context->values[slot];
-    size_t bytes = bytes_of(x);
-    if (turn && (stack->rank != x->rank + 1 || memcmp(stack->shape + 1, x->shape, x->rank * sizeof *x->shape)))
-        return fail(context, CONSTANT(RUN_FAILED), "%s failed: a scanned output changes shape.", step->node);
-    TRY(reserve(context, &context->buffers[slot], bytes * (turn + 1), bytes * turn));
-    *stack = (Tensor){x->type, x->rank + 1, {turn + 1}, context->buffers[slot].start};
-    memcpy(stack->shape + 1, x->shape, x->rank * sizeof *x->shape);
-    if (bytes) memcpy(context->buffers[slot].start + bytes * turn, x->data, bytes);
-    return OK;
-}
-
-/* A body takes the turn, the condition and the states, and gives the last two, then the elements to stack. */
-static Status run_loop(Context *context, const Step *step) {
-    static const uint8_t yes = 1;
-    const Program *body = step->bodies[0];
-    const Tensor *count = input_of(context, step, 0), *condition = input_of(context, step, 1);
-    const int *carried = body->inputs.slots + 1, *made = body->outputs.slots, n_states = step->n_states;
-    Tensor *values = context->values;
-    int64_t limit = INT64_MAX, turn = 0, going = 1;
-    if (count) TRY(read_number(context, step, count, &limit));
-    if (condition) TRY(read_number(context, step, condition, &going));
-    values[carried[0]] = condition ? *condition : (Tensor){CONSTANT(BOOL), 0, {0}, &yes};
-    for (int i = 0; i < n_states; i++) values[carried[1 + i]] = *input_of(context, step, 2 + i);
-    pass_outer(context, step, 2 + n_states, body);
-    for (; going && turn < limit; turn++) {
-        TRY(copy_to(context, body->inputs.slots[0], &(Tensor){CONSTANT(INT64), 0, {0}, &turn}));
-        TRY(run_program(context, body));
-        for (int i = n_states; i < step->outputs.count; i++)
-            TRY(push(context, step, step->outputs.slots[i], turn, &values[made[1 + i]]));
-        for (int i = 0; i <= n_states; i++) TRY(copy_to(context, step->spare[i], &values[made[i]]));
-        for (int i = 0; i <= n_states; i++) {
-            swap_buffers(&context->buffers[step->spare[i]], &context->buffers[carried[i]]);
-            values[carried[i]] = values[step->spare[i]];
-        }
-        if (condition || !count) TRY(read_number(context, step, &values[carried[0]], &going));
-    }
-    for (int i = 0; i < step->outputs.count; i++) {
-        if (i < n_states) values[step->outputs.slots[i]] = values[carried[1 + i]];
-        else if (!turn && step->empty_stacks) values[step->outputs.slots[i]] = step->empty_stacks[i - n_states];
-        else if (!turn) return fail(context, CONSTANT(RUN_FAILED), "%s makes no turn to show its shapes.", step->node);
-    }
-    return OK;
-}
-
 static Status run_step(Context *context, const Step *step) {
-    switch (step->action) {
-    case REGION: return run_region(context, step);
-    case TEXT_CODES: case LABELS: return run_text(context, step);
-    case BRANCH: return run_branch(context, step);
-    case LOOP: return run_loop(context, step);
-    case MEASURE: {
-        const int64_t shape[] = {*(const int64_t *)input_of(context, step, 0)->data, 0};
-        return allocate(context, step->outputs.slots[0], CONSTANT(INT64), 2, shape);
-    }
-    default:
-        context->seed = context->seed * 6364136223846793005u + 1442695040888963407u;
-        return copy_to(context, step->outputs.slots[0], &(Tensor){CONSTANT(INT64), 0, {0}, &context->seed});
-    }
-}
-
-static Status run_program(Context *context, const Program *program) {
-    for (int i = 0; i < program->constant_slots.count; i++)
-        context->values[program->constant_slots.slots[i]] = program->constants[i];
-    for (int i = 0; i < program->n_steps; i++) TRY(run_step(context, &program->steps[i]));
-    return OK;
+    if (step->action == REGION) return run_region(context, step);
+    if (step->action == LABELS && !context->is_wanted[step->outputs.slots[0]]) return OK;
+    if (step->action != RUN_SEED) return run_text(context, step);
+    context->seed = context->seed * 6364136223846793005u + 1442695040888963407u;
+    return copy_to(context, step->outputs.slots[0], &(Tensor){CONSTANT(INT64), 0, {0}, &context->seed});
 }
 
 /* `sizes` holds one more than the value of each symbol that has been met. */
-static Status take_input(Context *context, const Input *input, const Tensor *x, int64_t *sizes) {
-    const Tensor *wanted = &input->port.tensor;
-    const char *name = input->port.name;
+static Status take_input(Context *context, const Port *port, const Input *input, const Tensor *x, int64_t *sizes) {
+    const Tensor *wanted = &port->tensor;
+    const char *name = port->name;
     const Status bad = CONSTANT(BAD_INPUT);
     int64_t count = 1;
     if (x->type != wanted->type || x->rank != wanted->rank)
@@ -230,9 +235,11 @@ static Status take_input(Context *context, const Input *input, const Tensor *x, 
         if (size < 0 || size > MOST_ELEMENTS || __builtin_mul_overflow(count, size, &count) || count > MOST_ELEMENTS)
             return fail(context, bad, "The input '%s' has a size that is negative or too large.", name);
         int64_t expected = !input->symbols[axis] ? wanted->shape[axis] : *known ? *known - 1 : size;
-        if (size != expected)
+        if (size != expected) {
+            context->may_be_guess = 1;
             return fail(context, bad, "The input '%s' expects %s: dimension %d must be %lld, not %lld.", name,
                         input->shape, axis, (long long)expected, (long long)size);
+        }
         *known = size + 1;
     }
     if (count && !x->data) return fail(context, bad, "The input '%s' has no data.", name);
@@ -243,35 +250,69 @@ static Status take_input(Context *context, const Input *input, const Tensor *x, 
     return OK;
 }
 
-static Status give_output(Context *context, int position, Tensor *output) {
-    int slot = MAIN->outputs.slots[position];
+static Status give_output(Context *context, int position, int slot, Tensor *output) {
     Buffer *own = &context->buffers[slot], *result = &context->results[context->parity][position];
     *output = context->values[slot];
     if (output->data == own->start) {
         swap_buffers(own, result);
         return OK;
     }
-    TRY(reserve(context, result, bytes_of(output), 0));
+    TRY(reserve(context, result, bytes_of(output)));
     if (count_of(output)) memcpy(result->start, output->data, bytes_of(output));
     output->data = result->start;
     return OK;
 }
 
-Status NAMED(run)(Context *context, const Tensor *inputs, Tensor *outputs) {
+static void mark_wanted(Context *context, const Program *program, const int *wanted) {
+    memset(context->is_wanted, 0, sizeof context->is_wanted);
+    for (int i = 0; i < CONSTANT(N_OUTPUTS); i++)
+        if (!wanted || wanted[i]) context->is_wanted[program->outputs.slots[i]] = 1;
+    for (const Step *step = program->steps; step < program->steps + program->n_steps; step++)
+        if (step->action == LABELS && context->is_wanted[step->outputs.slots[0]])
+            context->is_wanted[step->inputs.slots[0]] = 1;
+}
+
+static Status run_program(Context *context, const Program *program, const Tensor *inputs, Tensor *outputs, const int *wanted) {
     int64_t sizes[N_SYMBOLS + 1] = {0};
+    for (int i = 0; i < CONSTANT(N_INPUTS); i++)
+        if (program->inputs[i].slot >= 0) TRY(take_input(context, &INPUTS[i], &program->inputs[i], &inputs[i], sizes));
+    for (int i = 0; i < program->constant_slots.count; i++)
+        context->values[program->constant_slots.slots[i]] = program->constants[i];
+    mark_wanted(context, program, wanted);
+    for (int i = 0; i < program->n_steps; i++) TRY(run_step(context, &program->steps[i]));
+    for (int i = 0; i < CONSTANT(N_OUTPUTS); i++)
+        if (!wanted || wanted[i]) TRY(give_output(context, i, program->outputs.slots[i], &outputs[i]));
+    context->parity ^= 1;
+    return OK;
+}
+
+Status NAMED(run_selected)(Context *context, const Tensor *inputs, Tensor *outputs, const int *wanted) {
     if (!context) return CONSTANT(NO_MEMORY);
-    context->message[0] = 0;
     if (context->missing)
         return fail(context, CONSTANT(BAD_PROCESSOR), "The model was compiled for %s, and this processor lacks %s.",
                     TARGET, context->missing);
     if ((CONSTANT(N_INPUTS) && !inputs) || !outputs)
         return fail(context, CONSTANT(BAD_INPUT), "The inputs or the outputs are NULL.");
-    for (int i = 0; i < CONSTANT(N_INPUTS); i++)
-        if (INPUTS[i].slot >= 0) TRY(take_input(context, &INPUTS[i], &inputs[i], sizes));
-    TRY(run_program(context, MAIN));
-    for (int i = 0; i < CONSTANT(N_OUTPUTS); i++) TRY(give_output(context, i, &outputs[i]));
-    context->parity ^= 1;
-    return OK;
+    for (const Program *program = PROGRAMS;; program++) {
+        context->may_be_guess = 0;
+        Status status = run_program(context, program, inputs, outputs, wanted);
+        if (status == OK) context->message[0] = 0;
+        if (status == OK || !context->may_be_guess || program == PROGRAMS + N_PROGRAMS - 1) return status;
+    }
+}
+
+Status NAMED(run)(Context *context, const Tensor *inputs, Tensor *outputs) {
+    return NAMED(run_selected)(context, inputs, outputs, NULL);
+}
+
+int NAMED(set_threads)(Context *context, int count) {
+    if (!context) return 0;
+    while (context->n_workers && context->n_workers >= count) dismiss(context->workers[--context->n_workers]);
+    while (!context->missing && context->n_workers + 1 < count && context->n_workers + 1 < CONSTANT(MAX_THREADS)) {
+        if (!(context->workers[context->n_workers] = new_worker())) break;
+        context->n_workers++;
+    }
+    return 1 + context->n_workers;
 }
 
 Context *NAMED(open)(void) {
@@ -284,8 +325,11 @@ Context *NAMED(open)(void) {
 
 void NAMED(close)(Context *context) {
     if (!context) return;
+    NAMED(set_threads)(context, 1);
     for (int i = 0; i < N_SLOTS; i++) free(context->buffers[i].block);
     for (int i = 0; i < 2 * CONSTANT(N_OUTPUTS); i++) free(context->results[i % 2][i / 2].block);
+    for (int i = 0; i < CONSTANT(MAX_THREADS); i++) free(context->worker_arenas[i].block);
+    free_chunks(context);
     free(context->arena.block);
     free(context);
 }
@@ -293,7 +337,7 @@ void NAMED(close)(Context *context) {
 const char *NAMED(message)(const Context *context) { return context ? context->message : "There is no context."; }
 
 const Port *NAMED(input)(int position) {
-    return position >= 0 && position < CONSTANT(N_INPUTS) ? &INPUTS[position].port : NULL;
+    return position >= 0 && position < CONSTANT(N_INPUTS) ? &INPUTS[position] : NULL;
 }
 
 const Port *NAMED(output)(int position) {

@@ -20,6 +20,7 @@ extern "C" {
 #define ${PREFIX}_N_INPUTS $n_inputs
 #define ${PREFIX}_N_OUTPUTS $n_outputs
 #define ${PREFIX}_MAX_RANK $max_rank
+#define ${PREFIX}_MAX_THREADS 256
 
 typedef enum {
     ${PREFIX}_OK,
@@ -62,6 +63,13 @@ ${PREFIX}_API ${prefix}_context *${prefix}_open(void);
 /* Fills `outputs`. Their data is the context's, and lasts until its next run has ended: it may be fed to that run. */
 ${PREFIX}_API ${prefix}_status ${prefix}_run(
     ${prefix}_context *context, const ${prefix}_tensor *inputs, ${prefix}_tensor *outputs);
+
+/* As the above, for the outputs whose entry in `wanted` is not 0. It leaves out the others, and the work that they need. */
+${PREFIX}_API ${prefix}_status ${prefix}_run_selected(
+    ${prefix}_context *context, const ${prefix}_tensor *inputs, ${prefix}_tensor *outputs, const int *wanted);
+
+/* Lets the context's runs use this many threads, the caller's included, and gives how many it got. It starts with 1. */
+${PREFIX}_API int ${prefix}_set_threads(${prefix}_context *context, int count);
 
 /* Why the last run failed. */
 ${PREFIX}_API const char *${prefix}_message(const ${prefix}_context *context);

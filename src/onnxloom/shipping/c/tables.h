@@ -1,4 +1,4 @@
-/* An executable as C's constants. Every value of every program has a slot, and -1 stands for an omitted one. */
+/* A model's executables as C's constants. Every array that the host holds during a run has a slot. */
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -10,38 +10,38 @@ typedef NAMED(tensor) Tensor;
 typedef NAMED(port) Port;
 typedef NAMED(status) Status;
 
-typedef enum { REGION, TEXT_CODES, LABELS, MEASURE, RUN_SEED, BRANCH, LOOP } Action;
+typedef enum { REGION, TEXT_CODES, LABELS, RUN_SEED } Action;
 
 typedef struct { int count; const int *slots; } Slots;
 typedef struct { const char *text; int64_t code; } Word;
-typedef struct Program Program;
+typedef struct { const char *text; int may_be_guess; } Requirement;
+/* Registers, as in `executable/format.py`. */
+typedef struct { int base, offset, rank, sizes_end; } LateOutput;
 
 typedef struct {
     Action action;
     Slots inputs, outputs;
-    const char *node;
     /* Of a region. `failures` has a message for each section. */
     const int64_t *tape;
     const int *output_types;
-    const char *const *guards, *const *failures;
+    const LateOutput *late;
+    const Requirement *guards;
+    const char *const *failures;
     /* In the order of their bytes for TEXT_CODES, and of their codes for LABELS. */
     const Word *words;
     int64_t n_words;
-    const Program *bodies[2];
-    /* Of a loop. A turn's states pass through the `spare` slots. */
-    int n_states;
-    const int *spare;
-    const Tensor *empty_stacks;
 } Step;
 
-struct Program {
-    Slots inputs, outputs, constant_slots;
+/* `slot` is -1 if no output needs the input. Sizes with the same number in `symbols` must be equal; 0 is none. */
+typedef struct { int slot; int symbols[CONSTANT(MAX_RANK)]; const char *shape; } Input;
+
+/* If the first of a model's makes guesses, the general one follows. */
+typedef struct {
+    const Input *inputs;
+    Slots outputs, constant_slots;
     const Tensor *constants;
     int n_steps;
     const Step *steps;
-};
-
-/* `slot` is -1 if no output needs the input. Sizes with the same number in `symbols` must be equal; 0 is none. */
-typedef struct { Port port; int slot; int symbols[CONSTANT(MAX_RANK)]; const char *shape; } Input;
+} Program;
 
 extern const unsigned char onnxloom_weights[] __attribute__((visibility("hidden")));

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.executable.control import Runnable
 from onnxloom.executable.plan import Observer, Plan, Step, as_results
 from onnxloom.graph.model import ML, PRIVATE, Graph, Model, Node
+from onnxloom.kernels.bodies import Runnable
 from onnxloom.kernels.registry import Kernel
 from onnxloom.opset.functions import schema_body
 from onnxloom.opset.schemas import attribute_value, schema_of

@@ -1,0 +1,1 @@
+"""From a finished Program to the plain data of an executable."""

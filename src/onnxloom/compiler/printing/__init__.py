@@ -1,0 +1,1 @@
+"""A program as text, after any stage. The wording is no promise."""

@@ -1,0 +1,137 @@
+"""Schedules a tiled group for one strip, and makes the one call that runs it on all of them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from onnxloom.compiler.formulas import (
+    Axis,
+    Buffer,
+    Index,
+    Read,
+    Substitution,
+    dense_strides,
+    flat_index,
+    product,
+    typical,
+)
+from onnxloom.compiler.kernels import THREADS, Height, Kernel, KernelCall, Pointer, Strips, last_of
+from onnxloom.compiler.llvm.values import UINT8
+from onnxloom.compiler.llvm.writer import Code
+from onnxloom.compiler.loops.calls import calls_of
+from onnxloom.compiler.routines.strips import MOST_ARGUMENTS, run_strips
+from onnxloom.compiler.stages.slots import assign_slots
+from onnxloom.compiler.stages.tile import MOST_OUTER_CUTS, reshaped_axes
+from onnxloom.compiler.statements import Tiled, Write
+from onnxloom.compiler.targets.target import Target
+from onnxloom.dims import Size, maximum, substitute, symbol, symbols_of
+from onnxloom.executable.arenas import CACHE_LINE
+
+# Whole vectors and whole tiles of any common size.
+TILED_ROWS = 24
+# The first position of a strip on each cut.
+_STARTS = tuple(f"#start{number}" for number in range(MOST_OUTER_CUTS + 1))
+_STRIP_BYTES = 384 << 10
+
+
+def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: dict[Height, str]) -> Kernel:
+    """`heights` gets a symbol for the rows of a strip, unless an earlier group's will do."""
+    last = group.nests[-1]
+    rows = group.rows[last].axis.size
+    counts = [cut[last].axis.size for cut in group.outer]
+    row_bytes = sum((_strip_buffer(group, nest, 1).nbytes for nest in group.nests[:-1]), 0)
+    unit = TILED_ROWS if group.attends else 1
+    height = Height(rows, product(counts), row_bytes, _STRIP_BYTES + group.weight_bytes, unit)
+    name = heights.setdefault(height, f"#strip{len(heights)}")
+    buffers = {nest.target: _strip_buffer(group, nest, symbol(name)) for nest in group.nests[:-1]}
+    calls = [
+        call
+        for nest in group.nests
+        for call in calls_of(_strip_of(group, nest, name, buffers), target, row_symbol, nest)
+    ]
+    assert all(len(call.arguments) <= MOST_ARGUMENTS for call in calls)
+    encoder = _Encoder(name, rows, calls, {buffer for call in calls for buffer in call.written} - {last.target})
+    head = *counts, *[1] * (MOST_OUTER_CUTS - len(counts)), rows, symbol(name), len(calls)
+    words = (word for call in calls for word in encoder.words(call))
+    # The heaviest call stands for them all, which keeps the formula short.
+    heaviest = max((call.work for call in calls), key=typical)
+    times = round(sum(typical(call.work) for call in calls) / max(typical(heaviest), 1))
+    work = substitute(heaviest, {name: rows}) * times * product(counts)
+    call = KernelCall(run_strips(target), (*head, *words), (last.target, *encoder.slots), work, divisible=True)
+    return Kernel(group.nodes, "tiled", last.target, (call,), Strips(name, height, tuple(calls)), after=group.after)
+
+
+def _narrowed(group: Tiled, nest: Write, height: Size) -> dict[Axis, Axis]:
+    """Each of the nest's axes as it is in a strip."""
+    sizes: dict[Axis, Size] = {cut[nest].axis: cut[nest].factor for cut in group.outer}
+    sizes[group.rows[nest].axis] = group.rows[nest].factor * height
+    return {axis: Axis(sizes[axis]) if axis in sizes else axis for axis in nest.axes}
+
+
+def _strip_buffer(group: Tiled, nest: Write, height: Size) -> Buffer:
+    return replace(nest.target, shape=tuple(axis.size for axis in _narrowed(group, nest, height).values()))
+
+
+def _strip_of(group: Tiled, nest: Write, height: str, buffers: Mapping[Buffer, Buffer]) -> Write:
+    """`buffers` has the strip's own for those that are passed on."""
+    axes = _narrowed(group, nest, symbol(height))
+    cuts = (*zip(group.outer, _STARTS, strict=False), (group.rows, _STARTS[-1]))
+    starts = {cut[nest].axis: symbol(start) * cut[nest].factor for cut, start in cuts}
+    return replace(nest.rewritten(_InStrip(axes, starts, buffers)), axes=tuple(axes.values()))
+
+
+class _InStrip(Substitution):
+    def __init__(
+        self, axes: Mapping[Axis, Axis], starts: Mapping[Axis, Size], buffers: Mapping[Buffer, Buffer]
+    ) -> None:
+        super().__init__({axis: Index.of(axes[axis]) + start for axis, start in starts.items()})
+        self._axes, self._buffers = axes, buffers
+        self._within = Substitution({axis: Index.of(axes[axis]) for axis in starts})
+
+    def element(self, place: Read) -> Read:
+        if place.buffer not in self._buffers:
+            return super().element(place)
+        if not place.flat:
+            return self._within.element(place._replace(buffer=self._buffers[place.buffer]))
+        axes = [self._axes.get(axis, axis) for axis in reshaped_axes(place) or ()]
+        index = flat_index([*map(Index.of, axes)], dense_strides([axis.size for axis in axes]))
+        return Read(self._buffers[place.buffer], (index,), flat=True)
+
+
+class _Encoder:
+    """Writes the words of `run_strips`. Each thread has a copy of the memory that holds what is `passed` on."""
+
+    def __init__(self, height: str, rows: Size, calls: list[KernelCall], passed: set[Buffer]) -> None:
+        self._height, self._rows = height, rows
+        used = [[buffer for buffer in call.buffers if buffer in passed] for call in calls]
+        lasting = [buffer for call, own in zip(calls, used, strict=True) if not self._moves(call) for buffer in own]
+        slot_of, sizes = assign_slots([lasting, *used, lasting], (), ())
+        lines = ((maximum(*own) + (CACHE_LINE - 1)) // CACHE_LINE for own in sizes)
+        self.slots = [Buffer(UINT8, (symbol(THREADS), count * CACHE_LINE), dense=True) for count in lines]
+        self._slot_of = {buffer: self.slots[number] for buffer, number in slot_of.items()}
+
+    def _moves(self, call: KernelCall) -> bool:
+        """Otherwise it prepares what all rows share, as a copy of the keys does."""
+        sizes = (_size_of(item) for item in call.arguments)
+        return not symbols_of(*sizes).isdisjoint((self._height, _STARTS[-1]))
+
+    def words(self, call: KernelCall) -> Iterator[Pointer | Size | Code]:
+        # How many rows there are in all picks the kernel, so that a strip's height changes no bit.
+        skipped = substitute(call.skipped, {self._height: self._rows})
+        yield from (call.kernel, len(call.arguments), skipped, int(self._moves(call)))
+        for item in call.arguments:
+            size, unit = _size_of(item), item.buffer.dtype.itemsize if isinstance(item, Pointer) else 1
+            first = substitute(size, dict.fromkeys(_STARTS, 0))
+            steps = (substitute(size, {start: int(start == own) for start in _STARTS}) - first for own in _STARTS)
+            slot = self._slot_of.get(item.buffer) if isinstance(item, Pointer) else None
+            if isinstance(item, Pointer):
+                yield Pointer(item.buffer, first) if slot is None else Pointer(slot, first * unit)
+            else:
+                yield first
+            yield from (step * unit for step in steps)
+            yield (substitute(first, {self._height: symbol(last_of(self._height))}) - first) * unit
+            yield 0 if slot is None else slot.shape[1]
+
+
+def _size_of(argument: Pointer | Size | Code) -> Size:
+    assert not isinstance(argument, Code)
+    return argument.offset if isinstance(argument, Pointer) else argument
