@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import onnxloom
+from onnxloom.kernels.gguf_blocks import FORMATS
 from support.draws import int64
 from support.models import parse
 from support.native import check_native, check_node, check_refused, is_native, normal
@@ -261,3 +262,9 @@ def test_other_targets_have_code_for_the_functions_and_routines(target, tmp_path
         last=[-1],
     )
     assert onnxloom.compile(model, tmp_path, target=target)[0].stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("name", [name for name, layout in FORMATS.items() if layout.fields.names != ("data",)])
+def test_packed_blocks_that_are_fed(name):
+    data, shape = integers(6 * FORMATS[name].size, dtype="u1", high=256), [2, 3 * FORMATS[name].elements]
+    check_node("DequantizePacked", data, format=name, shape=shape, opset=29, peer=False, rtol=0, atol=0)

@@ -15,9 +15,9 @@ from onnxloom.values import DType, Tensor
 
 Decoder: TypeAlias = Callable[[Tensor], Tensor]
 
-_NONLINEAR_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
+NONLINEAR_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
 # Twice each float4 value, so that the scale can be halved and stay finite. Its zero has no sign.
-_DOUBLED_FLOAT4 = (2 * np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)).astype(np.int8)
+DOUBLED_FLOAT4 = (2 * np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)).astype(np.int8)
 
 
 class BlockFormat(NamedTuple):
@@ -142,13 +142,13 @@ def _q6_k(blocks: Tensor) -> Tensor:
 
 @_format("iq4_nl", 32, scale="f2", codes="16u1")
 def _iq4_nl(blocks: Tensor) -> Tensor:
-    return _scaled(blocks["scale"], _NONLINEAR_LEVELS[_codes(blocks["codes"], 4, 16)])
+    return _scaled(blocks["scale"], NONLINEAR_LEVELS[_codes(blocks["codes"], 4, 16)])
 
 
 @_format("iq4_xs", 256, scale="f2", groups_high="2u1", groups_low="4u1", codes="128u1")
 def _iq4_xs(blocks: Tensor) -> Tensor:
     scales = _codes(blocks["groups_low"], 4, 1) + 16 * _codes(blocks["groups_high"], 2, 1) - 32
-    return _scaled(_scaled(blocks["scale"], scales), _NONLINEAR_LEVELS[_codes(blocks["codes"], 4, 16)])
+    return _scaled(_scaled(blocks["scale"], scales), NONLINEAR_LEVELS[_codes(blocks["codes"], 4, 16)])
 
 
 def _ternary_digits(data: Tensor, count: int) -> Tensor:
@@ -170,16 +170,18 @@ def _tq2_0(blocks: Tensor) -> Tensor:
 
 @_format("mxfp4", 32, exponent="u1", codes="16u1")
 def _mxfp4(blocks: Tensor) -> Tensor:
-    return _scaled(2.0 ** (blocks["exponent"] - 128.0), _DOUBLED_FLOAT4[_codes(blocks["codes"], 4, 16)])
+    return _scaled(2.0 ** (blocks["exponent"] - 128.0), DOUBLED_FLOAT4[_codes(blocks["codes"], 4, 16)])
+
+
+def unsigned_float8(stored: Tensor) -> Tensor:
+    """With no sign and no NaN: 0x7F means zero, and 0xFF the next value after the largest."""
+    sizes = (stored & 0x7F).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return np.select([stored == 0x7F, stored == 0xFF], [0, 480], sizes)
 
 
 @_format("nvfp4", 64, scales="4u1", codes="32u1")
 def _nvfp4(blocks: Tensor) -> Tensor:
-    # The scales are float8 with no sign and no NaN: 0x7F means zero, and 0xFF the next value after the largest.
-    stored = blocks["scales"]
-    sizes = (stored & 0x7F).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-    scales = np.select([stored == 0x7F, stored == 0xFF], [0, 480], sizes)
-    return _scaled(scales / 2, _DOUBLED_FLOAT4[_codes(blocks["codes"], 4, 8)])
+    return _scaled(unsigned_float8(blocks["scales"]) / 2, DOUBLED_FLOAT4[_codes(blocks["codes"], 4, 8)])
 
 
 def _add_codebook_format(name: str, size: int) -> None:
