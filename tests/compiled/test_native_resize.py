@@ -84,3 +84,15 @@ def test_the_early_forms(mode):
     x = normal(1, 2, 6, 10)
     check_with_onnxruntime(*open_node("Upsample", [x], opset=7, mode=mode, scales=[1.0, 1.0, 2.0, 1.7]))
     check_with_onnxruntime(*open_node("Resize", [x, np.float32([1, 1, 0.5, 0.7])], opset=10, mode=mode))
+
+
+def test_an_input_that_is_declared_empty():
+    model, feeds = single_node("Resize", [normal(2, 0), None, None, [3, 0]], mode="linear")
+    check_refused(check_native(model, feeds), fed(feeds, feeds["x0"], [3, 1]), "empty")
+
+
+@pytest.mark.parametrize(("dtype", "scales"), [(np.float32, [2, 2]), (np.uint8, [1, 3]), (np.bool_, [3, 8])])
+def test_whole_scales_repeat_pixels(dtype, scales):
+    x = (normal(1, 2, 3, 43) * 9).clip(0).astype(dtype)
+    model, feeds = open_node("Resize", [x, None, np.float32([1, 1, *scales])], constants=[2])
+    check_native(model, feeds, fed(feeds, x[..., :1]), fed(feeds, x[:, :, :0]))

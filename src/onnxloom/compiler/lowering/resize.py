@@ -107,6 +107,10 @@ def _resized(
 ) -> Operand:
     expect(mode in ("nearest", "linear", "cubic"), f"its mode {mode!r} is unknown")
     builder, is_rounded = x.builder, mode != "nearest" and x.dtype.kind != "f" and bool(stretches)
+    if 0 in x.shape:
+        sizes = dict(enumerate(x.shape)) | {stretch.axis: stretch.new for stretch in stretches}
+        builder.equal(product(sizes.values()), 0)
+        return builder.formula(sizes.values(), lambda _: literal(0, x.dtype))
     if mode == "nearest" and (repeated := _repeated(x, stretches, transformation, rounding)):
         return repeated
     taps, outside = dict[Stretch, _Taps](), dict[int, Operand]()
