@@ -163,12 +163,14 @@ def _passes(taps: dict[Stretch, _Taps], rank: int, *, joins: bool) -> list[list[
         return grows + (stretch.growth >= 1), grows != (stretch.axis == rank - 1)
 
     passes = {stretch.axis: [taps[stretch]] for stretch in sorted(taps, key=turn)}
-    rows = next((stretch for stretch in taps if stretch.axis == rank - 2), None)
-    if joins and rows and rows.growth <= 1 and rank - 1 in passes:
-        pair = [*passes[rank - 2], *passes[rank - 1]]
-        if all(own.indices.shape[0] in (1, 2) for own in pair):
-            passes[rank - 2] = pair
-            del passes[rank - 1]
+    growths = {stretch.axis: stretch.growth for stretch in taps}
+    # A batch and channels whose sizes come from data mostly stay as they are, and are worth one copy at most.
+    pairs = [(0, 1)] if rank > 3 and growths.get(0) == growths.get(1) == 1 else []
+    if joins and growths.get(rank - 2, math.inf) <= 1 and rank - 1 in growths:
+        pairs.append((rank - 2, rank - 1))
+    for first, second in pairs:
+        if all(own.indices.shape[0] in (1, 2) for own in (*passes[first], *passes[second])):
+            passes[first] += passes.pop(second)
     return list(passes.values())
 
 
