@@ -39,12 +39,12 @@ SEGMENT_HEADER = 5
 # must hold, the bytes to take if it has to move, and those that must then move with it.
 RESERVATION_WORDS = 5
 
-# A state. The caller sets the first four; GIVENS leads to the number of threads and the address of each bank.
+# A state. The caller sets the first four; GIVENS leads to the number of threads and the address of each constant pool.
 TAPE, FUNCTIONS, GIVENS, WANTED, STATUS, GUARD, LEADER, POSITION, SLICE, TEAM, IS_STEPPING = range(11)
 # The addresses between which memory is free. The caller sets the second.
 HEAP, HEAP_END, NEEDED_BYTES = range(11, 14)
 # On cache lines of their own, the words that threads share in their leader's state.
-NEXT_ROW, IS_OVER, ON_OFFER, FIRST_SHARE, SHARES, OFFERED, TAKEN, FINISHED = range(16, 24)
+NEXT_ROW, IS_OVER, ON_OFFER, FIRST_TASK, N_TASKS, OFFERED, TAKEN, FINISHED = range(16, 24)
 FAULTS, HELPERS, COUNT, SHARED_END = range(24, 28)
 # The COUNT shares on offer lie in runs. From CLAIMS on, a word for each counts those that were claimed.
 CLAIMS, MOST_RUNS, FRAME = 32, 8, 40
@@ -57,7 +57,7 @@ BOX_STATE, IS_AWAKE, BOX_FUNCTION, BOX_ARGUMENT = range(4)
 # Work is in rough cycles. After about a tenth of a second of it, Python gets a turn to notice Ctrl-C.
 CYCLES_PER_TURN, CYCLES_PER_CALL = 300_000_000, 30
 # Waking a thread takes tens of microseconds, and handing a share to a waiting one about one.
-LEAST_SHARED_WORK, LEAST_DIVIDED_WORK = 600_000, 20_000
+LEAST_PARALLEL_WORK, LEAST_DIVIDED_WORK = 600_000, 20_000
 # Taking the interpreter's lock back costs more than a shorter run.
 LEAST_UNLOCKED_WORK = 10_000
 

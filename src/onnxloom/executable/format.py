@@ -49,7 +49,7 @@ class LateOutput(NamedTuple):
     sizes_end: int
 
 
-class Region(NamedTuple):
+class NativeCall(NamedTuple):
     """One native call. It reads `n_read` inputs, and only the shapes of the others. Its last outputs are `late`."""
 
     tape: Tensor
@@ -93,29 +93,29 @@ class Foreign(NamedTuple):
     is_numeric: bool
 
 
-Action: TypeAlias = Region | TextCodes | Labels | ZipMap | RunSeed | Foreign
+Action: TypeAlias = NativeCall | TextCodes | Labels | ZipMap | RunSeed | Foreign
 
 
-class Step(NamedTuple):
+class HostStep(NamedTuple):
     action: Action
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     origins: tuple[Origin, ...] = ()
 
 
-class Stored(NamedTuple):
-    """An array in a bank."""
+class PooledArray(NamedTuple):
+    """An array in a constant pool."""
 
-    bank: int
+    pool: int
     offset: int
     dtype: DType
     shape: tuple[int, ...]
 
 
-class Program(NamedTuple):
+class HostProgram(NamedTuple):
     inputs: tuple[str, ...]
-    constants: dict[str, Stored | Tensor]
-    steps: tuple[Step, ...]
+    constants: dict[str, PooledArray | Tensor]
+    steps: tuple[HostStep, ...]
     outputs: tuple[str, ...]
 
 
@@ -132,15 +132,15 @@ Variant: TypeAlias = tuple[tuple[DType, tuple[int | str, ...]] | None, ...]
 
 
 class Executable(NamedTuple):
-    """A program for inputs that fit `variant`. Its constants stand in `banks`, which are named by their digests.
+    """A program for inputs that fit `variant`. Its constant `pools` are files, which are named by their digests.
 
-    `pieces` has the bank and offset of each large constant by its digest, so that other executables can share it.
+    `pieces` has the pool and offset of each large constant by its digest, so that other executables can share it.
     A shipped executable has a library in the place of its `image`.
     """
 
     target: str
     variant: Variant
-    program: Program
-    banks: tuple[str, ...]
+    program: HostProgram
+    pools: tuple[str, ...]
     pieces: dict[str, tuple[int, int]]
     image: Image | None

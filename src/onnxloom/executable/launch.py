@@ -9,7 +9,7 @@ import numpy as np
 from onnxloom.executable import abi
 from onnxloom.executable.abi import FRAME
 from onnxloom.executable.arenas import address_of, give_back, idle_arenas, take_arena
-from onnxloom.executable.format import LateOutput, Region
+from onnxloom.executable.format import LateOutput, NativeCall
 from onnxloom.executable.heap import Heap
 from onnxloom.executable.plan import AssumptionError, BadIndexError, Observer
 from onnxloom.executable.python_api import object_function, python_table
@@ -20,9 +20,9 @@ from onnxloom.values import DType, Tensor, Value
 
 
 class Launcher:
-    """`givens` has the number of threads, and then the address of each bank. `wanted` has a bit for each output."""
+    """`givens` has the number of threads, and then the address of each pool. `wanted` has a bit for each output."""
 
-    def __init__(self, region: Region, entries: Entries, givens: Tensor, wanted: int, held: object) -> None:
+    def __init__(self, region: NativeCall, entries: Entries, givens: Tensor, wanted: int, held: object) -> None:
         self._region, self._entries, self._threads, self._held = region, entries, int(givens[0]), (givens, held)
         state = address_of(region.tape), ctypes.addressof(entries.functions.table), address_of(givens), wanted
         self._words = np.array([*state, python_table(), *map(id, region.output_dtypes)], np.int64)
@@ -112,7 +112,7 @@ class Launcher:
         arena, address = heap.arena, address_of(heap.arena)
         # Sizes that come from data may show only later that the work is worth sharing.
         is_running = True
-        while is_running and (self._threads == 1 or arena[FRAME + abi.WORK] <= abi.LEAST_SHARED_WORK):
+        while is_running and (self._threads == 1 or arena[FRAME + abi.WORK] <= abi.LEAST_PARALLEL_WORK):
             is_running = self._resume(address, heap)
         if not is_running:
             return
@@ -128,7 +128,7 @@ class Launcher:
             while self._resume(address, heap):
                 pass
 
-        pool.share(self._entries, entry, arena, states, own, held)
+        pool.run_parallel(self._entries, entry, arena, states, own, held)
         # In reverse, so that each thread gets the arena that is in its cache next time.
         for state in reversed(states if entry == "run" else []):
             give_back(state)

@@ -1,4 +1,4 @@
-"""From an executable, its code and its banks to plans that run."""
+"""From an executable, its code and its constant pools to plans that run."""
 
 import math
 import os
@@ -26,12 +26,12 @@ class Loaded:
         self,
         executable: Executable,
         functions: Functions,
-        banks: Sequence[Tensor],
+        pools: Sequence[Tensor],
         threads: int,
         host: Host | None = None,
     ) -> None:
-        self.executable, self._entries, self._banks, self._host = executable, Entries(functions), banks, host
-        self._givens = np.array([threads, *map(address_of, banks)], np.int64)
+        self.executable, self._entries, self._pools, self._host = executable, Entries(functions), pools, host
+        self._givens = np.array([threads, *map(address_of, pools)], np.int64)
         self._foreign: dict[format.Foreign, Step] = {}
 
     def plan(self, positions: Sequence[int]) -> Plan:
@@ -42,19 +42,19 @@ class Loaded:
         needed, steps = set(outputs), []
         for step in reversed(program.steps):
             # Later regions rely on the guards of earlier ones.
-            if is_whole or not needed.isdisjoint(step.outputs) or isinstance(step.action, format.Region):
+            if is_whole or not needed.isdisjoint(step.outputs) or isinstance(step.action, format.NativeCall):
                 steps.append(self._step(step, step.outputs if is_whole else needed))
                 needed.update(step.inputs)
         constants = {name: self._array(item) for name, item in program.constants.items() if name in needed}
         return Plan(program.inputs, constants, reversed(steps), outputs)
 
-    def _array(self, item: format.Stored | Tensor) -> Tensor:
-        if not isinstance(item, format.Stored):
+    def _array(self, item: format.PooledArray | Tensor) -> Tensor:
+        if not isinstance(item, format.PooledArray):
             return item
         size = math.prod(item.shape) * item.dtype.itemsize
-        return self._banks[item.bank][item.offset : item.offset + size].view(item.dtype).reshape(item.shape)
+        return self._pools[item.pool][item.offset : item.offset + size].view(item.dtype).reshape(item.shape)
 
-    def _step(self, step: format.Step, needed: Collection[str]) -> Step:
+    def _step(self, step: format.HostStep, needed: Collection[str]) -> Step:
         action, wiring = step.action, (step.inputs, step.outputs, step.origins)
         if isinstance(action, format.Foreign):
             assert self._host is not None
@@ -62,9 +62,9 @@ class Loaded:
                 self._foreign[action] = self._host(action)
             own = self._foreign[action]
             return own._replace(input_names=step.inputs, output_names=step.outputs, nodes=step.origins)
-        if isinstance(action, format.Region):
+        if isinstance(action, format.NativeCall):
             bits = {output_bit(number) for number, name in enumerate(step.outputs) if name in needed}
-            launcher = Launcher(action, self._entries, self._givens, ALWAYS + sum(bits), self._banks)
+            launcher = Launcher(action, self._entries, self._givens, ALWAYS + sum(bits), self._pools)
             return Step(
                 launcher.run_to_end if action.late else launcher.run, *wiring, "native", nested=True, exact=True
             )

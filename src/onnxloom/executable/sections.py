@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxloom.executable import abi
 from onnxloom.executable.abi import FRAME
-from onnxloom.executable.format import Region, Section
+from onnxloom.executable.format import NativeCall, Section
 from onnxloom.executable.plan import Observer, Step
 from onnxloom.values import Tensor
 
@@ -14,7 +14,7 @@ from onnxloom.values import Tensor
 _Path = list[tuple[int, str]]
 
 
-def run_in_sections(region: Region, arena: Tensor, resume: Callable[[], bool], observer: Observer) -> None:
+def run_in_sections(region: NativeCall, arena: Tensor, resume: Callable[[], bool], observer: Observer) -> None:
     """`resume` goes on with the prepared `arena` until the section changes, or less far."""
     tape, watcher = region.tape.tolist(), _Watcher(region, arena, observer)
     paths = [_path_to(region, number) for number in range(len(region.sections))]
@@ -30,7 +30,7 @@ def run_in_sections(region: Region, arena: Tensor, resume: Callable[[], bool], o
         watcher.move_to([])
 
 
-def _path_to(region: Region, number: int) -> _Path:
+def _path_to(region: NativeCall, number: int) -> _Path:
     path = [(number, "")]
     while (parent := region.sections[path[0][0]].parent) is not None:
         path = [parent, *path] if parent[1] else [parent]
@@ -38,7 +38,7 @@ def _path_to(region: Region, number: int) -> _Path:
 
 
 class _Watcher:
-    def __init__(self, region: Region, arena: Tensor, observer: Observer) -> None:
+    def __init__(self, region: NativeCall, arena: Tensor, observer: Observer) -> None:
         self._sections, self._arena, self._observer = region.sections, arena, observer
         self._steps = [_step_of(section, number) for number, section in enumerate(region.sections)]
         self._path: _Path = []

@@ -41,7 +41,7 @@ class InferenceSession(BaseSession):
     def _new_program(self, request: Request) -> Any:
         if unknown := [name for name in request[0] if name not in self._output_names]:
             raise FeedError(f"The model has no output {listed(unknown)}. Its outputs are {listed(self._output_names)}.")
-        return _Program(self._loaded, self._signature.needed, [*map(self._output_names.index, request[0])])
+        return _ShippedProgram(self._loaded, self._signature.needed, [*map(self._output_names.index, request[0])])
 
     def __getstate__(self) -> dict[str, Any]:
         return {"threads": self._threads}
@@ -50,7 +50,7 @@ class InferenceSession(BaseSession):
         InferenceSession.__init__(self, threads=state["threads"])
 
 
-class _Program:
+class _ShippedProgram:
     def __init__(self, loaded: Sequence[Loaded], inputs: Sequence[Input], positions: Sequence[int]) -> None:
         self._inputs, self._plans = inputs, [(own.executable, own.plan(positions)) for own in loaded]
         executable, plan = self._plans[0]

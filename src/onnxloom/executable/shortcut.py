@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxloom.executable import format
-from onnxloom.executable.format import Program
+from onnxloom.executable.format import HostProgram
 from onnxloom.executable.plan import AssumptionError, Plan, picker
 from onnxloom.executable.results import owned
 from onnxloom.values import STRING, Value
@@ -20,7 +20,7 @@ class Shortcut:
     otherwise go on taking feeds that have a quicker one.
     """
 
-    def __init__(self, program: Program, plan: Plan, names: Sequence[str], *, is_general: bool = False) -> None:
+    def __init__(self, program: HostProgram, plan: Plan, names: Sequence[str], *, is_general: bool = False) -> None:
         self._run, self._pick = plan.run, picker(names)
         made = {name for step in plan.steps for name in step.output_names}
         steps = [step for step in program.steps if not made.isdisjoint(step.outputs)]
@@ -58,14 +58,14 @@ def _types_of(inputs: Sequence[Value]) -> list[Any]:
     return [type(x) is np.ndarray and (x.dtype, x.shape) for x in inputs]
 
 
-def _n_checked(step: format.Step) -> int:
-    if isinstance(step.action, format.Region):
+def _n_checked(step: format.HostStep) -> int:
+    if isinstance(step.action, format.NativeCall):
         return step.action.n_read
     return len(step.inputs) if isinstance(step.action, format.TextCodes) else 0
 
 
-def _are_fresh(program: Program, outputs: Sequence[str]) -> bool:
+def _are_fresh(program: HostProgram, outputs: Sequence[str]) -> bool:
     """Whether each is a new array, and none comes twice."""
-    makers = format.Region | format.Labels | format.ZipMap
+    makers = format.NativeCall | format.Labels | format.ZipMap
     fresh = {name for step in program.steps if isinstance(step.action, makers) for name in step.outputs}
     return len(fresh.intersection(outputs)) == len(outputs)

@@ -57,7 +57,7 @@ class _Pool:
         self._workers: list[_Worker] = []
         self._lock = threading.Lock()
 
-    def share(
+    def run_parallel(
         self,
         entries: Entries,
         entry: str,

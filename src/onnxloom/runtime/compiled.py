@@ -153,8 +153,8 @@ class CompiledGraph:
             request = self._request, variant, is_general
             executable = store.executable(request, partial(self._compile, variant, is_general))
             assert executable.image is not None
-            banks = [store.banks[name] for name in executable.banks]
-            loaded = Loaded(executable, mapped(executable.image), banks, engine.threads, partial(_host, engine))
+            pools = [store.pools[name] for name in executable.pools]
+            loaded = Loaded(executable, mapped(executable.image), pools, engine.threads, partial(_host, engine))
             foreign = [step.origins[0] for step in executable.program.steps if isinstance(step.action, Foreign)]
             return Served(loaded, _numpy_context(foreign, engine.threads), {}, is_general)
         except MemoryError:
@@ -162,7 +162,7 @@ class CompiledGraph:
         except (UnmappableError, _UncompilableError) as error:
             return str(error)
 
-    def _compile(self, variant: Variant, is_general: bool, bank: NewFile) -> Executable:
+    def _compile(self, variant: Variant, is_general: bool, pool: NewFile) -> Executable:
         from onnxloom.compiler.encoding.constants import Constants
         from onnxloom.compiler.encoding.steps import Encoder
         from onnxloom.compiler.llvm.link import link
@@ -173,7 +173,7 @@ class CompiledGraph:
         try:
             graph, operators = self._graph(), self.engine.operators
             program = lower_variant(graph, variant, operators, store.target, may_guess=not is_general)
-            encoder = Encoder(store.target, Constants(bank, store.pieces))
+            encoder = Encoder(store.target, Constants(pool, store.pieces))
             executable = encoder.executable(run_stages(program))
             return executable._replace(image=link(encoder.functions, store.target))
         except TooComplexError:

@@ -13,7 +13,7 @@ from onnxloom.runtime.compiled import CompiledGraph, Served
 from onnxloom.values import Value
 
 if TYPE_CHECKING:
-    from onnxloom.runtime.program import Program
+    from onnxloom.runtime.program import NumpyProgram
 
 
 class CompiledProgram:
@@ -27,7 +27,7 @@ class CompiledProgram:
         compiled: CompiledGraph,
         inputs: Sequence[Declared],
         positions: tuple[int, ...],
-        as_written: Callable[[], Program],
+        as_written: Callable[[], NumpyProgram],
         alone: Callable[[], CompiledProgram] | None = None,
     ) -> None:
         self._compiled, self._inputs, self._positions, self._as_written = compiled, inputs, positions, as_written

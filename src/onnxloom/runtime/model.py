@@ -22,11 +22,11 @@ from onnxloom.passes.half_floats import with_wide_intermediates
 from onnxloom.passes.streams import with_numbered_streams
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.planner import Operators, Planner
-from onnxloom.runtime.program import Program, select
+from onnxloom.runtime.program import NumpyProgram, select
 from onnxloom.runtime.variants import Mode, declared_variant
 
 if TYPE_CHECKING:
-    from onnxloom.compiler.program import Program as CompilerProgram
+    from onnxloom.compiler.program import Program
     from onnxloom.compiler.targets.target import Target
 
 
@@ -52,11 +52,11 @@ class ParsedModel:
         self._running = with_wide_intermediates(numbered, opset, operators)
         self.main = self.program(self.graph.output_names, frozenset())
 
-    def program(self, outputs: Sequence[str], overridden: frozenset[str]) -> Program:
+    def program(self, outputs: Sequence[str], overridden: frozenset[str]) -> NumpyProgram:
         if unknown := [name for name in outputs if name not in self.graph.local_names]:
             known = listed(self.graph.output_names)
             raise FeedError(f"The model has no value {listed(unknown)}. Its outputs are {known}.")
-        return Program(select(self._running, outputs, overridden), self._planner, self._threads)
+        return NumpyProgram(select(self._running, outputs, overridden), self._planner, self._threads)
 
     def simplified(self, graph: Graph) -> Graph:
         """A selection from `graph`, as the compiler takes it."""
@@ -64,7 +64,7 @@ class ParsedModel:
 
         return simplify(graph, self.model.opsets, self._planner.operators, for_compiler=True)
 
-    def lowered(self, target: Target, mode: Mode = Mode.USUAL) -> CompilerProgram:
+    def lowered(self, target: Target, mode: Mode = Mode.USUAL) -> Program:
         """The main graph, for feeds of the types that it declares."""
         from onnxloom.compiler.pipeline import lower_variant
 

@@ -29,7 +29,7 @@ def select(graph: Graph, outputs: Sequence[str], overridden: frozenset[str]) -> 
     return replace(chosen, inputs=tuple(info for info in graph.inputs if info.name in needed))
 
 
-class Program:
+class NumpyProgram:
     """Runs a closed graph as it is written. Making one checks every node."""
 
     def __init__(self, graph: Graph, planner: Planner, threads: int) -> None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from onnxloom.graph.model import Model
     from onnxloom.runtime.model import ParsedModel
     from onnxloom.runtime.planner import Operators
-    from onnxloom.runtime.program import Program
+    from onnxloom.runtime.program import NumpyProgram
 
 
 class LazyModel:
@@ -46,7 +46,7 @@ class LazyModel:
         self._given = parsed.model
         return parsed
 
-    def program(self, outputs: Sequence[str], overridden: frozenset[str]) -> Program:
+    def program(self, outputs: Sequence[str], overridden: frozenset[str]) -> NumpyProgram:
         parsed = self.parsed
         is_main = not overridden and outputs == parsed.graph.output_names
         return parsed.main if is_main else parsed.program(outputs, overridden)
@@ -58,7 +58,7 @@ class NumpyPrograms:
         self.signature = self.model.parsed.signature()
         self.source: Source | Model = self.model.parsed.model
 
-    def program(self, outputs: tuple[str, ...], overridden: frozenset[str], _missing: frozenset[str]) -> Program:
+    def program(self, outputs: tuple[str, ...], overridden: frozenset[str], _missing: frozenset[str]) -> NumpyProgram:
         return self.model.program(outputs, overridden)
 
     @cached_property

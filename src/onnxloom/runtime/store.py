@@ -1,4 +1,4 @@
-"""A session's executables and their banks, in the cache and in memory."""
+"""A session's executables and their constant pools, in the cache and in memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ class Store:
 
     def __init__(self, source: Source, options: object, target: Target) -> None:
         self.source, self.target, self._options, self._cache = source, target, options, source.cache
-        self.banks: dict[str, Tensor] = {}
+        self.pools: dict[str, Tensor] = {}
         self.pieces: dict[str, tuple[str, int]] = {}
 
     def _key(self, *parts: object) -> str:
@@ -53,32 +53,32 @@ class Store:
         return outputs
 
     def executable(self, request: object, build: Callable[[NewFile], Executable]) -> Executable:
-        """From the cache, or from `build`, which writes the first of its banks and leaves that one's name open."""
+        """From the cache, or from `build`, which writes the first of its pools and leaves that one's name open."""
         if (executable := self._known_executable(key := self._key(request))) is None:
             with self._cache.lock(key):
                 executable = self._known_executable(key) or self._built(key, build)
         for digest, (number, offset) in executable.pieces.items():
-            self.pieces.setdefault(digest, (executable.banks[number], offset))
+            self.pieces.setdefault(digest, (executable.pools[number], offset))
         return executable
 
     def _known_executable(self, key: str) -> Executable | None:
         executable = self._read(key)
-        return executable if executable is not None and all(map(self._find_bank, executable.banks)) else None
+        return executable if executable is not None and all(map(self._find_pool, executable.pools)) else None
 
     def _built(self, key: str, build: Callable[[NewFile], Executable]) -> Executable:
-        with NewFile(self._cache) as bank:
-            executable = build(bank)
-            name, data = bank.as_blob()
-        self.banks.setdefault(name, data)
-        stored = storage.dumps(executable._replace(banks=(name, *executable.banks[1:])))
+        with NewFile(self._cache) as pool:
+            executable = build(pool)
+            name, data = pool.as_blob()
+        self.pools.setdefault(name, data)
+        stored = storage.dumps(executable._replace(pools=(name, *executable.pools[1:])))
         self._cache.write_entry(key, stored)
         # What runs now is what later processes will run, and it holds nothing of the graph.
         return storage.loads(stored, _dtype_named)
 
-    def _find_bank(self, name: str) -> bool:
-        if name not in self.banks and (data := self._cache.read_blob(name)) is not None:
-            self.banks[name] = data
-        return name in self.banks
+    def _find_pool(self, name: str) -> bool:
+        if name not in self.pools and (data := self._cache.read_blob(name)) is not None:
+            self.pools[name] = data
+        return name in self.pools
 
 
 def _dtype_named(name: str) -> DType:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from onnxloom.executable import format
-from onnxloom.executable.format import Program, Step, Stored
+from onnxloom.executable.format import HostProgram, HostStep, PooledArray
 from onnxloom.executable.shipped import blamed, index_failure
 from onnxloom.graph.element_types import code_of
 from onnxloom.values import STRING, DType, Tensor, encode_text
@@ -37,7 +37,7 @@ class Tables:
     def strings(self, texts: Iterable[object]) -> str:
         return self.array("const char *", map(c_string, texts))
 
-    def program(self, program: Program, inputs: str) -> str:
+    def program(self, program: HostProgram, inputs: str) -> str:
         """Its inputs take the first slots, as the table `inputs` says."""
         names = (*program.inputs, *program.constants, *(name for step in program.steps for name in step.outputs))
         slots = {name: slot for slot, name in enumerate(names)}
@@ -54,15 +54,15 @@ class Tables:
         constants = listed(program.constants), self.array("Tensor", [*map(self._constant, program.constants.values())])
         return braces((inputs, listed(program.outputs), *constants, len(steps), self.array("Step", steps)))
 
-    def _constant(self, item: Stored | Tensor) -> str:
-        if isinstance(item, Stored):
+    def _constant(self, item: PooledArray | Tensor) -> str:
+        if isinstance(item, PooledArray):
             return c_tensor(item.dtype, item.shape, f"onnxloom_weights + {item.offset}")
         data = self.strings(item.flat) if item.dtype == STRING else self.array("_Alignas(8) uint8_t", item.tobytes())
         return c_tensor(item.dtype, item.shape, data)
 
-    def _action(self, step: Step) -> list[str]:
+    def _action(self, step: HostStep) -> list[str]:
         match action := step.action:
-            case format.Region():
+            case format.NativeCall():
                 failures = (index_failure(blamed(section.nodes)) for section in action.sections)
                 tape = self.array("int64_t", (f"(int64_t){word % 2**64}u" for word in action.tape.tolist()))
                 types = self.array("int", map(code_of, action.output_dtypes))

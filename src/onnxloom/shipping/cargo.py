@@ -24,7 +24,7 @@ _MOST_LISTED = 200
 
 
 class Cargo(NamedTuple):
-    """`weights` is the one bank of the `executables`, in a `folder` for scratch files. `results` describes the outputs.
+    """`weights` is the constant pool of the `executables`, in a scratch `folder`. `results` describes the outputs.
 
     If the first executable makes guesses, the general one follows.
     """
@@ -39,7 +39,7 @@ class Cargo(NamedTuple):
     weights: Path
 
 
-class _Bank:
+class _PoolFile:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.size = file, 0
 
@@ -58,7 +58,7 @@ def cargo_of(model: ModelSource, target: Target, folder: Path, *, zipmap: bool) 
     try:
         programs = _programs(parsed, target)
         with (weights := folder / "weights.bin").open("wb") as file:
-            encoder = Encoder(target, Constants(_Bank(file), {}))
+            encoder = Encoder(target, Constants(_PoolFile(file), {}))
             executables = tuple(encoder.executable(run_stages(program)) for program in programs)
     except TooComplexError:
         raise ModelError("The model cannot be compiled: the formulas of its sizes are too complex.") from None

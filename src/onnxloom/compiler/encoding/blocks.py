@@ -3,7 +3,7 @@
 from onnxloom.compiler.encoding.sizes import Register, SizeProgram
 from onnxloom.compiler.kernels import Strips
 from onnxloom.compiler.stages.strips import TILED_ROWS
-from onnxloom.executable.abi import LEAST_SHARED_WORK
+from onnxloom.executable.abi import LEAST_PARALLEL_WORK
 
 # A block's buffers should fit the second-level cache, unless larger weights would then be read for too few rows.
 _BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 192 << 10, 4 << 20
@@ -21,7 +21,7 @@ def block_rows(
     number = rows.program.number
     fitting = number(min(max(_BLOCK_BYTES, constant_bytes), _LARGEST_BLOCK_BYTES)) // row_bytes
     block = fitting.at_most((number(_MOST_BLOCK_WORK) // row_work).at_least(_WIDE)).at_least(1)
-    is_parallel = (number(2) <= threads) * (number(LEAST_SHARED_WORK) <= rows * row_work)
+    is_parallel = (number(2) <= threads) * (number(LEAST_PARALLEL_WORK) <= rows * row_work)
     for_threads = (rows // (threads * 4)).at_least(_NARROW).at_most(rows.pieces(threads))
     block = is_parallel.select(for_threads.at_most(block), block)
     plain = (block // _WIDE * _WIDE).otherwise(block // _NARROW * _NARROW).otherwise(block)

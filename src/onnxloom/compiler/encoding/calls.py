@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from onnxloom.compiler.encoding.blocks import strip_symbols
 from onnxloom.compiler.encoding.memory import Memory
-from onnxloom.compiler.encoding.tape import Argument, Label, Tape
+from onnxloom.compiler.encoding.tape import Argument, Label, TapeAssembler
 from onnxloom.compiler.formulas import Buffer
 from onnxloom.compiler.kernels import Kernel, Pointer, all_strips
 from onnxloom.compiler.llvm.writer import Code
@@ -37,7 +37,7 @@ def origin_of(node: Node, *, inputs: bool = False) -> Origin:
 
 
 class CallEncoder:
-    def __init__(self, tape: Tape, memory: Memory, region: Region) -> None:
+    def __init__(self, tape: TapeAssembler, memory: Memory, region: Region) -> None:
         self.tape, self.sizes, self.memory = tape, tape.sizes, memory
         self.sections: list[Section] = []
         self._late_strips = all_strips(region)

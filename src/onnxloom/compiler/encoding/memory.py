@@ -90,8 +90,8 @@ class Memory:
         sizes, buffer = self._sizes, pointer.buffer
         varying, number = sizes.split(pointer.offset * buffer.dtype.itemsize)
         if buffer.array is not None:
-            bank, start = self._constants.of_buffer(buffer)
-            return Argument(sizes.given(1 + bank), varying, start + number)
+            pool, start = self._constants.of_buffer(buffer)
+            return Argument(sizes.given(1 + pool), varying, start + number)
         if buffer in self.measured:
             return Argument(sizes.register(abi.ARENA), varying, 8 * (abi.FRAME + self.measured[buffer]))
         if buffer not in self._bound:

@@ -10,7 +10,7 @@ from onnxloom.compiler.encoding.calls import CallEncoder
 from onnxloom.compiler.encoding.constants import Constants
 from onnxloom.compiler.encoding.memory import Memory
 from onnxloom.compiler.encoding.sizes import Register, SizeProgram
-from onnxloom.compiler.encoding.tape import Tape
+from onnxloom.compiler.encoding.tape import TapeAssembler
 from onnxloom.compiler.formulas import Buffer, Shape, product, typical
 from onnxloom.compiler.kernels import THREADS, Kernel
 from onnxloom.compiler.llvm.writer import Code
@@ -19,15 +19,15 @@ from onnxloom.compiler.stages.allocate import early_outputs, entry_strips, entry
 from onnxloom.compiler.statements import Guard
 from onnxloom.dims import ShapeConstraint, Size, is_nonnegative, symbols_of
 from onnxloom.executable import abi, format
-from onnxloom.executable.format import Step
+from onnxloom.executable.format import HostStep
 from onnxloom.values import DType
 
 
-def region_step(region: Region, program: Program, constants: Constants, number_of: Callable[[Code], int]) -> Step:
+def region_step(region: Region, program: Program, constants: Constants, number_of: Callable[[Code], int]) -> HostStep:
     """It takes the arrays that it reads, then those that only show it a size. Its early outputs come first."""
     encoder = _RegionEncoder(region, program, constants, number_of)
     names = tuple(region.outputs[buffer].name for buffer in encoder.outputs)
-    return Step(encoder.encoded(), tuple(encoder.inputs), names)
+    return HostStep(encoder.encoded(), tuple(encoder.inputs), names)
 
 
 class _RegionEncoder:
@@ -53,10 +53,10 @@ class _RegionEncoder:
         bound = dict(zip(region.inputs, self.input_firsts, strict=False))
         bound |= zip(self.early, self.output_firsts, strict=False)
         self.memory = Memory(region, self.sizes, constants, bound)
-        self.tape = Tape(self.sizes, program.target, number_of)
+        self.tape = TapeAssembler(self.sizes, program.target, number_of)
         self.calls = CallEncoder(self.tape, self.memory, region)
 
-    def encoded(self) -> format.Region:
+    def encoded(self) -> format.NativeCall:
         sizes, region = self.sizes, self.region
         self._check_inputs()
         guards = list(takewhile(lambda statement: isinstance(statement, Guard), region.body))
@@ -74,7 +74,9 @@ class _RegionEncoder:
         ports = [word for kind, (_, shape) in zip(kinds, self.ports, strict=True) for word in (*kind, len(shape))]
         words = self.tape.words(len(self.inputs), len(self.early), ports, self.memory.frame_bytes)
         dtypes = tuple(buffer.dtype for buffer in self.outputs)
-        return format.Region(words, len(region.inputs), dtypes, late, tuple(sizes.guards), tuple(self.calls.sections))
+        return format.NativeCall(
+            words, len(region.inputs), dtypes, late, tuple(sizes.guards), tuple(self.calls.sections)
+        )
 
     def _check_inputs(self) -> None:
         sizes, firsts = self.sizes, dict(zip(self.inputs, self.input_firsts, strict=True))

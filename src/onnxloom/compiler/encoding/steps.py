@@ -16,7 +16,7 @@ from onnxloom.compiler.program import HostCall, Kind, Program, Region
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import abbreviating
 from onnxloom.executable import format
-from onnxloom.executable.format import Executable, Step
+from onnxloom.executable.format import Executable, HostStep
 from onnxloom.kernels.ml.maps import zipmap_keys
 from onnxloom.values import STRING
 
@@ -33,19 +33,19 @@ class Encoder:
         return list(self._numbers)
 
     def executable(self, program: Program) -> Executable:
-        """It has no image yet, and no name for its first bank."""
+        """It has no image yet, and no name for its first pool."""
         with abbreviating():
             steps = tuple(self._steps(program))
         read = {*program.outputs, *(name for step in steps for name in step.inputs)}
         constants = {name: self.constants.stored(array) for name, array in program.constants.items() if name in read}
-        plan = format.Program(program.inputs, constants, steps, program.outputs)
-        banks = ("", *self.constants.borrowed)
-        return Executable(str(self.target), program.variant, plan, banks, self.constants.pieces, None)
+        plan = format.HostProgram(program.inputs, constants, steps, program.outputs)
+        pools = ("", *self.constants.borrowed)
+        return Executable(str(self.target), program.variant, plan, pools, self.constants.pieces, None)
 
     def _number_of(self, code: Code) -> int:
         return self._numbers.setdefault(code, len(self._numbers))
 
-    def _steps(self, program: Program) -> Iterator[Step]:
+    def _steps(self, program: Program) -> Iterator[HostStep]:
         read = {port.name for item in program.body if isinstance(item, Region) for port in item.inputs.values()}
         for _, group in groupby(program.body, type):
             coded: list[HostCall] = []
@@ -56,17 +56,17 @@ class Encoder:
                 assert isinstance(item, HostCall)
                 if item.kind is not Kind.CODES:
                     origins = (origin_of(item.nodes[0], inputs=True),)
-                    yield Step(self._action(item, program), item.inputs, item.node.outputs, origins)
+                    yield HostStep(self._action(item, program), item.inputs, item.node.outputs, origins)
                 elif item.node.outputs[0] in read:
                     coded.append(item)
             # Only regions read codes, so one step can look up all that the next one needs.
             if coded:
                 yield self._text_codes(coded, program)
 
-    def _text_codes(self, calls: Sequence[HostCall], program: Program) -> Step:
+    def _text_codes(self, calls: Sequence[HostCall], program: Program) -> HostStep:
         action = format.TextCodes(self._number_of(text_codes(self.target)), np.array([*program.words], STRING))
         origins = tuple(dict.fromkeys(origin_of(call.nodes[0]) for call in calls))
-        return Step(action, tuple(c.inputs[0] for c in calls), tuple(c.node.outputs[0] for c in calls), origins)
+        return HostStep(action, tuple(c.inputs[0] for c in calls), tuple(c.node.outputs[0] for c in calls), origins)
 
     def _action(self, call: HostCall, program: Program) -> format.Action:
         match call.kind:

@@ -29,7 +29,7 @@ class Label:
 
 
 @dataclass
-class _Call:
+class _TapeCall:
     """Its arguments start at `first` among those that `segment` adds up."""
 
     kernel: int
@@ -43,13 +43,13 @@ class _Call:
     divisible: bool = False
 
 
-class Tape:
+class TapeAssembler:
     """Later calls get the bits `outputs`, and belong to `section`."""
 
     def __init__(self, sizes: SizeProgram, target: Target, number_of: Callable[[Code], int]) -> None:
         self.sizes, self.target, self.number_of = sizes, target, number_of
         self.outputs, self.section = -1, abi.NO_SECTION
-        self._items: list[_Call | Label | tuple[Segment, int]] = []
+        self._items: list[_TapeCall | Label | tuple[Segment, int]] = []
 
     def place(self, label: Label) -> None:
         self._items.append(label)
@@ -73,7 +73,7 @@ class Tape:
         """`cycles` and `skipped` are the numbers of registers."""
         segment = self.sizes.segment_after(*(register for item in arguments for register in item[:2]), least=1)
         first = len(segment.arguments) // abi.ARGUMENT_WORDS
-        call = _Call(
+        call = _TapeCall(
             self.number_of(kernel), segment, first, self.outputs, self.section, goal, cycles, skipped, divisible
         )
         self._items.append(call)
@@ -93,16 +93,16 @@ class Tape:
         parts = (ports, once.instructions, each_block.instructions, each_block.arguments)
         _, *positions = accumulate(map(len, parts), initial=abi.TAPE_HEADER)
         numbers = {segment: number for number, segment in enumerate(later)}
-        calls: list[_Call] = []
+        calls: list[_TapeCall] = []
         goals: dict[Label | None, int] = {None: 0}
         for item in self._items:
             if isinstance(item, Label):
                 goals[item] = positions[-1] + len(calls) * abi.CALL_WORDS
-            elif isinstance(item, _Call):
+            elif isinstance(item, _TapeCall):
                 calls.append(item)
             elif item[0] in numbers:
                 kernel, first = self.number_of(run_segment(self.target)), first_own + 2 * numbers[item[0]]
-                calls.append(_Call(kernel, each_block, first, item[1], abi.NO_SECTION))
+                calls.append(_TapeCall(kernel, each_block, first, item[1], abi.NO_SECTION))
         tail = [word for c in calls for word in _call_words(c, first_argument.get(c.segment, 0), goals[c.goal])]
         tail += [-1] * abi.CALL_WORDS
         for number, segment in enumerate(later):
@@ -113,7 +113,7 @@ class Tape:
         return np.array([*header, *(word for part in parts for word in part), *tail], np.int64)
 
 
-def _call_words(call: _Call, first_argument: int, goal: int) -> list[int]:
+def _call_words(call: _TapeCall, first_argument: int, goal: int) -> list[int]:
     arguments = first_argument + call.first
     return [call.kernel, arguments, goal, call.cycles, call.divisible, call.outputs, call.section, call.skipped]
 

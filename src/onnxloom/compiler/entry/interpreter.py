@@ -23,7 +23,7 @@ def run(target: Target) -> Writer:
     tape, leader = (writer.load(state, POINTER, word) for word in (abi.TAPE, abi.LEADER))
     writer.store(state, state, FRAME + abi.ARENA)
     fuel = writer.variable(writer.integer(abi.CYCLES_PER_TURN))
-    with writer.while_(lambda: writer.shared_load(leader, abi.IS_OVER).binary("eq", 0)):
+    with writer.while_(lambda: writer.atomic_load(leader, abi.IS_OVER).binary("eq", 0)):
         with writer.when(writer.load(state, INT64, abi.POSITION).binary("eq", 0)):
             _take_block(writer, state, tape, leader)
         position = writer.load(state, INT64, abi.POSITION)
@@ -41,7 +41,7 @@ def run(target: Target) -> Writer:
                 with writer.when(status > JUMP):
                     writer.store(writer.load(call, INT64, abi.SECTION), leader, abi.GUARD)
                     writer.store(writer.integer(abi.BAD_INDEX), leader, abi.STATUS)
-                    writer.shared_add(leader, abi.IS_OVER, 1)
+                    writer.atomic_add(leader, abi.IS_OVER, 1)
                     writer.ret(abi.BAD_INDEX)
                 onward = (status > GO_ON).select(writer.load(call, INT64, abi.JUMP_TO), following.get())
                 following.set(is_whole.select(onward, position))
@@ -57,10 +57,10 @@ def run(target: Target) -> Writer:
 
 def _take_block(writer: Writer, state: Value, tape: Value, leader: Value) -> None:
     rows, block = (writer.load(state, INT64, FRAME + register) for register in (abi.ALL_ROWS, abi.BLOCK_ROWS))
-    first = writer.shared_add(leader, abi.NEXT_ROW, block)
+    first = writer.atomic_add(leader, abi.NEXT_ROW, block)
     with writer.when(~(first < rows)):
         # Those who assist must stop now, while those with blocks of their own must finish them.
-        writer.shared_add(leader, abi.IS_OVER, (writer.load(state, INT64, abi.TEAM) > 1).cast(INT64))
+        writer.atomic_add(leader, abi.IS_OVER, (writer.load(state, INT64, abi.TEAM) > 1).cast(INT64))
         writer.ret(abi.DONE)
     sizes_end, first_call = (writer.load(tape, INT64, word) for word in (abi.SIZES_END, abi.FIRST_CALL))
     # The frame comes prepared for the first block.
@@ -88,15 +88,15 @@ def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value
         # This thread takes shares too, so it waits only for those that another has begun.
         before = writer.load(state, INT64, abi.OFFERED)
         writer.store(call, state, abi.ON_OFFER)
-        writer.store(number * count, state, abi.FIRST_SHARE)
+        writer.store(number * count, state, abi.FIRST_TASK)
         writer.store(count, state, abi.COUNT)
         writer.store(writer.integer(0).splat(abi.MOST_RUNS), state, abi.CLAIMS)
-        writer.store(slices.get() * count, state, abi.SHARES)
-        writer.shared_add(state, abi.OFFERED, count)
-        writer.call("take_shares", [state, writer.integer(0)])
-        with writer.while_(lambda: writer.shared_load(state, abi.FINISHED) < before + count):
+        writer.store(slices.get() * count, state, abi.N_TASKS)
+        writer.atomic_add(state, abi.OFFERED, count)
+        writer.call("run_tasks", [state, writer.integer(0)])
+        with writer.while_(lambda: writer.atomic_load(state, abi.FINISHED) < before + count):
             pause(writer)
-        status.set(writer.shared_load(state, abi.FAULTS))
+        status.set(writer.atomic_load(state, abi.FAULTS))
     is_whole = ~(number + 1 < slices.get())
     writer.store(is_whole.select(0, number + 1), state, abi.SLICE)
     return status.get(), cycles, is_whole
@@ -109,19 +109,19 @@ def _call_kernel(writer: Writer, state: Value, call: Value, *share: Integer) -> 
     return writer.call(kernel, [arguments, functions, *map(writer.integer, share)])
 
 
-def take_shares(target: Target) -> Writer:
-    writer = Writer(target, "take_shares", [POINTER, INT64])
+def run_tasks(target: Target) -> Writer:
+    writer = Writer(target, "run_tasks", [POINTER, INT64])
     state, thread = writer.parameters
-    ticket = writer.variable(writer.shared_load(state, abi.TAKEN))
-    with writer.while_(lambda: ticket.get() < writer.shared_load(state, abi.OFFERED)):
+    ticket = writer.variable(writer.atomic_load(state, abi.TAKEN))
+    with writer.while_(lambda: ticket.get() < writer.atomic_load(state, abi.OFFERED)):
         # The offer stands until this share is finished.
-        with writer.when(writer.shared_replace(state, abi.TAKEN, ticket.get(), ticket.get() + 1)):
-            first, shares = (writer.load(state, INT64, word) for word in (abi.FIRST_SHARE, abi.SHARES))
+        with writer.when(writer.compare_exchange(state, abi.TAKEN, ticket.get(), ticket.get() + 1)):
+            first, shares = (writer.load(state, INT64, word) for word in (abi.FIRST_TASK, abi.N_TASKS))
             call = writer.load(state, POINTER, abi.ON_OFFER)
             status = _call_kernel(writer, state, call, first + _claim(writer, state, thread), shares, thread)
-            writer.shared_add(state, abi.FAULTS, status)
-            writer.shared_add(state, abi.FINISHED, 1)
-        ticket.set(writer.shared_load(state, abi.TAKEN))
+            writer.atomic_add(state, abi.FAULTS, status)
+            writer.atomic_add(state, abi.FINISHED, 1)
+        ticket.set(writer.atomic_load(state, abi.TAKEN))
     writer.ret(abi.DONE)
     return writer
 
@@ -134,7 +134,7 @@ def _claim(writer: Writer, state: Value, thread: Value) -> Value:
     # There are as many shares as tickets, so one is left.
     with writer.while_(lambda: share.get() < 0):
         own = tried.get().binary("rem", runs)
-        claimed = count * own / runs + writer.shared_add(state, own + abi.CLAIMS, 1)
+        claimed = count * own / runs + writer.atomic_add(state, own + abi.CLAIMS, 1)
         share.set((claimed < count * (own + 1) / runs).select(claimed, -1))
         tried.set(tried.get() + 1)
     return share.get()
@@ -144,9 +144,9 @@ def assist(target: Target) -> Writer:
     """Takes shares of the kernels that another thread runs from the same state, until that run is over."""
     writer = Writer(target, "assist", [POINTER])
     (state,) = writer.parameters
-    thread = writer.shared_add(state, abi.HELPERS, 1) + 1
-    with writer.while_(lambda: writer.shared_load(state, abi.IS_OVER).binary("eq", 0)):
-        writer.call("take_shares", [state, thread])
+    thread = writer.atomic_add(state, abi.HELPERS, 1) + 1
+    with writer.while_(lambda: writer.atomic_load(state, abi.IS_OVER).binary("eq", 0)):
+        writer.call("run_tasks", [state, thread])
         pause(writer)
     writer.ret(abi.DONE)
     return writer

@@ -18,18 +18,18 @@ def watch(target: Target) -> Writer:
     """Runs the jobs that arrive, and returns when none has for a while."""
     writer = Writer(target, "watch", [POINTER])
     (box,), idle = writer.parameters, writer.variable(writer.integer(0))
-    writer.shared_add(box, IS_AWAKE, 1)
+    writer.atomic_add(box, IS_AWAKE, 1)
     with writer.while_(lambda: idle.get() < _IDLE_PAUSES):
         idle.set(idle.get() + 1)
         pause(writer)
-        offered = writer.shared_load(box, BOX_STATE).binary("eq", _OFFERED)
-        with writer.when(offered), writer.when(writer.shared_replace(box, BOX_STATE, _OFFERED, _RUNNING)):
+        offered = writer.atomic_load(box, BOX_STATE).binary("eq", _OFFERED)
+        with writer.when(offered), writer.when(writer.compare_exchange(box, BOX_STATE, _OFFERED, _RUNNING)):
             function, state = (writer.load(box, POINTER, word) for word in (BOX_FUNCTION, BOX_ARGUMENT))
             with writer.while_(lambda: writer.call(function, [state]).binary("eq", PAUSED)):
                 pass
-            writer.shared_add(box, BOX_STATE, _EMPTY - _RUNNING)
+            writer.atomic_add(box, BOX_STATE, _EMPTY - _RUNNING)
             idle.set(0)
-    writer.shared_add(box, IS_AWAKE, -1)
+    writer.atomic_add(box, IS_AWAKE, -1)
     writer.ret(DONE)
     return writer
 
@@ -40,8 +40,8 @@ def offer(target: Target) -> Writer:
     box, function, state = writer.parameters
     writer.store(function, box, BOX_FUNCTION)
     writer.store(state, box, BOX_ARGUMENT)
-    writer.shared_add(box, BOX_STATE, _OFFERED - _EMPTY)
-    writer.ret(writer.shared_load(box, IS_AWAKE))
+    writer.atomic_add(box, BOX_STATE, _OFFERED - _EMPTY)
+    writer.ret(writer.atomic_load(box, IS_AWAKE))
     return writer
 
 
@@ -49,8 +49,8 @@ def withdraw(target: Target) -> Writer:
     """Takes back an offer, or waits for its job to end."""
     writer = Writer(target, "withdraw", [POINTER])
     (box,) = writer.parameters
-    writer.shared_replace(box, BOX_STATE, _OFFERED, _EMPTY)
-    with writer.while_(lambda: writer.shared_load(box, BOX_STATE).binary("ne", _EMPTY)):
+    writer.compare_exchange(box, BOX_STATE, _OFFERED, _EMPTY)
+    with writer.while_(lambda: writer.atomic_load(box, BOX_STATE).binary("ne", _EMPTY)):
         pause(writer)
     writer.ret(DONE)
     return writer

@@ -56,7 +56,7 @@ def call(target: Target) -> Writer:
         writer.load(state, INT64, FRAME + abi.WORK),
         writer.load(writer.load(context, POINTER, abi.GIVENS), INT64),
     )
-    is_long = must_wait | (work > (threads > 1).select(writer.integer(abi.LEAST_SHARED_WORK), abi.CYCLES_PER_TURN))
+    is_long = must_wait | (work > (threads > 1).select(writer.integer(abi.LEAST_PARALLEL_WORK), abi.CYCLES_PER_TURN))
     results = python.made(python.call("PyTuple_New", n_outputs))
     with writer.loop(0, n_outputs) as number:
         _, _, rank, own = port(n_inputs + number)

@@ -29,8 +29,8 @@ def run_segment(target: Target) -> Code:
         _reserve(writer, state, frame, writer.element(tape, INT64, position))
     add_up_arguments(writer, state, arguments, end, first_argument)
     work = writer.load(frame, INT64, work_register)
-    was_small = ~(writer.load(frame, INT64, abi.WORK) > abi.LEAST_SHARED_WORK)
-    with writer.when(was_small & (work > abi.LEAST_SHARED_WORK)):
+    was_small = ~(writer.load(frame, INT64, abi.WORK) > abi.LEAST_PARALLEL_WORK)
+    with writer.when(was_small & (work > abi.LEAST_PARALLEL_WORK)):
         # The host may now want to call other threads in.
         writer.store(work, frame, abi.WORK)
         writer.ret(-abi.PAUSED)

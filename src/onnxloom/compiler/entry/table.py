@@ -8,7 +8,7 @@ from onnxloom.compiler.targets.target import Target
 from onnxloom.executable.abi import ENTRIES
 
 _WRITERS = (
-    *(sizing.prepare, sizing.compute_sizes, interpreter.run, interpreter.assist, interpreter.take_shares),
+    *(sizing.prepare, sizing.compute_sizes, interpreter.run, interpreter.assist, interpreter.run_tasks),
     *(mailbox.watch, mailbox.offer, mailbox.withdraw, python_call.call),
 )
 

@@ -7,7 +7,7 @@ from functools import cache
 import llvmlite.binding as llvm
 from blake3 import blake3
 
-from onnxloom.compiler.llvm.writer import Module
+from onnxloom.compiler.llvm.writer import LlvmModule
 from onnxloom.compiler.lock import compiler_lock
 from onnxloom.compiler.targets.target import LEVELS, Target
 
@@ -19,7 +19,7 @@ _MOST_OBJECTS = 2048
 _objects: dict[tuple[bytes, Target, tuple[str, ...], str], bytes] = {}
 
 
-def object_file(source: Module, triple: str) -> bytes:
+def object_file(source: LlvmModule, triple: str) -> bytes:
     key = blake3(source.text.encode()).digest(), source.target, source.exported, triple
     with compiler_lock:
         code = _objects.pop(key) if key in _objects else _compile(source, triple)
@@ -29,20 +29,20 @@ def object_file(source: Module, triple: str) -> bytes:
         return code
 
 
-def assembly(source: Module, triple: str) -> str:
+def assembly(source: LlvmModule, triple: str) -> str:
     machine = _machine(source.target, triple)
     with compiler_lock, _optimized(source, triple, machine) as module:
         return str(machine.emit_assembly(module))
 
 
-def _compile(source: Module, triple: str) -> bytes:
+def _compile(source: LlvmModule, triple: str) -> bytes:
     machine = _machine(source.target, triple)
     with _optimized(source, triple, machine) as module:
         return bytes(machine.emit_object(module))
 
 
 @contextmanager
-def _optimized(source: Module, triple: str, machine: llvm.TargetMachine) -> Iterator[llvm.ModuleRef]:
+def _optimized(source: LlvmModule, triple: str, machine: llvm.TargetMachine) -> Iterator[llvm.ModuleRef]:
     # LLVM's global context would keep every constant and type for good.
     with llvm.create_context() as context, llvm.parse_assembly(source.text, context) as module:
         module.triple, module.data_layout = triple, str(machine.target_data)

@@ -227,11 +227,11 @@ class Value:
         return self.writer.compute(f"{instruction} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes, self)
 
 
-def chained(vectors: Sequence[Value]) -> Value:
+def concatenate(vectors: Sequence[Value]) -> Value:
     """As one vector. Their number is a power of two."""
     if len(vectors) == 1:
         return vectors[0]
-    first, second = chained(vectors[: len(vectors) // 2]), chained(vectors[len(vectors) // 2 :])
+    first, second = concatenate(vectors[: len(vectors) // 2]), concatenate(vectors[len(vectors) // 2 :])
     return first.shuffle(second, range(2 * first.lanes))
 
 

@@ -25,7 +25,7 @@ from onnxloom.values import DType
 Integer: TypeAlias = Value | int
 
 
-class Module(NamedTuple):
+class LlvmModule(NamedTuple):
     """LLVM text, and those of its functions that others may call."""
 
     target: Target
@@ -39,7 +39,7 @@ class Module(NamedTuple):
 class Code(NamedTuple):
     """A function. It becomes machine code only when an executable is linked."""
 
-    module: Module
+    module: LlvmModule
     function: str
 
     @property
@@ -50,7 +50,7 @@ class Code(NamedTuple):
 def compile_together(writers: Sequence["Writer"], exported: Sequence[str]) -> tuple[Code, ...]:
     declarations = {name: line for writer in writers for name, line in writer._declarations.items()}
     text = "".join((*(writer._definition() for writer in writers), *declarations.values()))
-    return tuple(Code(Module(writers[0].target, text, tuple(exported)), name) for name in exported)
+    return tuple(Code(LlvmModule(writers[0].target, text, tuple(exported)), name) for name in exported)
 
 
 class _Block(NamedTuple):
@@ -182,14 +182,14 @@ class Writer:
         pointer = self.element(base, dtype, index)
         self._lines.append(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {4 - level}, i32 1)")
 
-    def shared_add(self, base: Value, index: Integer, amount: Integer) -> Value:
+    def atomic_add(self, base: Value, index: Integer, amount: Integer) -> Value:
         """Adds to an int64 that threads share, and gives what it held."""
         return self.assign(f"atomicrmw add {self.element(base, INT64, index)}, {self.integer(amount)} acq_rel", INT64)
 
-    def shared_load(self, base: Value, index: int) -> Value:
+    def atomic_load(self, base: Value, index: int) -> Value:
         return self.assign(f"load atomic i64, {self.element(base, INT64, index)} acquire, align 8", INT64)
 
-    def shared_replace(self, base: Value, index: int, old: Integer, new: Integer) -> Value:
+    def compare_exchange(self, base: Value, index: int, old: Integer, new: Integer) -> Value:
         """Whether the int64 still held `old`, and so now holds `new`."""
         operands = f"{self.element(base, INT64, index)}, {self.integer(old)}, {self.integer(new)}"
         pair = self.assign(f"cmpxchg {operands} acq_rel acquire", INT64)

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxloom.compiler.formulas import dense_strides, typical
 from onnxloom.compiler.llvm.functions import multiply_add
-from onnxloom.compiler.llvm.values import BOOL, INT32, INT64, Value, chained
+from onnxloom.compiler.llvm.values import BOOL, INT32, INT64, Value, concatenate
 from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
 from onnxloom.compiler.loops.operations import OPERATIONS
@@ -100,7 +100,7 @@ class Evaluator:
             if (op.address or op.name in ("reduce", "checked")) and op in self.nest.epilogue:
                 own = [self.value(number, place) for place in places]
                 is_shared = not self.nest.moving_axes[number]
-                self.assume(number, whole, own[0] if is_shared else chained([x.splat(lanes) for x in own]))
+                self.assume(number, whole, own[0] if is_shared else concatenate([x.splat(lanes) for x in own]))
         values = self.value(result, whole).splat(lanes * len(places))
         for number, place in enumerate(places):
             self._store(values.part(number * lanes, lanes), place)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from onnxloom.compiler.formulas import neutral, product, typical
-from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64, INT32, Value, chained
+from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64, INT32, Value, concatenate
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import Evaluator, Place
 from onnxloom.compiler.loops.operations import OPERATIONS
@@ -154,7 +154,7 @@ class Sums:
             if unrolled:
                 with self.writer.loop(start, start + whole, step) as index:
                     place = replace(outer, axis=along, lanes=step, mask=None).in_new_block().at(along, index)
-                    joined = self.evaluator.joined(chained([total.get() for total in totals]), place)
+                    joined = self.evaluator.joined(concatenate([total.get() for total in totals]), place)
                     for chain, total in enumerate(totals):
                         total.set(joined.part(chain * lanes, lanes))
             for place, _ in self.vectors(outer, along, start + whole, rest):

@@ -26,7 +26,7 @@ def argument(writer: Writer, position: Integer) -> Value:
 
 
 @contextmanager
-def own_share(writer: Writer, units: Value) -> Iterator[Value]:
+def task_loop(writer: Writer, units: Value) -> Iterator[Value]:
     """Loops over those of `units` of work that this call of a divisible routine is given."""
     share, shares = writer.parameters[2:4]
     with writer.loop(units * share / shares, units * (share + 1) / shares) as unit:

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from functools import cache, reduce
 from typing import NamedTuple
 
-from onnxloom.compiler.llvm.values import BOOL, INT64, Value, chained
+from onnxloom.compiler.llvm.values import BOOL, INT64, Value, concatenate
 from onnxloom.compiler.llvm.writer import Code, Integer
-from onnxloom.compiler.routines.convention import FAULT, GO_ON, argument, new_kernel, own_share
+from onnxloom.compiler.routines.convention import FAULT, GO_ON, argument, new_kernel, task_loop
 from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
 
@@ -38,7 +38,7 @@ def folding_kernel(
     planes, (columns, y) = argument(writer, 0), (writer.pointer(argument(writer, position)) for position in (1, 2))
     axes = [_Axis(*(argument(writer, 3 + 4 * axis + field) for field in range(4))) for axis in range(len(strides))]
     area, windows = (reduce(Value.__mul__, sizes) for sizes in zip(*((a.size, a.windows) for a in axes), strict=True))
-    with own_share(writer, planes) as plane, ExitStack() as loops:
+    with task_loop(writer, planes) as plane, ExitStack() as loops:
         _clear(writer.element(y, dtype, plane * area), dtype, area)
         source, shifts, last = plane, [], axes[-1]
         for axis, dilation in zip(axes, dilations, strict=True):
@@ -77,7 +77,7 @@ def _add_line(
         whole = first + ((spans[-1][1] - first - int(stride > together)).intrinsic("smax", 0) & -lanes)
         order = [min(place % stride, together) * lanes + place // stride for place in range(lanes * stride)]
         with writer.loop(first, whole, lanes) as window:
-            values = chained([writer.load(source, dtype, window, lanes) for source in sources])
+            values = concatenate([writer.load(source, dtype, window, lanes) for source in sources])
             add(values.shuffle(writer.constant(0, dtype).splat(values.lanes), order), window * stride)
     for tap, (source, (low, high)) in enumerate(zip(sources, spans, strict=True)):
         for start, stop in [(whole, high), *([(low, first.intrinsic("smin", high))] if tap else [])]:

@@ -17,7 +17,7 @@ from onnxloom.compiler.routines.convention import GO_ON, new_kernel
 from onnxloom.compiler.routines.forest_blocks import Blocks, block_scratch_bytes
 from onnxloom.compiler.routines.forest_call import ForestCall
 from onnxloom.compiler.routines.forest_row import score_row
-from onnxloom.compiler.routines.forest_walk import WALKERS, Walk, walk_scratch_bytes
+from onnxloom.compiler.routines.forest_walk import WALKERS, ForestWalk, walk_scratch_bytes
 from onnxloom.compiler.targets.lookups import lookup_lanes
 from onnxloom.compiler.targets.target import Target
 from onnxloom.forests.block_table import BlockKind, make_block_table
@@ -81,7 +81,7 @@ def forest_kernel(
             writer.ret(GO_ON)
     done = Blocks(call, *blocks).score() if blocks else writer.integer(0)
     if walk:
-        Walk(call, *walk).score_from(done)
+        ForestWalk(call, *walk).score_from(done)
     writer.ret(GO_ON)
     return writer.compile()
 

@@ -21,7 +21,7 @@ def walk_scratch_bytes(rows: int, row_bytes: int, items: int) -> int:
     return rows * row_bytes + 3 * UINT32.itemsize * (items + 2 * WALKERS)
 
 
-class Walk:
+class ForestWalk:
     def __init__(self, call: ForestCall, tally: Tally, shift: int) -> None:
         self.call, self.writer, self.tally, self.shift = call, call.writer, tally, shift
         numbers, self.slots = call.numbers, call.table("slots")

@@ -9,7 +9,7 @@ from onnxloom.compiler.formulas import neutral
 from onnxloom.compiler.llvm.values import INT32, Value
 from onnxloom.compiler.llvm.writer import Code, Integer, Writer
 from onnxloom.compiler.loops.operations import OPERATIONS
-from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel, own_share
+from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel, task_loop
 from onnxloom.compiler.targets.target import Target
 from onnxloom.opset.windows import Window
 from onnxloom.values import DType
@@ -38,7 +38,7 @@ def pooling_kernel(target: Target, dtype: DType, kind: str, windows: tuple[Windo
     *outer, last = (_Axis(*(argument(writer, 4 + 3 * axis + n) for n in range(3))) for axis in range(len(windows)))
     lines_each = reduce(Value.__mul__, (axis.results for axis in outer), writer.integer(1))
     lines, blocks = _Lines(writer, dtype, kind, windows), (lines_each + (_LINES_TOGETHER - 1)) / _LINES_TOGETHER
-    with own_share(writer, planes * blocks) as unit, writer.loop(0, last.results, _RESULTS_TOGETHER) as first:
+    with task_loop(writer, planes * blocks) as unit, writer.loop(0, last.results, _RESULTS_TOGETHER) as first:
         plane, top = unit / blocks, unit.binary("rem", blocks) * _LINES_TOGETHER
         n_lines = (lines_each - top).intrinsic("smin", _LINES_TOGETHER)
         count = (last.results - first).intrinsic("smin", _RESULTS_TOGETHER)

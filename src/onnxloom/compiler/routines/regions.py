@@ -12,7 +12,7 @@ from onnxloom.compiler.llvm.values import INT64, Value
 from onnxloom.compiler.llvm.writer import Code, Integer, Writer
 from onnxloom.compiler.loops.operations import OPERATIONS
 from onnxloom.compiler.routines.channels import Block, Layout, channel_blocks
-from onnxloom.compiler.routines.convention import FAULT, GO_ON, argument, new_kernel, own_share
+from onnxloom.compiler.routines.convention import FAULT, GO_ON, argument, new_kernel, task_loop
 from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
 
@@ -136,7 +136,7 @@ def region_pooling_kernel(target: Target, layout: Layout, averages: bool) -> Cod
     regions, depth, height, width, down, across = (argument(writer, position) for position in range(1, 7))
     x, images, y = (writer.pointer(argument(writer, position)) for position in range(7, 10))
     rows, columns = _Taps(writer, dtype, 10), _Taps(writer, dtype, 14)
-    with own_share(writer, regions) as region, channel_blocks(layout, depth) as channels:
+    with task_loop(writer, regions) as region, channel_blocks(layout, depth) as channels:
         image = writer.element(x, dtype, writer.load(images, INT64, region) * depth * height * width)
         source = Block(layout, image, channels, depth, height * width)
         result = Block(layout, writer.element(y, dtype, region * depth * down * across), channels, depth, down * across)

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from onnxloom.compiler.llvm.functions import multiply_add
 from onnxloom.compiler.llvm.values import INT64, Value, vector_of
 from onnxloom.compiler.llvm.writer import Code, Integer, Writer
-from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel, own_share
+from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel, task_loop
 from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
 
@@ -42,7 +42,7 @@ def resampling_kernel(target: Target, dtype: DType, row_taps: int, column_taps: 
     planes, (x, y) = argument(writer, 0), (writer.pointer(argument(writer, position)) for position in (1, 2))
     columns, rows = _axis(writer, 3, column_taps), _axis(writer, 8, row_taps)
     blocks = (rows.new + (_LINES_TOGETHER - 1)) / _LINES_TOGETHER
-    with own_share(writer, planes * blocks) as unit:
+    with task_loop(writer, planes * blocks) as unit:
         plane, top = unit / blocks, unit.binary("rem", blocks) * _LINES_TOGETHER
         # Past the end, the last line is taken again.
         lines = [(top + line).intrinsic("smin", rows.new - 1) for line in range(_LINES_TOGETHER)]
@@ -103,7 +103,7 @@ def repeating_kernel(target: Target, dtype: DType, down: int, across: int) -> Co
     x, y = (writer.pointer(argument(writer, position)) for position in (2, 3))
     vector = target.vector_bytes // dtype.itemsize
     whole = width & -vector
-    with own_share(writer, lines) as line, writer.loop(0, down) as copy:
+    with task_loop(writer, lines) as line, writer.loop(0, down) as copy:
         source = writer.element(x, dtype, line * width)
         result = writer.element(y, dtype, (line * down + copy) * width * across)
         for start, stop, lanes in ((writer.integer(0), whole, vector), (whole, width, 1)):

@@ -13,7 +13,7 @@ import numpy as np
 from onnxloom.compiler.llvm.functions import multiply_add
 from onnxloom.compiler.llvm.values import FLOAT32, INT32, Value
 from onnxloom.compiler.llvm.writer import Code, Integer, Variable, Writer
-from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel, own_share
+from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel, task_loop
 from onnxloom.compiler.targets.target import Target
 
 # In an even tile no upper magnitude is above this many times a lower one, nor so large that a step could overflow.
@@ -41,7 +41,7 @@ def magnitudes_kernel(target: Target) -> Code:
     images, height, width, groups, depth = (argument(writer, position) for position in range(5))
     pixels, factors, magnitudes = (writer.pointer(argument(writer, position)) for position in range(5, 8))
     vectors, channels = (depth + (lanes - 1)) / lanes, groups * depth
-    with own_share(writer, images * height) as line, writer.loop(0, width, _TOGETHER) as column:
+    with task_loop(writer, images * height) as line, writer.loop(0, width, _TOGETHER) as column:
         first = writer.integer(column).intrinsic("smin", width - _TOGETHER)
         with writer.loop(0, groups) as group:
             uppers, lowers = _new_sums(writer, lanes), _new_sums(writer, lanes)
@@ -84,7 +84,7 @@ def mending_kernel(target: Target, side: int) -> Code:
     writer = new_kernel(target)
     words = [argument(writer, position) for position in range(len(_Layer._fields))]
     layer = _Layer(*words[:-4], *map(writer.pointer, words[-4:]))
-    with own_share(writer, layer.images * layer.tiles_down) as band, writer.loop(0, layer.groups) as group:
+    with task_loop(writer, layer.images * layer.tiles_down) as band, writer.loop(0, layer.groups) as group:
         image, top = band / layer.tiles_down, band.binary("rem", layer.tiles_down) * side
         with writer.loop(0, layer.tiles_across) as number:
             tile = _Tile(layer, side, image, top, writer.integer(number * side), writer.integer(group))

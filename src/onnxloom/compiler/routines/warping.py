@@ -8,7 +8,7 @@ from onnxloom.compiler.llvm.functions import multiply_add
 from onnxloom.compiler.llvm.values import INT32, INT64, Value
 from onnxloom.compiler.llvm.writer import Code, Integer, Variable
 from onnxloom.compiler.routines.channels import Block, Layout, channel_blocks
-from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel, own_share
+from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel, task_loop
 from onnxloom.compiler.targets.target import Target
 
 # The taps of this many points stay in the cache while all channels are read.
@@ -35,7 +35,7 @@ def warping_kernel(target: Target, layout: Layout, rank: int, taps: int) -> Code
     x, y = (writer.pointer(argument(writer, position)) for position in (4, 5))
     words = [argument(writer, position) for position in range(6, 6 + 3 * rank)]
     area, stretches = reduce(Value.__mul__, words[::3]), (points + (_POINTS_TOGETHER - 1)) / _POINTS_TOGETHER
-    with own_share(writer, images * stretches) as unit, writer.loop(0, groups) as group:
+    with task_loop(writer, images * stretches) as unit, writer.loop(0, groups) as group:
         image, first = unit / stretches, unit.binary("rem", stretches) * _POINTS_TOGETHER
         table = (image * groups + group) * points * taps
         axes = [

@@ -13,7 +13,7 @@ from onnxloom.compiler.llvm.values import (
     UINT8,
     Value,
     ValueOrNumber,
-    chained,
+    concatenate,
     matched,
     type_name,
 )
@@ -124,7 +124,7 @@ def _pair_sums(data: Value, weights: Value) -> Value:
 def _in_pieces(function: Callable[..., Value], *words: Value) -> Value:
     """An instruction takes one register at a time."""
     lanes = words[0].writer.target.vector_bytes // 4
-    return chained([function(*(x.part(start, lanes) for x in words)) for start in range(0, words[0].lanes, lanes)])
+    return concatenate([function(*(x.part(start, lanes) for x in words)) for start in range(0, words[0].lanes, lanes)])
 
 
 def from_float16(bits: Value) -> Value:

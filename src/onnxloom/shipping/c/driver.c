@@ -162,7 +162,7 @@ static Status finish(Context *context, const Step *step, int64_t *state) {
     int64_t result = ABI_PAUSED;
     Status status = OK;
     while (status == OK && (result == ABI_PAUSED || result == ABI_NEEDS_MEMORY)) {
-        if (!has_team && context->n_workers && REGISTER(state, WORK) > ABI_LEAST_SHARED_WORK) {
+        if (!has_team && context->n_workers && REGISTER(state, WORK) > ABI_LEAST_PARALLEL_WORK) {
             call_team(context, step, state);
             has_team = 1;
         }
