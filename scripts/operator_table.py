@@ -11,7 +11,6 @@ from onnxloom.graph.model import PRIVATE
 from onnxloom.kernels.registry import kernel
 from onnxloom.opset.contrib import CONTRIB
 from onnxloom.opset.functions import composites
-from onnxloom.passes.expand_ml import EXPANSIONS
 from onnxloom.shapes.registry import rule as shape_rule
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
@@ -37,7 +36,6 @@ def _row(domain, name, versions):
     cells = [
         "yes" if registry.lookup(*key) else "composite" if composites.lookup(*key) else "" for registry in registries
     ]
-    cells[-1] = "yes" if (domain, name) in EXPANSIONS else cells[-1]
     return f"| {name} | {', '.join(map(str, versions))} | {' | '.join(cells)} |"
 
 

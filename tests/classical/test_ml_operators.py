@@ -16,7 +16,7 @@ def test_kernel_and_expansion_agree_with_onnxruntime(draw):
         model, feeds = draw(np.random.default_rng(seed))
         want = run_onnxruntime(model, feeds)
         assert_same(run(model, feeds), want, 2e-4, 2e-5)
-        assert_same(run_expanded(model, feeds, trainable=seed % 2)[0], want, 2e-4, 2e-5)
+        assert_same(run_expanded(model, feeds, trainable=seed % 2), want, 2e-4, 2e-5)
 
 
 @pytest.mark.parametrize("draw", OTHER_FAMILIES, ids=lambda draw: draw.__name__)
@@ -35,7 +35,7 @@ def test_compiled_engine_agrees_with_the_kernel(draw):
 
 def both_ways(model, feeds):
     got = run(model, feeds)
-    assert_same(run_expanded(model, feeds)[0], got)
+    assert_same(run_expanded(model, feeds), got)
     return got
 
 
@@ -43,7 +43,7 @@ def test_scaler_rounds_twice_in_float32():
     rng = np.random.default_rng(0)
     x, (offset, scale) = rng.normal(1e3, 1, (50, 4)).astype("f"), rng.normal(size=(2, 4)).astype("f")
     case = ml_node("Scaler", [x], offset=offset, scale=scale)
-    for got in (run(*case), run(*case, "compiled"), run_expanded(*case)[0]):
+    for got in (run(*case), run(*case, "compiled"), run_expanded(*case)):
         np.testing.assert_array_equal(got[0], (x - offset) * scale)
 
 

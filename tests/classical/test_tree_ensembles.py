@@ -93,7 +93,7 @@ def test_the_plain_walk_agrees_with_onnxruntime(seed):
 def test_expansion_agrees_with_a_plain_walk(seed):
     forest = random_forest(seed)
     x = forest.rows(20)
-    assert_same(run_expanded(forest.model(), {"X": x}, trainable=seed % 2)[0], forest.expected(x))
+    assert_same(run_expanded(forest.model(), {"X": x}, trainable=seed % 2), forest.expected(x))
 
 
 @pytest.mark.parametrize("op_type", ["TreeEnsembleRegressor", "TreeEnsemble"])

@@ -1,47 +1,46 @@
-"""Runs a model with its ai.onnx.ml nodes rewritten as standard operators."""
+"""Runs a model with its ai.onnx.ml nodes replaced by their composites."""
 
 from dataclasses import replace
+from functools import partial
 
 import onnxloom
-from onnxloom.forests.table import decode_trees
+from onnxloom.composites.facts import Facts
+from onnxloom.composites.tape import COMPOSITE_OPSET, Tape
+from onnxloom.forests.table import TREE_OPERATORS, decode_trees
 from onnxloom.forests.walker import tree_scores
-from onnxloom.graph.builder import GraphBuilder, Names
+from onnxloom.graph.builder import Names
+from onnxloom.graph.model import ML
+from onnxloom.opset.functions import composites
 from onnxloom.opset.prepare import prepare_model
-from onnxloom.passes.expand_ml import EXPANSIONS, expand_ml_node
 from onnxloom.runtime.planner import Planner
-from onnxloom.values import TensorType
 
 
 def run_expanded(proto, feeds, trainable=False):
-    """The outputs, and the operators of the nodes that had no expansion."""
+    """The outputs. If `trainable`, the stored weights are values, as they are in training."""
     graph = prepare_model(proto).graph
-    candidates = [node for node in graph.nodes if (node.domain, node.op_type) in EXPANSIONS]
-    names = list({name for node in candidates for name in node.inputs})
+    chosen = [node for node in graph.nodes if (node.domain == ML or node.op_type == "CDist") and composites.find(node)]
+    names = list({name for node in chosen for name in node.inputs})
     found = onnxloom.InferenceSession(proto, engine="numpy").run(names, feeds) if names else []
-    # The number of rows is left open.
-    types = {
-        n: TensorType(v.dtype, (None, *v.shape[1:]) if v.ndim > 1 else v.shape)
-        for n, v in zip(names, found, strict=True)
-    }
-    builder, operators, left = GraphBuilder({"": 21, "test": 1}, Names(graph)), {}, []
-
-    def raw_scores(builder, node, x):
-        op_type, table = f"Forest{len(operators)}", decode_trees(node)
-        operators["test", op_type] = lambda rows: tree_scores(table, rows)
-        return builder.op(op_type, x, domain="test")
-
-    weight = (lambda name, values: builder.constant(values, stem=name)) if trainable else None
-    for node in graph.nodes:
-        results = None
-        if node in candidates:
-            input_types = [types[name] for name in node.inputs]
-            results = expand_ml_node(node, builder, input_types, tree_scores=raw_scores, weight=weight)
-            left += [] if results else [node.op_type]
-        if results is None:
-            builder.nodes.append(node)
-        else:
-            for result, name in zip(results, node.outputs, strict=True):
-                builder.alias(result, name)
-    graph = replace(graph, nodes=tuple(builder.nodes), initializers={**graph.initializers, **builder.initializers})
+    tape = Tape(COMPOSITE_OPSET, Names(graph), Facts(graph))
+    for name, value in zip(names, found, strict=True):
+        # The number of rows is left open.
+        tape.facts.declare(name, value.dtype, (None, *value.shape[1:]) if value.ndim > 1 else value.shape)
+    tape.nodes += graph.nodes
+    for node in chosen:
+        trained = _weights(tape, node) if trainable else None
+        tape.replace(node, composites.find(node).expand(node, tape.vars(node.inputs), trained=trained))
+    expanded, nodes, operators = tape.finish(graph), [], {}
+    for node in expanded.nodes:
+        if node.op_type in TREE_OPERATORS:
+            op_type = f"Forest{len(operators)}"
+            operators["test", op_type] = partial(tree_scores, decode_trees(node))
+            node = replace(node, op_type=op_type, domain="test", attributes={})
+        nodes.append(node)
     inputs = [feeds[name] if name in feeds else graph.constant(name) for name in graph.input_names]
-    return Planner(operators).plan(graph).run(inputs), left
+    return Planner(operators).plan(replace(expanded, nodes=tuple(nodes))).run(inputs)
+
+
+def _weights(tape, node):
+    stored = {name.removesuffix("_as_tensor"): attribute.value for name, attribute in node.attributes.items()}
+    names = stored.keys() & {"offset", "scale", "coefficients", "intercepts", "rho", "base_values"}
+    return {name: tape.constant(stored[name].reshape(-1), stored[name].dtype) for name in names}

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from onnxloom.compiler.formulas import UnsupportedError
+from onnxloom.compiler.lowering.bodies import function_body
 from onnxloom.compiler.lowering.builder import Operand, is_native
 from onnxloom.compiler.lowering.registry import expect, lowering, validating
-from onnxloom.compiler.lowering.trees import add_scores_node
 from onnxloom.compiler.program import Kind, Program
 from onnxloom.compiler.scope import Known, Scope, is_fully_known, is_untyped
 from onnxloom.compiler.targets.target import Target
@@ -18,20 +18,20 @@ from onnxloom.compiler.text import closed_codes, is_about_text, is_text, lower_t
 from onnxloom.dims import ShapeConstraint, TooComplexError, symbol
 from onnxloom.errors import ModelError, ShapeError
 from onnxloom.executable.format import Variant
-from onnxloom.graph.builder import GraphBuilder, Names
+from onnxloom.graph.builder import Names
 from onnxloom.graph.model import ML, Graph, Node, ValueInfo
 from onnxloom.kernels.ml.maps import zipmap_keys
+from onnxloom.kernels.registry import kernel
 from onnxloom.opset.binding import keywords_for
-from onnxloom.passes.expand_ml import EXPANSIONS, expand_ml_node
+from onnxloom.opset.functions import composites, has_schema_body
 from onnxloom.passes.purity import OwnOperators
 from onnxloom.passes.sink import sunk_into_branches
 from onnxloom.shapes.inference import infer_node
 from onnxloom.shapes.result import OnnxKind, ShapeResult
-from onnxloom.values import STRING, TensorType, dtype_name
+from onnxloom.values import STRING, dtype_name
 
 # Any other error is a fault of the compiler's.
 _REFUSALS = (UnsupportedError, ModelError, ShapeError, TooComplexError)
-_EXPANSION_OPSETS = {"": 21, ML: 3}
 _NO_RULE = "the compiler has no rule for this operator"
 # Each If whose branches differ in rank doubles the code after it.
 _MOST_DOUBLINGS = 4
@@ -108,9 +108,8 @@ class _Lowerer:
         operand = self.scope.known[name].operand
         return operand is not None and operand.true_rank is not None
 
-    def _node(self, node: Node, *, is_body: bool, kind: Kind = Kind.KERNEL) -> None:
-        """Adds a node of the graph, or one DERIVED from such a node."""
-        is_own = kind is Kind.KERNEL and (node.domain, node.op_type) in self.own_operators
+    def _node(self, node: Node, *, is_body: bool) -> None:
+        is_own = (node.domain, node.op_type) in self.own_operators
         refusal: Exception = UnsupportedError("its kernel is your own" if is_own else _NO_RULE)
         for way in () if is_own else self._ways(node, is_body=is_body):
             try:
@@ -120,7 +119,7 @@ class _Lowerer:
             except _REFUSALS as error:
                 refusal = error
         if not is_body:
-            self._leave_to_session(node, kind, _reason_of(refusal), is_own=is_own)
+            self._leave_to_session(node, _reason_of(refusal), is_own=is_own)
         elif isinstance(refusal, ShapeError):
             raise refusal
         else:
@@ -131,19 +130,17 @@ class _Lowerer:
         if is_about_text(self.scope, node):
             yield partial(lower_text, self.scope, self._lower)
             return
-        if not node.domain or lowering.find(node):
+        if not node.domain or lowering.find(node) or has_schema_body(node):
             yield self._lower
-        if (node.domain, node.op_type) in EXPANSIONS:
-            yield partial(self._expand, is_body=is_body)
         if node.is_op("ZipMap", domain=ML) and not is_body:
             yield self._zip_map
 
-    def _leave_to_session(self, node: Node, kind: Kind, reason: str, *, is_own: bool) -> None:
+    def _leave_to_session(self, node: Node, reason: str, *, is_own: bool) -> None:
         results = [ShapeResult()] * len(node.outputs)
         if not is_own:
             with suppress(ShapeError):
                 results = self._infer(node)[0]
-            kind = Kind.UNTYPED if self._awaits_types(node) else kind
+        kind = Kind.UNTYPED if not is_own and self._awaits_types(node) else Kind.KERNEL
         values = (*map(self.scope.__getitem__, node.reads), *results)
         # The nodes of a body are compiled apart, and answer for themselves.
         is_numeric = not is_own and not any(node.subgraphs) and all(map(_is_numeric, values))
@@ -157,7 +154,7 @@ class _Lowerer:
 
     def _awaits_types(self, node: Node) -> bool:
         results = [self.scope[name] for name in node.reads]
-        heavy = (node.domain, node.op_type) in EXPANSIONS or node.is_op("Conv", "Scan", "Loop")
+        heavy = composites.find(node) is not None or node.is_op("Conv", "Scan", "Loop")
         tensors = all(result.kind in (OnnxKind.TENSOR, OnnxKind.UNKNOWN) for result in results)
         return heavy and tensors and any(map(is_untyped, results)) and self.containers.isdisjoint(node.reads)
 
@@ -184,8 +181,16 @@ class _Lowerer:
             # The others bound sizes that inference invented, and that the rule measures or guards itself.
             if self.builder.knows(*constraint.sizes):
                 self.builder.require(constraint)
-        is_settled = results and all(map(is_fully_known, results))
-        made = [*map(Known, results)] if is_settled else self._apply_rule(node, results)
+        if results and all(map(is_fully_known, results)):
+            made = [*map(Known, results)]
+        elif lowering.find(node) is None and has_schema_body(node):
+            made = self._expand(node)
+        else:
+            made = self._apply_rule(node, results)
+        for known, result in zip(made, results, strict=False):
+            expect(result.dtype is None or result.dtype == known.result.dtype, "its inputs are not of the right types")
+            if result.formulas is not None and result.shape == known.result.shape:
+                known.result = result
         expect(not any(node.outputs[len(made) :]), "it has no native form for one of its optional outputs")
         scope.known.update((name, known) for name, known in zip(node.outputs, made, strict=False) if name)
 
@@ -202,12 +207,7 @@ class _Lowerer:
         for operand in returned:
             expect(is_native(operand.dtype), f"it has no native form for {dtype_name(operand.dtype)}")
             expect(builder.knows(*operand.shape), "the size of its result depends on data")
-        made = [text_of(scope, operand) if operand.is_text else Known.of(operand) for operand in returned]
-        for known, result in zip(made, inferred, strict=False):
-            expect(result.dtype is None or result.dtype == known.result.dtype, "its inputs are not of the right types")
-            if result.formulas is not None and result.shape == known.result.shape:
-                known.result = result
-        return made
+        return [text_of(scope, operand) if operand.is_text else Known.of(operand) for operand in returned]
 
     def _lower_body(self, node: Node, body: Graph, inputs: Sequence[Operand]) -> list[Operand]:
         scope, holder = self.scope, self.builder.node
@@ -221,18 +221,23 @@ class _Lowerer:
             self.builder.node = holder
         return [closed_codes(scope, n) if is_text(scope, n) else scope.any_operand(n) for n in body.output_names]
 
-    def _expand(self, node: Node, *, is_body: bool) -> None:
-        scope, builder = self.scope, GraphBuilder(_EXPANSION_OPSETS, self.scope.names)
-        types = [_tensor_type(scope[name]) for name in node.inputs]
-        outputs = expand_ml_node(node, builder, types, tree_scores=add_scores_node) or ()
-        expect(outputs, "it has no native form for these attributes and types")
-        scope.add_constants(builder.initializers)
-        for part in builder.nodes:
-            if part.op_type == node.op_type:
-                self._lower(part)
-            else:
-                self._node(part, is_body=is_body, kind=Kind.DERIVED)
-        scope.known.update((name, scope.known[part]) for name, part in zip(node.outputs, outputs, strict=False) if name)
+    def _expand(self, node: Node) -> list[Known]:
+        """Lowers the node's function body in its place."""
+        scope, given = self.scope, list(filter(None, node.inputs))
+        for result in map(scope.__getitem__, given):
+            expect(not is_untyped(result), "only a run shows the type or rank of an input of it")
+            expect(result.kind is OnnxKind.TENSOR, "an input of it is no tensor")
+        body = function_body(node, [scope[name] if name else None for name in node.inputs])
+        expect(all(body.output_names), "its body does not fit it")
+        scope.known.update(zip(body.input_names, map(scope.known.__getitem__, given), strict=True))
+        # A user's kernel replaces the nodes of a body only where the NumPy engine would run that body too.
+        own = self.own_operators
+        self.own_operators = () if own and kernel.find(node) else own
+        try:
+            self.graph(body, is_body=True, has_own_nodes=False)
+        finally:
+            self.own_operators = own
+        return [scope.known[name] for name in body.output_names]
 
 
 def _is_numeric(result: ShapeResult) -> bool:
@@ -243,9 +248,3 @@ def _reason_of(error: Exception) -> str:
     if isinstance(error, TooComplexError):
         return "the formulas of its sizes are too complex"
     return str(error) if isinstance(error, UnsupportedError) else f"it is invalid: {error}".removesuffix(".")
-
-
-def _tensor_type(result: ShapeResult) -> TensorType:
-    expect(not is_untyped(result), "only a run shows the type or rank of an input of it")
-    expect(result.kind is OnnxKind.TENSOR, "an input of it is no tensor")
-    return TensorType(result.dtype, tuple(size if isinstance(size, int) else None for size in result.dims))

@@ -18,7 +18,7 @@ from onnxloom.composites.tape import COMPOSITE_OPSET, Tape
 from onnxloom.composites.values import UnknownShapeError, Var
 from onnxloom.errors import quoted
 from onnxloom.graph.builder import Names
-from onnxloom.graph.model import Graph, Node, ValueInfo
+from onnxloom.graph.model import ML, Graph, Node, ValueInfo
 from onnxloom.opset.binding import keywords_for, parameters_of
 from onnxloom.opset.functions import composites
 from onnxloom.values import ValueType
@@ -42,16 +42,19 @@ class Composite:
     def __call__(self, node: Node, input_types: Sequence[ValueType | None]) -> Graph | None:
         """The node's function body, or None if too little is known of its inputs."""
         try:
-            return _body(self, _Call.of(node), tuple(input_types))
+            # These hold their weights in their attributes, so no two are alike.
+            if node.domain == ML:
+                return _body(self, node, input_types)
+            return _shared_body(self, _Call.of(node), tuple(input_types))
         except UnknownShapeError:
             return None
 
-    def expand(self, node: Node, inputs: Sequence[Var | None]) -> Outputs:
-        """Adds the simpler nodes to the tape of `inputs`."""
+    def expand(self, node: Node, inputs: Sequence[Var | None], **offered: Any) -> Outputs:
+        """Adds the simpler nodes to the tape of `inputs`. `offered` values go to the parameters of their names."""
         for parameter, value in zip(parameters_of(self.function), inputs, strict=False):
             if value is None and parameter.annotation is Var:
                 raise ValueError(f"it omits its required input {quoted(parameter.name)}")
-        results = self.function(*inputs, **keywords_for(self.function, node))
+        results = self.function(*inputs, **keywords_for(self.function, node, **offered))
         return (results,) if isinstance(results, Var) else results
 
 
@@ -71,8 +74,11 @@ class _Call:
 
 
 @lru_cache(maxsize=256)
-def _body(entry: Composite, call: _Call, input_types: tuple[ValueType | None, ...]) -> Graph:
-    node = call.node
+def _shared_body(entry: Composite, call: _Call, input_types: tuple[ValueType | None, ...]) -> Graph:
+    return _body(entry, call.node, input_types)
+
+
+def _body(entry: Composite, node: Node, input_types: Sequence[ValueType | None]) -> Graph:
     inputs = tuple(ValueInfo(f"input_{position}", given) for position, given in enumerate(input_types))
     frame = Graph((), inputs, (), name=node.op_type)
     tape = Tape(COMPOSITE_OPSET, Names(frame), Facts(frame))

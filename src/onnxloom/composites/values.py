@@ -23,7 +23,7 @@ VarLike: TypeAlias = "Var | float | Iterable[int] | None"
 
 
 class UnknownShapeError(ValueError):
-    """The nodes to add depend on a rank or size that inference cannot tell."""
+    """The nodes to add depend on a type, rank or size that inference cannot tell."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from onnxloom.composites.tape import Tape
 from onnxloom.composites.values import Var, total
 from onnxloom.errors import GradientError, printable, quoted
+from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.gradients.functions import expand_schema_body
 from onnxloom.gradients.paths import carriers
 from onnxloom.gradients.registry import Expansion, Gradients, Step, rules
@@ -73,8 +74,8 @@ class _Sweep:
         reads = carriers(node)
         for name in filter(self._quantized.__contains__, reads):
             raise no_gradient(self._quantized[name], "it rounds to integers. Use the model from before quantization")
-        # The body of Bernoulli is a comparison, which would pass for a gradient of zero.
-        has_body = has_schema_body(node) and not node.is_op("Bernoulli")
+        # The body of Bernoulli is a comparison, which would pass for a gradient of zero. That of a forest holds it.
+        has_body = has_schema_body(node) and node.op_type not in ("Bernoulli", *TREE_OPERATORS)
         entry = rules.find(node) or (expand_schema_body if has_body else None)
         if entry is None:
             raise ValueError("the operator has no gradient")

@@ -2,16 +2,9 @@
 
 from dataclasses import replace
 
-from onnxloom.composites.values import Var, identity_matrix
-from onnxloom.gradients.registry import Gradients, Step, expansion, rules
+from onnxloom.composites.values import identity_matrix
+from onnxloom.gradients.registry import Gradients, Step, rules
 from onnxloom.graph.model import MICROSOFT
-
-
-@expansion("CDist", domain=MICROSOFT)
-def cdist(a: Var, b: Var, *, metric: str) -> Var:
-    if metric not in ("euclidean", "sqeuclidean"):
-        raise ValueError(f"the metric {metric!r} has no gradient")
-    return (a.unsqueeze(1) - b).reduce("ReduceL2" if metric == "euclidean" else "ReduceSumSquare", [2])
 
 
 @rules("MatMulNBits", domain=MICROSOFT)

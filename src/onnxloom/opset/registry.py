@@ -18,7 +18,6 @@ class Registry:
         self._package = package
         self._loaded = False
         self._entries: dict[tuple[str, str], dict[int, Entry]] = {}
-        self._fallback: tuple[Callable[[Node], bool], Entry] | None = None
 
     def __call__(self, *op_types: str, since: int = 1, domain: str = "") -> Callable[[F], F]:
         """Registers a function for the opsets from `since` up to the operator's next registration."""
@@ -33,18 +32,8 @@ class Registry:
 
         return register
 
-    def fallback(self, applies: Callable[[Node], bool]) -> Callable[[F], F]:
-        """Registers the function for the nodes that have none of their own, and to which it `applies`."""
-
-        def register(function: F) -> F:
-            self._fallback = applies, function
-            return function
-
-        return register
-
     def find(self, node: Node) -> Entry | None:
-        entry = self.lookup(node.domain, node.op_type, node.version)
-        return self._fallback[1] if entry is None and self._fallback and self._fallback[0](node) else entry
+        return self.lookup(node.domain, node.op_type, node.version)
 
     def lookup(self, domain: str, op_type: str, version: int) -> Entry | None:
         self._load()

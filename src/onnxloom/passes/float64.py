@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, TensorProto
 
-from onnxloom.graph.builder import GraphBuilder, Names, frozen, make_attribute, make_node
+from onnxloom.graph.builder import Names, frozen, make_attribute, make_node
 from onnxloom.graph.element_types import code_of, dtype_of
 from onnxloom.graph.model import MICROSOFT, ML, Attribute, Graph, Node, SparseTensor, ValueInfo
-from onnxloom.graph.rewrite import map_subgraphs
+from onnxloom.graph.rewrite import map_subgraphs, rename
+from onnxloom.kernels.registry import invalid_node
+from onnxloom.opset.functions import schema_body
 from onnxloom.opset.schemas import attribute_value, find_schema, newest_opsets, schema_of
 from onnxloom.passes.annotate import with_types
-from onnxloom.passes.expand_ml import expand_ml_node
-from onnxloom.passes.expansion import NoExpansionError
+from onnxloom.passes.prune import prune
 from onnxloom.values import DType, OptionalType, SequenceType, TensorType, ValueType
 
 FLOAT64 = np.dtype(np.float64)
@@ -97,10 +98,6 @@ def _wide_attributes(node: Node) -> dict[str, Attribute]:
     }
 
 
-def _no_trees(builder: GraphBuilder, node: Node, x: str) -> str:
-    raise NoExpansionError
-
-
 class _Widening:
     def __init__(self, names: Names, opset: int) -> None:
         self._names, self._opset = names, opset
@@ -158,37 +155,31 @@ class _Widening:
     def _cast(self, source: str, target: str, dtype: DType) -> Node:
         return make_node("Cast", [source], [target], self._opset, to=code_of(dtype))
 
-    def _expansion(self, node: Node, types: Mapping[str, ValueType]) -> GraphBuilder | None:
+    def _expansion(self, node: Node, types: Mapping[str, ValueType]) -> Graph | None:
         """The node as standard operators of the model's opset, if they can say it."""
         if node.domain != ML or self._opset < _EXPANDED_SINCE.get(node.op_type, np.inf):
             return None
-        given = [_wide_type(types.get(name)) for name in node.inputs]
-        tensors = [value_type for value_type in given if isinstance(value_type, TensorType)]
-        builder = GraphBuilder({"": self._opset}, self._names)
-        wide = replace(node, double_outputs=True)
-        results = expand_ml_node(wide, builder, tensors, tree_scores=_no_trees) if tensors == given else None
-        if results is None or any(made.domain or schema_of(made) is None for made in builder.nodes):
+        try:
+            body = schema_body(replace(node, double_outputs=True), [_wide_type(types.get(n)) for n in node.inputs])
+        except ValueError as error:
+            raise invalid_node(node, error) from None
+        if body is None or any(part.domain or not find_schema("", part.op_type, self._opset) for part in body.nodes):
             return None
-        for result, name in zip(results, node.outputs, strict=False):
-            if name:
-                builder.alias(result, name)
+        outer = dict(zip((*body.input_names, *body.output_names), (*node.inputs, *node.outputs), strict=True))
+        body = rename(body, lambda name: outer.get(name) or self._names.fresh(name))
         stem = node.name or node.op_type
-        builder.nodes = [
-            replace(_with_inputs_as_attributes(made, builder), name=self._names.fresh(f"{stem}/{made.op_type}"))
-            for made in builder.nodes
-        ]
-        read = {name for made in builder.nodes for name in made.inputs}
-        builder.initializers = {name: tensor for name, tensor in builder.initializers.items() if name in read}
-        return builder
+        parts = (replace(n, version=self._opset, name=self._names.fresh(f"{stem}/{n.op_type}")) for n in body.nodes)
+        nodes = tuple(_with_inputs_as_attributes(part, body) for part in parts)
+        return prune(replace(body, nodes=nodes, outputs=tuple(ValueInfo(name) for name in node.outputs if name)))
 
 
-def _with_inputs_as_attributes(node: Node, builder: GraphBuilder) -> Node:
+def _with_inputs_as_attributes(node: Node, body: Graph) -> Node:
     """Older opsets take as attributes the axes and bounds that an expansion passes as constant inputs."""
     old, new = schema_of(node), find_schema("", node.op_type, newest_opsets()[""])
     assert old and new and new.standard
     most = old.inputs[-1]
     moved = {
-        formal.name: make_attribute(np.asarray(builder.initializers[name]).tolist())
+        formal.name: make_attribute(np.asarray(body.initializers[name]).tolist())
         for formal, name in zip(new.standard.inputs[most:], node.inputs[most:], strict=False)
     }
     return replace(node, inputs=node.inputs[:most], attributes={**node.attributes, **moved})

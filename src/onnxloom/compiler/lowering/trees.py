@@ -9,15 +9,7 @@ from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.registry import expect, lowering
 from onnxloom.compiler.routines.forest import native_forest
 from onnxloom.forests.table import TREE_OPERATORS, decode_trees
-from onnxloom.graph.builder import GraphBuilder
 from onnxloom.graph.model import ML, PRIVATE, Node
-
-
-def add_scores_node(builder: GraphBuilder, node: Node, x: str) -> str:
-    """In the private domain, a tree ensemble gives its raw scores."""
-    scores = builder.names.fresh("scores")
-    builder.nodes.append(replace(node, domain=PRIVATE, inputs=(x,), outputs=(scores,)))
-    return scores
 
 
 @lowering(*TREE_OPERATORS, domain=PRIVATE)

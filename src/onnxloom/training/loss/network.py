@@ -5,20 +5,23 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from onnxloom.composites.facts import Facts
+from onnxloom.composites.registry import Composite
+from onnxloom.composites.tape import Tape
 from onnxloom.errors import GradientError
 from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.graph.builder import GraphBuilder
-from onnxloom.graph.model import ML, Model, Node
+from onnxloom.graph.model import ML, Graph, Model, Node, ValueInfo
 from onnxloom.kernels.ml.linear import decode_linear
 from onnxloom.kernels.registry import Kernel
-from onnxloom.passes.expand_ml import expand_ml_node
+from onnxloom.opset.functions import composites
 from onnxloom.training.data.rows import Rows
 from onnxloom.training.data.runner import Runner, part_for
 from onnxloom.training.loss.arithmetic import Arithmetic, builder_beside
 from onnxloom.training.loss.trees import LEAF_ATTRIBUTES, Projection, leaf_scores, share_projection
 from onnxloom.training.model.flow import downstream
 from onnxloom.training.model.storage import TRAINABLE_ATTRIBUTES, lift, lifted_attributes
-from onnxloom.values import Tensor, TensorType
+from onnxloom.values import TensorType
 
 
 @dataclass
@@ -63,18 +66,19 @@ def _open_node(node: Node, input_type: TensorType, builder: GraphBuilder, networ
     if _has_mirrored_rows(node):
         network.projections |= dict.fromkeys(homes.values(), _mirrored)
 
-    def weight(attribute: str, stored: Tensor) -> str:
-        return homes.get(attribute.removesuffix("_as_tensor")) or builder.constant(stored)
-
-    def tree_scores(builder: GraphBuilder, node: Node, x: str) -> str:
-        return leaf_scores(builder, node, x, votes, network.operators)
-
-    results = expand_ml_node(node, builder, [input_type], tree_scores=tree_scores, weight=weight)
-    if results is None:
-        raise _no_gradient(node, "with these attributes it cannot be written in operators that have one")
-    for result, name in zip(results, node.outputs, strict=False):
-        if name:
-            builder.alias(result, name)
+    inputs = (ValueInfo(node.inputs[0], input_type),)
+    weights = {home: network.model.graph.initializers[home] for home in homes.values()}
+    tape = Tape(builder.opsets[""], builder.names, Facts(Graph((), inputs, (), weights), variables=weights))
+    composite = composites.find(node)
+    assert isinstance(composite, Composite)
+    trained = {attribute: tape.var(home) for attribute, home in homes.items()}
+    tape.replace(node, composite.expand(node, tape.vars(node.inputs), trained=trained))
+    builder.initializers |= tape.initializers
+    for part in tape.nodes:
+        if part.op_type in TREE_OPERATORS:
+            builder.alias(leaf_scores(builder, node, part.inputs[0], votes, network.operators), part.outputs[0])
+        else:
+            builder.nodes.append(part)
 
 
 def _has_mirrored_rows(node: Node) -> bool:
