@@ -268,3 +268,11 @@ def test_other_targets_have_code_for_the_functions_and_routines(target, tmp_path
 def test_packed_blocks_that_are_fed(name):
     data, shape = integers(6 * FORMATS[name].size, dtype="u1", high=256), [2, 3 * FORMATS[name].elements]
     check_node("DequantizePacked", data, format=name, shape=shape, opset=29, peer=False, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("mode", "length"), [("IDF", 1), ("TFIDF", 1), ("TF", 3)])
+def test_n_grams_that_share_a_column_or_are_all_too_short(mode, length):
+    pool = {"pool_int64s": [1, 2, 3, 1, 2], "ngram_counts": [0, 3], "ngram_indexes": [0, 2, 0, 2]}
+    lengths = {"min_gram_length": length, "max_gram_length": 3, "max_skip_count": 0}
+    tokens = integers(4, 9, low=0, high=4)
+    check_node("TfIdfVectorizer", tokens, mode=mode, weights=[1.0, 2.0, 4.0, 8.0], peer=False, **pool, **lengths)

@@ -94,3 +94,27 @@ def test_a_setting_out_of_range_is_refused(case):
 @pytest.mark.parametrize("sizes", [[2, 2], [-1, 4]])
 def test_parts_that_do_not_add_up_are_refused(sizes):
     check_refused("Split", normal(3), int64(sizes), n_outputs=2)
+
+
+def test_lists_whose_own_length_is_open():
+    model = parse("""g (float[4, 6] x, int64[K] k, int64[S] sizes, int64[R] repeats) => (top, a, b, tiled) {
+        top, places = TopK(x, k) a, b = Split(x, sizes) tiled = Tile(x, repeats) }""")
+    check_native(model, {"x": normal(4, 6), "k": int64([2]), "sizes": int64([1, 3]), "repeats": int64([2, 1])})
+
+
+BODIES = [
+    "y = Det(x)",
+    "y = CumSum(x, one)",
+    "signal = Unsqueeze(x, last) y = DFT(signal)",
+    "y, places = TopK(x, many)",
+    "distinct = Unique(x) y = ReduceSum(distinct)",
+    "sharp = Mul(x, huge) y = Multinomial <sample_size = 3> (sharp)",
+]
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_a_routine_in_each_turn_of_a_scan(body):
+    size = 130 if "TopK" in body else 5
+    scan = f"Scan(all) <num_scan_inputs = 1, body = b (x) => (y) {{ {body} }}>"
+    text = f"g (float[T, {size}, {size}] all) => (z) {{ z = {scan} }}"
+    check_native(parse(text, one=1, last=[-1], many=[129], huge=np.float32(1e9)), {"all": normal(3, size, size)})

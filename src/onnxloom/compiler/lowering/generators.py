@@ -19,7 +19,16 @@ from onnxloom.compiler.lowering.measuring import (
     only_element,
     within_limit,
 )
-from onnxloom.compiler.lowering.registry import Measure, Shapes, axis_in, expect, expect_kind, lowering, result_shape
+from onnxloom.compiler.lowering.registry import (
+    Measure,
+    Shapes,
+    axis_in,
+    expect,
+    expect_kind,
+    expect_shape,
+    lowering,
+    result_shape,
+)
 from onnxloom.dims import Size
 from onnxloom.values import Tensor
 
@@ -39,8 +48,8 @@ def expand(x: Operand, shape: Operand, *, builder: Builder, measure: Measure) ->
 
 @lowering("Tile", since=6)
 def tile(x: Operand, repeats: Operand, *, measure: Measure) -> Operand:
-    expect(repeats.shape == (x.rank,), "it needs one repeat for each axis")
-    return _tiled(x, entries_in(repeats), measure)
+    expect_shape(repeats, [x.rank], "list of repeats")
+    return _tiled(x, entries_in(repeats, x.rank), measure)
 
 
 @lowering("Tile")

@@ -37,7 +37,7 @@ def only_element(operand: Operand, name: str) -> Expr:
 
 
 def only_entry(given: Integers, name: str) -> Entry:
-    entries = entries_in(given)
+    entries = entries_in(given, 1)
     expect(len(entries) == 1, f"its {name} is not one number")
     return entries[0]
 

@@ -73,7 +73,7 @@ def split(
 ) -> tuple[Operand, ...]:
     axis = axis_in(axis, x.rank)
     if not shapes or not all(is_formula_of(shape, x, split) for shape in shapes):
-        sizes = [measured(size, x.builder, measure) for size in entries_in(split)]
+        sizes = [measured(size, x.builder, measure) for size in entries_in(split, n_outputs)]
         expect(len(sizes) == n_outputs, "it has not one size for each part")
         x.builder.equal(x.shape[axis], sum(sizes))
         shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]

@@ -1,16 +1,21 @@
 """TfIdfVectorizer on integers."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from onnxloom.compiler.formulas import literal
 from onnxloom.compiler.llvm.values import FLOAT32, INT64
 from onnxloom.compiler.loops.packing import constant_buffer
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.registry import expect, lowering, pointwise, validating
+from onnxloom.compiler.lowering.scatter import scatter_elements
 from onnxloom.compiler.routines.ngrams import counting_kernel, hashed, trie_edges
 from onnxloom.graph.model import Node
 from onnxloom.kernels.text_ngrams import ngram_columns, ngram_weights, pool_grams
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.ml_attributes import read_list
+from onnxloom.values import Tensor
 
 
 @lowering("TfIdfVectorizer")
@@ -24,10 +29,29 @@ def tf_idf_vectorizer(
         columns, pool = ngram_columns(node), read_list(node, "pool_int64s", INT64)
         expect(x.dtype.kind == "i" and pool.size, "its tokens are not integers")
         tables = pool_grams(node, pool, range(min_gram_length, max_gram_length + 1))
-        expect(tables, "its pool has no n-gram of the lengths that it counts")
-        (width,), longest = check_tensor_size([int(columns.max()) + 1], FLOAT32), tables[-1][0].shape[1]
+        (width,) = check_tensor_size([int(columns.max()) + 1], FLOAT32)
         factors = None if mode == "TF" else ngram_weights(node, mode)
-    expect(np.unique(columns).size == columns.size, "its n-grams share columns, and could differ in weight")
+    if not tables:
+        return builder.formula((*x.shape[:-1], width), lambda _: literal(0, FLOAT32))
+    if np.unique(columns).size == columns.size:
+        return _weighted_counts(x, tables, columns, width, factors, mode, max_skip_count)
+    # N-grams that share a column may differ in weight, so each is counted in one of its own first.
+    own = _weighted_counts(x, tables, np.arange(columns.size), columns.size, factors, mode, max_skip_count)
+    zeros = builder.formula((*x.shape[:-1], width), lambda _: literal(0, FLOAT32))
+    places = builder.constant(columns).view(own.shape, lambda at: at)
+    return scatter_elements(zeros, places, own, axis=-1, reduction="add")
+
+
+def _weighted_counts(
+    x: Operand,
+    tables: Sequence[tuple[Tensor, int]],
+    columns: Tensor,
+    width: int,
+    factors: Tensor | None,
+    mode: str,
+    max_skip_count: int,
+) -> Operand:
+    builder, longest = x.builder, tables[-1][0].shape[1]
     source = builder.dense(x if x.dtype == INT64 else x.map(lambda v: v.cast(INT64)))
     counts = builder.new_buffer(FLOAT32, (*x.shape[:-1], width))
     starts, edges = hashed(trie_edges(tables, columns))

@@ -181,6 +181,7 @@ def multinomial(
     """Each draw is looked up among the running totals of its row's chances."""
     _expect_no_seed(node)
     expect(logits.rank == 2, "its input is no matrix")
+    expect(not builder.batch_axes, "it is inside a loop that runs all at once")
     (rows, classes), wide = logits.shape, cast_to(logits, FLOAT64)
     builder.at_most(1, classes)
     chances = pointwise(lambda value, peak: (value - peak).apply("decay"), wide, fold("max", wide, [1]))
