@@ -33,7 +33,7 @@ def run_expanded(proto, feeds, trainable=False):
     for node in expanded.nodes:
         if node.op_type in TREE_OPERATORS:
             op_type = f"Forest{len(operators)}"
-            operators["test", op_type] = partial(tree_scores, decode_trees(node))
+            operators["test", op_type] = partial(tree_scores, decode_trees(replace(node, domain=ML)))
             node = replace(node, op_type=op_type, domain="test", attributes={})
         nodes.append(node)
     inputs = [feeds[name] if name in feeds else graph.constant(name) for name in graph.input_names]
