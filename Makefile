@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 LIBRARIES := .venv/libraries
+ON_WINDOWS := tests/session $(wildcard tests/shipping/test_shipped_*.py) $(wildcard tests/compiled/test_*cache*.py) \
+	$(patsubst %,tests/compiled/test_%.py,changing_files other_systems native_processes threads_and_memory \
+	native_trees native_loops native_text vector_functions)
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # With no cached bytecode, each process that a test starts would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-targets test-downloads test-libraries lint bench
+.PHONY: demo test test-targets test-windows test-downloads test-libraries lint bench
 
 demo: .venv/installed
 	$(BIN)/onnxloom run examples/wine.onnx examples/wine.csv --keep id
@@ -18,6 +21,10 @@ test: demo .venv/installed-test
 # Wheels and C libraries for other systems and processors.
 test-targets: .venv/installed-test
 	$(PYTEST) -m elsewhere
+
+# The runtime, the cache and shipped models on Windows' Python. It needs Wine and micromamba.
+test-windows: .venv/installed-test
+	$(BIN)/python scripts/windows -m pytest -q -W error::RuntimeWarning -m 'not elsewhere' $(ON_WINDOWS)
 
 # MiniLM and a piper voice, from Hugging Face.
 test-downloads: .venv/installed-test

@@ -1,7 +1,6 @@
 """Native code in new processes: the cache, other processors, threads, fork and Ctrl-C."""
 
 import os
-import platform
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import numpy as np
 import pytest
 
 import onnxloom
+from onnxloom.compiler.targets.target import host_target
 from support.forests import random_forest
 from support.models import parse
 from support.native import normal
@@ -54,7 +54,7 @@ def test_a_generic_processor_is_right():
     python(LAYER + FORESTS, ONNXLOOM_LEVEL="baseline")
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 extension")
+@pytest.mark.skipif(host_target().architecture != "x86_64", reason="AVX2 is an x86 extension")
 def test_avx2_is_right():
     python(LAYER + FORESTS, ONNXLOOM_LEVEL="avx2")
 

@@ -1,6 +1,7 @@
 """Loading and saving lose nothing, and external data comes only from the model's folder."""
 
 import contextlib
+import os
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from onnxloom.graph.load import load_model
 from support.cases import case_folders
 from support.models import assert_same, parse, run
 
+with_links = pytest.mark.skipif(os.name == "nt", reason="on Windows it takes a privilege to make a link")
 WEIGHTS = np.arange(600, dtype=np.float32)
 
 
@@ -93,6 +95,7 @@ def test_external_data_is_read_only(external, engine):
         load_model(external[0].read_bytes())
 
 
+@with_links
 def test_a_download_cache_links_both_files_to_one_store(external, tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
     for path in external:
@@ -105,19 +108,19 @@ def test_a_download_cache_links_both_files_to_one_store(external, tmp_path):
     [
         ("../w", "outside"),
         ("{}/w", "outside"),
-        ("link", "outside"),
+        pytest.param("link", "outside", marks=with_links),
         ("absent", "missing"),
         (".", "not a file"),
-        ("loop", "cannot be read"),
-        ("n" * 300, "cannot be read"),
+        pytest.param("loop", "cannot be read", marks=with_links),
+        ("n" * 300, "missing" if os.name == "nt" else "cannot be read"),
     ],
     ids=lambda text: text[:10],
 )
 def test_other_locations_are_refused(external, tmp_path, location, cause):
     path, data = external
     data.rename(tmp_path / "w")
-    path.with_name("link").symlink_to(tmp_path / "w")
-    path.with_name("loop").symlink_to("loop")
+    if location in ("link", "loop"):
+        path.with_name(location).symlink_to(tmp_path / "w" if location == "link" else "loop")
     model = onnx.load(path, load_external_data=False)
     model.graph.initializer[0].external_data[0].value = location.format(tmp_path)
     path.write_bytes(model.SerializeToString())

@@ -41,6 +41,7 @@ def check_shipped(model, all_feeds, folder):
     return wheel, library
 
 
+@pytest.mark.filterwarnings("ignore:The compiled files hold rows of the training data")
 @pytest.mark.parametrize("name", EXPORTS)
 def test_exports(name, tmp_path):
     model = onnx.load((case := CASES / "exports" / name) / "model.onnx")

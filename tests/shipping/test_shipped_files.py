@@ -4,7 +4,6 @@ import base64
 import csv
 import hashlib
 import importlib.util
-import platform
 import re
 import shutil
 import struct
@@ -17,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import onnxloom
+from onnxloom.compiler.targets import processor
 from onnxloom.compiler.targets.naming import target_named
 from onnxloom.compiler.targets.target import host_target
 from support.models import parse
@@ -122,10 +122,10 @@ def test_a_wheel_runs_on_threads_where_no_memory_may_become_executable(tmp_path)
     assert re.fullmatch(r"\{'shipped\d+'\}\n", printed)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the levels are x86's")
+@pytest.mark.skipif(host_target().architecture != "x86_64", reason="the levels are x86's")
 def test_a_processor_that_lacks_a_feature_gets_a_message(tmp_path):
     level = "avxvnni" if host_target().level.startswith("avx512") else "avx512"
-    if level == "avxvnni" and "avx_vnni" in Path("/proc/cpuinfo").read_text():
+    if level == "avxvnni" and processor.has("AVX_VNNI"):
         pytest.skip("this processor has every feature")
     package = shipped_package(layer(), tmp_path, target=level)
     with pytest.raises(package.OnnxLoomError, match="this processor lacks AVX"):

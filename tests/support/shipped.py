@@ -49,7 +49,7 @@ class CModel:
     """One context of a C library."""
 
     def __init__(self, model, folder, **options):
-        header, library = onnxloom.compile(model, folder, to="c", name="m", **options)
+        header, library, *_ = onnxloom.compile(model, folder, to="c", name="m", **options)
         self.header, self.library = header.read_text(), ctypes.CDLL(str(library))
         self.library.m_open.restype, self.library.m_message.restype = ctypes.c_void_p, ctypes.c_char_p
         self.context, self.n_outputs = ctypes.c_void_p(self.library.m_open()), len(model.graph.output)
