@@ -89,3 +89,24 @@ def test_max_roi_pool():
     session = check_with_onnxruntime(model, feeds, feeds | {"x1": strange}, feeds | {"x1": rois[:0]})
     for image in (-1, 2, 1e30):
         check_refused(session, feeds | {"x1": np.float32([[image, 0, 0, 1, 1]])}, "index of one")
+
+
+def test_a_second_stage_on_each_image():
+    model = parse(
+        """g (float[N, 1, 9, H, W] x, float[N, 1, K, 4] b, float[N, 1, 1, K] s) => (y) {
+            y = Scan <num_scan_inputs = 3, body = each (image, corners, scores) => (total) {
+                kept = NonMaxSuppression(corners, scores, most, overlap)
+                numbers = Gather <axis = 1> (kept, two)
+                images = Gather <axis = 1> (kept, zero)
+                all = Gather(corners, zero)
+                rois = Gather(all, numbers)
+                pooled = RoiAlign <output_height = 2, output_width = 2> (image, rois, images)
+                total = ReduceSum <keepdims = 0> (pooled)
+            }> (x, b, s)
+        }""",
+        most=[5],
+        overlap=np.float32([0.3]),
+        two=np.array(2),
+        zero=np.array(0),
+    )
+    check_native(model, {"x": normal(3, 1, 9, 8, 7), "b": boxes(3, 1, 12), "s": normal(3, 1, 1, 12)})
