@@ -5,6 +5,7 @@ They choose the number of features, so these graphs pad or cut their input to a 
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 from sklearn.utils import estimator_checks
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -21,7 +22,7 @@ def any_width_model(n_outputs):
     return parse(text, w=np.zeros((WIDTH, n_outputs)), b=np.zeros(n_outputs), **integers).SerializeToString()
 
 
-SETTINGS = {"learning_rate": 0.1, "early_stopping": False, "max_iter": 8, "batch_size": 64, "engine": "numpy"}
+SETTINGS = {"learning_rate": 0.1, "max_iter": 8, "batch_size": 64, "engine": "numpy"}
 FOUR_CLASSES = ("check_dtype_object", "check_estimator_sparse_array", "check_estimator_sparse_matrix")
 CANNOT_MEET = {
     OnnxRegressor: {"check_regressor_multioutput": "it fits 5 targets, and the graph gives 1"},
@@ -44,6 +45,9 @@ CANNOT_MEET = {
     xfail_strict=True,
 )
 def test_check(estimator, check):
+    if "sample_weight_equivalence" in check.func.__name__:
+        # A random share of repeated rows is not a random share of weighted rows.
+        estimator = clone(estimator).set_params(early_stopping=False)
     check(estimator)
 
 

@@ -1,12 +1,16 @@
 """A fit with no settings: the holdout, the original as epoch 0, and the rate that is found by trial."""
 
+import pickle
 import warnings
+from collections import Counter
 
 import numpy as np
 import pytest
 from lightgbm import LGBMRegressor
+from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from onnxloom.estimators import OnnxClassifier, OnnxRegressor, OverfittingWarning, TrainingError
+from onnxloom.training.data.samples import Checked
 from onnxloom.training.fitting import rate
 from onnxloom.training.fitting.stepper import Stepper
 from support.cupy_stand_in import stand_in
@@ -14,6 +18,7 @@ from support.models import parse, run
 from support.training import (
     assert_same_weights,
     class_data,
+    export,
     export_lightgbm,
     initializers,
     linear_model,
@@ -109,6 +114,54 @@ def test_a_classifier_learns_on_each_engine_and_on_a_gpu(engine, monkeypatch):
     assert estimator.score(x, y) > 0.9
     stand_in(monkeypatch)
     np.testing.assert_allclose(estimator.set_params(device="cuda").fit(x, y).loss_curve_, curve, rtol=1e-2)
+
+
+UNITS = np.array([2e4, 10, 1e-3, 1], np.float32)
+
+
+def in_units(kind):
+    if kind == "exported":
+        return export(LinearRegression().fit(ROWS * UNITS, NOISY), ROWS)
+    weights = {"w": (np.ones((1, 4)) / UNITS).astype(np.float32), "b": np.zeros(1, np.float32)}
+    return parse("g (float[N,4] x) => (float[N,1] y) { y = Gemm<transB=1>(x, w, b) }", **weights)
+
+
+@pytest.mark.parametrize(("kind", "optimizer"), [("exported", "adam"), ("transposed", "adam"), ("exported", "sgd")])
+def test_a_linear_model_learns_whatever_the_units_of_its_columns(kind, optimizer):
+    x, y = ROWS * UNITS, ROWS @ [2, -1, 3, 1] + 1
+    assert default(in_units(kind), optimizer=optimizer, max_iter=15).fit(x[NEW], y[NEW]).score(x[TEST], y[TEST]) > 0.99
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_so_does_a_linear_classifier(n_classes):
+    x, y = ROWS * UNITS, ROWS[:, 1 : 1 + n_classes].argmax(axis=1)
+    source = LogisticRegression().fit(ROWS, ROWS[:, :n_classes].argmax(axis=1))
+    source.coef_ /= UNITS
+    fitted = OnnxClassifier(export(source, x), engine="numpy", random_state=0, max_iter=15).fit(x[NEW], y[NEW])
+    assert fitted.score(x[TEST], y[TEST]) > 0.93
+
+
+def test_the_scales_of_the_steps_are_stored_with_the_rate():
+    x = ROWS * UNITS
+    first = default(in_units("exported")).partial_fit(x[:100], NOISY[:100])
+    second = pickle.loads(pickle.dumps(first))
+    assert_same_weights(first.partial_fit(x[100:150], NOISY[100:150]), second.partial_fit(x[100:150], NOISY[100:150]))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rare_class_is_both_held_out_and_trained_on(seed):
+    labels = np.repeat(np.array(["common", "rare", "single"], object), [95, 4, 1])
+    kept, held = Checked({"x": ROWS[:100]}, labels, None).split_if_enough(0.1, seed, by_class=True)
+    assert Counter(held.y) == {"common": 10, "rare": 1}
+    assert Counter(kept.y) == {"common": 85, "rare": 3, "single": 1}
+
+
+def test_weights_count_on_the_holdout():
+    weight = np.where(X[:, 0] > 0, 9.0, 1.0)
+    _, held = Checked({"x": X}, Y, weight).split_if_enough(0.1, 0, by_class=False)
+    errors = run(linear_model(), held.rows)[0].ravel() - held.y
+    fitted = default(max_iter=1).fit(X, Y, sample_weight=weight)
+    assert fitted.holdout_["loss_before"] == pytest.approx(np.average(errors**2 / 2, weights=held.weight), rel=1e-5)
 
 
 def test_a_stream_finds_its_rate_once():

@@ -127,6 +127,21 @@ def test_the_recorded_loss_of_a_pipeline_is_the_default_and_a_fit_may_overrule_i
         assert fitted.holdout_["loss_after"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("params", "shift", "loss"),
+    [
+        ({}, 0, "poisson"),
+        ({}, -1, "squared_error"),
+        ({"learning_rate": 1e-3, "early_stopping": False}, 0, "squared_error"),
+    ],
+)
+def test_a_file_with_no_record_that_ends_in_exp_is_taken_for_poisson(params, shift, loss):
+    counts = np.exp(X[:, 0]).round()
+    model, settings = export_lightgbm(lightgbm(objective="poisson").fit(X, counts)), DEFAULTS | params | {"max_iter": 1}
+    default, named = (OnnxRegressor(model, loss=name, **settings).fit(X, counts + shift) for name in (None, loss))
+    assert default.loss_curve_ == named.loss_curve_
+
+
 def test_several_quantiles_of_one_target():
     model = parse("g (float[N,3] x) => (float[N,2] y) { y = Gemm(x, w, b) }", w=0 * normal(3, 2), b=0 * normal(2))
     fitted = OnnxRegressor(model, loss="quantile", quantile=[0.2, 0.8], **DEFAULTS).fit(X, Y, None, X, Y)

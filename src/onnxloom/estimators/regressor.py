@@ -17,8 +17,8 @@ class OnnxRegressor(RegressorMixin, TrainableEstimator):  # type: ignore[misc]
 
     `model_onnx` is a path, bytes or a ModelProto. `weights_to_train` holds names or patterns; see `list_weights`.
     `loss` is "squared_error", "absolute_error", "elastic", "huber", "log_loss", "poisson", "tweedie", "quantile", or
-    the name of a value of the model; None is the one that the file records, or else "squared_error". `max_iter` counts
-    epochs. docs/training.md describes every parameter.
+    the name of a value of the model; None is the one that the file records or shows, or else "squared_error".
+    `max_iter` counts epochs. docs/training.md describes every parameter.
     """
 
     _: KW_ONLY

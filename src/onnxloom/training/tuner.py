@@ -33,7 +33,7 @@ from onnxloom.training.fitting.stepper import Stepper
 from onnxloom.training.loss.arithmetic import builder_beside, working_dtype
 from onnxloom.training.loss.logits import are_probabilities, find_logits
 from onnxloom.training.loss.objective import Objective
-from onnxloom.training.loss.recorded import with_recorded_loss
+from onnxloom.training.loss.recorded import has_log_link, with_recorded_loss
 from onnxloom.training.loss.svm import with_pair_probabilities
 from onnxloom.training.model.heads import check_head
 from onnxloom.training.model.modes import running_statistics
@@ -75,6 +75,8 @@ class Tuner:
         # The recorded objective is that of a regressor's own output.
         is_recorded = not classifier and self.outputs.classes is None and self._goal in graph.output_names
         self.settings = with_recorded_loss(settings, self._record if is_recorded else TrainingRecord())
+        is_open = is_recorded and settings.loss is None and self._record.objective is None
+        self._seems_poisson = is_open and has_log_link(graph, self._goal)
         inputs = part_for(graph, [self._goal]).inputs
         # What a table feeds: all the inputs, or those of X. A model's own loss takes y as the input that predictions
         # do without, or its last.
@@ -125,6 +127,9 @@ class Tuner:
             warn(UserWarning(notice))
         # With a rate of the user's own and no early stopping, the steps are those asked for, and nothing is guessed.
         may_guess = self.settings.has_automatic_rate or (mode != "partial" and bool(self.settings.early_stopping))
+        if self._seems_poisson:
+            are_amounts = all(_are_amounts(part.y) for part in (data, held_out) if part)
+            self.settings = replace(self.settings, loss="poisson" if may_guess and are_amounts else "squared_error")
         multilabel = self._classifier and data.y is not None and data.y.size > len(data.y)
         stepper = self._stepper(data.rows, multilabel, names, may_guess)
         objective = stepper.objective
@@ -136,7 +141,7 @@ class Tuner:
         elif self._classifier and data.y is not None:
             state.classes = self._classes(state, classes, data.y, objective)
         if held_out is None and mode != "partial":
-            data, held_out = self._split(data, state.seed)
+            data, held_out = self._split(data, state.seed, by_class=self._classifier and not multilabel)
         settings = replace(self.settings, early_stopping=bool(self.settings.early_stopping and held_out))
         if settings.class_weight is not None:
             if data.y is None or state.classes is None or multilabel or not self._classifier:
@@ -191,10 +196,10 @@ class Tuner:
         if self._classifier and settings.is_for_amounts:
             raise TrainingError(f"The loss {quoted(settings.loss)} is for counts and amounts, and not for classes.")
 
-    def _split(self, data: Checked, seed: int) -> tuple[Checked, Checked | None]:
+    def _split(self, data: Checked, seed: int, *, by_class: bool) -> tuple[Checked, Checked | None]:
         settings = self.settings
         if settings.early_stopping == "auto":
-            return data.split_if_enough(settings.validation_fraction, seed)
+            return data.split_if_enough(settings.validation_fraction, seed, by_class=by_class)
         return data.split(settings.validation_fraction, seed) if settings.early_stopping else (data, None)
 
     def _holdout(self, stepper: Stepper, state: TrainingState, held_out: Checked, examples: Rows) -> dict[str, Any]:
@@ -248,7 +253,8 @@ class Tuner:
         return self.settings.monotone == "auto" and (may_guess or self._record.monotone is not None)
 
     def _stepper(self, rows: Rows, multilabel: bool, names: ColumnNames, may_guess: bool) -> Stepper:
-        key = (multilabel, self._keeps_order(may_guess), *(values.shape[1:] for values in rows.values()))
+        shapes = (values.shape[1:] for values in rows.values())
+        key = (multilabel, self.settings.loss, self._keeps_order(may_guess), *shapes)
         if key not in self._steppers:
             task = "multilabel" if multilabel else "classify" if self._classifier else "regress"
             monotone, constraints = self.settings.monotone, {}
@@ -311,3 +317,7 @@ class Tuner:
             if self.settings.power:
                 check_amounts(target, self.settings.power)
         return objective.examples(data.rows, target, data.weight)
+
+
+def _are_amounts(y: Tensor | None) -> bool:
+    return y is not None and y.dtype.kind in "biuf" and bool((y >= 0).all())

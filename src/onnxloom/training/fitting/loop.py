@@ -56,6 +56,8 @@ class Loop:
                     choose_rate(
                         state, self._stepper, settings, self._arrays, self._examples, self._batch, self._longest_stretch
                     )
+                elif settings.has_automatic_rate:
+                    self._stepper.scale_steps(state.step_scales)
                 self._run_epochs(last_epoch, may_stop)
             except KeyboardInterrupt:
                 state.stop_reason = "interrupted"

@@ -8,6 +8,7 @@ import numpy as np
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import Rows
 from onnxloom.training.fitting.optimizers import SLOTS, step_scalars
+from onnxloom.training.fitting.scales import step_scales
 from onnxloom.training.fitting.state import TrainingState
 from onnxloom.training.fitting.stepper import Stepper
 from onnxloom.training.settings import Settings
@@ -34,13 +35,15 @@ def choose_rate(
     batch: int,
     longest: int,
 ) -> None:
-    """Sets the state's rate and its limit on gradients. Each trial starts from `arrays`, and is then dropped.
+    """Sets the state's rate, the scales of its steps and its limit on gradients.
 
-    `longest` is the most steps to take in one call.
+    Each trial starts from `arrays`, and is then dropped. `longest` is the most steps to take in one call.
     """
     count = count_rows(examples)
     size = sum(weight.size for weight in state.weights.values() if weight.ndim > 1)
     is_large = size > _LARGE
+    state.step_scales = {} if is_large or count < _FEWEST_SAMPLES else step_scales(stepper.objective, examples)
+    stepper.scale_steps(state.step_scales)
     n_steps = _FEWEST_STEPS if is_large else min(max(count // batch, _FEWEST_STEPS), _MOST_TRIAL_STEPS)
     # A trial is judged on samples that it did not train on, or else the rate that overfits fastest would win.
     order = np.random.default_rng((state.seed, 0, 1)).permutation(count)

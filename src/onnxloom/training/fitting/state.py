@@ -48,6 +48,7 @@ class TrainingState:
     # What learning_rate="auto" has come to.
     rate: float | None = None
     gradient_limit: float | None = None
+    step_scales: dict[str, Tensor] = field(default_factory=dict)
     # Whether any running statistics are among the weights, so that the model can be served in inference mode.
     inference_mode: bool = False
     # Whether the run began in format 1 or 2, and so goes on under the defaults that those had.
@@ -75,7 +76,7 @@ class TrainingState:
         state = cls(**{key.name: copy.deepcopy(stored[key.name]) for key in fields(cls) if key.name in stored})
         state.fixed_defaults = state.fixed_defaults or stored["format"] < 3
         state.weights = {name: np.asarray(value) for name, value in state.weights.items()}
-        for group in (state.weights, state.best_weights, *state.optimizer.values()):
+        for group in (state.weights, state.best_weights, state.step_scales, *state.optimizer.values()):
             for name, value in group.items():
                 fits = name in state.weights and value.shape == state.weights[name].shape
                 if not (fits and value.dtype.kind in "fiu" and np.isfinite(value).all()):

@@ -1,6 +1,6 @@
 """One step of training as one graph: forward, loss, penalty, gradient and update."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,10 +14,12 @@ from onnxloom.training.fitting.optimizers import SLOTS, update
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside
 from onnxloom.training.loss.objective import Objective
 from onnxloom.training.settings import Settings
-from onnxloom.values import DType, TensorType
+from onnxloom.values import DType, Tensor, TensorType
 
 
-def step_model(objective: Objective, settings: Settings, examples: Rows, batch: int, n_scalars: int) -> Model:
+def step_model(
+    objective: Objective, settings: Settings, examples: Rows, batch: int, n_scalars: int, scales: Mapping[str, Tensor]
+) -> Model:
     """Takes the state, a batch of `examples` and the optimizer's scalars; gives the new state and the step's figures.
 
     The state is each weight followed by its slots. The figures are the loss alone, or with an automatic rate the loss
@@ -39,7 +41,7 @@ def step_model(objective: Objective, settings: Settings, examples: Rows, batch: 
         figures = ValueInfo(calc("Concat", *pair, axis=0), TensorType(objective.dtype, (2,)))
     old: list[ValueInfo] = []
     new: list[ValueInfo] = []
-    for parameter in parameters:
+    for name, parameter in objective.parameters.items():
         info = parameter.info
         calc = Arithmetic(builder, _dtype_of(info))
         slots = [replace(info, name=builder.names.fresh(slot)) for slot in SLOTS[settings.optimizer]]
@@ -50,6 +52,11 @@ def step_model(objective: Objective, settings: Settings, examples: Rows, batch: 
             ]
         else:
             factors = [calc.cast(scalar.name, objective.dtype) for scalar in scalars]
+            if name in scales:
+                # Adam divides by the gradient's size, which already undoes one factor of the column's.
+                factors[0] = calc(
+                    "Mul", factors[0], scales[name] ** (1 if settings.optimizer.startswith("adam") else 2)
+                )
             gradient = gradients.pop(0)
             results = update(calc, settings, info.name, gradient, [s.name for s in slots], factors, parameter.is_bias)
         for projection in parameter.projections:

@@ -1,6 +1,6 @@
 """Takes steps and measures losses, with graphs that are made once for each batch size."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -20,6 +20,13 @@ class Stepper:
         self.objective, self._settings = objective, settings
         self.device = open_device(settings)
         self._functions: dict[tuple[object, ...], Function] = {}
+        self._scales: Mapping[str, Tensor] = {}
+
+    def scale_steps(self, scales: Mapping[str, Tensor]) -> None:
+        """From now on, each number of these weights steps as if its column were multiplied by its scale."""
+        before = self._scales
+        if scales.keys() != before.keys() or not all(np.array_equal(scales[name], before[name]) for name in scales):
+            self._scales, self._functions = scales, {}
 
     def take_steps(
         self, state: Sequence[Tensor], examples: Rows, batches: Tensor, scalars: Sequence[Tensor]
@@ -28,7 +35,8 @@ class Stepper:
         size = batches.shape[1]
 
         def make() -> Function:
-            return self.device.steps(step_model(self.objective, self._settings, examples, size, len(scalars)))
+            model = step_model(self.objective, self._settings, examples, size, len(scalars), self._scales)
+            return self.device.steps(model)
 
         data = (values.take(batches, axis=0) for values in examples.values())
         *new_state, figures = self._function("steps", size, examples, make)([*state, *data, *scalars])

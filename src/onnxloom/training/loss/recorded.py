@@ -1,13 +1,21 @@
-"""The loss of a fit that names none: the one that the model's file says it was trained for."""
+"""The loss of a fit that names none: the one that the model's file says, or shows, that it was trained for."""
 
 from dataclasses import replace
 from typing import Any
 
+from onnxloom.graph.model import Graph
+from onnxloom.training.loss.arithmetic import builder_beside
+from onnxloom.training.loss.logits import find_log_means
 from onnxloom.training.settings import LOSSES, Settings
 from onnxloom.verification.training_record import TrainingRecord
 
 # The setting that is each loss's parameter, and its value where neither the fit nor the file gives one.
 _PARAMETERS = {"huber": ("huber_delta", 1.0), "tweedie": ("tweedie_power", 1.5), "quantile": ("quantile", 0.5)}
+
+
+def has_log_link(graph: Graph, output: str) -> bool:
+    """Whether the model ends in Exp, as one of counts or amounts does. Poisson's loss fits the mean of any such."""
+    return find_log_means(graph, output, builder_beside(graph)) is not None
 
 
 def with_recorded_loss(settings: Settings, record: TrainingRecord) -> Settings:
