@@ -15,7 +15,7 @@ from onnxloom.opset.windows import Window
 from onnxloom.values import DType
 
 # Along the last axis.
-LONGEST_SPAN, LONGEST_STRIDE = 32, 4
+LONGEST_SPAN, LONGEST_STRIDE = 32, 8
 # So many results come from one filling of a line. It is a multiple of any number of lanes.
 _RESULTS_TOGETHER = 128
 # Reading a line at another offset just after it was written would stall, so several are filled first.
