@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import onnxloom
 from onnxloom.compiler.lowering import convolution
 from onnxloom.compiler.targets import target
+from onnxloom.compiler.targets.levels import LEVELS
 from onnxloom.runtime import programs
 from support.models import parse, single_node
 from support.native import check_native, kernels_run, normal
@@ -58,7 +59,7 @@ def side(request, monkeypatch):
 )
 def test_tiles_keep_an_outlier_in_its_own_windows(side, depth, per_group, group, pads, vector_bytes, monkeypatch):
     own, name = target.host_target(), f"vectors of {vector_bytes}"
-    monkeypatch.setitem(target.LEVELS, name, target.LEVELS[own.level]._replace(vector_bytes=vector_bytes))
+    monkeypatch.setitem(LEVELS, name, own.abilities._replace(vector_bytes=vector_bytes))
     monkeypatch.setattr(programs, "host_target", lambda: own._replace(level=name))
     w, x = normal(per_group * group, depth, 3, 3) / 200, normal(1, depth * group, 10, 11)
     # An infinity times these is NaN, and a large value adds nothing.

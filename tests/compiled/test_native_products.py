@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import onnxloom
-from onnxloom.compiler.targets import instructions, target
+from onnxloom.compiler.targets import target
+from onnxloom.compiler.targets.levels import LEVELS, DotProduct, PairSum
 from onnxloom.runtime import programs
 from onnxloom.shipping.cargo import cargo_of
 from support.models import assert_same, parse, run, single_node
@@ -19,12 +20,15 @@ STAND_INS["saturating"] = (64, 32, np.int16)
 @pytest.fixture(params=["own", *STAND_INS])
 def level(request, monkeypatch):
     if request.param != "own":
-        (size, registers, part), own = STAND_INS[request.param], target.host_target()
-        made = target.LEVELS[own.level]._replace(vector_bytes=size, vector_registers=registers)
-        monkeypatch.setitem(target.LEVELS, request.param, made)
-        monkeypatch.setitem(instructions._DOT_PRODUCTS, request.param, ("", part))
-        if request.param == "saturating":
-            monkeypatch.setitem(instructions._PAIR_SUMS, request.param, "")
+        size, registers, part = STAND_INS[request.param]
+        own = target.host_target()
+        made = own.abilities._replace(
+            vector_bytes=size,
+            vector_registers=registers,
+            dot_product=DotProduct(part),
+            pair_sum=PairSum() if request.param == "saturating" else None,
+        )
+        monkeypatch.setitem(LEVELS, request.param, made)
         monkeypatch.setattr(programs, "host_target", lambda: own._replace(level=request.param))
 
 
@@ -159,7 +163,7 @@ def widened_product(widening, weights, scale_rows, columns):
 
 
 @WIDENINGS
-@pytest.mark.parametrize("name", target.LEVELS)
+@pytest.mark.parametrize("name", LEVELS)
 def test_widened_weights_stay_small_on_every_level(tmp_path, name, widening, weights, scale_rows, most_bytes):
     # Every level's panels divide these columns, so none is padded.
     model = widened_product(widening, weights, scale_rows, 384)

@@ -10,26 +10,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxloom.compiler.llvm.objects import object_file
-from onnxloom.compiler.targets.target import LEVELS, Target
+from onnxloom.compiler.targets.target import Target
 from onnxloom.errors import OnnxLoomError, printable
 from onnxloom.shipping.cargo import Cargo
 
 
-class System(NamedTuple):
-    """`llvm` and `zig` follow the architecture in a triple, and name the oldest version to run on."""
+class _LibraryStyle(NamedTuple):
+    """Templates: of a library's file name from its name, and of the linker's flags from that file name."""
 
-    llvm: str
-    zig: str
-    library: str
+    file_name: str
     flags: tuple[str, ...]
 
 
-SYSTEMS = {
-    "linux": System(
-        "unknown-linux-gnu", "linux-gnu.2.17", "lib{}.so", ("-Wl,-soname,{}", "-Wl,-z,defs", "-lm", "-lpthread")
-    ),
-    "macos": System("apple-macosx11.0", "macos.11.0", "lib{}.dylib", ("-Wl,-install_name,@rpath/{}",)),
-    "windows": System("w64-windows-gnu", "windows-gnu", "{}.dll", ()),
+_STYLES = {
+    "linux": _LibraryStyle("lib{}.so", ("-Wl,-soname,{}", "-Wl,-z,defs", "-lm", "-lpthread")),
+    "macos": _LibraryStyle("lib{}.dylib", ("-Wl,-install_name,@rpath/{}",)),
+    "windows": _LibraryStyle("{}.dll", ()),
 }
 
 
@@ -44,25 +40,18 @@ def c_source(name: str) -> str:
 
 def link_library(cargo: Cargo, name: str, source: str, flags: Sequence[str] = ()) -> Path:
     """From the executable's code and the C `source`, which can use `FUNCTIONS`, `missing_feature` and `EXPORTED`."""
-    target, folder, system = cargo.target, cargo.folder, SYSTEMS[cargo.target.system]
+    target, folder = cargo.target, cargo.folder
+    style = _STYLES[target.system]
     objects = []
     for number, module in enumerate(dict.fromkeys(code.module for code in cargo.functions)):
         objects.append(f"{number}.o")
-        (folder / objects[-1]).write_bytes(object_file(module, f"{target.architecture}-{system.llvm}"))
+        (folder / objects[-1]).write_bytes(object_file(module, target.platform.shipped_triple))
     (folder / "objects.txt").write_text("\n".join(objects))
     (folder / "library.c").write_text(_prelude(target, [code.symbol for code in cargo.functions]) + source, "utf-8")
-    library = system.library.format(name)
-    command = [
-        sys.executable,
-        "-m",
-        "ziglang",
-        "cc",
-        "-target",
-        f"{target.architecture}-{system.zig}",
-        "-mcpu=baseline",
-    ]
+    library = style.file_name.format(name)
+    command = [sys.executable, "-m", "ziglang", "cc", "-target", target.platform.zig_triple, "-mcpu=baseline"]
     command += ["-shared", "-O2", "-s", "-fvisibility=hidden", "-o", library, "library.c", "@objects.txt", *flags]
-    command += [flag.format(library) for flag in system.flags]
+    command += [flag.format(library) for flag in style.flags]
     environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "zig")}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
     if done.returncode:
@@ -72,8 +61,11 @@ def link_library(cargo: Cargo, name: str, source: str, flags: Sequence[str] = ()
 
 def _prelude(target: Target, symbols: Sequence[str]) -> str:
     exported = "__declspec(dllexport)" if target.system == "windows" else '__attribute__((visibility("default")))'
-    lines = [f"#define EXPORTED {exported}", *(f"#define NEEDS_{need}" for need in LEVELS[target.level].needs)]
+    lines = [f"#define EXPORTED {exported}"]
+    lines += (f"#define NEEDS_{need}" for need in target.abilities.needs)
     lines.append((files("onnxloom.compiler.targets") / "processor.c").read_text(encoding="utf-8"))
     lines += (f"extern void {symbol}(void);" for symbol in symbols)
-    lines.append(f"static void (*const FUNCTIONS[])(void) = {{{', '.join(symbols)}}};\n")
+    # Native code reads each address as an 8-byte word, whatever the size of a pointer.
+    entries = ", ".join(f"{{{symbol}}}" for symbol in symbols)
+    lines.append(f"static const union {{ void (*address)(void); long long word; }} FUNCTIONS[] = {{{entries}}};\n")
     return "\n".join(lines)

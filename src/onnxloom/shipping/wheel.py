@@ -19,12 +19,7 @@ from onnxloom.shipping.linker import c_source, link_library
 from onnxloom.values import DType
 from onnxloom.version import __version__
 
-_PLATFORMS = {
-    "linux": ("manylinux2014_{}", "manylinux_2_17_{}"),
-    "macos": ("macosx_11_0_{}",),
-    "windows": ("win_{}",),
-}
-_ARCHITECTURES = {("macos", "aarch64"): "arm64", ("windows", "x86_64"): "amd64"}
+_LARGEST_COMPRESSED = 16 << 20
 _PACKAGE = '''"""A model that onnxloom has compiled. `InferenceSession().run(None, feeds)` gives its outputs."""
 
 from {0}._loader.errors import FeedError, OnnxLoomError, RunError
@@ -43,15 +38,19 @@ def write_wheel(cargo: Cargo, name: str, version: str | None) -> Path:
     contents |= {f"{name}/{shipped.DESCRIPTION}": description, f"{name}/{shipped.WEIGHTS}": cargo.weights}
     contents[f"{name}/{library.name}"] = library
     record = [_record_line(path, content) for path, content in contents.items()]
-    version = version or f"{max(cargo.signature.metadata.version, 0)}+m{blake3(''.join(record).encode()).hexdigest(4)}"
-    system, architecture = cargo.target.system, cargo.target.architecture
-    platforms = [tag.format(_ARCHITECTURES.get((system, architecture), architecture)) for tag in _PLATFORMS[system]]
+    if version is None:
+        digest = blake3("".join(record).encode()).hexdigest(4)
+        version = f"{max(cargo.signature.metadata.version, 0)}+m{digest}"
+    platforms = cargo.target.platform.wheel_tags
     stem = f"{re.sub('_+', '_', name).lower()}-{version}"
-    for path, text in _dist_info(name, version, str(cargo.target), platforms).items():
-        contents[path := f"{stem}.dist-info/{path}"] = text.encode()
-        record.append(_record_line(path, text.encode()))
-    contents[f"{stem}.dist-info/RECORD"] = "".join((*record, f"{stem}.dist-info/RECORD,,\n")).encode()
-    _write_archive(wheel := cargo.folder / f"{stem}-py3-none-{'.'.join(platforms)}.whl", contents)
+    for file_name, text in _dist_info(name, version, str(cargo.target), platforms).items():
+        path = f"{stem}.dist-info/{file_name}"
+        contents[path] = text.encode()
+        record.append(_record_line(path, contents[path]))
+    record.append(f"{stem}.dist-info/RECORD,,\n")
+    contents[f"{stem}.dist-info/RECORD"] = "".join(record).encode()
+    wheel = cargo.folder / f"{stem}-py3-none-{'.'.join(platforms)}.whl"
+    _write_archive(wheel, contents)
     return wheel
 
 
@@ -70,7 +69,7 @@ def _loader_files(package: str) -> Iterator[tuple[str, str]]:
         yield path, re.sub(r"(?m)^from onnxloom\b", f"from {package}", (root / path).read_text(encoding="utf-8"))
 
 
-def _dist_info(name: str, version: str, target: str, platforms: list[str]) -> dict[str, str]:
+def _dist_info(name: str, version: str, target: str, platforms: tuple[str, ...]) -> dict[str, str]:
     metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
     metadata += [f"Summary: A model compiled for {target}", "Requires-Python: >=3.11", "Requires-Dist: numpy>=2,<3"]
     wheel = ["Wheel-Version: 1.0", f"Generator: onnxloom {__version__}", "Root-Is-Purelib: false"]
@@ -91,7 +90,8 @@ def _write_archive(wheel: Path, contents: dict[str, bytes | Path]) -> None:
     with zipfile.ZipFile(wheel, "w") as archive:
         for path, content in contents.items():
             entry = zipfile.ZipInfo(path)
-            entry.external_attr, is_large = 0o100644 << 16, isinstance(content, Path) and content.stat().st_size >> 24
+            entry.external_attr = 0o100644 << 16  # A regular file that all may read.
+            is_large = isinstance(content, Path) and content.stat().st_size >= _LARGEST_COMPRESSED
             # Large weights hardly shrink, and trying takes longer than compiling.
             entry.compress_type = zipfile.ZIP_STORED if is_large else zipfile.ZIP_DEFLATED
             if isinstance(content, bytes):

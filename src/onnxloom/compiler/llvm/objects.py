@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from onnxloom.compiler.llvm.writer import LlvmModule
 from onnxloom.compiler.lock import compiler_lock
-from onnxloom.compiler.targets.target import LEVELS, Target
+from onnxloom.compiler.targets.target import Target
 
 # The code comes with its vectors and tiles chosen. LLVM's usual pipeline would double the time and gain nothing.
 _PASSES = ("sroa", "sccp", "aggressive_dce", "simplify_cfg", "dead_arg_elimination")
@@ -45,10 +45,12 @@ def _compile(source: LlvmModule, triple: str) -> bytes:
 def _optimized(source: LlvmModule, triple: str, machine: llvm.TargetMachine) -> Iterator[llvm.ModuleRef]:
     # LLVM's global context would keep every constant and type for good.
     with llvm.create_context() as context, llvm.parse_assembly(source.text, context) as module:
-        module.triple, module.data_layout = triple, str(machine.target_data)
+        module.triple = triple
+        module.data_layout = str(machine.target_data)
         for function in module.functions:
             if function.name in source.exported:
-                function.name, function.visibility = source.symbol(function.name), "hidden"
+                function.name = source.symbol(function.name)
+                function.visibility = "hidden"
             elif not function.is_declaration:
                 function.linkage = "internal"
         module.verify()
@@ -68,6 +70,6 @@ class _PassManager(llvm.ModulePassManager):  # type: ignore[misc]
 def _machine(target: Target, triple: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    level = LEVELS[target.level]
-    features = ",".join(f"+{name}" for name in (*level.features, *target.reserved))
+    level = target.abilities
+    features = ",".join(f"+{name}" for name in (*level.features, *target.platform.reserved))
     return llvm.Target.from_triple(triple).create_target_machine(level.cpu, features, reloc="pic", codemodel="small")

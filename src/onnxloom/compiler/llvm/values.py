@@ -1,4 +1,4 @@
-"""LLVM values that Python's operators compute with. A scalar or a Python number spreads to match a vector."""
+"""LLVM values that Python's operators compute with. A scalar or a Python number is splatted to match a vector."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ _INSTRUCTIONS = {
     "gt": ("fcmp ogt", "icmp sgt", "icmp ugt"),
     "ge": ("fcmp oge", "icmp sge", "icmp uge"),
 }
+_COLUMN_OF_KIND = {"f": 0, "i": 1, "u": 2, "b": 2, "O": 2}
 _NEUTRAL = {"add": "0", "sub": "0", "mul": "1", "shl": "0", "shr": "0"}
 
 
@@ -55,7 +56,7 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 @cache
 def type_suffix(dtype: DType, lanes: int) -> str:
     """A type as the names of overloaded intrinsics spell it."""
-    element = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else "p0" if dtype == POINTER else type_name(dtype)
+    element = {"f": f"f{8 * dtype.itemsize}", "O": "p0"}.get(dtype.kind) or type_name(dtype)
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
@@ -66,7 +67,7 @@ def literal_text(number: float, dtype: DType) -> str:
 
 
 class Value:
-    """`line` is where the writer has it computed."""
+    """An SSA value. The `line` that defines it decides how far its users can be hoisted."""
 
     __slots__ = ("dtype", "lanes", "line", "name", "text", "type", "writer")
 
@@ -79,15 +80,16 @@ class Value:
         return self.text
 
     def binary(self, operation: str, other: ValueOrNumber) -> Value:
-        kind, right = self.dtype.kind, self.like(other)
+        kind = self.dtype.kind
+        right = self.like(other)
         if kind != "f" and right.lanes == 1 and _NEUTRAL.get(operation) == right.name:
             return self
         left, right = (self, right) if self.lanes == right.lanes else matched(self, right)
-        instruction = _INSTRUCTIONS[operation][0 if kind == "f" else 1 if kind == "i" else 2]
+        instruction = _INSTRUCTIONS[operation][_COLUMN_OF_KIND[kind]]
         dtype = BOOL if "cmp" in instruction else left.dtype
         text = f"{instruction} {left.text}, {right.name}"
         if operation in ("div", "rem") and kind != "f" and not (isinstance(other, int) and other > 0):
-            # It may trap where the code before it would have kept it from running.
+            # It may trap, so it must not be hoisted above the branch that guards it.
             return self.writer.assign(text, dtype, left.lanes)
         return self.writer.compute(text, dtype, left.lanes, left, right)
 
@@ -137,7 +139,9 @@ class Value:
         return self.binary("xor", 1 if self.dtype == BOOL else -1)
 
     def __neg__(self) -> Value:
-        return self.writer.compute(f"fneg {self}", self.dtype, self.lanes, self) if self.dtype.kind == "f" else 0 - self
+        if self.dtype.kind == "f":
+            return self.writer.compute(f"fneg {self}", self.dtype, self.lanes, self)
+        return 0 - self
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -206,6 +210,8 @@ class Value:
             return self
         if target == BOOL:
             return self.binary("ne", 0)
+        if source.kind == "O" or target.kind == "O":
+            return self._convert("ptrtoint" if source.kind == "O" else "inttoptr", target)
         wider = target.itemsize > source.itemsize or source == BOOL
         if source.kind == "f" and target.kind == "f":
             return self._convert("fpext" if wider else "fptrunc", target)
@@ -228,10 +234,12 @@ class Value:
 
 
 def concatenate(vectors: Sequence[Value]) -> Value:
-    """As one vector. Their number is a power of two."""
+    """Joins vectors of one length. Their number is a power of two."""
     if len(vectors) == 1:
         return vectors[0]
-    first, second = concatenate(vectors[: len(vectors) // 2]), concatenate(vectors[len(vectors) // 2 :])
+    half = len(vectors) // 2
+    first = concatenate(vectors[:half])
+    second = concatenate(vectors[half:])
     return first.shuffle(second, range(2 * first.lanes))
 
 
@@ -247,6 +255,7 @@ def matched(*operands: ValueOrNumber, lanes: int = 1) -> list[Value]:
     first = None
     for operand in operands:
         if isinstance(operand, Value):
-            first, lanes = first or operand, max(lanes, operand.lanes)
+            first = first or operand
+            lanes = max(lanes, operand.lanes)
     assert first is not None
     return [first.like(operand).splat(lanes) for operand in operands]

@@ -53,18 +53,21 @@ def compile_together(writers: Sequence["Writer"], exported: Sequence[str]) -> tu
     return tuple(Code(LlvmModule(writers[0].target, text, tuple(exported)), name) for name in exported)
 
 
-class _Block(NamedTuple):
-    """The body of a loop or of a branch. `start` is a line in front of a loop.
+class _Scope(NamedTuple):
+    """The body of a loop or of a branch. A loop has a `preheader`: the line that takes its invariants.
 
-    `known` has the results of the instructions that every later line of the block can use.
+    `known` has the results of the instructions that dominate the rest of the scope.
     """
 
-    start: int | None
+    preheader: int | None
     known: dict[str, Value]
 
 
 class Writer:
-    """Every function returns an int64. Booleans are bytes in memory, and no access assumes alignment."""
+    """Every function returns an int64, and no access assumes alignment.
+
+    In memory a boolean is a byte, and a pointer is an 8-byte word whatever its size.
+    """
 
     def __init__(self, target: Target, name: str, parameters: Sequence[DType]) -> None:
         self.target, self.name = target, name
@@ -73,11 +76,12 @@ class Writer:
         self.parameters = [Value(self, self._fresh("%p"), dtype) for dtype in parameters]
         self._allocations: list[str] = []
         self._lines: list[str] = []
-        self._blocks = [_Block(None, {})]
+        self._scopes = [_Scope(None, {})]
         self._declarations: dict[str, str] = {}
 
     def _definition(self) -> str:
-        signature, body = ", ".join(map(str, self.parameters)), "\n".join((*self._allocations, *self._lines))
+        signature = ", ".join(map(str, self.parameters))
+        body = "\n".join((*self._allocations, *self._lines))
         return f"define i64 @{self.name}({signature}) {self.attributes} {{\n{body}\nunreachable\n}}\n"
 
     def compile(self, *helpers: "Writer") -> Code:
@@ -93,22 +97,26 @@ class Writer:
         return value
 
     def compute(self, instruction: str, dtype: DType, lanes: int, first: Value, *others: Value) -> Value:
-        """An instruction with no effect but its result. It is written once, outside loops that change no operand.
+        """Writes a pure instruction, with common subexpression elimination and loop-invariant code motion.
 
-        llvmlite offers LLVM's passes for that only within its whole pipeline.
+        llvmlite offers LLVM's passes for those only within its whole pipeline.
         """
-        newest, around = first.line, self._blocks[0].known
+        newest = first.line
         for operand in others:
             newest = max(newest, operand.line)
-        for start, known in self._blocks:
-            if (value := known.get(instruction)) is not None and value.dtype == dtype:
+        enclosing = self._scopes[0].known
+        for preheader, known in self._scopes:
+            value = known.get(instruction)
+            if value is not None and value.dtype == dtype:
                 return value
-            if start is not None and newest <= start:
-                around[instruction] = value = Value(self, self._fresh("%v"), dtype, lanes, start)
-                self._lines[start] += f"\n{value.name} = {instruction}"
-                return value
-            around = known
-        around[instruction] = value = self.assign(instruction, dtype, lanes)
+            if preheader is not None and newest <= preheader:
+                value = Value(self, self._fresh("%v"), dtype, lanes, preheader)
+                self._lines[preheader] += f"\n{value.name} = {instruction}"
+                break
+            enclosing = known
+        else:
+            value = self.assign(instruction, dtype, lanes)
+        enclosing[instruction] = value
         return value
 
     def constant(self, number: float, dtype: DType) -> Value:
@@ -130,8 +138,9 @@ class Writer:
         return self.assign(f"call {result} {target}({', '.join(map(str, arguments))})", dtype, lanes)
 
     def evaluate(self, intrinsic: str, arguments: Sequence[Value], dtype: DType, lanes: int) -> Value:
-        """Calls one that has no effect but its result."""
-        self._declare(result := type_name(dtype, lanes), f"@{intrinsic}", arguments)
+        """Calls a pure intrinsic."""
+        result = type_name(dtype, lanes)
+        self._declare(result, f"@{intrinsic}", arguments)
         return self.compute(f"call {result} @{intrinsic}({', '.join(map(str, arguments))})", dtype, lanes, *arguments)
 
     def call_void(self, intrinsic: str, arguments: Sequence[Value]) -> None:
@@ -143,7 +152,8 @@ class Writer:
 
     def checked(self, operation: str, a: Value, b: Value) -> tuple[Value, Value]:
         """The result of "sadd" or "smul" on int64s, and whether it overflowed."""
-        name, kind = f"@llvm.{operation}.with.overflow.i64", "{i64, i1}"
+        name = f"@llvm.{operation}.with.overflow.i64"
+        kind = "{i64, i1}"
         self._declare(kind, name, (a, b))
         pair = self.assign(f"call {kind} {name}({a}, {b})", INT64).name
         return self.assign(f"extractvalue {kind} {pair}, 0", INT64), self.assign(f"extractvalue {kind} {pair}, 1", BOOL)
@@ -153,22 +163,26 @@ class Writer:
 
     def element(self, base: Value, dtype: DType, index: Integer) -> Value:
         """A pointer to one element, or a vector of pointers if `index` is a vector."""
-        if (position := self.integer(index)).name == "0":
+        position = self.integer(index)
+        if position.name == "0":
             return base
-        instruction = f"getelementptr {type_name(_stored(dtype))}, {base.text}, {position.text}"
+        instruction = f"getelementptr {type_name(self._memory_dtype(dtype))}, {base.text}, {position.text}"
         return self.compute(instruction, POINTER, position.lanes, base, position)
 
     def load(self, base: Value, dtype: DType, index: Integer = 0, lanes: int = 1, mask: Value | None = None) -> Value:
         """`lanes` neighbours from `index` on, or one element for each lane of `index`. Masked lanes are zero."""
-        pointer, stored = self.element(base, dtype, index), _stored(dtype)
+        pointer = self.element(base, dtype, index)
+        stored = self._memory_dtype(dtype)
         if pointer.lanes == 1 and (mask is None or lanes == 1):
             return self.assign(f"load {type_name(stored, lanes)}, {pointer}, align 1", stored, lanes).cast(dtype)
-        name = f"llvm.masked.{'load' if pointer.lanes == 1 else 'gather'}.{_suffixes(stored, lanes, pointer)}"
+        kind = "load" if pointer.lanes == 1 else "gather"
+        name = f"llvm.masked.{kind}.{_suffixes(stored, lanes, pointer)}"
         arguments = [pointer, self._mask(mask, lanes), self.constant(0, stored).splat(lanes)]
         return self.call(name, arguments, stored, lanes).cast(dtype)
 
     def store(self, value: Value, base: Value, index: Integer = 0, mask: Value | None = None) -> None:
-        pointer, stored = self.element(base, value.dtype, index), value.cast(_stored(value.dtype))
+        pointer = self.element(base, value.dtype, index)
+        stored = value.cast(self._memory_dtype(value.dtype))
         if pointer.lanes == 1 and (mask is None or value.lanes == 1):
             self._lines.append(f"store {stored}, {pointer}, align 1")
             return
@@ -176,8 +190,17 @@ class Writer:
         name = f"llvm.masked.{kind}.{_suffixes(stored.dtype, value.lanes, pointer)}"
         self.call_void(name, [stored, pointer, self._mask(mask, value.lanes)])
 
+    def _memory_dtype(self, dtype: DType) -> DType:
+        if dtype == BOOL:
+            return UINT8
+        if dtype == POINTER and self.target.abilities.pointer_bytes != INT64.itemsize:
+            return INT64
+        return dtype
+
     def prefetch(self, base: Value, dtype: DType, index: Integer, level: int = 2) -> None:
         """Asks for an element in the cache of that level. Any address will do."""
+        if not self.target.abilities.has_prefetch:
+            return
         self._declarations["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)\n"
         pointer = self.element(base, dtype, index)
         self._lines.append(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {4 - level}, i32 1)")
@@ -201,8 +224,9 @@ class Writer:
     def scratch(self, dtype: DType, size: int, *, in_memory: bool = False) -> Value:
         """Memory on the stack. LLVM moves what it can of it to registers, unless it must stay `in_memory`."""
         pointer = Value(self, self._fresh("%s"), POINTER)
-        self._allocations.append(f"{pointer.name} = alloca [{size} x {type_name(_stored(dtype))}], align 64")
-        if in_memory:
+        element = type_name(self._memory_dtype(dtype))
+        self._allocations.append(f"{pointer.name} = alloca [{size} x {element}], align 64")
+        if in_memory and self.target.abilities.has_inline_assembly:
             self._lines.append(f'call void asm sideeffect "", "r"({pointer})')
         return pointer
 
@@ -219,36 +243,39 @@ class Writer:
     def when(self, condition: Value) -> Iterator[None]:
         then, end = self._fresh("then"), self._fresh("end")
         self._lines += [f"br {condition}, label %{then}, label %{end}", f"{then}:"]
-        self._blocks.append(_Block(None, {}))
+        self._scopes.append(_Scope(None, {}))
         yield
-        self._blocks.pop()
+        self._scopes.pop()
         self._lines += [f"br label %{end}", f"{end}:"]
 
     @contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
-        with self.when(condition()), self._repeated(condition):
+        with self.when(condition()), self._do_while(condition):
             yield
 
     @contextmanager
-    def _repeated(self, goes_on: Callable[[], Value]) -> Iterator[None]:
-        """A loop that is tested at its foot."""
+    def _do_while(self, goes_on: Callable[[], Value]) -> Iterator[None]:
         top, end = self._fresh("top"), self._fresh("end")
-        self._blocks.append(_Block(len(self._lines), {}))
+        self._scopes.append(_Scope(len(self._lines), {}))
         self._lines += ["", f"br label %{top}", f"{top}:"]
         yield
         condition = goes_on()
         self._lines += [f"br {condition}, label %{top}, label %{end}", f"{end}:"]
-        self._blocks.pop()
+        self._scopes.pop()
 
     @contextmanager
     def loop(self, start: Integer, stop: Integer, step: int = 1) -> Iterator[Integer]:
-        turns = len(range(start, stop, step)) if isinstance(start, int) and isinstance(stop, int) else 0
-        if turns == 1:
+        """A counted loop. One that is known to run once is left out, and one that is known to run has no entry test."""
+        known_turns = len(range(start, stop, step)) if isinstance(start, int) and isinstance(stop, int) else 0
+        if known_turns == 1:
             yield start
             return
-        counter = self.variable(first := self.integer(start))
-        with nullcontext() if turns else self.when(first < stop), self._repeated(lambda: counter.get() < stop):
-            yield (index := counter.get())
+        first = self.integer(start)
+        counter = self.variable(first)
+        entry_test = nullcontext() if known_turns else self.when(first < stop)
+        with entry_test, self._do_while(lambda: counter.get() < stop):
+            index = counter.get()
+            yield index
             counter.set(self.assign(f"add nsw {index}, {step}", INT64))
 
 
@@ -267,10 +294,6 @@ class Variable:
     def set(self, value: ValueOrNumber) -> None:
         value = value if isinstance(value, Value) else self.writer.constant(value, self.dtype)
         self.writer._lines.append(f"store {value.splat(self.lanes).text}, ptr {self.name}")
-
-
-def _stored(dtype: DType) -> DType:
-    return UINT8 if dtype == BOOL else dtype
 
 
 def _suffixes(dtype: DType, lanes: int, pointer: Value) -> str:

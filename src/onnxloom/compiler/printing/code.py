@@ -19,6 +19,6 @@ def code_text(program: Program, *, as_assembly: bool) -> str:
     comment = "//" if as_assembly else ";"
     parts = [f"{comment} {program.target}\n"]
     for code, nodes in users.items():
-        text = assembly(code.module, program.target.elf_triple) if as_assembly else code.module.text
+        text = assembly(code.module, program.target.platform.elf_triple) if as_assembly else code.module.text
         parts.append("".join((f"{comment} {code.symbol}\n", *(f"{comment} for {own}\n" for own in nodes), text)))
     return "\n".join(parts).rstrip()

@@ -1,11 +1,9 @@
 """Targets as users name them."""
 
-from onnxloom.compiler.targets.target import LEVELS, Target, host_target
+from onnxloom.compiler.targets.levels import LEVELS, ORDINARY_LEVELS
+from onnxloom.compiler.targets.target import Target, host_target
 from onnxloom.errors import OnnxLoomError, listed, quoted
 
-_SYSTEMS = {"x86_64": ("linux", "macos", "windows"), "aarch64": ("linux", "macos")}
-# What nearly every server has.
-_ORDINARY = {"x86_64": "avx2", "aarch64": "dotprod"}
 _SYNONYMS = {"amd64": "x86_64", "x64": "x86_64", "arm64": "aarch64", "darwin": "macos"}
 
 
@@ -14,19 +12,33 @@ def target_named(name: str | None) -> Target:
     host = host_target()
     if name == "native" and host is not None:
         return host
-    spelled = "" if name is None else str(name).lower().replace("x86-64", "x86_64")
-    words = [_SYNONYMS.get(word, word) for word in spelled.split("-")] if name is not None else []
-    level = next((word for word in words if word in LEVELS), None)
-    implied = LEVELS[level].architecture if level else host.architecture if host else ""
-    architecture = next((word for word in words if word in _SYSTEMS), implied)
-    system = next((word for word in words if word in _SYSTEMS["x86_64"]), host.system if host else "")
-    level = level or _ORDINARY.get(architecture, "")
-    is_possible = system in _SYSTEMS.get(architecture, ()) and LEVELS[level].architecture == architecture
-    if not is_possible or not {architecture, system, level}.issuperset(words):
-        pairs = (f"{own}-{other}" for own, systems in _SYSTEMS.items() for other in systems)
-        levels = (f"on {own}, {listed(n for n in LEVELS if LEVELS[n].architecture == own)}" for own in _SYSTEMS)
-        raise OnnxLoomError(
-            f"There is no target {quoted(name)}. Name 'native' or one of {listed(pairs)}. "
-            f"A level may follow after a hyphen: {'; '.join(levels)}."
-        )
-    return Target(level, system)
+    words = set() if name is None else _words_of(str(name))
+    targets = _shipped_targets()
+    matching = [target for target in targets if words <= {target.architecture, target.system, target.level}]
+    if host is not None:
+        if not any(words & {target.architecture, target.level} for target in targets):
+            matching = [target for target in matching if target.architecture == host.architecture]
+        if not any(target.system in words for target in targets):
+            matching = [target for target in matching if target.system == host.system]
+    if len({(target.architecture, target.system) for target in matching}) != 1:
+        raise OnnxLoomError(f"There is no target {quoted(name)}. {_choices(targets)}")
+    return next((target for target in matching if target.level in ORDINARY_LEVELS), matching[0])
+
+
+def _words_of(name: str) -> set[str]:
+    words = name.lower().replace("x86-64", "x86_64").split("-")
+    return {_SYNONYMS.get(word, word) for word in words}
+
+
+def _shipped_targets() -> list[Target]:
+    targets = (Target(name, system) for name, level in LEVELS.items() for system in level.platforms)
+    return [target for target in targets if target.platform.shipped_triple]
+
+
+def _choices(targets: list[Target]) -> str:
+    pairs = dict.fromkeys(f"{target.architecture}-{target.system}" for target in targets)
+    levels = []
+    for architecture in dict.fromkeys(target.architecture for target in targets):
+        names = (name for name, level in LEVELS.items() if level.architecture == architecture)
+        levels.append(f"on {architecture}, {listed(names)}")
+    return f"Name 'native' or one of {listed(pairs)}. A level may follow after a hyphen: {'; '.join(levels)}."

@@ -13,14 +13,11 @@ _CPUID_7_1 = bytes.fromhex("53 b807000000 b901000000 0fa2 5b c3")
 _AVX_VNNI_BIT = 1 << 4
 
 
-def architecture() -> str | None:
-    """That of this Python, which under emulation is not the machine's. Each has one feature for certain."""
-    return "x86_64" if has("SSE2") else "aarch64" if has("ASIMD") else None
-
-
 def has(feature: str) -> bool:
-    # NumPy does not look for AVX-VNNI.
-    return has("AVX2") and _has_avx_vnni() if feature == "AVX_VNNI" else bool(__cpu_features__.get(feature))
+    if feature == "AVX_VNNI":
+        # NumPy does not look for it.
+        return has("AVX2") and _has_avx_vnni()
+    return bool(__cpu_features__.get(feature))
 
 
 @cache

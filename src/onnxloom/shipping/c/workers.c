@@ -29,7 +29,7 @@ typedef pthread_cond_t Alarm;
 #endif
 
 #define STACK_BYTES (1 << 20)
-#define ENTRY(name) ((int64_t (*)(int64_t *))FUNCTIONS[ENTRY_##name])
+#define ENTRY(name) ((int64_t (*)(int64_t *))FUNCTIONS[ENTRY_##name].address)
 
 typedef struct {
     int64_t box[16];
@@ -86,6 +86,6 @@ static void dismiss(Worker *worker) {
 
 /* It may never come, so the caller must be able to do all the work, and then withdraw the offer. */
 static void offer(Worker *worker, int entry, int64_t *state) {
-    int64_t (*function)(int64_t *, void (*)(void), int64_t *) = (void *)FUNCTIONS[ENTRY_OFFER];
-    if (!function(worker->box, FUNCTIONS[entry], state)) call_worker(worker, 0);
+    int64_t (*function)(int64_t *, int64_t, int64_t) = (void *)FUNCTIONS[ENTRY_OFFER].address;
+    if (!function(worker->box, FUNCTIONS[entry].word, (uintptr_t)state)) call_worker(worker, 0);
 }
