@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import onnxloom
+from onnxloom.compiler.formulas import SKIPPED
 from onnxloom.compiler.stages import strips, tile
+from onnxloom.dims import symbols_of
 from onnxloom.executable import launch
 from support.models import assert_same, parse, run
 from support.native import check_native, kernels_of, kernels_run, normal
@@ -89,3 +91,30 @@ def test_a_value_that_is_padded_and_read_again_is_not_copied(compilations):
     check_native(parse(text, w=normal(16, 8, 1, 1), taps=normal(16, 1, 3, 3)), {"x": normal(1, 8, 9, 11)})
     # The first convolution, the two sides of its padding, and the second with the sum.
     assert len(kernels_of(compilations[0])) == 4
+
+
+@pytest.mark.parametrize(
+    ("inputs", "arguments"),
+    [
+        ("", "q, k, k"),
+        (", float[1, 2, P, 16] p", 'q, k, k, "", p, p'),
+        (", int64[1] n", 'q, k, k, "", "", "", n'),
+        (", bool[1, 1, 1, K] m", "q, k, k, m"),
+    ],
+)
+def test_causal_attention_stops_at_the_diagonal(compilations, inputs, arguments):
+    ports = f"float[1, 4, Q, 16] q, float[1, 2, K, 16] k{inputs}"
+    model = parse(f"g ({ports}) => (y) {{ y = Attention <is_causal = 1> ({arguments}) }}", opset=24)
+    others = {"p": normal(1, 2, 77, 16), "n": np.array([650]), "m": normal(1, 1, 1, 700) > 0}
+    feeds = {
+        "q": normal(1, 4, 600, 16),
+        "k": normal(1, 2, 700, 16),
+        **{n: x for n, x in others.items() if n == inputs[-1:]},
+    }
+    session = check_native(model, feeds)
+    assert_same(onnxloom.InferenceSession(model, threads=3).run(None, feeds), session.run(None, feeds), 0, 0)
+    (attention,) = (kernel for kernel in kernels_of(compilations[0]) if kernel.strips)
+    assert sum(any(SKIPPED in symbols_of(size) for size in call.loops[0].sizes) for call in attention.strips.calls) >= 4
+    # Nothing as large as the queries times the keys is stored.
+    slots = compilations[0].body[-1].slots
+    assert not [b for b in slots if {"n0", "n1"} <= set(map(str, b.shape))]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from onnxloom.compat.memory import check_device
 from onnxloom.compat.values import OrtValue, checked_shape, plain_value, raw_dtype
 from onnxloom.errors import FeedError, listed, quoted
+from onnxloom.executable.stopping import run_stoppable
 from onnxloom.values import Tensor, Value, type_of
 
 if TYPE_CHECKING:
@@ -19,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class IOBinding:
-    """Inputs are read where they lie, at each run. A result is copied to the memory that is bound to it, if any."""
+    """Inputs are read where they lie, at each run. A result is copied to the memory that is bound to it, if any.
+
+    If that is an input's memory too, it is updated in place.
+    """
 
     def __init__(self, session: CompatibleSession) -> None:
         self._session = session
@@ -87,14 +92,42 @@ class IOBinding:
         if not self._places:
             raise FeedError("No output is bound. Call bind_output for each that you want.")
         feeds = {name: plain_value(value) for name, value in self._inputs.items()}
-        results = session.run([*self._places], feeds, run_options)
+        if donated := self._donated(feeds):
+            run = session._donating_program([*self._places], feeds, donated).run
+            results = run_stoppable(run, feeds, run_options) if hasattr(run_options, "terminate") else run(feeds)
+        else:
+            results = session.run([*self._places], feeds, run_options)
         for (name, place), result in zip(self._places.items(), results, strict=True):
             if place is None:
                 self._results[name] = session._wrapped(result)
+            elif name in donated:
+                continue
             elif (room := type_of(plain_value(place))) != type_of(result):
                 raise FeedError(f"The output {quoted(name)} is {type_of(result)}, and its memory is for {room}.")
             else:
                 place.update_inplace(result)
+
+    def _donated(self, feeds: Mapping[str, Value]) -> dict[str, str]:
+        """For each output whose memory is exactly that of one input, and overlaps no other, the name of that input."""
+        places = {name: plain_value(place) for name, place in self._places.items() if place is not None}
+        if not places:
+            return {}
+        spans = sorted((byte_bounds(x), name) for name, x in feeds.items() if type(x) is np.ndarray and x.size)
+        owners, reach = dict[tuple[int, int], str](), 0
+        for number, ((start, stop), name) in enumerate(spans):
+            if reach <= start and (number + 1 == len(spans) or stop <= spans[number + 1][0][0]):
+                owners[start, stop] = name
+            reach = max(reach, stop)
+        donated = {}
+        for output, place in places.items():
+            owner = owners.pop(byte_bounds(place), None) if type(place) is np.ndarray else None
+            if owner is not None and feeds[owner].flags.writeable and _layout(feeds[owner]) == _layout(place):
+                donated[output] = owner
+        return donated
+
+
+def _layout(array: Tensor) -> tuple[object, ...]:
+    return array.dtype, array.shape, array.strides
 
 
 def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Tensor:

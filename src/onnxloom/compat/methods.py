@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,9 @@ class CompatibleSession(BaseSession):
         """Once the session is whole. Its file is written at the latest when it is dropped."""
         if self._recording is not None:
             self._end_recording = weakref.finalize(self, self._recording.finish)
+
+    def _donating_program(self, outputs: Sequence[str], fed: Iterable[str], donated: Mapping[str, str]) -> Any:
+        raise NotImplementedError
 
     def _recorded(self, program: Any) -> Any:
         if self._recording is None:

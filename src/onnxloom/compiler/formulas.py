@@ -22,6 +22,8 @@ _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 _NEUTRAL = {"sub": 0, "mul": 1, "div": 1}
 # An image of this side is still some pixels wide in the last layers of a network.
 TYPICAL_SYMBOL, _LEAST_QUOTIENT = 224, 7
+# The symbol for the columns of a triangle that a strip of its rows leaves out.
+SKIPPED = "#skipped"
 
 
 class UnsupportedError(Exception):
@@ -42,6 +44,9 @@ class Buffer:
     One that `is_variable` changes from turn to turn of a loop. `array` is the value of a constant, which is stored as
     `pack` makes it. One that `hosts` never changes once it is filled, and its order suits what is copied into it. Its
     readers may ask for an `innermost` axis.
+
+    With a `diagonal`, its last two axes are a triangle: the columns more than that past a row's number add nothing to
+    any reduction that reads them, so they need not be computed.
     """
 
     dtype: DType
@@ -53,6 +58,7 @@ class Buffer:
     pack: Callable[[Tensor], Tensor] | None = None
     hosts: bool = False
     innermost: int | None = None
+    diagonal: Size | None = None
 
     @property
     def nbytes(self) -> Size:
@@ -362,7 +368,7 @@ def _guess(size: Size) -> int:
 @lru_cache(maxsize=4096)
 def _guess_of_atom(atom: Atom) -> int:
     if atom.name:
-        return TYPICAL_SYMBOL
+        return 0 if atom.name == SKIPPED else TYPICAL_SYMBOL
     first, *others = map(_guess, atom.args)
     if atom.op == "let":
         return first

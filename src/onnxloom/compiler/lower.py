@@ -12,7 +12,7 @@ from onnxloom.compiler.lowering.bodies import function_body
 from onnxloom.compiler.lowering.builder import Operand, is_native
 from onnxloom.compiler.lowering.registry import expect, lowering, validating
 from onnxloom.compiler.program import Kind, Program
-from onnxloom.compiler.scope import Known, Scope, is_fully_known, is_untyped
+from onnxloom.compiler.scope import Known, Scope, is_untyped
 from onnxloom.compiler.targets.target import Target
 from onnxloom.compiler.text import closed_codes, is_about_text, is_text, lower_text, text_of
 from onnxloom.dims import ShapeConstraint, TooComplexError, symbol
@@ -181,7 +181,7 @@ class _Lowerer:
             # The others bound sizes that inference invented, and that the rule measures or guards itself.
             if self.builder.knows(*constraint.sizes):
                 self.builder.require(constraint)
-        if results and all(map(is_fully_known, results)):
+        if results and all(result.is_fully_known for result in results):
             made = [*map(Known, results)]
         elif lowering.find(node) is None and has_schema_body(node):
             made = self._expand(node)
@@ -213,7 +213,7 @@ class _Lowerer:
         scope, holder = self.scope, self.builder.node
         expect(all(body.output_names) and len(inputs) == len(body.inputs), "its body does not fit it")
         for name, operand in zip(body.input_names, inputs, strict=True):
-            is_exact = operand.known.shape == operand.shape and is_fully_known(operand.known)
+            is_exact = operand.known.shape == operand.shape and operand.known.is_fully_known
             scope.known[name] = Known(operand.known, operand) if is_exact else Known.of(operand)
         try:
             self.graph(body, is_body=True, has_own_nodes=node.is_op("If", "Loop") and holder.is_op("If", "Loop"))

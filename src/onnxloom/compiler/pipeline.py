@@ -7,6 +7,7 @@ from onnxloom.compiler.lower import lower
 from onnxloom.compiler.program import Program
 from onnxloom.compiler.stages.allocate import allocate
 from onnxloom.compiler.stages.byte_tables import tabulate_bytes
+from onnxloom.compiler.stages.donate import donate
 from onnxloom.compiler.stages.fuse import fuse
 from onnxloom.compiler.stages.hoist import hoist
 from onnxloom.compiler.stages.layout import lay_out
@@ -32,6 +33,7 @@ STAGES: tuple[Callable[[Program], Program], ...] = (
     lay_out,
     tabulate_bytes,
     tile,
+    donate,
     schedule,
     allocate,
 )

@@ -58,7 +58,8 @@ class Region(Statement):
     """One native call. `witnesses` has the symbols that come from outside it.
 
     If it has a `row_symbol`, it treats those rows one by one, and may run on any block of them at a time. Buffers that
-    are never alive together share a number in `slots`, and with it their memory.
+    are never alive together share a number in `slots`, and with it their memory. Each key of `aliases` lies in the
+    memory of an input.
     """
 
     body: Block
@@ -67,6 +68,7 @@ class Region(Statement):
     witnesses: Mapping[str, Witness]
     row_symbol: str | None = None
     slots: Mapping[Buffer, int] = field(default_factory=dict)
+    aliases: Mapping[Buffer, Buffer] = field(default_factory=dict)
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -81,6 +83,7 @@ class Program:
     """For inputs that fit `variant`. `inputs` and `outputs` name arrays, and `results` describes the outputs.
 
     `shapes` has those of the `witnesses`' arrays. `words` numbers the strings that native code knows by their codes.
+    `donated` names for some outputs the input whose memory they may take.
     """
 
     target: Target
@@ -94,6 +97,7 @@ class Program:
     shapes: dict[str, Shape] = field(default_factory=dict)
     constants: dict[str, Tensor] = field(default_factory=dict)
     words: dict[str, int] = field(default_factory=dict)
+    donated: dict[str, str] = field(default_factory=dict)
 
     @property
     def guesses(self) -> bool:

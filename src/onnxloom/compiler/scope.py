@@ -118,7 +118,7 @@ class Scope:
             raise UnsupportedError("only a run shows the type or rank of an input of it")
         if result.array is not None:
             known.operand = self.builder.constant(result.array)
-        elif is_fully_known(result):
+        elif result.is_fully_known:
             return replace(self.builder.compute(result.shape, lambda at: _entry(result, at)), known=result)
         else:
             expect(known.name, "it has no native form for text")
@@ -151,11 +151,6 @@ class Scope:
             buffer = self.builder.copy(operand)
         buffer.dense = True
         self.program.ports[buffer] = Port(name, operand.shape, operand.true_rank)
-
-
-def is_fully_known(result: ShapeResult) -> bool:
-    formulas = result.formulas
-    return result.array is not None or (formulas is not None and all(item is not None for item in formulas.flat))
 
 
 def is_untyped(result: ShapeResult) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from onnxloom.composites.registry import Outputs, composite
 from onnxloom.composites.values import Var, arange, concat, where
 from onnxloom.graph.element_types import dtype_of
+from onnxloom.graph.model import PRIVATE
 
 
 def split_heads(x: Var, heads: int | None) -> Var:
@@ -68,6 +69,7 @@ def attention(
     softmax_precision: int | None,
     left_window_size: int = -1,
     right_window_size: int = -1,
+    is_body: bool = False,
 ) -> Outputs:
     if (past_key is None) != (past_value is None) or not 0 <= qk_matmul_output_mode <= 3:
         raise ValueError("it needs both past states or neither, and a qk_matmul_output_mode from 0 to 3")
@@ -78,25 +80,23 @@ def attention(
     wide = groups.split(q).widened()
     scaled = wide / q.size(3).cast_like(wide).op("Sqrt") if scale is None else wide * scale
     raw = scaled @ groups.shared(k).widened().swap()
-    biased = capped = (raw / softcap).op("Tanh") * softcap if softcap else raw
-    # What the masks alone make of the scores. It is far smaller than they are.
-    bias = groups.split(_mask_bias(mask, k, raw)) if mask else raw.like(0)
-    if mask:
-        biased = (biased + bias).shaped_as(raw)
-    for hidden in _hidden_keys(q, k, past_key, lengths, left_window_size, 0 if is_causal else right_window_size):
-        biased, bias = (where(groups.split(hidden), -math.inf, x) for x in (biased, bias))
-        biased.shaped_as(raw)
-    # A query that sees no key gives zeros, and must not bring NaN into the Softmax.
-    blind = None
-    if mask or lengths or left_window_size >= 0:
-        blind = bias.reduce("ReduceMax", [-1] if bias.rank else [], keep=True).equals(-math.inf)
-    logits = where(blind, 0, biased).shaped_as(raw) if blind else biased
-    weights = (logits.cast(dtype_of(softmax_precision)) if softmax_precision else logits).op("Softmax").cast_like(raw)
-    y = (weights @ groups.shared(v).cast_like(raw)).cast_like(query)
-    if blind:
-        # As with weights of zero, an infinite value still gives NaN. Masking the weights would cost a pass over them.
-        y = (y * where(blind, y.like(0), 1)).shaped_as(y)
-        weights = where(blind, 0, weights).shaped_as(raw)
+    capped = (raw / softcap).op("Tanh") * softcap if softcap else raw
+    bias = groups.split(_mask_bias(mask, k, raw)) if mask else None
+    ends = groups.split(lengths.unsqueeze(1, 2, 3)) if lengths else None
+    offset = past_key.size(2) if past_key else ends - q.size(2) if ends else q.tape.constant(0, np.int64)
+    window = {"left": left_window_size, "right": 0 if is_causal else right_window_size}
+    biased, blind = _masked(capped, offset, bias, ends, **window)
+    values = groups.shared(v).cast_like(raw)
+    if is_body and (ends or max(window.values()) >= 0) and not softmax_precision:
+        weights = capped.op("MaskedSoftmax", offset, bias, ends, domain=PRIVATE, **window)
+        y = (weights @ values).cast_like(query)
+    else:
+        weights = _softmax(biased, blind, softmax_precision)
+        y = (weights @ values).cast_like(query)
+        if blind:
+            # As with weights of zero, an infinite value still gives NaN. Masking the weights would cost a pass.
+            y = (y * where(blind, y.like(0), 1)).shaped_as(y)
+            weights = where(blind, 0, weights).shaped_as(raw)
     shown = groups.join((raw, capped, biased, weights)[qk_matmul_output_mode]).cast_like(query)
     return merge_heads(y) if query.rank == 3 else groups.join(y), k, v, shown
 
@@ -109,13 +109,40 @@ def _mask_bias(mask: Var, k: Var, scores: Var) -> Var:
     return bias.pad(bias.tape.vector(0, (k.sizes([2]) - bias.sizes([-1])).op("Max", 0)), [-1], -math.inf)
 
 
-def _hidden_keys(q: Var, k: Var, past_key: Var | None, lengths: Var | None, left: int, right: int) -> list[Var]:
-    """Masks of the keys that a query may not see. A negative `left` or `right` is no bound."""
-    keys, ends = arange(k.size(2)), lengths and lengths.unsqueeze(1, 2, 3)
-    offset = past_key.size(2) if past_key else ends - q.size(2) if ends else 0
-    ahead = keys - arange(q.size(2)).unsqueeze(1) - offset
+@composite("MaskedSoftmax", domain=PRIVATE)
+def masked_softmax(
+    x: Var, offset: Var, bias: Var | None = None, ends: Var | None = None, *, left: int, right: int
+) -> Var:
+    """Over the keys that `_masked` leaves. Its lowering needs no mask as large as the scores."""
+    biased, blind = _masked(x, offset, bias, ends, left=left, right=right)
+    weights = _softmax(biased, blind, None)
+    return where(blind, 0, weights).shaped_as(x) if blind else weights
+
+
+def _masked(
+    scores: Var, offset: Var, bias: Var | None, ends: Var | None, *, left: int, right: int
+) -> tuple[Var, Var | None]:
+    """The scores with -inf for hidden keys, and whether each query sees none, if that can happen.
+
+    A query stands `offset` places on among the keys. A negative `left` or `right` is no bound on how far it sees.
+    """
+    keys = arange(scores.size(-1))
+    ahead = keys - arange(scores.size(-2)).unsqueeze(1) - offset
     masks = [ends and keys > ends - 1, left >= 0 and ahead < -left, right >= 0 and ahead > right]
-    return [mask for mask in masks if isinstance(mask, Var)]
+    biased = (scores + bias).shaped_as(scores) if bias else scores
+    # What the masks alone make of the scores. It is far smaller than they are.
+    alone = bias or scores.like(0)
+    for hidden in (mask for mask in masks if isinstance(mask, Var)):
+        biased, alone = where(hidden, -math.inf, biased).shaped_as(scores), where(hidden, -math.inf, alone)
+    if not (bias or ends or left >= 0):
+        return biased, None
+    return biased, alone.reduce("ReduceMax", [-1] if alone.rank else [], keep=True).equals(-math.inf)
+
+
+def _softmax(biased: Var, blind: Var | None, precision: int | None) -> Var:
+    """A query that sees no key must not bring NaN into it."""
+    logits = where(blind, 0, biased).shaped_as(biased) if blind else biased
+    return (logits.cast(dtype_of(precision)) if precision else logits).op("Softmax").cast_like(biased)
 
 
 @composite("RotaryEmbedding")

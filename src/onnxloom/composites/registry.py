@@ -84,7 +84,7 @@ def _body(entry: Composite, node: Node, input_types: Sequence[ValueType | None])
     tape = Tape(COMPOSITE_OPSET, Names(frame), Facts(frame))
     values = [tape.var(info.name) if name else None for info, name in zip(inputs, node.inputs, strict=True)]
     try:
-        results = entry.expand(node, values)[: len(node.outputs)]
+        results = entry.expand(node, values, is_body=True)[: len(node.outputs)]
     finally:
         # A node that cannot take its inputs leaves their rank unknown, which the composite may then stumble on.
         for failure in tape.facts.failures:

@@ -117,6 +117,8 @@ class HostProgram(NamedTuple):
     constants: dict[str, PooledArray | Tensor]
     steps: tuple[HostStep, ...]
     outputs: tuple[str, ...]
+    # The inputs that are overwritten, and then stand among the outputs.
+    donated: tuple[str, ...]
 
 
 class Image(NamedTuple):

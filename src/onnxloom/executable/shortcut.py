@@ -65,7 +65,7 @@ def _n_checked(step: format.HostStep) -> int:
 
 
 def _are_fresh(program: HostProgram, outputs: Sequence[str]) -> bool:
-    """Whether each is a new array, and none comes twice."""
+    """Whether each is a new array or a donated one, and none comes twice."""
     makers = format.NativeCall | format.Labels | format.ZipMap
     fresh = {name for step in program.steps if isinstance(step.action, makers) for name in step.outputs}
-    return len(fresh.intersection(outputs)) == len(outputs)
+    return len(fresh.union(program.donated).intersection(outputs)) == len(outputs)

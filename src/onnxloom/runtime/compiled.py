@@ -67,11 +67,20 @@ class Served(NamedTuple):
 
 
 class CompiledGraph:
-    """`request` tells it from the session's other graphs. `graph` gives it simplified, if it must be compiled."""
+    """`request` tells it from the session's other graphs. `graph` gives it simplified, if it must be compiled.
+
+    `donated` has, by the position of an output, the input that it may overwrite.
+    """
 
     def __init__(
-        self, engine: Engine, request: object, declared: Sequence[ValueType | None], graph: Callable[[], Graph]
+        self,
+        engine: Engine,
+        request: object,
+        declared: Sequence[ValueType | None],
+        graph: Callable[[], Graph],
+        donated: Mapping[int, str] | None = None,
     ) -> None:
+        self._donated = donated or {}
         self.engine, self._request, self._declared, self._graph = engine, request, declared, graph
         # By the variant, and whether it is the general program. A text is the reason why there is no executable.
         self._variants: dict[tuple[Variant, bool], Served | str] = {}
@@ -173,6 +182,7 @@ class CompiledGraph:
         try:
             graph, operators = self._graph(), self.engine.operators
             program = lower_variant(graph, variant, operators, store.target, may_guess=not is_general)
+            program.donated = {program.outputs[position]: name for position, name in self._donated.items()}
             encoder = Encoder(store.target, Constants(pool, store.pieces))
             executable = encoder.executable(run_stages(program))
             return executable._replace(image=link(encoder.functions, store.target))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
@@ -61,6 +61,11 @@ class NumpyPrograms:
     def program(self, outputs: tuple[str, ...], overridden: frozenset[str], _missing: frozenset[str]) -> NumpyProgram:
         return self.model.program(outputs, overridden)
 
+    def donating(
+        self, outputs: tuple[str, ...], overridden: frozenset[str], _donated: Mapping[str, str]
+    ) -> NumpyProgram:
+        return self.model.program(outputs, overridden)
+
     @cached_property
     def outputs(self) -> tuple[NodeArg, ...]:
         with delaying_forks():
@@ -94,16 +99,21 @@ class CompiledPrograms:
         model, engine, needed = self.model, self._engine, self.signature.needed
         as_written = cache(lambda: model.program(outputs, overridden))
 
-        @cache
-        def alone() -> CompiledProgram:
-            graph, request = as_written().graph, (outputs, sorted(overridden))
-            types = [info.type for info in graph.inputs]
-            compiled = CompiledGraph(engine, request, types, lambda: model.parsed.simplified(graph))
-            return CompiledProgram(compiled, graph.inputs, tuple(range(len(outputs))), as_written)
-
+        alone = cache(lambda: self.donating(outputs, overridden, {}))
         is_all = set(outputs) == self._positions.keys()
         can_share = is_all or (not engine.operators and missing.isdisjoint(info.name for info in needed))
         if not can_share or overridden or not self._positions.keys() >= set(outputs):
             return alone()
         positions = tuple(map(self._positions.__getitem__, outputs))
         return CompiledProgram(self._main, needed, positions, as_written, None if is_all else alone)
+
+    def donating(
+        self, outputs: tuple[str, ...], overridden: frozenset[str], donated: Mapping[str, str]
+    ) -> CompiledProgram:
+        """A program of its own for these outputs, which may overwrite the inputs that are `donated` to them."""
+        model, written = self.model, self.model.program(outputs, overridden)
+        graph, request = written.graph, (outputs, sorted(overridden), sorted(donated.items()))
+        places = {position: donated[name] for position, name in enumerate(outputs) if name in donated}
+        types = [info.type for info in graph.inputs]
+        compiled = CompiledGraph(self._engine, request, types, lambda: model.parsed.simplified(graph), places)
+        return CompiledProgram(compiled, graph.inputs, tuple(range(len(outputs))), lambda: written)

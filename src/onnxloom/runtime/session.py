@@ -17,6 +17,7 @@ from onnxloom.executable.signature import NodeArg
 from onnxloom.forks import delaying_forks
 from onnxloom.runtime.cache import Cache
 from onnxloom.runtime.compiled import CompilerWarning
+from onnxloom.runtime.in_place import InPlaceProgram
 from onnxloom.runtime.programs import CompiledPrograms, NumpyPrograms
 from onnxloom.runtime.source import Source
 from onnxloom.values import Value
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _ENGINES = ("compiled", "numpy")
 _PICKLE_FORMAT = 1
+_MOST_DONATING = 8
 
 
 class InferenceSession(CompatibleSession):
@@ -77,6 +79,7 @@ class InferenceSession(CompatibleSession):
             self._begin(self._maker.signature)
             if settings.needs_graph:
                 settings.use_graph(self._parsed.model)
+        self._donating: dict[object, InPlaceProgram] = {}
         self._start_recording()
 
     def _new_maker(self, model: ModelSource | Model | Source) -> CompiledPrograms | NumpyPrograms:
@@ -93,6 +96,16 @@ class InferenceSession(CompatibleSession):
         outputs, differences = request
         plain = self._plain_inputs
         return self._recorded(self._maker.program(outputs, differences - plain, differences & plain))
+
+    def _donating_program(
+        self, outputs: Sequence[str], fed: Iterable[str], donated: Mapping[str, str]
+    ) -> InPlaceProgram:
+        """One that leaves outputs in the arrays of the inputs that are `donated` to them, for feeds of these names."""
+        key = tuple(outputs), frozenset(fed) - self._plain_inputs, tuple(donated.items())
+        if (program := self._donating.get(key)) is None:
+            program = InPlaceProgram(self._recorded(self._maker.donating(*key[:2], donated)), outputs, donated)
+            self._donating = dict([*self._donating.items(), (key, program)][-_MOST_DONATING:])
+        return program
 
     def get_outputs(self) -> list[NodeArg]:
         """With the types and sizes that inference adds to those declared."""

@@ -176,6 +176,11 @@ class ShapeResult:
         return shape is not None and max((*shape, math.prod(shape))) <= MOST_VALUES
 
     @property
+    def is_fully_known(self) -> bool:
+        """Whether each element is a constant or a formula."""
+        return self.array is not None or (self.formulas is not None and None not in [*self.formulas.flat])
+
+    @property
     def values(self) -> Tensor | None:
         """A small integer or boolean tensor as an object array of int, Dim, and None where an element is unknown."""
         if self.array is not None and self.array.size <= MOST_VALUES and self.array.dtype.kind in "iub":

@@ -49,8 +49,9 @@ class CallEncoder:
         # The section of the branch or loop around, and the attribute that its block stands for.
         self._parent: tuple[int, str] | None = None
 
-    def top_block(self, block: Block, outputs: Sequence[Buffer]) -> None:
-        for statement, bits in zip(block, _output_bits(block, outputs), strict=True):
+    def top_block(self, block: Block, outputs: Sequence[Buffer], aliases: Iterable[Buffer]) -> None:
+        needed_by = {buffer: abi.output_bit(number) for number, buffer in enumerate(outputs)}
+        for statement, bits in zip(block, _output_bits(block, needed_by | dict.fromkeys(aliases, -1)), strict=True):
             self.tape.outputs = bits
             self._statement(statement)
 
@@ -173,9 +174,8 @@ def _guard_text(guard: Guard) -> str:
     return f"other sizes for this branch of the {guard.nodes[0]}"
 
 
-def _output_bits(block: Block, outputs: Sequence[Buffer]) -> list[int]:
+def _output_bits(block: Block, needed_by: dict[Buffer, int]) -> list[int]:
     """For each statement, a bit for each output that needs it. One that gives sizes or only checks indices has all."""
-    needed_by = {buffer: abi.output_bit(number) for number, buffer in enumerate(outputs)}
     found = []
     for statement in reversed(block):
         bits, written = 0, all_writes(statement)

@@ -52,6 +52,7 @@ class _RegionEncoder:
         self.sizes = SizeProgram(n_registers)
         bound = dict(zip(region.inputs, self.input_firsts, strict=False))
         bound |= zip(self.early, self.output_firsts, strict=False)
+        bound |= {alias: bound[given] for alias, given in region.aliases.items()}
         self.memory = Memory(region, self.sizes, constants, bound)
         self.tape = TapeAssembler(self.sizes, program.target, number_of)
         self.calls = CallEncoder(self.tape, self.memory, region)
@@ -68,7 +69,7 @@ class _RegionEncoder:
             sizes.symbols |= strip_symbols(sizes, strips)
         self._cut_into_blocks()
         self.memory.lay_out_slots()
-        self.calls.top_block(region.body[len(guards) :], self.outputs)
+        self.calls.top_block(region.body[len(guards) :], self.outputs, region.aliases)
         late = tuple(map(self._late_output, self.late, self.output_firsts[len(self.early) :]))
         kinds = [(0, 0) if dtype is None else (ord(dtype.kind), dtype.itemsize) for dtype, _ in self.ports]
         ports = [word for kind, (_, shape) in zip(kinds, self.ports, strict=True) for word in (*kind, len(shape))]

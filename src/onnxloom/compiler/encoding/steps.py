@@ -38,7 +38,11 @@ class Encoder:
             steps = tuple(self._steps(program))
         read = {*program.outputs, *(name for step in steps for name in step.inputs)}
         constants = {name: self.constants.stored(array) for name, array in program.constants.items() if name in read}
-        plan = format.HostProgram(program.inputs, constants, steps, program.outputs)
+        aliased = (
+            step.inputs[given] for step in program.body if isinstance(step, Region) for given in step.aliases.values()
+        )
+        donated = tuple(port.name for port in aliased)
+        plan = format.HostProgram(program.inputs, constants, steps, program.outputs, donated)
         pools = ("", *self.constants.borrowed)
         return Executable(str(self.target), program.variant, plan, pools, self.constants.pieces, None)
 

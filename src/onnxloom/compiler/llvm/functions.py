@@ -31,7 +31,7 @@ def exp(x: Value) -> Value:
     return scaled_exp(*split_exponent(x))
 
 
-def decay(x: Value) -> Value:
+def exp_nonpositive(x: Value) -> Value:
     """exp(x) for an x that is not positive. The power of two is raised to where it is normal, and the rest lowered."""
     low = -(np.finfo(x.dtype).maxexp - 1 + _RAISED) * float(LN2)
     exponent, rest = split_exponent((x < low).select(low, x))
@@ -105,7 +105,7 @@ def log1p(x: Value) -> Value:
 def log_add_exp(a: Value, b: Value) -> Value:
     """log(exp(a) + exp(b)). Equal infinities have no distance."""
     distance = a.binary("eq", b).select(0, (a - b).intrinsic("fabs"))
-    return (a > b).select(a, b) + log1p(decay(-distance))
+    return (a > b).select(a, b) + log1p(exp_nonpositive(-distance))
 
 
 def asinh(x: Value) -> Value:

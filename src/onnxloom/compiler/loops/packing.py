@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Buffer, Shape, dense_strides, product, typical
+from onnxloom.compiler.formulas import SKIPPED, Buffer, Shape, dense_strides, product, typical
 from onnxloom.compiler.loops.nest import Address, Nest, Op, held_as
-from onnxloom.dims import Size
+from onnxloom.dims import Size, substitute
 from onnxloom.dims.dim import constant_of
 from onnxloom.values import Tensor
 
@@ -50,6 +51,8 @@ def copy_in_panels(
     buffer: Buffer, address: Address, nest: Nest, axis: int, width: int
 ) -> tuple[Buffer, Address, list[Nest]]:
     """A new buffer like a packed constant, where to find its elements, and the nests that fill it from buffer 1."""
+    # All the strips of a triangle share one copy.
+    nest = replace(nest, sizes=tuple(substitute(size, {SKIPPED: 0}) for size in nest.sizes))
     order, dtype = _order(address, axis), held_as(buffer.dtype)
     (*sizes, columns), steps = (nest.sizes[moving] for moving in order), [address.strides[moving] for moving in order]
     copy = Buffer(buffer.dtype, ((columns + width - 1) // width, *sizes, width), dense=True)

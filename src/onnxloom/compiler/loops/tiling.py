@@ -15,7 +15,7 @@ from onnxloom.dims import Dim
 
 _CYCLES = {
     "exp": 8,
-    "decay": 7,
+    "exp_nonpositive": 7,
     "log": 14,
     "tanh": 12,
     "erf": 10,

@@ -82,7 +82,7 @@ def celu(x: Expr, *, alpha: float) -> Expr:
 
 @_activation("Sigmoid")
 def sigmoid(x: Expr) -> Expr:
-    small = (-x.apply("abs")).apply("decay")
+    small = (-x.apply("abs")).apply("exp_nonpositive")
     return (x < 0).select(small, 1) / (small + 1)
 
 
@@ -104,7 +104,7 @@ def swish(x: Expr, *, alpha: float) -> Expr:
 
 @_activation("Softplus")
 def softplus(x: Expr) -> Expr:
-    return relu(x) + (-x.apply("abs")).apply("decay").apply("log1p")
+    return relu(x) + (-x.apply("abs")).apply("exp_nonpositive").apply("log1p")
 
 
 @_activation("Softsign")

@@ -373,9 +373,12 @@ class Builder:
         *,
         best_rows: int = 1,
         divisible: bool = False,
+        in_place: tuple[Buffer, Buffer] | None = None,
+        is_idempotent: bool = False,
     ) -> None:
         """Calls a routine, as `ExternCall` describes."""
-        self.add(ExternCall((self.node,), label, kernel, tuple(arguments), tuple(targets), work, best_rows, divisible))
+        call = ExternCall((self.node,), label, kernel, tuple(arguments), tuple(targets), work, best_rows, divisible)
+        self.add(replace(call, in_place=in_place, is_idempotent=is_idempotent))
 
     def _guard_bounds(self, index: Index, size: Size, elements: Size) -> None:
         """Kernels check nothing, so even an invalid model must be kept inside its buffers."""

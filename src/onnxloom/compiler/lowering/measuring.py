@@ -53,8 +53,13 @@ def value_of(entry: Entry) -> Expr:
 
 
 def is_formula_of(shape: Shape, *operands: Integers) -> bool:
-    """Whether inference could tell these sizes from the operands, and invented no symbol."""
+    """Whether inference could tell these sizes from the operands, and invented no symbol.
+
+    Those after the first hold settings. Inference may tell a size without them, but only a run can then check them.
+    """
     given = [operand for operand in operands if isinstance(operand, Operand)]
+    if not all(operand.known.is_fully_known for operand in given[1:]):
+        return False
     values = (value for operand in given if operand.known.formulas is not None for value in operand.known.formulas.flat)
     sizes = (*(size for operand in given for size in operand.shape), *(v for v in values if isinstance(v, Dim)))
     return symbols_of(*shape) <= symbols_of(*sizes)

@@ -18,7 +18,7 @@ def _below_peak(x: Operand, peak: Operand) -> Operand:
 
 
 def _softmax(x: Operand, axes: Axes) -> Operand:
-    powers = _below_peak(x, fold("max_of_numbers", x, axes)).map(lambda v: v.apply("decay"))
+    powers = _below_peak(x, fold("max_of_numbers", x, axes)).map(lambda v: v.apply("exp_nonpositive"))
     # Only an empty axis sums to 0. A product over it is 0, and must stay so when it is scaled.
     inverse = fold("add", powers, axes).map(lambda v: 1 / v.apply("eq", 0).select(1, v))
     return replace(pointwise(Expr.__mul__, powers, inverse), factors=(powers, inverse) if x.rank - 1 in axes else None)
@@ -27,7 +27,7 @@ def _softmax(x: Operand, axes: Axes) -> Operand:
 def _log_softmax(x: Operand, axes: Axes) -> Operand:
     """The largest term is exactly 1. Leaving it out of the sum keeps log-probabilities near zero accurate."""
     below = _below_peak(x, fold("max_of_numbers", x, axes))
-    others = total(below.map(lambda v: v.apply("eq", 0).select(0, v.apply("decay"))), axes)
+    others = total(below.map(lambda v: v.apply("eq", 0).select(0, v.apply("exp_nonpositive"))), axes)
     peaks = total(below.map(lambda v: v.apply("eq", 0).cast(x.dtype)), axes)
     logarithm = pointwise(lambda rest, count: (rest + (count - 1)).apply("log1p"), others, peaks)
     return pointwise(Expr.__sub__, below, logarithm)

@@ -184,7 +184,7 @@ def multinomial(
     expect(not builder.batch_axes, "it is inside a loop that runs all at once")
     (rows, classes), wide = logits.shape, cast_to(logits, FLOAT64)
     builder.at_most(1, classes)
-    chances = pointwise(lambda value, peak: (value - peak).apply("decay"), wide, fold("max", wide, [1]))
+    chances = pointwise(lambda value, peak: (value - peak).apply("exp_nonpositive"), wide, fold("max", wide, [1]))
     ends = running_totals("add", chances, 1)
     totals = ends.view((rows, 1), lambda at: [at[0], Index(offset=classes - 1)])
     shape = ends.view((rows, sample_size), lambda _: [Index(), Index()])

@@ -112,7 +112,15 @@ def _scattered(x: Operand, places: Operand, updates: Operand, reduction: str) ->
     kernel = scatter_kernel(builder.target, x.dtype, operations[reduction], width == 1)
     # As a single row, so that it is never cut into blocks.
     arguments = (1, product(result.shape), count, width, *sources, result)
-    builder.call("scatter", kernel, arguments, (result,), size + 4 * count * width)
+    builder.call(
+        "scatter",
+        kernel,
+        arguments,
+        (result,),
+        size + 4 * count * width,
+        in_place=(sources[0], result),
+        is_idempotent=reduction == "none",
+    )
     return builder.whole(result, hidden)
 
 

@@ -47,6 +47,7 @@ class _Printer:
         self.names = Names(program)
         self.declared = {buffer for buffer, port in program.ports.items() if port.name in program.inputs}
         self.slots: Mapping[Buffer, int] = {}
+        self.aliases: Mapping[Buffer, Buffer] = {}
 
     def block(self, block: Block) -> list[str]:
         lines: list[str] = []
@@ -73,6 +74,10 @@ class _Printer:
                 self.declared.add(buffer)
                 strides = "" if buffer.dense or not buffer.strides else f", strides {self.names.sizes(buffer.strides)}"
                 slot = f", in slot {self.slots[buffer]}" if buffer in self.slots else ""
+                if buffer in self.aliases:
+                    slot = f", in the memory of {self.names.buffer(self.aliases[buffer])}"
+                if buffer.diagonal is not None:
+                    slot += f", needed up to {self.names.size(buffer.diagonal)} past its diagonal"
                 yield f"{'buffer' if buffer.array is None else 'constant'} {self.names.typed(buffer)}{strides}{slot}"
 
     def _head(self, statement: Statement) -> list[str]:
@@ -111,7 +116,7 @@ class _Printer:
             case While(turn=turn, count=count, going=going):
                 return f"for {names.buffer(turn)}[] < {names.buffer(count)}[] while {names.buffer(going)}[]:"
             case Region(row_symbol=rows):
-                self.slots = statement.slots
+                self.slots, self.aliases = statement.slots, statement.aliases
                 return "native:" if rows is None else f"native, on blocks of the {rows} rows:"
         assert isinstance(statement, HostCall)
         function = _HOST_FUNCTIONS.get(statement.kind) or printable(statement.node.op_type)

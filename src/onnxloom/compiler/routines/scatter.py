@@ -13,14 +13,15 @@ from onnxloom.values import DType
 
 @cache
 def scatter_kernel(target: Target, dtype: DType, operation: str | None, singly: bool) -> Code:
-    """Copies `size` elements, then lands `count` runs of `width` updates.
+    """Copies `size` elements unless it works in place, then lands `count` runs of `width` updates.
 
     With no `operation` an update replaces. If they land `singly`, the width is 1.
     """
     writer = new_kernel(target)
     size, count, width = (argument(writer, position) for position in range(1, 4))
     x, places, updates, result = (writer.pointer(argument(writer, position)) for position in range(4, 8))
-    copy_elements(x, result, dtype, size)
+    with writer.when(argument(writer, 4).binary("ne", argument(writer, 7))):
+        copy_elements(x, result, dtype, size)
     with writer.loop(0, count) as number:
         start = writer.load(places, INT64, number)
         for offset, lanes in [(0, 1)] if singly else in_vectors(writer, dtype, width):

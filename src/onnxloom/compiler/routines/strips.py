@@ -9,27 +9,34 @@ from onnxloom.compiler.targets.target import Target
 
 # A kernel has a pointer or a size for each of its operations at most, and for each of its strides.
 MOST_ARGUMENTS = 256
-_HEAD, _CALL_HEAD, _ARGUMENT_WORDS = 5, 4, 6
+_HEAD, _CALL_HEAD, _ARGUMENT_WORDS = 7, 4, 7
+# Columns are skipped in whole rounds of any vectorized sum, so that a strip's height changes no bit of an answer.
+_COLUMN_STEP = 64
 
 
 @cache
 def run_strips(target: Target) -> Code:
-    """Takes the counts of two outer cuts, the rows, those of a strip, and the number of calls.
+    """Takes the counts of two outer cuts, the rows, those of a strip, the number of calls, and the columns and the
+    diagonal of a triangle, or zeros.
 
     A call is its kernel, its number of arguments, whether it is skipped, and whether it depends on the rows. Each of
-    its arguments is a first value and what that gains: with a position on each outer cut, with a row, in the last
-    strip, and with the number of the thread.
+    its arguments is a first value and what that gains: with a position on each outer cut, with a row, with a
+    skipped column, in the last strip, and with the number of the thread.
     """
     writer = new_kernel(target)
     _, functions, share, shares, thread = writer.parameters
-    first_count, second_count, rows, height, n_calls = (argument(writer, number) for number in range(_HEAD))
+    first_count, second_count, rows, height, n_calls, columns, diagonal = (
+        argument(writer, number) for number in range(_HEAD)
+    )
     per_outer = (rows + height - 1) / height
     count, status = first_count * second_count * per_outer, writer.variable(writer.integer(GO_ON))
     first = count * share / shares
     with writer.loop(first, count * (share + 1) / shares) as strip:
         outer, number = writer.integer(strip) / per_outer, writer.integer(strip).binary("rem", per_outer)
         is_last = (number + 1).binary("eq", per_outer).cast(INT64)
-        factors = outer / second_count, outer.binary("rem", second_count), number * height, is_last, thread
+        reach = ((number + 1) * height + diagonal + (_COLUMN_STEP - 1)) & -_COLUMN_STEP
+        unseen = (columns - reach).intrinsic("smax", 0)
+        factors = outer / second_count, outer.binary("rem", second_count), number * height, unseen, is_last, thread
         is_fresh, position = number.binary("eq", 0) | first.binary("eq", strip), writer.variable(writer.integer(_HEAD))
         with writer.loop(0, n_calls):
             start = position.get()

@@ -64,7 +64,7 @@ class _Allocator:
         sources = dict.fromkeys(source for _, source in moves if source not in variables and source not in aliases)
         constants = (buffer for buffer in self.paths if buffer.array is not None)
         measured = (own.source for own in statements if isinstance(own, Measure))
-        outside = {*region.inputs, *early_outputs(region), *constants, *measured}
+        outside = {*region.inputs, *region.aliases, *early_outputs(region), *constants, *measured}
         slots, sizes = assign_slots(self.steps, self.loops, {*outside, *variables, *sources, *aliases})
         # What swaps its memory cannot share it.
         slots |= {buffer: slot for slot, buffer in enumerate((*variables, *sources), len(sizes))}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from onnxloom.compiler.formulas import (
+    SKIPPED,
     Axis,
     Buffer,
     Index,
@@ -21,6 +22,7 @@ from onnxloom.compiler.loops.calls import calls_of
 from onnxloom.compiler.routines.strips import MOST_ARGUMENTS, run_strips
 from onnxloom.compiler.stages.slots import assign_slots
 from onnxloom.compiler.stages.tile import MOST_OUTER_CUTS, reshaped_axes
+from onnxloom.compiler.stages.triangles import stopping_early, triangle_of
 from onnxloom.compiler.statements import Tiled, Write
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Size, maximum, substitute, symbol, symbols_of
@@ -30,6 +32,7 @@ from onnxloom.executable.arenas import CACHE_LINE
 TILED_ROWS = 24
 # The first position of a strip on each cut.
 _STARTS = tuple(f"#start{number}" for number in range(MOST_OUTER_CUTS + 1))
+_VARYING = (*_STARTS, SKIPPED)
 _STRIP_BYTES = 384 << 10
 
 
@@ -43,19 +46,19 @@ def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: 
     height = Height(rows, product(counts), row_bytes, _STRIP_BYTES + group.weight_bytes, unit)
     name = heights.setdefault(height, f"#strip{len(heights)}")
     buffers = {nest.target: _strip_buffer(group, nest, symbol(name)) for nest in group.nests[:-1]}
-    calls = [
-        call
-        for nest in group.nests
-        for call in calls_of(_strip_of(group, nest, name, buffers), target, row_symbol, nest)
-    ]
+    triangle, calls = triangle_of(group), list[KernelCall]()
+    for nest in group.nests:
+        strip = _strip_of(group, nest, name, buffers)
+        calls += calls_of(strip if triangle is None else stopping_early(strip, nest, group), target, row_symbol, nest)
     assert all(len(call.arguments) <= MOST_ARGUMENTS for call in calls)
     encoder = _Encoder(name, rows, calls, {buffer for call in calls for buffer in call.written} - {last.target})
     head = *counts, *[1] * (MOST_OUTER_CUTS - len(counts)), rows, symbol(name), len(calls)
+    head += (0, 0) if triangle is None else (triangle.shape[-1], triangle.diagonal or 0)
     words = (word for call in calls for word in encoder.words(call))
     # The heaviest call stands for them all, which keeps the formula short.
     heaviest = max((call.work for call in calls), key=typical)
     times = round(sum(typical(call.work) for call in calls) / max(typical(heaviest), 1))
-    work = substitute(heaviest, {name: rows}) * times * product(counts)
+    work = substitute(heaviest, {name: rows, SKIPPED: 0}) * times * product(counts)
     call = KernelCall(run_strips(target), (*head, *words), (last.target, *encoder.slots), work, divisible=True)
     return Kernel(group.nodes, "tiled", last.target, (call,), Strips(name, height, tuple(calls)), after=group.after)
 
@@ -112,7 +115,7 @@ class _Encoder:
     def _moves(self, call: KernelCall) -> bool:
         """Otherwise it prepares what all rows share, as a copy of the keys does."""
         sizes = (_size_of(item) for item in call.arguments)
-        return not symbols_of(*sizes).isdisjoint((self._height, _STARTS[-1]))
+        return not symbols_of(*sizes).isdisjoint((self._height, _STARTS[-1], SKIPPED))
 
     def words(self, call: KernelCall) -> Iterator[Pointer | Size | Code]:
         # How many rows there are in all picks the kernel, so that a strip's height changes no bit.
@@ -120,8 +123,8 @@ class _Encoder:
         yield from (call.kernel, len(call.arguments), skipped, int(self._moves(call)))
         for item in call.arguments:
             size, unit = _size_of(item), item.buffer.dtype.itemsize if isinstance(item, Pointer) else 1
-            first = substitute(size, dict.fromkeys(_STARTS, 0))
-            steps = (substitute(size, {start: int(start == own) for start in _STARTS}) - first for own in _STARTS)
+            first = substitute(size, dict.fromkeys(_VARYING, 0))
+            steps = (substitute(size, {name: int(name == own) for name in _VARYING}) - first for own in _VARYING)
             slot = self._slot_of.get(item.buffer) if isinstance(item, Pointer) else None
             if isinstance(item, Pointer):
                 yield Pointer(item.buffer, first) if slot is None else Pointer(slot, first * unit)
