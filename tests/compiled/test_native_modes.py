@@ -276,3 +276,10 @@ def test_n_grams_that_share_a_column_or_are_all_too_short(mode, length):
     lengths = {"min_gram_length": length, "max_gram_length": 3, "max_skip_count": 0}
     tokens = integers(4, 9, low=0, high=4)
     check_node("TfIdfVectorizer", tokens, mode=mode, weights=[1.0, 2.0, 4.0, 8.0], peer=False, **pool, **lengths)
+
+
+def test_a_modifier_of_attention_that_reads_an_outer_value():
+    model = parse("""g (float[B, 4, T, 6] q, float[B, 2, S, 6] k, float[T, S] bias) => (y) {
+        y = ai.onnx.preview.FlexAttention <score_mod = m (s) => (t) { t = Add(s, bias) }> (q, k, k) }""")
+    model.opset_import.add(domain="ai.onnx.preview", version=1)
+    check_native(model, {"q": normal(2, 4, 3, 6), "k": normal(2, 2, 5, 6), "bias": normal(3, 5)})

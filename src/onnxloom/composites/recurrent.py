@@ -18,7 +18,8 @@ Product: TypeAlias = Callable[[Var, int], Var]
 # The input, its product with the weights, the recurrent weights, the bias and the lengths.
 _Inputs: TypeAlias = tuple[Var, Product, Var, Var | None, Var | None]
 
-_PASSES = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+# The first schema of GRU misspells its default.
+_PASSES = {"forward": (False,), "foward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def _below_peak(x: Operand, peak: Operand) -> Operand:
     return pointwise(Expr.__sub__, x, peak)
 
 
-def _softmax(x: Operand, axes: Axes) -> Operand:
+def softmax(x: Operand, axes: Axes) -> Operand:
     powers = _below_peak(x, fold("max_of_numbers", x, axes)).map(lambda v: v.apply("exp_nonpositive"))
     # Only an empty axis sums to 0. A product over it is 0, and must stay so when it is scaled.
     inverse = fold("add", powers, axes).map(lambda v: 1 / v.apply("eq", 0).select(1, v))
@@ -39,7 +39,7 @@ def _over_axes(function: Callable[[Operand, Axes], Operand], x: Operand, *, axis
     return function(x, [axis] if opset >= 13 else range(axis, x.rank))
 
 
-lowering("Softmax")(partial(_over_axes, _softmax))
+lowering("Softmax")(partial(_over_axes, softmax))
 lowering("LogSoftmax")(partial(_over_axes, _log_softmax))
 
 
