@@ -124,3 +124,11 @@ def test_columns_of_text_categories_and_numbers():
     table.loc[300, "kind"] = "unseen"
     feeds = {name: column.to_numpy()[:, None] for name, column in table[TEST].items()}
     check(to_onnx(pipeline, table[:1].astype({"text": object, "kind": object})), feeds, pipeline, table[TEST])
+
+
+def test_imputing_from_neighbours_is_native_throughout():
+    x = GAPPY[:, :4]
+    imputer = impute.KNNImputer().fit(x[TRAIN])
+    model = to_onnx(imputer, x[:1])
+    assert onnxloom.show(model).on_numpy == []
+    check(model, {"X": x[TEST]}, imputer, x[TEST])
