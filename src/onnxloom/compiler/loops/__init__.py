@@ -1,1 +1,1 @@
-"""From formulas to loop nests: fusing, choosing layouts and tiles, and writing the loops."""
+"""From a loop nest to a kernel: vectorizing, register tiling, cache blocking, packing, and writing the loops."""

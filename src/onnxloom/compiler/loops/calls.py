@@ -3,24 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxloom.compiler.formulas import Buffer, dense_strides, product, typical
 from onnxloom.compiler.kernels import KernelCall, Pointer
-from onnxloom.compiler.loops.caching import fitted, for_one_row
+from onnxloom.compiler.loops.blocking import block_for_cache, for_one_row
+from onnxloom.compiler.loops.cost_model import choose_tiling, choose_untiled
 from onnxloom.compiler.loops.emit import compile_nest
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op, axis_groups, make_nest
 from onnxloom.compiler.loops.packing import copy_in_panels, packed_constant
-from onnxloom.compiler.loops.tiling import (
-    Tiling,
-    can_repack,
-    choose_tiling,
-    choose_untiled,
-    is_worth_compacting,
-    is_worth_copying,
-    sharing_axes,
-)
+from onnxloom.compiler.loops.tiling import Tiling, can_repack, is_worth_compacting, is_worth_copying, reuse_axes
 from onnxloom.compiler.statements import Write
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Dim, Size, minimum, symbol, symbols_of
@@ -30,6 +24,17 @@ from onnxloom.executable.abi import LEAST_DIVIDED_WORK
 # On integers these are many times quicker if the second operand is known.
 _BY_CONSTANTS = ("div", "rem", "shl", "shr")
 _FEW_ROWS = 2
+
+
+class _Packed(NamedTuple):
+    """A nest whose operands lie in the order that it reads them, once the `copies` have run."""
+
+    copies: list[KernelCall]
+    nest: Nest
+    buffers: list[Buffer]
+
+    def calls(self, tiling: Tiling) -> list[KernelCall]:
+        return [*self.copies, _call(self.nest, self.buffers, tiling)]
 
 
 def calls_of(
@@ -46,50 +51,57 @@ def calls_of(
         _lay_out(kernel, target)
     # An image has three sizes that vary, and is never a single row.
     is_image = len(symbols_of(*(axis.size for axis in (whole or kernel).axes))) >= 3
-    return _calls(*make_nest(kernel, target), row_symbol, is_image, is_cold)
+    nest, buffers = make_nest(kernel, target)
+    return _calls(nest, buffers, row_symbol, is_image=is_image, is_cold=is_cold)
 
 
 def _lay_out(kernel: Write, target: Target) -> None:
-    """Gives the target the order in which its first writer would like to go."""
+    """Lays the target out in the loop order that its first writer prefers, with the vectorized axis innermost."""
     nest, buffers = make_nest(kernel, target)
     groups = axis_groups(nest, buffers)
-    vector_axis = choose_tiling(nest.regrouped(groups), buffers).vector_axis
+    vector_axis = choose_tiling(nest.collapsed(groups), buffers).vector_axis
     if vector_axis is not None:
         groups.append(groups.pop(vector_axis))
     looped = [axis for axis in kernel.axes if axis.size != 1]
-    rank = {looped[axis]: place for place, axis in enumerate(a for group in groups for a in group if a < len(looped))}
+    loop_order = [looped[number] for group in groups for number in group if number < len(looped)]
+    depths = [max(map(loop_order.index, index.axes), default=-1) for index in kernel.indices]
     written = kernel.target
-    places = [max((rank[axis] for axis in index.axes), default=-1) for index in kernel.indices]
-    order = sorted(range(len(places)), key=lambda axis: (axis == written.innermost, places[axis]))
+    order = sorted(range(len(depths)), key=lambda axis: (axis == written.innermost, depths[axis]))
     strides = dict(zip(order, dense_strides([written.shape[axis] for axis in order]), strict=True))
     written.strides = tuple(strides[axis] for axis in range(len(order)))
 
 
 def _calls(
-    nest: Nest, buffers: list[Buffer], row_symbol: str | None = None, is_image: bool = False, is_cold: bool = False
+    nest: Nest, buffers: list[Buffer], row_symbol: str | None = None, *, is_image: bool = False, is_cold: bool = False
 ) -> Iterator[KernelCall]:
     """A product whose rows may be few, as a decoder's are, gets a second kernel for that."""
-    nest = nest.regrouped(axis_groups(nest, buffers))
+    nest = nest.collapsed(axis_groups(nest, buffers))
     tiling = choose_tiling(nest, buffers)
-    copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling)
-    tiling = fitted(packed, packed_buffers, tiling)
-    if is_cold and tiling.rows > 1 and not copies:
-        yield _call(packed, packed_buffers, for_one_row(tiling))
+    packed = _pack_operands(nest, buffers, tiling)
+    tiling = block_for_cache(packed.nest, packed.buffers, tiling)
+    if is_cold and tiling.rows > 1 and not packed.copies:
+        yield from packed.calls(for_one_row(tiling))
         return
-    main, row_axes = [*copies, _call(packed, packed_buffers, tiling)], [*tiling.row_axes, *sharing_axes(nest, tiling)]
-    rows, all_rows = (product(nest.sizes[axis] for axis in axes) for axes in (tiling.row_axes, row_axes))
-    if tiling.streamed is not None and row_axes and not is_image and _least_factor(all_rows) <= _FEW_ROWS:
-        rows = all_rows
-        other = [_call(packed, packed_buffers, for_one_row(tiling))]
-    elif copies and _is_transposed(nest, tiling) and isinstance(rows, Dim) and row_symbol not in rows.symbols:
-        copies, packed, packed_buffers = _with_operands_in_order(nest, buffers, tiling := choose_untiled(nest, buffers))
-        other = [*copies, _call(packed, packed_buffers, tiling)]
+    for_many = packed.calls(tiling)
+    rows = product(nest.sizes[axis] for axis in tiling.row_axes)
+    all_rows = rows * product(nest.sizes[axis] for axis in reuse_axes(nest, tiling))
+    may_be_few = tiling.row_axis is not None and not is_image and _least_factor(all_rows) <= _FEW_ROWS
+    if tiling.prefetched_load is not None and may_be_few:
+        for_few = _call(packed.nest, packed.buffers, for_one_row(tiling))
+        yield from _chosen_by_rows(all_rows, for_many, [for_few])
+    elif packed.copies and _is_transposed(nest, tiling) and isinstance(rows, Dim) and row_symbol not in rows.symbols:
+        untiled = choose_untiled(nest, buffers)
+        yield from _chosen_by_rows(rows, for_many, _pack_operands(nest, buffers, untiled).calls(untiled))
     else:
-        yield from main
-        return
+        yield from for_many
+
+
+def _chosen_by_rows(rows: Size, for_many: list[KernelCall], for_few: list[KernelCall]) -> Iterator[KernelCall]:
+    """Each run skips one of the two lists."""
     are_many = minimum(rows // (_FEW_ROWS + 1), 1)
-    for calls, skipped in ((main, 1 - are_many), (other, are_many)):
-        yield from (call._replace(skipped=skipped) for call in calls if skipped != 1)
+    for calls, skipped in ((for_many, 1 - are_many), (for_few, are_many)):
+        if skipped != 1:
+            yield from (call._replace(skipped=skipped) for call in calls)
 
 
 def _least_factor(size: Size) -> int:
@@ -100,37 +112,51 @@ def _is_transposed(nest: Nest, tiling: Tiling) -> bool:
     return any(is_worth_copying(op.address, tiling) for op in nest.body if op.address)
 
 
-def _with_operands_in_order(
-    nest: Nest, buffers: list[Buffer], tiling: Tiling
-) -> tuple[list[KernelCall], Nest, list[Buffer]]:
-    """Packs the constants, and gives the calls that copy other operands."""
+def _pack_operands(nest: Nest, buffers: list[Buffer], tiling: Tiling) -> _Packed:
+    """Constants are packed now, and other operands by calls in each run."""
     copies: list[KernelCall] = []
     ops = list(nest.ops)
     for number, op in enumerate(ops):
         if op.name != "load" or op.address is None:
             continue
-        buffer, in_body = buffers[op.address.buffer], op in nest.body
-        axis = tiling.along if in_body and tiling.along is not None else tiling.vector_axis
+        buffer = buffers[op.address.buffer]
+        in_body = op in nest.body
+        axis = tiling.reduction_axis if in_body and tiling.reduction_axis is not None else tiling.vector_axis
         if axis is None or op.address.strides[axis] == 0 or op.dtype.itemsize != buffer.dtype.itemsize:
             continue
-        in_panels = in_body and tiling.along is None and op not in nest.epilogue
+        in_panels = in_body and tiling.reduction_axis is None and op not in nest.epilogue
         if can_repack(op.address, nest, buffers):
             if not in_panels and op.address.strides[axis] == 1:
                 continue
-            buffer, address = packed_constant(buffer, op.address, nest, axis, tiling.lanes, tiling.vectors * in_panels)
+            vectors = tiling.vectors if in_panels else 0
+            packed, address = packed_constant(buffer, op.address, nest, axis, tiling.lanes, vectors)
         elif in_panels and (is_worth_copying(op.address, tiling) or is_worth_compacting(op.address, nest, tiling)):
-            copy, address, nests = copy_in_panels(buffer, op.address, nest, axis, tiling.panel_width)
-            copies += (call for copying in nests for call in _calls(copying, [copy, buffer]))
-            buffer = copy
+            packed, address, copying_nests = copy_in_panels(buffer, op.address, nest, axis, tiling.panel_width)
+            for copying in copying_nests:
+                copies += _calls(copying, [packed, buffer])
         else:
             continue
         ops[number] = op._replace(address=address._replace(buffer=len(buffers)))
-        buffers = [*buffers, buffer]
-    return copies, replace(nest, ops=tuple(ops)), buffers
+        buffers = [*buffers, packed]
+    return _Packed(copies, replace(nest, ops=tuple(ops)), buffers)
 
 
 def _call(nest: Nest, buffers: list[Buffer], tiling: Tiling) -> KernelCall:
-    """Offsets go into the pointers and scalars into arguments, so that kernels alike in all else are one."""
+    """Offsets, scalars and some sizes become arguments, so that nests which differ in nothing else share a kernel."""
+    points = product(nest.sizes)
+    divisible = tiling.cycles >= LEAST_DIVIDED_WORK or bool(symbols_of(points))
+    generic, pointers = _extract_pointers(nest, buffers)
+    generic, scalars = _extract_scalars(generic)
+    generic, hidden = _extract_fill_sizes(generic)
+    code, formulas = compile_nest(generic, tiling, divisible)
+    sizes = (hidden.get(formula, formula) for formula in formulas)
+    # A formula has whole coefficients, so the cycles are counted for 64 points.
+    cycles_per_64 = max(round(64 * tiling.cycles / max(typical(points), 1)), 1)
+    work = points * cycles_per_64 // 64
+    return KernelCall(code, (*pointers, *sizes, *scalars), (buffers[0],), work, divisible, loops=(nest, tiling))
+
+
+def _extract_pointers(nest: Nest, buffers: list[Buffer]) -> tuple[Nest, list[Pointer]]:
     pointers: dict[Pointer, int] = {}
 
     def renumbered(address: Address) -> Address:
@@ -139,25 +165,22 @@ def _call(nest: Nest, buffers: list[Buffer], tiling: Tiling) -> KernelCall:
         pointer = Pointer(buffers[address.buffer], address.offset)
         return address._replace(buffer=pointers.setdefault(pointer, len(pointers)), offset=0)
 
-    points, scalars = product(nest.sizes), list[int]()
+    return nest.with_addresses(renumbered), list(pointers)
+
+
+def _extract_scalars(nest: Nest) -> tuple[Nest, list[int]]:
+    """Gives the bits of each."""
     divisors = {op.args[1] for op in nest.ops if op.name in _BY_CONSTANTS and op.dtype.kind != "f"}
-    ops = list(nest.with_addresses(renumbered).ops)
+    scalars: list[int] = []
+    ops = list(nest.ops)
     for number, op in enumerate(ops):
         if op.name == "literal" and number not in divisors and not _is_plain(op):
             ops[number] = Op("scalar", op.dtype, detail=len(scalars))
             scalars.append(int.from_bytes(op.detail, "little", signed=True))
-    divisible = tiling.cycles >= LEAST_DIVIDED_WORK or bool(symbols_of(points))
-    described = nest, tiling
-    nest, hidden = _for_any_size(replace(nest, ops=tuple(ops)))
-    code, own_sizes = compile_nest(nest, tiling, divisible)
-    sizes = (hidden.get(size, size) for size in own_sizes)
-    sixty_fourths = max(round(64 * tiling.cycles / max(typical(points), 1)), 1)
-    return KernelCall(
-        code, (*pointers, *sizes, *scalars), (buffers[0],), points * sixty_fourths // 64, divisible, loops=described
-    )
+    return replace(nest, ops=tuple(ops)), scalars
 
 
-def _for_any_size(nest: Nest) -> tuple[Nest, dict[Dim, Size]]:
+def _extract_fill_sizes(nest: Nest) -> tuple[Nest, dict[Dim, Size]]:
     """Fills, such as the borders of each padded image, gain nothing from knowing their sizes, and so share code."""
     *values, store = nest.ops
     hidden: dict[Dim, Size] = {}
@@ -167,7 +190,8 @@ def _for_any_size(nest: Nest) -> tuple[Nest, dict[Dim, Size]]:
     def hide(size: Size) -> Size:
         if size in (0, 1):
             return size
-        hidden[name := symbol(f"#size{len(hidden)}")] = size
+        name = symbol(f"#size{len(hidden)}")
+        hidden[name] = size
         return name
 
     address = store.address._replace(strides=tuple(map(hide, store.address.strides)))

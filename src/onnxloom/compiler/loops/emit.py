@@ -3,19 +3,24 @@
 from functools import lru_cache
 
 from onnxloom.compiler.formulas import typical
-from onnxloom.compiler.llvm.writer import Code
-from onnxloom.compiler.loops.evaluate import Evaluator, Place
+from onnxloom.compiler.llvm.writer import Code, Writer
+from onnxloom.compiler.loops.cost_model import interleave_count
+from onnxloom.compiler.loops.evaluate import Evaluator, Point
+from onnxloom.compiler.loops.loop_writer import LoopWriter
+from onnxloom.compiler.loops.macrokernel import Macrokernel
 from onnxloom.compiler.loops.nest import Nest
-from onnxloom.compiler.loops.shares import Shares, pieces
-from onnxloom.compiler.loops.squares import write_squares
-from onnxloom.compiler.loops.sums import Sums
-from onnxloom.compiler.loops.tiles import Tiles
-from onnxloom.compiler.loops.tiling import Tiling, chain_length
+from onnxloom.compiler.loops.reduction import Reduction
+from onnxloom.compiler.loops.splitting import ceil_div
+from onnxloom.compiler.loops.tasks import ParallelTasks
+from onnxloom.compiler.loops.tiling import Tiling
+from onnxloom.compiler.loops.transpose import write_transposing
 from onnxloom.compiler.routines.convention import new_kernel
 from onnxloom.dims import Dim
 
-# The elements of a row that one thread takes at least.
-_LONGEST_UNIT = 4096
+# Element-wise work is divided among tasks in units of this many elements of a row.
+_GRAIN = 4096
+# Shorter rows, in vectors, are not interleaved.
+_FEWEST_INTERLEAVED = 8
 
 
 # Enough for the layers of a network to share their kernels. Each entry holds tens of kilobytes of text.
@@ -23,40 +28,58 @@ _LONGEST_UNIT = 4096
 def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tuple[Dim, ...]]:
     """The kernel, and the sizes that it takes after its buffers."""
     kernel = new_kernel(nest.target)
-    evaluator, target = Evaluator(nest, kernel, tiling), nest.ops[-1].address
-    sums, shares, helpers = Sums(evaluator), Shares(kernel, kernel.parameters[2:4] if divisible else ()), []
-    assert target is not None
-    others = [
-        axis for axis in nest.outer_axes if axis not in (tiling.vector_axis, tiling.turned_axis, *tiling.row_axes)
-    ]
-    others.sort(key=lambda axis: -abs(typical(target.strides[axis])))
-    if nest.reduction is not None and tiling.along is None:
-        (tiles := Tiles(evaluator, shares)).write(others)
-        helpers = tiles.functions
-    elif tiling.turned_axis is not None:
-        write_squares(sums, shares, others)
+    evaluator = Evaluator(nest, kernel, tiling)
+    tasks = ParallelTasks(kernel, divisible=divisible)
+    batch_axes = _batch_axes(nest, tiling)
+    outlined: list[Writer] = []
+    if tiling.reduction_axis is not None:
+        _write_reductions(Reduction(evaluator), tasks, batch_axes)
+    elif nest.reduction is not None:
+        macrokernel = Macrokernel(evaluator, tasks)
+        macrokernel.write(batch_axes)
+        outlined = macrokernel.functions
+    elif tiling.transposed_axis is not None:
+        write_transposing(LoopWriter(evaluator), tasks, batch_axes)
     else:
-        _write_vectors(sums, shares, others, divisible)
+        _write_elementwise(LoopWriter(evaluator), tasks, batch_axes, divisible)
     evaluator.finish()
-    return kernel.compile(*helpers), evaluator.sizes
+    return kernel.compile(*outlined), evaluator.sizes
 
 
-def _write_vectors(sums: Sums, shares: Shares, others: list[int], divisible: bool) -> None:
-    writer, axis, along = sums.writer, sums.tiling.vector_axis, sums.tiling.along
-    size, piece = sums.size(axis), _LONGEST_UNIT if along is None else sums.tiling.lanes
-    shares.divide([*map(sums.size, others), pieces(size, piece)])
-    with sums.plain_loops(others, Place()) as outer:
-        if along is None:
-            is_cut = divisible and not (isinstance(size, int) and size <= piece)
-            with writer.loop(0, size if is_cut else 1, piece) as start, shares.units():
-                count = writer.integer(size - start).intrinsic("smin", piece) if is_cut else size
-                is_long = axis is not None and typical(sums.nest.sizes[axis]) >= 8 * sums.tiling.lanes
-                together = chain_length(sums.nest.ops) if is_long else 1
-                for place, _ in sums.vectors(outer, axis, start, count, together):
-                    sums.evaluator.store([place])
-            return
-        for first, count in sums.stretches(size, piece):
-            with shares.units():
-                totals = sums.row_totals(outer.at(axis, first), count)
-                for place, _ in sums.vectors(outer, axis, first, count):
-                    sums.evaluator.store([place], [totals])
+def _batch_axes(nest: Nest, tiling: Tiling) -> list[int]:
+    """The outer axes that get plain loops, in the order of the result's memory."""
+    store = nest.ops[-1].address
+    assert store is not None
+    tiled = (tiling.vector_axis, tiling.transposed_axis, *tiling.row_axes)
+    axes = [axis for axis in nest.outer_axes if axis not in tiled]
+    return sorted(axes, key=lambda axis: -abs(typical(store.strides[axis])))
+
+
+def _write_elementwise(loops: LoopWriter, tasks: ParallelTasks, batch_axes: list[int], divisible: bool) -> None:
+    axis = loops.tiling.vector_axis
+    size = loops.size(axis)
+    splits_rows = divisible and not (isinstance(size, int) and size <= _GRAIN)
+    is_long = axis is not None and typical(loops.nest.sizes[axis]) >= _FEWEST_INTERLEAVED * loops.tiling.lanes
+    interleave = interleave_count(loops.nest.ops) if is_long else 1
+    tasks.divide([*map(loops.size, batch_axes), ceil_div(size, _GRAIN)])
+    with (
+        loops.plain_loops(batch_axes, Point()) as outer,
+        loops.writer.loop(0, size if splits_rows else 1, _GRAIN) as start,
+        tasks.units(),
+    ):
+        count = loops.at_most(size - start, _GRAIN) if splits_rows else size
+        for point, _ in loops.vector_loops(outer, axis, start, count, interleave):
+            loops.evaluator.store([point])
+
+
+def _write_reductions(reduction: Reduction, tasks: ParallelTasks, batch_axes: list[int]) -> None:
+    """Reduces each result on its own, and runs the epilogue on a vector of them."""
+    axis, lanes = reduction.tiling.vector_axis, reduction.tiling.lanes
+    size = reduction.size(axis)
+    tasks.divide([*map(reduction.size, batch_axes), ceil_div(size, lanes)])
+    with reduction.plain_loops(batch_axes, Point()) as outer:
+        for first, count in reduction.ranges(size, lanes):
+            with tasks.units():
+                totals = reduction.reduce_each(outer.at(axis, first), count)
+                for point, _ in reduction.vector_loops(outer, axis, first, count):
+                    reduction.evaluator.store([point], [totals])

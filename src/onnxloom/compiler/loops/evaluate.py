@@ -22,50 +22,54 @@ from onnxloom.compiler.targets.instructions import add_byte_products, add_dot_pr
 from onnxloom.dims import Dim, Size
 
 _LARGEST_SHORT_STRIDE = 1 << 20
-# How far ahead of its reads a single row asks for its weights.
-_FETCHED_BYTES = 1024
-# In a position, the number of a row that runs along several axes.
+# How far ahead of its reads a single row prefetches its weights.
+_PREFETCH_DISTANCE = 1024
+# In a position, the number of a row along collapsed axes.
 ROW = -1
 
 
 @dataclass(frozen=True)
-class Place:
-    """A position, and the `lanes` neighbours along `axis` that start there, of which `mask` picks the real ones.
+class Point:
+    """A point of the iteration space, and the `lanes` neighbours along `axis` that start there.
 
-    `tile_start` is where the current panel of the vector axis begins, and `in_panel` how far the lanes are from there.
-    `panel` holds what has been staged. `known` holds values already computed in a block that leads here. `real_lanes`
-    counts what a constant mask picks. `is_safe` says that the nest's `risk` is 0 here, and `counts` that its
-    `condition` holds.
+    `mask` picks the active lanes, and `active_lanes` counts them if that is a constant. `known` has the values that
+    were computed in a block which dominates this one. `cannot_saturate` says that the nest's `saturation_flag` is 0
+    here, and `condition_holds` that its `condition` does. `tile_start` is where the current panel begins on the vector
+    axis, and `panel_offset` how far the lanes are from there. `panel` holds the tiling's `precomputed_op`.
     """
 
     position: Mapping[int, Integer] = field(default_factory=dict)
     axis: int | None = None
     lanes: int = 1
     mask: Value | None = None
-    real_lanes: int | None = None
-    is_safe: bool = False
-    counts: bool = False
+    active_lanes: int | None = None
+    cannot_saturate: bool = False
+    condition_holds: bool = False
     tile_start: Integer = 0
-    in_panel: int = 0
+    panel_offset: int = 0
     panel: Value | None = None
     known: dict[Any, Value] = field(default_factory=dict)
 
-    def at(self, axis: int | None, index: Integer) -> Place:
+    def at(self, axis: int | None, index: Integer) -> Point:
         return self if axis is None else replace(self, position={**self.position, axis: index})
 
-    def at_all(self, position: Mapping[int, Integer]) -> Place:
+    def at_all(self, position: Mapping[int, Integer]) -> Point:
         return replace(self, position={**self.position, **position})
 
-    def in_new_block(self) -> Place:
+    def in_new_block(self) -> Point:
         return replace(self, known={})
 
 
 class Evaluator:
-    """The function's first parameter leads to its arguments: the address of each buffer, the value of each formula in
-    `sizes`, and the bits of each scalar."""
+    """Evaluates a nest's operations in one function, whose first parameter points to the kernel's arguments.
+
+    Those are the address of each buffer, the value of each formula in `sizes`, and the bits of each scalar.
+    """
 
     def __init__(self, nest: Nest, writer: Writer, tiling: Tiling) -> None:
-        self.nest, self.writer, self.tiling = nest, writer, tiling
+        self.nest = nest
+        self.writer = writer
+        self.tiling = tiling
         sizes = [*nest.sizes, *(op.detail for op in nest.ops if op.name == "checked")]
         for address in nest.addresses:
             sizes += [*address.strides, address.offset, address.panel, *(factor for _, factor in address.indirect)]
@@ -86,116 +90,147 @@ class Evaluator:
     def size(self, size: Size) -> Integer:
         return size if isinstance(size, int) else self._sizes[size]
 
-    def store(self, places: Sequence[Place], reduced: Sequence[Value] = ()) -> None:
+    def store(self, points: Sequence[Point], reduced: Sequence[Value] = ()) -> None:
         """Computes the results, given the values of the reduction, and stores them.
 
-        Several places are computed as one long vector, so that they hide one another's latency.
+        Several points are computed as one long vector, so that they hide one another's latency.
         """
         result = self.nest.ops[-1].args[0]
-        for place, total in zip(places, reduced, strict=False):
+        for point, total in zip(points, reduced, strict=False):
             assert self.nest.reduction is not None
-            self.assume(self.nest.reduction, place, total)
-        lanes, whole = places[0].lanes, places[0].in_new_block() if len(places) > 1 else places[0]
-        for number, op in enumerate(self.nest.ops[:-1]) if len(places) > 1 else ():
-            if (op.address or op.name in ("reduce", "checked")) and op in self.nest.epilogue:
-                own = [self.value(number, place) for place in places]
-                is_shared = not self.nest.moving_axes[number]
-                self.assume(number, whole, own[0] if is_shared else concatenate([x.splat(lanes) for x in own]))
-        values = self.value(result, whole).splat(lanes * len(places))
-        for number, place in enumerate(places):
-            self._store(values.part(number * lanes, lanes), place)
+            self.assume(self.nest.reduction, point, total)
+        lanes = points[0].lanes
+        joint = points[0] if len(points) == 1 else self._joint_point(points)
+        values = self.value(result, joint).splat(lanes * len(points))
+        for number, point in enumerate(points):
+            self._store(values.part(number * lanes, lanes), point)
 
-    def _store(self, value: Value, place: Place) -> None:
+    def _joint_point(self, points: Sequence[Point]) -> Point:
+        """A point at which each input of the epilogue is known: as its vectors at all the `points`, concatenated."""
+        joint = points[0].in_new_block()
+        for number, op in enumerate(self.nest.ops[:-1]):
+            is_input = op.address is not None or op.name in ("reduce", "checked")
+            if is_input and op in self.nest.epilogue:
+                values = [self.value(number, point) for point in points]
+                if self.nest.varying_axes[number]:
+                    self.assume(number, joint, concatenate([value.splat(joint.lanes) for value in values]))
+                else:
+                    self.assume(number, joint, values[0])
+        return joint
+
+    def _store(self, value: Value, point: Point) -> None:
         op = self.nest.ops[-1]
         assert op.address is not None
-        base, index, _ = self._locate(op.address, op, place)
-        if place.real_lanes is None or (isinstance(index, Value) and index.lanes > 1):
-            self.writer.store(value, base, index, place.mask)
+        base, index, _ = self._locate(op.address, op, point)
+        if point.active_lanes is None or (isinstance(index, Value) and index.lanes > 1):
+            self.writer.store(value, base, index, point.mask)
             return
         # Masked stores are slow on AMD's processors. For AVX-512, LLVM gets that of one narrowed integer wrong.
         done = 0
-        while done < place.real_lanes:
-            lanes = 1 << (place.real_lanes - done).bit_length() - 1
+        while done < point.active_lanes:
+            lanes = 1 << ((point.active_lanes - done).bit_length() - 1)
             self.writer.store(value.part(done, lanes), base, index + done)
             done += lanes
 
-    def joined(self, total: Value, place: Place) -> Value:
-        """`total` with the reduction's term at `place` taken in."""
+    def accumulate(self, total: Value, point: Point) -> Value:
+        """`total`, combined with the reduction's term at `point`."""
         assert self.nest.reduction is not None
         reduction = self.nest.ops[self.nest.reduction]
-        if (term := self.nest.ops[reduction.args[0]]).name != "only_if":
-            return self._joined(reduction.detail, total, reduction.args[0], place)
-        joined = self._joined(reduction.detail, total, term.args[1], place)
-        return joined if place.counts else self.value(term.args[0], place).splat(total.lanes).select(joined, total)
+        term = self.nest.ops[reduction.args[0]]
+        if term.name != "only_if":
+            return self._accumulate(reduction.detail, total, reduction.args[0], point)
+        condition, operand = term.args
+        combined = self._accumulate(reduction.detail, total, operand, point)
+        if point.condition_holds:
+            return combined
+        return self.value(condition, point).splat(total.lanes).select(combined, total)
 
-    def _joined(self, kind: str, total: Value, number: int, place: Place) -> Value:
+    def _accumulate(self, kind: str, total: Value, number: int, point: Point) -> Value:
+        """A product is fused with the addition that follows it."""
         term = self.nest.ops[number]
-        if kind != "add" or term.name not in ("dot", "byte_dot", *["mul"] * (term.dtype.kind == "f")):
-            return OPERATIONS[kind](total, self.value(number, place))
-        first, second = (self.value(own, place) for own in term.args[:2])
-        if term.name == "byte_dot":
-            is_risky = self.nest.risk is not None and not place.is_safe
-            return add_byte_products(total, first, second, may_saturate=is_risky)
-        return add_dot_products(total, first, second) if term.name == "dot" else multiply_add(first, second, total)
+        is_product = term.name in ("dot", "byte_dot") or (term.name == "mul" and term.dtype.kind == "f")
+        if kind != "add" or not is_product:
+            return OPERATIONS[kind](total, self.value(number, point))
+        first, second = (self.value(operand, point) for operand in term.args[:2])
+        if term.name == "mul":
+            return multiply_add(first, second, total)
+        if term.name == "dot":
+            return add_dot_products(total, first, second)
+        may_saturate = self.nest.saturation_flag is not None and not point.cannot_saturate
+        return add_byte_products(total, first, second, may_saturate=may_saturate)
 
-    def value(self, number: int, place: Place) -> Value:
-        key = self._key(number, place)
-        if key not in place.known:
+    def value(self, number: int, point: Point) -> Value:
+        key = self._key(number, point)
+        if key not in point.known:
             op = self.nest.ops[number]
-            if place.panel is not None and number == self.tiling.staged:
-                place.known[key] = self.writer.load(place.panel, op.dtype, self.place_in_panel(place), place.lanes)
+            if point.panel is not None and number == self.tiling.precomputed_op:
+                point.known[key] = self.writer.load(point.panel, op.dtype, self.index_in_panel(point), point.lanes)
             else:
-                place.known[key] = self._compute(op, place)
-        return place.known[key]
+                point.known[key] = self._compute(op, point)
+        return point.known[key]
 
-    def assume(self, number: int, place: Place, value: Value) -> None:
-        place.known[self._key(number, place)] = value
+    def assume(self, number: int, point: Point, value: Value) -> None:
+        point.known[self._key(number, point)] = value
 
-    def place_in_panel(self, place: Place) -> Integer:
-        strides = dense_strides([*self.nest.sizes[self.nest.n_outer :], self.tiling.panel_width])
-        terms = (_scaled(place.position[a], typical(s)) for a, s in zip(self.nest.reduced_axes, strides, strict=False))
-        return sum(terms, place.in_panel)
+    def index_in_panel(self, point: Point) -> Integer:
+        """Where the precomputed panel has the lanes at `point`."""
+        strides = dense_strides([*self.nest.reduced_sizes, self.tiling.panel_width])
+        index: Integer = point.panel_offset
+        for axis, stride in zip(self.nest.reduced_axes, strides, strict=False):
+            index += _scaled(point.position[axis], typical(stride))
+        return index
 
-    def _in_panel(self, op: Op, place: Place) -> Value:
-        """A pointer to the row of a packed constant's panel that holds the lanes at `place`."""
-        assert op.address is not None
-        halved = int(op.address.in_nibbles)
-        strides = tuple(0 if a == place.axis else s // (1 + halved) for a, s in enumerate(op.address.strides))
-        start, _ = self._offsets(op.address._replace(strides=strides), place, short=True)
-        first = self.writer.integer(place.tile_start)
-        if place.axis is not None and isinstance(self.nest.sizes[place.axis], Dim):
+    def _panel_row(self, op: Op, point: Point) -> Value:
+        """A pointer to the row of a packed operand's panel that holds the lanes at `point`."""
+        address = op.address
+        assert address is not None
+        per_element = 2 if address.in_nibbles else 1
+        strides = tuple(stride // per_element for stride in _without_axis(address, point.axis).strides)
+        start, _ = self._offsets(address._replace(strides=strides), point, short=True)
+        first_column = self.writer.integer(point.tile_start)
+        if point.axis is not None and isinstance(self.nest.sizes[point.axis], Dim):
             # The last panel is then taken a vector at a time.
-            start, first = start + (lane := first.binary("rem", self.tiling.panel_width)), first - lane
-        start = start + _scaled(first >> halved, self.size(op.address.panel))
-        return self.writer.element(self._buffers[op.address.buffer], op.dtype, start)
+            lane = first_column.binary("rem", self.tiling.panel_width)
+            start += lane
+            first_column -= lane
+        if address.in_nibbles:
+            first_column >>= 1
+        start += _scaled(first_column, self.size(address.panel))
+        return self.writer.element(self._buffers[address.buffer], op.dtype, start)
 
-    def panel_of(self, number: int, corner: Place) -> tuple[Value, int]:
-        """Where the terms of a packed constant start for this tile, and how many bytes they take."""
-        op, first = self.nest.ops[number], {**corner.position, **dict.fromkeys(self.nest.reduced_axes, 0)}
+    def panel_of(self, number: int, corner: Point) -> tuple[Value, int]:
+        """Where this tile's panel of a packed constant starts, and how many bytes it takes."""
+        nest = self.nest
+        op = nest.ops[number]
         assert op.address is not None
-        terms = math.prod(typical(self.nest.sizes[a]) for a in self.nest.reduced_axes if op.address.strides[a] != 0)
-        size = terms * self.tiling.panel_width * op.dtype.itemsize >> op.address.in_nibbles
-        return self._in_panel(op, replace(corner, position=first, axis=self.tiling.vector_axis)), size
+        terms = math.prod(typical(nest.sizes[axis]) for axis in nest.reduced_axes if op.address.strides[axis] != 0)
+        size = terms * self.tiling.panel_width * op.dtype.itemsize
+        if op.address.in_nibbles:
+            size //= 2
+        first_term = replace(corner, axis=self.tiling.vector_axis).at_all(dict.fromkeys(nest.reduced_axes, 0))
+        return self._panel_row(op, first_term), size
 
-    def fetch_ahead(self, number: int, place: Place) -> None:
-        self.writer.prefetch(self._in_panel(self.nest.ops[number], place), BOOL, _FETCHED_BYTES, level=1)
+    def prefetch(self, number: int, point: Point) -> None:
+        self.writer.prefetch(self._panel_row(self.nest.ops[number], point), BOOL, _PREFETCH_DISTANCE, level=1)
 
-    def _packed(self, op: Op, place: Place) -> Value:
-        """Panels are padded to whole tiles, so no lane needs a mask."""
+    def _load_packed(self, op: Op, point: Point) -> Value:
+        """Panels are padded to full tiles, so no lane needs a mask."""
         assert op.address is not None
-        writer, row, lanes = self.writer, self._in_panel(op, place), place.lanes
+        writer, lanes = self.writer, point.lanes
+        row = self._panel_row(op, point)
         if not op.address.in_nibbles:
-            return writer.load(row, op.dtype, place.in_panel, lanes)
+            return writer.load(row, op.dtype, point.panel_offset, lanes)
+        # Each lane gets the word with its nibble, shifts that to the top, and shifts it back with its sign.
         word = np.dtype(f"i{min(lanes // 2, 4)}")
-        words = writer.load(row, word, place.in_panel // 2 // word.itemsize, max(lanes // 8, 1)).cast(INT32)
+        words = writer.load(row, word, point.panel_offset // 2 // word.itemsize, max(lanes // 8, 1)).cast(INT32)
         words = words.splat(lanes) if words.lanes == 1 else words.shuffle(words, [lane // 8 for lane in range(lanes)])
-        tops = words.binary("shl", writer.vector([28 - 4 * (lane % 8) for lane in range(lanes)], INT32))
-        return tops.binary("shr", 28).cast(op.dtype)
+        shifts = writer.vector([28 - 4 * (lane % 8) for lane in range(lanes)], INT32)
+        return ((words << shifts) >> 28).cast(op.dtype)
 
-    def _key(self, number: int, place: Place) -> tuple[Any, ...]:
-        return number, *(place.position.get(axis) for axis in sorted(self.nest.moving_axes[number]))
+    def _key(self, number: int, point: Point) -> tuple[Any, ...]:
+        return number, *(point.position.get(axis) for axis in sorted(self.nest.varying_axes[number]))
 
-    def _compute(self, op: Op, place: Place) -> Value:
+    def _compute(self, op: Op, point: Point) -> Value:
         writer = self.writer
         if op.name == "literal":
             return writer.constant(np.frombuffer(op.detail, op.dtype)[0].item(), op.dtype)
@@ -203,62 +238,72 @@ class Evaluator:
             return self._scalars[op.detail].cast(np.dtype(f"i{op.dtype.itemsize}")).bits_as(op.dtype)
         if op.address is not None:
             if op.address.buffer == NO_BUFFER:
-                start, spread = self._offsets(op.address, place, short=False)
-                return writer.integer(start) if spread is None else spread + start
+                start, lane_offsets = self._offsets(op.address, point, short=False)
+                return writer.integer(start) if lane_offsets is None else lane_offsets + start
             if op.address.panel:
-                return self._packed(op, place)
-            base, index, lanes = self._locate(op.address, op, place)
-            return writer.load(base, op.dtype, index, lanes, place.mask)
-        args = [self.value(number, place) for number in op.args]
-        if op.name in ("cast", "narrow"):
-            return args[0].cast(op.dtype) if op.name == "cast" else args[0].narrowed(op.dtype)
-        return (
-            self._checked(args[0], self.size(op.detail), place) if op.name == "checked" else OPERATIONS[op.name](*args)
-        )
+                return self._load_packed(op, point)
+            base, index, lanes = self._locate(op.address, op, point)
+            return writer.load(base, op.dtype, index, lanes, point.mask)
+        args = [self.value(number, point) for number in op.args]
+        if op.name == "cast":
+            return args[0].cast(op.dtype)
+        if op.name == "narrow":
+            return args[0].narrowed(op.dtype)
+        if op.name == "checked":
+            return self._checked(args[0], self.size(op.detail), point)
+        return OPERATIONS[op.name](*args)
 
-    def _checked(self, index: Value, size: Integer, place: Place) -> Value:
+    def _checked(self, index: Value, size: Integer, point: Point) -> Value:
         """An index counted from the front. One out of range becomes 0, and makes the kernel report a fault."""
         index = (index < 0).select(index + size, index)
         outside = (index < 0) | index.binary("ge", size)
-        real = outside & place.mask if place.mask is not None and outside.lanes > 1 else outside
-        self.note_fault(real.any())
+        faulty = outside
+        if point.mask is not None and outside.lanes > 1:
+            faulty &= point.mask
+        self.note_fault(faulty.any())
         return outside.select(0, index)
 
-    def _locate(self, address: Address, op: Op, place: Place) -> tuple[Value, Integer, int]:
+    def _locate(self, address: Address, op: Op, point: Point) -> tuple[Value, Integer, int]:
         """A pointer, an index or a vector of them, and how many elements they lead to."""
         base = self._buffers[address.buffer]
-        moving = [place.axis in self.nest.moving_axes[number] for number, _ in address.indirect]
-        if place.axis is not None and address.strides[place.axis] == 1 and not any(moving):
-            flat = address._replace(strides=tuple(0 if a == place.axis else s for a, s in enumerate(address.strides)))
-            start, _ = self._offsets(flat, place, short=True)
-            return base, start + place.position[place.axis], place.lanes
-        start, spread = self._offsets(address, place, short=True)
-        if spread is None:
+        is_gathered = any(point.axis in self.nest.varying_axes[number] for number, _ in address.indirect)
+        if point.axis is not None and address.strides[point.axis] == 1 and not is_gathered:
+            start, _ = self._offsets(_without_axis(address, point.axis), point, short=True)
+            return base, start + point.position[point.axis], point.lanes
+        start, lane_offsets = self._offsets(address, point, short=True)
+        if lane_offsets is None:
             return base, start, 1
-        return self.writer.element(base, op.dtype, start), spread, place.lanes
+        return self.writer.element(base, op.dtype, start), lane_offsets, point.lanes
 
-    def _offsets(self, address: Address, place: Place, *, short: bool) -> tuple[Integer, Value | None]:
-        """What all lanes share of an address, and what each adds. A `short` vector may be of int32s."""
-        start, spread = self.size(address.offset), None
-        strides, row_axes = dict(enumerate(address.strides)), self.tiling.row_axes
-        if ROW in place.position and all(self.nest.runs_on(address, *pair) for pair in pairwise(row_axes)):
+    def _offsets(self, address: Address, point: Point, *, short: bool) -> tuple[Integer, Value | None]:
+        """The uniform part of an address, and what each lane adds to it. A `short` vector may be of int32s."""
+        row_axes = self.tiling.row_axes
+        strides = dict(enumerate(address.strides))
+        if ROW in point.position and all(self.nest.can_collapse(address, *pair) for pair in pairwise(row_axes)):
             strides |= {**dict.fromkeys(row_axes, 0), ROW: strides[row_axes[-1]]}
+        start = self.size(address.offset)
         for axis, stride in strides.items():
             if stride != 0:
-                start += _scaled(place.position[axis], self.size(stride))
-        terms = [self.value(number, place) * self.size(factor) for number, factor in address.indirect]
-        step = 0 if place.axis is None or place.lanes == 1 else self.size(address.strides[place.axis])
+                start += _scaled(point.position[axis], self.size(stride))
+        terms = [self.value(number, point) * self.size(factor) for number, factor in address.indirect]
+        step = 0 if point.axis is None or point.lanes == 1 else self.size(address.strides[point.axis])
+        lane_offsets = None
         if isinstance(step, Value):
-            spread = self.writer.vector(range(place.lanes), INT64) * step
+            lane_offsets = self.writer.vector(range(point.lanes), INT64) * step
         elif step:
             fits = short and abs(step) < _LARGEST_SHORT_STRIDE and all(term.lanes == 1 for term in terms)
-            spread = self.writer.vector(range(0, step * place.lanes, step), INT32 if fits else INT64)
+            lane_offsets = self.writer.vector(range(0, step * point.lanes, step), INT32 if fits else INT64)
         for term in terms:
             if term.lanes == 1:
                 start += term
             else:
-                spread = term if spread is None else spread + term
-        return start, spread
+                lane_offsets = term if lane_offsets is None else lane_offsets + term
+        return start, lane_offsets
+
+
+def _without_axis(address: Address, left_out: int | None) -> Address:
+    strides = tuple(0 if axis == left_out else stride for axis, stride in enumerate(address.strides))
+    return address._replace(strides=strides)
 
 
 def _scaled(a: Integer, b: Integer) -> Integer:

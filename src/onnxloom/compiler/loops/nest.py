@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Buffer, Expr, Index, Shape, dense_strides, flat_index, typical
+from onnxloom.compiler.formulas import Buffer, Expr, Index, Shape, dense_strides, flat_index, product, typical
 from onnxloom.compiler.llvm.values import INT32
 from onnxloom.compiler.statements import Write
 from onnxloom.compiler.targets.target import Target
@@ -66,6 +67,14 @@ class Nest:
     def reduced_axes(self) -> range:
         return range(self.n_outer, len(self.sizes))
 
+    @property
+    def reduced_sizes(self) -> Shape:
+        return self.sizes[self.n_outer :]
+
+    @property
+    def has_static_reduction(self) -> bool:
+        return all(isinstance(size, int) for size in self.reduced_sizes)
+
     @cached_property
     def reduction(self) -> int | None:
         return next((number for number, op in enumerate(self.ops) if op.name == "reduce"), None)
@@ -76,7 +85,7 @@ class Nest:
         return [] if self.reduction is None else self._needed_by(self.ops[self.reduction].args[0])
 
     @cached_property
-    def risk(self) -> int | None:
+    def saturation_flag(self) -> int | None:
         """The operation that is not 0 for the results whose byte products may saturate."""
         return next((op.args[2] for op in self.ops if op.name == "byte_dot" and len(op.args) > 2), None)
 
@@ -90,7 +99,7 @@ class Nest:
         return self._needed_by(len(self.ops) - 1)
 
     @cached_property
-    def moving_axes(self) -> list[frozenset[int]]:
+    def varying_axes(self) -> list[frozenset[int]]:
         """For each operation, the axes along which its value changes."""
         axes: list[frozenset[int]] = []
         for op in self.ops:
@@ -98,11 +107,11 @@ class Nest:
             axes.append(frozenset(own).union(*(axes[number] for number in op.needs)))
         return axes
 
-    def moves_along(self, op: Op, axis: int | None) -> bool:
-        return axis in self.moving_axes[self.ops.index(op)]
+    def varies_along(self, op: Op, axis: int | None) -> bool:
+        return axis in self.varying_axes[self.ops.index(op)]
 
-    def runs_on(self, address: Address, outer: int, inner: int) -> bool:
-        """Whether a step along `outer` leads to just where `inner` ends."""
+    def can_collapse(self, address: Address, outer: int, inner: int) -> bool:
+        """Whether the two loops can be one for this address: a step along `outer` leads to where `inner` ends."""
         return address.strides[outer] == address.strides[inner] * self.sizes[inner]
 
     @property
@@ -120,32 +129,39 @@ class Nest:
         ops = tuple(op._replace(address=change(op.address)) if op.address else op for op in self.ops)
         return replace(self, ops=ops)
 
-    def regrouped(self, groups: Sequence[Sequence[int]]) -> Nest:
-        """With one axis for each group of axes that are neighbours in memory, the outermost first."""
-        sizes: list[Size] = [1] * len(groups)
-        for position, group in enumerate(groups):
-            for axis in group:
-                sizes[position] *= self.sizes[axis]
-        nest = self.with_addresses(lambda a: a._replace(strides=tuple(a.strides[group[-1]] for group in groups)))
-        return Nest(self.target, tuple(sizes), sum(group[0] < self.n_outer for group in groups), nest.ops)
+    def collapsed(self, groups: Sequence[Sequence[int]]) -> Nest:
+        """With one loop for each group of axes. A group lists its outermost axis first."""
+
+        def collapse(address: Address) -> Address:
+            return address._replace(strides=tuple(address.strides[group[-1]] for group in groups))
+
+        sizes = tuple(product(self.sizes[axis] for axis in group) for group in groups)
+        n_outer = sum(group[0] < self.n_outer for group in groups)
+        return Nest(self.target, sizes, n_outer, self.with_addresses(collapse).ops)
 
 
 def axis_groups(nest: Nest, buffers: Sequence[Buffer]) -> list[list[int]]:
-    """The axes that can run as one. The reduced ones are put in the order of the changing data's memory."""
-    varying = [a for a in nest.addresses if a.buffer != NO_BUFFER and buffers[a.buffer].array is None]
-    reduced = sorted(nest.reduced_axes, key=lambda axis: -sum(abs(typical(a.strides[axis])) for a in varying))
-    return [*_merged(nest, nest.outer_axes), *_merged(nest, reduced)]
+    """The axes whose loops can be collapsed. The reduced ones follow the memory of the non-constant operands."""
+    data = [address for address in nest.addresses if address.buffer != NO_BUFFER]
+    data = [address for address in data if buffers[address.buffer].array is None]
+
+    def total_stride(axis: int) -> int:
+        return sum(abs(typical(address.strides[axis])) for address in data)
+
+    reduced = sorted(nest.reduced_axes, key=total_stride, reverse=True)
+    return [*_collapsible_groups(nest, nest.outer_axes), *_collapsible_groups(nest, reduced)]
 
 
-def _merged(nest: Nest, axes: Sequence[int]) -> list[list[int]]:
-    def follows(outer: int, inner: int) -> bool:
-        return all(nest.runs_on(address, outer, inner) for address in nest.addresses)
-
+def _collapsible_groups(nest: Nest, axes: Sequence[int]) -> list[list[int]]:
     groups = [[axis] for axis in axes]
-    while pair := next(((a, b) for a in groups for b in groups if a is not b and follows(a[-1], b[0])), None):
-        groups.remove(pair[1])
-        pair[0].extend(pair[1])
-    return groups
+    while True:
+        for outer, inner in permutations(groups, 2):
+            if all(nest.can_collapse(address, outer[-1], inner[0]) for address in nest.addresses):
+                groups.remove(inner)
+                outer.extend(inner)
+                break
+        else:
+            return groups
 
 
 def held_as(dtype: DType) -> DType:
@@ -153,15 +169,16 @@ def held_as(dtype: DType) -> DType:
     return np.dtype(np.int16) if dtype in HALVES else dtype
 
 
-def _shortened(expr: Expr) -> Expr:
-    """The shorter forms of what fusing brings together."""
+def _simplified(expr: Expr) -> Expr:
+    """Peephole rewrites of what fusion brings together."""
     if expr.op == "cast" and expr.dtype == INT32 and expr.args[0].op == "narrow":
         return expr.args[0].args[0]
     if expr.op == "cast" and expr.args[0].op == "whole" and expr.dtype == expr.args[0].args[0].dtype:
         return expr.args[0].args[0]
-    for first, second in (expr.args, expr.args[::-1]) if expr.op == "add" else ():
-        if first.op == "erf" and second.number == 1:
-            return Expr("erf_plus_one", expr.dtype, first.args)
+    if expr.op == "add":
+        for first, second in permutations(expr.args):
+            if first.op == "erf" and second.number == 1:
+                return Expr("erf_plus_one", expr.dtype, first.args)
     return expr
 
 
@@ -178,22 +195,28 @@ def make_nest(kernel: Write, target: Target) -> tuple[Nest, list[Buffer]]:
         return Address(buffer, tuple(index.terms.get(axis, 0) for axis in axes), index.offset, indirect)
 
     def element(buffer: Buffer, indices: Sequence[Index], flat: bool = False) -> Address:
-        strides = dense_strides(buffer.shape) if buffer.dense else buffer.strides or (0,) * len(indices)
-        return address(buffers.setdefault(buffer, len(buffers)), indices[0] if flat else flat_index(indices, strides))
+        strides = dense_strides(buffer.shape) if buffer.dense else buffer.strides
+        index = indices[0] if flat else flat_index(indices, strides or (0,) * len(indices))
+        return address(buffers.setdefault(buffer, len(buffers)), index)
+
+    def operation(expr: Expr) -> Op:
+        if expr.op == "read":
+            return Op("load", held_as(expr.dtype), address=element(*expr.detail))
+        if expr.op == "word":
+            # The offset goes into the buffer's pointer, and so stays in its own elements.
+            narrow = element(*expr.args[0].detail)
+            per_word = expr.dtype.itemsize // expr.args[0].dtype.itemsize
+            strides = tuple(stride // per_word for stride in narrow.strides)
+            return Op("load", expr.dtype, address=narrow._replace(strides=strides))
+        if expr.op == "index":
+            return Op("index", expr.dtype, address=address(NO_BUFFER, expr.detail))
+        detail = expr.detail.kind if expr.op == "reduce" else expr.detail
+        return Op(expr.op, held_as(expr.dtype), tuple(map(number, expr.args)), detail)
 
     def number(expr: Expr) -> int:
-        if (expr := _shortened(expr)) not in numbers:
-            if expr.op == "read":
-                op = Op("load", held_as(expr.dtype), address=element(*expr.detail))
-            elif expr.op == "word":
-                # The offset goes into the buffer's pointer, and so stays in its own elements.
-                own, count = element(*expr.args[0].detail), expr.dtype.itemsize // expr.args[0].dtype.itemsize
-                op = Op("load", expr.dtype, address=own._replace(strides=tuple(s // count for s in own.strides)))
-            elif expr.op == "index":
-                op = Op("index", expr.dtype, address=address(NO_BUFFER, expr.detail))
-            else:
-                detail = expr.detail.kind if expr.op == "reduce" else expr.detail
-                op = Op(expr.op, held_as(expr.dtype), tuple(map(number, expr.args)), detail)
+        expr = _simplified(expr)
+        if expr not in numbers:
+            op = operation(expr)
             numbers[expr] = ops.setdefault(op, len(ops))
         return numbers[expr]
 

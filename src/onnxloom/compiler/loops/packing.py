@@ -23,15 +23,24 @@ def packed_constant(
 ) -> tuple[Buffer, Address]:
     """A constant with `axis` innermost. If `vectors` is given, that axis is cut into panels so wide, padded with 0."""
     assert buffer.array is not None
-    order, width = _order(address, axis), lanes * vectors
-    shape = [typical(nest.sizes[moving]) for moving in order]
-    steps = [constant_of(address.strides[moving]) * buffer.dtype.itemsize for moving in order]
-    source = np.lib.stride_tricks.as_strided(buffer.array.reshape(-1)[constant_of(address.offset) :], shape, steps)
-    shape[-1] = width or shape[-1]
-    in_nibbles = bool(width) and lanes >= 4 and buffer.dtype == np.int8 and not ((buffer.array + 8) & -16).any()
+    order = _order(address, axis)
+    shape = [typical(nest.sizes[varying]) for varying in order]
+    byte_strides = [constant_of(address.strides[varying]) * buffer.dtype.itemsize for varying in order]
+    elements = buffer.array.reshape(-1)[constant_of(address.offset) :]
+    source = np.lib.stride_tricks.as_strided(elements, shape, byte_strides)
+    panel = 0
+    in_nibbles = False
+    if vectors:
+        shape[-1] = lanes * vectors
+        panel = math.prod(shape[:-1])
+        in_nibbles = lanes >= 4 and _fits_nibbles(buffer.array)
     pack = partial(_in_nibbles if in_nibbles else _in_panels, width=shape[-1])
-    packed, panel = Buffer(buffer.dtype, source.shape, dense=True, array=source, pack=pack), math.prod(shape[:-1])
-    return packed, Address(address.buffer, _strides(nest, order, shape), 0, (), panel * bool(width), in_nibbles)
+    packed = Buffer(buffer.dtype, source.shape, dense=True, array=source, pack=pack)
+    return packed, Address(address.buffer, _strides(nest, order, shape), panel=panel, in_nibbles=in_nibbles)
+
+
+def _fits_nibbles(array: Tensor) -> bool:
+    return array.dtype == np.int8 and bool(array.min(initial=0) >= -8 and array.max(initial=0) <= 7)
 
 
 def _in_panels(source: Tensor, width: int) -> Tensor:
@@ -44,7 +53,7 @@ def _in_panels(source: Tensor, width: int) -> Tensor:
 
 def _in_nibbles(source: Tensor, width: int) -> Tensor:
     pairs = _in_panels(source, width).view(np.uint16)
-    return (pairs & 15 | pairs >> 4 & 240).astype(np.uint8)
+    return ((pairs & 0x0F) | ((pairs >> 4) & 0xF0)).astype(np.uint8)
 
 
 def copy_in_panels(
@@ -53,20 +62,23 @@ def copy_in_panels(
     """A new buffer like a packed constant, where to find its elements, and the nests that fill it from buffer 1."""
     # All the strips of a triangle share one copy.
     nest = replace(nest, sizes=tuple(substitute(size, {SKIPPED: 0}) for size in nest.sizes))
-    order, dtype = _order(address, axis), held_as(buffer.dtype)
-    (*sizes, columns), steps = (nest.sizes[moving] for moving in order), [address.strides[moving] for moving in order]
+    order = _order(address, axis)
+    dtype = held_as(buffer.dtype)
+    *sizes, columns = (nest.sizes[varying] for varying in order)
+    source_strides = [address.strides[varying] for varying in order]
+    panel_stride = source_strides[-1] * width
     copy = Buffer(buffer.dtype, ((columns + width - 1) // width, *sizes, width), dense=True)
-    strides, whole = dense_strides(copy.shape), columns // width
+    strides = dense_strides(copy.shape)
 
-    def copying(first: Size, count: Size, lanes: Size) -> Nest:
-        source = Address(1, (steps[-1] * width, *steps), address.offset + first * width * steps[-1])
-        ops = (
-            Op("load", dtype, address=source),
-            Op("store", dtype, (0,), address=Address(0, strides, first * strides[0])),
-        )
-        return Nest(nest.target, (count, *sizes, lanes), len(strides), ops)
+    def copying(first_panel: Size, n_panels: Size, n_columns: Size) -> Nest:
+        source = Address(1, (panel_stride, *source_strides), address.offset + first_panel * panel_stride)
+        target = Address(0, strides, first_panel * strides[0])
+        ops = Op("load", dtype, address=source), Op("store", dtype, (0,), address=target)
+        return Nest(nest.target, (n_panels, *sizes, n_columns), len(strides), ops)
 
-    nests = [own for own in (copying(0, whole, width), copying(whole, 1, columns % width)) if 0 not in own.sizes]
+    n_full = columns // width
+    parts = copying(0, n_full, width), copying(n_full, 1, columns % width)
+    nests = [part for part in parts if 0 not in part.sizes]
     return copy, Address(address.buffer, _strides(nest, order, copy.shape[1:]), panel=product(sizes)), nests
 
 

@@ -33,7 +33,7 @@ def _loop_lines(nest: Nest, tiling: Tiling, names: Names) -> Iterator[str]:
         word = "for" if axis < nest.n_outer else "reduce"
         yield f"{word} {names.size(size)}{''.join(f', {role}' for role in _roles(axis, tiling))}"
     if any(address.panel for address in nest.addresses):
-        prefetched = "" if tiling.streamed is None else ", prefetched"
+        prefetched = "" if tiling.prefetched_load is None else ", prefetched"
         yield f"operands packed in panels of {tiling.panel_width}{prefetched}"
 
 
@@ -42,13 +42,13 @@ def _roles(axis: int, tiling: Tiling) -> Iterator[str]:
         yield f"vectorized by {tiling.lanes}"
         if tiling.vectors > 1:
             yield f"register tile of {tiling.vectors} vectors"
-    if axis == tiling.along:
-        yield f"vectorized by {tiling.along_lanes}"
+    if axis == tiling.reduction_axis:
+        yield f"vectorized by {tiling.reduction_lanes}"
     if axis == tiling.row_axis and tiling.rows > 1:
         yield f"register tile of {tiling.rows} rows"
-        if tiling.chunk > tiling.rows:
-            yield f"cache block of {tiling.chunk}"
-    if axis in tiling.joined:
-        yield "joined with the rows"
-    if axis == tiling.turned_axis:
+        if tiling.row_block > tiling.rows:
+            yield f"cache block of {tiling.row_block}"
+    if axis in tiling.collapsed_axes:
+        yield "collapsed with the rows"
+    if axis == tiling.transposed_axis:
         yield "transposed in registers"

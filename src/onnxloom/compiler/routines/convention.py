@@ -16,7 +16,7 @@ GO_ON, JUMP, FAULT = 0, 1, 2
 
 
 def new_kernel(target: Target) -> Writer:
-    """It takes its arguments, the table of functions, its share of the work, the shares, and its thread."""
+    """It takes its arguments, the table of functions, its parallel task, the number of tasks, and its thread."""
     return Writer(target, "kernel", (POINTER, POINTER, INT64, INT64, INT64))
 
 
@@ -25,9 +25,14 @@ def argument(writer: Writer, position: Integer) -> Value:
     return writer.load(writer.parameters[0], INT64, position)
 
 
+def task_of(writer: Writer) -> tuple[Value, Value]:
+    """The parallel task that this call of a kernel runs, and the number of tasks."""
+    return writer.parameters[2], writer.parameters[3]
+
+
 @contextmanager
 def task_loop(writer: Writer, units: Value) -> Iterator[Value]:
-    """Loops over those of `units` of work that this call of a divisible routine is given."""
-    share, shares = writer.parameters[2:4]
-    with writer.loop(units * share / shares, units * (share + 1) / shares) as unit:
+    """Loops over this task's range of `units` of work, in a divisible routine."""
+    task, n_tasks = task_of(writer)
+    with writer.loop(units * task / n_tasks, units * (task + 1) / n_tasks) as unit:
         yield writer.integer(unit)

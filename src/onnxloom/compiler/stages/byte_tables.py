@@ -17,7 +17,7 @@ from onnxloom.compiler.formulas import (
     typical,
 )
 from onnxloom.compiler.llvm.values import INT32, INT64, UINT8
-from onnxloom.compiler.loops.tiling import cycles_of
+from onnxloom.compiler.loops.cost_model import cycles_of
 from onnxloom.compiler.program import Program
 from onnxloom.compiler.statements import Block, Statement, Write
 

@@ -1,0 +1,97 @@
+"""Cache blocking and software prefetching for a register-tiled reduction. It sets these fields of a tiling:
+
+- `precomputed_op` is an operation, such as the widening of weights, that is computed once for all the rows of a panel.
+- `prefetched_load` is the load of weights too large for a cache.
+- `row_block` rows go at a time, so that they stay in cache for all the panels. If the `weights_fit_cache`, that is one
+  tile of rows.
+- `unroll` is the unroll factor of the innermost loop.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxloom.compiler.formulas import Buffer, typical
+from onnxloom.compiler.loops.nest import Nest
+from onnxloom.compiler.loops.tiling import Tiling, reuse_axes
+
+# These three fit the second-level cache. A precomputed panel lies on the stack.
+_SMALL_WEIGHTS = 192 << 10
+_LARGEST_PRECOMPUTED = 256 << 10
+_BLOCK_BYTES = 192 << 10
+_LEAST_PREFETCHED = 64 << 10
+_FEWEST_BLOCK_ROWS = 192
+# Attention's rows are long, and what they share is not far away.
+_BLOCK_ROWS_WITHOUT_WEIGHTS = 24
+# Fewer instructions count where two threads share a core. Each unrolled term costs time to compile.
+_UNROLL = 4
+_FEWEST_UNROLLED_TERMS = 96
+# The independent accumulators that one row needs, to hide their latency.
+_ROW_VECTORS = 8
+
+
+def block_for_cache(nest: Nest, buffers: Sequence[Buffer], tiling: Tiling) -> Tiling:
+    if nest.reduction is None or tiling.reduction_axis is not None or tiling.vector_axis is None:
+        return tiling
+    bytes_by_load = _packed_weight_bytes(nest, buffers)
+    weight_bytes = sum(bytes_by_load.values())
+    if weight_bytes > _LEAST_PREFETCHED:
+        tiling = replace(tiling, prefetched_load=max(bytes_by_load, key=bytes_by_load.__getitem__))
+    if tiling.row_axis is None:
+        return tiling
+    terms = math.prod(map(typical, nest.reduced_sizes))
+    row_bytes = 4 * terms
+    assert tiling.vector_axis is not None
+    operand_bytes = weight_bytes or row_bytes * typical(nest.sizes[tiling.vector_axis])
+    precomputed_op = _precomputed_op(nest, tiling, terms)
+    weights_fit_cache = operand_bytes <= _SMALL_WEIGHTS and precomputed_op is None
+    if weights_fit_cache:
+        # Whole rows are then written one after another.
+        rows = tiling.rows
+    elif bytes_by_load:
+        rows = max(_BLOCK_BYTES // row_bytes, _FEWEST_BLOCK_ROWS)
+    else:
+        rows = _BLOCK_ROWS_WITHOUT_WEIGHTS
+    has_panels = any(address.panel for address in nest.addresses)
+    return replace(
+        tiling,
+        precomputed_op=precomputed_op,
+        weights_fit_cache=weights_fit_cache,
+        row_block=rows // tiling.rows * tiling.rows,
+        unroll=_UNROLL if has_panels and terms >= _FEWEST_UNROLLED_TERMS else 1,
+    )
+
+
+def for_one_row(tiling: Tiling) -> Tiling:
+    """Takes several panels side by side. Each result adds the same terms in the same order as in a full tile."""
+    vectors = max(_ROW_VECTORS // tiling.vectors, 1) * tiling.vectors
+    return replace(
+        tiling, rows=1, vectors=vectors, panel_vectors=tiling.vectors, precomputed_op=None, row_block=0, unroll=1
+    )
+
+
+def _packed_weight_bytes(nest: Nest, buffers: Sequence[Buffer]) -> dict[int, int]:
+    """By the number of each load of a constant in panels."""
+    found = {}
+    for number, op in enumerate(nest.ops):
+        if op.address and op.address.panel and buffers[op.address.buffer].array is not None:
+            size = typical(buffers[op.address.buffer].nbytes)
+            found[number] = size // 2 if op.address.in_nibbles else size
+    return found
+
+
+def _precomputed_op(nest: Nest, tiling: Tiling, terms: int) -> int | None:
+    """An operand of the reduction's term that takes work, and is the same for several tiles of rows."""
+    assert nest.reduction is not None
+    row_axes = [*tiling.row_axes, *reuse_axes(nest, tiling)]
+    has_one_tile = math.prod(typical(nest.sizes[axis]) for axis in row_axes) <= tiling.rows
+    if has_one_tile or nest.condition is not None or not nest.has_static_reduction:
+        return None
+    term = nest.ops[nest.ops[nest.reduction].args[0]]
+    for number in term.args:
+        op = nest.ops[number]
+        varying = nest.varying_axes[number]
+        fits = terms * tiling.panel_width * op.dtype.itemsize <= _LARGEST_PRECOMPUTED
+        if op.name != "load" and tiling.vector_axis in varying and varying.isdisjoint(row_axes) and fits:
+            return number
+    return None

@@ -1,0 +1,209 @@
+"""Writes the microkernel: the reduction of one tile of rows and columns, whose accumulators stay in registers."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from onnxloom.compiler.formulas import product, typical
+from onnxloom.compiler.llvm.values import BOOL, INT64, Value
+from onnxloom.compiler.llvm.writer import Integer, Variable
+from onnxloom.compiler.loops.evaluate import ROW, Point
+from onnxloom.compiler.loops.reduction import Reduction
+from onnxloom.compiler.targets.instructions import pinned
+from onnxloom.dims import exact_quotient
+
+# A row's position on each of the axes that rows run along.
+RowPosition: TypeAlias = dict[int, Integer]
+_UINT64 = np.dtype(np.uint64)
+
+
+class Prefetch(NamedTuple):
+    """Memory to fetch while a tile is summed, `step` bytes further for each term."""
+
+    start: Value
+    step: Value
+
+
+class _RegisterTile(NamedTuple):
+    """It has an accumulator for each row and vector."""
+
+    corner: Point
+    rows: list[RowPosition]
+    vectors: list[Point]
+    accumulators: list[list[Variable]]
+
+
+class Microkernel(Reduction):
+    """A `corner` is the point of a tile's first row and column."""
+
+    def n_rows(self) -> Integer:
+        return product(map(self.size, self.tiling.row_axes))  # type: ignore[arg-type, return-value]
+
+    def row_at(self, number: Integer) -> RowPosition:
+        """Delinearizes the number of a row."""
+        row_axes = self.tiling.row_axes
+        position = {ROW: number} if self.tiling.collapsed_axes else {}
+        for axis in reversed(row_axes[1:]):
+            dividend = self.writer.integer(number).cast(_UINT64)
+            size = self.writer.integer(self.size(axis)).cast(_UINT64)
+            number = (dividend / size).cast(INT64)
+            position[axis] = dividend.binary("rem", size).cast(INT64)
+        return {row_axes[0]: number, **position} if row_axes else position
+
+    def row_after(self, row: Mapping[int, Integer], step: Integer = 1) -> RowPosition:
+        """Advances a row by 0 or 1, carrying from axis to axis."""
+        row_axes = self.tiling.row_axes
+        position = {ROW: row[ROW] + step} if self.tiling.collapsed_axes else {}
+        for axis in reversed(row_axes[1:]):
+            advanced = self.writer.integer(row[axis]) + step
+            wraps = advanced.binary("eq", self.size(axis))
+            step = wraps.cast(INT64)
+            position[axis] = wraps.select(0, advanced)
+        return {row_axes[0]: row[row_axes[0]] + step, **position} if row_axes else position
+
+    def precompute_panel(self, corner: Point, columns: Integer, panel: Value) -> None:
+        """Stores the tiling's `precomputed_op` for each term of one tile of columns."""
+        assert self.tiling.precomputed_op is not None
+        vectors = self._vectors(corner, columns)
+        with self.plain_loops(self.nest.reduced_axes, corner) as term:
+            for vector in vectors:
+                point = self._at_term(vector, term)
+                value = self.evaluator.value(self.tiling.precomputed_op, point).splat(self.tiling.lanes)
+                self.writer.store(value, panel, self.evaluator.index_in_panel(point))
+
+    def may_saturate(self, corner: Point, rows: int, columns: Integer) -> Value:
+        """Whether the nest's `saturation_flag` is set for any result of this tile."""
+        flag = self.nest.saturation_flag
+        assert flag is not None
+        cells = itertools.product(self._vectors(corner.in_new_block(), columns), self._rows(corner, rows))
+        flags = dict.fromkeys(self.evaluator.value(flag, vector.at_all(row)) for vector, row in cells)
+        return reduce(Value.__or__, flags).cast(BOOL).any()
+
+    def write(
+        self,
+        corner: Point,
+        rows: int,
+        columns: Integer,
+        target: Value,
+        prefetch: Prefetch | None,
+        active_rows: Value | None,
+    ) -> None:
+        """Reduces `rows` by `columns` results, and stores them in `target` as rows of a full tile's width.
+
+        If there are only `active_rows`, the last is repeated for the others.
+        """
+        positions = self._rows(corner, rows, active_rows)
+        vectors = self._vectors(corner, columns)
+        accumulators = [[self.new_accumulator(self.tiling.lanes) for _ in vectors] for _ in positions]
+        tile = _RegisterTile(corner, positions, vectors, accumulators)
+        if self.tiling.sliding_load is not None and active_rows is None:
+            self._accumulate_sliding(tile, self.tiling.sliding_load)
+        else:
+            self._accumulate(tile, columns, prefetch)
+        for row, row_accumulators in enumerate(accumulators):
+            for vector, accumulator in enumerate(row_accumulators):
+                self.writer.store(accumulator.get(), target, (row * self.tiling.vectors + vector) * self.tiling.lanes)
+
+    def _rows(self, corner: Point, rows: int, active_rows: Value | None = None) -> list[RowPosition]:
+        found = [{axis: corner.position[axis] for axis in (*self.tiling.row_axes, ROW) if axis in corner.position}]
+        for number in range(1, rows):
+            step = 1 if active_rows is None else (active_rows > number).cast(INT64)
+            found.append(self.row_after(found[-1], step))
+        return found
+
+    def _vectors(self, corner: Point, columns: Integer) -> list[Point]:
+        """The point of each vector in a tile's row. A number of columns that is not constant fits one vector."""
+        axis, lanes, width = self.tiling.vector_axis, self.tiling.lanes, self.tiling.panel_width
+        stop = columns if isinstance(columns, int) else 1
+        panel_starts = [corner.tile_start + offset for offset in range(0, stop, width)]
+        vectors = []
+        for offset in range(0, stop, lanes):
+            is_partial = not isinstance(columns, int) or offset + lanes > columns
+            vector = replace(
+                corner,
+                axis=axis,
+                lanes=lanes,
+                mask=self.lane_mask(columns - offset, lanes) if is_partial else None,
+                tile_start=panel_starts[offset // width],
+                panel_offset=offset % width,
+            )
+            vectors.append(vector.at(axis, corner.tile_start + offset))
+        return vectors
+
+    def _at_term(self, vector: Point, term: Point) -> Point:
+        """`vector`, at the position of `term` on the reduced axes and in its basic block."""
+        position = {**vector.position, **{axis: term.position[axis] for axis in self.nest.reduced_axes}}
+        return replace(vector, position=position, known=term.known, condition_holds=term.condition_holds)
+
+    def _accumulate(self, tile: _RegisterTile, columns: Integer, prefetch: Prefetch | None) -> None:
+        writer, axes = self.writer, self.nest.reduced_axes
+        accumulators = [accumulator for row in tile.accumulators for accumulator in row]
+        prefetched_bytes = writer.variable(writer.integer(0))
+        with (
+            self.outer_loops(axes, tile.corner, accumulators) as inner,
+            self._if_condition_holds(inner.point) if inner.is_nested else nullcontext(inner.point) as outer,
+        ):
+            unroll = self._unroll_factor(tile, columns, inner.length)
+            with writer.loop(inner.start, inner.start + inner.length, unroll) as index:
+                if prefetch is not None:
+                    writer.prefetch(prefetch.start, BOOL, prefetched_bytes.get())
+                    prefetched_bytes.set(prefetched_bytes.get() + prefetch.step * unroll)
+                for offset in range(unroll):
+                    self._add_term(tile, outer.at(axes[-1], index + offset).in_new_block())
+                    if unroll > 1 and self.dtype.kind == "i":
+                        for accumulator in accumulators:
+                            accumulator.set(pinned(accumulator.get()))
+
+    def _unroll_factor(self, tile: _RegisterTile, columns: Integer, terms: Integer) -> int:
+        """Only the common case is unrolled: a full tile, on the quick path, with no terms left over."""
+        tiling = self.tiling
+        is_full = len(tile.rows) == tiling.rows and columns == tiling.lanes * tiling.vectors
+        is_quick = tile.corner.cannot_saturate or self.nest.saturation_flag is None
+        is_even = isinstance(terms, int) and terms % tiling.unroll == 0
+        return tiling.unroll if is_full and is_quick and is_even else 1
+
+    def _add_term(self, tile: _RegisterTile, term: Point) -> None:
+        tiling = self.tiling
+        for row, accumulators in zip(tile.rows, tile.accumulators, strict=True):
+            for vector, accumulator in zip(tile.vectors, accumulators, strict=True):
+                point = self._at_term(vector, term).at_all(row)
+                accumulator.set(self.evaluator.accumulate(accumulator.get(), point))
+        if len(tile.rows) == 1 and tiling.prefetched_load is not None:
+            for vector in tile.vectors[:: tiling.panel_width // tiling.lanes]:
+                self.evaluator.prefetch(tiling.prefetched_load, self._at_term(vector, term))
+
+    def _accumulate_sliding(self, tile: _RegisterTile, load: int) -> None:
+        """Loads each vector once for all the rows that need it. Each row still adds its terms in order."""
+        nest, evaluator = self.nest, self.evaluator
+        *outer_axes, tap_axis = nest.reduced_axes
+        address = nest.ops[load].address
+        assert address is not None and self.tiling.row_axis is not None
+        stride = typical(exact_quotient(address.strides[self.tiling.row_axis], address.strides[tap_axis]))
+        cells = itertools.product(range(len(tile.rows)), range(typical(nest.sizes[tap_axis])), range(len(tile.vectors)))
+        in_order_of_pixels = sorted(cells, key=lambda cell: cell[0] * stride + cell[1])
+        with self.plain_loops(outer_axes, tile.corner) as outer, self._if_condition_holds(outer) as term:
+            loaded: dict[tuple[int, int], Value] = {}
+            for row, tap, vector in in_order_of_pixels:
+                point = self._at_term(tile.vectors[vector], term.at(tap_axis, tap)).at_all(tile.rows[row])
+                pixel = row * stride + tap
+                if (pixel, vector) not in loaded:
+                    loaded[pixel, vector] = evaluator.value(load, point)
+                evaluator.assume(load, point, loaded[pixel, vector])
+                accumulator = tile.accumulators[row][vector]
+                accumulator.set(evaluator.accumulate(accumulator.get(), point))
+
+    @contextmanager
+    def _if_condition_holds(self, point: Point) -> Iterator[Point]:
+        """Hoists the nest's condition out of the innermost loop, if it is the same for all of that and of the tile."""
+        nest = self.nest
+        inner_axes = {self.tiling.vector_axis, *self.tiling.row_axes, nest.reduced_axes[-1]}
+        if nest.condition is None or not inner_axes.isdisjoint(nest.varying_axes[nest.condition]):
+            yield point
+            return
+        with self.writer.when(self.evaluator.value(nest.condition, Point(point.position))):
+            yield replace(point, condition_holds=True).in_new_block()

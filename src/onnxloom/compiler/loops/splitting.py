@@ -1,0 +1,17 @@
+"""The arithmetic of splitting a loop by a factor. A size is a Python int if it is known, and otherwise a value."""
+
+from onnxloom.compiler.llvm.writer import Integer
+
+
+def ceil_div(size: Integer, factor: int) -> Integer:
+    if isinstance(size, int):
+        return -(-size // factor)
+    return (size + (factor - 1)) / factor
+
+
+def split(size: Integer, factor: int) -> tuple[Integer, Integer]:
+    """The largest multiple of `factor` in `size`, and the remainder."""
+    if factor == 1:
+        return size, 0
+    remainder = size % factor if isinstance(size, int) else size.binary("rem", factor)
+    return size - remainder, remainder
