@@ -108,3 +108,46 @@ def test_errors_name_their_cause(tmp_path):
 def test_a_size_that_is_one_by_chance_may_be_any(tmp_path):
     model = parse("g (float16[N] x) => (y) { y = Slice(x, zero, end, zero, step) }", zero=[0], end=[2**40], step=[300])
     check_shipped(model, [{"x": normal(size, dtype=np.float16)} for size in (200, 1000)], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes"),
+    [
+        ("g (float[A] x, float[B] z) => (y) { y = Add(x, z) }", [((3,), (3,)), ((1,), (4,)), ((4,), (1,))]),
+        ("g (float[?, ?] x, float[?, ?] z) => (y) { y = Mul(x, z) }", [((2, 3), (2, 3)), ((2, 1), (1, 5))]),
+        (
+            """g (float[A] x, float[B] z) => (y) {
+                n = Shape(x) start = Sub(n, four) last = Slice(x, start, n) y = Concat <axis = 0> (last, z)
+            }""",
+            [((9,), (2,)), ((3,), (1,)), ((1,), (0,))],
+        ),
+    ],
+    ids=["broadcast", "unnamed", "from_the_end"],
+)
+def test_all_that_a_session_accepts(text, shapes, tmp_path):
+    check_shipped(parse(text, four=[4]), [{"x": normal(*x), "z": normal(*z)} for x, z in shapes], tmp_path)
+
+
+def test_a_c_library_leaves_out_the_work_of_outputs_that_are_not_wanted(tmp_path):
+    model = parse("g (float[N] x, int64[M] i) => (y, z, w) { y = Gather(x, i) z = Neg(x) w = Identity(x) }")
+    library, x, bad = CModel(model, tmp_path), normal(3), np.array([7])
+    assert_same(library.run([x, bad], [0, 1, 1]), [-x, x])
+    assert library.run([x, bad], [0, 0, 0]) == []
+    with pytest.raises(CError, match="an index"):
+        library.run([x, bad], [1, 0, 0])
+    assert_same(library.run([x, bad - 6]), [x[1:2], -x, x])
+
+
+def test_a_c_librarys_threads_change_no_bit(tmp_path):
+    model = parse(
+        "g (float[N, 256] x, int64[N] i) => (y, z) { p = MatMul(x, w) y = Softmax <axis = 0> (p) z = Gather(p, i) }",
+        w=normal(256, 256),
+    )
+    library, feeds = CModel(model, tmp_path), [normal(1000, 256), np.arange(1000)]
+    alone = library.run(feeds)
+    for count, got in [(3, 3), (2, 2), (0, 1), (4, 4)]:
+        assert library.library.m_set_threads(library.context, count) == got
+        assert_same(library.run(feeds), alone, 0, 0)
+    with pytest.raises(CError, match="an index"):
+        library.run([feeds[0], feeds[1] + 1])
+    assert_same(library.run(feeds), alone, 0, 0)

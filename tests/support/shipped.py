@@ -54,16 +54,22 @@ class CModel:
         self.library.m_open.restype, self.library.m_message.restype = ctypes.c_void_p, ctypes.c_char_p
         self.context, self.n_outputs = ctypes.c_void_p(self.library.m_open()), len(model.graph.output)
 
-    def run(self, arrays):
+    def run(self, arrays, wanted=None):
+        """With `wanted`, a flag for each output, it gives those alone."""
         held = [_c_data(x) for x in arrays]
         inputs = [
             CTensor(helper.np_dtype_to_tensor_dtype(x.dtype), x.ndim, x.shape, ctypes.addressof(data))
             for x, data in zip(arrays, held, strict=True)
         ]
         outputs = (CTensor * self.n_outputs)()
-        if status := self.library.m_run(self.context, (CTensor * len(inputs))(*inputs), outputs):
+        given = self.context, (CTensor * len(inputs))(*inputs), outputs
+        if wanted is None:
+            status, wanted = self.library.m_run(*given), [1] * self.n_outputs
+        else:
+            status = self.library.m_run_selected(*given, (ctypes.c_int * self.n_outputs)(*wanted))
+        if status:
             raise CError(status, self.library.m_message(self.context).decode())
-        return [*map(_array, outputs)]
+        return [*map(_array, itertools.compress(outputs, wanted))]
 
     def __del__(self):
         if hasattr(self, "context"):

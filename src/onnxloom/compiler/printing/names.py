@@ -13,6 +13,7 @@ from onnxloom.values import dtype_name
 
 _PLAIN = re.compile(r"[A-Za-z_/][\w./:-]*", re.ASCII)
 _MADE_UP = re.compile(r"[a-z]\d+")
+_QUOTED_SYMBOL = re.compile(r"'(#\w+)'")
 _LET = re.compile(r"let_[0-9a-f]{16}")
 
 
@@ -61,6 +62,7 @@ class Names:
         for atoms, _ in (term for size in sizes for term in terms_of(size)):
             for atom in atoms:
                 self._name_lets(atom)
+        text = _QUOTED_SYMBOL.sub(r"\1", text)
         return printable(_LET.sub(lambda found: self._names.get(found[0], found[0]), text))
 
     def _name_lets(self, atom: Atom) -> None:

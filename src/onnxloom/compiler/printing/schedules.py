@@ -24,7 +24,8 @@ def _call_lines(call: KernelCall, label: str, names: Names) -> list[str]:
     written = ", ".join(map(names.buffer, call.written))
     head = f"{written} = {label if call.loops is None else call.kernel.symbol}({', '.join(read)})"
     head += " in parallel" if call.divisible else ""
-    head += "" if call.skipped == 0 else f" unless {names.size(call.skipped)}"
+    if call.skipped != 0:
+        head += min(f" if {names.size(1 - call.skipped)}", f" unless {names.size(call.skipped)}", key=len)
     return [head, *indented([] if call.loops is None else list(_loop_lines(*call.loops, names)))]
 
 
