@@ -120,6 +120,57 @@ def test_group_query_attention_in_both_directions():
     check_decoder(*STEPS["prompt"], causal=0)
 
 
+@pytest.mark.parametrize("step", ["prompt", "token into a buffer"])
+def test_group_query_attention_with_sinks(step):
+    angles = [normal(12, 8, seed=seed) for seed in range(2)]
+    sinks = np.float32([0, 1, -2, 3, 100, -100])
+    check_decoder(*STEPS[step], *angles, None, None, sinks, do_rotary=1, local_window_size=3)
+    check_decoder(*STEPS[step], smooth_softmax=1)
+
+
+@pytest.mark.parametrize("free", [1, 2], ids=["declared empty", "empty in this run"])
+@pytest.mark.parametrize(("lengths", "new", "cached"), [([5, 3], 5, 5), ([8, 4], 1, 9), ([7], 3, 7)])
+def test_a_layer_that_shares_a_cache_has_no_keys_of_its_own(lengths, new, cached, free):
+    inputs = decoder_step(lengths, new, cached, normal(12, 8), normal(12, 8, seed=1))
+    inputs[1] = inputs[2] = normal(len(lengths), 0, 32)
+    options = {"num_heads": 6, "kv_num_heads": 2, "do_rotary": 1, "local_window_size": 4, "constants": [7, 8]}
+
+    def specified(results):
+        return [results[0][row, :length] for row, length in enumerate(lengths)]
+
+    check_contrib("GroupQueryAttention", inputs, free=free, select=specified, **options)
+
+
+@pytest.mark.parametrize("capacity", [3, 5])
+@pytest.mark.parametrize(("lengths", "new"), [([9], 9), ([11, 6, 2], 1), ([11], 4)])
+def test_a_cache_that_holds_only_its_window(lengths, new, capacity):
+    def specified(results):
+        y, *caches = results
+        held = [n if n <= capacity else 3 + (n - capacity - 1) % (capacity - 2) for n in lengths]
+        return [
+            part for row, n in enumerate(lengths) for part in (y[row, :n], *(c[row, :, : held[row]] for c in caches))
+        ]
+
+    bias = normal(1, 6, new, max(lengths)) if capacity == 5 else None
+    inputs = decoder_step(lengths, new, capacity, normal(12, 8), normal(12, 8, seed=1), None, bias)
+    options = {"num_heads": 6, "kv_num_heads": 2, "do_rotary": 1, "local_window_size": 3, "sliding_window_cache": 1}
+    check_contrib("GroupQueryAttention", inputs, free=1, select=specified, n_outputs=3, constants=[7, 8], **options)
+
+
+@pytest.mark.parametrize(
+    ("others", "options", "named"),
+    [
+        ([], {"sliding_window_cache": 1}, "needs a local_window_size"),
+        ([], {"sliding_window_cache": 1, "local_window_size": 5}, "4 tokens is smaller"),
+        ([*[None] * 4, normal(5)], {}, "head_sink"),
+    ],
+)
+def test_bad_settings_of_group_query_attention_are_refused(others, options, named, engine):
+    node = contrib_node("GroupQueryAttention", decoder_step([5], 1, 4, *others), num_heads=6, kv_num_heads=2, **options)
+    with pytest.raises(onnxloom.OnnxLoomError, match=named):
+        run(*node, engine)
+
+
 def test_a_sequence_longer_than_its_cache_is_refused(engine):
     with pytest.raises(onnxloom.RunError, match="GroupQueryAttention"):
         run(*contrib_node("GroupQueryAttention", decoder_step([9], 1, 4), num_heads=6, kv_num_heads=2), engine)
@@ -152,8 +203,7 @@ def test_embeddings(full):
         ("Attention", [normal(1, 2, 4), normal(4, 12)], {"do_rotary": 1}, "do_rotary"),
         ("Attention", [normal(1, 2, 4), normal(4, 12), *[None] * 4, np.int32(0)], {}, "past_sequence_length"),
         ("MultiHeadAttention", [normal(1, 2, 4)] * 3, {"n_outputs": 4}, "'qk'"),
-        ("GroupQueryAttention", decoder_step([3], 3, 0, *[None] * 4, normal(6)), {"kv_num_heads": 2}, "head_sink"),
-        ("GroupQueryAttention", decoder_step([3], 3, 0), {"kv_num_heads": 2, "smooth_softmax": 1}, "smooth_softmax"),
+        ("GroupQueryAttention", decoder_step([3], 3, 0, *[None] * 5, normal(1)), {"kv_num_heads": 2}, "k_scale"),
         ("RotaryEmbedding", [normal(1, 2, 4), [0], normal(3, 2), normal(3, 2)], {"scale": 2.0}, "scale"),
     ],
 )

@@ -61,16 +61,18 @@ def attention(
     lengths: Var | None = None,
     *,
     is_causal: int,
-    kv_num_heads: int | None,
-    q_num_heads: int | None,
-    qk_matmul_output_mode: int,
     scale: float | None,
-    softcap: float,
-    softmax_precision: int | None,
+    kv_num_heads: int | None = None,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
     left_window_size: int = -1,
     right_window_size: int = -1,
+    sinks: Var | None = None,
     is_body: bool = False,
 ) -> Outputs:
+    """`sinks` is for other composites: each head's score for one more key, which has no value."""
     if (past_key is None) != (past_value is None) or not 0 <= qk_matmul_output_mode <= 3:
         raise ValueError("it needs both past states or neither, and a qk_matmul_output_mode from 0 to 3")
     q, k, v = split_heads(query, q_num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
@@ -87,11 +89,12 @@ def attention(
     window = {"left": left_window_size, "right": 0 if is_causal else right_window_size}
     biased, blind = _masked(capped, offset, bias, ends, **window)
     values = groups.shared(v).cast_like(raw)
+    sinks = sinks and groups.split(sinks.unsqueeze(0, 2, 3)).cast_like(raw)
     if is_body and (ends or max(window.values()) >= 0) and not softmax_precision:
-        weights = capped.op("MaskedSoftmax", offset, bias, ends, domain=PRIVATE, **window)
+        weights = capped.op("MaskedSoftmax", offset, bias, ends, sinks, domain=PRIVATE, **window)
         y = (weights @ values).cast_like(query)
     else:
-        weights = _softmax(biased, blind, softmax_precision)
+        weights = _softmax(biased, blind, sinks, softmax_precision)
         y = (weights @ values).cast_like(query)
         if blind:
             # As with weights of zero, an infinite value still gives NaN. Masking the weights would cost a pass.
@@ -111,11 +114,18 @@ def _mask_bias(mask: Var, k: Var, scores: Var) -> Var:
 
 @composite("MaskedSoftmax", domain=PRIVATE)
 def masked_softmax(
-    x: Var, offset: Var, bias: Var | None = None, ends: Var | None = None, *, left: int, right: int
+    x: Var,
+    offset: Var,
+    bias: Var | None = None,
+    ends: Var | None = None,
+    sinks: Var | None = None,
+    *,
+    left: int,
+    right: int,
 ) -> Var:
     """Over the keys that `_masked` leaves. Its lowering needs no mask as large as the scores."""
     biased, blind = _masked(x, offset, bias, ends, left=left, right=right)
-    weights = _softmax(biased, blind, None)
+    weights = _softmax(biased, blind, sinks, None)
     return where(blind, 0, weights).shaped_as(x) if blind else weights
 
 
@@ -139,10 +149,14 @@ def _masked(
     return biased, alone.reduce("ReduceMax", [-1] if alone.rank else [], keep=True).equals(-math.inf)
 
 
-def _softmax(biased: Var, blind: Var | None, precision: int | None) -> Var:
+def _softmax(biased: Var, blind: Var | None, sinks: Var | None, precision: int | None) -> Var:
     """A query that sees no key must not bring NaN into it."""
     logits = where(blind, 0, biased).shaped_as(biased) if blind else biased
-    return (logits.cast(dtype_of(precision)) if precision else logits).op("Softmax").cast_like(biased)
+    if sinks:
+        column = sinks.op("Expand", sinks.tape.vector(logits.sizes(range(logits.rank - 1)), 1))
+        logits = concat([logits, column], -1)
+    weights = (logits.cast(dtype_of(precision)) if precision else logits).op("Softmax").cast_like(biased)
+    return weights.op("Slice", [0], [-1], [-1]).shaped_as(biased) if sinks else weights
 
 
 @composite("RotaryEmbedding")

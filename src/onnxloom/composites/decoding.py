@@ -1,49 +1,65 @@
-"""GroupQueryAttention and RotaryEmbedding, as onnxruntime's model builder writes them into decoders."""
+"""GroupQueryAttention, as onnxruntime's model builder writes it into decoders."""
 
 import numpy as np
 
-from onnxloom.composites.attention import merge_heads, split_heads
+from onnxloom.composites.attention import attention, merge_heads, split_heads
 from onnxloom.composites.registry import Outputs, composite
-from onnxloom.composites.values import UnknownShapeError, Var, arange, at_most, concat, where
+from onnxloom.composites.rotary import rotated, table_width
+from onnxloom.composites.values import Var, arange, at_most, concat, differs, where
 from onnxloom.graph.model import MICROSOFT
 
 
-def _rotated(heads: Var, positions: Var, cos: Var, sin: Var, interleaved: int, size: int | None = None) -> Var:
-    """`positions` has one for each token, or only the first of them all. `size` is that of the part that turns."""
-    if positions.rank < 2:
-        positions = positions.reshape(1, 1) + arange(heads.size(2))
-    return heads.op("RotaryEmbedding", cos, sin, positions, interleaved=interleaved, rotary_embedding_dim=size)
+def _rows(x: Var, places: Var) -> Var:
+    """Each sequence's own `places` along the third axis of `x`. One outside it gives the nearest."""
+    inside = places.op("Clip", 0, x.size(2) - 1)
+    return x.swap(1, 2).op("GatherND", inside.unsqueeze(2), batch_dims=1).swap(1, 2)
 
 
-@composite("RotaryEmbedding", domain=MICROSOFT)
-def rotary_embedding(
-    x: Var, positions: Var, cos: Var, sin: Var, *, interleaved: int, num_heads: int, rotary_embedding_dim: int
-) -> Var:
-    if x.rank != 3:
-        return _rotated(x, positions, cos, sin, interleaved, rotary_embedding_dim)
-    if rotary_embedding_dim:
-        heads = split_heads(x, num_heads)
-    else:
-        heads = x.reshape(0, 0, x.sizes([2]) / (size := cos.sizes([1]) * 2), size).swap(1, 2)
-    return merge_heads(_rotated(heads, positions, cos, sin, interleaved, rotary_embedding_dim))
-
-
-def _updated(past: Var | None, new: Var, starts: Var, total: Var) -> Var:
+def _updated(past: Var | None, new: Var, starts: Var, total: Var, may_be_empty: bool) -> Var:
     """A cache of at least `total` tokens. Each sequence has its past tokens, from its start the new ones, then zeros.
 
     It is made of choices between elements, which native code fuses into one pass over the cache.
     """
-    count, tokens = new.size(2), new.swap(1, 2)
+    count, tokens = new.size(2), new.pad([0, 1], [2]) if may_be_empty else new
 
     def filled(places: Var, old: Var | None) -> Var:
         numbers = places - starts.unsqueeze(1)
-        fresh = tokens.op("GatherND", numbers.op("Clip", 0, count - 1).unsqueeze(2), batch_dims=1).swap(1, 2)
-        numbers = numbers.unsqueeze(1, 3)
+        fresh, numbers = _rows(tokens, numbers), numbers.unsqueeze(1, 3)
         return where(numbers < 0, old or 0, where(numbers < count, fresh, 0))
 
     if past is None:
         return filled(arange(total), None)
     return concat([filled(arange(past.size(2)), past), filled(past.size(2).op("Range", total, 1), None)], 2)
+
+
+def _evicted(length: Var, capacity: Var, window: int) -> Var:
+    """How many of `length` tokens have left a sliding cache. When it is full, all leave that the next cannot see."""
+    stride = at_most(capacity - window, capacity) + 1
+    return ((length - capacity).op("Max", 0) + stride - 1) / stride * stride
+
+
+def _slid(staged: Var, shifts: Var, past: Var) -> Var:
+    """`staged` without each sequence's first `shifts` tokens, in a cache as large as `past`."""
+    places = arange(past.size(2)) + shifts.unsqueeze(1)
+    return where((places < staged.size(2)).unsqueeze(1, 3), _rows(staged, places), 0).shaped_as(past)
+
+
+def _resident_columns(bias: Var, first: Var, count: Var) -> Var:
+    """`count` columns of a bias, from each sequence's `first`."""
+    each = bias.op("Expand", bias.tape.vector(first.sizes(), 1, 1, 1))
+    return _rows(each.swap(), arange(count) + first.unsqueeze(1)).swap()
+
+
+def query_key_value(query: Var, key: Var | None, value: Var | None, heads: int, key_heads: int) -> list[Var]:
+    """Each split into heads. With no key and value, `query` holds all three."""
+    if query.rank != 3 or (key is None) != (value is None):
+        raise ValueError("it needs a query of rank 3, and a key and a value together or neither")
+    if min(heads, key_heads) < 1 or heads % key_heads:
+        raise ValueError(f"num_heads, {heads}, must be a positive multiple of kv_num_heads, {key_heads}")
+    if key and value:
+        return [split_heads(query, heads), split_heads(key, key_heads), split_heads(value, key_heads)]
+    counts = [heads, key_heads, key_heads]
+    return split_heads(query, sum(counts)).multi_op("Split", 3, counts, axis=1)
 
 
 @composite("GroupQueryAttention", domain=MICROSOFT)
@@ -59,6 +75,7 @@ def group_query_attention(
     sin: Var | None = None,
     positions: Var | None = None,
     attention_bias: Var | None = None,
+    head_sink: Var | None = None,
     *_unsupported: None,
     causal: int,
     do_rotary: int,
@@ -67,34 +84,64 @@ def group_query_attention(
     num_heads: int,
     rotary_interleaved: int,
     scale: float,
+    sliding_window_cache: int,
+    smooth_softmax: int,
     softcap: float,
+    is_body: bool = False,
 ) -> Outputs:
-    if query.rank != 3 or (key is None) != (value is None) or (past_key is None) != (past_value is None):
-        raise ValueError("it needs a query of rank 3, and keys and values together, both the new and the past ones")
+    if (past_key is None) != (past_value is None):
+        raise ValueError("it needs both a past_key and a past_value, or neither")
     if local_window_size == 0 or (local_window_size > 0 and not causal):
         raise ValueError("a local_window_size must be positive, and needs causal attention")
-    if key and value:
-        q, k, v = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
-    else:
-        counts = [num_heads, kv_num_heads, kv_num_heads]
-        q, k, v = split_heads(query, sum(counts)).multi_op("Split", 3, counts, axis=1)
+    if head_sink and (head_sink.rank != 1 or differs(head_sink.shape[0], num_heads)):
+        raise ValueError(f"its head_sink must have one number for each of its {num_heads} heads")
+    q, k, v = query_key_value(query, key, value, num_heads, kv_num_heads)
     total, ends = total_length.cast(np.int64).reshape(), last_places.cast(np.int64).reshape(q.sizes([0])) + 1
     # Only a first prompt is longer than its sequence, by the padding on its right.
-    latest = (total - k.size(2)).op("Min", past_key.size(2) if past_key else 0)
-    starts = at_most((ends - k.size(2)).op("Max", 0), latest)
+    starts, latest = (ends - k.size(2)).op("Max", 0), total - k.size(2)
+    if not sliding_window_cache:
+        latest = latest.op("Min", past_key.size(2) if past_key else 0)
+    starts = at_most(starts, latest)
+    # A layer that shares another's cache has no new keys: those of its queries are in the past already.
+    may_be_empty = past_key is not None and k.shape[2] != q.shape[2]
     if do_rotary:
         if not cos or not sin:
             raise ValueError("do_rotary needs a cos_cache and a sin_cache")
-        if not isinstance(half := cos.shape[-1], int):
-            raise UnknownShapeError("the width of its cos_cache is unknown; declare it in the model")
-        counting = arange(q.size(2))
+        counting, size = arange(q.size(2)), 2 * table_width(cos)
         if positions:  # A first prompt counts up from the very first of them.
             positions = where(total.equals(q.size(2)), positions.reshape(-1).take(0) + counting, positions)
-        positions = positions or starts.unsqueeze(1) + counting
-        q, k = (_rotated(x, positions, cos, sin, rotary_interleaved, 2 * half) for x in (q, k))
-    k, v = _updated(past_key, k, starts, total), _updated(past_value, v, starts, total)
-    settings = {"is_causal": causal, "scale": scale or None, "softcap": softcap}
-    window = local_window_size - 1 if local_window_size > 0 else None
-    lengths = ends.op("Max", q.size(2)) if causal else ends
-    y = q.op("Attention", k, v, attention_bias, None, None, lengths, left_window_size=window, **settings)
+        else:
+            positions = ((ends - q.size(2)).op("Max", 0) if may_be_empty else starts).unsqueeze(1) + counting
+        q = rotated(q, positions, cos, sin, rotary_interleaved, size)
+        positions = positions.op("Slice", [0], k.sizes([2]), [1]) if may_be_empty else positions
+        k = rotated(k, positions, cos, sin, rotary_interleaved, size)
+    if sliding_window_cache:
+        if not past_key or not past_value or local_window_size < 0 or k.shape[2] == 0:
+            raise ValueError("a sliding_window_cache needs a local_window_size, a past, and new keys and values")
+        if isinstance(room := past_key.shape[2], int) and room < local_window_size:
+            raise ValueError(f"its cache of {room} tokens is smaller than its local_window_size, {local_window_size}")
+        before, after = (_evicted(length, past_key.size(2), local_window_size) for length in (starts, ends))
+        # The queries may need keys that this step evicts, so they read a cache with room for the whole step.
+        starts, ends, total = starts - before, ends - before, past_key.size(2) + k.size(2)
+        attention_bias = attention_bias and _resident_columns(attention_bias, before, total)
+    if past_key and past_value and k.shape[2] == 0:
+        k, v, ends = past_key, past_value, starts
+    else:
+        k, v = (_updated(past, new, starts, total, may_be_empty) for past, new in ((past_key, k), (past_value, v)))
+    y, *_ = attention(
+        q,
+        k,
+        v,
+        attention_bias,
+        lengths=ends.op("Max", q.size(2)) if causal else ends,
+        is_causal=causal,
+        scale=scale or None,
+        softcap=softcap,
+        left_window_size=local_window_size - 1 if local_window_size > 0 else -1,
+        sinks=head_sink or (q.like(0).unsqueeze(0) if smooth_softmax == 1 else None),
+        is_body=is_body,
+    )
+    assert y
+    if sliding_window_cache and past_key and past_value:
+        k, v = _slid(k, after - before, past_key), _slid(v, after - before, past_value)
     return merge_heads(y), k, v

@@ -216,6 +216,11 @@ class Var:
     __rmul__ = __mul__
 
 
+def differs(size: Any, expected: Any) -> bool:
+    """Whether two sizes of shapes are known to be unequal."""
+    return isinstance(size, int) and isinstance(expected, int) and size != expected
+
+
 def where(condition: Var, chosen: Var | float, other: Var | float) -> Var:
     """At least one of the choices is a value."""
     model = chosen if isinstance(chosen, Var) else other

@@ -17,10 +17,9 @@ class Absent(NamedTuple):
 
 
 class Only(NamedTuple):
-    """An attribute that is supported at its default alone, or at a `synonym` of that."""
+    """An attribute that is supported at its default alone."""
 
     default: Any
-    synonym: Any = None
 
 
 def _between(low: int, high: int) -> range:
@@ -47,11 +46,11 @@ _SELF_ATTENTION = {**_ATTENTION, "do_rotary": Only(0), "past_present_share_buffe
 _GROUP_QUERY = {
     **{"num_heads": _NEEDED_INT, "kv_num_heads": _NEEDED_INT, "scale": 0.0, "softcap": 0.0},
     **{"causal": 1, "local_window_size": -1, "do_rotary": 0, "rotary_interleaved": 0},
-    **dict.fromkeys(("qk_output", "sliding_window_cache", "kv_cache_bit_width"), Only(0)),
+    **{"sliding_window_cache": 0, "smooth_softmax": -1},
+    **dict.fromkeys(("qk_output", "kv_cache_bit_width"), Only(0)),
     **dict.fromkeys(("k_quant_type", "v_quant_type"), Only("NONE")),
     # These concern only inputs that are refused.
     **dict.fromkeys(("q_norm_epsilon", "k_norm_epsilon", "qk_norm_epsilon"), _FLOAT),
-    "smooth_softmax": Only(-1, synonym=0),
 }
 _QUANTIZED_LSTM = {
     **{"direction": "forward", "hidden_size": _INT, "input_forget": 0, "clip": _FLOAT},
@@ -148,7 +147,7 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
         _ONE,
         {"patterns": _STRING, **dict.fromkeys(("size", "scratch_bytes", "block_rows", "work"), _NEEDED_INT)},
     ),
-    (PRIVATE, "MaskedSoftmax"): (_between(2, 4), _ONE, {"left": _NEEDED_INT, "right": _NEEDED_INT}),
+    (PRIVATE, "MaskedSoftmax"): (_between(2, 5), _ONE, {"left": _NEEDED_INT, "right": _NEEDED_INT}),
     (PRIVATE, "PairwiseCoupling"): (_ONE, _ONE, {"classes": _NEEDED_INT}),
     # onnxruntime's optimizer writes these into the default domain, the first where the opset is too old to have it.
     ("", "LayerNormalization"): (_between(2, 3), _between(1, 3), {"axis": -1, "epsilon": 1e-5, "stash_type": 1}),
@@ -169,7 +168,7 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
 UNSUPPORTED_VALUES: dict[tuple[str, str], tuple[tuple[str, ...], tuple[str, ...]]] = {
     (MICROSOFT, "Attention"): (("past_sequence_length",), ()),
     (MICROSOFT, "GroupQueryAttention"): (
-        ("head_sink", "k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"),
+        ("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"),
         ("output_qk",),
     ),
     (MICROSOFT, "MultiHeadAttention"): (("past_sequence_length", "cache_indirection"), ("qk",)),

@@ -16,7 +16,14 @@ from onnxloom.graph.model import PRIVATE
 
 @lowering("MaskedSoftmax", domain=PRIVATE)
 def masked_softmax(
-    x: Operand, offsets: Operand, bias: Operand | None = None, ends: Operand | None = None, *, left: int, right: int
+    x: Operand,
+    offsets: Operand,
+    bias: Operand | None = None,
+    ends: Operand | None = None,
+    sinks: Operand | None = None,
+    *,
+    left: int,
+    right: int,
 ) -> Operand:
     expect_float(x)
     expect(x.rank >= 2 and offsets.dtype == INT64, "it gets no scores, or no offsets")
@@ -40,10 +47,15 @@ def masked_softmax(
     logits = builder.compute(x.shape, lambda at: hidden_or(x.at(at), at))
     # A query that sees no key has weights of 0, and must not get NaN from its peak.
     peak = pointwise(lambda top, a, b: (b < a).select(0, top), fold("max_of_numbers", logits, keys), first, last)
+    if sinks is not None:
+        peak = pointwise(lambda top, sink: top.apply("max", sink), peak, sinks)
     powers = pointwise(lambda value, top: (value - top).apply("exp_nonpositive"), logits, peak)
     for triangular in (logits, powers):
         triangular.value.detail.buffer.diagonal = diagonal
-    inverse = fold("add", powers, keys).map(lambda total: 1 / total.apply("eq", 0).select(1, total))
+    totals = fold("add", powers, keys)
+    if sinks is not None:
+        totals = pointwise(lambda total, sink, top: total + (sink - top).apply("exp_nonpositive"), totals, sinks, peak)
+    inverse = totals.map(lambda total: 1 / total.apply("eq", 0).select(1, total))
     return replace(pointwise(Expr.__mul__, powers, inverse), factors=(powers, inverse))
 
 
