@@ -143,7 +143,7 @@ class Explainer:
         shown = (..., 0) if len(target.outputs) == 1 else ...
         return Explanation(
             values=values[shown],
-            base_values=np.tile(method.base, (count, 1))[shown],
+            base_values=method.base[None].repeat(count, axis=0)[shown],
             feature_names=self._names(batch),
             scale=self.scale,
             method=method.values.method,

@@ -39,12 +39,16 @@ class Method(NamedTuple):
     def misses(self, values: Tensor, model: Runner, target: Target, feeds: Feeds) -> Tensor:
         """The rows whose `values` do not add up to what `model` answers."""
         found = model.matrices([target.name], feeds)[target.name]
+        predictions = self.base + values.sum(axis=1)
+        errors = np.abs(predictions - target.mixed(found))
+        # Most rows are within the least that is allowed, which spares a single row the rest.
+        if (errors <= _SHARE * self.spread).all():
+            return np.zeros(0, np.intp)
         terms = np.abs(self.base) + (self.values.size_of_terms if isinstance(self.values, Exact) else 0)
         rounding = _ROUNDINGS * float(max(ml_dtypes.finfo(found.dtype).eps, np.finfo(np.float32).eps))
         allowed = max(_SHARE, rounding) * (np.abs(values).sum(axis=1) + self.spread) + rounding * terms
-        predictions = self.base + values.sum(axis=1)
         # Values that are NaN or infinite claim no prediction.
-        missed = np.isfinite(predictions) & ~(np.abs(predictions - target.mixed(found)) <= allowed)
+        missed = np.isfinite(predictions) & ~(errors <= allowed)
         return np.flatnonzero(missed.any(axis=1))
 
     def insist(self, values: Tensor, model: Runner, target: Target, feeds: Feeds) -> None:
