@@ -29,7 +29,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
-from sklearn.svm import LinearSVC
+from sklearn.svm import SVC, LinearSVC
 from xgboost import XGBClassifier
 
 import onnxloom
@@ -300,3 +300,13 @@ def test_outputs_for_each_class_are_joined_and_those_without_rows_are_named():
     forest.fit(X[FIT], np.column_stack([TWO, THREE])[FIT])
     report = verify(to_onnx(forest, X[:1], options={"zipmap": False}), forest, X[SEEN])
     assert "Not compared: the output 'probabilities'" in report.to_text()
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_reversed_scores_of_a_binary_svc_are_named_and_mended(scaled):
+    estimator = make_pipeline(StandardScaler(), SVC()) if scaled else SVC()
+    report = verify(exported(estimator, X, TWO), estimator, X[SEEN])
+    assert [cause.kind for cause in report.causes] == ["sign"]
+    labels, scores = onnxruntime.InferenceSession(report.repair().SerializeToString()).run(None, {"X": X[UNSEEN]})
+    np.testing.assert_array_equal(labels, estimator.predict(X[UNSEEN]))
+    np.testing.assert_allclose(pd.DataFrame(scores)[1], estimator.decision_function(X[UNSEEN]), atol=1e-4)

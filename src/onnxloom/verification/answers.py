@@ -20,6 +20,9 @@ class Answers(NamedTuple):
     def take(self, rows: Tensor) -> "Answers":
         return Answers(self.scores[rows], self.labels[rows])
 
+    def negated(self) -> "Answers":
+        return Answers(-self.scores, self.labels)
+
 
 @dataclass(frozen=True)
 class Pairing:

@@ -156,6 +156,10 @@ class _Search:
             """A row just past the tolerance must not count for slipping just within it."""
             return agree(trial) & ~pairing.apart(trial.got, wanted(trial), 1 / 4, rounding)
 
+        def is_negated(trial: Trial) -> Tensor:
+            want = wanted(trial)
+            return pairing.apart(trial.got, want) & ~pairing.apart(trial.got.negated(), want)
+
         def matches(export: Callable[[], Export], other: Callable[[Trial], Answers]) -> Callable[[Trial], Tensor]:
             return lambda trial: ~pairing.differ(replace(trial, export=export()).got, other(trial))
 
@@ -170,6 +174,9 @@ class _Search:
         forest = _attempt(lambda: mender.forest)
         yield _Guess("labels", TEXTS["labels"], lambda trial: ~pairing.apart(trial.got, wanted(trial)) & ~agree(trial))
         yield _Guess("rounding", TEXTS["size"], lambda t: gaps(t.got.scores, wanted(t).scores) <= rounding)
+        # It must hold for most rows, since a few may be negated by chance, as by a tree whose leaves are -1 and 1.
+        if pairing.apart(whole.got.negated(), whole.want).mean() < 1 / 2:
+            yield _Guess("sign", TEXTS["sign"], is_negated)
         yield _Guess("rounding", TEXTS["threshold"], _after(changes.nudges(whole.data), clearly_agree))
         fills = changes.fills(whole.data, forest.blank if forest and len(whole.steps) == 1 else None)
         yield _Guess("missing_values", TEXTS["gaps"], _after(fills, clearly_agree))

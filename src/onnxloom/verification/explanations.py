@@ -28,6 +28,8 @@ TEXTS = {
     "uniform": "The file ignores weights='distance'. With uniform weights, the estimator gives the file's answers.",
     "squared": "The file weights neighbours by the square of their distance. Made to do the same, the estimator gives "
     "the file's answers.",
+    "sign": "The file's scores are the estimator's with the opposite sign. An SVC of two classes and no probabilities "
+    "is exported so: its labels are right, but its scores rank the rows in reverse.",
     "labels": "The scores agree, but the file picks another label from them than predict does.",
     "unknown": "This is the first step to differ on these rows. No cause that was tried explains it.",
 }

@@ -13,6 +13,7 @@ from onnxloom.tables.columns.stored import store_columns
 from onnxloom.verification.causes import find_causes
 from onnxloom.verification.estimator import Step, parts_within
 from onnxloom.verification.mending.forests import ForestMender
+from onnxloom.verification.mending.signs import with_svm_signs_turned
 from onnxloom.verification.objectives import record_of
 from onnxloom.verification.training_record import store_record
 from onnxloom.verification.trees.forest import UnreadableError
@@ -34,6 +35,10 @@ def repair(trial: Trial) -> onnx.ModelProto:
             proto, best = mended, after
     except UnreadableError as error:
         notes.append(f"The trees of {trial.steps[-1]} were not rewritten, because {error}.")
+    if len(best.differing) and (turned := with_svm_signs_turned(proto)) is not None:
+        after = replace(trial, export=trial.export.altered(turned))
+        if len(after.differing) < len(best.differing):
+            proto, best = turned, after
     if causes := find_causes(best):
         found = "; ".join(f"{len(cause.rows):,} at {cause.step} ({cause.kind})" for cause in causes)
         notes.insert(
