@@ -117,3 +117,17 @@ def test_refusals(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(onnxloom.OnnxLoomError, match=r"onnxloom\[compare\]"):
         onnxloom.compare(model, feeds)
+
+
+def test_tiny_outputs_of_the_wrong_sign_differ():
+    text, feeds = "g (float[N] x) => (float[N] y) { y = Mul(x, w) }", {"x": np.float32([1, 2, 3])}
+    model, negated, rounded = (parse(text, w=np.float32(w)) for w in (1e-8, -1e-8, 1.000001e-8))
+    assert not onnxloom.compare(model, feeds, negated, NUMPY).ok
+    assert not onnxloom.compare(model, feeds, engines=NUMPY, expected=[feeds["x"] * -1e-8]).ok
+    assert onnxloom.compare(model, feeds, negated, NUMPY, atol=1e-6).ok
+    assert onnxloom.compare(model, feeds, rounded, NUMPY).ok
+
+
+def test_a_tiny_probability_may_be_rounded_to_zero():
+    model = parse("g (float[N] x) => (float[N] y) { p = Sigmoid(x)\n y = Identity(p) }")
+    assert onnxloom.compare(model, {"x": np.float32([-20])}, engines=NUMPY, expected=[np.float32([0])]).ok

@@ -25,7 +25,9 @@ def command(
     expected: Annotated[Path | None, typer.Option(metavar="FILE", help=_EXPECTED)] = None,
     outputs: Annotated[list[str] | None, typer.Option(metavar="NAMES", callback=split_names, help=_ANSWERS)] = None,
     rtol: Annotated[float | None, typer.Option(min=0, metavar="X", help="Relative tolerance; 1e-4 by default.")] = None,
-    atol: Annotated[float, typer.Option(min=0, metavar="X", help="Absolute tolerance.")] = 1e-6,
+    atol: Annotated[
+        float | None, typer.Option(min=0, metavar="X", help="Absolute tolerance; 1e-6 or less by default.")
+    ] = None,
     outputs_only: Annotated[bool, typer.Option("--outputs-only", help="Leave the inner values out.")] = False,
     html: HtmlPath = None,
     as_json: AsJson = False,

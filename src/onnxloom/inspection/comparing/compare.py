@@ -9,7 +9,7 @@ import numpy as np
 from onnxloom.errors import OnnxLoomError, listed
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model
-from onnxloom.inspection.comparing.differences import DEFAULT_ATOL, Gap, gap_between
+from onnxloom.inspection.comparing.differences import Gap, default_atol, gap_between
 from onnxloom.inspection.comparing.engines import ENGINES, run_on
 from onnxloom.inspection.comparing.grids import dequantized_values, quantized_values
 from onnxloom.inspection.comparing.layers import Layer, ranked_layers, run_on_others_values, signal_to_noise
@@ -34,7 +34,7 @@ def compare(
     *,
     expected: Mapping[str, Value] | Sequence[Value] | Any = None,
     rtol: float | None = None,
-    atol: float = DEFAULT_ATOL,
+    atol: float | None = None,
     outputs_only: bool = False,
     keep: str | Iterable[object] | None = (),
     columns: str | Iterable[object] | None = None,
@@ -43,11 +43,12 @@ def compare(
 
     Two models' values are matched by name, through a quantizer's changes, and their outputs by position if the names
     differ. `expected` stands in for the second side: answers by name, in the order of the outputs, or in a data frame.
-    `rtol` is 1e-4, or wider for types narrower than float32. A data frame of feeds is read as `score` reads it.
+    `rtol` is 1e-4, or wider for types narrower than float32. `atol` is 1e-6, or that share of a small output.
+    A data frame of feeds is read as `score` reads it.
     """
     if other is not None and expected is not None:
         raise OnnxLoomError("Compare with another model or with expected answers, not with both.")
-    if not (atol >= 0 and (rtol is None or rtol >= 0)):
+    if not all(tolerance is None or tolerance >= 0 for tolerance in (rtol, atol)):
         raise OnnxLoomError(f"Tolerances must be zero or more; got rtol={rtol} and atol={atol}.")
     first_engine, second_engine = _engines(engines, needs_two=other is None and expected is None)
     first = prepare_model(model)
@@ -80,7 +81,7 @@ class _Study:
     second_engine: str
     data: Fed
     rtol: float | None
-    atol: float
+    atol: float | None
 
     def __post_init__(self) -> None:
         self._grids = [(quantized_values(m.graph), dequantized_values(m.graph)) for m in (self.first, self.second)]
@@ -129,7 +130,8 @@ class _Study:
                 step = grid.step(ours.ndim)
             elif side.name in integers:
                 step = 1
-        return gap_between(ours, theirs, self.rtol, self.atol, step)
+        atol = default_atol(self.first.graph, pair.ours.name, (ours, theirs)) if self.atol is None else self.atol
+        return gap_between(ours, theirs, self.rtol, atol, step)
 
     def _difference(self, pair: Pair, ours: Value, theirs: Value) -> Difference:
         graph, name = self.first.graph, pair.ours.name

@@ -1,16 +1,20 @@
 """How far two values are apart."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from onnxloom.graph.model import Graph
+from onnxloom.kernels.ml.scores import read_transform
 from onnxloom.reports import counted, number
 from onnxloom.values import Tensor, Value, is_float, type_of
 
 DEFAULT_RTOL, DEFAULT_ATOL = 1e-4, 1e-6
 _MOST_SAMPLED = 10_000
+_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,26 @@ class Gap:
         by = f" by up to {self.max_absolute:.4g}" if self.max_absolute else ""
         where = f"at {list(self.index)}: " if self.index else ""
         return f"{self.count:,} of {counted(self.size, 'element')} differ{by} ({where}{first} against {second})"
+
+
+def default_atol(graph: Graph, name: str, sides: Iterable[Value]) -> float:
+    """For an output it shrinks with the values, or any two models of tiny outputs would agree.
+
+    A tiny inner value may be the mere rounding of larger ones, and a tiny probability that of 1.
+    """
+    if name not in graph.output_names or _is_logistic(graph, name):
+        return DEFAULT_ATOL
+    floats = [side for side in sides if isinstance(side, np.ndarray) and is_float(side.dtype)]
+    sizes = (np.abs(side.astype(np.float64)).max(initial=0, where=np.isfinite(side)) for side in floats)
+    return DEFAULT_ATOL * min(1.0, float(max(sizes, default=1)))
+
+
+def _is_logistic(graph: Graph, name: str) -> bool:
+    while (node := graph.producers.get(name)) and node.is_op(*_KEEP_VALUES):
+        name = node.inputs[0]
+    if node is None:
+        return False
+    return node.is_op("Sigmoid") or ("post_transform" in node.attributes and read_transform(node) == "LOGISTIC")
 
 
 def gap_between(first: Value, second: Value, rtol: float | None, atol: float, step: Tensor | float = 0) -> Gap:
