@@ -34,7 +34,7 @@ from xgboost import XGBClassifier
 
 import onnxloom
 from onnxloom import FeedError, OnnxLoomError
-from onnxloom.verification.mending.thresholds import before_scaling, float32_thresholds
+from onnxloom.converting.trees.thresholds import before_scaling, float32_thresholds
 
 RNG = np.random.default_rng(0)
 X = np.column_stack([RNG.integers(0, 6, 900), RNG.normal(size=(900, 3))]).astype(np.float32)

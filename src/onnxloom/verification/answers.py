@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxloom.converting.estimator import METHODS, as_matrix, call
+from onnxloom.converting.trees.libraries import is_a
 from onnxloom.errors import FeedError, OnnxLoomError, quoted, sentence
 from onnxloom.values import Tensor, is_float
-from onnxloom.verification.estimator import METHODS, as_matrix, call
-from onnxloom.verification.trees.libraries import is_a
 
 
 class Answers(NamedTuple):

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxloom.converting.estimator import Step, as_matrix, like
+from onnxloom.converting.trees.forest import Forest
 from onnxloom.passes.editing import widened
 from onnxloom.tables.columns.stored import StoredColumn
 from onnxloom.values import Tensor
 from onnxloom.verification import changes, imitations
 from onnxloom.verification.answers import Answers, gaps
 from onnxloom.verification.data import Change, Data, with_columns
-from onnxloom.verification.estimator import Step, as_matrix, like
 from onnxloom.verification.explanations import TEXTS
 from onnxloom.verification.export import Export
 from onnxloom.verification.mending.forests import ForestMender, equality_count
 from onnxloom.verification.seams import find_seams, unlike
-from onnxloom.verification.trees.forest import Forest
 from onnxloom.verification.trial import Trial
 
 # What float32 loses in a sum of some hundreds of terms, as a share of its largest results.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.converting.estimator import parts_within
 from onnxloom.values import Tensor
 from onnxloom.verification.data import Change, Data
-from onnxloom.verification.estimator import parts_within
 
 # Some 30 steps of float32: past any rounding, and far too little to matter otherwise.
 _NUDGE = 4e-6

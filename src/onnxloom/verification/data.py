@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 import scipy.sparse
 
+from onnxloom.converting.estimator import feature_names
+from onnxloom.converting.trees.libraries import category_codes
 from onnxloom.errors import FeedError, listed, quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.cells import CellError, cast_column
@@ -20,8 +22,6 @@ from onnxloom.tables.columns.stored import NamedInput, StoredColumn, gap_texts, 
 from onnxloom.tables.reading.frames import frame_of, is_instance
 from onnxloom.tables.reading.records import records_of
 from onnxloom.values import MapType, Tensor, TensorType, Value
-from onnxloom.verification.estimator import feature_names
-from onnxloom.verification.trees.libraries import category_codes
 
 # Given a column's number and its cells, gives other cells of the same type, or None to leave them.
 Change: TypeAlias = Callable[[int, Tensor], Tensor | None]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.converting.estimator import Step, parts_within
+from onnxloom.converting.trees.forest import Forest
 from onnxloom.values import Tensor
-from onnxloom.verification.estimator import Step, parts_within
-from onnxloom.verification.trees.forest import Forest
 from onnxloom.verification.trial import Trial
 
 

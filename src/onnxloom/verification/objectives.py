@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.converting.trees.libraries import is_a
 from onnxloom.verification.training_record import TrainingRecord
-from onnxloom.verification.trees.libraries import is_a
 
 # Each library's names for the losses that training has. Gamma is Tweedie's loss at a power of 2.
 _NAMES = {

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.converting.estimator import as_matrix, like
 from onnxloom.errors import OnnxLoomError
 from onnxloom.values import Tensor
-from onnxloom.verification.estimator import as_matrix, like
 from onnxloom.verification.trial import Trial, spread
 
 # What a few operations in float32 lose, as a share of the numbers that go into them.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.converting.estimator import Step, call
 from onnxloom.errors import OnnxLoomError, RunError
 from onnxloom.tables.columns.stored import stored_columns
 from onnxloom.values import Tensor
 from onnxloom.verification.answers import Answers, Pairing, pair, refusal
 from onnxloom.verification.data import Data
-from onnxloom.verification.estimator import Step, call
 from onnxloom.verification.export import Export
 from onnxloom.verification.tolerance import with_tolerance
 

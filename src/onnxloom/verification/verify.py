@@ -3,13 +3,13 @@
 import numbers
 from typing import Any
 
+from onnxloom.converting.estimator import checked_steps
 from onnxloom.errors import FeedError, OnnxLoomError
 from onnxloom.tables.columns.matching import ColumnNames, column_names
 from onnxloom.tables.sessions import Scorable
 from onnxloom.values import MapType
 from onnxloom.verification.answers import refusal
 from onnxloom.verification.data import data_of
-from onnxloom.verification.estimator import checked_steps
 from onnxloom.verification.export import Export
 from onnxloom.verification.report import Verification
 from onnxloom.verification.trial import Trial

@@ -10,17 +10,17 @@ import onnx
 import scipy.sparse
 from onnx import helper
 
+from onnxloom.converting.estimator import parts_within
+from onnxloom.converting.trees.forest import Forest, UnreadableError
+from onnxloom.converting.trees.libraries import read_forest
+from onnxloom.converting.trees.nodes import tree_node
+from onnxloom.converting.trees.thresholds import float32_thresholds
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import ML, Graph, Node
 from onnxloom.graph.save import to_proto
 from onnxloom.values import STRING, Tensor
-from onnxloom.verification.estimator import parts_within
-from onnxloom.verification.mending.nodes import tree_node
 from onnxloom.verification.mending.protos import fresh_name, require_ml_opset, splice
 from onnxloom.verification.mending.scalers import Folded, fold_scalers
-from onnxloom.verification.mending.thresholds import float32_thresholds
-from onnxloom.verification.trees.forest import Forest, UnreadableError
-from onnxloom.verification.trees.libraries import read_forest
 from onnxloom.verification.trial import Trial
 
 _LINKS = {"logistic": "Sigmoid", "exp": "Exp", "softmax": "Softmax", "identity": "Identity"}

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import onnx
 
+from onnxloom.converting.estimator import Step, parts_within
+from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.graph.model import ML
 from onnxloom.graph.save import to_proto
 from onnxloom.reports import counted
 from onnxloom.tables.columns.stored import store_columns
 from onnxloom.verification.causes import find_causes
-from onnxloom.verification.estimator import Step, parts_within
 from onnxloom.verification.mending.forests import ForestMender
 from onnxloom.verification.mending.signs import with_svm_signs_turned
 from onnxloom.verification.objectives import record_of
 from onnxloom.verification.training_record import store_record
-from onnxloom.verification.trees.forest import UnreadableError
 from onnxloom.verification.trial import Trial
 
 

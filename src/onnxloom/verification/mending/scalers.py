@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxloom.converting.estimator import as_matrix, call, parts_within
+from onnxloom.converting.trees.forest import Forest
+from onnxloom.converting.trees.libraries import is_a
+from onnxloom.converting.trees.thresholds import before_scaling
 from onnxloom.graph.model import ML, Graph
 from onnxloom.values import DType, Tensor
-from onnxloom.verification.estimator import as_matrix, call, parts_within
-from onnxloom.verification.mending.thresholds import before_scaling
 from onnxloom.verification.seams import unlike
-from onnxloom.verification.trees.forest import Forest
-from onnxloom.verification.trees.libraries import is_a
 from onnxloom.verification.trial import Trial, spread
 
 _SCALERS = ("StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler")

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from onnxloom.converting.trees.libraries import is_a
 from onnxloom.errors import OnnxLoomError
 from onnxloom.values import Tensor
-from onnxloom.verification.trees.libraries import is_a
 
 METHODS = ("predict_proba", "decision_function", "predict", "transform", "score_samples")
 _HOLDERS = ("steps", "transformers_", "transformer_list", "estimators_", "calibrated_classifiers_")

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.converting.trees.forest import Forest, Link, Members, Tree, UnreadableError
 from onnxloom.values import Tensor
-from onnxloom.verification.trees.forest import Forest, Link, Members, Tree, UnreadableError
 
 
 def averaged(estimator: Any) -> Forest:

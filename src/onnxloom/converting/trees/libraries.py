@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onnxloom.verification.trees import boosters, scikit
-from onnxloom.verification.trees.forest import Forest
+from onnxloom.converting.trees import boosters, scikit
+from onnxloom.converting.trees.forest import Forest
 
 
 def is_a(estimator: Any, library: str, *classes: str) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from onnxloom.converting.trees.forest import Forest, Tree
 from onnxloom.graph.model import ML
 from onnxloom.values import Tensor
-from onnxloom.verification.trees.forest import Forest, Tree
 
 _TRANSFORMS = {"logistic": "LOGISTIC", "softmax": "SOFTMAX"}
 _Test = tuple[bytes, Any, int, bool]

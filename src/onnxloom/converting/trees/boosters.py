@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.verification.trees.forest import Branch, Forest, Link, Members, Tree, UnreadableError, flattened
+from onnxloom.converting.trees.forest import Branch, Forest, Link, Members, Tree, UnreadableError, flattened
 
 _LIGHTGBM_LINKS: dict[str, Link] = {
     **dict.fromkeys(("regression", "regression_l1", "huber", "fair", "quantile", "mape"), "identity"),

@@ -1,1 +1,0 @@
-"""The trees of each training library, read into one form."""
