@@ -25,6 +25,12 @@ def run_cached(model):
     return onnxloom.InferenceSession(model, cache=True).run(None, FEEDS)
 
 
+def forget(compilations):
+    """They hold maps of the cache's files, which Windows then neither changes nor removes."""
+    compilations.clear()
+    gc.collect()
+
+
 def files(tmp_path, pattern):
     return sorted((tmp_path / "cache").glob(pattern))
 
@@ -116,7 +122,7 @@ def test_large_files_are_kept_and_mended(compilations, tmp_path, monkeypatch, ha
     for _ in range(2):
         run(path, FEEDS, "compiled")
     assert len(compilations) == 1
-    gc.collect()
+    forget(compilations)
     sound = {blob: blob.read_bytes() for blob in files(tmp_path, "*.blob")}
     assert [len(data) > 4 << 20 for data in sound.values()] == [True, True]
     for blob, data in sound.items():
@@ -131,8 +137,9 @@ def test_a_copy_never_pushes_out_the_weights_that_run(compilations, tmp_path, mo
     (path := tmp_path / "m.onnx").write_bytes(layer(width=40_000).SerializeToString())
     for _ in range(3):
         run(path, FEEDS, "compiled")
-    gc.collect()
-    assert (len(compilations), len(files(tmp_path, "*.blob")), files(tmp_path, ".*")) == (1, 1, [])
+    assert len(compilations) == 1
+    forget(compilations)
+    assert (len(files(tmp_path, "*.blob")), files(tmp_path, ".*")) == (1, [])
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows removes no open file")
