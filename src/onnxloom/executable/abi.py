@@ -46,8 +46,10 @@ HEAP, HEAP_END, NEEDED_BYTES = range(11, 14)
 # On cache lines of their own, the words that threads share in their leader's state.
 NEXT_ROW, IS_OVER, ON_OFFER, FIRST_TASK, N_TASKS, OFFERED, TAKEN, FINISHED = range(16, 24)
 FAULTS, HELPERS, COUNT, SHARED_END = range(24, 28)
-# The COUNT shares on offer lie in runs. From CLAIMS on, a word for each counts those that were claimed.
-CLAIMS, MOST_RUNS, FRAME = 32, 8, 40
+# The COUNT parallel tasks on offer lie in ranges. From CLAIMS on, a word for each counts those that were claimed.
+CLAIMS = 32
+MOST_RANGES = 8
+FRAME = 40
 # The first registers. From FIRST_PORT on, each port has its address and then its shape.
 ZERO, ARENA, ALL_ROWS, BLOCK_ROWS, FIRST_ROW, ROWS, ARENA_BYTES, WORK, FIRST_PORT = range(9)
 
@@ -56,25 +58,29 @@ BOX_STATE, IS_AWAKE, BOX_FUNCTION, BOX_ARGUMENT = range(4)
 
 # Work is in rough cycles. After about a tenth of a second of it, Python gets a turn to notice Ctrl-C.
 CYCLES_PER_TURN, CYCLES_PER_CALL = 300_000_000, 30
-# Waking a thread takes tens of microseconds, and handing a share to a waiting one about one.
-LEAST_PARALLEL_WORK, LEAST_DIVIDED_WORK = 600_000, 20_000
+# Waking a thread takes tens of microseconds, and handing a task to a waiting one about one.
+LEAST_PARALLEL_WORK = 600_000
+LEAST_DIVIDED_WORK = 20_000
 # Taking the interpreter's lock back costs more than a shorter run.
 LEAST_UNLOCKED_WORK = 10_000
 
 # What the functions that handle Python's objects get in a table: these facts, then these functions of its C API.
 PYTHON_FACTS = ("header_bytes", "tuple_items", "None", "ndarray", "str", "int64", "PyArray_Empty")
 PYTHON_FUNCTIONS = (
-    *(
-        "PyTuple_New",
-        "PyTuple_SetItem",
-        "PySequence_List",
-        "PyList_New",
-        "PyList_SetItem",
-        "PyDict_Copy",
-        "PyDict_GetItem",
-    ),
-    *("PyDict_SetItem", "PyFloat_FromDouble", "PyLong_AsSsize_t", "Py_IncRef", "Py_DecRef"),
-    *("PyEval_SaveThread", "PyEval_RestoreThread"),
+    "PyTuple_New",
+    "PyTuple_SetItem",
+    "PySequence_List",
+    "PyList_New",
+    "PyList_SetItem",
+    "PyDict_Copy",
+    "PyDict_GetItem",
+    "PyDict_SetItem",
+    "PyFloat_FromDouble",
+    "PyLong_AsSsize_t",
+    "Py_IncRef",
+    "Py_DecRef",
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
 )
 # The context of `call` is the first four words of a state, then that table, then the dtype of each output.
 PYTHON, OUTPUT_DTYPES = 4, 5

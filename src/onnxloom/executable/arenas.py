@@ -34,7 +34,8 @@ def address_of(array: Tensor) -> int:
 def take_arena(size: int = 0) -> Tensor:
     """Int64s that take at least `size` bytes."""
     try:
-        if (arena := idle_arenas.pop()).nbytes >= size:
+        arena = idle_arenas.pop()
+        if arena.nbytes >= size:
             return arena
     except IndexError:
         pass

@@ -41,7 +41,8 @@ def checked_feeds(inputs: Sequence[Declared], feeds: Mapping[str, Value]) -> lis
     if missing:
         names = listed(info.name for info in missing)
         expects = f"; it expects {shortened(missing[0].type)}" if len(missing) == 1 else ""
-        raise FeedError(f"No value is fed for the input{'s' * (len(missing) > 1)} {names}{expects}.")
+        noun = "input" if len(missing) == 1 else "inputs"
+        raise FeedError(f"No value is fed for the {noun} {names}{expects}.")
     return [checked_feed(info, feeds.get(info.name)) for info in inputs]
 
 

@@ -16,10 +16,11 @@ class Heap:
 
     def extend(self) -> None:
         arena = self.arena
-        # A share of what there is already, so that a run comes back only a few times.
+        # A fraction of what there is already, so that a run comes back only a few times.
         chunk = take_arena(max(int(arena[abi.NEEDED_BYTES]), self._nbytes() // 4))
         self._chunks.append(chunk)
-        arena[abi.HEAP], arena[abi.HEAP_END] = address_of(chunk), address_of(chunk) + chunk.nbytes
+        arena[abi.HEAP] = address_of(chunk)
+        arena[abi.HEAP_END] = address_of(chunk) + chunk.nbytes
 
     def give_back(self) -> None:
         """The next run gets one arena that holds it all."""

@@ -21,7 +21,8 @@ class Functions:
     """The addresses of an executable's functions, and the `owner` of the memory that they stand in."""
 
     def __init__(self, addresses: list[int], owner: object) -> None:
-        self.addresses, self.owner = addresses, owner
+        self.addresses = addresses
+        self.owner = owner
         self.table = (ctypes.c_int64 * len(addresses))(*addresses)
 
 
@@ -44,7 +45,9 @@ def check_executable_memory() -> None:
 
 @cache
 def _c_libraries() -> list[ctypes.CDLL]:
-    return [ctypes.CDLL(name) for name in (("kernel32", "ucrtbase", "ntdll") if sys.platform == "win32" else [None])]
+    if sys.platform == "win32":
+        return [ctypes.CDLL(name) for name in ("kernel32", "ucrtbase", "ntdll")]
+    return [ctypes.CDLL(None)]
 
 
 def _address_of(name: str) -> int | None:

@@ -23,10 +23,14 @@ class Launcher:
     """`givens` has the number of threads, and then the address of each pool. `wanted` has a bit for each output."""
 
     def __init__(self, region: NativeCall, entries: Entries, givens: Tensor, wanted: int, held: object) -> None:
-        self._region, self._entries, self._threads, self._held = region, entries, int(givens[0]), (givens, held)
+        self._region = region
+        self._entries = entries
+        self._threads = int(givens[0])
+        self._held = (givens, held)
         state = address_of(region.tape), ctypes.addressof(entries.functions.table), address_of(givens), wanted
         self._words = np.array([*state, python_table(), *map(id, region.output_dtypes)], np.int64)
-        self._context, self._call = address_of(self._words), object_function(entries.addresses["call"])
+        self._context = address_of(self._words)
+        self._call = object_function(entries.addresses["call"])
         self._wanted = wanted
         self._state_words = FRAME + int(region.tape[abi.N_REGISTERS])
 
@@ -109,7 +113,8 @@ class Launcher:
 
     def _finish(self, heap: Heap, held: object) -> None:
         """Threads take blocks of rows if there are several, and otherwise tasks of each large kernel."""
-        arena, address = heap.arena, address_of(heap.arena)
+        arena = heap.arena
+        address = address_of(heap.arena)
         # Sizes that come from data may show only later that the work is worth sharing.
         is_running = True
         while is_running and (self._threads == 1 or arena[FRAME + abi.WORK] <= abi.LEAST_PARALLEL_WORK):
@@ -117,12 +122,17 @@ class Launcher:
         if not is_running:
             return
         rows, block, _, _, size = arena[FRAME + abi.ALL_ROWS : FRAME + abi.WORK].tolist()
+        own_states = []
         if rows > block:
-            states, entry = [take_arena(size) for _ in range(min(self._threads, -(-rows // block)) - 1)], "run"
+            entry = "run"
+            n_blocks = -(-rows // block)
+            states = own_states = [take_arena(size) for _ in range(min(self._threads, n_blocks) - 1)]
             for state in states:
                 state[: self._state_words] = arena[: self._state_words]
         else:
-            arena[abi.TEAM], states, entry = self._threads, [arena] * (self._threads - 1), "assist"
+            entry = "assist"
+            arena[abi.TEAM] = self._threads
+            states = [arena] * (self._threads - 1)
 
         def own() -> None:
             while self._resume(address, heap):
@@ -130,7 +140,7 @@ class Launcher:
 
         pool.run_parallel(self._entries, entry, arena, states, own, held)
         # In reverse, so that each thread gets the arena that is in its cache next time.
-        for state in reversed(states if entry == "run" else []):
+        for state in reversed(own_states):
             give_back(state)
         if arena[abi.STATUS] == abi.BAD_INDEX:
             raise self._refusal(abi.BAD_INDEX, int(arena[abi.GUARD]))

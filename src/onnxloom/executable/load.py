@@ -30,7 +30,10 @@ class Loaded:
         threads: int,
         host: Host | None = None,
     ) -> None:
-        self.executable, self._entries, self._pools, self._host = executable, Entries(functions), pools, host
+        self.executable = executable
+        self._entries = Entries(functions)
+        self._pools = pools
+        self._host = host
         self._givens = np.array([threads, *map(address_of, pools)], np.int64)
         self._foreign: dict[format.Foreign, Step] = {}
 
@@ -39,7 +42,8 @@ class Loaded:
         program = self.executable.program
         outputs = tuple(program.outputs[position] for position in positions)
         is_whole = set(outputs) == set(program.outputs)
-        needed, steps = set(outputs), []
+        needed = set(outputs)
+        steps = []
         for step in reversed(program.steps):
             # Later regions rely on the guards of earlier ones.
             if is_whole or not needed.isdisjoint(step.outputs) or isinstance(step.action, format.NativeCall):
@@ -55,7 +59,8 @@ class Loaded:
         return self._pools[item.pool][item.offset : item.offset + size].view(item.dtype).reshape(item.shape)
 
     def _step(self, step: format.HostStep, needed: Collection[str]) -> Step:
-        action, wiring = step.action, (step.inputs, step.outputs, step.origins)
+        action = step.action
+        wiring = (step.inputs, step.outputs, step.origins)
         if isinstance(action, format.Foreign):
             assert self._host is not None
             if action not in self._foreign:
@@ -65,9 +70,8 @@ class Loaded:
         if isinstance(action, format.NativeCall):
             bits = {output_bit(number) for number, name in enumerate(step.outputs) if name in needed}
             launcher = Launcher(action, self._entries, self._givens, ALWAYS + sum(bits), self._pools)
-            return Step(
-                launcher.run_to_end if action.late else launcher.run, *wiring, "native", nested=True, exact=True
-            )
+            run = launcher.run_to_end if action.late else launcher.run
+            return Step(run, *wiring, "native", nested=True, exact=True)
         kernel, label = self._kernel(action)
         return Step(kernel, *wiring, f"native:{label}", exact=True)
 
@@ -83,8 +87,10 @@ class Loaded:
         return lambda: (np.array(int.from_bytes(os.urandom(8), signed=True), np.int64),), "seed"
 
     def _text_codes(self, function: int, words: Tensor) -> Callable[..., tuple[Value, ...]]:
-        functions, python = self._entries.functions, python_table()
-        call, codes = object_function(functions.addresses[function]), {w: i for i, w in enumerate(words.tolist())}
+        functions = self._entries.functions
+        python = python_table()
+        call = object_function(functions.addresses[function])
+        codes = {w: i for i, w in enumerate(words.tolist())}
 
         def run(*texts: Value, _code: object = functions) -> tuple[Value, ...]:
             results = call(python, codes, texts) or call(python, codes, tuple(map(_dense, texts)))
@@ -95,11 +101,17 @@ class Loaded:
         return run
 
     def _zip_map(self, function: int, keys: Tensor) -> Callable[..., tuple[Value, ...]]:
-        functions, python, listed = self._entries.functions, python_table(), keys.tolist()
-        call, parts = object_function(functions.addresses[function]), (dict.fromkeys(listed), *listed)
+        functions = self._entries.functions
+        python = python_table()
+        listed = keys.tolist()
+        call = object_function(functions.addresses[function])
+        parts = (dict.fromkeys(listed), *listed)
 
         def run(scores: Value, *, _code: object = functions) -> tuple[Value, ...]:
-            if (maps := call(python, parts, scores)) is None and (maps := call(python, parts, _dense(scores))) is None:
+            maps = call(python, parts, scores)
+            if maps is None:
+                maps = call(python, parts, _dense(scores))
+            if maps is None:
                 raise AssumptionError("the scores of a ZipMap do not fit its labels")
             return (maps,)
 

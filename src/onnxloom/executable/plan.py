@@ -83,15 +83,21 @@ class Plan:
     def __init__(
         self, input_names: Sequence[str], constants: Mapping[str, Value], steps: Iterable[Step], outputs: Sequence[str]
     ) -> None:
-        self.input_names, self.steps, self.output_names = tuple(input_names), tuple(steps), tuple(outputs)
+        self.input_names = tuple(input_names)
+        self.steps = tuple(steps)
+        self.output_names = tuple(outputs)
         made = [name for step in self.steps for name in step.output_names]
         slots = {name: slot for slot, name in enumerate(("", *input_names, *constants, *made))} | {"": 0}
         last_use = {name: step for step in self.steps for name in (*step.input_names, *step.output_names)}
-        self._constants, self._rest = constants, (*constants.values(), *(None for _ in made))
-        self._outputs, self._calls = picker([slots[name] for name in outputs]), []
-        first, kept = 1 + len(input_names) + len(constants), {"", *input_names, *constants, *outputs}
+        self._constants = constants
+        self._rest = (*constants.values(), *(None for _ in made))
+        self._outputs = picker([slots[name] for name in outputs])
+        self._calls = []
+        first = 1 + len(input_names) + len(constants)
+        kept = {"", *input_names, *constants, *outputs}
         for step in self.steps:
-            own = slice(first, first := first + len(step.output_names))
+            own = slice(first, first + len(step.output_names))
+            first = own.stop
             ended = {slots[n] for n in (*step.input_names, *step.output_names) if last_use[n] is step and n not in kept}
             ended.update(slot for slot, name in enumerate(step.output_names, own.start) if not name)
             arguments = picker([slots[name] for name in step.input_names])
@@ -132,9 +138,12 @@ def picker(keys: Sequence[Any]) -> Callable[[Any], Sequence[Value]]:
     """As `itemgetter`, which gives no sequence for fewer than two keys."""
     if len(keys) > 1:
         return itemgetter(*keys)
-    if keys and isinstance(key := keys[0], int):
+    if not keys:
+        return lambda _: ()
+    (key,) = keys
+    if isinstance(key, int):
         return itemgetter(slice(key, key + 1))
-    return (lambda items: (items[key],)) if keys else lambda _: ()
+    return lambda items: (items[key],)
 
 
 def _observed(step: Step, arguments: Sequence[Value], observer: Observer) -> tuple[Value, ...]:
@@ -147,7 +156,8 @@ def _observed(step: Step, arguments: Sequence[Value], observer: Observer) -> tup
 
 
 def _results_of(step: Step, returned: Any) -> tuple[Value, ...]:
-    results, count = (returned,) if type(returned) is np.ndarray else as_results(returned), len(step.output_names)
+    results = (returned,) if type(returned) is np.ndarray else as_results(returned)
+    count = len(step.output_names)
     if len(results) < count:
         raise ValueError(f"it gave {len(results)} results for {count} outputs")
     return results[:count]
@@ -156,10 +166,13 @@ def _results_of(step: Step, returned: Any) -> tuple[Value, ...]:
 def as_results(returned: Any) -> tuple[Value, ...]:
     """What a kernel returned as a tuple, with NumPy's scalars as the 0-d arrays that they stand for."""
     items = returned if type(returned) is tuple else (returned,)
-    return tuple(
-        np.array(item, STRING) if isinstance(item, str) else np.asarray(item) if np.isscalar(item) else item
-        for item in items
-    )
+    return tuple(map(_as_value, items))
+
+
+def _as_value(item: Any) -> Value:
+    if isinstance(item, str):
+        return np.array(item, STRING)
+    return np.asarray(item) if np.isscalar(item) else item
 
 
 def failed_node(node: NodeLike, inputs: Sequence[Value], cause: BaseException) -> RunError:

@@ -43,7 +43,8 @@ def _note_owners(values: Sequence[Value], taken: set[int]) -> None:
 
 def _own(value: Value, taken: set[int]) -> Value:
     if isinstance(value, np.ndarray):
-        owner, flags = _owner(value), value.flags
+        owner = _owner(value)
+        flags = value.flags
         # A small view would keep all of a large intermediate alive.
         whole = owner.flags.owndata and owner.nbytes <= 2 * value.nbytes
         if id(owner) in taken or not (whole and flags.writeable and flags.c_contiguous):

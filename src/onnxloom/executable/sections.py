@@ -16,7 +16,8 @@ _Path = list[tuple[int, str]]
 
 def run_in_sections(region: NativeCall, arena: Tensor, resume: Callable[[], bool], observer: Observer) -> None:
     """`resume` goes on with the prepared `arena` until the section changes, or less far."""
-    tape, watcher = region.tape.tolist(), _Watcher(region, arena, observer)
+    tape = region.tape.tolist()
+    watcher = _Watcher(region, arena, observer)
     paths = [_path_to(region, number) for number in range(len(region.sections))]
     arena[abi.IS_STEPPING] = 1
     for _ in range(0, arena[FRAME + abi.ALL_ROWS], arena[FRAME + abi.BLOCK_ROWS]):
@@ -39,7 +40,9 @@ def _path_to(region: NativeCall, number: int) -> _Path:
 
 class _Watcher:
     def __init__(self, region: NativeCall, arena: Tensor, observer: Observer) -> None:
-        self._sections, self._arena, self._observer = region.sections, arena, observer
+        self._sections = region.sections
+        self._arena = arena
+        self._observer = observer
         self._steps = [_step_of(section, number) for number, section in enumerate(region.sections)]
         self._path: _Path = []
 

@@ -22,7 +22,8 @@ class BaseSession:
     """A subclass makes a program for each request."""
 
     def _begin(self, signature: Signature) -> None:
-        self._signature, self._output_names = signature, tuple(arg.name for arg in signature.outputs)
+        self._signature = signature
+        self._output_names = tuple(arg.name for arg in signature.outputs)
         self._plain_inputs = frozenset(arg.name for arg in signature.inputs)
         self._main = self._new_program((self._output_names, frozenset()))
         self._programs: dict[Request, Any] = {}
@@ -80,7 +81,8 @@ def _checked_names(names: Sequence[str] | None) -> tuple[str, ...]:
     if isinstance(names, str):
         raise FeedError(f"The outputs are a list of names: write [{quoted(names)}].")
     try:
-        hash(outputs := () if names is None else tuple(names))
+        outputs = () if names is None else tuple(names)
+        hash(outputs)
     except TypeError:
         raise FeedError(f"The outputs are a list of names or None, not {quoted(names)}.") from None
     return outputs

@@ -52,7 +52,8 @@ class InferenceSession(BaseSession):
 
 class _ShippedProgram:
     def __init__(self, loaded: Sequence[Loaded], inputs: Sequence[Input], positions: Sequence[int]) -> None:
-        self._inputs, self._plans = inputs, [(own.executable, own.plan(positions)) for own in loaded]
+        self._inputs = inputs
+        self._plans = [(own.executable, own.plan(positions)) for own in loaded]
         executable, plan = self._plans[0]
         self._shortcut = Shortcut(executable.program, plan, [info.name for info in inputs])
 
@@ -108,7 +109,8 @@ def _opened() -> tuple[Signature, Sequence[Executable], Functions, Tensor]:
         library = ctypes.CDLL(str(folder / library_name))
     except OSError as error:
         raise OnnxLoomError(f"The model was compiled for {target}, and does not load: {error}") from None
-    library.onnxloom_missing_feature.restype, library.onnxloom_function.restype = ctypes.c_char_p, ctypes.c_void_p
+    library.onnxloom_missing_feature.restype = ctypes.c_char_p
+    library.onnxloom_function.restype = ctypes.c_void_p
     if missing := library.onnxloom_missing_feature():
         raise OnnxLoomError(
             f"The model was compiled for {target}, and this processor lacks {missing.decode()}. "

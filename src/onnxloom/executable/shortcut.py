@@ -21,7 +21,8 @@ class Shortcut:
     """
 
     def __init__(self, program: HostProgram, plan: Plan, names: Sequence[str], *, is_general: bool = False) -> None:
-        self._run, self._pick = plan.run, picker(names)
+        self._run = plan.run
+        self._pick = picker(names)
         made = {name for step in plan.steps for name in step.output_names}
         steps = [step for step in program.steps if not made.isdisjoint(step.outputs)]
         read = (step.inputs[: _n_checked(step)] for step in steps)
@@ -35,7 +36,8 @@ class Shortcut:
     def note(self, inputs: Sequence[Value]) -> None:
         if all(type(x) is np.ndarray for x in inputs):
             # The elements of an array of objects need checking too.
-            self._types, self._has_text = _types_of(inputs), any(x.dtype == STRING for x in inputs)
+            self._types = _types_of(inputs)
+            self._has_text = any(x.dtype == STRING for x in inputs)
 
     def has_noted(self, inputs: Sequence[Value]) -> bool:
         return _types_of(inputs) == self._types

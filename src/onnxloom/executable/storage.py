@@ -68,14 +68,16 @@ def loads(data: bytes, dtype_named: Callable[[str], DType] = np.dtype) -> Any:
         "dict": lambda *pairs: dict(pairs),
     }
 
-    def tupled(item: Any) -> Any:
-        return tuple([tupled(x) if type(x) is list else list(x) if type(x) is _List else x for x in item])
+    def restored(item: Any) -> Any:
+        if type(item) is list:
+            return tuple(map(restored, item))
+        return list(item) if type(item) is _List else item
 
     def decoded(item: dict[str, Any]) -> Any:
         ((name, parts),) = item.items()
-        return makers[name](*tupled(parts))
+        return makers[name](*restored(parts))
 
-    return tupled([json.loads(data[_WORD:start], object_hook=decoded)])[0]
+    return restored(json.loads(data[_WORD:start], object_hook=decoded))
 
 
 class _List(list[Any]):

@@ -21,7 +21,8 @@ class Entries:
     """The functions that every executable has. All but `offer` release the interpreter's lock."""
 
     def __init__(self, functions: Functions) -> None:
-        self.functions, self.addresses = functions, dict(zip(ENTRIES, functions.addresses, strict=False))
+        self.functions = functions
+        self.addresses = dict(zip(ENTRIES, functions.addresses, strict=False))
         self.run, self.watch, self.withdraw = (
             ctypes.CFUNCTYPE(_word, _address)(self.addresses[name]) for name in ("run", "watch", "withdraw")
         )

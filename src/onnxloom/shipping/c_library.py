@@ -32,33 +32,47 @@ _SECTIONS = {"linux": ".section .rodata", "macos": ".const", "windows": '.sectio
 
 def write_c_library(cargo: Cargo, name: str) -> list[Path]:
     _check_ports(cargo)
-    (header := cargo.folder / f"{name}.h").write_text(_header(cargo, name), "utf-8")
-    symbol = "_" * (cargo.target.system == "macos") + "onnxloom_weights"
-    hidden = {"linux": f".hidden {symbol}", "macos": f".private_extern {symbol}"}.get(cargo.target.system, "")
-    lines = _SECTIONS[cargo.target.system], f".globl {symbol}", hidden, ".p2align 6", f"{symbol}:"
-    (cargo.folder / "weights.s").write_text("\n".join((*lines, f'.incbin "{cargo.weights.name}"', ".byte 0\n")))
-    names = f"#define NAMED(x) {name}_##x", f"#define CONSTANT(x) {name.upper()}_##x"
-    parts = f"#define {name.upper()}_API EXPORTED", f'#include "{header.name}"', *names, c_source("tables.h")
-    # A Windows program links with a second file, which lists the library's functions.
-    imports = [cargo.folder / f"{name}.lib"] * (cargo.target.system == "windows")
-    flags = "weights.s", *(f"-Wl,--out-implib,{path.name}" for path in imports)
-    return [
-        header,
-        link_library(
-            cargo, name, "\n".join((*parts, *_tables(cargo), c_source("workers.c"), c_source("driver.c"))), flags
-        ),
-        *imports,
+    header = cargo.folder / f"{name}.h"
+    header.write_text(_header(cargo, name), "utf-8")
+    (cargo.folder / "weights.s").write_text(_weights_assembly(cargo))
+    source = [
+        f"#define {name.upper()}_API EXPORTED",
+        f'#include "{header.name}"',
+        f"#define NAMED(x) {name}_##x",
+        f"#define CONSTANT(x) {name.upper()}_##x",
+        c_source("tables.h"),
+        *_tables(cargo),
+        c_source("workers.c"),
+        c_source("driver.c"),
     ]
+    flags = ["weights.s"]
+    import_libraries = []
+    if cargo.target.system == "windows":
+        # A Windows program links with a second file, which lists the library's functions.
+        import_libraries.append(cargo.folder / f"{name}.lib")
+        flags.append(f"-Wl,--out-implib,{name}.lib")
+    return [header, link_library(cargo, name, "\n".join(source), flags), *import_libraries]
+
+
+def _weights_assembly(cargo: Cargo) -> str:
+    system = cargo.target.system
+    symbol = "_onnxloom_weights" if system == "macos" else "onnxloom_weights"
+    hidden = {"linux": f".hidden {symbol}", "macos": f".private_extern {symbol}", "windows": ""}[system]
+    head = _SECTIONS[system], f".globl {symbol}", hidden, ".p2align 6", f"{symbol}:"
+    return "\n".join((*head, f'.incbin "{cargo.weights.name}"', ".byte 0\n"))
 
 
 def _check_ports(cargo: Cargo) -> None:
     def is_plain(dtype: DType | None, rank: int) -> bool:
         return dtype is not None and dtype in _DTYPES and rank < _MAX_RANK
 
-    inputs = zip(cargo.signature.needed, cargo.executables[0].variant, strict=True)
-    outputs = zip(cargo.signature.outputs, cargo.results, strict=True)
-    others = [info.name for info, given in inputs if not (given and is_plain(given[0], len(given[1])))]
-    others += [a.name for a, r in outputs if r.kind is not OnnxKind.TENSOR or not is_plain(r.dtype, len(r.shape or ()))]
+    others = []
+    for info, given in zip(cargo.signature.needed, cargo.executables[0].variant, strict=True):
+        if given is None or not is_plain(given[0], len(given[1])):
+            others.append(info.name)
+    for arg, result in zip(cargo.signature.outputs, cargo.results, strict=True):
+        if result.kind is not OnnxKind.TENSOR or not is_plain(result.dtype, len(result.shape or ())):
+            others.append(arg.name)
     if others:
         raise ModelError(f"A C library takes and gives tensors of C's types, and {listed(others)} is none.")
 
@@ -76,7 +90,8 @@ def _type_text(dtype: DType | None, shape: tuple[object, ...] | None) -> str:
 
 
 def _header(cargo: Cargo, name: str) -> str:
-    signature, types = cargo.signature, _input_types(cargo, cargo.executables[0])
+    signature = cargo.signature
+    types = _input_types(cargo, cargo.executables[0])
     inputs = (_type_text(*types[arg.name]) if arg.name in types else "not read" for arg in signature.inputs)
     outputs = (_type_text(result.dtype, result.shape) for result in cargo.results)
     ports = [
@@ -109,7 +124,8 @@ def _program(cargo: Cargo, executable: Executable, tables: Tables) -> str:
 
 
 def _tables(cargo: Cargo) -> Iterator[str]:
-    tables, types = Tables(), _input_types(cargo, cargo.executables[-1])
+    tables = Tables()
+    types = _input_types(cargo, cargo.executables[-1])
     programs = [_program(cargo, executable, tables) for executable in cargo.executables]
     inputs = [
         braces((c_string(arg.name), c_tensor(*types.get(arg.name, (None, ()))))) for arg in cargo.signature.inputs
@@ -121,7 +137,7 @@ def _tables(cargo: Cargo) -> Iterator[str]:
         outputs.append(braces((c_string(arg.name), tensor, len(classes), tables.strings(classes) if classes else 0)))
     shapes = "; ".join(f"{name!r} as {shape_text(shape)}" for name, (_, shape) in types.items())
     words = {"INPUTS": tables.array("Port", inputs), "OUTPUTS": tables.array("Port", outputs)}
-    words["PROGRAMS"] = tables.array("Program", programs)
+    words["PROGRAMS"] = tables.array("HostProgram", programs)
     words["ITEM_BYTES"] = tables.array("int", (f"[{code_of(dtype)}] = {dtype.itemsize}" for dtype in _DTYPES))
     words |= {"TARGET": c_string(cargo.target), "SHAPES": c_string(shapes[:300])}
     numbered = {f"ABI_{name}": value for name, value in vars(abi).items() if type(value) is int}

@@ -28,7 +28,8 @@ def c_tensor(dtype: DType | None, shape: Sequence[object] | None, data: str = "0
 
 class Tables:
     def __init__(self) -> None:
-        self.lines, self.n_slots = list[str](), 0
+        self.lines = list[str]()
+        self.n_slots = 0
 
     def array(self, element: str, items: Iterable[object]) -> str:
         self.lines.append(f"static {element} const table{len(self.lines)}[] = {braces(items)};")
@@ -52,7 +53,7 @@ class Tables:
             for step in program.steps
         ]
         constants = listed(program.constants), self.array("Tensor", [*map(self._constant, program.constants.values())])
-        return braces((inputs, listed(program.outputs), *constants, len(steps), self.array("Step", steps)))
+        return braces((inputs, listed(program.outputs), *constants, len(steps), self.array("HostStep", steps)))
 
     def _constant(self, item: PooledArray | Tensor) -> str:
         if isinstance(item, PooledArray):
@@ -61,7 +62,8 @@ class Tables:
         return c_tensor(item.dtype, item.shape, data)
 
     def _action(self, step: HostStep) -> list[str]:
-        match action := step.action:
+        action = step.action
+        match action:
             case format.NativeCall():
                 failures = (index_failure(blamed(section.nodes)) for section in action.sections)
                 tape = self.array("int64_t", (f"(int64_t){word % 2**64}u" for word in action.tape.tolist()))

@@ -41,7 +41,8 @@ class Cargo(NamedTuple):
 
 class _PoolFile:
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self.size = file, 0
+        self._file = file
+        self.size = 0
 
     def write(self, data: memoryview) -> None:
         self.size += self._file.write(data)
@@ -57,7 +58,8 @@ def cargo_of(model: ModelSource, target: Target, folder: Path, *, zipmap: bool) 
         raise ModelError(f"The model cannot be compiled ahead of a run, since it does not declare the rank of {names}.")
     try:
         programs = _programs(parsed, target)
-        with (weights := folder / "weights.bin").open("wb") as file:
+        weights = folder / "weights.bin"
+        with weights.open("wb") as file:
             encoder = Encoder(target, Constants(_PoolFile(file), {}))
             executables = tuple(encoder.executable(run_stages(program)) for program in programs)
     except TooComplexError:
@@ -66,11 +68,13 @@ def cargo_of(model: ModelSource, target: Target, folder: Path, *, zipmap: bool) 
 
 
 def _programs(parsed: ParsedModel, target: Target) -> list[Program]:
-    _check_all_native(usual := parsed.lowered(target))
+    usual = parsed.lowered(target)
+    _check_all_native(usual)
     unshared = declared_variant((info.type for info in parsed.main.graph.inputs), Mode.GENERAL)
     if not usual.guesses and usual.variant == unshared:
         return [usual]
-    _check_all_native(general := parsed.lowered(target, Mode.GENERAL))
+    general = parsed.lowered(target, Mode.GENERAL)
+    _check_all_native(general)
     return [usual, general] if usual.guesses or not _are_alike(usual.variant, general.variant) else [usual]
 
 
@@ -87,6 +91,7 @@ def _are_alike(first: Variant, second: Variant) -> bool:
 def _check_all_native(program: Program) -> None:
     if left := list(dict.fromkeys((call.nodes[0], call.reason) for call in program.left_to_numpy())):
         lines = [f"  {node}: {reason}." for node, reason in left[:_MOST_LISTED]]
-        lines += [f"  ... and {len(left) - len(lines):,} more."] * (len(left) > len(lines))
+        if len(left) > _MOST_LISTED:
+            lines.append(f"  ... and {len(left) - _MOST_LISTED:,} more.")
         message = "\n".join(("The model cannot be shipped, since these nodes have no native code:", *lines))
         raise ModelError(message, node=left[0][0].name, operator=left[0][0].op_type)

@@ -44,7 +44,8 @@ def compile(
         raise OnnxLoomError(f"A model is compiled to 'wheel' or 'c', not to {quoted(to)}.")
     if version is not None and not (isinstance(version, str) and _VERSION.fullmatch(version)):
         raise OnnxLoomError(f"The version {quoted(version)} is not one that a wheel can have, as '1.2' is.")
-    name, chosen = _checked_name(_default_name(model) if name is None else name, to), target_named(target)
+    name = _checked_name(_default_name(model) if name is None else name, to)
+    chosen = target_named(target)
     check_linker()
     with tempfile.TemporaryDirectory() as temporary:
         cargo = cargo_of(model, chosen, Path(temporary), zipmap=zipmap and to == "wheel")

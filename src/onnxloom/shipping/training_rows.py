@@ -25,7 +25,8 @@ def _holders(graph: Graph, from_sklearn: bool) -> Iterator[str]:
     for node in graph.nodes:
         if node.is_op("SVMClassifier", "SVMRegressor", domain=ML):
             # Those of a linear kernel are summed into one weight for each column.
-            if (table := decode_svm(node)).vectors is not None and table.kernel != "LINEAR":
+            table = decode_svm(node)
+            if table.vectors is not None and table.kernel != "LINEAR":
                 yield f"the {len(table.vectors):,} support vectors of the {node}"
         elif matrices.intersection(node.inputs) and (_is_distance(node) or (from_sklearn and _is_kernel(node))):
             yield f"those with which the {node} compares each input, as nearest neighbours and Gaussian processes do"

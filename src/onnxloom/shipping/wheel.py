@@ -79,10 +79,12 @@ def _dist_info(name: str, version: str, target: str, platforms: tuple[str, ...])
 
 def _record_line(path: str, content: bytes | Path) -> str:
     if isinstance(content, bytes):
-        digest, size = hashlib.sha256(content), len(content)
+        digest = hashlib.sha256(content)
+        size = len(content)
     else:
         with content.open("rb") as file:
-            digest, size = hashlib.file_digest(file, "sha256"), file.tell()
+            digest = hashlib.file_digest(file, "sha256")
+            size = file.tell()
     return f"{path},sha256={base64.urlsafe_b64encode(digest.digest()).rstrip(b'=').decode()},{size}\n"
 
 

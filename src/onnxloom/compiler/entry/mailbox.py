@@ -17,7 +17,8 @@ _IDLE_PAUSES = 10_000
 def watch(target: Target) -> Writer:
     """Runs the jobs that arrive, and returns when none has for a while."""
     writer = Writer(target, "watch", [POINTER])
-    (box,), idle = writer.parameters, writer.variable(writer.integer(0))
+    (box,) = writer.parameters
+    idle = writer.variable(writer.integer(0))
     writer.atomic_add(box, IS_AWAKE, 1)
     with writer.while_(lambda: idle.get() < _IDLE_PAUSES):
         idle.set(idle.get() + 1)

@@ -21,7 +21,8 @@ class Python:
     """An object is its address, as an int64."""
 
     def __init__(self, writer: Writer, table: Value) -> None:
-        self.writer, self._table = writer, table
+        self.writer = writer
+        self._table = table
         self._header = self["header_bytes"]
 
     def __getitem__(self, name: str) -> Value:

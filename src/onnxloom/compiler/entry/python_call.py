@@ -17,7 +17,8 @@ def call(target: Target) -> Writer:
     writer = Writer(target, "call", [POINTER, INT64, INT64])
     context, arena, inputs = writer.parameters
     python = Python(writer, writer.load(context, POINTER, abi.PYTHON))
-    state, tape = writer.pointer(python.data(arena)), writer.load(context, POINTER, abi.TAPE)
+    state = writer.pointer(python.data(arena))
+    tape = writer.load(context, POINTER, abi.TAPE)
     must_wait = writer.load(state, INT64, abi.STATUS).binary("eq", abi.PAUSED)
     writer.store(writer.load(context, INT64, 0, abi.PYTHON), state)
 
@@ -40,7 +41,8 @@ def call(target: Target) -> Writer:
         return kind, item_bytes, rank, own
 
     with writer.loop(0, n_inputs) as number:
-        array, (kind, item_bytes, rank, own) = python.item(inputs, number), port(number)
+        array = python.item(inputs, number)
+        (kind, item_bytes, rank, own) = port(number)
         refuse(~python.has_type(array, "ndarray"), abi.BAD_ARRAY)
         is_readable = python.is_dense(array, kind) & python.item_bytes(array).binary("eq", item_bytes)
         refuse(python.rank(array).binary("ne", rank) | ((kind > 0) & ~is_readable), abi.BAD_ARRAY)
@@ -52,11 +54,10 @@ def call(target: Target) -> Writer:
     writer.store(writer.integer(abi.DONE), state, abi.STATUS)
     writer.store(writer.element(state, INT64, python.size(arena, 0)), state, abi.HEAP_END)
 
-    work, threads = (
-        writer.load(state, INT64, FRAME + abi.WORK),
-        writer.load(writer.load(context, POINTER, abi.GIVENS), INT64),
-    )
-    is_long = must_wait | (work > (threads > 1).select(writer.integer(abi.LEAST_PARALLEL_WORK), abi.CYCLES_PER_TURN))
+    work = writer.load(state, INT64, FRAME + abi.WORK)
+    threads = writer.load(writer.load(context, POINTER, abi.GIVENS), INT64)
+    most_short_work = (threads > 1).select(writer.integer(abi.LEAST_PARALLEL_WORK), abi.CYCLES_PER_TURN)
+    is_long = must_wait | (work > most_short_work)
     results = python.made(python.call("PyTuple_New", n_outputs))
     with writer.loop(0, n_outputs) as number:
         _, _, rank, own = port(n_inputs + number)

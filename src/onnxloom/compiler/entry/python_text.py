@@ -16,7 +16,8 @@ def text_codes(target: Target) -> Code:
     python = Python(writer, table)
     results = python.made(python.call("PyTuple_New", python.length(texts)))
     with writer.loop(0, python.length(texts)) as number:
-        text, count = python.item(texts, number), writer.variable(writer.integer(1))
+        text = python.item(texts, number)
+        count = writer.variable(writer.integer(1))
         with writer.when(~python.has_type(text, "ndarray")):
             python.ret_none(results)
         with writer.when(~python.is_dense(text, ord("O"))):
@@ -49,13 +50,15 @@ def zip_map(target: Target) -> Code:
     python = Python(writer, table)
     with writer.when(~python.has_type(scores, "ndarray")):
         python.ret_none()
-    width, item_bytes = python.length(parts) - 1, python.item_bytes(scores)
+    width = python.length(parts) - 1
+    item_bytes = python.item_bytes(scores)
     is_known = item_bytes.binary("eq", 4) | item_bytes.binary("eq", 8)
     with writer.when(~(python.is_dense(scores, ord("f")) & python.rank(scores).binary("eq", 2) & is_known)):
         python.ret_none()
     with writer.when(python.size(scores, 1).binary("ne", width)):
         python.ret_none()
-    data, maps = writer.pointer(python.data(scores)), python.made(python.call("PyList_New", python.size(scores, 0)))
+    data = writer.pointer(python.data(scores))
+    maps = python.made(python.call("PyList_New", python.size(scores, 0)))
     with writer.loop(0, python.size(scores, 0)) as row:
         own = python.made(python.call("PyDict_Copy", python.item(parts, 0)), [maps])
         python.call("PyList_SetItem", maps, row, own)

@@ -17,8 +17,10 @@ _LINE_WORDS = CACHE_LINE // 8
 def run_segment(target: Target) -> Code:
     """A kernel that takes the state and the segment's position on the tape. It may be called again after it stops."""
     writer = new_kernel(target)
-    state, start = writer.pointer(argument(writer, 0)), argument(writer, 1)
-    tape, frame = writer.load(state, POINTER, abi.TAPE), writer.element(state, INT64, abi.FRAME)
+    state = writer.pointer(argument(writer, 0))
+    start = argument(writer, 1)
+    tape = writer.load(state, POINTER, abi.TAPE)
+    frame = writer.element(state, INT64, abi.FRAME)
     reservations, arguments, end, first_argument, work_register = (
         writer.load(tape, INT64, start + word) for word in range(abi.SEGMENT_HEADER)
     )
@@ -48,7 +50,8 @@ def _reserve(writer: Writer, state: Value, frame: Value, words: Value) -> None:
         with writer.when(writer.load(state, INT64, abi.HEAP_END) - start < room):
             writer.store(room, state, abi.NEEDED_BYTES)
             writer.ret(-abi.NEEDS_MEMORY)
-        old, new = writer.pointer(arena + writer.load(frame, INT64, slot)), writer.pointer(start)
+        old = writer.pointer(arena + writer.load(frame, INT64, slot))
+        new = writer.pointer(start)
         with writer.loop(0, (kept + 7) >> 3, _LINE_WORDS) as word:
             writer.store(writer.load(old, INT64, word, _LINE_WORDS), new, word)
         writer.store(start + room, state, abi.HEAP)

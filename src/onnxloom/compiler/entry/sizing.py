@@ -25,7 +25,8 @@ def prepare(target: Target) -> Writer:
 
 def add_up_arguments(writer: Writer, state: Value, start: Value, stop: Value, first_register: Value) -> None:
     """Ahead of the calls, so that no kernel needs code for it, and no turn of a loop repeats it."""
-    tape, frame = writer.load(state, POINTER, abi.TAPE), writer.element(state, INT64, abi.FRAME)
+    tape = writer.load(state, POINTER, abi.TAPE)
+    frame = writer.element(state, INT64, abi.FRAME)
     register = writer.variable(first_register)
     with writer.loop(start, stop, abi.ARGUMENT_WORDS) as at:
         base, offset, number = (writer.load(tape, INT64, at + part) for part in range(abi.ARGUMENT_WORDS))
@@ -34,11 +35,19 @@ def add_up_arguments(writer: Writer, state: Value, start: Value, stop: Value, fi
         register.set(register.get() + 1)
 
 
+def _floor_divide(a: Value, b: Value) -> Value:
+    remainder = a.binary("rem", b)
+    truncated = a / b
+    was_rounded_up = remainder.binary("ne", 0) & ((remainder ^ b) < 0)
+    return truncated - was_rounded_up.cast(INT64)
+
+
 def compute_sizes(target: Target) -> Writer:
     """Runs the instructions between two positions on the tape."""
     writer = Writer(target, "compute_sizes", [POINTER, INT64, INT64])
     state, start, stop = writer.parameters
-    tape, frame = writer.load(state, POINTER, abi.TAPE), writer.element(state, INT64, abi.FRAME)
+    tape = writer.load(state, POINTER, abi.TAPE)
+    frame = writer.element(state, INT64, abi.FRAME)
 
     def refuse(condition: Value, guard: Value | int = -1) -> None:
         with writer.when(condition):
@@ -60,8 +69,7 @@ def compute_sizes(target: Target) -> Writer:
                     refuse(overflows)
                 elif code == abi.QUOTIENT:
                     refuse(b.binary("eq", 0) | a.binary("eq", -(2**63)))
-                    rest = a.binary("rem", b)
-                    value = a / b - (rest.binary("ne", 0) & (rest.binary("xor", b) < 0)).cast(INT64)
+                    value = _floor_divide(a, b)
                 elif code in (abi.LEAST, abi.MOST):
                     value = a.intrinsic("smin" if code == abi.LEAST else "smax", b)
                 elif code == abi.EITHER:

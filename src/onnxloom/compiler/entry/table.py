@@ -8,8 +8,15 @@ from onnxloom.compiler.targets.target import Target
 from onnxloom.executable.abi import ENTRIES
 
 _WRITERS = (
-    *(sizing.prepare, sizing.compute_sizes, interpreter.run, interpreter.assist, interpreter.run_tasks),
-    *(mailbox.watch, mailbox.offer, mailbox.withdraw, python_call.call),
+    sizing.prepare,
+    sizing.compute_sizes,
+    interpreter.run,
+    interpreter.assist,
+    interpreter.run_tasks,
+    mailbox.watch,
+    mailbox.offer,
+    mailbox.withdraw,
+    python_call.call,
 )
 
 

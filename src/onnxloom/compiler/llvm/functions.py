@@ -52,7 +52,8 @@ def times_power_of_two(x: Value, exponent: Value) -> Value:
 def expm1(x: Value) -> Value:
     exponent, rest = split_exponent(clamped(x, -44, np.finfo(x.dtype).maxexp * float(LN2) + 0.25))
     # The whole power of two could overflow where the result does not.
-    half, small = power_of_two(exponent - 1, x.dtype), _small_expm1(rest)
+    half = power_of_two(exponent - 1, x.dtype)
+    small = _small_expm1(rest)
     return exponent.binary("eq", 0).select(small, multiply_add(half, small, half - 0.5) * 2).intrinsic("copysign", x)
 
 
@@ -70,7 +71,8 @@ def tanh(x: Value) -> Value:
 
 def sinh(x: Value) -> Value:
     size = x.intrinsic("fabs")
-    half, square = _half_exp(size), size * size
+    half = _half_exp(size)
+    square = size * size
     terms = economized(tuple(1 / math.factorial(2 * n + 3) for n in range(12)), 1, x.dtype)
     near_zero = multiply_add(size * square, polynomial(square, terms), size)
     return (size < 1).select(near_zero, half - 0.25 / half).intrinsic("copysign", x)
@@ -132,7 +134,8 @@ def atanh(x: Value) -> Value:
 
 def split_mantissa(x: Value) -> tuple[Value, Value]:
     """The whole n and the excess e in x = 2**n (1 + e), for a positive and finite x."""
-    info, whole = np.finfo(x.dtype), integer_type(x.dtype)
+    info = np.finfo(x.dtype)
+    whole = integer_type(x.dtype)
     subnormal = x < float(info.smallest_normal)
     bits = subnormal.select(x * 2.0**info.nmant, x).bits_as(whole)
     # The mantissa is brought between the square roots of a half and of two.
@@ -167,7 +170,8 @@ def erf_plus_one(x: Value) -> Value:
 
 def _erf_from(distance: Value, start: float, degree: int) -> Value:
     root = polynomial(distance, _erfc_root(start, degree))
-    return multiply_add(-(square := root * root), square, 1)
+    square = root * root
+    return multiply_add(-square, square, 1)
 
 
 def _erf_slope(square: float) -> float:
@@ -180,7 +184,8 @@ def _erfc_root(start: float, degree: int) -> tuple[float, ...]:
     distances = np.linspace(0, _ERF_END - start, 400)
     first, *roots = np.array([math.erfc(distance + float(np.float32(start))) for distance in distances]) ** 0.25
     # The far end has some weight too, so that the result there rounds to 1.
-    slopes, weights = (roots - first) / distances[1:], np.power(roots, 3) * distances[1:] + 1e-4
+    slopes = (roots - first) / distances[1:]
+    weights = np.power(roots, 3) * distances[1:] + 1e-4
     return tuple(map(float, (first, *np.polynomial.polynomial.polyfit(distances[1:], slopes, degree - 1, w=weights))))
 
 
@@ -208,7 +213,8 @@ def economized(series: tuple[float, ...], end: float, dtype: DType) -> tuple[flo
 
     The highest terms are traded for lower ones by way of Chebyshev's polynomials.
     """
-    terms, allowed = np.array(series), np.finfo(dtype).eps / 8
+    terms = np.array(series)
+    allowed = np.finfo(dtype).eps / 8
     while True:
         basis = np.polynomial.Chebyshev.basis(len(terms) - 1, (0, end)).convert(kind=np.polynomial.Polynomial).coef
         multiple = terms[-1] / basis[-1]
@@ -239,7 +245,8 @@ def split_exponent(x: Value) -> tuple[Value, Value]:
 def nearest_whole(x: Value, factor: float) -> tuple[Value, Value]:
     """The whole number nearest to a product that is not large, as a float and as an integer."""
     # Adding this rounds to a whole number, and leaves it in the low bits.
-    shifter, whole = x.dtype.type(1.5 * 2.0 ** np.finfo(x.dtype).nmant), integer_type(x.dtype)
+    shifter = x.dtype.type(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
+    whole = integer_type(x.dtype)
     shifted = multiply_add(x, factor, float(shifter))
     return shifted - float(shifter), shifted.bits_as(whole) - int(shifter.view(whole))
 

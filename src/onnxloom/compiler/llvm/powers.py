@@ -50,7 +50,8 @@ def _is_whole(x: Value) -> Value:
 def _narrow_power(size: Value, y: Value) -> Value:
     """In float64, by way of logarithms to base 2, with series that are right to about 32 bits."""
     twos, excess = (part.cast(FLOAT64) for part in split_mantissa(size))
-    s, ln2 = excess / (excess + 2), float(LN2)
+    s = excess / (excess + 2)
+    ln2 = float(LN2)
     logarithm = multiply_add(s, polynomial(s * s, [2 / (2 * n + 1) / ln2 for n in range(7)]), twos)
     total = clamped(logarithm * y.cast(FLOAT64), -_EXP_REACH, _EXP_REACH)
     whole, exponent = nearest_whole(total, 1)
@@ -62,7 +63,8 @@ def _wide_power(size: Value, y: Value) -> Value:
     """The logarithm and its product with `y` are each kept as a head and a tail."""
     log_head, log_tail = _long_logarithm(size)
     y_head = _head(y, 26)
-    head, tail = log_head * y_head, multiply_add(y - y_head, log_head, y * log_tail)
+    head = log_head * y_head
+    tail = multiply_add(y - y_head, log_head, y * log_tail)
     tail = (head.intrinsic("fabs") < _EXP_REACH).select(tail, 0)
     head = clamped(head, -_EXP_REACH, _EXP_REACH)
     n, exponent = nearest_whole(head, float(1 / LN2))
@@ -95,7 +97,7 @@ def _long_logarithm(x: Value) -> tuple[Value, Value]:
 
 def _head(x: Value, bits: int) -> Value:
     """The leading bits of a float64."""
-    return (x.bits_as(INT64) & -(1 << 53 - bits)).bits_as(FLOAT64)
+    return (x.bits_as(INT64) & -(1 << (53 - bits))).bits_as(FLOAT64)
 
 
 def _sum_and_error(larger: Value, smaller: Value) -> tuple[Value, Value]:
@@ -105,7 +107,9 @@ def _sum_and_error(larger: Value, smaller: Value) -> tuple[Value, Value]:
 
 def fractional_power(x: Value, y: Value) -> Value:
     """For a small exponent that is no integer. Its product with the exponent of x is kept exact."""
-    info, whole, (power, small) = np.finfo(x.dtype), integer_type(x.dtype), split_logarithm(x)
+    info = np.finfo(x.dtype)
+    whole = integer_type(x.dtype)
+    (power, small) = split_logarithm(x)
     head = (y.bits_as(whole) & -(1 << 12)).bits_as(x.dtype)
     twos = (power * head).intrinsic("rint")
     fraction = multiply_add(power, y - head, power * head - twos)
@@ -120,7 +124,8 @@ def integer_power(base: Value, exponent: Value) -> Value:
     """By squaring, for an unsigned exponent. It wraps."""
     writer = base.writer
     total = writer.variable(base.like(1).splat(max(base.lanes, exponent.lanes)))
-    square, left = writer.variable(base), writer.variable(exponent)
+    square = writer.variable(base)
+    left = writer.variable(exponent)
     with writer.while_(lambda: (left.get() > 0).any()):
         total.set(total.get() * (left.get() & 1).binary("eq", 0).select(1, square.get()))
         square.set(square.get() * square.get())
@@ -131,8 +136,10 @@ def integer_power(base: Value, exponent: Value) -> Value:
 def float_remainder(a: Value, b: Value) -> Value:
     """It has the sign of `a`, and is exact."""
     a, b = matched(a, b)
-    size, period = a.intrinsic("fabs"), b.intrinsic("fabs")
-    wide_size, wide_period = size.cast(FLOAT64), period.cast(FLOAT64)
+    size = a.intrinsic("fabs")
+    period = b.intrinsic("fabs")
+    wide_size = size.cast(FLOAT64)
+    wide_period = period.cast(FLOAT64)
     quotient = wide_size / wide_period
     count = nearest_whole(quotient, 1)[0]
     head = wide_period if a.dtype == FLOAT32 else _head(wide_period, 29)

@@ -16,7 +16,8 @@ from onnxloom.compiler.llvm.functions import (
 from onnxloom.compiler.llvm.values import FLOAT64, Value
 
 # For each size of float: the bits in a count of quarter turns, and the parts that a quarter turn is cut into.
-_TURN_BITS, _TURN_PARTS = {4: 24, 8: 27}, {4: 2, 8: 5}
+_TURN_BITS = {4: 24, 8: 27}
+_TURN_PARTS = {4: 2, 8: 5}
 
 
 def sin(x: Value) -> Value:
@@ -31,7 +32,8 @@ def cos(x: Value) -> Value:
 
 def tan(x: Value) -> Value:
     rest, quarters = _reduced(x)
-    (sine, cosine), is_even = _near_zero(rest), (quarters & 1).binary("eq", 0)
+    (sine, cosine) = _near_zero(rest)
+    is_even = (quarters & 1).binary("eq", 0)
     ratio = is_even.select(sine, -cosine) / is_even.select(cosine, sine)
     return _unless_huge(x, _negated_where(ratio, _sign_bit(x)), "tan")
 
@@ -63,7 +65,8 @@ def _quarter_turn() -> Fraction:
 @cache
 def _quarter_turn_parts(itemsize: int) -> tuple[float, ...]:
     """All but the last are so short that their products with a count are exact, with no fused multiply-add."""
-    left, parts = _quarter_turn(), []
+    left = _quarter_turn()
+    parts = []
     for number in range(1, _TURN_PARTS[itemsize]):
         unit = Fraction(2, 2 ** (number * (53 - _TURN_BITS[itemsize])))
         parts.append(left // unit * unit)
@@ -78,7 +81,8 @@ def _sine(rest: Value, quarters: Value) -> Value:
 
 def _near_zero(x: Value) -> tuple[Value, Value]:
     """The sine and the cosine within an eighth of a turn."""
-    square, end = x * x, (math.pi / 4) ** 2
+    square = x * x
+    end = (math.pi / 4) ** 2
     sine = _odd_series(x, square, ((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 12)), end)
     terms = economized(tuple((-1) ** n / math.factorial(2 * n) for n in range(2, 12)), end, x.dtype)
     return sine, polynomial(square, (1, -0.5, *terms))
@@ -89,11 +93,11 @@ def _odd_series(x: Value, square: Value, later_terms: Iterable[float], end: floa
 
 
 def _at_sign(integer: Value) -> Value:
-    return integer << 8 * integer.dtype.itemsize - 1
+    return integer << (8 * integer.dtype.itemsize - 1)
 
 
 def _sign_bit(x: Value) -> Value:
-    return x.bits_as(integer_type(x.dtype)) & -(1 << 8 * x.dtype.itemsize - 1)
+    return x.bits_as(integer_type(x.dtype)) & -(1 << (8 * x.dtype.itemsize - 1))
 
 
 def _negated_where(x: Value, sign_bit: Value) -> Value:
@@ -102,8 +106,10 @@ def _negated_where(x: Value, sign_bit: Value) -> Value:
 
 def atan(x: Value) -> Value:
     """The angle is measured from the nearest eighth of a turn."""
-    size, seam = x.intrinsic("fabs"), math.tan(math.pi / 8)
-    is_steep, is_raised = size > 1 / seam, size > seam
+    size = x.intrinsic("fabs")
+    seam = math.tan(math.pi / 8)
+    is_steep = size > 1 / seam
+    is_raised = size > seam
     rise = is_steep.select(-1, is_raised.select(size - 1, size))
     slope = rise / is_steep.select(size, is_raised.select(size + 1, 1))
     angle = _odd_series(slope, slope * slope, ((-1) ** n / (2 * n + 1) for n in range(1, 26)), seam**2)

@@ -72,7 +72,11 @@ class Value:
     __slots__ = ("dtype", "lanes", "line", "name", "text", "type", "writer")
 
     def __init__(self, writer: Writer, name: str, dtype: DType, lanes: int = 1, line: int = 0) -> None:
-        self.writer, self.name, self.dtype, self.lanes, self.line = writer, name, dtype, lanes, line
+        self.writer = writer
+        self.name = name
+        self.dtype = dtype
+        self.lanes = lanes
+        self.line = line
         self.type = type_name(dtype, lanes)
         self.text = f"{self.type} {name}"
 

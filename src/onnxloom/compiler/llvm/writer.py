@@ -70,7 +70,8 @@ class Writer:
     """
 
     def __init__(self, target: Target, name: str, parameters: Sequence[DType]) -> None:
-        self.target, self.name = target, name
+        self.target = target
+        self.name = name
         self.attributes = "nounwind"
         self._numbers = count()
         self.parameters = [Value(self, self._fresh("%p"), dtype) for dtype in parameters]

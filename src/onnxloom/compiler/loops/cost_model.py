@@ -44,7 +44,8 @@ _ADD_LATENCY = 4
 _LONGEST_OVERLAPPED = 6
 # A panel should stay in the second-level cache.
 _LARGEST_PANEL = 512 << 10
-_MOST_TILE_ROWS, _MOST_TILE_VECTORS = 12, 4
+_MOST_TILE_ROWS = 12
+_MOST_TILE_VECTORS = 4
 # Stands for an unknown number of rows. Most tiles divide it, so none is chosen for dividing a guess.
 _ANY_ROWS = 840
 _SLIDING_ROWS = 8

@@ -162,7 +162,8 @@ class Macrokernel(LoopWriter):
 
     def _with_remainder_merged(self, rows: Value, first: Integer, n_rows: Value) -> Value:
         """Where small tiles then waste fewer rows, the last full tile takes the remainder too, and that gets none."""
-        full, small = self.tiling.rows, self._small_tile_rows()
+        full = self.tiling.rows
+        small = self._small_tile_rows()
 
         def padded(count: int) -> int:
             return -(-count // small) * small

@@ -118,7 +118,9 @@ class Microkernel(Reduction):
 
     def _vectors(self, corner: Point, columns: Integer) -> list[Point]:
         """The point of each vector in a tile's row. A number of columns that is not constant fits one vector."""
-        axis, lanes, width = self.tiling.vector_axis, self.tiling.lanes, self.tiling.panel_width
+        axis = self.tiling.vector_axis
+        lanes = self.tiling.lanes
+        width = self.tiling.panel_width
         stop = columns if isinstance(columns, int) else 1
         panel_starts = [corner.tile_start + offset for offset in range(0, stop, width)]
         vectors = []

@@ -46,9 +46,10 @@ def _order_key(x: Value) -> Value:
 
 def _to_bfloat16(x: Value) -> Value:
     word = x.bits_as(INT32)
-    return (
-        x.is_nan().select(word | 0x400000, word + (word.binary("shr", 16) & 1) + 0x7FFF).binary("shr", 16).cast(INT16)
-    )
+    is_nan = x.is_nan()
+    quiet_nan = word | 0x400000
+    rounded_to_even = word + ((word >> 16) & 1) + 0x7FFF
+    return (is_nan.select(quiet_nan, rounded_to_even) >> 16).cast(INT16)
 
 
 OPERATIONS: dict[str, Callable[..., Value]] = {
@@ -72,7 +73,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     # A float that is known to be an int32.
     "whole": lambda x: x.cast(INT32),
     # An int16's two bytes as the two int16s of an int32.
-    "spread": lambda pair: pair.as_lanes_of(np.dtype(np.int8)).cast(INT16).as_lanes_of(INT32),
+    "widen_byte_pair": lambda pair: pair.as_lanes_of(np.dtype(np.int8)).cast(INT16).as_lanes_of(INT32),
     "from_float16": from_float16,
     "to_float16": to_float16,
     "from_bfloat16": lambda bits: bits.cast(INT32).binary("shl", 16).bits_as(FLOAT32),

@@ -12,7 +12,9 @@ from onnxloom.compiler.loops.tiling import transposed_loads
 
 def write_transposing(loops: LoopWriter, tasks: ParallelTasks, batch_axes: list[int]) -> None:
     writer, evaluator, nest = loops.writer, loops.evaluator, loops.nest
-    axis, across, lanes = loops.tiling.vector_axis, loops.tiling.transposed_axis, loops.tiling.lanes
+    axis = loops.tiling.vector_axis
+    across = loops.tiling.transposed_axis
+    lanes = loops.tiling.lanes
     assert axis is not None and across is not None
     blocks = {
         load: writer.scratch(nest.ops[load].dtype, lanes * lanes) for load in transposed_loads(nest, axis, across)

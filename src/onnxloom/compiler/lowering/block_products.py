@@ -59,10 +59,12 @@ def _weights(
     b: Operand, scales: Operand, zeros: Operand | None, groups: Operand | None, K: int, N: int, bits: int, size: int
 ) -> Operand:
     """As a matrix of floats, for weights that are fed, or whose blocks are out of order."""
-    builder, blocks = b.builder, -(-K // size)
-    fields, steps = _fields(b, N, blocks * size, bits), builder.reshape(scales, (N, blocks))
+    builder = b.builder
+    blocks = -(-K // size)
+    fields = _fields(b, N, blocks * size, bits)
+    steps = builder.reshape(scales, (N, blocks))
     if zeros is None:
-        zeros = builder.constant(np.array(1 << bits - 1, UINT8))
+        zeros = builder.constant(np.array(1 << (bits - 1), UINT8))
     else:
         zeros = _fields(zeros, N, blocks, bits) if zeros.dtype == UINT8 else builder.reshape(zeros, (N, blocks))
     groups = groups or builder.constant(np.arange(K) // size)
@@ -77,8 +79,10 @@ def _weights(
 
 def _fields(packed: Operand, rows: int, count: int, bits: int) -> Operand:
     """The `count` fields of each row's bytes, lowest bits first, and any that fill its last byte."""
-    builder, each = packed.builder, 8 // bits
-    data = builder.reshape(packed, (rows, width := -(-count // each)))
+    builder = packed.builder
+    each = 8 // bits
+    width = -(-count // each)
+    data = builder.reshape(packed, (rows, width))
 
     def field(at: Position) -> Expr:
         return data.at(at[:2]).apply("shr", index_value(at[2] * bits).cast(UINT8)).apply("and", (1 << bits) - 1)
@@ -87,10 +91,12 @@ def _fields(packed: Operand, rows: int, count: int, bits: int) -> Operand:
 
 
 def _stored_product(a: Operand, fields: Tensor, steps: Tensor, origins: Tensor, depth: int, bits: int) -> Operand:
-    builder, (columns, _, block_size) = a.builder, fields.shape
+    builder = a.builder
+    (columns, _, block_size) = fields.shape
     # Signed weights are quicker to widen, and most have no other zero point.
-    middle = 1 << bits - 1
-    fields, origins = (fields - middle).view(np.int8), origins.astype(FLOAT32) - middle
+    middle = 1 << (bits - 1)
+    fields = (fields - middle).view(np.int8)
+    origins = origins.astype(FLOAT32) - middle
     if origins.min() == origins.max():
         origins = origins[:1, :1]
     rows = padded(a, [*[(0, 0)] * (a.rank - 1), (0, -depth % block_size)], builder.constant(np.zeros((), FLOAT32)))

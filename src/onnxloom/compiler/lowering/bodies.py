@@ -29,7 +29,8 @@ def function_body(node: Node, inputs: Sequence[ShapeResult | None]) -> Graph:
         with_unique_names(replace(body, inputs=(), initializers={**body.initializers, **constants}))
     )
     own = {name: tensor for name, tensor in folded.initializers.items() if name not in constants}
-    body, prefix = prune(replace(folded, inputs=tuple(given), initializers=own)), next(filter(None, node.outputs), "")
+    body = prune(replace(folded, inputs=tuple(given), initializers=own))
+    prefix = next(filter(None, node.outputs), "")
     return rename(body, lambda name: f"{prefix}##{name}")
 
 

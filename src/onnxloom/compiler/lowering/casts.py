@@ -33,7 +33,8 @@ def converted(x: Expr, dtype: DType) -> Expr:
 def _rounded_to_odd(x: Expr) -> Expr:
     """A float32 with its last bit set if it is not exact. Rounding it again gives what a single rounding would."""
     nearest = x.cast(FLOAT32)
-    size, rounded_size = x.apply("abs"), nearest.cast(FLOAT64).apply("abs")
+    size = x.apply("abs")
+    rounded_size = nearest.cast(FLOAT64).apply("abs")
     truncated = bits_as(nearest, INT32) - (rounded_size > size).cast(INT32)
     return bits_as(truncated.apply("or", rounded_size.apply("ne", size).cast(INT32)), FLOAT32)
 

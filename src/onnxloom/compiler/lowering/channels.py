@@ -8,9 +8,11 @@ from onnxloom.compiler.lowering.padding import stored_in_order
 from onnxloom.compiler.routines.channels import Layout
 from onnxloom.dims import Size
 
-_FEWEST_INTERLEAVED, _MOST_VECTORS = 4, 4
+_FEWEST_INTERLEAVED = 4
+_MOST_VECTORS = 4
 # Each plane of a block needs a register for its address.
-_MOST_PLANES, _GATHERED_BYTES = 8, 16
+_MOST_PLANES = 8
+_GATHERED_BYTES = 16
 
 
 def lies_in_planes(x: Operand) -> bool:
@@ -24,7 +26,8 @@ def stored_for_blocks(x: Operand, depth: Size, *, reads_all: bool = False) -> tu
 
     Images that lie in planes stay there, so that a few points cost little, unless the routine `reads_all` pixels.
     """
-    builder, order = x.builder, (0, *range(2, x.rank), 1)
+    builder = x.builder
+    order = (0, *range(2, x.rank), 1)
     lanes = builder.target.vector_bytes // max(x.dtype.itemsize, 4)
     interleaved = buffer_filled_by(x.transposed(order))
     if isinstance(depth, int) and depth >= lanes and (reads_all or not lies_in_planes(x)):

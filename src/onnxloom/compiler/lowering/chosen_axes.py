@@ -54,7 +54,8 @@ def with_new_axes(shape: Shape, is_new: Sequence[Expr], builder: Builder, measur
     """`shape` with a size of 1 put in for each flag that holds."""
     sizes = []
     for place, flag in enumerate(is_new):
-        size, old_axis = literal(1, INT64), place - count_of(is_new[:place])
+        size = literal(1, INT64)
+        old_axis = place - count_of(is_new[:place])
         for axis, old in enumerate(shape):
             size = old_axis.apply("eq", axis).select(index_value(old), size)
         sizes.append(flag.select(1, size))

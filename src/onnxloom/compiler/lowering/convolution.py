@@ -70,7 +70,8 @@ def plainly_convolved(
 ) -> Operand:
     """`x` is padded with `zero`. A depthwise one leaves out the taps above and below the image, if they add nothing."""
     before = windows[0].padding(x.shape[2])[0] if x.rank == 4 and len(windows) == 2 else 0
-    is_depthwise, zero = group > 1 and w.shape[1] == 1, zero or x.builder.constant(np.zeros((), x.dtype))
+    is_depthwise = group > 1 and w.shape[1] == 1
+    zero = zero or x.builder.constant(np.zeros((), x.dtype))
     skips = is_finite and is_depthwise and isinstance(before, int) and before and windows[0].kernel != 1
     source, counts = slid_over(x, windows, partial(padded, x, fill=zero, bare_axis=2 if skips else None))
     if not skips:
@@ -84,7 +85,7 @@ def plainly_convolved(
 
 
 def channels_last(x: Operand) -> Operand:
-    """Whatever its writer would like. Planes that lie apart would each take a line of the cache for a few pixels."""
+    """Asks the producer for the NHWC layout, or copies into it. In NCHW a few pixels would take a cache line each."""
     if x.value.op != "read" or typical(x.shape[1]) < _FEWEST_CHANNELS_LAST or x.value.detail.buffer.array is not None:
         return x
     buffer, indices, flat = x.value.detail
@@ -107,8 +108,10 @@ def convolved(
     is_inside: Operand | None = None,
 ) -> Operand:
     """Only those pixels of `source` count for which `is_inside` holds."""
-    builder, (filters, depth, *_) = source.builder, w.shape
-    per_group, shape = filters // group, (source.shape[0], filters, *counts)
+    builder = source.builder
+    (filters, depth, *_) = w.shape
+    per_group = filters // group
+    shape = (source.shape[0], filters, *counts)
     builder.equal(filters, per_group * group)
     source = channels_last(source) if typical(filters) >= _FEWEST_CHANNELS_LAST else source
 
@@ -120,8 +123,10 @@ def convolved(
 
         return reduced("add", w.shape[1:], term)
 
-    if group == 1 or per_group == 1:
-        return builder.compute(shape, lambda at: element(at[0], at[1] * int(group > 1), at[1], at[2:]))
+    if group == 1:
+        return builder.compute(shape, lambda at: element(at[0], Index(), at[1], at[2:]))
+    if per_group == 1:
+        return builder.compute(shape, lambda at: element(at[0], at[1], at[1], at[2:]))
     grouped = (source.shape[0], group, per_group, *counts)
     parts = builder.compute(grouped, lambda at: element(at[0], at[1], at[1] * per_group + at[2], at[3:]))
     return builder.assemble(shape, [(parts, lambda at: [at[0], at[1] * per_group + at[2], *at[3:]])])

@@ -10,7 +10,8 @@ from onnxloom.kernels.ml.coupling import LEAST_PROBABILITY, TOLERANCE
 
 @lowering("PairwiseCoupling", domain=PRIVATE)
 def couple_pairs(wins: Operand, *, classes: int) -> Operand:
-    builder, (rows, pairs) = wins.builder, wins.shape
+    builder = wins.builder
+    (rows, pairs) = wins.shape
     expect(classes >= 2 and pairs == classes * (classes - 1) // 2, "it lacks one score for each pair of classes")
     expect(not builder.hidden_axes(wins), "its rows differ in each turn of a loop that runs all its turns at once")
     source = builder.dense(

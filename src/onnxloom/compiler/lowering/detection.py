@@ -28,7 +28,8 @@ def non_max_suppression(
     center_point_box: int,
     measure: Measure,
 ) -> Operand:
-    builder, (images, classes, count) = boxes.builder, scores.shape
+    builder = boxes.builder
+    (images, classes, count) = scores.shape
     expect(boxes.dtype == scores.dtype == FLOAT32, "its boxes and scores are not float32")
     expect_unbatched(boxes, scores, most, iou_threshold, score_threshold)
     builder.at_most(count, MOST_BOXES)
@@ -43,10 +44,13 @@ def non_max_suppression(
     overlap = provided(overlap, overlap.apply("ge", 0), overlap.apply("le", 1))
     settings = [builder.dense(Operand(builder, (), value)) for value in (limit, overlap, threshold)]
     each = count if limit.number is None else minimum(count, min(max(limit.number, 0), MOST_BOXES))
-    heap, kept = builder.new_buffer(INT64, [count + 1]), builder.new_buffer(FLOAT32, [len(Box._fields), each + LANES])
-    selected, total = builder.new_buffer(INT64, [images * classes * each, 3]), builder.new_buffer(INT64, ())
+    heap = builder.new_buffer(INT64, [count + 1])
+    kept = builder.new_buffer(FLOAT32, [len(Box._fields), each + LANES])
+    selected = builder.new_buffer(INT64, [images * classes * each, 3])
+    total = builder.new_buffer(INT64, ())
     kernel = suppression_kernel(builder.target, centred=bool(center_point_box), has_threshold=bool(score_threshold))
-    inputs, targets = (builder.dense(boxes), builder.dense(scores), *settings), (selected, total, heap, kept)
+    inputs = (builder.dense(boxes), builder.dense(scores), *settings)
+    targets = (selected, total, heap, kept)
     # As a single row, so that it is never cut into blocks.
     arguments = (1, images, classes, count, each + LANES, *inputs, heap, kept, selected, total)
     builder.call("suppression", kernel, arguments, targets, product(scores.shape) * _SCORE_CYCLES)
@@ -80,7 +84,8 @@ def roi_align(
 ) -> Operand:
     expect(mode in ("avg", "max"), f"its mode {mode!r} is unknown")
     expect(coordinate_transformation_mode in ("half_pixel", "output_half_pixel"), "its transformation is unknown")
-    is_aligned, averages = coordinate_transformation_mode == "half_pixel", mode == "avg"
+    is_aligned = coordinate_transformation_mode == "half_pixel"
+    averages = mode == "avg"
 
     def bounds(near: Expr, far: Expr, count: int) -> tuple[Expr, Expr]:
         start, end = (edge * spatial_scale - (0.5 if is_aligned else 0) for edge in (near, far))
@@ -114,7 +119,8 @@ def max_roi_pool(x: Operand, rois: Operand, *, pooled_shape: Sequence[int], spat
         number = rois.at([at[0], Index()])
         return (number.apply("abs") < 2.0**62).select(number, -1).cast(INT64)
 
-    kernel, count = whole_bins_kernel(x.builder.target, x.dtype), rois.shape[0]
+    kernel = whole_bins_kernel(x.builder.target, x.dtype)
+    count = rois.shape[0]
     bins = [_Bins(own, size + 2 * own, kernel, bounds) for own, size in zip(pooled_shape, x.shape[2:], strict=True)]
     corners = rois.view([count, 4], lambda at: [at[0], at[1] + 1])
     return _pooled(x, corners, x.builder.compute([count], image), bins, averages=False)
@@ -123,12 +129,15 @@ def max_roi_pool(x: Operand, rois: Operand, *, pooled_shape: Sequence[int], spat
 def _pooled(x: Operand, corners: Operand, images: Operand, bins: Sequence[_Bins], averages: bool) -> Operand:
     """`corners` has the left, top, right and bottom of each region."""
     expect_unbatched(x, corners, images)
-    builder, (batch, depth, *sizes), count = x.builder, x.shape, corners.shape[0]
+    builder = x.builder
+    (batch, depth, *sizes) = x.shape
+    count = corners.shape[0]
 
     def checked(number: Expr) -> Expr:
         return provided(number.cast(INT64), number.apply("ge", 0), number.cast(INT64) < index_value(batch))
 
-    numbers, (pixels, layout) = builder.dense(images.map(checked)), stored_for_blocks(x, depth)
+    numbers = builder.dense(images.map(checked))
+    (pixels, layout) = stored_for_blocks(x, depth)
     edges = corners.map(lambda edge: provided(edge.cast(x.dtype), edge.apply("abs") < math.inf))
     tables = [*_taps(edges, 1, bins[0], sizes[0]), *_taps(edges, 0, bins[1], sizes[1])]
     counts = [own.number for own in bins]
@@ -143,7 +152,8 @@ def _pooled(x: Operand, corners: Operand, images: Operand, bins: Sequence[_Bins]
 
 def _taps(edges: Operand, column: int, bins: _Bins, size: Size) -> list[Buffer]:
     """The tables of `routines.regions` for the axis whose near edge is in that column."""
-    builder, count = edges.builder, edges.shape[0]
+    builder = edges.builder
+    count = edges.shape[0]
 
     def bound(which: int) -> Buffer:
         def element(at: Position) -> Expr:
@@ -152,7 +162,8 @@ def _taps(edges: Operand, column: int, bins: _Bins, size: Size) -> list[Buffer]:
 
         return builder.dense(builder.compute([count], element))
 
-    n_bins, room = count * bins.number, count * bins.most_taps
+    n_bins = count * bins.number
+    room = count * bins.most_taps
     shapes = (INT64, n_bins + 1), (edges.dtype, n_bins), (INT64, room), (edges.dtype, room)
     tables = [builder.new_buffer(dtype, [length]) for dtype, length in shapes]
     arguments = (1, count, bins.number, size, room, bound(0), bound(1), *tables)

@@ -20,7 +20,8 @@ _MOST_WIDE_WEIGHTS = 1 << 16
 # Two weights that add up to no more than this stay within an int16, times any bytes.
 _SAFE_PAIR = 128
 # The pixels of an image fill their whole range, while a layer's values mostly stay this near their zero point.
-_FEWEST_GUARDED_CHANNELS, _USUAL_STEPS = 16, 24
+_FEWEST_GUARDED_CHANNELS = 16
+_USUAL_STEPS = 24
 Multiply: TypeAlias = Callable[..., Expr]
 
 
@@ -57,7 +58,8 @@ def centred(x: Operand, zero: Operand | None, dtype: DType, *, stored: bool) -> 
 
 
 def _signed(weights: Tensor) -> Tensor:
-    return (weights ^ 128 * (weights.dtype == UINT8)).view(np.int8)
+    """Unsigned ones less 128."""
+    return (weights ^ 128).view(np.int8) if weights.dtype == UINT8 else weights
 
 
 def _pair_bounds(signed: Tensor, group: int) -> Tensor | None:
@@ -66,14 +68,16 @@ def _pair_bounds(signed: Tensor, group: int) -> Tensor | None:
     With the larger of two bytes first, a x + b y = a (x - y) + (a + b) y. So the worst has the largest weight and the
     largest sum. They are negated, since a byte holds -128 and not 128.
     """
-    first, second = signed[:, ::2], np.zeros_like(signed[:, ::2], INT16)
+    first = signed[:, ::2]
+    second = np.zeros_like(signed[:, ::2], INT16)
     second[:, : signed.shape[1] // 2] = signed[:, 1::2]
 
     def largest(numbers: Tensor) -> Tensor:
         numbers = numbers.reshape(group, -1, *numbers.shape[1:])
         return np.maximum(numbers.max(axis=1).astype(INT16), -numbers.min(axis=1).astype(INT16))
 
-    single, both = np.maximum(largest(first), largest(second)), largest(first + second)
+    single = np.maximum(largest(first), largest(second))
+    both = largest(first + second)
     if both.max() <= _SAFE_PAIR:
         return None
     pairs = np.stack([-single, np.minimum(single - both, 0)], axis=2)
@@ -96,16 +100,20 @@ class Words:
 
     def __init__(self, x: Operand, zero: Operand | None, weights: Tensor, group: int = 1) -> None:
         self.builder: Builder = x.builder
-        self._signed, self._shift, self._grouped = _signed(weights), 128 * (weights.dtype == UINT8), group > 1
+        self._signed = _signed(weights)
+        self._shift = 128 if weights.dtype == UINT8 else 0
+        self._grouped = group > 1
         self._in_pairs = has_pair_sums(self.builder.target)
         self._bounds = _pair_bounds(self._signed, group) if self._in_pairs else None
         if self._bounds is not None and not _is_mostly_safe(self._bounds, x.dtype, zero):
-            self._in_pairs, self._bounds = False, None
+            self._in_pairs = False
+            self._bounds = None
         self.part = UINT8 if self._in_pairs else dot_product_dtype(self.builder.target)
         self.count = 4 // self.part.itemsize
         zero = zero or self.builder.constant(np.zeros((), x.dtype))
         if self.part == INT16:
-            self.parts, self.origin = centred(x, zero, INT16, stored=True), self.builder.constant(np.zeros((), INT16))
+            self.parts = centred(x, zero, INT16, stored=True)
+            self.origin = self.builder.constant(np.zeros((), INT16))
         else:
             self.parts, self.origin = map(self._shifted, (x, zero))
 
@@ -118,7 +126,8 @@ class Words:
 
     def along(self, axis: int, pads: Sequence[tuple[Size, Size]]) -> Operand:
         """Padded with the zero point, and with the parts of a word taken along `axis`."""
-        parts, order = self.parts, [*(other for other in range(self.parts.rank) if other != axis), axis]
+        parts = self.parts
+        order = [*(other for other in range(self.parts.rank) if other != axis), axis]
         pads = [(0, -parts.shape[axis] % self.count) if other == axis else pair for other, pair in enumerate(pads)]
         fill = self.origin if self.origin.rank == 0 else self.builder.constant(np.zeros((), self.part))
         source = padded_in_order(parts, pads, fill, order)
@@ -132,20 +141,18 @@ class Words:
         """The parts of a word are taken along the second axis."""
         last = np.moveaxis(weights, 1, -1)
         is_wide = self.part == INT16 and weights.size <= _MOST_WIDE_WEIGHTS
-        stored = np.zeros(
-            (*last.shape[:-1], -(-last.shape[-1] // self.count) * self.count), INT16 if is_wide else np.int8
-        )
+        padded_depth = -(-last.shape[-1] // self.count) * self.count
+        stored = np.zeros((*last.shape[:-1], padded_depth), INT16 if is_wide else np.int8)
         stored[..., : last.shape[-1]] = last
         words = self.builder.constant(np.moveaxis(stored.view(f"i{self.count * stored.itemsize}"), -1, 1))
-        return (
-            words
-            if words.dtype == INT32
-            else self.builder.formula(words.shape, lambda at: Expr("spread", INT32, (words.at(at),)))
-        )
+        if words.dtype == INT32:
+            return words
+        return self.builder.formula(words.shape, lambda at: Expr("widen_byte_pair", INT32, (words.at(at),)))
 
     def sums(self, products: Products, zeros: Tensor, axis: int) -> Operand:
         """Exactly, with the outputs along `axis`. The weights' `zeros` come off after they are multiplied."""
-        signed, zeros = self._signed, zeros.astype(INT32).reshape(-1) - self._shift
+        signed = self._signed
+        zeros = zeros.astype(INT32).reshape(-1) - self._shift
         multiply = _byte_dot if self._in_pairs else dot
         risks = [] if self._bounds is None else [products(self._of_weights(self._bounds), _may_saturate)]
         y = products(self._of_weights(signed), multiply, *risks)

@@ -42,7 +42,8 @@ def einsum(*inputs: Operand, equation: str, builder: Builder) -> Operand:
 
     if len(factors) > 1:
         for number, factor in enumerate(factors):
-            if set(kept := needed([number])) != set(factor.labels):
+            kept = needed([number])
+            if set(kept) != set(factor.labels):
                 factors[number] = _contracted([factor], kept, sizes)
     while len(factors) > 2:
         pair = min(combinations(range(len(factors)), 2), key=elements)

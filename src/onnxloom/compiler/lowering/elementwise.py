@@ -39,7 +39,7 @@ def _operation(op: str, kinds: str, *operands: Operand) -> Operand:
     return pointwise(lambda first, *others: first.apply(op, *others), *operands)
 
 
-def _chain(op: str, *operands: Operand) -> Operand:
+def _variadic(op: str, *operands: Operand) -> Operand:
     return reduce(partial(_operation, op, "fiu"), operands)
 
 
@@ -64,7 +64,7 @@ def _register_families() -> None:
     for op_type, (op, kinds) in _BINARY.items():
         binary_lowering(op_type)(partial(_operation, op, kinds))
     for op_type, op in {"Max": "max", "Min": "min", "Sum": "add"}.items():
-        lowering(op_type)(partial(_chain, op))
+        lowering(op_type)(partial(_variadic, op))
 
 
 _register_families()
@@ -102,14 +102,14 @@ def nan_test(x: Operand) -> Operand:
 @lowering("IsInf")
 def infinity_test(x: Operand, *, detect_negative: int, detect_positive: int) -> Operand:
     expect_float(x)
-    wanted = [-math.inf] * bool(detect_negative) + [math.inf] * bool(detect_positive)
+    wanted = [end for end, detects in ((-math.inf, detect_negative), (math.inf, detect_positive)) if detects]
     return x.map(lambda v: reduce(lambda found, end: found.apply("or", v.apply("eq", end)), wanted, literal(0, BOOL)))
 
 
 @lowering("Mean")
 def mean(*operands: Operand) -> Operand:
     expect_float(*operands)
-    return _chain("add", *operands).map(lambda total: total / len(operands))
+    return _variadic("add", *operands).map(lambda total: total / len(operands))
 
 
 def integer_division(op: str, a: Expr, b: Expr) -> Expr:

@@ -46,9 +46,13 @@ def _searched(x: Operand, keys: Tensor) -> Operand:
     table = x.builder.constant(keys.astype(dtype))
 
     def place_of(value: Expr) -> Expr:
-        value, place, span = value.cast(dtype), literal(0, INT64), keys.size
+        value = value.cast(dtype)
+        place = literal(0, INT64)
+        span = keys.size
         while half := span // 2:
-            place, span = table.at([Index.of(place + half)]).apply("le", value).select(place + half, place), span - half
+            middle = place + half
+            place = table.at([Index.of(middle)]).apply("le", value).select(middle, place)
+            span -= half
         found = table.at([Index.of(place)]).apply("eq", value).select(place, keys.size)
         return is_nan(value).select(keys.size - 1, found) if np.isnan(keys[-1]) else found
 

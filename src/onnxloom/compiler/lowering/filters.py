@@ -12,7 +12,8 @@ from onnxloom.compiler.lowering.registry import Measure, lowering
 
 
 def _cosine_window(size: Operand, terms: Sequence[float], periodic: int, datatype: int, measure: Measure) -> Operand:
-    builder, dtype = size.builder, native_type(datatype)
+    builder = size.builder
+    dtype = native_type(datatype)
     length = measured(only_entry(size, "size"), builder, measure)
     period = index_value(length if periodic else length - 1).cast(FLOAT64)
 
@@ -59,7 +60,8 @@ def mel_weight_matrix(
     output_datatype: int,
     measure: Measure,
 ) -> Operand:
-    builder, dtype = lower.builder, native_type(output_datatype)
+    builder = lower.builder
+    dtype = native_type(output_datatype)
     bands, length = (measured(only_entry(x, "size"), builder, measure) for x in (num_mel_bins, dft_length))
     rate, low, high = (only_element(x, "frequency").cast(FLOAT64) for x in (sample_rate, lower, upper))
     bins, points, steps = (index_value(size).cast(FLOAT64) for size in (length // 2 + 1, length + 1, bands + 2))

@@ -44,7 +44,9 @@ def flex_attention(
 
 def _grouped_product(a: Operand, b: Operand) -> Operand:
     """A product for each head of `a`. Neighbouring heads share a head of `b`."""
-    builder, (batch, heads, rows, columns), shared = a.builder, a.shape, b.shape[1]
+    builder = a.builder
+    (batch, heads, rows, columns) = a.shape
+    shared = b.shape[1]
     if heads == shared:
         return matmul(a, b)
     members = heads // maximum(shared, 1)

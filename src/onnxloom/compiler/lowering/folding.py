@@ -25,7 +25,9 @@ def folded(
 ) -> Operand:
     """Adds overlapping windows up. In order, `columns` has images, channels, the taps of a window, and the windows."""
     expect_unbatched(columns)
-    builder, images, taps = columns.builder, columns.shape[0], product(window.kernel for window in windows)
+    builder = columns.builder
+    images = columns.shape[0]
+    taps = product(window.kernel for window in windows)
     builder.equal(product(columns.shape[1:]), channels * taps * product(counts))
     y = builder.new_buffer(columns.dtype, (images, channels, *sizes))
     strides, dilations = zip(*((window.stride, window.dilation) for window in windows), strict=True)
@@ -75,7 +77,8 @@ def max_unpool(
     entries = result_shape(shapes) if output_shape is None else entries_in(output_shape, x.rank)
     shape = [measured(size, builder, measure) for size in entries]
     expect(len(shape) == x.rank and indices.dtype == INT64, "its output_shape or its indices do not fit its input")
-    y, count = builder.new_buffer(x.dtype, shape), product(x.shape)
+    y = builder.new_buffer(x.dtype, shape)
+    count = product(x.shape)
     # As a single row, since an index counts through all images.
     arguments = (1, count, product(shape), builder.dense(x), builder.dense(indices), y)
     builder.call("unpool", unpooling_kernel(builder.target, x.dtype), arguments, [y], 2 * count + product(shape) // 4)

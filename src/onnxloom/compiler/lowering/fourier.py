@@ -14,7 +14,8 @@ from onnxloom.compiler.routines.fourier import Transform, fourier_kernel
 from onnxloom.dims import Size, maximum, minimum
 
 # A length that only a run shows gets the first few.
-_RADICES, _USUAL_RADICES = (4, 2, 3, 5, 7, 11, 13), (4, 2, 3, 5)
+_RADICES = (4, 2, 3, 5, 7, 11, 13)
+_USUAL_RADICES = (4, 2, 3, 5)
 # Longer frames are taken one at a time, since several would not fit the cache.
 _LONGEST_SIDE_BY_SIDE = 1 << 14
 _BEST_ROWS = 64
@@ -30,7 +31,8 @@ def dft(
     onesided: int,
     measure: Measure,
 ) -> Operand:
-    builder, along = x.builder, -2 if axis is None else only_entry(axis, "axis")
+    builder = x.builder
+    along = -2 if axis is None else only_entry(axis, "axis")
 
     def transformed(signals: Operand, place: int) -> Operand:
         expect(place < signals.rank - 1, "its axis holds the parts of a number")
@@ -70,7 +72,8 @@ def stft(
     # PyTorch exports a real signal without its last axis.
     signal = builder.reshape(signal, (*signal.shape, 1)) if signal.rank == 2 else signal
     expect(signal.rank == 3 and (window is None or window.rank == 1), "its signal or window has the wrong rank")
-    samples, step = signal.shape[1], measured(only_entry(frame_step, "step"), builder, measure)
+    samples = signal.shape[1]
+    step = measured(only_entry(frame_step, "step"), builder, measure)
     length = samples if window is None else window.shape[0]
     if frame_length is not None:
         length = measured(only_entry(frame_length, "length"), builder, measure)
@@ -86,12 +89,14 @@ def _spectra(
 ) -> Operand:
     """From signals on the last two axes, the transforms of their frames on the last three."""
     expect_float(x)
-    builder, (*signals, samples, parts) = x.builder, x.shape
+    builder = x.builder
+    (*signals, samples, parts) = x.shape
     builder.at_most(1, length)
     if onesided and not inverse:
         parts = builder.equal(parts, 1)
     elif not isinstance(parts, int):
-        x, parts = _as_complex(x), 2
+        x = _as_complex(x)
+        parts = 2
     expect(parts in (1, 2), "its last axis holds no parts of a number")
     expect(window is None or not builder.hidden_axes(window), "its window differs in each turn of a loop")
     hidden = builder.hidden_axes(x)
@@ -102,10 +107,8 @@ def _spectra(
     settings = bool(inverse), bool(onesided), window is not None, radices, padded != length, lanes
     transform = Transform(x.dtype, 1 if parts == 1 else 2, *settings)
     half = length // 2 + 1
-    given, bins = (
-        minimum(samples, half if inverse and onesided else length),
-        half if onesided and not inverse else length,
-    )
+    given = minimum(samples, half if inverse and onesided else length)
+    bins = half if onesided and not inverse else length
     result = builder.new_buffer(x.dtype, (*leading, frames, bins, transform.result_parts))
     # The roots, the chirp, the data, its spare and the filter.
     counts = padded, length, padded * lanes, padded * lanes, padded * lanes if transform.may_convolve else 1
@@ -140,7 +143,8 @@ def _plan(length: Size) -> tuple[tuple[int, ...], Size]:
     """The radices of the passes, and the longest that they may take."""
     if not isinstance(length, int):
         return _USUAL_RADICES, 4 * length
-    left, radices = length, []
+    left = length
+    radices = []
     for radix in _RADICES:
         while left % radix == 0:
             left //= radix

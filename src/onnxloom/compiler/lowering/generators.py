@@ -54,7 +54,8 @@ def tile(x: Operand, repeats: Operand, *, measure: Measure) -> Operand:
 
 @lowering("Tile")
 def tile_one_axis(x: Operand, tiles: Operand, axis: Operand, *, measure: Measure) -> Operand:
-    count, place = only_element(tiles, "count").cast(INT64), only_element(axis, "axis").cast(INT64)
+    count = only_element(tiles, "count").cast(INT64)
+    place = only_element(axis, "axis").cast(INT64)
     return _tiled(x, [flag.select(count, 1) for flag in chosen_axes([place], x.rank)], measure)
 
 
@@ -87,8 +88,11 @@ def counting(
 ) -> Operand:
     expect_kind(start, "fi")
     expect(start.dtype == limit.dtype == delta.dtype, "its inputs differ in type")
-    first, last, step = only_element(start, "start"), only_element(limit, "limit"), only_element(delta, "delta")
-    wide, shape = FLOAT64 if start.dtype.kind == "f" else INT64, result_shape(shapes)
+    first = only_element(start, "start")
+    last = only_element(limit, "limit")
+    step = only_element(delta, "delta")
+    wide = FLOAT64 if start.dtype.kind == "f" else INT64
+    shape = result_shape(shapes)
     if not is_formula_of(shape, start, limit, delta):
         count, valid = _count(first, last, step)
         shape = (measured(count, builder, measure, valid),)
@@ -107,14 +111,17 @@ def _count(first: Expr, last: Expr, step: Expr) -> tuple[Expr, Expr]:
         return finite.select(count, 0).cast(INT64).apply("max", 0), finite
     first, last, step = (bound.cast(INT64) for bound in (first, last, step))
     # As unsigned numbers, no distance overflows.
-    low, high, unsigned = (step < 0).select(last, first), (step < 0).select(first, last), np.dtype(np.uint64)
+    low = (step < 0).select(last, first)
+    high = (step < 0).select(first, last)
+    unsigned = np.dtype(np.uint64)
     whole = (high - low - 1).cast(unsigned) / step.apply("abs").cast(unsigned).apply("max", 1)
     return (low < high).select(whole.cast(INT64) + 1, 0), step.apply("ne", 0)
 
 
 @lowering("OneHot")
 def one_hot(indices: Operand, depth: Operand, values: Operand, *, axis: int, opset: int, measure: Measure) -> Operand:
-    builder, axis = indices.builder, axis_in(axis, indices.rank + 1)
+    builder = indices.builder
+    axis = axis_in(axis, indices.rank + 1)
     given = only_element(depth, "depth").cast(INT64)
     classes = depth.known.ints[0] if depth.known.ints else depth.known.scalar
     classes = measured(given, builder, measure) if classes is None else classes

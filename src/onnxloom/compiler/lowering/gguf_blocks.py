@@ -19,7 +19,8 @@ class _Element:
     """Reads the fields of a block for one of its elements. Each entry of a field serves an equal share of them."""
 
     def __init__(self, blocks: Operand, layout: BlockFormat, at: Position) -> None:
-        self._blocks, self._at = blocks, at
+        self._blocks = blocks
+        self._at = at
         self._fields: Mapping[str, Any] = layout.fields.fields or {}
         self.places = np.arange(layout.elements)
 
@@ -132,7 +133,8 @@ _FORMULAS: dict[str, Callable[[_Element], Expr]] = {
 
 @lowering("DequantizePacked")
 def dequantize_blocks(x: Operand, *, format: str, shape: Sequence[int], output_dtype: int) -> Operand:
-    builder, dtype = x.builder, native_type(output_dtype)
+    builder = x.builder
+    dtype = native_type(output_dtype)
     with validating():
         layout, stored = format_for(format, shape)
         if x.known.array is not None:

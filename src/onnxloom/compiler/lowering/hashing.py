@@ -22,7 +22,8 @@ def murmur_hash(x: Operand, *, positive: int, seed: int) -> Operand:
     expect(x.dtype.kind in "iuf" and size >= 4, "it takes no numbers of 32 or 64 bits")
 
     def hashed(value: Expr) -> Expr:
-        bits, state = bits_as(value, np.dtype(f"u{size}")), literal(seed % 2**32, _UINT32)
+        bits = bits_as(value, np.dtype(f"u{size}"))
+        state = literal(seed % 2**32, _UINT32)
         for shift in range(0, 8 * size, 32):
             word = _rotated(bits.apply("shr", shift).cast(_UINT32) * WORD_FACTORS[0], 15) * WORD_FACTORS[1]
             state = _rotated(state.apply("xor", word), 13) * 5 + STEP

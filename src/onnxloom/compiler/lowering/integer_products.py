@@ -25,13 +25,13 @@ from onnxloom.values import DType, Tensor, dtype_name
 _MOST_EXACT_TERMS = 256
 
 
-def _spread(parameter: Operand, place: Callable[[Operand], Operand] = lambda given: given) -> Operand:
+def _broadcastable(parameter: Operand, place: Callable[[Operand], Operand] = lambda given: given) -> Operand:
     """A scale or zero point: one number, or a tensor that `place` shapes to broadcast."""
     return parameter.builder.reshape(parameter, ()) if product(parameter.shape) == 1 else place(parameter)
 
 
 def _by_row(parameter: Operand, a: Operand) -> Operand:
-    return _spread(parameter, lambda given: along(given, 0, 2) if given.rank == 1 and a.rank > 1 else given)
+    return _broadcastable(parameter, lambda given: along(given, 0, 2) if given.rank == 1 and a.rank > 1 else given)
 
 
 def _check_bytes(x: Operand, zero: Operand | None) -> None:
@@ -43,13 +43,16 @@ def _check_bytes(x: Operand, zero: Operand | None) -> None:
 
 
 def _constants(w: Operand, zero: Operand | None) -> tuple[Tensor, Tensor] | None:
-    weights, zeros = w.known.array, np.zeros((), w.dtype) if zero is None else zero.known.array
+    weights = w.known.array
+    zeros = np.zeros((), w.dtype) if zero is None else zero.known.array
     return None if weights is None or zeros is None or not weights.size else (weights, zeros)
 
 
 @lowering("MatMulInteger")
 def matmul_integer(a: Operand, b: Operand, a_zero: Operand | None = None, b_zero: Operand | None = None) -> Operand:
-    constants, a_zero, b_zero = _constants(b, b_zero), a_zero and _by_row(a_zero, a), b_zero and _spread(b_zero)
+    constants = _constants(b, b_zero)
+    a_zero = a_zero and _by_row(a_zero, a)
+    b_zero = b_zero and _broadcastable(b_zero)
     _check_bytes(a, a_zero)
     _check_bytes(b, b_zero)
     by_row = a_zero is None or a_zero.shape[-1:] in ((), (1,))
@@ -73,20 +76,25 @@ def matmul_integer(a: Operand, b: Operand, a_zero: Operand | None = None, b_zero
 def conv_integer(
     x: Operand, w: Operand, x_zero: Operand | None = None, w_zero: Operand | None = None, *, group: int, **geometry: Any
 ) -> Operand:
-    builder, constants, windows = x.builder, _constants(w, w_zero), windows_of(w.shape[2:], group, geometry)
-    x_zero, w_zero = x_zero and builder.reshape(x_zero, ()), w_zero and _spread(w_zero, lambda z: along(z, 0, w.rank))
+    builder = x.builder
+    constants = _constants(w, w_zero)
+    windows = windows_of(w.shape[2:], group, geometry)
+    x_zero = x_zero and builder.reshape(x_zero, ())
+    w_zero = w_zero and _broadcastable(w_zero, lambda z: along(z, 0, w.rank))
     _check_bytes(x, x_zero)
     _check_bytes(w, w_zero)
     x = x.view((x.shape[0], builder.equal(w.shape[1] * group, x.shape[1]), *x.shape[2:]), lambda at: at)
     builder.equal(w.shape[0], w.shape[0] // group * group)
-    dtype = FLOAT32 if isinstance(terms := product(w.shape[1:]), int) and terms <= _MOST_EXACT_TERMS else INT32
+    terms = product(w.shape[1:])
+    dtype = FLOAT32 if isinstance(terms, int) and terms <= _MOST_EXACT_TERMS else INT32
     if constants is None:
         return _widened_conv(x, x_zero, centred(w, w_zero, dtype, stored=True), windows, group)
     if group > 1 and w.shape[1] % 4 != 0:
         return _widened_conv(x, x_zero, builder.constant(_centred_filters(*constants, dtype)), windows, group)
     if dot_product_dtype(builder.target) == INT16 and w.shape[2:] == (3, 3):
         wide = _centred_filters(*constants, INT16)
-        if side := tile_side(pixels := centred(x, x_zero, INT16, stored=True), wide, windows, group):
+        pixels = centred(x, x_zero, INT16, stored=True)
+        if side := tile_side(pixels, wide, windows, group):
             return winograd(pixels, wide, windows, group, side)
     words = Words(x, x_zero, constants[0], group)
     source, counts = slid_over(x, windows, partial(words.along, 1))
@@ -130,8 +138,8 @@ def qlinear_matmul(
     y_scale: Operand,
     y_zero: Operand,
 ) -> Operand:
-    factors = _factors(_by_row(a_scale, a), _spread(b_scale), _spread(y_scale))
-    return _requantized(matmul_integer(a, b, a_zero, b_zero), factors, _spread(y_zero))
+    factors = _factors(_by_row(a_scale, a), _broadcastable(b_scale), _broadcastable(y_scale))
+    return _requantized(matmul_integer(a, b, a_zero, b_zero), factors, _broadcastable(y_zero))
 
 
 @lowering("QLinearConv")
@@ -148,5 +156,5 @@ def qlinear_conv(
     **attributes: Any,
 ) -> Operand:
     sums = biased(conv_integer(x, w, x_zero, w_zero, **attributes), bias)
-    factors = _factors(*(_spread(s, lambda given: along(given, 1, x.rank)) for s in (x_scale, w_scale, y_scale)))
-    return _requantized(sums, factors, _spread(y_zero))
+    factors = _factors(*(_broadcastable(s, lambda given: along(given, 1, x.rank)) for s in (x_scale, w_scale, y_scale)))
+    return _requantized(sums, factors, _broadcastable(y_zero))

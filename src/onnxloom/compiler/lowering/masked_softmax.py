@@ -27,7 +27,9 @@ def masked_softmax(
 ) -> Operand:
     expect_float(x)
     expect(x.rank >= 2 and offsets.dtype == INT64, "it gets no scores, or no offsets")
-    builder, keys, n_keys = x.builder, [x.rank - 1], x.shape[-1]
+    builder = x.builder
+    keys = [x.rank - 1]
+    n_keys = x.shape[-1]
     builder.at_most(n_keys, 2**31 - 1)
     first, last = _visible_range(x, offsets, ends, left, right)
 
@@ -63,7 +65,8 @@ def _visible_range(
     x: Operand, offsets: Operand, ends: Operand | None, left: int, right: int
 ) -> tuple[Operand, Operand]:
     """The first and the last key that each query sees, as int32s."""
-    builder, (n_queries, n_keys) = x.builder, x.shape[-2:]
+    builder = x.builder
+    (n_queries, n_keys) = x.shape[-2:]
     shape = builder.broadcast((n_queries, 1), *(given.shape for given in (offsets, ends) if given is not None))
     highest = index_value(n_keys - 1)
 

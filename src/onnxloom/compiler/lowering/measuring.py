@@ -21,7 +21,8 @@ def entries_in(given: Integers, length: int | None = None) -> list[Entry]:
     expect_kind(given, "iu")
     if length is not None and isinstance(product(given.shape), Dim):
         given = given.builder.reshape(given, [length])
-    if not isinstance(count := product(given.shape), int) or count > MOST_VALUES:
+    count = product(given.shape)
+    if not isinstance(count, int) or count > MOST_VALUES:
         raise UnsupportedError("the length of a list of sizes or positions is not constant")
     values = given.known.values
     known = [None] * count if values is None else list(values.flat)

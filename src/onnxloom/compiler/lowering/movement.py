@@ -136,7 +136,9 @@ def _picked(x: Operand, position: Position) -> Expr:
 @lowering("Gather")
 def gather(x: Operand, indices: Operand, *, axis: int) -> Operand:
     axis = axis_in(axis, x.rank)
-    end, pick, table = axis + indices.rank, index_into(x.shape[axis], indices), x.known.array
+    end = axis + indices.rank
+    pick = index_into(x.shape[axis], indices)
+    table = x.known.array
     shape: Shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
     def source(at: Position) -> Position:
@@ -174,7 +176,8 @@ def gather_elements(x: Operand, indices: Operand, *, axis: int) -> Operand:
 
 def tuple_pickers(sizes: Shape, indices: Operand) -> tuple[Operand, list[Callable[[Position], Index]]]:
     """For indices that end in an axis of tuples: a tensor with an element for each tuple, and what each entry picks."""
-    if not indices.rank or not isinstance(depth := indices.shape[-1], int) or depth > len(sizes):
+    depth = indices.shape[-1] if indices.rank else None
+    if not isinstance(depth, int) or depth > len(sizes):
         raise UnsupportedError("its indices are not tuples of a constant length that fits its data")
 
     def entries(number: int) -> Operand:
@@ -197,7 +200,8 @@ def gather_nd(x: Operand, indices: Operand, *, batch_dims: int = 0) -> Operand:
 @lowering("Trilu")
 def triangle(x: Operand, k: Integers = None, *, upper: int) -> Operand:
     expect(x.rank >= 2, "its input is no matrix")
-    side, shift = "ge" if upper else "le", value_of(0 if k is None else only_entry(k, "diagonal"))
+    side = "ge" if upper else "le"
+    shift = value_of(0 if k is None else only_entry(k, "diagonal"))
     return x.builder.compute(
         x.shape, lambda at: index_value(at[-1] + at[-2] * -1).apply(side, shift).select(x.at(at), 0)
     )
@@ -214,7 +218,8 @@ def reverse_sequence(x: Operand, lengths: Operand, *, batch_axis: int, time_axis
         return provided(fitting, fitting.apply("eq", length.cast(INT64)))
 
     def element(at: Position) -> Expr:
-        time, end = index_value(at[time_axis]), ends.at([at[batch_axis]])
+        time = index_value(at[time_axis])
+        end = ends.at([at[batch_axis]])
         return x.at(replaced(at, time_axis, Index.of((time < end).select(end - 1 - time, time))))
 
     ends = lengths.map(bounded)

@@ -26,7 +26,8 @@ def tf_idf_vectorizer(
     expect(x.rank in (1, 2), "its input is neither a vector nor a matrix")
     expect(not builder.hidden_axes(x), "it is inside a loop that runs all at once")
     with validating():
-        columns, pool = ngram_columns(node), read_list(node, "pool_int64s", INT64)
+        columns = ngram_columns(node)
+        pool = read_list(node, "pool_int64s", INT64)
         expect(x.dtype.kind == "i" and pool.size, "its tokens are not integers")
         tables = pool_grams(node, pool, range(min_gram_length, max_gram_length + 1))
         (width,) = check_tensor_size([int(columns.max()) + 1], FLOAT32)
@@ -51,7 +52,8 @@ def _weighted_counts(
     mode: str,
     max_skip_count: int,
 ) -> Operand:
-    builder, longest = x.builder, tables[-1][0].shape[1]
+    builder = x.builder
+    longest = tables[-1][0].shape[1]
     source = builder.dense(x if x.dtype == INT64 else x.map(lambda v: v.cast(INT64)))
     counts = builder.new_buffer(FLOAT32, (*x.shape[:-1], width))
     starts, edges = hashed(trie_edges(tables, columns))

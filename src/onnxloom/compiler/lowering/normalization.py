@@ -102,10 +102,13 @@ def batch_normalization(
     scale, bias, *old = (cast_to(vector, x.dtype) for vector in _per_channel(data, vectors))
     centre, variance = old
     # Before opset 14, asking for the statistics is what selects training.
-    if is_training := n_outputs > 1 and not is_test if training_mode is None else training_mode:
-        centre = mean(data, axes := [0, *range(2, data.rank)])
+    is_training = (n_outputs > 1 and not is_test) if training_mode is None else training_mode
+    if is_training:
+        axes = [0, *range(2, data.rank)]
+        centre = mean(data, axes)
         variance = mean(pointwise(Expr.__sub__, data, centre).map(lambda v: v * v), axes)
-    scales, variances = vectors[0].known.array, vectors[3].known.array
+    scales = vectors[0].known.array
+    variances = vectors[3].known.array
     if is_training or scales is None or variances is None or not scales.dtype == variances.dtype == x.dtype:
         gain = pointwise(lambda s, v: s / (v + epsilon).apply("sqrt"), scale, variance)
     else:

@@ -86,7 +86,8 @@ def _by_axis(x: Operand, pads: Integers, axes: Integers) -> list[tuple[Entry, En
     amounts = entries_in(pads, 2 * len(listed))
     expect(len(amounts) == 2 * len(listed), "it needs two pads for each axis")
     pairs = list(zip(amounts, amounts[len(listed) :], strict=False))
-    if len(known := [axis for axis in listed if isinstance(axis, int)]) == len(listed):
+    known = [axis for axis in listed if isinstance(axis, int)]
+    if len(known) == len(listed):
         given = dict(zip(axes_in(known, x.rank), pairs, strict=True))
         return [given.get(axis, (0, 0)) for axis in range(x.rank)]
     numbers = [Expr("checked", INT64, (value_of(axis),), x.rank) for axis in listed]
@@ -113,7 +114,9 @@ class _Cut(NamedTuple):
 def _cut(x: Operand, size: Size, before: Entry, after: Entry, measure: Measure) -> _Cut:
     """A negative pad crops, and may also take from what the other end adds."""
     if isinstance(before, Expr) or isinstance(after, Expr):
-        own, front, back = index_value(size), value_of(before), value_of(after)
+        own = index_value(size)
+        front = value_of(before)
+        back = value_of(after)
         total = measured(own + front + back, x.builder, measure)
         start, kept, added = (
             measured(entry, x.builder, measure)
@@ -126,8 +129,10 @@ def _cut(x: Operand, size: Size, before: Entry, after: Entry, measure: Measure) 
     elif is_nonnegative(before) and is_nonnegative(after):
         return _Cut(0, size, before, after)
     else:
-        total, start = size + before + after, maximum(-before, 0)
-        kept, added = maximum(size - start + minimum(after, 0), 0), minimum(maximum(before, 0), total)
+        total = size + before + after
+        start = maximum(-before, 0)
+        kept = maximum(size - start + minimum(after, 0), 0)
+        added = minimum(maximum(before, 0), total)
     return _Cut(start, kept, added, total - kept - added)
 
 
@@ -156,7 +161,8 @@ class _Strip(NamedTuple):
 def _continued(x: Operand, cuts: Mapping[int, _Cut], mode: str) -> Operand:
     def strips(axis: int) -> list[_Strip]:
         """The middle comes first, and so decides the order in memory."""
-        size, (_, _, before, after) = x.shape[axis], cuts.get(axis, _Cut(0, 0, 0, 0))
+        size = x.shape[axis]
+        (_, _, before, after) = cuts.get(axis, _Cut(0, 0, 0, 0))
         ends = [(first, width) for first, width in ((-before, before), (size, after)) if width != 0]
         borders = (_Strip(before + first, width, _border(x.builder, size, first, width, mode)) for first, width in ends)
         return [_Strip(before, size, lambda index: index), *borders]

@@ -13,7 +13,8 @@ def _check(x: Operand, blocksize: int, mode: str) -> None:
 @lowering("DepthToSpace")
 def depth_to_space(x: Operand, *, blocksize: int, mode: str = "DCR") -> Operand:
     _check(x, blocksize, mode)
-    builder, (batch, channels, height, width) = x.builder, x.shape
+    builder = x.builder
+    (batch, channels, height, width) = x.shape
     depth = channels // blocksize**2
     builder.equal(channels, depth * blocksize**2)
 
@@ -29,8 +30,10 @@ def depth_to_space(x: Operand, *, blocksize: int, mode: str = "DCR") -> Operand:
 @lowering("SpaceToDepth")
 def space_to_depth(x: Operand, *, blocksize: int, mode: str = "DCR") -> Operand:
     _check(x, blocksize, mode)
-    builder, (batch, channels, height, width) = x.builder, x.shape
-    rows, columns = height // blocksize, width // blocksize
+    builder = x.builder
+    (batch, channels, height, width) = x.shape
+    rows = height // blocksize
+    columns = width // blocksize
     builder.equal(height, rows * blocksize)
     builder.equal(width, columns * blocksize)
     blocks = x.view(

@@ -60,7 +60,9 @@ def _suits_the_routine(x: Operand, windows: Sequence[Window]) -> bool:
 
 
 def _pooled_in_planes(kind: str, x: Operand, windows: Sequence[Window], divisors: Operand | None) -> Operand:
-    builder, sizes, pixels = x.builder, x.shape[2:], x.builder.dense(x)
+    builder = x.builder
+    sizes = x.shape[2:]
+    pixels = x.builder.dense(x)
     counts = list(map(count_of, windows, sizes))
     axes = zip(windows, sizes, counts, strict=True)
     geometry = [number for window, size, count in axes for number in (size, count, window.padding(size)[0])]
@@ -82,9 +84,11 @@ def max_pool(
 
 def _indices_of_maxima(x: Operand, y: Operand, windows: Sequence[Window], column_major: bool) -> Operand:
     """Of equal pixels the first counts. A window of nothing but padding gives the index before its plane."""
-    builder, sizes = x.builder, x.shape[2:]
+    builder = x.builder
+    sizes = x.shape[2:]
     numbered = builder.compute((1, 1, *sizes), lambda at: index_value(flat_index(at[2:], dense_strides(sizes))))
-    (numbers, _), (source, _) = slid_over(numbered, windows, _NO_PIXEL), slid_over(x, windows, neutral("max", x.dtype))
+    (numbers, _) = slid_over(numbered, windows, _NO_PIXEL)
+    (source, _) = slid_over(x, windows, neutral("max", x.dtype))
 
     def candidate(at: Position, taps: Position) -> Expr:
         place = [*at[:2], *taps_of(windows, at[2:], taps)]

@@ -62,7 +62,8 @@ def _quantized(x: Expr, step: Expr, origin: Expr) -> Expr:
 def rounded_into(steps: Expr, origin: Expr) -> Expr:
     """As the type of the zero point `origin`. NaN becomes the lowest value."""
     expect(origin.dtype.kind in "iu" and origin.dtype.itemsize <= 2, "its result is no integer of 8 or 16 bits")
-    limits, offset = np.iinfo(origin.dtype), origin.cast(INT32)
+    limits = np.iinfo(origin.dtype)
+    offset = origin.cast(INT32)
     low, high = ((end - offset).cast(FLOAT32) for end in (limits.min, limits.max))
     # It rounds to the same. For a bound of 0, LLVM would take two instructions.
     low -= 0.25

@@ -19,13 +19,16 @@ _LONGEST_LIST = MOST_GROUPS // 2
 
 @lowering("TopK")
 def top_k(x: Operand, k: Integers, *, axis: int, largest: int = 1, measure: Measure) -> tuple[Operand, Operand]:
-    builder, axis = x.builder, axis_in(axis, x.rank)
+    builder = x.builder
+    axis = axis_in(axis, x.rank)
     expect_kind(x, "fiu")
-    count, length = measured(only_entry(k, "k"), builder, measure), x.shape[axis]
+    count = measured(only_entry(k, "k"), builder, measure)
+    length = x.shape[axis]
     builder.at_most(count, length)
     order = [*(other for other in range(x.rank) if other != axis), axis]
     rows = x.transposed(order).map(lambda v: _order_key(v).apply("not") if largest else _order_key(v))
-    keys, hidden = builder.dense(rows), builder.hidden_axes(rows)
+    keys = builder.dense(rows)
+    hidden = builder.hidden_axes(rows)
     leading = (*(hidden_axis.size for hidden_axis in hidden), *rows.shape[:-1])
     found = builder.new_buffer(INT64, (*leading, count))
     if isinstance(count, int) and 0 < count <= _LONGEST_LIST:
@@ -45,7 +48,9 @@ def unique(x: Operand, *, axis: int | None, sorted: int, measure: Measure) -> tu
     builder = x.builder
     x, axis = (builder.reshape(x, [product(x.shape)]), 0) if axis is None else (x, axis_in(axis, x.rank))
     lines = x.transposed([axis, *(other for other in range(x.rank) if other != axis)])
-    keys, count, width = builder.dense(lines.map(_order_key)), lines.shape[0], product(lines.shape[1:])
+    keys = builder.dense(lines.map(_order_key))
+    count = lines.shape[0]
+    width = product(lines.shape[1:])
     firsts, groups, sizes = (builder.new_buffer(INT64, (count,)) for _ in range(3))
     total = builder.new_buffer(INT64, ())
     targets = (firsts, groups, sizes, total, *(builder.new_buffer(t, (2 * count,)) for t in (keys.dtype, INT64)))

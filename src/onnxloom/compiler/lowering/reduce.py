@@ -129,7 +129,9 @@ def _over_axes_from_data(
     Vectors run along the last axis, so there is a kernel that reduces it and one that keeps it. One has no work.
     """
     expect(x.rank, "its input has no axis")
-    builder, is_chosen, last = x.builder, chosen_axes(axes, x.rank), x.rank - 1
+    builder = x.builder
+    is_chosen = chosen_axes(axes, x.rank)
+    last = x.rank - 1
     pairs = list(zip(is_chosen[:-1], map(index_value, x.shape[:-1]), strict=True))
     kept = [measured(flag.select(1, size), builder, measure) for flag, size in pairs]
     joined = [measured(flag.select(size, 1), builder, measure) for flag, size in pairs]
@@ -139,7 +141,8 @@ def _over_axes_from_data(
             return [*(at[axis] + at[x.rank + axis] for axis in range(last)), at[-1 if reduces_last else last]]
 
         shape = (*kept, measured(results, builder, measure), *joined, x.shape[-1] if reduces_last else 1)
-        return _without(reduction(x.view(shape, source), inner := range(x.rank, 2 * x.rank)), inner)
+        inner = range(x.rank, 2 * x.rank)
+        return _without(reduction(x.view(shape, source), inner), inner)
 
     across = variant(is_chosen[-1].cast(INT64), reduces_last=True)
     along = variant(is_chosen[-1].select(0, index_value(x.shape[-1])), reduces_last=False)
@@ -151,7 +154,8 @@ def _over_axes_from_data(
 
 def _first_extreme(kind: str, x: Operand, axis: int, *, from_last: int = 0) -> Operand:
     """The extreme is found first, and then its place. NaN counts as the extreme, as in NumPy."""
-    extreme, size = fold(kind, x, [axis]), x.shape[axis]
+    extreme = fold(kind, x, [axis])
+    size = x.shape[axis]
     narrow = np.dtype(np.int32) if isinstance(size, int) and size < 2**31 else INT64
 
     def place(at: Position) -> Expr:
@@ -171,7 +175,8 @@ def _position_of(kind: str, x: Operand, *, axis: int, keepdims: int, select_last
 
 @lowering("Hardmax", since=13)
 def hardmax(x: Operand, *, axis: int) -> Operand:
-    first = _first_extreme("max", x, axis := axis_in(axis, x.rank))
+    axis = axis_in(axis, x.rank)
+    first = _first_extreme("max", x, axis)
     return x.builder.compute(
         x.shape, lambda at: index_value(at[axis]).cast(first.dtype).apply("eq", first.at(at)).cast(x.dtype)
     )

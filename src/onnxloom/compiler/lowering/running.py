@@ -20,9 +20,12 @@ from onnxloom.dims import Size
 def running_totals(kind: str, x: Operand, axis: int, exclusive: int = 0, reverse: int = 0) -> Operand:
     """`kind` names the operation that joins two elements."""
     builder = x.builder
-    source, hidden = builder.dense(x), builder.hidden_axes(x)
+    source = builder.dense(x)
+    hidden = builder.hidden_axes(x)
     turns = [hidden_axis.size for hidden_axis in hidden]
-    rows, length, width = product((*turns, *x.shape[:axis])), x.shape[axis], product(x.shape[axis + 1 :])
+    rows = product((*turns, *x.shape[:axis]))
+    length = x.shape[axis]
+    width = product(x.shape[axis + 1 :])
     result = builder.new_buffer(x.dtype, (*turns, *x.shape))
     kernel = running_kernel(builder.target, x.dtype, kind, bool(exclusive), bool(reverse))
     builder.call("running", kernel, (rows, length, width, source, result), (result,), length * (width + 3))
@@ -31,7 +34,8 @@ def running_totals(kind: str, x: Operand, axis: int, exclusive: int = 0, reverse
 
 def _cumulative(kind: str, x: Operand, axis: Operand, *, exclusive: int, reverse: int, measure: Measure) -> Operand:
     expect_kind(x, "fiu")
-    builder, along = x.builder, only_entry(axis, "axis")
+    builder = x.builder
+    along = only_entry(axis, "axis")
     if isinstance(along, int):
         return running_totals(kind, x, axis_in(along, x.rank), exclusive, reverse)
     around = around_axis(x.shape, chosen_axes([along], x.rank), builder, measure)
@@ -49,7 +53,8 @@ def log_cumulative_sum_exp(x: Operand, *, axis: int) -> Operand:
 
 def _true_positions(x: Operand, measure: Measure) -> Operand:
     """The flat positions of the elements that are not 0."""
-    builder, size = x.builder, product(x.shape)
+    builder = x.builder
+    size = product(x.shape)
     expect(not builder.batch_axes, "a size depends on data inside a loop that runs all at once")
     flags = builder.dense(x if x.dtype == BOOL else x.map(lambda v: v.cast(BOOL)))
     positions, count = builder.new_buffer(INT64, (size,)), builder.new_buffer(INT64, ())

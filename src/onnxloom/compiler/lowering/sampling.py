@@ -34,7 +34,9 @@ from onnxloom.values import DType, dtype_name, is_float
 
 _UINT64 = np.dtype(np.uint64)
 # The published constants of SplitMix64: its step, and the shift and factor of each round.
-_STEP, _ROUNDS, _LAST_SHIFT = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
+_STEP = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_LAST_SHIFT = 31
 
 
 def _hashed(state: Expr) -> Expr:
@@ -60,7 +62,8 @@ def _drawn(
     with validating():
         dtype = like.dtype if like is not None and code is None else dtype_of(code or 0)
     expect(is_native(dtype) and is_float(dtype), f"it has no native form for {dtype_name(dtype)}")
-    sizes, seed = shape if like is None else like.shape, run_seed().at(()).cast(_UINT64)
+    sizes = shape if like is None else like.shape
+    seed = run_seed().at(()).cast(_UINT64)
     for turn in builder.turns:
         seed = _hashed(seed + index_value(turn).cast(_UINT64) * _STEP)
 
@@ -182,7 +185,8 @@ def multinomial(
     _expect_no_seed(node)
     expect(logits.rank == 2, "its input is no matrix")
     expect(not builder.batch_axes, "it is inside a loop that runs all at once")
-    (rows, classes), wide = logits.shape, cast_to(logits, FLOAT64)
+    (rows, classes) = logits.shape
+    wide = cast_to(logits, FLOAT64)
     builder.at_most(1, classes)
     chances = pointwise(lambda value, peak: (value - peak).apply("exp_nonpositive"), wide, fold("max", wide, [1]))
     ends = running_totals("add", chances, 1)

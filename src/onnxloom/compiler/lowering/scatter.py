@@ -57,7 +57,8 @@ def scatter_nd(x: Operand, indices: Operand, updates: Operand, *, reduction: str
 
 @lowering("TensorScatter")
 def tensor_scatter(cache: Operand, update: Operand, starts: Operand | None = None, *, axis: int, mode: str) -> Operand:
-    builder, axis = cache.builder, axis_in(axis, cache.rank)
+    builder = cache.builder
+    axis = axis_in(axis, cache.rank)
     expect(axis > 0 and update.rank == cache.rank, "its update does not fit its cache")
     expect(mode in ("linear", "circular"), f"its mode {mode!r} is unknown")
     expect_shape(update, (*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]), "update")
@@ -91,18 +92,21 @@ def _places(x: Operand, shape: Shape, target: Callable[[Position], Position]) ->
 
 
 def _scattered(x: Operand, places: Operand, updates: Operand, reduction: str) -> Operand:
-    builder, operations = x.builder, _BOOLEAN_OPERATIONS if x.dtype.kind == "b" else _OPERATIONS
+    builder = x.builder
+    operations = _BOOLEAN_OPERATIONS if x.dtype.kind == "b" else _OPERATIONS
     expect(x.dtype == updates.dtype, "its updates differ from its data in type")
     if reduction == "mean":
         return _scattered_mean(x, places, updates)
     expect(reduction in operations, f"its reduction {reduction!r} is unknown")
-    hidden, size = builder.hidden_axes(x, places, updates), product(x.shape)
+    hidden = builder.hidden_axes(x, places, updates)
+    size = product(x.shape)
     turns = [axis.size for axis in hidden]
 
     def in_all_turns(operand: Operand) -> Operand:
         return Operand(builder, (*hidden, *operand.axes), operand.value).view((*turns, *operand.shape), lambda at: at)
 
-    count, width = product((*turns, *places.shape)), product(updates.shape[places.rank :])
+    count = product((*turns, *places.shape))
+    width = product(updates.shape[places.rank :])
     if hidden:
         starts = builder.formula(turns, lambda at: index_value(flat_index(at, dense_strides(turns)) * size))
         own = in_all_turns(places)
@@ -127,10 +131,12 @@ def _scattered(x: Operand, places: Operand, updates: Operand, reduction: str) ->
 def _scattered_mean(x: Operand, places: Operand, updates: Operand) -> Operand:
     """Each term is divided first, so that a mean is found even where the sum would overflow."""
     expect_kind(x, "fiu")
-    builder, wide = x.builder, np.dtype(f"{x.dtype.kind}8")
+    builder = x.builder
+    wide = np.dtype(f"{x.dtype.kind}8")
     one = builder.constant(np.ones((), wide))
     counts = _scattered(one.view(x.shape, lambda _: ()), places, one.view(updates.shape, lambda _: ()), "add")
-    flat, run = builder.reshape(counts, [product(x.shape)]), dense_strides(updates.shape[places.rank :])
+    flat = builder.reshape(counts, [product(x.shape)])
+    run = dense_strides(updates.shape[places.rank :])
 
     def total(share: Callable[[Expr, Expr], Expr]) -> Operand:
         def of_update(at: Position) -> Expr:

@@ -26,14 +26,18 @@ def forest_shapley(
 ) -> Operand:
     # The kernels trust the plan, so a model file must not reach them.
     expect(isinstance(patterns, Patterns), "only an Explainer can make it")
-    builder, (n_background, width) = plan.builder, background.shape
+    builder = plan.builder
+    (n_background, width) = background.shape
     source, memory = builder.dense(background), builder.dense(plan)
-    scratch, settings = builder.new_buffer(plan.dtype, (scratch_bytes,)), (background.dtype, np.dtype(str(patterns)))
+    scratch = builder.new_buffer(plan.dtype, (scratch_bytes,))
+    settings = (background.dtype, np.dtype(str(patterns)))
     if x is None or tables is None:
-        result, kernel = builder.new_buffer(FLOAT32, (size, TABLED_SLOTS)), tables_kernel(builder.target, *settings)
+        result = builder.new_buffer(FLOAT32, (size, TABLED_SLOTS))
+        kernel = tables_kernel(builder.target, *settings)
         arguments = (1, width, source, result, scratch, memory, n_background, source, result, block_rows)
     else:
-        result, kernel = builder.new_buffer(FLOAT64, (x.shape[0], size)), values_kernel(builder.target, *settings)
+        result = builder.new_buffer(FLOAT64, (x.shape[0], size))
+        kernel = values_kernel(builder.target, *settings)
         rows, entries = builder.dense(x), builder.dense(tables)
         arguments = (x.shape[0], width, rows, result, scratch, memory, n_background, source, entries, block_rows)  # type: ignore[assignment]
     builder.call("Shapley values", kernel, arguments, (result, scratch), work, best_rows=block_rows)

@@ -70,7 +70,8 @@ def probit(p: Operand) -> Operand:
 
     def improved(y: Expr, tail: Expr) -> Expr:
         """Near the centre the equation is taken for erf, and in the tails for the logarithm of erfc."""
-        scaled, square = _scaled_erfc(y), y * y
+        scaled = _scaled_erfc(y)
+        square = y * y
         central = (1 - tail - _erf_series(y)) * square.apply("exp")
         step = (tail > 0.25).select(central, (scaled.apply("log") - square - tail.apply("log")) * scaled)
         return y + step * (math.sqrt(math.pi) / 2)

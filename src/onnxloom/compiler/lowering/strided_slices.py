@@ -20,7 +20,9 @@ def sliced_by_data(
     steps: Sequence[Entry],
     measure: Measure,
 ) -> Operand:
-    builder, axes, steps = x.builder, axes or range(len(starts)), steps or [1] * len(starts)
+    builder = x.builder
+    axes = axes or range(len(starts))
+    steps = steps or [1] * len(starts)
     expect(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
     are_distinct = count_of(chosen_axes(axes, x.rank)).apply("eq", len(axes))
     check(builder, are_distinct, *(value_of(step).apply("ne", 0) for step in steps))
@@ -35,7 +37,8 @@ def sliced_by_data(
     def stored(value: Expr) -> Expr:
         return builder.compute((), lambda _: value).at(())
 
-    shape, lines = [], []
+    shape = []
+    lines = []
     for axis, size in enumerate(map(index_value, x.shape)):
         step = setting(steps, axis, literal(1, INT64)).apply("max", -_LONGEST_STEP)
         is_backwards = step < 0

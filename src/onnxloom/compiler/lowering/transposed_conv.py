@@ -45,7 +45,9 @@ def conv_transpose(
     **geometry: Any,
 ) -> Operand:
     expect_float(x)
-    windows, sizes, weights = windows_of(w.shape[2:], group, geometry), result_shape(shapes)[2:], w.known.array
+    windows = windows_of(w.shape[2:], group, geometry)
+    sizes = result_shape(shapes)[2:]
+    weights = w.known.array
     extras = per_axis("output_padding", output_padding, len(windows), 0)
     wanted = sizes if output_shape else [None] * len(windows)
     crops = map(Window.transposed_padding, windows, x.shape[2:], extras, wanted)
@@ -61,7 +63,9 @@ def _by_folding(
     x: Operand, w: Operand, group: int, depth: Size, windows: Sequence[Window], sizes: Sequence[Size]
 ) -> Operand:
     """Each pixel gives a whole window, and the windows are added up."""
-    rank, per_group, counts = len(windows), w.shape[1], x.shape[2:]
+    rank = len(windows)
+    per_group = w.shape[1]
+    counts = x.shape[2:]
     if group == 1:
         # The terms of a sum would otherwise lie planes apart, and push one another out of the cache.
         x = channels_last(x)
@@ -81,10 +85,13 @@ def _by_folding(
 def _by_phases(
     x: Operand, weights: Tensor, group: int, depth: Size, windows: Sequence[Window], sizes: Sequence[Size]
 ) -> Operand:
-    builder, rank, per_group = x.builder, len(windows), weights.shape[1]
+    builder = x.builder
+    rank = len(windows)
+    per_group = weights.shape[1]
     # With the filters last in the weights, they are last in the result too, as the next convolution wants them.
     w = builder.constant(np.moveaxis(np.ascontiguousarray(np.moveaxis(weights, 1, -1)), -1, 1))
-    strides, margins = [win.stride for win in windows], [(win.kernel - 1) // win.stride for win in windows]
+    strides = [win.stride for win in windows]
+    margins = [(win.kernel - 1) // win.stride for win in windows]
     beyond = map(_places_beyond, windows, x.shape[2:], sizes)
     borders = [(margin, maximum(extra, margin)) for margin, extra in zip(margins, beyond, strict=True)]
     source = padded(x, [(0, 0), (0, 0), *borders], builder.constant(np.zeros((), x.dtype)))

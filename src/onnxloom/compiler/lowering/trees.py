@@ -14,7 +14,8 @@ from onnxloom.graph.model import ML, PRIVATE, Node
 
 @lowering(*TREE_OPERATORS, domain=PRIVATE)
 def tree_scores(x: Operand, *, node: Node) -> Operand:
-    builder, table = x.builder, decode_trees(replace(node, domain=ML))
+    builder = x.builder
+    table = decode_trees(replace(node, domain=ML))
     expect(not builder.hidden_axes(x), "its rows differ in each turn of a loop that runs all its turns at once")
     forest = native_forest(table, FLOAT32 if x.dtype == FLOAT32 else FLOAT64, builder.target)
     builder.at_most(max(table.width, 1), x.shape[1])

@@ -54,7 +54,8 @@ def _factors(norms: Tensor) -> tuple[Tensor, Tensor]:
     shares = norms / scales
     # An upper magnitude also bounds the terms and the pixels themselves, and so tells of an overflow.
     shares *= max(scales.max(), 1 / shares.max())
-    upper, lower = shares.max(axis=0), np.minimum(shares.max(axis=0), shares.min(axis=0) * _SLACK)
+    upper = shares.max(axis=0)
+    lower = np.minimum(shares.max(axis=0), shares.min(axis=0) * _SLACK)
     least = upper.max() * _LEAST_FACTOR
     # Denormal factors would be slow.
     return np.maximum(upper, least), np.where(lower < least, 0, lower)
@@ -62,11 +63,14 @@ def _factors(norms: Tensor) -> tuple[Tensor, Tensor]:
 
 def measured_pixels(builder: Builder, pixels: Buffer, factors: Tensor) -> Buffer:
     """The magnitudes of padded `pixels`, whose channels are innermost."""
-    (*images, height, width, _), (group, _, depth) = pixels.shape, factors.shape
+    (*images, height, width, _) = pixels.shape
+    (group, _, depth) = factors.shape
     magnitudes = builder.new_buffer(FLOAT32, (*images, height, group, 2, width))
-    table = constant_buffer(_in_vectors(factors, lanes := lanes_of(builder.target)))
+    lanes = lanes_of(builder.target)
+    table = constant_buffer(_in_vectors(factors, lanes))
     arguments = (product(images), height, width, group, depth, pixels, table, magnitudes)
-    kernel, work = magnitudes_kernel(builder.target), height * width * group * (_PIXEL_CYCLES + depth // lanes)
+    kernel = magnitudes_kernel(builder.target)
+    work = height * width * group * (_PIXEL_CYCLES + depth // lanes)
     builder.call("magnitudes", kernel, arguments, (magnitudes,), work, divisible=True)
     return magnitudes
 
@@ -82,10 +86,12 @@ def mend_uneven_tiles(
     builder: Builder, results: Buffer, pixels: Buffer, magnitudes: Buffer, weights: Tensor, counts: Sequence[Size]
 ) -> None:
     """`results` has a row of tiles and a row in it, the same for columns, and the filter. `counts` of them are kept."""
-    (*images, down, side, across, _, filters), depth = results.shape, weights.shape[1]
+    (*images, down, side, across, _, filters) = results.shape
+    depth = weights.shape[1]
     group = magnitudes.shape[-3]
     sizes = product(images), down, across, *counts, group, depth, filters // group
     arguments = (*sizes, magnitudes, pixels, constant_buffer(weights), results)
     mending = typical(side) ** 2 * weights.size // lanes_of(builder.target) // _TILES_PER_UNEVEN
-    kernel, work = mending_kernel(builder.target, side), down * across * (group * _TILE_CYCLES + mending)
+    kernel = mending_kernel(builder.target, side)
+    work = down * across * (group * _TILE_CYCLES + mending)
     builder.call("uneven tiles", kernel, arguments, (results,), work, divisible=True)

@@ -27,7 +27,9 @@ _LONGEST_AXIS = 2**30
 
 @lowering("GridSample")
 def grid_sample(x: Operand, grid: Operand, *, align_corners: int, mode: str, padding_mode: str) -> Operand:
-    builder, mode, dtype = x.builder, mode.removeprefix("bi"), x.dtype
+    builder = x.builder
+    mode = mode.removeprefix("bi")
+    dtype = x.dtype
     expect(mode in _TAPS and padding_mode in ("zeros", "border", "reflection"), "one of its modes is unknown")
     expect(x.rank > 2, "its input has no spatial axis")
     expect_float(grid)
@@ -63,13 +65,18 @@ def deform_conv(
     """Each tap samples an image of its own. A plain convolution then has one window that spans those images."""
     expect_float(x)
     expect(offset_group > 0, "it has no offset group")
-    builder, kernel, counts = x.builder, w.shape[2:], offset.shape[2:]
-    windows, rank = windows_of(kernel, group, geometry), len(kernel)
+    builder = x.builder
+    kernel = w.shape[2:]
+    counts = offset.shape[2:]
+    windows = windows_of(kernel, group, geometry)
+    rank = len(kernel)
     offsets = builder.reshape(offset, (x.shape[0], offset_group, *kernel, rank, *counts))
     shape = (x.shape[0], offset_group, *kernel, *counts)
 
     def position(axis: int, at: Position) -> Expr:
-        window, taps, places = windows[axis], at[2 : 2 + rank], at[2 + rank :]
+        window = windows[axis]
+        taps = at[2 : 2 + rank]
+        places = at[2 + rank :]
         regular = index_value(places[axis] * window.stride + taps[axis] * window.dilation + -window.before)
         return offsets.at([*at[:2], *taps, Index(offset=axis), *places]) + regular.cast(_INT32).cast(offset.dtype)
 
@@ -93,10 +100,12 @@ def _sampled(
 ) -> Operand:
     """Each spatial axis has its `positions`, in pixels: for each image and group of channels, any axes of points."""
     expect_unbatched(x, *positions, factors)
-    builder, (images, groups, *points) = x.builder, positions[0].shape
+    builder = x.builder
+    (images, groups, *points) = positions[0].shape
     depth = x.shape[1] // groups
     builder.equal(x.shape[1], depth * groups)
-    table_shape, tables = (images, groups, taps, *points), list[Buffer | Size]()
+    table_shape = (images, groups, taps, *points)
+    tables = list[Buffer | Size]()
 
     def index(places: Operand, size: Size, at: Position) -> Expr:
         place = places.at([*at[:2], *at[3:]])
@@ -105,7 +114,8 @@ def _sampled(
         return _inside(whole + step, index_value(size).cast(whole.dtype), padding_mode, align_corners).cast(_INT32)
 
     def weight(places: Operand, own_factors: Operand | None, at: Position) -> Expr:
-        place, step = places.at([*at[:2], *at[3:]]), index_value(at[2] + -((taps - 1) // 2))
+        place = places.at([*at[:2], *at[3:]])
+        step = index_value(at[2] + -((taps - 1) // 2))
         fraction = place - place.apply("floor")
         if taps == _TAPS["linear"]:
             share = (step > 0).select(fraction, 1 - fraction).cast(x.dtype)
@@ -150,14 +160,17 @@ def _inside(index: Expr, size: Expr, padding_mode: str, align_corners: bool) -> 
 @lowering("AffineGrid")
 def affine_grid(theta: Operand, size: Operand, *, align_corners: int, measure: Measure) -> Operand:
     expect_float(theta)
-    builder, rows = theta.builder, theta.shape[1]
+    builder = theta.builder
+    rows = theta.shape[1]
     images, _, *entries = entries_in(size, rows + 2 if isinstance(rows, int) else None)
-    sizes, rank = [measured(entry, builder, measure) for entry in entries], len(entries)
+    sizes = [measured(entry, builder, measure) for entry in entries]
+    rank = len(entries)
     expect(rank, "its size has no spatial axis")
     builder.equal(theta.shape[0], measured(images, builder, measure))
 
     def tick(count: Size, at: Position) -> Expr:
-        index, length = index_value(at[0]).cast(FLOAT64), index_value(count).cast(FLOAT64)
+        index = index_value(at[0]).cast(FLOAT64)
+        length = index_value(count).cast(FLOAT64)
         place = 2 * index / (length - 1).apply("max", 1) if align_corners else (2 * index + 1) / length
         return (place - 1).cast(theta.dtype)
 

@@ -27,9 +27,11 @@ def slid_over(x: Operand, windows: Sequence[Window], fill: float | Padder) -> tu
     """`x` padded as far as the windows reach, and how many there are along each axis."""
     expect_kind(x, "fiu")
     expect(x.rank == len(windows) + 2, "its kernel_shape does not fit its input")
-    counts, pads = [], list[tuple[Size, Size]]([(0, 0), (0, 0)])
+    counts = []
+    pads = list[tuple[Size, Size]]([(0, 0), (0, 0)])
     for window, size in zip(windows, x.shape[2:], strict=True):
-        (before, after), seen = window.padding(size), within_reach(window, size)
+        (before, after) = window.padding(size)
+        seen = within_reach(window, size)
         counts.append(count_of(window, size))
         overhangs = window.stride > 1 and (window.ceil_mode or (window.may_be_cut_short and isinstance(size, int)))
         if overhangs or is_vast(window):

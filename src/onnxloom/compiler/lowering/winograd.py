@@ -25,7 +25,10 @@ _WHOLE_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 _GAINS = {2: 2, 4: 8}
 _FEWEST_CHANNELS = 16
 # In the time of one product: reading a weight from memory, and one term of a change of basis, in cache and out of it.
-_WEIGHT_COST, _TRANSFORM_COSTS, _MOST_CACHED_ELEMENTS = 13, (4, 7), 1 << 18
+_WEIGHT_COST = 13
+_CACHED_TERM_COST = 4
+_UNCACHED_TERM_COST = 7
+_MOST_CACHED_ELEMENTS = 1 << 18
 # The plain convolution can multiply bytes, which tiles have outgrown.
 _BYTE_COST = 0.6
 
@@ -38,21 +41,25 @@ def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window], group: int
     is_plain = [(window.kernel, window.stride, window.dilation) for window in windows] == [(3, 1, 1)] * 2
     if not is_plain or x.rank != 4 or x.dtype != weights.dtype or x.dtype not in (FLOAT32, INT16):
         return 0
-    (filters, depth, *_), pairs = weights.shape, list(zip(windows, x.shape[2:], strict=True))
-    channels, is_narrow = depth * group, filters % group or min(filters // group, depth) < _FEWEST_CHANNELS
+    (filters, depth, *_) = weights.shape
+    pairs = list(zip(windows, x.shape[2:], strict=True))
+    channels = depth * group
+    is_narrow = filters % group or min(filters // group, depth) < _FEWEST_CHANNELS
     if is_narrow or (x.dtype == INT16 and depth % 2):
         return 0
     if not all(is_nonnegative(pad) for window, size in pairs for pad in window.padding(size)):
         return 0
     counts = [typical(window.count(size)) for window, size in pairs]
     largest = 255 * int(np.abs(weights).sum(axis=(1, 2, 3)).max()) if x.dtype == INT16 else 0
-    term_cost = _TRANSFORM_COSTS[math.prod(counts) * (channels + filters) // 2 > _MOST_CACHED_ELEMENTS]
+    is_cached = math.prod(counts) * (channels + filters) // 2 <= _MOST_CACHED_ELEMENTS
+    term_cost = _CACHED_TERM_COST if is_cached else _UNCACHED_TERM_COST
     plain_cost = _BYTE_COST if x.dtype == INT16 and has_pair_sums(x.builder.target) else 1
 
     def cost(side: int) -> float:
         if not side:
             return max(math.prod(counts), _WEIGHT_COST) * weights.size * plain_cost
-        tiles, span = math.prod(-(-count // side) for count in counts), side + 2
+        tiles = math.prod(-(-count // side) for count in counts)
+        span = side + 2
         transforms = tiles * (channels * 2 * span**3 + filters * span * side * (span + side))
         return max(tiles, _WEIGHT_COST) * span**2 * filters * depth + term_cost * transforms
 
@@ -78,7 +85,7 @@ def _bases(side: int, dtype: DType) -> tuple[Tensor, Tensor, Tensor]:
     return image.astype(dtype), values(3), (thrice.T * pow(3, -1, 2**32)).astype(INT32)
 
 
-def _changed(x: Operand, axis: int, basis: Tensor, step: int, count: Size) -> Operand:
+def _input_transform(x: Operand, axis: int, basis: Tensor, step: int, count: Size) -> Operand:
     """Applies `basis` to `count` windows along an axis, which becomes two: the windows, and each one's results."""
     matrix = x.builder.constant(basis)
 
@@ -91,7 +98,7 @@ def _changed(x: Operand, axis: int, basis: Tensor, step: int, count: Size) -> Op
     return x.builder.compute((*x.shape[:axis], count, len(basis), *x.shape[axis + 1 :]), element)
 
 
-def _restored(x: Operand, axis: int, basis: Tensor) -> Operand:
+def _output_transform(x: Operand, axis: int, basis: Tensor) -> Operand:
     matrix = x.builder.constant(basis)
     return x.builder.compute(
         (*x.shape[:axis], len(basis), *x.shape[axis + 1 :]),
@@ -99,16 +106,20 @@ def _restored(x: Operand, axis: int, basis: Tensor) -> Operand:
     )
 
 
-def _products(spread: Operand, filters: Tensor, group: int) -> Operand:
+def _products(transformed: Operand, filters: Tensor, group: int) -> Operand:
     """Stored as one matrix for each place in a tile."""
-    builder, in_words, (*_, n_filters, depth) = spread.builder, filters.dtype == INT16, filters.shape
-    own, per_group = builder.constant(filters.view(INT32) if in_words else filters), n_filters // group
-    places = spread.transposed((2, 4, 0, 1, 3, 5))
+    builder = transformed.builder
+    in_words = filters.dtype == INT16
+    (*_, n_filters, depth) = filters.shape
+    own = builder.constant(filters.view(INT32) if in_words else filters)
+    per_group = n_filters // group
+    places = transformed.transposed((2, 4, 0, 1, 3, 5))
+    channels_per_term = 2 if in_words else 1
 
     def element(at: Position) -> Expr:
         def term(k: Position) -> Expr:
             weight = own.at([*at[:2], at[5] * per_group + at[6], *k])
-            pixel = [*at[:5], at[5] * depth + k[0] * (1 + in_words)]
+            pixel = [*at[:5], at[5] * depth + k[0] * channels_per_term]
             return dot(word_at(places, pixel), weight) if in_words else places.at(pixel) * weight
 
         return reduced("add", own.shape[3:], term)
@@ -121,9 +132,11 @@ def winograd(
     x: Operand, weights: Tensor, windows: Sequence[Window], group: int, side: int, factors: Tensor | None = None
 ) -> Operand:
     """Integers come out exact. Floats need their `channel_factors`, which find the tiles that round too much."""
-    builder, (for_image, for_filter, for_result) = x.builder, _bases(side, x.dtype)
+    builder = x.builder
+    (for_image, for_filter, for_result) = _bases(side, x.dtype)
     counts = [window.count(size) for window, size in zip(windows, x.shape[2:], strict=True)]
-    tiles, pads = [(count + side - 1) // side for count in counts], list[tuple[Size, Size]]([(0, 0), (0, 0)])
+    tiles = [(count + side - 1) // side for count in counts]
+    pads = list[tuple[Size, Size]]([(0, 0), (0, 0)])
     for window, size, count, n_tiles in zip(windows, x.shape[2:], counts, tiles, strict=True):
         builder.at_most(1, count)
         before = window.padding(size)[0]
@@ -132,15 +145,16 @@ def winograd(
     padded = pixels.value.detail.buffer
     magnitudes = None if factors is None else measured_pixels(builder, padded, factors)
     # From here on the axes are the image, a tile's row and a place in it, the same for columns, and the channel.
-    spread = stored_in_order(_changed(pixels, 1, for_image, side, tiles[0]), range(5))
-    spread = stored_in_order(_changed(spread, 3, for_image, side, tiles[1]), (2, 4, 0, 1, 3, 5))
+    transformed = stored_in_order(_input_transform(pixels, 1, for_image, side, tiles[0]), range(5))
+    transformed = stored_in_order(_input_transform(transformed, 3, for_image, side, tiles[1]), (2, 4, 0, 1, 3, 5))
     both = np.kron(for_filter, for_filter).astype(FLOAT32)
     filters = (both @ weights.reshape(-1, 9).T.astype(FLOAT32)).reshape(side + 2, side + 2, *weights.shape[:2])
-    y = _products(spread, filters.astype(x.dtype), group)
-    y = _restored(stored_in_order(_restored(y, 2, for_result), range(6)), 4, for_result)
-    y = stored_in_order(
-        y.map(lambda v: v.apply("shr", 2 * _GAINS[side].bit_length() - 2)) if x.dtype == INT16 else y, range(6)
-    )
+    y = _products(transformed, filters.astype(x.dtype), group)
+    y = _output_transform(stored_in_order(_output_transform(y, 2, for_result), range(6)), 4, for_result)
+    if x.dtype == INT16:
+        gain_bits = 2 * (_GAINS[side].bit_length() - 1)
+        y = y.map(lambda value: value.apply("shr", gain_bits))
+    y = stored_in_order(y, range(6))
     if magnitudes is not None:
         mend_uneven_tiles(builder, builder.dense(y), padded, magnitudes, weights, counts)
     y = builder.reshape(y, (x.shape[0], tiles[0] * side, tiles[1] * side, len(weights)))

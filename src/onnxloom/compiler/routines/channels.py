@@ -25,13 +25,16 @@ class Block:
     """
 
     def __init__(self, layout: Layout, image: Value, channels: Sequence[Value], depth: Value, area: Value) -> None:
-        self._layout, self._writer = layout, image.writer
+        self._layout = layout
+        self._writer = image.writer
         self._step: Integer = depth if layout.interleaved else 1
         starts = channels if layout.interleaved else [channel * area for channel in channels]
         self._pointers = [image.writer.element(image, layout.dtype, start) for start in starts]
 
     def load(self, pixel: Value) -> list[Value]:
-        writer, (dtype, interleaved, lanes, _), offset = self._writer, self._layout, pixel * self._step
+        writer = self._writer
+        (dtype, interleaved, lanes, _) = self._layout
+        offset = pixel * self._step
         if interleaved:
             return [writer.load(pointer, dtype, offset, lanes) for pointer in self._pointers]
         values = [writer.load(pointer, dtype, offset) for pointer in self._pointers]
@@ -47,6 +50,7 @@ class Block:
 @contextmanager
 def channel_blocks(layout: Layout, count: Value) -> Iterator[list[Value]]:
     """Loops over `count` channels. Gives the channel at which each load of a block starts."""
-    width, per_load = layout.lanes * layout.vectors, layout.lanes if layout.interleaved else 1
+    width = layout.lanes * layout.vectors
+    per_load = layout.lanes if layout.interleaved else 1
     with count.writer.loop(0, count, width) as first:
         yield [(count - per_load).intrinsic("smin", first + offset) for offset in range(0, width, per_load)]

@@ -12,7 +12,8 @@ _LEAST_ROUNDS = 100
 
 class _Floats:
     def __init__(self, base: Value, first: Integer) -> None:
-        self.writer, self.start = base.writer, base.writer.element(base, FLOAT64, first)
+        self.writer = base.writer
+        self.start = base.writer.element(base, FLOAT64, first)
 
     def __getitem__(self, index: Integer) -> Value:
         return self.writer.load(self.start, FLOAT64, index)
@@ -26,14 +27,18 @@ def coupling_kernel(target: Target, tolerance: float) -> Code:
     writer = new_kernel(target)
     rows, classes, *addresses = (argument(writer, position) for position in range(5))
     wins, result, scratch = map(writer.pointer, addresses)
-    slope, form, count = _Floats(scratch, 0), _Floats(scratch, classes), classes.cast(FLOAT64)
+    slope = _Floats(scratch, 0)
+    form = _Floats(scratch, classes)
+    count = classes.cast(FLOAT64)
     with writer.loop(0, rows) as row:
-        _fill_form(_Floats(wins, (classes * (classes - 1) >> 1) * row), classes, form)
-        p, rounds_left = _Floats(result, classes * row), writer.variable(classes.intrinsic("smax", _LEAST_ROUNDS))
+        _fill_form(_Floats(wins, ((classes * (classes - 1)) >> 1) * row), classes, form)
+        p = _Floats(result, classes * row)
+        rounds_left = writer.variable(classes.intrinsic("smax", _LEAST_ROUNDS))
         with writer.loop(0, classes) as one:
             p[one] = 1 / count
         with writer.while_(lambda: rounds_left.get() > 0):
-            value, error = _fill_slope(form, classes, p, slope), writer.variable(writer.constant(0, FLOAT64))
+            value = _fill_slope(form, classes, p, slope)
+            error = writer.variable(writer.constant(0, FLOAT64))
             with writer.loop(0, classes) as one:
                 distance = (slope[one] - value).intrinsic("fabs")
                 error.set((distance > error.get()).select(distance, error.get()))
@@ -52,7 +57,8 @@ def _fill_form(wins: _Floats, classes: Value, form: _Floats) -> None:
         form[(classes + 1) * one] = writer.constant(0, FLOAT64)
     pair = writer.variable(writer.integer(0))
     with writer.loop(0, classes) as first, writer.loop(first + 1, classes) as second:
-        loss = 1 - (win := wins[pair.get()])
+        win = wins[pair.get()]
+        loss = 1 - win
         form[classes * first + second] = form[classes * second + first] = -win * loss
         form[(classes + 1) * first] += loss * loss
         form[(classes + 1) * second] += win * win
@@ -62,7 +68,8 @@ def _fill_form(wins: _Floats, classes: Value, form: _Floats) -> None:
 def _fill_slope(form: _Floats, classes: Value, p: _Floats, slope: _Floats) -> Value:
     """Gives the form's value at `p`."""
     writer = classes.writer
-    value = writer.variable(zero := writer.constant(0, FLOAT64))
+    zero = writer.constant(0, FLOAT64)
+    value = writer.variable(zero)
     with writer.loop(0, classes) as one:
         total = writer.variable(zero)
         with writer.loop(0, classes) as other:

@@ -39,8 +39,11 @@ def determinant_kernel(target: Target, dtype: DType) -> Code:
 
 class _Matrix:
     def __init__(self, start: Value, size: Value) -> None:
-        self.writer, self.start, self.size = start.writer, start, size
-        self.width, self.lanes = size + _PANEL - 1 & -_PANEL, self.writer.target.vector_bytes // FLOAT64.itemsize
+        self.writer = start.writer
+        self.start = start
+        self.size = size
+        self.width = (size + _PANEL - 1) & -_PANEL
+        self.lanes = self.writer.target.vector_bytes // FLOAT64.itemsize
         self.zeros = self.writer.constant(0, FLOAT64).splat(_PANEL)
 
     def row(self, number: Integer) -> Value:
@@ -59,7 +62,8 @@ class _Matrix:
     def eliminate(self, first: Value, step: Value) -> Value:
         """Clears a column within the panel at `first`, and notes each row's factor. Gives the pivot, with its sign."""
         writer = self.writer
-        best, largest = writer.variable(step), writer.variable(writer.constant(0, FLOAT64))
+        best = writer.variable(step)
+        largest = writer.variable(writer.constant(0, FLOAT64))
         with writer.loop(step, self.size) as row:
             magnitude = writer.load(self.row(row), FLOAT64, step).intrinsic("fabs")
             wins = (magnitude > largest.get()) | magnitude.is_nan()
@@ -89,7 +93,9 @@ class _Matrix:
             self._update_rows(first, [self.size - 1])
 
     def _update_rows(self, first: Value, numbers: Sequence[Integer]) -> None:
-        writer, rows, width = self.writer, [self.row(number) for number in numbers], min(2 * self.lanes, _PANEL)
+        writer = self.writer
+        rows = [self.row(number) for number in numbers]
+        width = min(2 * self.lanes, _PANEL)
         with writer.loop(first + _PANEL, self.width, width) as column:
             totals = [writer.load(row, FLOAT64, column, width) for row in rows]
             for step in range(_PANEL):

@@ -12,10 +12,11 @@ from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
 
 # Vectors are spread out to be added, if that makes them at most so many times as long, and the stride is not too long.
-_MOST_SPREAD, _LONGEST_VECTOR_STRIDE = 4, 16
+_MOST_SPREAD = 4
+_LONGEST_VECTOR_STRIDE = 16
 
 
-class _Axis(NamedTuple):
+class _FoldingAxis(NamedTuple):
     """`windows` of `kernel` taps start `before` the first of `size` pixels."""
 
     size: Value
@@ -35,27 +36,34 @@ def folding_kernel(
 ) -> Code:
     """Each plane of the columns has an axis for each of the kernel's, then one for each of the windows'."""
     writer = new_kernel(target)
-    planes, (columns, y) = argument(writer, 0), (writer.pointer(argument(writer, position)) for position in (1, 2))
-    axes = [_Axis(*(argument(writer, 3 + 4 * axis + field) for field in range(4))) for axis in range(len(strides))]
+    planes = argument(writer, 0)
+    (columns, y) = (writer.pointer(argument(writer, position)) for position in (1, 2))
+    axes = [
+        _FoldingAxis(*(argument(writer, 3 + 4 * axis + field) for field in range(4))) for axis in range(len(strides))
+    ]
     area, windows = (reduce(Value.__mul__, sizes) for sizes in zip(*((a.size, a.windows) for a in axes), strict=True))
     with task_loop(writer, planes) as plane, ExitStack() as loops:
         _clear(writer.element(y, dtype, plane * area), dtype, area)
-        source, shifts, last = plane, [], axes[-1]
+        source = plane
+        shifts = []
+        last = axes[-1]
         for axis, dilation in zip(axes, dilations, strict=True):
             tap = writer.integer(loops.enter_context(writer.loop(0, axis.kernel, together if axis is last else 1)))
             source = source * axis.kernel + tap
             shifts.append(tap * dilation - axis.before)
-        spans, pixel = [_windows_inside(last, shifts[-1] + own, strides[-1]) for own in range(together)], plane
+        spans = [_windows_inside(last, shifts[-1] + own, strides[-1]) for own in range(together)]
+        pixel = plane
         for axis, shift, stride in zip(axes[:-1], shifts, strides, strict=False):
             window = writer.integer(loops.enter_context(writer.loop(*_windows_inside(axis, shift, stride))))
-            source, pixel = source * axis.windows + window, pixel * axis.size + window * stride + shift
+            source = source * axis.windows + window
+            pixel = pixel * axis.size + window * stride + shift
         sources = [writer.element(columns, dtype, source * last.windows + windows * own) for own in range(together)]
         _add_line(sources, spans, writer.element(y, dtype, pixel * last.size + shifts[-1]), dtype, strides[-1])
     writer.ret(GO_ON)
     return writer.compile()
 
 
-def _windows_inside(axis: _Axis, shift: Value, stride: int) -> tuple[Value, Value]:
+def _windows_inside(axis: _FoldingAxis, shift: Value, stride: int) -> tuple[Value, Value]:
     """The range of windows for which a tap falls on the image, if it is at `shift` in the first."""
     first, stop = ((distance.intrinsic("smax", 0) + (stride - 1)) / stride for distance in (-shift, axis.size - shift))
     return first, stop.intrinsic("smin", axis.windows)
@@ -65,7 +73,9 @@ def _add_line(
     sources: Sequence[Value], spans: Sequence[tuple[Value, Value]], line: Value, dtype: DType, stride: int
 ) -> None:
     """Adds neighbouring taps, each for its own span of windows."""
-    writer, operation, together = line.writer, "or" if dtype == BOOL else "add", len(sources)
+    writer = line.writer
+    operation = "or" if dtype == BOOL else "add"
+    together = len(sources)
 
     def add(values: Value, place: Integer) -> None:
         writer.store(writer.load(line, dtype, place, values.lanes).binary(operation, values), line, place)
@@ -87,7 +97,8 @@ def _add_line(
 
 def _clear(start: Value, dtype: DType, count: Value) -> None:
     writer = start.writer
-    zero, lanes = writer.constant(0, dtype), writer.target.vector_bytes // dtype.itemsize
+    zero = writer.constant(0, dtype)
+    lanes = writer.target.vector_bytes // dtype.itemsize
     with writer.loop(0, count & -lanes, lanes) as position:
         writer.store(zero.splat(lanes), start, position)
     with writer.loop(count & -lanes, count) as position:

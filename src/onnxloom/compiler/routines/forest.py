@@ -28,11 +28,20 @@ from onnxloom.forests.votes import Tally, Votes, leaf_payloads, votes_by_leaf
 from onnxloom.forests.walk_table import make_walk_table
 from onnxloom.values import DType, Tensor
 
-_MOST_BLOCK_TARGETS, _LEAST_MASK_BYTES = 256, 32
+_MOST_BLOCK_TARGETS = 256
+_LEAST_MASK_BYTES = 32
 # The keys of the rows that walk a tree together, which share the second-level cache with that tree.
-_WALK_KEY_BYTES, _MOST_WALK_ROWS, _LEAST_WALK_ITEMS = 256 << 10, 2048, 1024
+_WALK_KEY_BYTES = 256 << 10
+_MOST_WALK_ROWS = 2048
+_LEAST_WALK_ITEMS = 1024
 # In cycles.
-_WALK_STEP, _BLOCK_STEP, _TWIG_TEST, _MASK, _TRANSPOSITION, _SEARCH, _LOOKUP = 4, 6, 2, 6, 50, 14, 1.5
+_WALK_STEP = 4
+_BLOCK_STEP = 6
+_TWIG_TEST = 2
+_MASK = 6
+_TRANSPOSITION = 50
+_SEARCH = 14
+_LOOKUP = 1.5
 
 
 @dataclass(frozen=True)
@@ -87,17 +96,24 @@ def forest_kernel(
 
 
 def _make_forest(table: TreeTable, dtype: DType, target: Target) -> NativeForest:
-    splits, votes = make_splits(table, dtype), votes_by_leaf(table)
-    methods, blocks, walk = list[_Method](), None, None
+    splits = make_splits(table, dtype)
+    votes = votes_by_leaf(table)
+    methods = list[_Method]()
+    blocks = None
+    walk = None
     if in_blocks := _in_blocks(table, splits, votes, target):
-        methods, blocks = [in_blocks[0]], in_blocks[1]
+        method, blocks = in_blocks
+        methods.append(method)
     if not methods or methods[0].fields["least_block_rows"] != 1:
         if (walked := _walked(table, splits, votes, dtype)) is None:
             return _make_forest(table, FLOAT64, target)
-        methods, walk = [*methods, walked[0]], walked[1]
+        method, walk = walked
+        methods.append(method)
     fields = {name: field for method in methods for name, field in method.fields.items()}
-    memory, best = joined(fields | {"n_trees": table.roots.size, "n_targets": table.n_targets}), methods[0]
-    scratch_bytes, kernel = max(method.scratch_bytes for method in methods), forest_kernel(target, dtype, blocks, walk)
+    memory = joined(fields | {"n_trees": table.roots.size, "n_targets": table.n_targets})
+    best = methods[0]
+    scratch_bytes = max(method.scratch_bytes for method in methods)
+    kernel = forest_kernel(target, dtype, blocks, walk)
     return NativeForest(dtype, memory, scratch_bytes, kernel, best.label, best.work, best.best_rows)
 
 
@@ -110,7 +126,9 @@ def _in_blocks(
     made = make_block_table(splits, votes, table.n_targets, max(target.vector_bytes, _LEAST_MASK_BYTES))
     if made is None:
         return None
-    kind, masks, n_slabs = made.kind, made.masks, -(-table.n_targets // made.kind.slab_targets)
+    kind = made.kind
+    masks = made.masks
+    n_slabs = -(-table.n_targets // made.kind.slab_targets)
     # A lone float64 is added straight from memory, which saves more than the smaller table would.
     in_vectors = kind.slab_targets > 1 or lookup_lanes(target, FLOAT32, 1 << kind.leaf_bits) > 1
     weight_dtype = FLOAT32 if in_vectors and votes.fit_float32 else FLOAT64
@@ -119,15 +137,24 @@ def _in_blocks(
     per_row = masks.searches.size * _SEARCH + (made.values.size >> kind.leaf_bits) * _LOOKUP / min(kind.slab_targets, 4)
     walk_work = _walk_work(table, masks.searches.size) + table.roots.size * votes.weights.size / table.n_leaves
     block_rows = 8 * kind.mask_bytes
-    if (work := math.ceil(per_row + per_block / block_rows)) > walk_work:
+    work = math.ceil(per_row + per_block / block_rows)
+    if work > walk_work:
         return None
     fields: dict[str, int | Tensor] = {
         "least_block_rows": 1 if kind.symmetric else math.ceil(per_block / (walk_work - per_row)),
-        **{"n_searches": masks.searches.size, "n_terms": masks.terms.size, "n_masks": masks.n_masks},
-        **{"searches": masks.searches, "bounds": masks.bounds, "terms": masks.terms},
-        **{"n_groups": made.groups.size, "n_slabs": n_slabs, "groups": made.groups},
-        **{"steps": made.steps, "trees": made.trees, "twigs": made.twigs},
-        **{"values": made.values.astype(weight_dtype, copy=False)},
+        "n_searches": masks.searches.size,
+        "n_terms": masks.terms.size,
+        "n_masks": masks.n_masks,
+        "searches": masks.searches,
+        "bounds": masks.bounds,
+        "terms": masks.terms,
+        "n_groups": made.groups.size,
+        "n_slabs": n_slabs,
+        "groups": made.groups,
+        "steps": made.steps,
+        "trees": made.trees,
+        "twigs": made.twigs,
+        "values": made.values.astype(weight_dtype, copy=False),
     }
     label = "symmetric trees" if kind.symmetric else "trees in blocks"
     scratch_bytes = block_scratch_bytes(kind, masks.n_masks, n_slabs)
@@ -141,12 +168,19 @@ def _walked(table: TreeTable, splits: Splits, votes: Votes, dtype: DType) -> tup
         return None
     row_bytes = (walk.columns.size + 1) * dtype.itemsize
     rows = min(max(_WALK_KEY_BYTES // row_bytes, WALKERS), _MOST_WALK_ROWS)
-    items, columns = max(rows, _LEAST_WALK_ITEMS), np.append(walk.columns, [0] * WALKERS).astype(np.uint32)
+    items = max(rows, _LEAST_WALK_ITEMS)
+    columns = np.append(walk.columns, [0] * WALKERS).astype(np.uint32)
     fields: dict[str, int | Tensor] = {
-        **{"walk_rows": rows, "walk_items": items, "first_steps": _first_steps(table)},
-        **{"n_columns": walk.columns.size, "columns": columns, "slots": walk.slots, "votes": vote_records},
+        "walk_rows": rows,
+        "walk_items": items,
+        "first_steps": _first_steps(table),
+        "n_columns": walk.columns.size,
+        "columns": columns,
+        "slots": walk.slots,
+        "votes": vote_records,
     }
-    scratch_bytes, work = walk_scratch_bytes(rows, row_bytes, items), _walk_work(table, walk.columns.size)
+    scratch_bytes = walk_scratch_bytes(rows, row_bytes, items)
+    work = _walk_work(table, walk.columns.size)
     return _Method("trees, walked", fields, scratch_bytes, work, rows), (tally, walk.shift)
 
 

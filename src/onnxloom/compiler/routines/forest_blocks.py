@@ -22,21 +22,25 @@ _SPARE_MASKS = 8 * 12
 
 
 def block_scratch_bytes(kind: BlockKind, n_masks: int, n_slabs: int) -> int:
-    return (
-        _SPARE_MASKS + n_masks + _most_cuts(kind) + 8 * FLOAT64.itemsize * n_slabs * kind.slab_targets
-    ) * kind.mask_bytes
+    mask_bytes = (_SPARE_MASKS + n_masks + _most_cuts(kind)) * kind.mask_bytes
+    block_rows = 8 * kind.mask_bytes
+    return mask_bytes + block_rows * n_slabs * kind.slab_targets * FLOAT64.itemsize
 
 
 def _most_cuts(kind: BlockKind) -> int:
-    return 0 if kind.symmetric else FIRST_CUT + (kind.group_trees << max(kind.leaf_bits, LOW_BITS) - kind.twig_height)
+    return 0 if kind.symmetric else FIRST_CUT + (kind.group_trees << (max(kind.leaf_bits, LOW_BITS) - kind.twig_height))
 
 
 class Blocks:
     """Scratch memory holds spare bytes, cuts, the tests' masks, and float64 totals [slabs, rows, slab's targets]."""
 
     def __init__(self, call: ForestCall, kind: BlockKind, weight_dtype: DType) -> None:
-        self.call, self.writer, self.kind, self.weight_dtype = call, call.writer, kind, weight_dtype
-        self.block_rows, self.leaf_dtype = 8 * kind.mask_bytes, BYTE if kind.leaf_bits <= 8 else np.dtype(np.uint16)
+        self.call = call
+        self.writer = call.writer
+        self.kind = kind
+        self.weight_dtype = weight_dtype
+        self.block_rows = 8 * kind.mask_bytes
+        self.leaf_dtype = BYTE if kind.leaf_bits <= 8 else np.dtype(np.uint16)
         self.cuts = Masks(call.scratch, kind.mask_bytes).after(_SPARE_MASKS)
         self.tests = self.cuts.after(_most_cuts(kind))
         self.totals = self.tests.after(call.numbers["n_masks"]).start
@@ -60,14 +64,17 @@ class Blocks:
         return self.writer.element(self.totals, FLOAT64, slab * (self.block_rows * self.kind.slab_targets))
 
     def _clear_totals(self, rows: Value) -> None:
-        writer, lanes = self.writer, 16
+        writer = self.writer
+        lanes = 16
         with writer.loop(0, self.call.numbers["n_slabs"]) as slab:
             totals = self._slab_totals(slab)
             with writer.loop(0, rows * self.kind.slab_targets, lanes) as cell:
                 writer.store(writer.constant(0, FLOAT64).splat(lanes), totals, cell)
 
     def _copy_totals(self, first: Value, rows: Value) -> None:
-        writer, n_targets, width = self.writer, self.call.numbers["n_targets"], self.kind.slab_targets
+        writer = self.writer
+        n_targets = self.call.numbers["n_targets"]
+        width = self.kind.slab_targets
         with writer.loop(0, n_targets) as number:
             target = writer.integer(number)
             totals = writer.element(self._slab_totals(target / width), FLOAT64, target.binary("rem", width))
@@ -77,12 +84,15 @@ class Blocks:
 
     def _add_groups(self, rows: Value) -> None:
         call, writer, kind = self.call, self.writer, self.kind
-        trees, first_twig, n_slabs_done = call.table("trees"), *(writer.variable(writer.integer(0)) for _ in range(2))
+        trees = call.table("trees")
+        first_twig = writer.variable(writer.integer(0))
+        n_slabs_done = writer.variable(writer.integer(0))
         if not kind.symmetric:
             self.cuts[NO_ROWS * kind.mask_bytes] = self.cuts.empty
             self.cuts[ALL_ROWS * kind.mask_bytes] = ~self.cuts.empty
         with writer.loop(0, call.numbers["n_groups"]) as number:
-            group, first_cut = Record(call.table("groups"), GROUP, number), writer.variable(writer.integer(FIRST_CUT))
+            group = Record(call.table("groups"), GROUP, number)
+            first_cut = writer.variable(writer.integer(FIRST_CUT))
             if not kind.symmetric:
                 self._run_steps(first_twig.get(), first_twig.get() + group["n_steps"])
             with writer.loop(0, kind.group_trees) as member:
@@ -102,7 +112,9 @@ class Blocks:
 
     def _run_steps(self, start: Value, stop: Value) -> None:
         """There is one for each twig."""
-        steps, cuts, at_once = self.call.table("steps"), self.cuts, min(_STEPS_AT_ONCE, self.kind.twigs_at_once)
+        steps = self.call.table("steps")
+        cuts = self.cuts
+        at_once = min(_STEPS_AT_ONCE, self.kind.twigs_at_once)
         with self.writer.loop(start, stop, at_once) as first:
             run = shifted(steps, first * STEP.itemsize)
             for step in (Record(run, STEP, number) for number in range(at_once)):
@@ -112,25 +124,24 @@ class Blocks:
     def _leaf_bits(self, cuts: Masks, first_twig: Value, n_twigs: Value) -> list[Value]:
         """`cuts` starts at cut 1. The last is empty, and may land on a spare bit."""
         writer, kind, size = self.writer, self.kind, self.kind.mask_bytes
-        n_high, n_tests, at_once = max(kind.leaf_bits - LOW_BITS, 0), (1 << kind.twig_height) - 1, kind.twigs_at_once
-        low, high = (
-            [writer.variable(cuts.empty) for _ in range(LOW_BITS)],
-            Masks(writer.scratch(BYTE, (n_high + 1) * size), size),
-        )
+        n_high = max(kind.leaf_bits - LOW_BITS, 0)
+        n_tests = (1 << kind.twig_height) - 1
+        at_once = kind.twigs_at_once
+        low = [writer.variable(cuts.empty) for _ in range(LOW_BITS)]
+        high = Masks(writer.scratch(BYTE, (n_high + 1) * size), size)
         for bit in range(n_high):
             high[bit * size] = cuts.empty
-        start, twigs = (
-            writer.variable(~cuts.empty),
-            writer.element(self.call.table("twigs"), UINT32, first_twig * n_tests),
-        )
+        start = writer.variable(~cuts.empty)
+        twigs = writer.element(self.call.table("twigs"), UINT32, first_twig * n_tests)
         with writer.loop(0, n_twigs, at_once) as first:
-            run, tests = cuts.after(first), writer.element(twigs, UINT32, first * n_tests)
+            run = cuts.after(first)
+            tests = writer.element(twigs, UINT32, first * n_tests)
             for twig in range(at_once):
                 stop = run[twig * size]
                 self._descend_twig(start.get() ^ stop, writer.element(tests, UINT32, twig * n_tests), low)
                 start.set(stop)
                 if twig + 1 < at_once:
-                    gray = low[kind.twig_height + (twig ^ twig + 1).bit_length() - 1]
+                    gray = low[kind.twig_height + (twig ^ (twig + 1)).bit_length() - 1]
                     gray.set(gray.get() ^ stop)
             zeros = writer.call("llvm.cttz.i64", [writer.integer(first + at_once), writer.constant(1, BOOL)])
             high[(zeros - (LOW_BITS - kind.twig_height)) * size] ^= stop
@@ -147,14 +158,14 @@ class Blocks:
             reached = [*map(xor, reached, highs), *highs]
 
     def _store_leaves(self, bits: list[Value], member: Integer, rows: Value) -> None:
-        writer, octets = self.writer, [bits[first : first + 8] for first in range(0, len(bits), 8)]
+        writer = self.writer
+        octets = [bits[first : first + 8] for first in range(0, len(bits), 8)]
         leaves = writer.element(self.leaves, self.leaf_dtype, member * self.block_rows)
 
         def store(halves: list[list[Value]]) -> None:
             for part, (low, *high) in enumerate(zip(*halves, strict=True)):
-                writer.store(
-                    low.interleave(high[0]).as_lanes_of(self.leaf_dtype) if high else low, leaves, part * low.lanes
-                )
+                numbers = low.interleave(high[0]).as_lanes_of(self.leaf_dtype) if high else low
+                writer.store(numbers, leaves, part * low.lanes)
 
         # Only symmetric trees are quick enough for blocks so nearly empty.
         is_full = rows > self.kind.mask_bytes if self.kind.symmetric else writer.constant(1, BOOL)
@@ -165,21 +176,20 @@ class Blocks:
                 store([[_lowest_bits(octet)] for octet in octets])
 
     def _add_leaves(self, slab_number: Value, totals: Value, rows: Value) -> None:
-        writer, kind, dtype, width = self.writer, self.kind, self.weight_dtype, self.kind.slab_targets
-        n_leaves, lanes = (
-            1 << kind.leaf_bits,
-            1 if width > 1 else lookup_lanes(writer.target, dtype, 1 << kind.leaf_bits),
-        )
+        writer = self.writer
+        kind = self.kind
+        dtype = self.weight_dtype
+        width = self.kind.slab_targets
+        n_leaves = 1 << kind.leaf_bits
+        lanes = 1 if width > 1 else lookup_lanes(writer.target, dtype, 1 << kind.leaf_bits)
         first = writer.element(self.call.table("values"), dtype, slab_number * (kind.group_trees * n_leaves * width))
         tables = [writer.element(first, dtype, member * n_leaves * width) for member in range(kind.group_trees)]
         lookups: list[LookUp] = [
             partial(self._slab_at, table) if width > 1 else table_lookup(table, dtype, n_leaves) for table in tables
         ]
         with writer.loop(0, rows, lanes) as row:
-            total, own = (
-                writer.load(totals, FLOAT64, row * width, lanes * width),
-                writer.element(self.leaves, self.leaf_dtype, row),
-            )
+            total = writer.load(totals, FLOAT64, row * width, lanes * width)
+            own = writer.element(self.leaves, self.leaf_dtype, row)
             for member, look_up in enumerate(lookups):
                 total += look_up(writer.load(own, self.leaf_dtype, member * self.block_rows, lanes)).cast(FLOAT64)
             writer.store(total, totals, row * width)
@@ -194,8 +204,8 @@ def _transposed(bits: list[Value], empty: Value) -> list[Value]:
     masks = [*bits, *[empty] * (8 - len(bits))]
     for distance, lower in _SWAPPED_BITS.items():
         for low, high in ((number, number + distance) for number in range(8) if not number & distance):
-            change = (masks[low] >> distance ^ masks[high]) & lower
-            masks[low], masks[high] = masks[low] ^ change << distance, masks[high] ^ change
+            change = ((masks[low] >> distance) ^ masks[high]) & lower
+            masks[low], masks[high] = masks[low] ^ (change << distance), masks[high] ^ change
     return [mask.as_lanes_of(BYTE) for mask in masks]
 
 

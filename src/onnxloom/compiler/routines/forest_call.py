@@ -15,7 +15,8 @@ class Record:
     """One of an array of records. A field is loaded where it is asked for, and an integer comes as an int64."""
 
     def __init__(self, table: Value, dtype: DType, number: Integer = 0) -> None:
-        self._writer, self._dtype = table.writer, dtype
+        self._writer = table.writer
+        self._dtype = dtype
         self._start = shifted(table, number * dtype.itemsize)
 
     def __getitem__(self, name: str) -> Value:
@@ -29,7 +30,8 @@ class ForestCall:
     """`x` is [rows, width] of `dtype`, and `scores` is float64 [rows, targets]."""
 
     def __init__(self, writer: Writer, dtype: DType) -> None:
-        self.writer, self.dtype = writer, dtype
+        self.writer = writer
+        self.dtype = dtype
         self.key_dtype, self.signed_dtype = (np.dtype(f"{kind}{dtype.itemsize}") for kind in "ui")
         self.rows, self.width, *addresses = (argument(writer, position) for position in range(6))
         self.x, self.scores, self.scratch, self._memory = map(writer.pointer, addresses)
@@ -40,14 +42,19 @@ class ForestCall:
 
     def keys(self, values: Value, column: Value) -> Value:
         """As `forests.splits` defines them."""
-        signed, top = self.signed_dtype, 8 * self.dtype.itemsize - 1
+        signed = self.signed_dtype
+        top = 8 * self.dtype.itemsize - 1
         # Adding zero makes -0.0 plain.
         bits = (values + 0).bits_as(signed)
-        return values.is_nan().select(-(column & 1).cast(signed), bits ^ (bits >> top | -1 << top)).cast(self.key_dtype)
+        is_nan = values.is_nan()
+        nan_key = -(column & 1).cast(signed)
+        # A negative float has all its bits flipped, and any other its sign alone.
+        ordered = bits ^ ((bits >> top) | (-1 << top))
+        return is_nan.select(nan_key, ordered).cast(self.key_dtype)
 
     def signed_keys(self, values: Value, column: Value) -> Value:
         """In the same order, as the bounds of a search are."""
-        return self.keys(values, column).cast(self.signed_dtype) ^ (-1 << 8 * self.dtype.itemsize - 1)
+        return self.keys(values, column).cast(self.signed_dtype) ^ (-1 << (8 * self.dtype.itemsize - 1))
 
 
 def shifted(pointer: Value, n_bytes: Integer) -> Value:

@@ -21,7 +21,9 @@ class Masks:
     """An array of masks, each a vector of words. Places in it are in bytes."""
 
     def __init__(self, start: Value, mask_bytes: int) -> None:
-        self.start, self.writer, self.mask_bytes = start, start.writer, mask_bytes
+        self.start = start
+        self.writer = start.writer
+        self.mask_bytes = mask_bytes
         self.empty = self.writer.constant(0, WORD).splat(mask_bytes // WORD.itemsize)
 
     def __getitem__(self, place: Integer) -> Value:
@@ -50,7 +52,8 @@ def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, ro
             _mark(masks.after(search["first_mask"] - 1), search["n_bounds"], rows, ranks)
     masks[0] = masks.empty
     if kind.has_terms:
-        terms, mixed = call.table("terms"), writer.variable(masks.empty)
+        terms = call.table("terms")
+        mixed = writer.variable(masks.empty)
         with writer.loop(0, call.numbers["n_terms"]) as number:
             term = Record(terms, TERM, number)
             mixed.set((mixed.get() & (term["is_first"] - 1).cast(WORD)) ^ masks[term["source"]])
@@ -58,7 +61,8 @@ def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, ro
 
 
 def _fill_keys(call: ForestCall, column: Value, first: Value, rows: Value, keys: Value) -> None:
-    writer, lanes = call.writer, call.writer.target.vector_bytes // call.dtype.itemsize
+    writer = call.writer
+    lanes = call.writer.target.vector_bytes // call.dtype.itemsize
     source = writer.element(call.x, call.dtype, first * call.width + (column >> 1))
     with writer.loop(0, rows) as row:
         writer.store(writer.load(source, call.dtype, call.width * row), keys, row)
@@ -69,9 +73,11 @@ def _fill_keys(call: ForestCall, column: Value, first: Value, rows: Value, keys:
 def _compare(call: ForestCall, search: Record, rows: Value, keys: Value, masks: Masks) -> None:
     """Compares each bound with all the keys. The last rows go first, as their bit is shifted furthest."""
     writer, signed, size = call.writer, call.signed_dtype, masks.mask_bytes
-    bounds, last = writer.element(call.table("bounds"), signed, search["last_level"]), (rows - 1) & -size
+    bounds = writer.element(call.table("bounds"), signed, search["last_level"])
+    last = (rows - 1) & -size
     with writer.loop(0, search["n_bounds"]) as number:
-        bound, bits = writer.load(bounds, signed, number), writer.variable(writer.constant(0, signed).splat(size))
+        bound = writer.load(bounds, signed, number)
+        bits = writer.variable(writer.constant(0, signed).splat(size))
         with writer.loop(0, rows, size) as passed:
             is_above = writer.load(keys, signed, last - passed, size) > bound
             bits.set(bits.get() + bits.get() + is_above.cast(signed))
@@ -80,8 +86,12 @@ def _compare(call: ForestCall, search: Record, rows: Value, keys: Value, masks: 
 
 def _rank(call: ForestCall, search: Record, rows: Value, keys: Value, ranks: Value) -> None:
     """Counts the bounds below each key, a level of the search for all rows at a time."""
-    writer, signed, bounds = call.writer, call.signed_dtype, call.table("bounds")
-    start, n_levels, n_bounds = writer.variable(search["first_bound"]), search["n_levels"], search["n_bounds"]
+    writer = call.writer
+    signed = call.signed_dtype
+    bounds = call.table("bounds")
+    start = writer.variable(search["first_bound"])
+    n_levels = search["n_levels"]
+    n_bounds = search["n_bounds"]
     with writer.loop(0, rows, FAN_OUT) as row:
         writer.store(writer.constant(0, UINT32).splat(FAN_OUT), ranks, row)
     with writer.loop(0, n_levels) as depth:
@@ -90,7 +100,7 @@ def _rank(call: ForestCall, search: Record, rows: Value, keys: Value, ranks: Val
             passed = unsigned_at(ranks, row) * FAN_OUT
             is_below = writer.load(level, signed, passed, FAN_OUT) < writer.load(keys, signed, row)
             writer.store((passed + is_below.count()).cast(UINT32), ranks, row)
-        start.set(start.get() + ((n_bounds >> (n_levels - depth) * LEVEL_BITS) + 1) * FAN_OUT)
+        start.set(start.get() + ((n_bounds >> ((n_levels - depth) * LEVEL_BITS)) + 1) * FAN_OUT)
 
 
 def _mark(by_rank: Masks, n_bounds: Value, rows: Value, ranks: Value) -> None:
@@ -99,7 +109,7 @@ def _mark(by_rank: Masks, n_bounds: Value, rows: Value, ranks: Value) -> None:
     with writer.loop(size, n_bounds * size + 1, size) as place:
         by_rank[place] = by_rank.empty
     with writer.loop(0, rows, size) as first:
-        bit = (writer.integer(1) << (writer.integer(first) >> size.bit_length() - 1)).cast(BYTE)
+        bit = (writer.integer(1) << (writer.integer(first) >> (size.bit_length() - 1))).cast(BYTE)
         own = writer.element(ranks, UINT32, first)
         with writer.loop(0, (rows - first).intrinsic("smin", size)) as byte:
             place = unsigned_at(own, byte) * size + byte

@@ -10,8 +10,11 @@ from onnxloom.values import DType
 
 def score_row(call: ForestCall, kind: BlockKind, weight_dtype: DType) -> None:
     """Each tree must vote for one target."""
-    writer, shift = call.writer, kind.mask_bytes.bit_length() - 1
-    groups, trees, values = call.table("groups"), call.table("trees"), call.table("values")
+    writer = call.writer
+    shift = kind.mask_bytes.bit_length() - 1
+    groups = call.table("groups")
+    trees = call.table("trees")
+    values = call.table("values")
     _compare(call)
     if kind.has_terms:
         _mix_terms(call, shift)
@@ -20,7 +23,8 @@ def score_row(call: ForestCall, kind: BlockKind, weight_dtype: DType) -> None:
     with writer.loop(0, call.numbers["n_groups"]) as number:
         tests = writer.element(trees, UINT32, number * (kind.group_trees * kind.leaf_bits))
         own = writer.element(values, weight_dtype, number * (kind.group_trees << kind.leaf_bits))
-        total = writer.load(call.scores, FLOAT64, slab := Record(groups, GROUP, number)["first_slab"])
+        slab = Record(groups, GROUP, number)["first_slab"]
+        total = writer.load(call.scores, FLOAT64, slab)
         for member in range(kind.group_trees):
             leaf = writer.integer(member)
             for level in reversed(range(kind.leaf_bits)):
@@ -31,7 +35,9 @@ def score_row(call: ForestCall, kind: BlockKind, weight_dtype: DType) -> None:
 
 def _compare(call: ForestCall) -> None:
     """A search spills into the masks after its own, so they go in the order of those."""
-    writer, signed, n_searches = call.writer, call.signed_dtype, call.numbers["n_searches"]
+    writer = call.writer
+    signed = call.signed_dtype
+    n_searches = call.numbers["n_searches"]
     writer.store(writer.constant(0, BYTE), call.scratch)
     with writer.loop(0, n_searches) as number:
         search = Record(call.table("searches"), SEARCH, n_searches - 1 - number)
@@ -43,7 +49,8 @@ def _compare(call: ForestCall) -> None:
 
 
 def _mix_terms(call: ForestCall, shift: int) -> None:
-    writer, terms = call.writer, call.table("terms")
+    writer = call.writer
+    terms = call.table("terms")
     mixed = writer.variable(writer.constant(0, BYTE))
     with writer.loop(0, call.numbers["n_terms"]) as number:
         term = Record(terms, TERM, number)

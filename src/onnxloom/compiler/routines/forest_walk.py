@@ -14,7 +14,9 @@ from onnxloom.forests.votes import Tally
 
 WALKERS = 8
 _LATER_STEPS = 4
-_FETCHED_PER_ROW, _LARGEST_FETCH, _CACHE_LINE = 256, 512 << 10, 64
+_PREFETCHED_PER_ROW = 256
+_LARGEST_PREFETCH = 512 << 10
+_CACHE_LINE = 64
 
 
 def walk_scratch_bytes(rows: int, row_bytes: int, items: int) -> int:
@@ -23,19 +25,26 @@ def walk_scratch_bytes(rows: int, row_bytes: int, items: int) -> int:
 
 class ForestWalk:
     def __init__(self, call: ForestCall, tally: Tally, shift: int) -> None:
-        self.call, self.writer, self.tally, self.shift = call, call.writer, tally, shift
-        numbers, self.slots = call.numbers, call.table("slots")
+        self.call = call
+        self.writer = call.writer
+        self.tally = tally
+        self.shift = shift
+        numbers = call.numbers
+        self.slots = call.table("slots")
         self.row_bytes = (numbers["n_columns"] + 1) * call.dtype.itemsize
         # The items that have not arrived; and for each item, its slot and the place of its row's keys.
         self.walking = shifted(call.scratch, numbers["walk_rows"] * self.row_bytes)
         list_bytes = (numbers["walk_items"] + 2 * WALKERS) * UINT32.itemsize
-        self.at, self.row_of = shifted(self.walking, list_bytes), shifted(self.walking, 2 * list_bytes)
+        self.at = shifted(self.walking, list_bytes)
+        self.row_of = shifted(self.walking, 2 * list_bytes)
 
     def score_from(self, first: Value) -> None:
         call, writer, numbers = self.call, self.writer, self.call.numbers
-        done, picks = writer.variable(first), self.tally in (Tally.MIN, Tally.MAX)
+        done = writer.variable(first)
+        picks = self.tally in (Tally.MIN, Tally.MAX)
         with writer.while_(lambda: done.get() < call.rows):
-            rows, n_targets = numbers["walk_rows"].intrinsic("smin", call.rows - done.get()), numbers["n_targets"]
+            rows = numbers["walk_rows"].intrinsic("smin", call.rows - done.get())
+            n_targets = numbers["n_targets"]
             scores = writer.element(call.scores, FLOAT64, done.get() * n_targets)
             self._fill_keys(done.get(), rows)
             # For a minimum or maximum, NaN marks a target with no vote so far.
@@ -50,7 +59,8 @@ class ForestWalk:
 
     def _fill_keys(self, first: Value, rows: Value) -> None:
         call, writer = self.call, self.writer
-        columns, n_columns = call.table("columns"), call.numbers["n_columns"]
+        columns = call.table("columns")
+        n_columns = call.numbers["n_columns"]
         with writer.loop(0, rows) as row:
             source = writer.element(call.x, call.dtype, (first + row) * call.width)
             keys = shifted(call.scratch, self.row_bytes * row)
@@ -62,13 +72,14 @@ class ForestWalk:
 
     def _add_trees(self, rows: Value, scores: Value) -> None:
         writer, numbers = self.writer, self.call.numbers
-        done, together = writer.variable(writer.integer(0)), numbers["walk_items"] / rows
+        done = writer.variable(writer.integer(0))
+        together = numbers["walk_items"] / rows
         with writer.while_(lambda: done.get() < numbers["n_trees"]):
             first = done.get()
             n_trees = together.intrinsic("smin", numbers["n_trees"] - first)
             self._start(first, n_trees, rows)
             with writer.when(n_trees.binary("eq", 1) & (first + 1 < numbers["n_trees"])):
-                self._fetch(first, rows)
+                self._prefetch(first, rows)
             self._descend(n_trees * rows, rows)
             if self.tally == Tally.ONE_WEIGHT:
                 self._add_weights(n_trees, rows, scores)
@@ -78,19 +89,21 @@ class ForestWalk:
 
     def _start(self, first_tree: Value, n_trees: Value, rows: Value) -> None:
         """Items go by tree, and then by row. They are so few that a product of floats divides them exactly."""
-        writer, share = self.writer, 1 / rows.cast(FLOAT32)
+        writer = self.writer
+        reciprocal = 1 / rows.cast(FLOAT32)
         with writer.loop(0, n_trees * rows, WALKERS) as first:
             items = writer.vector(range(WALKERS), INT32) + writer.integer(first).cast(INT32)
-            tree = ((items.cast(FLOAT32) + 0.5) * share).cast(INT32)
+            tree = ((items.cast(FLOAT32) + 0.5) * reciprocal).cast(INT32)
             writer.store(items, self.walking, first)
             writer.store(tree + (first_tree + 1).cast(INT32), self.at, first)
             writer.store((items - tree * rows.cast(INT32)) * self.row_bytes.cast(INT32), self.row_of, first)
 
-    def _fetch(self, tree: Value, rows: Value) -> None:
+    def _prefetch(self, tree: Value, rows: Value) -> None:
         """Many rows touch most of a tree, and reading it in order beats missing the cache on each line in turn."""
-        writer, slot_bytes = self.writer, 2 * self.call.dtype.itemsize
+        writer = self.writer
+        slot_bytes = 2 * self.call.dtype.itemsize
         start, stop = ((self._link(tree + root) >> self.shift) * slot_bytes for root in (1, 2))
-        pays = stop - start < (rows * _FETCHED_PER_ROW).intrinsic("smin", _LARGEST_FETCH)
+        pays = stop - start < (rows * _PREFETCHED_PER_ROW).intrinsic("smin", _LARGEST_PREFETCH)
         with writer.when(pays), writer.loop(start, stop, _CACHE_LINE) as line:
             writer.prefetch(self.slots, BYTE, line)
 
@@ -98,7 +111,8 @@ class ForestWalk:
         """Moves each item to a leaf. The item after the last is a spare, which fills a last group of walkers."""
         call, writer = self.call, self.writer
         zero = writer.constant(0, UINT32)
-        count, steps = writer.variable(n_items), writer.variable(call.numbers["first_steps"])
+        count = writer.variable(n_items)
+        steps = writer.variable(call.numbers["first_steps"])
         writer.store(zero, self.at, n_items)
         writer.store(zero, self.row_of, n_items)
         with writer.while_(lambda: count.get() > 0):
@@ -116,7 +130,8 @@ class ForestWalk:
                     self._step(steps.get(), slots, row_keys)
                 n_kept = kept.get()
                 for slot, item in zip(slots, items, strict=True):
-                    writer.store((here := slot.get()).cast(UINT32), self.at, item)
+                    here = slot.get()
+                    writer.store(here.cast(UINT32), self.at, item)
                     writer.store(item.cast(UINT32), self.walking, n_kept)
                     n_kept += self._column(self._link(here)).binary("ne", 0).cast(INT64)
                 kept.set(n_kept)
@@ -126,12 +141,13 @@ class ForestWalk:
     def _step(self, count: Value, slots: list[Variable], row_keys: list[Value]) -> None:
         with self.writer.loop(0, count):
             for slot, keys in zip(slots, row_keys, strict=True):
-                link = self._link(here := slot.get())
+                here = slot.get()
+                link = self._link(here)
                 is_above = self.writer.load(keys, self.call.key_dtype, self._column(link)) > self._first_word(here)
                 slot.set((link >> self.shift) + is_above.cast(INT64))
 
     def _column(self, link: Value) -> Value:
-        return link & (1 << self.shift) - 1
+        return link & ((1 << self.shift) - 1)
 
     def _add_weights(self, n_trees: Value, rows: Value, scores: Value) -> None:
         writer = self.writer
@@ -142,18 +158,21 @@ class ForestWalk:
             writer.store(total.get(), scores, row)
 
     def _count_votes(self, n_trees: Value, rows: Value, scores: Value) -> None:
-        writer, votes, n_targets = self.writer, self.call.table("votes"), self.call.numbers["n_targets"]
+        writer = self.writer
+        votes = self.call.table("votes")
+        n_targets = self.call.numbers["n_targets"]
         with writer.loop(0, n_trees) as tree, writer.loop(0, rows) as row:
             item = rows * tree + row
-            number, ended = writer.variable(self._payload(item).cast(INT64)), writer.variable(writer.integer(0))
+            number = writer.variable(self._payload(item).cast(INT64))
+            ended = writer.variable(writer.integer(0))
             with writer.while_(lambda: ended.get().binary("eq", 0)):
                 vote = Record(votes, VOTE, number.get())
                 cell = n_targets * row + vote["target"]
                 ended.set(vote["is_last"])
-                writer.store(self._joined(writer.load(scores, FLOAT64, cell), vote["weight"]), scores, cell)
+                writer.store(self._combine(writer.load(scores, FLOAT64, cell), vote["weight"]), scores, cell)
                 number.set(number.get() + 1)
 
-    def _joined(self, score: Value, weight: Value) -> Value:
+    def _combine(self, score: Value, weight: Value) -> Value:
         if self.tally == Tally.SUM:
             return score + weight
         return (weight.is_nan() | score.binary("ge" if self.tally == Tally.MAX else "le", weight)).select(score, weight)

@@ -120,16 +120,19 @@ def _butterfly(x: Sequence[_Complex]) -> list[_Complex]:
         turned = odd[1].turned()
         return [even[0].plus(odd[0]), even[1].plus(turned), even[0].minus(odd[0]), even[1].minus(turned)]
     pairs = range(1, radix // 2 + 1)
-    sums, differences = {j: x[j].plus(x[-j]) for j in pairs}, {j: x[j].minus(x[-j]).turned() for j in pairs}
+    sums = {j: x[j].plus(x[-j]) for j in pairs}
+    differences = {j: x[j].minus(x[-j]).turned() for j in pairs}
     results = [reduce(_Complex.plus, sums.values(), x[0])] * radix
     for k in pairs:
         angle = 2 * math.pi * k / radix
-        cosines, sines = x[0].plus_scaled(sums[1], math.cos(angle)), differences[1].scaled(math.sin(angle))
+        cosines = x[0].plus_scaled(sums[1], math.cos(angle))
+        sines = differences[1].scaled(math.sin(angle))
         for j in pairs[1:]:
             angle = 2 * math.pi * (j * k % radix) / radix
             cosines = cosines.plus_scaled(sums[j], math.cos(angle))
             sines = sines.plus_scaled(differences[j], math.sin(angle))
-        results[k], results[-k] = cosines.plus(sines), cosines.minus(sines)
+        results[k] = cosines.plus(sines)
+        results[-k] = cosines.minus(sines)
     return results
 
 
@@ -137,12 +140,18 @@ def _passes_function(target: Target, radices: Sequence[int], lanes: int) -> Writ
     """passes(data, spare, roots, length) transforms `data`. Each pass goes from one array to the other."""
     writer = Writer(target, "passes", (POINTER, POINTER, POINTER, INT64))
     data, spare, points, length = writer.parameters
-    source, other, roots = writer.variable(data), writer.variable(spare), _Circle(points, length)
-    done, left = writer.variable(writer.integer(1)), writer.variable(length)
+    source = writer.variable(data)
+    other = writer.variable(spare)
+    roots = _Circle(points, length)
+    done = writer.variable(writer.integer(1))
+    left = writer.variable(length)
     for radix in radices:
         with writer.while_(lambda radix=radix: left.get().binary("rem", radix).binary("eq", 0)):  # type: ignore[misc]
             left.set(left.get() / radix)
-            x, y, stride, gap = _Array(source.get(), lanes), _Array(other.get(), lanes), done.get(), length / radix
+            x = _Array(source.get(), lanes)
+            y = _Array(other.get(), lanes)
+            stride = done.get()
+            gap = length / radix
             with writer.loop(0, left.get()) as group:
                 first = stride * group
                 twiddles = [roots.get(first * k) for k in range(1, radix)]
@@ -171,7 +180,8 @@ def fourier_kernel(target: Target, transform: Transform) -> Code:
 
 class _Kernel:
     def __init__(self, writer: Writer, transform: Transform) -> None:
-        self.writer, self.transform = writer, transform
+        self.writer = writer
+        self.transform = transform
         sizes = (argument(writer, position) for position in range(7))
         self.rows, self.samples, self.frames, self.step, self.given, self.length, self.bins = sizes
         pointers = (writer.pointer(argument(writer, position)) for position in range(7, 15))
@@ -181,7 +191,9 @@ class _Kernel:
         self.padded = self._padded_length() if transform.may_convolve else self.length
 
     def write(self) -> Writer:
-        writer, lanes, total = self.writer, self.transform.lanes, self.rows * self.frames
+        writer = self.writer
+        lanes = self.transform.lanes
+        total = self.rows * self.frames
         with writer.loop(0, self.padded) as index:
             writer.store(_angle(writer.integer(index), self.padded), self.roots, index)
         writer.call("circle", [self.roots, self.padded])
@@ -212,7 +224,8 @@ class _Kernel:
     def _padded_length(self) -> Value:
         """The length itself if the radices make it, and otherwise a power of two below four times that."""
         writer = self.writer
-        left, power = writer.variable(self.length), writer.variable(writer.integer(1))
+        left = writer.variable(self.length)
+        power = writer.variable(writer.integer(1))
         for radix in self.transform.radices:
             with writer.while_(lambda radix=radix: left.get().binary("rem", radix).binary("eq", 0)):  # type: ignore[misc]
                 left.set(left.get() / radix)
@@ -224,7 +237,10 @@ class _Kernel:
         self.writer.call("passes", [array.start, self.spare.start, self.roots, self.padded])
 
     def _read(self, frame: Value, lane: Value) -> None:
-        writer, dtype, parts, lanes = self.writer, self.transform.dtype, self.transform.parts, self.transform.lanes
+        writer = self.writer
+        dtype = self.transform.dtype
+        parts = self.transform.parts
+        lanes = self.transform.lanes
         start = frame / self.frames * self.samples + frame.binary("rem", self.frames) * self.step
         signal = writer.element(self.signals, dtype, start * parts)
         with writer.loop(0, self.given) as index:
@@ -235,7 +251,9 @@ class _Kernel:
                 writer.store(value, lane, (index * 2 + part) * lanes)
 
     def _give(self, lane: Value, frame: Value) -> None:
-        writer, dtype, parts = self.writer, self.transform.dtype, self.transform.result_parts
+        writer = self.writer
+        dtype = self.transform.dtype
+        parts = self.transform.result_parts
         result = writer.element(self.result, dtype, frame * self.bins * parts)
         with writer.loop(0, self.bins) as index:
             for part in range(parts):
@@ -256,7 +274,8 @@ class _Kernel:
 
     def _invert(self) -> None:
         """The inverse transform is the forward one, read backwards and divided by the length."""
-        writer, share = self.writer, 1 / self.length.cast(FLOAT64)
+        writer = self.writer
+        share = 1 / self.length.cast(FLOAT64)
         self.data.put(0, self.data.get(0).scaled(share))
         with writer.loop(1, self.length / 2 + 1) as index:
             low, high = self.data.get(index), self.data.get(self.length - index)
@@ -265,8 +284,10 @@ class _Kernel:
 
     def _prepare_convolution(self) -> None:
         """The chirp is exp(-i pi k**2 / length), and the filter is the transform of its conjugate."""
-        writer, square = self.writer, self.writer.variable(self.writer.integer(0))
-        period, share = self.length * 2, 1 / self.padded.cast(FLOAT64)
+        writer = self.writer
+        square = self.writer.variable(self.writer.integer(0))
+        period = self.length * 2
+        share = 1 / self.padded.cast(FLOAT64)
         with writer.loop(0, self.length) as index:
             writer.store(_angle(square.get(), period), self.chirp.start, index)
             following = square.get() + index * 2 + 1
@@ -292,7 +313,7 @@ class _Kernel:
             data.put(index, data.get(self._opposite(index)).times(self.chirp.get(index)))
 
     def _opposite(self, index: Integer) -> Value:
-        return self.padded - index & self.padded - 1
+        return (self.padded - index) & (self.padded - 1)
 
 
 def _angle(steps: Value, period: Value) -> Value:

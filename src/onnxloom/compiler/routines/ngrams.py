@@ -20,16 +20,20 @@ _LANES = 16
 
 def trie_edges(tables: Sequence[tuple[Tensor, int]], columns: Tensor) -> Tensor:
     """`tables` are in order of length. Of equal n-grams the last counts."""
-    prefixes, levels, n_prefixes = [np.full(len(grams), _ROOT) for grams, _ in tables], [], 1
+    prefixes = [np.full(len(grams), _ROOT) for grams, _ in tables]
+    levels = []
+    n_prefixes = 1
     for depth in range(tables[-1][0].shape[1]):
         tokens, ranks = np.unique(np.concatenate([grams[:, depth] for grams, _ in tables]), return_inverse=True)
         pairs, places = np.unique(np.concatenate(prefixes) * tokens.size + ranks, return_inverse=True)
         longer = n_prefixes + np.arange(pairs.size)
         level = np.column_stack([pairs // tokens.size, tokens[pairs % tokens.size], longer, np.full_like(pairs, _NONE)])
         prefixes = np.split(longer[places], np.cumsum([part.size for part in prefixes[:-1]], dtype=INT64))
-        if (grams := tables[0][0]).shape[1] == depth + 1:
-            level[places[: len(grams)], _COLUMN] = columns[tables[0][1] :][: len(grams)]
-            tables, prefixes = tables[1:], prefixes[1:]
+        grams, first_column = tables[0]
+        if grams.shape[1] == depth + 1:
+            level[places[: len(grams)], _COLUMN] = columns[first_column : first_column + len(grams)]
+            tables = tables[1:]
+            prefixes = prefixes[1:]
         levels.append(level)
         n_prefixes += len(level)
     return np.concatenate(levels)
@@ -38,7 +42,7 @@ def trie_edges(tables: Sequence[tuple[Tensor, int]], columns: Tensor) -> Tensor:
 def hashed(edges: Tensor) -> tuple[Tensor, Tensor]:
     """Where each bucket starts, and the edges in the order of their buckets."""
     mask = (2 << len(edges).bit_length()) - 1
-    buckets = ((edges[:, _PREFIX] * _MIXER + edges[:, _TOKEN]) * _MIXER >> 32) & mask
+    buckets = (((edges[:, _PREFIX] * _MIXER + edges[:, _TOKEN]) * _MIXER) >> 32) & mask
     order = np.argsort(buckets)
     return np.searchsorted(buckets[order], np.arange(mask + 2)), edges[order]
 
@@ -65,7 +69,8 @@ def counting_kernel(target: Target) -> Code:
             writer.store(writer.load(own, FLOAT32, column) + 1, own, column)
 
     with writer.loop(0, rows) as row:
-        text, own = writer.element(tokens, INT64, length * row), writer.element(counts, FLOAT32, width * row)
+        text = writer.element(tokens, INT64, length * row)
+        own = writer.element(counts, FLOAT32, width * row)
         whole = width - width.binary("rem", _LANES)
         for start, stop, lanes in ((writer.integer(0), whole, _LANES), (whole, width, 1)):
             with writer.loop(start, stop, lanes) as index:
@@ -74,7 +79,8 @@ def counting_kernel(target: Target) -> Code:
             head, column = follow(writer.integer(_ROOT), writer.load(text, INT64, first))
             count(own, column)
             with writer.when(head > _NONE), writer.loop(0, skips.intrinsic("smin", length - first) + 1) as skip:
-                prefix, place = writer.variable(head), writer.variable(writer.integer(first) + skip + 1)
+                prefix = writer.variable(head)
+                place = writer.variable(writer.integer(first) + skip + 1)
                 with writer.while_(lambda: (prefix.get() > _NONE) & (place.get() < length)):
                     longer, column = follow(prefix.get(), writer.load(text, INT64, place.get()))
                     count(own, column)

@@ -22,7 +22,7 @@ _RESULTS_TOGETHER = 128
 _LINES_TOGETHER = 8
 
 
-class _Axis(NamedTuple):
+class _PoolingAxis(NamedTuple):
     """There are `results` windows. The first starts `before` the first of `size` pixels."""
 
     size: Value
@@ -34,12 +34,17 @@ class _Axis(NamedTuple):
 def pooling_kernel(target: Target, dtype: DType, kind: str, windows: tuple[Window, ...], divides: bool) -> Code:
     """`kind` is "max" or "add". If it `divides`, each result of a plane has a divisor."""
     writer = new_kernel(target)
-    planes, (x, y, divisors) = argument(writer, 0), (writer.pointer(argument(writer, n)) for n in range(1, 4))
-    *outer, last = (_Axis(*(argument(writer, 4 + 3 * axis + n) for n in range(3))) for axis in range(len(windows)))
+    planes = argument(writer, 0)
+    (x, y, divisors) = (writer.pointer(argument(writer, n)) for n in range(1, 4))
+    *outer, last = (
+        _PoolingAxis(*(argument(writer, 4 + 3 * axis + n) for n in range(3))) for axis in range(len(windows))
+    )
     lines_each = reduce(Value.__mul__, (axis.results for axis in outer), writer.integer(1))
-    lines, blocks = _Lines(writer, dtype, kind, windows), (lines_each + (_LINES_TOGETHER - 1)) / _LINES_TOGETHER
+    lines = _Lines(writer, dtype, kind, windows)
+    blocks = (lines_each + (_LINES_TOGETHER - 1)) / _LINES_TOGETHER
     with task_loop(writer, planes * blocks) as unit, writer.loop(0, last.results, _RESULTS_TOGETHER) as first:
-        plane, top = unit / blocks, unit.binary("rem", blocks) * _LINES_TOGETHER
+        plane = unit / blocks
+        top = unit.binary("rem", blocks) * _LINES_TOGETHER
         n_lines = (lines_each - top).intrinsic("smin", _LINES_TOGETHER)
         count = (last.results - first).intrinsic("smin", _RESULTS_TOGETHER)
         start = writer.integer(first) * windows[-1].stride - last.before
@@ -56,14 +61,14 @@ def pooling_kernel(target: Target, dtype: DType, kind: str, windows: tuple[Windo
     return writer.compile()
 
 
-def _places(number: Value, axes: Sequence[_Axis]) -> list[Value]:
+def _places(number: Value, axes: Sequence[_PoolingAxis]) -> list[Value]:
     """The position of a line of results."""
     if len(axes) <= 1:
         return [number][: len(axes)]
     return [*_places(number / axes[-1].results, axes[:-1]), number.binary("rem", axes[-1].results)]
 
 
-def _taps_inside(window: Window, axis: _Axis, place: Value) -> tuple[Value, Value]:
+def _taps_inside(window: Window, axis: _PoolingAxis, place: Value) -> tuple[Value, Value]:
     """Where a window first meets the image, and where it stops."""
     start = place * window.stride - axis.before
     skipped = ((-start).intrinsic("smax", 0) + (window.dilation - 1)) / window.dilation
@@ -74,8 +79,11 @@ class _Lines:
     """The pixels that some windows cover along the last axis, each joined with those above and below it."""
 
     def __init__(self, writer: Writer, dtype: DType, kind: str, windows: Sequence[Window]) -> None:
-        self.writer, self.dtype, self.windows = writer, dtype, windows
-        self.lanes, self.joined = writer.target.vector_bytes // dtype.itemsize, OPERATIONS[kind]
+        self.writer = writer
+        self.dtype = dtype
+        self.windows = windows
+        self.lanes = writer.target.vector_bytes // dtype.itemsize
+        self.joined = OPERATIONS[kind]
         self.nothing = writer.constant(neutral(kind, dtype), dtype).splat(self.lanes)
         self.length = _RESULTS_TOGETHER * windows[-1].stride + LONGEST_SPAN + self.lanes
         self.memory = writer.scratch(dtype, _LINES_TOGETHER * self.length)
@@ -86,18 +94,22 @@ class _Lines:
         x: Value,
         plane: Value,
         places: Sequence[Value],
-        axes: Sequence[_Axis],
+        axes: Sequence[_PoolingAxis],
         start: Value,
         length: Value,
     ) -> None:
         """With `length` pixels from `start` on, of which some may be padding."""
-        writer, lanes, width = self.writer, self.lanes, axes[-1].size
-        memory, spans = self._memory_of(line), list(map(_taps_inside, self.windows, axes, places))
+        writer = self.writer
+        lanes = self.lanes
+        width = axes[-1].size
+        memory = self._memory_of(line)
+        spans = list(map(_taps_inside, self.windows, axes, places))
         low = (-start).intrinsic("smax", 0).intrinsic("smin", length)
         high = (width - start).intrinsic("smin", length).intrinsic("smax", low)
 
         def join(place: Integer, mask: Value | None) -> None:
-            total, source = writer.variable(self.nothing), plane
+            total = writer.variable(self.nothing)
+            source = plane
             with ExitStack() as loops:
                 for axis, window, (first, stop) in zip(axes, self.windows, spans, strict=False):
                     source = source * axis.size + loops.enter_context(writer.loop(first, stop, window.dilation))
@@ -114,7 +126,9 @@ class _Lines:
 
     def slide(self, line: Integer, results: Value, count: Value, room: Value, divisors: Value | None) -> None:
         """Stores `count` results, and may write over as many as there is `room` for."""
-        writer, window, memory = self.writer, self.windows[-1], self._memory_of(line)
+        writer = self.writer
+        window = self.windows[-1]
+        memory = self._memory_of(line)
         with writer.loop(0, count, self.lanes) as place:
             starts = (place * window.stride + tap * window.dilation for tap in range(window.kernel))
             total = reduce(self.joined, (self._strided(memory, start) for start in starts))

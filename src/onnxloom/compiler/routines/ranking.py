@@ -17,7 +17,9 @@ _LANES = 16
 
 def groups_for(count: int) -> int:
     """More groups give a closer first bound, and take longer to rank."""
-    return _LANES if count <= 6 else 4 * _LANES if count <= 48 else MOST_GROUPS
+    if count <= 6:
+        return _LANES
+    return 4 * _LANES if count <= 48 else MOST_GROUPS
 
 
 @cache
@@ -28,8 +30,10 @@ def ranking_kernel(target: Target, dtype: DType, groups: int) -> Code:
     all_keys, found, best = map(writer.pointer, addresses)
     whole = length & -_LANES
     with writer.loop(0, rows) as row:
-        keys, places = writer.element(all_keys, dtype, length * row), writer.element(found, INT64, count * row)
-        bound, filled = writer.variable(writer.constant(np.iinfo(dtype).max, dtype)), writer.variable(writer.integer(0))
+        keys = writer.element(all_keys, dtype, length * row)
+        places = writer.element(found, INT64, count * row)
+        bound = writer.variable(writer.constant(np.iinfo(dtype).max, dtype))
+        filled = writer.variable(writer.integer(0))
         with writer.when(length > groups - 1):
             bound.set(_first_bound(keys, dtype, length, count, groups, best))
         first = writer.variable(writer.integer(0))
@@ -44,12 +48,12 @@ def ranking_kernel(target: Target, dtype: DType, groups: int) -> Code:
                 bits.set(candidates().lane_bits())
                 first.set(first.get() + _LANES)
             with writer.when(bits.get().binary("eq", 0)):
-                bits.set((writer.integer(1) << length - whole) - 1)
+                bits.set((writer.integer(1) << (length - whole)) - 1)
                 first.set(first.get() + _LANES)
             with writer.while_(lambda: bits.get().binary("ne", 0)):
                 position = first.get() - _LANES + writer.call("llvm.cttz.i64", [bits.get(), writer.constant(1, BOOL)])
                 _insert(writer.load(keys, dtype, position), position, filled, count, bound, best, places)
-                bits.set(bits.get() & bits.get() - 1)
+                bits.set(bits.get() & (bits.get() - 1))
     writer.ret(GO_ON)
     return writer.compile()
 
@@ -64,7 +68,8 @@ def _first_bound(keys: Value, dtype: DType, length: Value, count: Value, groups:
         writer.store(minima.get(), least, first)
     bound = writer.variable(writer.constant(np.iinfo(dtype).min, dtype))
     with writer.loop(0, groups) as group:
-        key, below = writer.load(least, dtype, group), writer.integer(0)
+        key = writer.load(least, dtype, group)
+        below = writer.integer(0)
         for start in range(0, groups, _LANES):
             below += (writer.load(least, dtype, start, _LANES) < key).count()
         bound.set((below < count).select(bound.get().intrinsic("smax", key), bound.get()))

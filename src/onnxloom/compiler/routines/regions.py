@@ -20,11 +20,12 @@ from onnxloom.values import DType
 _MOST_SAMPLES = 1 << 16
 
 
-class _Taps:
+class _BinTaps:
     """The four tables of one axis, which are the arguments from `first` on."""
 
     def __init__(self, writer: Writer, dtype: DType, first: int) -> None:
-        self.writer, self.dtype = writer, dtype
+        self.writer = writer
+        self.dtype = dtype
         self.starts, self.floors, self.indices, self.weights = (
             writer.pointer(argument(writer, position)) for position in range(first, first + 4)
         )
@@ -39,7 +40,7 @@ class _Taps:
         return self.writer.load(self.floors, self.dtype, number)
 
 
-class _Listing(_Taps):
+class _Listing(_BinTaps):
     """Fills the tables. It takes counts of regions, bins, pixels and room for taps, then each region's bounds."""
 
     def __init__(self, writer: Writer, dtype: DType) -> None:
@@ -54,7 +55,8 @@ class _Listing(_Taps):
         return [self.writer.load(pointer, self.dtype, region) for pointer in self._bounds]
 
     def append(self, index: Value, weight: Value) -> None:
-        writer, count = self.writer, self._count.get()
+        writer = self.writer
+        count = self._count.get()
         with writer.when(~(count < self._room)):
             writer.ret(FAULT)
         writer.store(index, self.indices, count)
@@ -63,7 +65,8 @@ class _Listing(_Taps):
 
     def merge(self, index: Value, weight: Value, number: Value) -> None:
         """Neighbouring samples share pixels, so one of the last two taps of bin `number` may take the weight."""
-        writer, count = self.writer, self._count.get()
+        writer = self.writer
+        count = self._count.get()
         same = writer.variable(writer.integer(-1))
         with writer.loop(writer.load(self.starts, INT64, number).intrinsic("smax", count - 2), count) as earlier:
             same.set(writer.load(self.indices, INT64, earlier).binary("eq", index).select(earlier, same.get()))
@@ -85,8 +88,10 @@ class _Listing(_Taps):
 @cache
 def sampled_bins_kernel(target: Target, dtype: DType, ratio: int, averages: bool) -> Code:
     """RoiAlign's bins have `ratio` samples, or one for each pixel. Up to a pixel outside, a sample reads the border."""
-    taps = _Listing(writer := new_kernel(target), dtype)
-    size, last = taps.size.cast(dtype), taps.size - 1
+    writer = new_kernel(target)
+    taps = _Listing(writer, dtype)
+    size = taps.size.cast(dtype)
+    last = taps.size - 1
     with writer.loop(0, taps.regions) as region:
         start, step = taps.bounds(region)
         samples = writer.constant(ratio, dtype) if ratio > 0 else step.intrinsic("ceil")
@@ -94,7 +99,8 @@ def sampled_bins_kernel(target: Target, dtype: DType, ratio: int, averages: bool
             writer.ret(FAULT)
         count = (samples > 0).select(samples, 0).cast(INT64)
         with writer.loop(0, taps.bins) as own:
-            number, is_covered = taps.bins * region + own, writer.variable(count > 0)
+            number = taps.bins * region + own
+            is_covered = writer.variable(count > 0)
             with writer.loop(0, count) as sample:
                 within = (writer.integer(sample).cast(dtype) + 0.5) * step / samples
                 position = start + writer.integer(own).cast(dtype) * step + within
@@ -116,7 +122,8 @@ def sampled_bins_kernel(target: Target, dtype: DType, ratio: int, averages: bool
 @cache
 def whole_bins_kernel(target: Target, dtype: DType) -> Code:
     """MaxRoiPool's bins have every pixel that they touch."""
-    taps = _Listing(writer := new_kernel(target), dtype)
+    writer = new_kernel(target)
+    taps = _Listing(writer, dtype)
     with writer.loop(0, taps.regions) as region, writer.loop(0, taps.bins) as own:
         start, step = taps.bounds(region)
         near, far = (writer.integer(own + edge).cast(dtype) * step for edge in (0, 1))
@@ -132,16 +139,18 @@ def whole_bins_kernel(target: Target, dtype: DType) -> Code:
 @cache
 def region_pooling_kernel(target: Target, layout: Layout, averages: bool) -> Code:
     """Gives each bin the sum or the largest of its weighted pixels. The results have the images' layout."""
-    writer, dtype = new_kernel(target), layout.dtype
+    writer = new_kernel(target)
+    dtype = layout.dtype
     regions, depth, height, width, down, across = (argument(writer, position) for position in range(1, 7))
     x, images, y = (writer.pointer(argument(writer, position)) for position in range(7, 10))
-    rows, columns = _Taps(writer, dtype, 10), _Taps(writer, dtype, 14)
+    rows, columns = _BinTaps(writer, dtype, 10), _BinTaps(writer, dtype, 14)
     with task_loop(writer, regions) as region, channel_blocks(layout, depth) as channels:
         image = writer.element(x, dtype, writer.load(images, INT64, region) * depth * height * width)
         source = Block(layout, image, channels, depth, height * width)
         result = Block(layout, writer.element(y, dtype, region * depth * down * across), channels, depth, down * across)
         with writer.loop(0, down) as top, writer.loop(0, across) as left:
-            row_bin, column_bin = region * down + top, region * across + left
+            row_bin = region * down + top
+            column_bin = region * across + left
             first = OPERATIONS["max_of_numbers"](rows.floor(row_bin), columns.floor(column_bin))
             first = writer.constant(0, dtype) if averages else first
             totals = [writer.variable(first.splat(layout.lanes)) for _ in range(layout.vectors)]

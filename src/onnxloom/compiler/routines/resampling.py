@@ -17,7 +17,7 @@ _GATHERED_LANES = 4
 Lines: TypeAlias = list[tuple[Value, Value | None]]
 
 
-class _Axis(NamedTuple):
+class _ResamplingAxis(NamedTuple):
     """Both tables have `taps` rows of `new` entries."""
 
     old: Value
@@ -27,9 +27,9 @@ class _Axis(NamedTuple):
     weights: Value
 
 
-def _axis(writer: Writer, first: int, taps: int | None) -> _Axis:
+def _axis(writer: Writer, first: int, taps: int | None) -> _ResamplingAxis:
     old, new, given, indices, weights = (argument(writer, first + position) for position in range(5))
-    return _Axis(old, new, given if taps is None else taps, writer.pointer(indices), writer.pointer(weights))
+    return _ResamplingAxis(old, new, given if taps is None else taps, writer.pointer(indices), writer.pointer(weights))
 
 
 @cache
@@ -39,11 +39,13 @@ def resampling_kernel(target: Target, dtype: DType, row_taps: int, column_taps: 
     If `column_taps` is None, an argument counts them.
     """
     writer = new_kernel(target)
-    planes, (x, y) = argument(writer, 0), (writer.pointer(argument(writer, position)) for position in (1, 2))
+    planes = argument(writer, 0)
+    (x, y) = (writer.pointer(argument(writer, position)) for position in (1, 2))
     columns, rows = _axis(writer, 3, column_taps), _axis(writer, 8, row_taps)
     blocks = (rows.new + (_LINES_TOGETHER - 1)) / _LINES_TOGETHER
     with task_loop(writer, planes * blocks) as unit:
-        plane, top = unit / blocks, unit.binary("rem", blocks) * _LINES_TOGETHER
+        plane = unit / blocks
+        top = unit.binary("rem", blocks) * _LINES_TOGETHER
         # Past the end, the last line is taken again.
         lines = [(top + line).intrinsic("smin", rows.new - 1) for line in range(_LINES_TOGETHER)]
         sources = [_source_lines(x, dtype, plane, line, rows, columns.old) for line in lines]
@@ -57,8 +59,9 @@ def resampling_kernel(target: Target, dtype: DType, row_taps: int, column_taps: 
     return writer.compile()
 
 
-def _source_lines(x: Value, dtype: DType, plane: Value, line: Value, rows: _Axis, width: Value) -> Lines:
-    writer, found = x.writer, []
+def _source_lines(x: Value, dtype: DType, plane: Value, line: Value, rows: _ResamplingAxis, width: Value) -> Lines:
+    writer = x.writer
+    found = []
     assert isinstance(rows.taps, int)
     for tap in range(max(rows.taps, 1)):
         row = writer.load(rows.indices, INT64, rows.new * tap + line) if rows.taps else line
@@ -67,7 +70,7 @@ def _source_lines(x: Value, dtype: DType, plane: Value, line: Value, rows: _Axis
     return found
 
 
-def _resampled(sources: list[Lines], dtype: DType, columns: _Axis, left: Integer, lanes: int) -> list[Value]:
+def _resampled(sources: list[Lines], dtype: DType, columns: _ResamplingAxis, left: Integer, lanes: int) -> list[Value]:
     """A vector of each line of results."""
     writer = columns.new.writer
 
@@ -79,7 +82,8 @@ def _resampled(sources: list[Lines], dtype: DType, columns: _Axis, left: Integer
         return picked(writer.integer(left))
     totals = [writer.variable(writer.constant(0, dtype).splat(lanes)) for _ in sources]
     with writer.loop(0, columns.taps) as tap:
-        weights = writer.load(columns.weights, dtype, entry := columns.new * tap + left, lanes)
+        entry = columns.new * tap + left
+        weights = writer.load(columns.weights, dtype, entry, lanes)
         for total, vector in zip(totals, picked(entry), strict=True):
             total.set(multiply_add(vector, weights, total.get()))
     return [total.get() for total in totals]
@@ -108,7 +112,8 @@ def repeating_kernel(target: Target, dtype: DType, down: int, across: int) -> Co
         result = writer.element(y, dtype, (line * down + copy) * width * across)
         for start, stop, lanes in ((writer.integer(0), whole, vector), (whole, width, 1)):
             with writer.loop(start, stop, lanes) as left:
-                pixels, order = writer.load(source, dtype, left, lanes), [n // across for n in range(lanes * across)]
+                pixels = writer.load(source, dtype, left, lanes)
+                order = [n // across for n in range(lanes * across)]
                 writer.store(
                     pixels.splat(across) if lanes == 1 else pixels.shuffle(pixels, order), result, left * across
                 )

@@ -18,14 +18,17 @@ def running_kernel(target: Target, dtype: DType, kind: str, exclusive: bool, rev
     writer = new_kernel(target)
     rows, length, width = (argument(writer, position) for position in range(3))
     x, result = (writer.pointer(argument(writer, position)) for position in (3, 4))
-    start, step = writer.constant(neutral(kind, dtype), dtype), -width if reverse else width
+    start = writer.constant(neutral(kind, dtype), dtype)
+    step = -width if reverse else width
     with writer.when(length > 0), writer.loop(0, rows) as row:
         first = (length * row + (length - 1 if reverse else 0)) * width
         with writer.when(width.binary("eq", 1)):
             total = writer.variable(start)
             with writer.loop(0, length) as number:
-                position, before = first - number if reverse else first + number, total.get()
-                total.set(after := OPERATIONS[kind](before, writer.load(x, dtype, position)))
+                position = first - number if reverse else first + number
+                before = total.get()
+                after = OPERATIONS[kind](before, writer.load(x, dtype, position))
+                total.set(after)
                 writer.store(before if exclusive else after, result, position)
         with writer.when(width > 1):
             with writer.loop(first, first + width) as place:

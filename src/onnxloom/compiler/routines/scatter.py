@@ -24,7 +24,8 @@ def scatter_kernel(target: Target, dtype: DType, operation: str | None, singly: 
         copy_elements(x, result, dtype, size)
     with writer.loop(0, count) as number:
         start = writer.load(places, INT64, number)
-        for offset, lanes in [(0, 1)] if singly else in_vectors(writer, dtype, width):
+        vectors = [(0, 1)] if singly else in_vectors(writer, dtype, width)
+        for offset, lanes in vectors:
             value = writer.load(updates, dtype, width * number + offset, lanes)
             if operation:
                 value = OPERATIONS[operation](writer.load(result, dtype, start + offset, lanes), value)

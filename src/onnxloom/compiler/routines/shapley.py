@@ -7,6 +7,7 @@ values do not depend on its batch.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 
 from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64, INT64, Value
 from onnxloom.compiler.llvm.writer import Code, Integer
@@ -25,13 +26,16 @@ _GOLDEN_RATIO = 0x61C8864680B583EB
 def tables_kernel(target: Target, dtype: DType, pattern: DType) -> Code:
     writer = new_kernel(target)
     call = ShapleyCall(writer, dtype, pattern)
-    theirs, counts = Walkers(call, call.background, call.n_background, "their_"), call.parts["memo"]
-    step, n_rows = writer.variable(writer.integer(0)), call.n_background.cast(FLOAT32)
+    theirs = Walkers(call, call.background, call.n_background, "their_")
+    counts = call.parts["memo"]
+    step = writer.variable(writer.integer(0))
+    n_rows = call.n_background.cast(FLOAT32)
     with writer.loop(0, call.numbers["n_tabled"]) as number:
         leaf = call.leaf(number)
         theirs.follow(step.get(), leaf["stop_step"])
         step.set(leaf["stop_step"])
-        size, patterns = writer.integer(1) << leaf["n_slots"], theirs.patterns(leaf["depth"])
+        size = writer.integer(1) << leaf["n_slots"]
+        patterns = theirs.patterns(leaf["depth"])
         table = writer.element(call.tables, FLOAT32, leaf["entry"] * TABLED_SLOTS)
         with writer.loop(0, size) as entry:
             writer.store(writer.constant(0, UINT32), counts, entry)
@@ -39,8 +43,10 @@ def tables_kernel(target: Target, dtype: DType, pattern: DType) -> Code:
         with writer.loop(0, call.n_background) as row:
             found = writer.load(patterns, pattern, row).cast(INT64)
             writer.store(writer.load(counts, UINT32, found) + 1, counts, found)
-        with writer.loop(0, size) as entry, writer.when((count := unsigned_at(counts, entry)) > 0):
-            _add_to_entries(call, table, writer.integer(entry), size - 1 ^ entry, count.cast(FLOAT32) / n_rows)
+        with writer.loop(0, size) as entry:
+            count = unsigned_at(counts, entry)
+            with writer.when(count > 0):
+                _add_to_entries(call, table, writer.integer(entry), (size - 1) ^ entry, count.cast(FLOAT32) / n_rows)
     writer.ret(GO_ON)
     return writer.compile()
 
@@ -48,36 +54,43 @@ def tables_kernel(target: Target, dtype: DType, pattern: DType) -> Code:
 def _add_to_entries(call: ShapleyCall, table: Value, theirs: Value, free: Value, weight: Value) -> None:
     """Adds a pattern of the background to the entry of each subset of the `free` bits."""
     writer = call.writer
-    own, left = writer.variable(free), writer.variable(writer.integer(1) << free.intrinsic("ctpop"))
+    own = writer.variable(free)
+    left = writer.variable(writer.integer(1) << free.intrinsic("ctpop"))
     gaining = call.bits(theirs, TABLED_SLOTS).select(weight, 0)
     with writer.while_(lambda: left.get() > 0):
-        gain, loss = call.shares(entry := own.get(), theirs)
+        entry = own.get()
+        gain, loss = call.shares(entry, theirs)
         change = gaining * gain - call.bits(entry, TABLED_SLOTS).select(weight, 0) * loss
         place = entry * TABLED_SLOTS
         writer.store(writer.load(table, FLOAT32, place, TABLED_SLOTS) + change, table, place)
-        own.set(entry - 1 & free)
+        own.set((entry - 1) & free)
         left.set(left.get() - 1)
 
 
 @cache
 def values_kernel(target: Target, dtype: DType, pattern: DType) -> Code:
     writer = new_kernel(target)
-    call, first = ShapleyCall(writer, dtype, pattern), writer.variable(writer.integer(0))
+    call = ShapleyCall(writer, dtype, pattern)
+    first = writer.variable(writer.integer(0))
     with writer.while_(lambda: first.get() < call.rows):
-        _Block(call, first.get()).explain()
+        _RowBlock(call, first.get()).explain()
         first.set(first.get() + call.block_rows)
     writer.ret(GO_ON)
     return writer.compile()
 
 
-class _Block:
+class _RowBlock:
     """`sums` and `totals` have a row for each cell of the result, with the block's rows along it."""
 
     def __init__(self, call: ShapleyCall, first: Value) -> None:
-        self.call, self.writer, self.first = call, call.writer, first
+        self.call = call
+        self.writer = call.writer
+        self.first = first
         x = self.writer.element(call.x, call.dtype, first * call.width)
         self.rows = Walkers(call, x, (call.rows - first).intrinsic("smin", call.block_rows))
-        self.sums, self.totals, self.n_cells = call.parts["sums"], call.parts["totals"], call.numbers["n_cells"]
+        self.sums = call.parts["sums"]
+        self.totals = call.parts["totals"]
+        self.n_cells = call.numbers["n_cells"]
         self.step = self.writer.variable(self.writer.integer(0))
 
     def explain(self) -> None:
@@ -104,7 +117,8 @@ class _Block:
     @contextmanager
     def _leaves(self, start: Value, stop: Value) -> Iterator[Integer]:
         writer = self.writer
-        first, period = writer.variable(start), (self.n_cells * 2).intrinsic("smax", _LEAVES_IN_A_SUM)
+        first = writer.variable(start)
+        period = (self.n_cells * 2).intrinsic("smax", _LEAVES_IN_A_SUM)
         with writer.while_(lambda: first.get() < stop):
             with writer.loop(first.get(), (first.get() + period).intrinsic("smin", stop)) as number:
                 yield number
@@ -131,7 +145,7 @@ class _Block:
         """Adds to each row the entry at its place. An entry has `width` slots."""
         writer, stride = self.writer, self.rows.stride
         with self._votes(leaf) as (weight, cell), writer.loop(0, leaf["n_slots"], TABLED_SLOTS) as first:
-            pairs = (leaf["n_slots"] - first + 1 >> 1).intrinsic("smin", TABLED_SLOTS // 2)
+            pairs = ((leaf["n_slots"] - first + 1) >> 1).intrinsic("smin", TABLED_SLOTS // 2)
             for n_slots in range(2, TABLED_SLOTS + 1, 2):
                 with writer.when(pairs.binary("eq", n_slots // 2)):
                     players = (unsigned_at(self.call.players, leaf["players"] + first + n) for n in range(n_slots))
@@ -151,8 +165,10 @@ class _Block:
                     writer.store(shares.intrinsic("fmuladd", weight, writer.load(own, FLOAT32, row, LANES)), own, row)
 
     def _add_tabled_alone(self, n_tabled: Value) -> None:
-        """A single row reads one entry of each table, so it would wait for memory if it did not ask ahead."""
-        call, writer, reached = self.call, self.writer, self.call.parts["reached"]
+        """A single row reads one entry of each table, so it would wait for memory if it did not prefetch."""
+        call = self.call
+        writer = self.writer
+        reached = self.call.parts["reached"]
         self.rows.follow_alone(call.numbers["n_tabled_steps"], reached)
 
         def place(number: Integer) -> Value:
@@ -160,22 +176,26 @@ class _Block:
 
         with self._leaves(writer.integer(0), n_tabled) as number:
             writer.prefetch(call.tables, FLOAT32, place((n_tabled - 1).intrinsic("smin", number + _LEAVES_AHEAD)), 1)
-            leaf, entry = call.leaf(number), writer.element(call.tables, FLOAT32, place(number))
+            leaf = call.leaf(number)
+            entry = writer.element(call.tables, FLOAT32, place(number))
             players = writer.element(call.players, UINT32, leaf["players"])
             with self._votes(leaf) as (weight, cell):
                 sums = writer.element(self.sums, FLOAT32, cell * LANES)
                 for slot in range(TABLED_SLOTS):
-                    own, share = unsigned_at(players, slot) * LANES, writer.load(entry, FLOAT32, slot)
+                    own = unsigned_at(players, slot) * LANES
+                    share = writer.load(entry, FLOAT32, slot)
                     writer.store(share.intrinsic("fmuladd", weight, writer.load(sums, FLOAT32, own)), sums, own)
 
     def _scan(self, leaf: Record, theirs: Walkers) -> None:
         """Makes an entry for each distinct pattern among the rows, and adds those."""
         call, writer = self.call, self.writer
-        n_distinct, patterns = self._find_distinct(self.rows.patterns(leaf["depth"])), theirs.patterns(leaf["depth"])
-        width, least = writer.variable(writer.integer(0)), 0
-        for lanes in (16, 24, 32, 64)[: 3 + (call.pattern.itemsize == 8)]:
-            with writer.when((leaf["n_slots"] > least) & (leaf["n_slots"] < lanes + 1)):
-                width.set(least := lanes)
+        n_distinct = self._find_distinct(self.rows.patterns(leaf["depth"]))
+        patterns = theirs.patterns(leaf["depth"])
+        width = writer.variable(writer.integer(0))
+        widths = (16, 24, 32, 64) if call.pattern.itemsize == 8 else (16, 24, 32)
+        for narrower, lanes in pairwise((0, *widths)):
+            with writer.when((leaf["n_slots"] > narrower) & (leaf["n_slots"] < lanes + 1)):
+                width.set(lanes)
                 with writer.loop(0, n_distinct) as number:
                     entry = self._entry(writer.load(call.parts["distinct"], call.pattern, number), patterns, lanes)
                     writer.store(entry, call.parts["entries"], number * lanes)
@@ -189,7 +209,7 @@ class _Block:
         writer.store(writer.constant(0, call.pattern).splat(LANES), places, self.rows.padded - LANES)
         with writer.loop(0, self.rows.count) as row:
             own = writer.load(patterns, call.pattern, row)
-            hashed = own.cast(INT64) * _GOLDEN_RATIO >> 64 - MEMO_BITS & (1 << MEMO_BITS) - 1
+            hashed = ((own.cast(INT64) * _GOLDEN_RATIO) >> (64 - MEMO_BITS)) & ((1 << MEMO_BITS) - 1)
             writer.store(own, distinct, count.get())
             guess = unsigned_at(memo, hashed).intrinsic("smin", count.get())
             place = writer.load(distinct, call.pattern, guess).binary("eq", own).select(guess, count.get())
@@ -200,23 +220,29 @@ class _Block:
 
     def _entry(self, own: Value, patterns: Value, lanes: int) -> Value:
         call, writer = self.call, self.writer
-        zero, n_rows = writer.constant(0, FLOAT32), call.n_background
-        entry, spread = writer.variable(zero.splat(lanes)), own.splat(SCAN // 2)
+        zero = writer.constant(0, FLOAT32)
+        n_rows = call.n_background
+        entry = writer.variable(zero.splat(lanes))
+        splatted = own.splat(SCAN // 2)
         with writer.loop(0, n_rows, _ROWS_IN_A_SUM) as start:
-            gains, losses = writer.variable(zero.splat(lanes)), writer.variable(zero)
+            gains = writer.variable(zero.splat(lanes))
+            losses = writer.variable(zero)
             with writer.loop(start, n_rows.intrinsic("smin", start + _ROWS_IN_A_SUM), SCAN) as first:
                 low, high = (
-                    (writer.load(patterns, call.pattern, first + half, SCAN // 2) & spread).binary("eq", 0).lane_bits()
+                    (writer.load(patterns, call.pattern, first + half, SCAN // 2) & splatted)
+                    .binary("eq", 0)
+                    .lane_bits()
                     for half in (0, SCAN // 2)
                 )
                 beyond = writer.integer(-2) << (n_rows - first - 1).intrinsic("smin", SCAN - 1)
-                hits = writer.variable((low | high << SCAN // 2) & ~beyond)
+                hits = writer.variable((low | (high << (SCAN // 2))) & ~beyond)
                 with writer.while_(lambda: hits.get().binary("ne", 0)):
-                    row = (hits.get() - 1 & ~hits.get()).intrinsic("ctpop") + first
-                    gain, loss = call.shares(own, theirs := writer.load(patterns, call.pattern, row))
+                    row = ((hits.get() - 1) & ~hits.get()).intrinsic("ctpop") + first
+                    theirs = writer.load(patterns, call.pattern, row)
+                    gain, loss = call.shares(own, theirs)
                     gains.set(gains.get() + call.bits(theirs, lanes).select(gain, 0))
                     losses.set(losses.get() + loss)
-                    hits.set(hits.get() & hits.get() - 1)
+                    hits.set(hits.get() & (hits.get() - 1))
             entry.set(entry.get() + call.bits(own, lanes).select(-losses.get(), gains.get()))
         return entry.get() * (1 / n_rows.cast(FLOAT32))
 
@@ -227,9 +253,9 @@ def _transposed(quarters: list[Value]) -> list[Value]:
     found = []
     for lane in (0, 2):
         interleave = [half + side + lane + step for half in (0, 4) for step in (0, 1) for side in (0, 8)]
-        near, far = a.shuffle(b, interleave), c.shuffle(d, interleave)
+        near = a.shuffle(b, interleave)
+        far = c.shuffle(d, interleave)
         for pair in (0, 2):
-            found.append(
-                near.shuffle(far, [half + side + pair + n for half in (0, 4) for side in (0, 8) for n in (0, 1)])
-            )
+            order = [half + side + pair + n for half in (0, 4) for side in (0, 8) for n in (0, 1)]
+            found.append(near.shuffle(far, order))
     return found

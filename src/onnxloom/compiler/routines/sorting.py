@@ -27,7 +27,8 @@ def _sort_function(target: Target, dtype: DType) -> Writer:
         _sort_by_bytes(keys, positions, count, dtype)
         writer.ret(0)
     with writer.loop(1, count) as number:
-        key, position = writer.load(keys, dtype, number), writer.load(positions, INT64, number)
+        key = writer.load(keys, dtype, number)
+        position = writer.load(positions, INT64, number)
         place = writer.variable(wanted.intrinsic("smin", number))
 
         def before() -> Value:
@@ -48,15 +49,19 @@ def _sort_by_bytes(keys: Value, positions: Value, count: Value, dtype: DType) ->
     writer = keys.writer
     least, greatest = (writer.variable(writer.load(keys, dtype)) for _ in range(2))
     with writer.loop(0, count) as number:
-        least.set(least.get().intrinsic("smin", key := writer.load(keys, dtype, number)))
+        least_so_far = least.get()
+        key = writer.load(keys, dtype, number)
+        least.set(least_so_far.intrinsic("smin", key))
         greatest.set(greatest.get().intrinsic("smax", key))
-    lowest, starts, source = least.get(), writer.scratch(INT64, _DIGITS), writer.variable(writer.integer(0))
+    lowest = least.get()
+    starts = writer.scratch(INT64, _DIGITS)
+    source = writer.variable(writer.integer(0))
     spread = greatest.get() - lowest
     with writer.loop(0, 8 * dtype.itemsize, 8) as bit:
         shift = writer.integer(bit).cast(dtype)
 
         def slot_of(key: Value) -> Value:
-            return writer.element(starts, INT64, (key - lowest >> shift & _DIGITS - 1).cast(INT64))
+            return writer.element(starts, INT64, (((key - lowest) >> shift) & (_DIGITS - 1)).cast(INT64))
 
         with writer.when((spread >> shift).binary("ne", 0)):
             first = source.get()
@@ -72,8 +77,10 @@ def _sort_by_bytes(keys: Value, positions: Value, count: Value, dtype: DType) ->
                 writer.store(start.get(), starts, digit)
                 start.set(start.get() + members)
             with writer.loop(first, first + count) as number:
-                slot = slot_of(key := writer.load(keys, dtype, number))
-                writer.store((place := writer.load(slot, INT64)) + 1, slot)
+                key = writer.load(keys, dtype, number)
+                slot = slot_of(key)
+                place = writer.load(slot, INT64)
+                writer.store(place + 1, slot)
                 writer.store(key, keys, place)
                 writer.store(writer.load(positions, INT64, number), positions, place)
     for array, kind in ((keys, dtype), (positions, INT64)):
@@ -88,8 +95,9 @@ def sorted_ranking_kernel(target: Target, dtype: DType) -> Code:
     all_keys, found, kept, positions = map(writer.pointer, addresses)
     with writer.when(count > 0), writer.loop(0, rows) as row:
         keys = writer.element(all_keys, dtype, length * row)
-        bound, filled = writer.variable(writer.constant(np.iinfo(dtype).max, dtype)), writer.variable(writer.integer(0))
-        groups = count * 2 + _LANES - 1 & -_LANES
+        bound = writer.variable(writer.constant(np.iinfo(dtype).max, dtype))
+        filled = writer.variable(writer.integer(0))
+        groups = (count * 2 + _LANES - 1) & -_LANES
         with writer.when(length > groups * 3):
             _least_of_groups(keys, dtype, length, groups, kept)
             writer.call("sort", [kept, positions, groups, count])
@@ -102,7 +110,7 @@ def sorted_ranking_kernel(target: Target, dtype: DType) -> Code:
                 writer.store(writer.load(keys, dtype, position), kept, filled.get())
                 writer.store(position, positions, filled.get())
                 filled.set(filled.get() + 1)
-                bits.set(bits.get() & bits.get() - 1)
+                bits.set(bits.get() & (bits.get() - 1))
         writer.call("sort", [kept, positions, filled.get(), count])
         copy_elements(positions, writer.element(found, INT64, count * row), INT64, count)
     writer.ret(GO_ON)
@@ -139,9 +147,11 @@ def unique_kernel(target: Target, dtype: DType, in_order: bool) -> Code:
         with writer.loop(0, count) as rank:
             writer.store(key_at(rank, width - 1 - from_last), column_keys, rank)
         writer.call("sort", [column_keys, lines, count, count])
-    group, size = writer.variable(writer.integer(-1)), writer.variable(writer.integer(0))
+    group = writer.variable(writer.integer(-1))
+    size = writer.variable(writer.integer(0))
     with writer.loop(0, count) as rank:
-        previous, own_line = (writer.integer(rank) - 1).intrinsic("smax", 0), writer.load(lines, INT64, rank)
+        previous = (writer.integer(rank) - 1).intrinsic("smax", 0)
+        own_line = writer.load(lines, INT64, rank)
         differs = writer.load(column_keys, dtype, rank).binary("ne", writer.load(column_keys, dtype, previous))
         is_new = writer.variable(differs | (group.get() < 0))
         with writer.loop(1, width) as column:
@@ -162,7 +172,8 @@ def unique_kernel(target: Target, dtype: DType, in_order: bool) -> Code:
 def _renumber(firsts: Value, groups: Value, sizes: Value, count: Value, total: Value, numbers: Value) -> None:
     """Puts the groups in the order of their first lines. `numbers` is scratch."""
     writer = firsts.writer
-    old_sizes, seen = writer.element(numbers, INT64, total), writer.variable(writer.integer(0))
+    old_sizes = writer.element(numbers, INT64, total)
+    seen = writer.variable(writer.integer(0))
     copy_elements(sizes, old_sizes, INT64, total)
     with writer.loop(0, total) as group:
         writer.store(writer.integer(-1), numbers, group)
@@ -183,8 +194,10 @@ def search_kernel(target: Target, dtype: DType) -> Code:
     rows, length, count, *addresses = (argument(writer, position) for position in range(6))
     all_ends, values, found = map(writer.pointer, addresses)
     with writer.loop(0, rows) as row, writer.loop(count * row, count * row + count) as number:
-        ends, value = writer.element(all_ends, dtype, length * row), writer.load(values, dtype, number)
-        place, span = writer.variable(writer.integer(0)), writer.variable(length)
+        ends = writer.element(all_ends, dtype, length * row)
+        value = writer.load(values, dtype, number)
+        place = writer.variable(writer.integer(0))
+        span = writer.variable(length)
         with writer.while_(lambda: span.get() > 1):
             half = span.get() >> 1
             place.set(place.get() + (writer.load(ends, dtype, place.get() + half - 1) > value).select(0, half))

@@ -24,20 +24,23 @@ def run_strips(target: Target) -> Code:
     skipped column, in the last strip, and with the number of the thread.
     """
     writer = new_kernel(target)
-    _, functions, share, shares, thread = writer.parameters
+    _, functions, task, n_tasks, thread = writer.parameters
     first_count, second_count, rows, height, n_calls, columns, diagonal = (
         argument(writer, number) for number in range(_HEAD)
     )
     per_outer = (rows + height - 1) / height
-    count, status = first_count * second_count * per_outer, writer.variable(writer.integer(GO_ON))
-    first = count * share / shares
-    with writer.loop(first, count * (share + 1) / shares) as strip:
-        outer, number = writer.integer(strip) / per_outer, writer.integer(strip).binary("rem", per_outer)
+    count = first_count * second_count * per_outer
+    status = writer.variable(writer.integer(GO_ON))
+    first = count * task / n_tasks
+    with writer.loop(first, count * (task + 1) / n_tasks) as strip:
+        outer = writer.integer(strip) / per_outer
+        number = writer.integer(strip).binary("rem", per_outer)
         is_last = (number + 1).binary("eq", per_outer).cast(INT64)
         reach = ((number + 1) * height + diagonal + (_COLUMN_STEP - 1)) & -_COLUMN_STEP
         unseen = (columns - reach).intrinsic("smax", 0)
         factors = outer / second_count, outer.binary("rem", second_count), number * height, unseen, is_last, thread
-        is_fresh, position = number.binary("eq", 0) | first.binary("eq", strip), writer.variable(writer.integer(_HEAD))
+        is_fresh = number.binary("eq", 0) | first.binary("eq", strip)
+        position = writer.variable(writer.integer(_HEAD))
         with writer.loop(0, n_calls):
             start = position.get()
             kernel, n_arguments, skipped, moves = (argument(writer, start + word) for word in range(_CALL_HEAD))

@@ -67,7 +67,7 @@ def _fill_heap(heap: Value, scores: Value, count: Value, threshold: Value | None
 
     def append(number: Integer) -> None:
         rank = OPERATIONS["order_key"](-writer.load(scores, FLOAT32, number))
-        writer.store(rank.cast(INT64) << _NUMBER_BITS | number, heap, size.get())
+        writer.store((rank.cast(INT64) << _NUMBER_BITS) | number, heap, size.get())
         size.set(size.get() + 1)
 
     if threshold is None:
@@ -79,7 +79,7 @@ def _fill_heap(heap: Value, scores: Value, count: Value, threshold: Value | None
             bits = writer.variable((writer.load(scores, FLOAT32, first, LANES) > threshold).lane_bits())
             with writer.while_(lambda: bits.get() > 0):
                 append(writer.call("llvm.cttz.i64", [bits.get(), writer.constant(1, BOOL)]) + first)
-                bits.set(bits.get() & bits.get() - 1)
+                bits.set(bits.get() & (bits.get() - 1))
         with writer.loop(whole, count) as number, writer.when(writer.load(scores, FLOAT32, number) > threshold):
             append(number)
     _end_at(heap, size.get())
@@ -106,7 +106,8 @@ def _pop(heap: Value, size: Value) -> Value:
 def _sink(heap: Value, key: Value, start: Value, size: Value) -> None:
     """Puts `key` at `start`, or as far below it as it belongs."""
     writer = heap.writer
-    place, end = writer.variable(start), writer.variable(size)
+    place = writer.variable(start)
+    end = writer.variable(size)
     with writer.while_(lambda: place.get() * 2 + 1 < end.get()):
         first = place.get() * 2 + 1
         left, right = (writer.load(heap, INT64, first + side) for side in (0, 1))
@@ -130,7 +131,8 @@ def _box_at(numbers: Value, centred: bool) -> Box:
 
 def _is_suppressed(box: Box, rows: list[Value], n_kept: Value, overlap: Value) -> Value:
     writer = overlap.writer
-    first, is_suppressed = writer.variable(writer.integer(0)), writer.variable(writer.constant(0, BOOL))
+    first = writer.variable(writer.integer(0))
+    is_suppressed = writer.variable(writer.constant(0, BOOL))
     with writer.while_(lambda: (first.get() < n_kept) & ~is_suppressed.get()):
         kept = Box(*(writer.load(row, FLOAT32, first.get(), LANES) for row in rows))
         height = _lesser(kept.bottom, box.bottom) - _greater(kept.top, box.top)

@@ -17,7 +17,8 @@ from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel, t
 from onnxloom.compiler.targets.target import Target
 
 # In an even tile no upper magnitude is above this many times a lower one, nor so large that a step could overflow.
-WIDEST_RATIO, _LARGEST_MAGNITUDE = 64, 2.0**88
+WIDEST_RATIO = 64
+_LARGEST_MAGNITUDE = 2.0**88
 # So many pixels, or results, have two sums each side by side. No tile and no line has fewer.
 _TOGETHER = 4
 _TAPS = 9
@@ -37,10 +38,12 @@ def magnitudes_kernel(target: Target) -> Code:
 
     Each vector of channels has a vector of either kind of factor. A group's last vector ends where its channels do.
     """
-    writer, lanes = new_kernel(target), lanes_of(target)
+    writer = new_kernel(target)
+    lanes = lanes_of(target)
     images, height, width, groups, depth = (argument(writer, position) for position in range(5))
     pixels, factors, magnitudes = (writer.pointer(argument(writer, position)) for position in range(5, 8))
-    vectors, channels = (depth + (lanes - 1)) / lanes, groups * depth
+    vectors = (depth + (lanes - 1)) / lanes
+    channels = groups * depth
     with task_loop(writer, images * height) as line, writer.loop(0, width, _TOGETHER) as column:
         first = writer.integer(column).intrinsic("smin", width - _TOGETHER)
         with writer.loop(0, groups) as group:
@@ -84,8 +87,9 @@ def mending_kernel(target: Target, side: int) -> Code:
     writer = new_kernel(target)
     words = [argument(writer, position) for position in range(len(_Layer._fields))]
     layer = _Layer(*words[:-4], *map(writer.pointer, words[-4:]))
-    with task_loop(writer, layer.images * layer.tiles_down) as band, writer.loop(0, layer.groups) as group:
-        image, top = band / layer.tiles_down, band.binary("rem", layer.tiles_down) * side
+    with task_loop(writer, layer.images * layer.tiles_down) as tile_row, writer.loop(0, layer.groups) as group:
+        image = tile_row / layer.tiles_down
+        top = tile_row.binary("rem", layer.tiles_down) * side
         with writer.loop(0, layer.tiles_across) as number:
             tile = _Tile(layer, side, image, top, writer.integer(number * side), writer.integer(group))
             with writer.when(~tile.is_even()):
@@ -98,8 +102,14 @@ class _Tile:
     """One group's part of the tile whose first result is at `top` and `left`."""
 
     def __init__(self, layer: _Layer, side: int, image: Value, top: Value, left: Value, group: Value) -> None:
-        self.layer, self.side, self.image, self.top, self.left, self.group = layer, side, image, top, left, group
-        self.writer, self.lanes = image.writer, lanes_of(image.writer.target)
+        self.layer = layer
+        self.side = side
+        self.image = image
+        self.top = top
+        self.left = left
+        self.group = group
+        self.writer = image.writer
+        self.lanes = lanes_of(image.writer.target)
         self.width = layer.tiles_across * side + 2
         self.first_line = image * (layer.tiles_down * side + 2) + top
 
@@ -118,11 +128,11 @@ class _Tile:
             largest = largest.intrinsic("umax", largest.shuffle(largest, [lane ^ turn for lane in range(side)]))
         peak = largest.bits_as(FLOAT32)
         is_kept = writer.vector(range(side), INT32) < (layer.columns - self.left).intrinsic("smin", side).cast(INT32)
-        is_spoilt = ~(peak < _LARGEST_MAGNITUDE)
+        is_uneven = ~(peak < _LARGEST_MAGNITUDE)
         for row in range(side):
             least = (_least(lowers[row : row + 3]) + 1).bits_as(FLOAT32)
-            is_spoilt |= (peak > least * WIDEST_RATIO) & is_kept & (self.top + row < layer.rows)
-        return ~is_spoilt.any()
+            is_uneven |= (peak > least * WIDEST_RATIO) & is_kept & (self.top + row < layer.rows)
+        return ~is_uneven.any()
 
     def convolve(self) -> None:
         writer, layer = self.writer, self.layer
@@ -143,7 +153,7 @@ class _Tile:
         """Copies `count` channels of each result's window, in the order of a filter's weights."""
         writer, layer = self.writer, self.layer
         with writer.loop(0, self.side**2) as result, writer.loop(0, _TAPS) as tap:
-            row, column = map(Value.__add__, _divided(writer, result, self.side), _divided(writer, tap, 3))
+            row, column = map(Value.__add__, _divmod(writer, result, self.side), _divmod(writer, tap, 3))
             pixel = (self.first_line + row) * self.width + self.left + column
             source = writer.element(layer.pixels, FLOAT32, (pixel * layer.groups + self.group) * layer.depth + first)
             target = writer.element(windows, FLOAT32, result * _BATCH_CHANNELS * _TAPS + tap)
@@ -157,7 +167,8 @@ class _Tile:
 
         def add_terms(term: Integer, mask: Value | None = None) -> None:
             load = partial(writer.load, dtype=FLOAT32, lanes=lanes, mask=mask)
-            weights, start = [load(own, index=term) for own in filters], writer.element(windows, FLOAT32, term)
+            weights = [load(own, index=term) for own in filters]
+            start = writer.element(windows, FLOAT32, term)
             for result in range(_TOGETHER):
                 values = load(start, index=result * _BATCH_CHANNELS * _TAPS)
                 for own, weight in zip(sums, weights, strict=True):
@@ -177,7 +188,7 @@ class _Tile:
         for number, vector in enumerate(products):
             writer.store(vector, spilled, number * _TOGETHER)
         with writer.loop(0, _TOGETHER) as lane:
-            row, column = _divided(writer, first + lane, side)
+            row, column = _divmod(writer, first + lane, side)
             line = self.image * layer.tiles_down * side + self.top + row
             pixel = line * layer.tiles_across * side + self.left + column
             target = writer.element(layer.results, FLOAT32, pixel * layer.groups * layer.per_group)
@@ -186,7 +197,7 @@ class _Tile:
                 writer.store(before[number] + writer.load(spilled, FLOAT32, number * _TOGETHER + lane), target, own)
 
 
-def _divided(writer: Writer, number: Integer, divisor: int) -> tuple[Value, Value]:
+def _divmod(writer: Writer, number: Integer, divisor: int) -> tuple[Value, Value]:
     return writer.integer(number) / divisor, writer.integer(number).binary("rem", divisor)
 
 

@@ -16,7 +16,7 @@ _POINTS_TOGETHER = 512
 _MOST_UNROLLED_TAPS = 4
 
 
-class _Axis(NamedTuple):
+class _WarpingAxis(NamedTuple):
     """The tables have a row of points for each tap. A negative index reads zero."""
 
     size: Value
@@ -30,22 +30,26 @@ def warping_kernel(target: Target, layout: Layout, rank: int, taps: int) -> Code
 
     The results have the images' layout.
     """
-    writer, dtype = new_kernel(target), layout.dtype
+    writer = new_kernel(target)
+    dtype = layout.dtype
     images, groups, depth, points = (argument(writer, position) for position in range(4))
     x, y = (writer.pointer(argument(writer, position)) for position in (4, 5))
     words = [argument(writer, position) for position in range(6, 6 + 3 * rank)]
-    area, stretches = reduce(Value.__mul__, words[::3]), (points + (_POINTS_TOGETHER - 1)) / _POINTS_TOGETHER
-    with task_loop(writer, images * stretches) as unit, writer.loop(0, groups) as group:
-        image, first = unit / stretches, unit.binary("rem", stretches) * _POINTS_TOGETHER
+    area = reduce(Value.__mul__, words[::3])
+    n_ranges = (points + (_POINTS_TOGETHER - 1)) / _POINTS_TOGETHER
+    with task_loop(writer, images * n_ranges) as unit, writer.loop(0, groups) as group:
+        image = unit / n_ranges
+        first = unit.binary("rem", n_ranges) * _POINTS_TOGETHER
         table = (image * groups + group) * points * taps
         axes = [
-            _Axis(
+            _WarpingAxis(
                 size, writer.element(writer.pointer(i), INT32, table), writer.element(writer.pointer(w), dtype, table)
             )
             for size, i, w in zip(words[::3], words[1::3], words[2::3], strict=True)
         ]
         with channel_blocks(layout, depth) as own:
-            channels, all_channels = [channel + depth * group for channel in own], groups * depth
+            channels = [channel + depth * group for channel in own]
+            all_channels = groups * depth
             source, result = (
                 Block(layout, writer.element(base, dtype, image * all_channels * count), channels, all_channels, count)
                 for base, count in ((x, area), (y, points))
@@ -59,7 +63,7 @@ def warping_kernel(target: Target, layout: Layout, rank: int, taps: int) -> Code
     return writer.compile()
 
 
-def _nothing(axes: Sequence[_Axis], point: Value, layout: Layout, taps: int) -> Value:
+def _nothing(axes: Sequence[_WarpingAxis], point: Value, layout: Layout, taps: int) -> Value:
     """What a point gives if it reads no pixel: zero, or NaN if it has no position."""
     writer = point.writer
     weights = [writer.load(axis.weights, layout.dtype, point) for axis in axes if taps > 1]
@@ -73,15 +77,17 @@ class _Point(NamedTuple):
     points: Value
     taps: int
 
-    def add_taps(self, axes: Sequence[_Axis], line: Value | None, share: Value | None) -> None:
+    def add_taps(self, axes: Sequence[_WarpingAxis], line: Value | None, share: Value | None) -> None:
         """`line` and `share` are the index and the weight that the axes before these give."""
-        writer, (axis, *inner) = self.number.writer, axes
+        writer = self.number.writer
+        (axis, *inner) = axes
 
         def add(tap: Integer) -> None:
             entry = self.points * tap + self.number
             index = writer.load(axis.indices, INT32, entry).cast(INT64)
             with writer.when(index > -1):
-                pixel, weight = index if line is None else line * axis.size + index, None
+                pixel = index if line is None else line * axis.size + index
+                weight = None
                 if self.taps > 1:
                     weight = writer.load(axis.weights, self.totals[0].dtype, entry)
                     weight = weight if share is None else share * weight

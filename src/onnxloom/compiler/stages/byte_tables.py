@@ -23,7 +23,8 @@ from onnxloom.compiler.statements import Block, Statement, Write
 
 _ENTRIES = 256
 # A vector's look-ups take about half as long.
-_LEAST_CYCLES, _FEWEST_ELEMENTS = 20, 16 * _ENTRIES
+_LEAST_CYCLES = 20
+_FEWEST_ELEMENTS = 16 * _ENTRIES
 
 
 def tabulate_bytes(program: Program) -> Program:
@@ -43,25 +44,33 @@ def _with_tables(block: Block) -> Iterator[Statement]:
 
 
 def _may_gain(write: Write) -> bool:
-    has_bytes = any(part.dtype.char in "bB" for part in parts_of(write.value, into_reductions=False))
+    has_bytes = any(map(_is_byte, parts_of(write.value, into_reductions=False)))
     return has_bytes and typical(product(axis.size for axis in write.axes)) >= _FEWEST_ELEMENTS
 
 
 class _Tabling(Substitution):
+    """Replaces each costly function of one byte by a load from a new table. `tables` says how to fill those."""
+
     def __init__(self) -> None:
         super().__init__({})
         self.tables: list[tuple[Buffer, Expr, Axis]] = []
         self._sources: dict[Expr, frozenset[Expr]] = {}
 
     def _sources_of(self, expr: Expr) -> frozenset[Expr]:
-        """What differs between the elements, as far back as one byte stands for it all."""
+        """The varying inputs of an expression. A byte counts as one, unless it depends on a single byte itself."""
         if expr not in self._sources:
-            is_scalar = expr.op == "literal" or (expr.op == "read" and not any(i.terms for i in expr.detail.indices))
-            is_opaque = not expr.args or expr.op in ("reduce", "checked")
-            found = frozenset({expr} if is_opaque else frozenset().union(*map(self._sources_of, expr.args)))
-            is_first = expr.dtype.char in "bB" and bool(found) and _lone_byte(found) is None
-            self._sources[expr] = frozenset(() if is_scalar else {expr} if is_first else found)
+            self._sources[expr] = self._find_sources(expr)
         return self._sources[expr]
+
+    def _find_sources(self, expr: Expr) -> frozenset[Expr]:
+        if expr.op == "literal" or (expr.op == "read" and not any(index.terms for index in expr.detail.indices)):
+            return frozenset()
+        if not expr.args or expr.op in ("reduce", "checked"):
+            return frozenset({expr})
+        sources = frozenset[Expr]().union(*map(self._sources_of, expr.args))
+        if _is_byte(expr) and sources and _lone_byte(sources) is None:
+            return frozenset({expr})
+        return sources
 
     def rebuilt(self, expr: Expr) -> Expr:
         if expr.op in ("reduce", "read"):
@@ -73,10 +82,20 @@ class _Tabling(Substitution):
         if sum(cycles_of(part.op) for part in parts_of(entry)) < _LEAST_CYCLES:
             return super().rebuilt(expr)
         # Processors gather nothing narrower.
-        entry = entry.cast(INT32) if expr.dtype.kind in "iu" and expr.dtype.itemsize < 4 else entry
-        self.tables.append((table := Buffer(entry.dtype, (_ENTRIES,), dense=True), entry, axis))
-        return read(table, [Index.of(self.expr(byte).cast(UINT8).cast(INT32).cast(INT64))]).cast(expr.dtype)
+        if expr.dtype.kind in "iu" and expr.dtype.itemsize < 4:
+            entry = entry.cast(INT32)
+        table = Buffer(entry.dtype, (_ENTRIES,), dense=True)
+        self.tables.append((table, entry, axis))
+        position = self.expr(byte).cast(UINT8).cast(INT32).cast(INT64)
+        return read(table, [Index.of(position)]).cast(expr.dtype)
 
 
 def _lone_byte(sources: frozenset[Expr]) -> Expr | None:
-    return next((source for source in sources if len(sources) == 1 and source.dtype.char in "bB"), None)
+    if len(sources) != 1:
+        return None
+    (source,) = sources
+    return source if _is_byte(source) else None
+
+
+def _is_byte(expr: Expr) -> bool:
+    return expr.dtype.char in "bB"

@@ -35,18 +35,22 @@ def assign_slots(
                 slot = len(sizes)
                 sizes.append(set())
                 largest.append(need)
-            slot_of[buffer], largest[slot] = slot, max(largest[slot], need)
+            slot_of[buffer] = slot
+            largest[slot] = max(largest[slot], need)
             sizes[slot].add(buffer.nbytes)
-        for slot in map(slot_of.__getitem__, ending[call]):
+        for buffer in ending[call]:
+            slot = slot_of[buffer]
             free_by_size.setdefault(largest[slot], []).append(slot)
     return slot_of, sizes
 
 
 def _lifetimes(used: Sequence[Sequence[Buffer]], loops: Sequence[range]) -> dict[Buffer, tuple[int, int]]:
-    """The first and last call of each buffer. What enters or leaves a loop lives through all of it."""
+    """The live range of each buffer, as its first and last call. What enters or leaves a loop lives through it all."""
     spans: dict[Buffer, tuple[int, int]] = {}
     for call, buffers in enumerate(used):
-        spans.update((buffer, (spans.get(buffer, (call,))[0], call)) for buffer in buffers)
+        for buffer in buffers:
+            first = spans[buffer][0] if buffer in spans else call
+            spans[buffer] = first, call
     for loop in loops:
         for buffer in {buffer for call in loop for buffer in used[call]}:
             first, last = spans[buffer]

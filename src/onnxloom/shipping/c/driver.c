@@ -57,7 +57,8 @@ static size_t bytes_of(const Tensor *x) { return count_of(x) * ITEM_BYTES[x->typ
 /* Makes the slot's value a tensor of this type and shape, in the slot's own memory. */
 static Status allocate(Context *context, int slot, int type, int rank, const int64_t *shape) {
     Tensor *x = &context->values[slot];
-    x->type = type, x->rank = rank;
+    x->type = type;
+    x->rank = rank;
     if (rank) memmove(x->shape, shape, rank * sizeof *shape);
     TRY(reserve(context, &context->buffers[slot], bytes_of(x)));
     x->data = context->buffers[slot].start;
@@ -72,21 +73,22 @@ static Status copy_to(Context *context, int slot, const Tensor *x) {
 
 static void swap_buffers(Buffer *a, Buffer *b) {
     Buffer held = *a;
-    *a = *b, *b = held;
+    *a = *b;
+    *b = held;
 }
 
-static const Tensor *input_of(Context *context, const Step *step, int position) {
+static const Tensor *input_of(Context *context, const HostStep *step, int position) {
     return &context->values[step->inputs.slots[position]];
 }
 
-static Status refuse_sizes(Context *context, const Step *step, int64_t guard) {
+static Status refuse_sizes(Context *context, const HostStep *step, int64_t guard) {
     context->may_be_guess = guard < 0 || step->guards[guard].may_be_guess;
     return fail(context, CONSTANT(BAD_INPUT), "The model cannot run on these sizes: it needs %s. It takes %s.",
                 guard < 0 ? "smaller ones" : step->guards[guard].text, SHAPES);
 }
 
 /* Binds the inputs and the early outputs, in an arena that is large enough. */
-static Status prepare(Context *context, const Step *step, const int64_t *givens) {
+static Status prepare(Context *context, const HostStep *step, const int64_t *givens) {
     const int64_t *tape = step->tape;
     size_t size = (ABI_FRAME + tape[ABI_N_REGISTERS]) * sizeof(int64_t);
     int64_t *state, *port;
@@ -124,10 +126,11 @@ static Status prepare(Context *context, const Step *step, const int64_t *givens)
 static Status extend_heap(Context *context, int64_t *state) {
     if (context->n_chunks == MOST_CHUNKS) return fail(context, CONSTANT(NO_MEMORY), "There is no memory for the run.");
     if (!context->n_chunks) context->heap_bytes = context->arena.size;
-    /* A share of what there is already, so that a run comes back only a few times. */
-    size_t size = state[ABI_NEEDED_BYTES], share = context->heap_bytes / 4;
+    /* A fraction of what there is already, so that a run comes back only a few times. */
+    size_t size = state[ABI_NEEDED_BYTES];
+    if (size < context->heap_bytes / 4) size = context->heap_bytes / 4;
     Buffer *chunk = &context->chunks[context->n_chunks++];
-    TRY(reserve(context, chunk, size > share ? size : share));
+    TRY(reserve(context, chunk, size));
     context->heap_bytes += chunk->size;
     state[ABI_HEAP] = (uintptr_t)chunk->start;
     state[ABI_HEAP_END] = (uintptr_t)chunk->start + chunk->size;
@@ -135,12 +138,15 @@ static Status extend_heap(Context *context, int64_t *state) {
 }
 
 static void free_chunks(Context *context) {
-    for (; context->n_chunks; context->chunks[context->n_chunks] = (Buffer){0})
-        free(context->chunks[--context->n_chunks].block);
+    for (int i = 0; i < context->n_chunks; i++) {
+        free(context->chunks[i].block);
+        context->chunks[i] = (Buffer){0};
+    }
+    context->n_chunks = 0;
 }
 
 /* Workers take blocks of rows if there are several, and otherwise tasks of each large kernel. */
-static void call_team(Context *context, const Step *step, int64_t *state) {
+static void call_team(Context *context, const HostStep *step, int64_t *state) {
     int64_t rows = REGISTER(state, ALL_ROWS), block = REGISTER(state, BLOCK_ROWS);
     if (rows <= block) state[ABI_TEAM] = 1 + context->n_workers;
     for (int i = 0; i < context->n_workers; i++) {
@@ -157,7 +163,7 @@ static void call_team(Context *context, const Step *step, int64_t *state) {
     }
 }
 
-static Status finish(Context *context, const Step *step, int64_t *state) {
+static Status finish(Context *context, const HostStep *step, int64_t *state) {
     int has_team = 0;
     int64_t result = ABI_PAUSED;
     Status status = OK;
@@ -177,7 +183,7 @@ static Status finish(Context *context, const Step *step, int64_t *state) {
     return status;
 }
 
-static Status run_region(Context *context, const Step *step) {
+static Status run_region(Context *context, const HostStep *step) {
     const int64_t givens[] = {1 + context->n_workers, (int64_t)(uintptr_t)onnxloom_weights};
     free_chunks(context);
     TRY(prepare(context, step, givens));
@@ -194,7 +200,7 @@ static Status run_region(Context *context, const Step *step) {
 
 static int compare_words(const void *text, const void *word) { return strcmp(text, ((const Word *)word)->text); }
 
-static Status run_text(Context *context, const Step *step) {
+static Status run_text(Context *context, const HostStep *step) {
     for (int i = 0; i < step->inputs.count; i++) {
         const Tensor *x = input_of(context, step, i);
         int slot = step->outputs.slots[i], type = step->action == LABELS ? CONSTANT(STRING) : CONSTANT(INT64);
@@ -213,7 +219,7 @@ static Status run_text(Context *context, const Step *step) {
     return OK;
 }
 
-static Status run_step(Context *context, const Step *step) {
+static Status run_step(Context *context, const HostStep *step) {
     if (step->action == REGION) return run_region(context, step);
     if (step->action == LABELS && !context->is_wanted[step->outputs.slots[0]]) return OK;
     if (step->action != RUN_SEED) return run_text(context, step);
@@ -234,7 +240,8 @@ static Status take_input(Context *context, const Port *port, const Input *input,
         int64_t size = x->shape[axis], *known = &sizes[input->symbols[axis]];
         if (size < 0 || size > MOST_ELEMENTS || __builtin_mul_overflow(count, size, &count) || count > MOST_ELEMENTS)
             return fail(context, bad, "The input '%s' has a size that is negative or too large.", name);
-        int64_t expected = !input->symbols[axis] ? wanted->shape[axis] : *known ? *known - 1 : size;
+        int64_t expected = wanted->shape[axis];
+        if (input->symbols[axis]) expected = *known ? *known - 1 : size;
         if (size != expected) {
             context->may_be_guess = 1;
             return fail(context, bad, "The input '%s' expects %s: dimension %d must be %lld, not %lld.", name,
@@ -263,16 +270,17 @@ static Status give_output(Context *context, int position, int slot, Tensor *outp
     return OK;
 }
 
-static void mark_wanted(Context *context, const Program *program, const int *wanted) {
+static void mark_wanted(Context *context, const HostProgram *program, const int *wanted) {
     memset(context->is_wanted, 0, sizeof context->is_wanted);
     for (int i = 0; i < CONSTANT(N_OUTPUTS); i++)
         if (!wanted || wanted[i]) context->is_wanted[program->outputs.slots[i]] = 1;
-    for (const Step *step = program->steps; step < program->steps + program->n_steps; step++)
+    for (const HostStep *step = program->steps; step < program->steps + program->n_steps; step++)
         if (step->action == LABELS && context->is_wanted[step->outputs.slots[0]])
             context->is_wanted[step->inputs.slots[0]] = 1;
 }
 
-static Status run_program(Context *context, const Program *program, const Tensor *inputs, Tensor *outputs, const int *wanted) {
+static Status run_program(Context *context, const HostProgram *program, const Tensor *inputs, Tensor *outputs,
+                          const int *wanted) {
     int64_t sizes[N_SYMBOLS + 1] = {0};
     for (int i = 0; i < CONSTANT(N_INPUTS); i++)
         if (program->inputs[i].slot >= 0) TRY(take_input(context, &INPUTS[i], &program->inputs[i], &inputs[i], sizes));
@@ -293,7 +301,7 @@ Status NAMED(run_selected)(Context *context, const Tensor *inputs, Tensor *outpu
                     TARGET, context->missing);
     if ((CONSTANT(N_INPUTS) && !inputs) || !outputs)
         return fail(context, CONSTANT(BAD_INPUT), "The inputs or the outputs are NULL.");
-    for (const Program *program = PROGRAMS;; program++) {
+    for (const HostProgram *program = PROGRAMS;; program++) {
         context->may_be_guess = 0;
         Status status = run_program(context, program, inputs, outputs, wanted);
         if (status == OK) context->message[0] = 0;
@@ -327,7 +335,8 @@ void NAMED(close)(Context *context) {
     if (!context) return;
     NAMED(set_threads)(context, 1);
     for (int i = 0; i < N_SLOTS; i++) free(context->buffers[i].block);
-    for (int i = 0; i < 2 * CONSTANT(N_OUTPUTS); i++) free(context->results[i % 2][i / 2].block);
+    for (int parity = 0; parity < 2; parity++)
+        for (int i = 0; i < CONSTANT(N_OUTPUTS); i++) free(context->results[parity][i].block);
     for (int i = 0; i < CONSTANT(MAX_THREADS); i++) free(context->worker_arenas[i].block);
     free_chunks(context);
     free(context->arena.block);

@@ -30,7 +30,7 @@ typedef struct {
     /* In the order of their bytes for TEXT_CODES, and of their codes for LABELS. */
     const Word *words;
     int64_t n_words;
-} Step;
+} HostStep;
 
 /* `slot` is -1 if no output needs the input. Sizes with the same number in `symbols` must be equal; 0 is none. */
 typedef struct { int slot; int symbols[CONSTANT(MAX_RANK)]; const char *shape; } Input;
@@ -41,7 +41,7 @@ typedef struct {
     Slots outputs, constant_slots;
     const Tensor *constants;
     int n_steps;
-    const Step *steps;
-} Program;
+    const HostStep *steps;
+} HostProgram;
 
 extern const unsigned char onnxloom_weights[] __attribute__((visibility("hidden")));

@@ -31,7 +31,7 @@ _TOO_LONG = 2.0**50
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class ResizedAxis:
     """The scale is `numerator` over `denominator`, which is None unless it comes from sizes. All are float64.
 
     `growth` is a guess at the scale. `start` and `end` bound the part that is cropped.
@@ -104,7 +104,7 @@ class Stretch:
         return position.apply("max", 0).apply("min", _as_float(self.old - 1))
 
 
-def stretches_of(
+def resized_axes_of(
     x: Operand,
     axes: Sequence[int],
     roi: Operand | None,
@@ -113,9 +113,11 @@ def stretches_of(
     policy: str,
     inferred: Shape,
     measure: Measure,
-) -> list[Stretch]:
+) -> list[ResizedAxis]:
     """For those of `axes` that may change."""
-    builder, count, olds = x.builder, len(axes), [x.shape[axis] for axis in axes]
+    builder = x.builder
+    count = len(axes)
+    olds = [x.shape[axis] for axis in axes]
     roi, scales, sizes = (None if given is None or 0 in given.shape else given for given in (roi, scales, sizes))
     ratios: Sequence[tuple[Expr, Expr | None]]
     if sizes is not None:
@@ -124,7 +126,8 @@ def stretches_of(
         lengths = entries_in(sizes, count)
         ratios = [(_as_float(new), _as_float(old)) for new, old in zip(lengths, olds, strict=True)]
         if policy != "stretch":
-            ratios = [ratio := _common_ratio(lengths, olds, policy)] * count
+            ratio = _common_ratio(lengths, olds, policy)
+            ratios = [ratio] * count
             lengths = [_as_length((2 * _as_float(old) * ratio[0] + ratio[1]) / (2 * ratio[1])) for old in olds]
     elif scales is not None:
         ratios = [(scale, None) for scale in _numbers_in(scales, count)]
@@ -132,17 +135,23 @@ def stretches_of(
     else:
         raise UnsupportedError("it needs either scales or sizes")
     bounds = _numbers_in(roi, 2 * count) if roi else [literal(n, FLOAT64) for n in (0, 1) for _ in axes]
-    stretches = []
+    resized_axes = []
     for axis, old, length, ratio, start, end in zip(axes, olds, lengths, ratios, bounds, bounds[count:], strict=False):
         if is_formula_of((inferred[axis],), x, sizes):
-            new, growth = inferred[axis], typical(inferred[axis]) / max(typical(old), 1)
+            new = inferred[axis]
+            growth = typical(inferred[axis]) / max(typical(old), 1)
         else:
             # The batch and the channels mostly stay as they are. Scales mostly enlarge an image.
-            new, growth = measured(length, builder, measure), 1 if axis < 2 < x.rank else 0.5 if sizes else 2
-        stretch = Stretch(axis, old, new, ratio[0], ratio[1], bool(sizes) and policy == "stretch", growth, start, end)
-        if not ((stretch.has_scale(1) and (start.number, end.number) == (0, 1)) or old == new == 1):
-            stretches.append(stretch)
-    return stretches
+            new = measured(length, builder, measure)
+            growth = 0.5 if sizes else 2
+            if axis < 2 < x.rank:
+                growth = 1
+        resized = ResizedAxis(
+            axis, old, new, ratio[0], ratio[1], bool(sizes) and policy == "stretch", growth, start, end
+        )
+        if not ((resized.has_scale(1) and (start.number, end.number) == (0, 1)) or old == new == 1):
+            resized_axes.append(resized)
+    return resized_axes
 
 
 def _as_float(entry: Entry) -> Expr:
@@ -174,5 +183,6 @@ def _common_ratio(wanted: Sequence[Entry], olds: Sequence[Size], policy: str) ->
     for new, old in zip(map(_as_float, wanted), map(_as_float, olds), strict=True):
         is_better = (new * denominator).apply("le" if policy == "not_larger" else "ge", numerator * old)
         is_taken = is_better.apply("and", old > 0)
-        numerator, denominator = is_taken.select(new, numerator), is_taken.select(old, denominator)
+        numerator = is_taken.select(new, numerator)
+        denominator = is_taken.select(old, denominator)
     return (denominator > 0).select(numerator, 1), denominator.apply("max", 1)
