@@ -86,3 +86,13 @@ def test_the_reference_has_every_public_name_and_command():
     names = {*onnxloom.__all__, *estimators.__all__, *backend.__all__, *typer.main.get_command(build_app()).commands}
     code = " ".join(re.findall(r"`([^`\n]*)`", prose_of(ROOT / "docs" / "api.md")))
     assert not names.difference(re.findall(r"\w+", code))
+
+
+def test_the_stages_are_as_the_compiler_prints_them():
+    blocks, namespace = blocks_of(ROOT / "docs" / "architecture.md"), {}
+    exec(next(block.code for block in blocks if block.language == "python"), namespace)
+    shown = {block.language.removeprefix("text "): block.code for block in blocks if block.language.startswith("text ")}
+    assert [*shown] == ["graph", "lower", "loops", "schedule"]
+    for stage, text in shown.items():
+        printed = onnxloom.to_text(namespace["model"], stage=stage, target="x86_64-linux-avx2")
+        assert re.sub(r"kernel_\w+", "", printed) == re.sub(r"kernel_\w+", "", text.rstrip())
