@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import onnxloom
-from onnxloom.inspection.page.modules import Member, Module, by_module
+from onnxloom.inspection.page.modules import Module, ModuleMember, by_module
 from onnxloom.reports import Report, Table
 from support.browser import CHROMIUM, CONTROL, SHIFT, Browser
 from support.cases import CASES
@@ -294,5 +294,5 @@ def test_modules_never_make_an_edge_run_backwards():
 
     for _ in range(200):
         names = ["/".join(random.choice(list("abc"), random.integers(1, 4))) for _ in range(25)]
-        members = [Member(at, name, random.integers(-1, at, 2).tolist()) for at, name in enumerate(names)]
+        members = [ModuleMember(at, name, random.integers(-1, at, 2).tolist()) for at, name in enumerate(names)]
         assert sorted(check(by_module(members))) == list(range(25))

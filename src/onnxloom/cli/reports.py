@@ -28,7 +28,7 @@ HtmlPath = Annotated[
 
 
 @dataclass(frozen=True)
-class Data:
+class DataArgument:
     """The DATA argument, with the options that say how to read it."""
 
     data: Annotated[str, typer.Argument(metavar="DATA", help=DATA_HELP)]
@@ -41,10 +41,10 @@ class Data:
     na: Na = None
 
     def read(self, model: Model, *, with_kept: bool = True) -> Fed:
-        from onnxloom.inspection.feeding import Columns, read_fed
+        from onnxloom.inspection.feeding import ColumnOptions, read_fed
 
         options = dict(vars(self))
-        path, columns = options.pop("data"), Columns(options.pop("keep"), options.pop("columns"))
+        path, columns = options.pop("data"), ColumnOptions(options.pop("keep"), options.pop("columns"))
         return read_fed(model, path, columns, with_kept=with_kept, **options)
 
     def feeds_for(self, model: Model) -> dict[str, Any]:
@@ -52,13 +52,13 @@ class Data:
 
 
 def takes_data(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the fields of `Data` in place of the command's parameter `data`."""
+    """Shows Typer the fields of `DataArgument` in place of the command's parameter `data`."""
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "data"]
-    fields = inspect.signature(Data, eval_str=True).parameters
+    fields = inspect.signature(DataArgument, eval_str=True).parameters
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        command(data=Data(**{name: arguments.pop(name) for name in fields}), **arguments)
+        command(data=DataArgument(**{name: arguments.pop(name) for name in fields}), **arguments)
 
     parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *fields.values())]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

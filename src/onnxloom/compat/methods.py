@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from onnxloom.compat.options import SessionOptions
-from onnxloom.compat.settings import Providers, Settings, check_providers
+from onnxloom.compat.settings import Providers, SessionSettings, check_providers
 from onnxloom.errors import FeedError
 from onnxloom.executable.session import CPU_PROVIDER, BaseSession
 from onnxloom.values import Value
@@ -27,8 +27,8 @@ class CompatibleSession(BaseSession):
 
     _recording: Recording | None = None
 
-    def _configure(self, model: object, options: Any, providers: Providers) -> Settings:
-        settings = Settings(SessionOptions() if options is None else options)
+    def _configure(self, model: object, options: Any, providers: Providers) -> SessionSettings:
+        settings = SessionSettings(SessionOptions() if options is None else options)
         check_providers(providers or settings.added.providers, stacklevel=4)
         self._model_path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._sess_options = settings.options

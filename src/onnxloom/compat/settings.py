@@ -39,7 +39,7 @@ _REFUSED = {
 _TUNING_KEYWORDS = frozenset(("disabled_optimizers", "enable_fallback", "read_config_from_model"))
 
 
-class Settings:
+class SessionSettings:
     """What the options ask of a session. Whatever would change answers or files, and is not done, is refused here."""
 
     def __init__(self, options: Any) -> None:

@@ -12,7 +12,7 @@ from onnxloom.compiler.lowering.bodies import function_body
 from onnxloom.compiler.lowering.builder import Operand, is_native
 from onnxloom.compiler.lowering.registry import expect, lowering, validating
 from onnxloom.compiler.program import Kind, Program
-from onnxloom.compiler.scope import Known, Scope, is_untyped
+from onnxloom.compiler.scope import Known, LoweringScope, is_untyped
 from onnxloom.compiler.targets.target import Target
 from onnxloom.compiler.text import closed_codes, is_about_text, is_text, lower_text, text_of
 from onnxloom.dims import ShapeConstraint, TooComplexError, symbol
@@ -40,7 +40,7 @@ _MOST_DOUBLINGS = 4
 def lower(graph: Graph, variant: Variant, own: OwnOperators, target: Target, *, may_guess: bool) -> Program:
     """`graph` must have unique names. `variant` describes its inputs, and then the outer names that it reads."""
     program = Program(target, variant, (*graph.input_names, *graph.outer_names))
-    scope = Scope(program, Names(graph), may_guess=may_guess)
+    scope = LoweringScope(program, Names(graph), may_guess=may_guess)
     for name, given in zip(program.inputs, variant, strict=True):
         shape = given and [size if isinstance(size, int) else symbol(size) for size in given[1]]
         scope.add_array(name, ShapeResult() if given is None else ShapeResult.tensor(given[0], shape))
@@ -59,7 +59,7 @@ class _RankFromDataError(Exception):
 class _Lowerer:
     """`containers` are the inputs that are known to be no tensors."""
 
-    def __init__(self, scope: Scope, own_operators: OwnOperators, containers: frozenset[str]) -> None:
+    def __init__(self, scope: LoweringScope, own_operators: OwnOperators, containers: frozenset[str]) -> None:
         self.scope, self.builder = scope, scope.builder
         self.own_operators, self.containers = own_operators, containers
         self.doublings = 0

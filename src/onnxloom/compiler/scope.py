@@ -45,7 +45,7 @@ class Known:
         return Known(ShapeResult.tensor(operand.dtype, operand.shape if operand.true_rank is None else None), operand)
 
 
-class Scope:
+class LoweringScope:
     """It fills in the tables of `program`."""
 
     def __init__(self, program: Program, names: Names, *, may_guess: bool) -> None:

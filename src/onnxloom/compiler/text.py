@@ -13,7 +13,7 @@ from onnxloom.compiler.formulas import INT64
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.registry import expect, validating
 from onnxloom.compiler.program import Kind
-from onnxloom.compiler.scope import Known, Scope, is_untyped
+from onnxloom.compiler.scope import Known, LoweringScope, is_untyped
 from onnxloom.graph.builder import make_node
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import ML, Node
@@ -28,14 +28,14 @@ _ENCODERS = ("LabelEncoder", "CategoryMapper")
 Lower = Callable[[Node], None]
 
 
-def is_about_text(scope: Scope, node: Node) -> bool:
+def is_about_text(scope: LoweringScope, node: Node) -> bool:
     if node.is_op(*_ENCODERS, domain=ML):
         return True
     is_copy = node.is_op("Cast") and "to" in node.attributes and node.attributes["to"].value == code_of(STRING)
     return (is_copy or node.is_op("Equal", *_MOVING)) and any(is_text(scope, name) for name in node.inputs)
 
 
-def lower_text(scope: Scope, lower: Lower, node: Node) -> None:
+def lower_text(scope: LoweringScope, lower: Lower, node: Node) -> None:
     """`lower` gets the same node on codes."""
     if node.is_op("Cast"):
         scope.known[node.outputs[0]] = scope.known[node.inputs[0]]
@@ -70,30 +70,30 @@ def lower_text(scope: Scope, lower: Lower, node: Node) -> None:
             scope.known[name] = Known(scope[codes].astype(STRING), recipe=recipe, codes=codes, closed=is_closed)
 
 
-def closed_codes(scope: Scope, name: str) -> Operand:
+def closed_codes(scope: LoweringScope, name: str) -> Operand:
     """Text on its way out of a branch or a loop."""
     known = scope.known[name]
     expect(known.closed or known.result.array is not None, "it hands on text from the feeds, which only Python holds")
     return replace(scope.operand(_codes_of(scope, name)), is_text=True)
 
 
-def text_of(scope: Scope, codes: Operand) -> Known:
+def text_of(scope: LoweringScope, codes: Operand) -> Known:
     expect(codes.true_rank is None, "the rank of its text depends on data")
     scope.known[name := scope.names.fresh("codes")] = Known.of(replace(codes, is_text=False))
     recipe = partial(_as_part_of, scope, scope.builder.node, partial(_decoded, scope, name))
     return Known(scope[name].astype(STRING), recipe=recipe, codes=name, closed=True)
 
 
-def is_text(scope: Scope, name: str) -> bool:
+def is_text(scope: LoweringScope, name: str) -> bool:
     return bool(name) and scope[name].dtype is not None and scope[name].dtype == STRING
 
 
-def _coded(scope: Scope, strings: Tensor) -> Tensor:
+def _coded(scope: LoweringScope, strings: Tensor) -> Tensor:
     words = scope.program.words
     return np.array([words.setdefault(word, len(words)) for word in strings.flat], INT64).reshape(strings.shape)
 
 
-def _codes_of(scope: Scope, name: str) -> str:
+def _codes_of(scope: LoweringScope, name: str) -> str:
     known = scope.known[name]
     if known.codes is None:
         if known.result.array is None:
@@ -105,7 +105,7 @@ def _codes_of(scope: Scope, name: str) -> str:
     return known.codes
 
 
-def _numeric_encoder(scope: Scope, node: Node, x: str, *, from_text: bool) -> tuple[Node, bool]:
+def _numeric_encoder(scope: LoweringScope, node: Node, x: str, *, from_text: bool) -> tuple[Node, bool]:
     with validating():
         keys, values = decode_lookup(node, from_text=from_text)
     expect((keys.dtype == STRING) == from_text, "its keys are of another type than its input")
@@ -115,18 +115,18 @@ def _numeric_encoder(scope: Scope, node: Node, x: str, *, from_text: bool) -> tu
     return make_node("LabelEncoder", [x], node.outputs, 4, ML, node.name, **tables), gives_text
 
 
-def _as_part_of(scope: Scope, origin: Node, recipe: Callable[[], str]) -> str:
+def _as_part_of(scope: LoweringScope, origin: Node, recipe: Callable[[], str]) -> str:
     asking, scope.builder.node = scope.builder.node, origin
     name = recipe()
     scope.builder.node = asking
     return name
 
 
-def _decoded(scope: Scope, codes: str) -> str:
+def _decoded(scope: LoweringScope, codes: str) -> str:
     return scope.private_step(Kind.LABELS, codes)
 
 
-def _moved(scope: Scope, node: Node, wanted: str) -> str:
+def _moved(scope: LoweringScope, node: Node, wanted: str) -> str:
     scope.call_on_host(Kind.DERIVED, node, node.inputs, "it hands on text from the feeds, which only Python holds")
     for name in filter(None, node.outputs):
         scope.changing(scope.known[name]).name = name

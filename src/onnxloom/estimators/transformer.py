@@ -14,7 +14,7 @@ from onnxloom.graph.model import Model
 from onnxloom.graph.save import from_portable, to_portable
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.batches import take_rows
-from onnxloom.training.data.runner import Runner
+from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.data.tables import TableInputs
 from onnxloom.training.model.outputs import check_value, default_output
 from onnxloom.values import Tensor
@@ -67,12 +67,12 @@ class OnnxTransformer(TransformerMixin, OnnxEstimator):  # type: ignore[misc]
         tags.transformer_tags.preserves_dtype = []
         return tags
 
-    def _open(self, model: Model, output_name: str | None) -> tuple[Runner, TableInputs]:
+    def _open(self, model: Model, output_name: str | None) -> tuple[BatchRunner, TableInputs]:
         prepared = prepare_model(model)
         graph = prepared.graph
         check_value(graph, output_name)
         name = output_name or default_output(graph) or graph.output_names[0]
-        runner = Runner(prepared, [name], self.engine, self.threads)
+        runner = BatchRunner(prepared, [name], self.engine, self.threads)
         return runner, TableInputs(model, runner.inputs, self.columns)
 
     def _fitted_data(self) -> dict[str, Any] | None:

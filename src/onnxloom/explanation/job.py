@@ -36,7 +36,7 @@ _READ_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
-class Job:
+class ExplanationJob:
     """`session` returns no dict per row. Of a longer background, `background_rows` are drawn with `seed`."""
 
     session: InferenceSession
@@ -143,7 +143,7 @@ def _like_the_first(explanation: Explanation, explainer: Explainer) -> Explanati
 class _Reasons(Scorer):
     """Gives reasons in place of scores, so that files are read, bound, rejected and written as `run` does it."""
 
-    def __init__(self, job: Job, explainer: Explainer, paths: Sequence[Path], batch_rows: int) -> None:
+    def __init__(self, job: ExplanationJob, explainer: Explainer, paths: Sequence[Path], batch_rows: int) -> None:
         super().__init__(job.session, keep=job.keep, columns=job.columns, batch_rows=batch_rows)
         self._job, self._explainer = job, explainer
         self._files = {str(path): number for number, path in enumerate(paths)}

@@ -8,7 +8,7 @@ from onnxloom.errors import GradientError, printable, quoted
 from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.gradients.functions import expand_schema_body
 from onnxloom.gradients.paths import carriers
-from onnxloom.gradients.registry import Expansion, Gradients, Step, rules
+from onnxloom.gradients.registry import Expansion, Gradients, SweepStep, rules
 from onnxloom.graph.model import Node
 from onnxloom.opset.functions import has_schema_body
 
@@ -80,7 +80,10 @@ class _Sweep:
         if entry is None:
             raise ValueError("the operator has no gradient")
         seeds = [self.gradients.get(name) for name in node.outputs]
-        step, start = Step(self.tape, node, seeds, frozenset(self._varied.intersection(reads))), len(self.tape.nodes)
+        step, start = (
+            SweepStep(self.tape, node, seeds, frozenset(self._varied.intersection(reads))),
+            len(self.tape.nodes),
+        )
         result = entry(step)
         if isinstance(result, Expansion):
             self.tape.replace(node, result.outputs)
@@ -89,7 +92,7 @@ class _Sweep:
         else:
             self._hand_on(step, result)
 
-    def _hand_on(self, step: Step, gradients: Gradients) -> None:
+    def _hand_on(self, step: SweepStep, gradients: Gradients) -> None:
         for position, name in enumerate((*step.node.inputs, *step.node.captured)):
             if name not in step.wanted:
                 continue

@@ -7,18 +7,18 @@ from onnxloom.composites.tape import Tape
 from onnxloom.composites.values import Var, total, zeros_like
 from onnxloom.gradients.backward import pull_back
 from onnxloom.gradients.paths import downstream, upstream
-from onnxloom.gradients.registry import Gradients, Step
+from onnxloom.gradients.registry import Gradients, SweepStep
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.opset.randomness import RANDOM_OPERATORS
 
 
-class Recurrence:
+class DifferentiatedLoop:
     """A Scan or Loop that carries `count` states, which follow `skipped` inputs and outputs of its body.
 
     Only the `live` states, which depend on the variables and matter to the result, carry gradients.
     """
 
-    def __init__(self, step: Step, count: int, skipped: tuple[int, int] = (0, 0)) -> None:
+    def __init__(self, step: SweepStep, count: int, skipped: tuple[int, int] = (0, 0)) -> None:
         self.step, self.count, self._skipped = step, count, skipped
         self.body: Graph = step.node.attributes["body"].value
         self.captured = [name for name in step.node.captured if name in step.wanted]

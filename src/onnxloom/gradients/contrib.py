@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from onnxloom.composites.values import identity_matrix
-from onnxloom.gradients.registry import Gradients, Step, rules
+from onnxloom.gradients.registry import Gradients, SweepStep, rules
 from onnxloom.graph.model import MICROSOFT
 
 
 @rules("MatMulNBits", domain=MICROSOFT)
-def matmul_n_bits(step: Step) -> Gradients:
+def matmul_n_bits(step: SweepStep) -> Gradients:
     """The packed weights stay fixed. Multiplying them by an identity matrix unpacks them."""
     node, tape, a = step.node, step.tape, step.inputs[0]
     weights = tape.names.fresh("unpacked")

@@ -9,8 +9,8 @@ import numpy as np
 from onnxloom.composites.tape import Tape
 from onnxloom.composites.values import Var, zeros_like
 from onnxloom.gradients.backward import pull_back
-from onnxloom.gradients.bodies import Recurrence, backward_body, extended
-from onnxloom.gradients.registry import Gradients, Step, rules
+from onnxloom.gradients.bodies import DifferentiatedLoop, backward_body, extended
+from onnxloom.gradients.registry import Gradients, SweepStep, rules
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Graph
 from onnxloom.opset.axes import positive_axis
@@ -22,7 +22,7 @@ _Shape = tuple[Any, ...] | None
 
 
 @rules("If")
-def if_(step: Step) -> Gradients:
+def if_(step: SweepStep) -> Gradients:
     check_subgraphs(node := step.node)
     captured = [name for name in node.captured if name in step.wanted]
     known = step.inputs[0].value
@@ -41,11 +41,11 @@ def if_(step: Step) -> Gradients:
 
 
 @rules("Scan")
-def scan(step: Step) -> Gradients:
+def scan(step: SweepStep) -> Gradients:
     check_subgraphs(node := step.node)
     tape, inputs = step.tape, step.inputs
     count = len(inputs) - attribute_value(node, "num_scan_inputs")
-    recurrence, body = Recurrence(step, count), tape.subgraph()
+    recurrence, body = DifferentiatedLoop(step, count), tape.subgraph()
     if any(value.is_sequence for value in tape.vars(recurrence.captured)):
         raise ValueError("a Scan cannot sum the gradient of a sequence that its body reads")
     # Each sequence that the backward Scan may read, with its axis and direction. States are stacked on axis 0.
@@ -77,7 +77,7 @@ def scan(step: Step) -> Gradients:
     return recurrence.gradients(final, dict(zip(wanted, final[len(carried) :], strict=True)))
 
 
-def _reversed_settings(step: Step, side: str, count: int) -> list[tuple[int, int]]:
+def _reversed_settings(step: SweepStep, side: str, count: int) -> list[tuple[int, int]]:
     axes, directions = (attribute_value(step.node, f"scan_{side}_{n}") or [0] * count for n in ("axes", "directions"))
     return [(axis, 1 - direction) for axis, direction in zip(axes, directions, strict=True)]
 
@@ -92,7 +92,7 @@ def _without(x: Var, axis: int) -> _Shape:
     return tuple(size for other, size in enumerate(x.shape) if other != positive_axis(axis, x.rank))
 
 
-def _scan_keeping(step: Step, count: int, kept: Sequence[int]) -> dict[int, Var]:
+def _scan_keeping(step: SweepStep, count: int, kept: Sequence[int]) -> dict[int, Var]:
     """Replaces the Scan by one that also stacks the states `kept`, as each turn receives them."""
     if not kept:
         return {}
@@ -107,10 +107,10 @@ def _scan_keeping(step: Step, count: int, kept: Sequence[int]) -> dict[int, Var]
 
 
 @rules("Loop")
-def loop(step: Step) -> Gradients:
+def loop(step: SweepStep) -> Gradients:
     check_subgraphs(step.node)
     tape, initial = step.tape, step.inputs[2:]
-    recurrence, body = Recurrence(step, len(initial), skipped=(2, 1)), tape.subgraph()
+    recurrence, body = DifferentiatedLoop(step, len(initial), skipped=(2, 1)), tape.subgraph()
     shapes = _state_shapes(tape, recurrence.body, initial)
     # The forward Loop is yet to be made, for it keeps only what this body turns out to read.
     turns = tape.input(tape.constant(0, np.int64), ())
@@ -169,7 +169,7 @@ def _common(first: _Shape, second: _Shape) -> _Shape:
     return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
 
 
-def _loop_keeping(step: Step, shapes: Sequence[_Shape], turns: Var, kept: dict[int, Var]) -> None:
+def _loop_keeping(step: SweepStep, shapes: Sequence[_Shape], turns: Var, kept: dict[int, Var]) -> None:
     """Replaces the Loop by one that counts its `turns`, and writes the history of each state in `kept`.
 
     A history is stacked, or a sequence if the state may change shape.

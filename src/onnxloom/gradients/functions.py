@@ -1,12 +1,12 @@
 """Operators that are differentiated through their composite, or the function body in their schema."""
 
 from onnxloom.composites.registry import Composite
-from onnxloom.gradients.registry import Expansion, Step
+from onnxloom.gradients.registry import Expansion, SweepStep
 from onnxloom.gradients.upgrade import raised_graph
 from onnxloom.opset.functions import composites, schema_body
 
 
-def expand_schema_body(step: Step) -> Expansion:
+def expand_schema_body(step: SweepStep) -> Expansion:
     tape, node = step.tape, step.node
     if isinstance(composite := composites.find(node), Composite):
         return Expansion(composite.expand(node, step.inputs))

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxloom.composites.values import Var, where, zeros_like
 from onnxloom.gradients.reduce import product_of_others
-from onnxloom.gradients.registry import Gradients, Step, rule, rules
+from onnxloom.gradients.registry import Gradients, SweepStep, rule, rules
 from onnxloom.gradients.tracing import trace_elements
 from onnxloom.opset.axes import positive_axis
 from onnxloom.opset.schemas import attribute_value
@@ -30,7 +30,7 @@ def gather_elements(g: Var, y: Var, x: Var, indices: Var, *, axis: int) -> Var:
 
 
 @rules("ScatterElements", "ScatterND")
-def scatter(step: Step) -> Gradients:
+def scatter(step: SweepStep) -> Gradients:
     node, g, (data, indices, updates) = step.node, step.seed(), step.inputs
     axis, reduction = attribute_value(node, "axis"), attribute_value(node, "reduction")
     if reduction == "none":

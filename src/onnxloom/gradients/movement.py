@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxloom.composites.values import Var, arange, concat, where
 from onnxloom.gradients.broadcasting import unbroadcast
-from onnxloom.gradients.registry import Gradients, Step, rule, rules
+from onnxloom.gradients.registry import Gradients, SweepStep, rule, rules
 from onnxloom.gradients.tracing import trace_elements
 from onnxloom.graph.model import Node
 from onnxloom.opset.schemas import attribute_value
@@ -36,12 +36,12 @@ def concatenate(g: Var, y: Var, *parts: Var, axis: int) -> Gradients:
 
 
 @rules("Split")
-def split(step: Step) -> Gradients:
+def split(step: SweepStep) -> Gradients:
     return (concat(map(step.seed, range(len(step.seeds))), attribute_value(step.node, "axis")),)
 
 
 @rules("Slice")
-def slice_(step: Step) -> Gradients:
+def slice_(step: SweepStep) -> Gradients:
     x, starts, _, axes, steps, *_ = *step.inputs, None, None
     if steps is not None and (steps.value is None or (steps.value != 1).any()):
         return trace_elements(step)
@@ -58,7 +58,7 @@ def _sizes_along(x: Var, axes: Var) -> Var:
 
 
 @rules("Pad")
-def pad(step: Step) -> Gradients:
+def pad(step: SweepStep) -> Gradients:
     _, pads, filler, axes, *_ = *step.inputs, None, None
     if attribute_value(step.node, "mode") != "constant":
         return *trace_elements(replace(step, node=_without_filler(step))), None, None
@@ -67,7 +67,7 @@ def pad(step: Step) -> Gradients:
     return inner, None, filler and (g - inner.pad(pads, axes)).sum().reshape_like(filler)
 
 
-def _without_filler(step: Step) -> Node:
+def _without_filler(step: SweepStep) -> Node:
     return replace(step.node, inputs=tuple("" if i == 2 else name for i, name in enumerate(step.node.inputs)))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxloom.composites.values import Var, arange, nonzero, where
-from onnxloom.gradients.registry import Gradients, Step, rule, rules
+from onnxloom.gradients.registry import Gradients, SweepStep, rule, rules
 from onnxloom.gradients.sliding import Sliding, fit, spatial_sizes
 from onnxloom.gradients.tracing import add_at
 
@@ -40,7 +40,7 @@ def lp_pool(g: Var, y: Var, x: Var, *, p: int, **attributes: Any) -> Var:
 
 
 @rules("MaxPool")
-def max_pool(step: Step) -> Gradients:
+def max_pool(step: SweepStep) -> Gradients:
     (x,), node = step.inputs, step.node
     values, indices = x.multi_op("MaxPool", 2, **{**node.attributes, "storage_order": 0})
     if not any(node.outputs[1:]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from onnxloom.composites.values import Var, nonzero, where, zeros_like
-from onnxloom.gradients.registry import Gradients, Step, rule, rules
+from onnxloom.gradients.registry import Gradients, SweepStep, rule, rules
 from onnxloom.opset.schemas import attribute_value
 
 
@@ -81,7 +81,7 @@ _REDUCTIONS: dict[str, Callable[[Var, Var, Var, _Reduction], Var]] = {
 
 
 @rules(*_REDUCTIONS)
-def reduce(step: Step) -> Gradients:
+def reduce(step: SweepStep) -> Gradients:
     x, axes, *_ = *step.inputs, None
     keep, noop = (bool(attribute_value(step.node, name)) for name in ("keepdims", "noop_with_empty_axes"))
     reduction = _Reduction(x, None if axes is None or axes.known_shape == (0,) else axes, keep, noop)
@@ -113,7 +113,7 @@ def cumprod(g: Var, y: Var, x: Var, axis: Var, *, exclusive: int, reverse: int) 
 
 
 @rules("TopK")
-def top_k(step: Step) -> Gradients:
+def top_k(step: SweepStep) -> Gradients:
     x, k = step.inputs
     values, indices = x.multi_op("TopK", 2, k, **step.node.attributes)
     step.tape.replace(step.node, [values, indices])

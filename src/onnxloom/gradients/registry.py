@@ -1,6 +1,6 @@
 """How gradient rules are registered.
 
-An entry of `rules` takes a `Step` and gives one gradient for each input of the node, each with the shape of that
+An entry of `rules` takes a `SweepStep` and gives one gradient for each input of the node, with the shape of that
 input. None is a gradient of zero. An input left off the end has no gradient, and asking for it is an error. A rule
 refuses with ValueError, whose text completes "Cannot differentiate the <Operator> node 'name': ...". Rules see
 nodes of opset 21 or later only, and use only operators that have rules themselves. An operator with no entry is
@@ -25,7 +25,7 @@ rules = Registry("onnxloom.gradients")
 
 
 @dataclass(frozen=True)
-class Step:
+class SweepStep:
     """A node that the sweep has reached. `seeds` are the gradients of its outputs, None for zero.
 
     `wanted` names the values whose gradients matter. A node with subgraphs gives those of `node.captured` too,
@@ -61,11 +61,11 @@ def _several(result: Var | Gradients) -> Gradients:
     return (result,) if isinstance(result, Var) else result
 
 
-def _apply_rule(function: Callable[..., Any], step: Step) -> Gradients:
+def _apply_rule(function: Callable[..., Any], step: SweepStep) -> Gradients:
     return _several(function(step.seed(), step.outputs[0], *step.inputs, **keywords_for(function, step.node)))
 
 
-def _apply_expansion(function: Callable[..., Any], step: Step) -> Expansion:
+def _apply_expansion(function: Callable[..., Any], step: SweepStep) -> Expansion:
     return Expansion(_several(function(*step.inputs, **keywords_for(function, step.node))))
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from onnxloom.composites.values import Var, arange
-from onnxloom.gradients.registry import Gradients, Step
+from onnxloom.gradients.registry import Gradients, SweepStep
 
 
-def trace_elements(step: Step, data: Sequence[int] = (0,)) -> Gradients:
+def trace_elements(step: SweepStep, data: Sequence[int] = (0,)) -> Gradients:
     """Runs the node on the positions of the elements of its inputs `data`, and sends each gradient where they say."""
     tape, inputs = step.tape, step.inputs
     traced, counts, end = list(inputs), [], tape.constant(0, "int64")

@@ -18,7 +18,7 @@ _ANY_COLUMNS = (ValueInfo("", TensorType(STRING, (None, None))),)
 _BATCH_ROWS = 1 << 16
 
 
-class Columns(NamedTuple):
+class ColumnOptions(NamedTuple):
     """As in `score`."""
 
     keep: str | Iterable[object] | None = ()
@@ -34,7 +34,7 @@ def is_frame(data: object) -> bool:
     return hasattr(data, "columns") and not isinstance(data, Mapping)
 
 
-def fed(model: Model, data: Any, columns: Columns) -> Fed:
+def fed(model: Model, data: Any, columns: ColumnOptions) -> Fed:
     if isinstance(data, Fed):
         return data
     if not is_frame(data):
@@ -52,7 +52,7 @@ def fed(model: Model, data: Any, columns: Columns) -> Fed:
     return Fed(feeds, _cells(frame_rows(data, keep)) if keep else {})
 
 
-def read_fed(model: Model, path: str, columns: Columns, *, with_kept: bool, **csv_options: Any) -> Fed:
+def read_fed(model: Model, path: str, columns: ColumnOptions, *, with_kept: bool, **csv_options: Any) -> Fed:
     """A file of any kind that `run` reads."""
     from onnxloom.tables.feeds import required_inputs
     from onnxloom.tables.read import read_feeds

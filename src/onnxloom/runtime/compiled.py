@@ -18,7 +18,7 @@ from onnxloom.opset.randomness import RANDOM_OPERATORS, Streams, attempt
 from onnxloom.runtime.blas import quiet_numpy
 from onnxloom.runtime.cache import NewFile
 from onnxloom.runtime.store import Store
-from onnxloom.runtime.variants import Mode, declared_variant, is_fully_declared, variant_of
+from onnxloom.runtime.variants import VariantMode, declared_variant, is_fully_declared, variant_of
 from onnxloom.values import Value, ValueType
 
 if TYPE_CHECKING:
@@ -135,10 +135,10 @@ class CompiledGraph:
             yield fitting
         elif (latest := self._latest) and fits(latest.loaded.executable.variant, inputs):
             yield latest
-        for mode in Mode:
+        for mode in VariantMode:
             # Feeds that are invalid get their error without waiting for more code.
-            if mode is not Mode.GENERAL or [*refusals.values()][-1].may_be_guess:
-                yield self._served(variant_of(inputs, self._declared, mode), is_general=mode is Mode.GENERAL)
+            if mode is not VariantMode.GENERAL or [*refusals.values()][-1].may_be_guess:
+                yield self._served(variant_of(inputs, self._declared, mode), is_general=mode is VariantMode.GENERAL)
 
     def _served(self, variant: Variant, *, is_general: bool) -> Served | str:
         if (served := self._variants.get(key := (variant, is_general))) is None:

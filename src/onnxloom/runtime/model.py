@@ -23,7 +23,7 @@ from onnxloom.passes.streams import with_numbered_streams
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.runtime.planner import Operators, Planner
 from onnxloom.runtime.program import NumpyProgram, select
-from onnxloom.runtime.variants import Mode, declared_variant
+from onnxloom.runtime.variants import VariantMode, declared_variant
 
 if TYPE_CHECKING:
     from onnxloom.compiler.program import Program
@@ -64,12 +64,12 @@ class ParsedModel:
 
         return simplify(graph, self.model.opsets, self._planner.operators, for_compiler=True)
 
-    def lowered(self, target: Target, mode: Mode = Mode.USUAL) -> Program:
+    def lowered(self, target: Target, mode: VariantMode = VariantMode.USUAL) -> Program:
         """The main graph, for feeds of the types that it declares."""
         from onnxloom.compiler.pipeline import lower_variant
 
         variant = declared_variant((info.type for info in self.main.graph.inputs), mode)
-        operators, may_guess = self._planner.operators, mode is not Mode.GENERAL
+        operators, may_guess = self._planner.operators, mode is not VariantMode.GENERAL
         return lower_variant(self.simplified_main, variant, operators, target, may_guess=may_guess)
 
     @cached_property

@@ -129,9 +129,11 @@ class InferenceSession(CompatibleSession):
         first few iterations of each loop, or those listed. `values=False` keeps summaries only. With `partial=True`
         a node that fails ends the trace, and its error is `trace.error`. A data frame is read as `score` reads it.
         """
-        from onnxloom.inspection.runs.trace import Columns, Filters, record_trace
+        from onnxloom.inspection.runs.trace import ColumnOptions, Filters, record_trace
 
-        return record_trace(self, feeds, Filters(names, operators, iterations, values), partial, Columns(keep, columns))
+        return record_trace(
+            self, feeds, Filters(names, operators, iterations, values), partial, ColumnOptions(keep, columns)
+        )
 
     def profile(self, feeds: Mapping[str, Value], *, runs: int = 3) -> Profile:
         """The time and bytes of each step that this session's engine takes: the mean of `runs`, after a warm-up."""

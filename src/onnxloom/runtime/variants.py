@@ -9,7 +9,7 @@ from onnxloom.executable.format import Variant
 from onnxloom.values import NO_NAMES, DeclaredShape, MapType, SequenceType, TensorType, Value, ValueType
 
 
-class Mode(Enum):
+class VariantMode(Enum):
     """The programs that a run tries, in this order. The first two make guesses, such as that no size is broadcast."""
 
     # Sizes of one name are equal.
@@ -19,12 +19,12 @@ class Mode(Enum):
     GENERAL = "general"
 
 
-def variant_of(inputs: Sequence[Value], declared: Sequence[ValueType | None], mode: Mode) -> Variant:
+def variant_of(inputs: Sequence[Value], declared: Sequence[ValueType | None], mode: VariantMode) -> Variant:
     """Sizes stay symbols unless the model fixes them."""
     symbols: dict[object, str] = {}
 
     def size_of(size: int, name: int | str | None) -> int | str:
-        if size == name or (mode is Mode.ONES and size == 1):
+        if size == name or (mode is VariantMode.ONES and size == 1):
             return size
         # Nothing holds feeds to the names in a model, so a name is shared only where the sizes agree.
         return symbols.setdefault((name, size) if _is_shared(name, mode) else object(), f"n{len(symbols)}")
@@ -42,7 +42,7 @@ def variant_of(inputs: Sequence[Value], declared: Sequence[ValueType | None], mo
     )
 
 
-def declared_variant(types: Iterable[ValueType | None], mode: Mode = Mode.USUAL) -> Variant:
+def declared_variant(types: Iterable[ValueType | None], mode: VariantMode = VariantMode.USUAL) -> Variant:
     """The one that feeds have if they follow the model's declarations."""
     symbols: dict[object, str] = {}
 
@@ -66,5 +66,5 @@ def is_fully_declared(given: ValueType | None) -> bool:
     return isinstance(given, MapType | SequenceType)
 
 
-def _is_shared(name: int | str | None, mode: Mode) -> bool:
-    return mode is not Mode.GENERAL and isinstance(name, str) and name not in NO_NAMES
+def _is_shared(name: int | str | None, mode: VariantMode) -> bool:
+    return mode is not VariantMode.GENERAL and isinstance(name, str) and name not in NO_NAMES

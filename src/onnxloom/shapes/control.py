@@ -13,7 +13,7 @@ from onnxloom.opset.axes import positive_axis
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import UNKNOWN, OnnxKind, ShapeResult
-from onnxloom.shapes.scope import Note, Scope
+from onnxloom.shapes.scope import Scope, ShapeNote
 
 # Each loop goes over its body a few times, so loops nested deeper than this start from no knowledge of their states.
 _DEEPEST_SEARCH = 3
@@ -36,7 +36,9 @@ def _report_failure(body: Scope, context: Context, *, fatal: bool) -> None:
     for error in body.failures[:1]:
         if fatal:
             raise error
-        context.scope.walk.notes[Note("failure", f"A subgraph of the {context.node} can never run. {error}")] = None
+        context.scope.walk.notes[ShapeNote("failure", f"A subgraph of the {context.node} can never run. {error}")] = (
+            None
+        )
 
 
 class _Iteration:

@@ -8,18 +8,20 @@ from onnxloom.errors import quoted
 from onnxloom.graph.model import Graph, Node, ValueInfo
 from onnxloom.shapes.inference import GraphShapes
 from onnxloom.shapes.result import OnnxKind, ShapeResult
-from onnxloom.shapes.scope import Note
+from onnxloom.shapes.scope import ShapeNote
 from onnxloom.values import TensorType
 
 
-def conflicts(shapes: GraphShapes) -> Iterator[Note]:
+def conflicts(shapes: GraphShapes) -> Iterator[ShapeNote]:
     """A note for each declared type that is wrong for some input that the model accepts."""
     for graph in shapes.graph.walk():
         results = shapes if graph is shapes.graph else shapes.of(graph)
         for info in (*graph.outputs, *graph.value_info):
             declared, inferred = ShapeResult.from_type(info.type), results.get(info.name)
             if inferred and not _agree(declared, inferred, shapes):
-                yield Note("conflict", f"The file declares {quoted(info.name)} as {declared}, but it is {inferred}.")
+                yield ShapeNote(
+                    "conflict", f"The file declares {quoted(info.name)} as {declared}, but it is {inferred}."
+                )
 
 
 def _agree(declared: ShapeResult, inferred: ShapeResult, shapes: GraphShapes) -> bool:

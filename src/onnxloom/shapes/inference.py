@@ -12,7 +12,7 @@ from onnxloom.errors import ShapeError, printable, quoted
 from onnxloom.graph.model import Graph, Node
 from onnxloom.shapes.registry import Rules
 from onnxloom.shapes.result import UNKNOWN, OnnxKind, ShapeResult
-from onnxloom.shapes.scope import Note, Scope, Walk
+from onnxloom.shapes.scope import Scope, ShapeNote, Walk
 from onnxloom.values import TensorType
 
 _MOST_PASSES = 4
@@ -110,8 +110,8 @@ class GraphShapes(Mapping[str, ShapeResult]):
         return tuple(c for c in imposed if not (self._assumed and c.holds(self._assumed)))
 
     @property
-    def notes(self) -> tuple[Note, ...]:
-        return (*self._walk.notes, *dict.fromkeys(Note("failure", str(error)) for error in self.failures))
+    def notes(self) -> tuple[ShapeNote, ...]:
+        return (*self._walk.notes, *dict.fromkeys(ShapeNote("failure", str(error)) for error in self.failures))
 
     def violation(self, shapes_by_input: Mapping[str, Sequence[int]]) -> str | None:
         """A sentence on the constraint that feeds of these shapes break, or None if none is known to be broken."""

@@ -23,7 +23,7 @@ from onnxloom.shapes.hints import annotated, conflicts
 from onnxloom.shapes.inference import GraphShapes, infer_graph
 from onnxloom.shapes.registry import Rules
 from onnxloom.shapes.result import ShapeResult, read_size
-from onnxloom.shapes.scope import Note
+from onnxloom.shapes.scope import ShapeNote
 from onnxloom.values import TensorType, dtype_name
 
 _JSON_FORMAT = 1
@@ -69,7 +69,7 @@ class Shapes(Report, Mapping[str, ShapeResult]):
         return self._inferred.constraints
 
     @cached_property
-    def notes(self) -> tuple[Note, ...]:
+    def notes(self) -> tuple[ShapeNote, ...]:
         """Unknown operators, wrong declared types, and nodes that cannot run: each a `kind` and a `message`."""
         return (*self._inferred.notes, *conflicts(self._inferred))
 

@@ -29,7 +29,7 @@ _DEEPEST_CONTAINER = 8
 _NOTHING_KNOWN = ShapeResult()
 
 
-class Note(NamedTuple):
+class ShapeNote(NamedTuple):
     """Something for the user to know. `kind` is "unknown operator", "conflict" or "failure"."""
 
     kind: str
@@ -43,7 +43,7 @@ class Walk:
     rules: Rules = field(default_factory=dict)
     taken: set[str] = field(default_factory=set)
     made: dict[str, int] = field(default_factory=dict)
-    notes: dict[Note, None] = field(default_factory=dict)
+    notes: dict[ShapeNote, None] = field(default_factory=dict)
     bodies: dict[Graph, Scope] = field(default_factory=dict)
     # Some size or rank was left unknown that more knowledge of the inputs might settle.
     undecided: bool = False
@@ -183,7 +183,7 @@ class Scope:
         if not has_schema_body(node):
             operator = f"{printable(node.op_type[:80])} (domain {quoted(node.domain or 'ai.onnx')})"
             message = f"There is no shape rule for {operator}, so the outputs of the {node} are unknown."
-            self.walk.notes[Note("unknown operator", message)] = None
+            self.walk.notes[ShapeNote("unknown operator", message)] = None
             return []
         if any(result and result.dtype is None for result in inputs):
             return []

@@ -16,7 +16,7 @@ from onnxloom.executable.signature import Signature
 from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.model import Model
 from onnxloom.runtime.model import ParsedModel
-from onnxloom.runtime.variants import Mode, declared_variant
+from onnxloom.runtime.variants import VariantMode, declared_variant
 from onnxloom.shapes.result import ShapeResult
 from onnxloom.values import TensorType
 
@@ -70,10 +70,10 @@ def cargo_of(model: ModelSource, target: Target, folder: Path, *, zipmap: bool) 
 def _programs(parsed: ParsedModel, target: Target) -> list[Program]:
     usual = parsed.lowered(target)
     _check_all_native(usual)
-    unshared = declared_variant((info.type for info in parsed.main.graph.inputs), Mode.GENERAL)
+    unshared = declared_variant((info.type for info in parsed.main.graph.inputs), VariantMode.GENERAL)
     if not usual.guesses and usual.variant == unshared:
         return [usual]
-    general = parsed.lowered(target, Mode.GENERAL)
+    general = parsed.lowered(target, VariantMode.GENERAL)
     _check_all_native(general)
     return [usual, general] if usual.guesses or not _are_alike(usual.variant, general.variant) else [usual]
 

@@ -20,7 +20,7 @@ from onnxloom.tables.writing.sinks import Destination
 
 
 @dataclass(frozen=True)
-class Job:
+class ScoringJob:
     """`session` returns no dict per row. The other fields are as in `score`."""
 
     session: InferenceSession

@@ -33,7 +33,7 @@ _MOST_CELLS = 1 << 25
 _MOST_LAYOUTS = 64
 
 
-class _Layout(NamedTuple):
+class _ColumnBinding(NamedTuple):
     """How tables with one set of columns meet the model."""
 
     binding: Binding
@@ -53,7 +53,7 @@ class _Facts:
         self.labels, self.categories = class_labels(parts.graph), known_categories(parts.graph, self.inputs)
         self.fixed_rows = fixed_rows(self.inputs)
         self.outputs, self.declared = parts.graph.output_names, dict(parts.graph.declared_types)
-        self.layouts: dict[object, _Layout] = {}
+        self.layouts: dict[object, _ColumnBinding] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what it has cached, so that equal scorers give equal pickles."""
@@ -122,7 +122,7 @@ class Scorer:
             error.args = (f"In {where(row)}: {error}",)
             raise
 
-    def _layout(self, frame: Frame) -> _Layout:
+    def _layout(self, frame: Frame) -> _ColumnBinding:
         layouts, lists, keys = self._facts.layouts, frame.lists, frame.keys if isinstance(frame, RecordsFrame) else None
         key = (self.request.keep, self.request.columns, frame.names, keys, lists)
         if (layout := layouts.get(key)) is None:
@@ -130,10 +130,12 @@ class Scorer:
             feeder = None if keys is None else RecordFeeder(binding, keys)
             if len(layouts) >= _MOST_LAYOUTS:
                 layouts.clear()
-            layout = layouts[key] = _Layout(binding, feeder, categories_by_column(binding, self._facts.categories), {})
+            layout = layouts[key] = _ColumnBinding(
+                binding, feeder, categories_by_column(binding, self._facts.categories), {}
+            )
         return layout
 
-    def _plain_records(self, frame: RecordsFrame, layout: _Layout, notices: Notices) -> Any:
+    def _plain_records(self, frame: RecordsFrame, layout: _ColumnBinding, notices: Notices) -> Any:
         """None if there is anything to cast, refuse or count, for which the records go as a table."""
         records, binding = frame.records, layout.binding
         feeds = layout.feeder.feeds(records) if layout.feeder and len(records) <= self.batch_rows else None

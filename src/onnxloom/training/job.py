@@ -14,7 +14,7 @@ from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.batches import take_rows
 from onnxloom.tables.read import read_feeds, read_labelled
 from onnxloom.training.data.rows import rows_from
-from onnxloom.training.data.runner import Runner
+from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.data.samples import Samples
 from onnxloom.training.data.tables import TableReader
 from onnxloom.training.errors import TrainingError
@@ -119,7 +119,7 @@ def _looks_like_classes(tuner: Tuner, samples: Samples) -> bool:
         return True
     if samples.y.ndim > 1 or samples.y.dtype.kind == "f":
         return False
-    runner = Runner(prepare_model(tuner.original.model), [tuner.outputs.scores], "numpy")
+    runner = BatchRunner(prepare_model(tuner.original.model), [tuner.outputs.scores], "numpy")
     return runner.run(take_rows(rows_from(runner.inputs, samples.x), slice(1)))[0].size > 1
 
 

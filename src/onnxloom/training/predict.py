@@ -5,7 +5,7 @@ import numpy as np
 from onnxloom.graph.model import Model
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.data.rows import Rows, rows_from
-from onnxloom.training.data.runner import Runner
+from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.data.tables import TableInputs
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.state import TrainingState
@@ -21,7 +21,7 @@ class Predictor:
         self._state = state
         names = [outputs.scores, *filter(None, [outputs.label])]
         served = as_served(with_weights(model, state.weights), state)
-        self._runner = Runner(prepare_model(served), names, settings.engine, settings.threads)
+        self._runner = BatchRunner(prepare_model(served), names, settings.engine, settings.threads)
         self.tables = TableInputs(model, self._runner.inputs, settings.columns)
 
     def values(self, data: Rows) -> Tensor:

@@ -13,7 +13,7 @@ from onnxloom.errors import listed, quoted
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import ColumnNames, Rows, rows_from, rows_in
-from onnxloom.training.data.runner import Runner, part_for
+from onnxloom.training.data.runner import BatchRunner, part_for
 from onnxloom.training.data.samples import Checked, Samples
 from onnxloom.training.data.tables import TableInputs, TableReader, is_table
 from onnxloom.training.data.targets import (
@@ -41,7 +41,7 @@ from onnxloom.training.model.original import Original
 from onnxloom.training.model.outputs import Outputs, find_outputs
 from onnxloom.training.model.roles import Role
 from onnxloom.training.model.storage import stored_floats, with_weights
-from onnxloom.training.monotone.guard import Guard
+from onnxloom.training.monotone.guard import MonotoneGuard
 from onnxloom.training.predict import Predictor
 from onnxloom.training.reports.holdout import score_on
 from onnxloom.training.reports.overfitting import original_kept, overfitted, unchecked_fit
@@ -242,8 +242,8 @@ class Tuner:
         return running_statistics(self._working, self._goal)
 
     @cached_property
-    def _guard(self) -> Guard:
-        return Guard(self._working, self._chosen(), self.outputs.scores)
+    def _guard(self) -> MonotoneGuard:
+        return MonotoneGuard(self._working, self._chosen(), self.outputs.scores)
 
     def _original_weights(self) -> dict[str, Tensor]:
         stored = stored_floats(self._working)
@@ -290,7 +290,7 @@ class Tuner:
     def _own_loss_classes(self, rows: Rows) -> tuple[Tensor, bool]:
         """The classes and whether the scores are logits, where the loss says nothing of either."""
         model, name = prepare_model(self._working), self.outputs.scores
-        scores = Runner(model, [name], "numpy").run(take_rows(rows, slice(8)))[0]
+        scores = BatchRunner(model, [name], "numpy").run(take_rows(rows, slice(8)))[0]
         raw = not (find_logits(model.graph, name, builder_beside(model.graph)) or are_probabilities(scores))
         return np.arange(max(2, scores[0].size)) if self.outputs.classes is None else self.outputs.classes, raw
 

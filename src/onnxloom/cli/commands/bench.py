@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from onnxloom.cli.data_options import DATA_HELP, Columns, Decimal, Encoding, Header, Keep, Na, Separator
-from onnxloom.cli.reports import AsJson, Data, ModelPath, print_report
+from onnxloom.cli.reports import AsJson, DataArgument, ModelPath, print_report
 
 
 def command(
@@ -42,5 +42,5 @@ def command(
     if data is None:
         feeds = made_up_feeds(required_inputs(loaded.graph), rows)
     else:
-        feeds = Data(data, keep, columns, encoding, separator, decimal, header, na).feeds_for(loaded)
+        feeds = DataArgument(data, keep, columns, encoding, separator, decimal, header, na).feeds_for(loaded)
     print_report(bench(loaded, feeds, threads, seconds), as_json, all_rows=True)

@@ -7,7 +7,16 @@ import typer
 
 from onnxloom.cli.data_options import split_names
 from onnxloom.cli.overwrites import check_outputs
-from onnxloom.cli.reports import AllRows, AsJson, Data, HtmlPath, ModelPath, print_report, takes_data, write_html
+from onnxloom.cli.reports import (
+    AllRows,
+    AsJson,
+    DataArgument,
+    HtmlPath,
+    ModelPath,
+    print_report,
+    takes_data,
+    write_html,
+)
 
 _ENGINES = (
     "Two of compiled, numpy and onnxruntime. By default compiled,onnxruntime. --other and --expected use the first."
@@ -19,7 +28,7 @@ _ANSWERS = "The outputs that --expected answers, if that is misjudged."
 @takes_data
 def command(
     model: ModelPath,
-    data: Data,
+    data: DataArgument,
     other: Annotated[Path | None, typer.Option(metavar="MODEL", help="A second model to compare with.")] = None,
     engines: Annotated[list[str] | None, typer.Option(metavar="A,B", callback=split_names, help=_ENGINES)] = None,
     expected: Annotated[Path | None, typer.Option(metavar="FILE", help=_EXPECTED)] = None,

@@ -61,7 +61,7 @@ def command(
     """
     import pyarrow
 
-    from onnxloom.explanation.job import Job
+    from onnxloom.explanation.job import ExplanationJob
     from onnxloom.explanation.page import Page
     from onnxloom.files import replacing
     from onnxloom.runtime.session import InferenceSession
@@ -77,7 +77,7 @@ def command(
     session = InferenceSession(model, threads=threads, zipmap=False)
     page = Page(model.name, html_rows) if html else None
     settings = background_rows, model_output, samples, seed, top, direction, of
-    job = Job(session, data, background, options, destination, page, keep, columns, *settings)
+    job = ExplanationJob(session, data, background, options, destination, page, keep, columns, *settings)
     _check_nothing_is_lost([model, *job.paths()], [path for path in (destination.path, html, rejects) if path])
     # The page's file is opened first, so that a bad path costs no time.
     with replacing(html) if html else nullcontext() as temporary:

@@ -5,7 +5,16 @@ from typing import Annotated
 import typer
 
 from onnxloom.cli.overwrites import check_outputs
-from onnxloom.cli.reports import AllRows, AsJson, Data, HtmlPath, ModelPath, print_report, takes_data, write_html
+from onnxloom.cli.reports import (
+    AllRows,
+    AsJson,
+    DataArgument,
+    HtmlPath,
+    ModelPath,
+    print_report,
+    takes_data,
+    write_html,
+)
 
 _TOLERANCE = "How far rounding may move an output, relative to its size."
 
@@ -13,7 +22,7 @@ _TOLERANCE = "How far rounding may move an output, relative to its size."
 @takes_data
 def command(
     model: ModelPath,
-    data: Data,
+    data: DataArgument,
     tolerance: Annotated[float, typer.Option(min=0, metavar="X", help=_TOLERANCE)] = 1e-4,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with status 1 if any row is found.")] = False,
     html: HtmlPath = None,

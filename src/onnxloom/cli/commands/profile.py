@@ -6,7 +6,16 @@ from typing import Annotated, Literal
 import typer
 
 from onnxloom.cli.overwrites import check_outputs
-from onnxloom.cli.reports import AllRows, AsJson, Data, HtmlPath, ModelPath, print_report, takes_data, write_html
+from onnxloom.cli.reports import (
+    AllRows,
+    AsJson,
+    DataArgument,
+    HtmlPath,
+    ModelPath,
+    print_report,
+    takes_data,
+    write_html,
+)
 
 _CHROME = "Also write a timeline for chrome://tracing or Perfetto."
 
@@ -14,7 +23,7 @@ _CHROME = "Also write a timeline for chrome://tracing or Perfetto."
 @takes_data
 def command(
     model: ModelPath,
-    data: Data,
+    data: DataArgument,
     engine: Annotated[Literal["compiled", "numpy"], typer.Option(help="How the model runs.")] = "compiled",
     threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, every core.")] = None,
     runs: Annotated[int, typer.Option(min=1, metavar="N", help="Runs to average, after one to warm up.")] = 3,

@@ -52,7 +52,7 @@ def command(
     import pyarrow
 
     from onnxloom.runtime.session import InferenceSession
-    from onnxloom.tables.job import Job
+    from onnxloom.tables.job import ScoringJob
     from onnxloom.tables.reading.csv_layout import CsvOptions
     from onnxloom.tables.writing.sinks import Destination
 
@@ -62,6 +62,6 @@ def command(
     destination = Destination(None if output == Path("-") else output, escape_formulas, rejects, max_rejected)
     # A cluster already runs a task on each core.
     session = InferenceSession(model, engine=engine, threads=threads or (1 if scheduler else None), zipmap=False)
-    job = Job(session, data, options, destination, keep, columns, outputs, prefix, batch_rows, scheduler)
+    job = ScoringJob(session, data, options, destination, keep, columns, outputs, prefix, batch_rows, scheduler)
     with row_progress(wanted=destination.path is not None or not sys.stdout.isatty()) as progress:
         job.run(progress)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from onnxloom.cli.overwrites import check_outputs
-from onnxloom.cli.reports import AsJson, Data, HtmlPath, ModelPath, print_report, takes_data, write_html
+from onnxloom.cli.reports import AsJson, DataArgument, HtmlPath, ModelPath, print_report, takes_data, write_html
 
 _NAME = "Keep the values whose name matches; * stands for any text. May be repeated."
 _OPERATOR = "Keep the values that this operator writes. May be repeated."
@@ -16,7 +16,7 @@ _ENGINE = "The values always come from NumPy. With compiled, that engine's outpu
 @takes_data
 def command(
     model: ModelPath,
-    data: Data,
+    data: DataArgument,
     name: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_NAME)] = None,
     operator: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_OPERATOR)] = None,
     iterations: Annotated[int, typer.Option(min=0, metavar="N", help=_ITERATIONS)] = 3,

@@ -53,7 +53,7 @@ def compile_together(writers: Sequence["Writer"], exported: Sequence[str]) -> tu
     return tuple(Code(LlvmModule(writers[0].target, text, tuple(exported)), name) for name in exported)
 
 
-class _Scope(NamedTuple):
+class _BlockScope(NamedTuple):
     """The body of a loop or of a branch. A loop has a `preheader`: the line that takes its invariants.
 
     `known` has the results of the instructions that dominate the rest of the scope.
@@ -77,7 +77,7 @@ class Writer:
         self.parameters = [Value(self, self._fresh("%p"), dtype) for dtype in parameters]
         self._allocations: list[str] = []
         self._lines: list[str] = []
-        self._scopes = [_Scope(None, {})]
+        self._scopes = [_BlockScope(None, {})]
         self._declarations: dict[str, str] = {}
 
     def _definition(self) -> str:
@@ -244,7 +244,7 @@ class Writer:
     def when(self, condition: Value) -> Iterator[None]:
         then, end = self._fresh("then"), self._fresh("end")
         self._lines += [f"br {condition}, label %{then}, label %{end}", f"{then}:"]
-        self._scopes.append(_Scope(None, {}))
+        self._scopes.append(_BlockScope(None, {}))
         yield
         self._scopes.pop()
         self._lines += [f"br label %{end}", f"{end}:"]
@@ -257,7 +257,7 @@ class Writer:
     @contextmanager
     def _do_while(self, goes_on: Callable[[], Value]) -> Iterator[None]:
         top, end = self._fresh("top"), self._fresh("end")
-        self._scopes.append(_Scope(len(self._lines), {}))
+        self._scopes.append(_BlockScope(len(self._lines), {}))
         self._lines += ["", f"br label %{top}", f"{top}:"]
         yield
         condition = goes_on()

@@ -9,7 +9,7 @@ from onnxloom.compiler.loops.evaluate import Evaluator, Point
 from onnxloom.compiler.loops.loop_writer import LoopWriter
 from onnxloom.compiler.loops.macrokernel import Macrokernel
 from onnxloom.compiler.loops.nest import Nest
-from onnxloom.compiler.loops.reduction import Reduction
+from onnxloom.compiler.loops.reduction import ReductionWriter
 from onnxloom.compiler.loops.splitting import ceil_div
 from onnxloom.compiler.loops.tasks import ParallelTasks
 from onnxloom.compiler.loops.tiling import Tiling
@@ -33,7 +33,7 @@ def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tup
     batch_axes = _batch_axes(nest, tiling)
     outlined: list[Writer] = []
     if tiling.reduction_axis is not None:
-        _write_reductions(Reduction(evaluator), tasks, batch_axes)
+        _write_reductions(ReductionWriter(evaluator), tasks, batch_axes)
     elif nest.reduction is not None:
         macrokernel = Macrokernel(evaluator, tasks)
         macrokernel.write(batch_axes)
@@ -72,7 +72,7 @@ def _write_elementwise(loops: LoopWriter, tasks: ParallelTasks, batch_axes: list
             loops.evaluator.store([point])
 
 
-def _write_reductions(reduction: Reduction, tasks: ParallelTasks, batch_axes: list[int]) -> None:
+def _write_reductions(reduction: ReductionWriter, tasks: ParallelTasks, batch_axes: list[int]) -> None:
     """Reduces each result on its own, and runs the epilogue on a vector of them."""
     axis, lanes = reduction.tiling.vector_axis, reduction.tiling.lanes
     size = reduction.size(axis)

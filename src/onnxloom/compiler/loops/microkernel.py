@@ -13,7 +13,7 @@ from onnxloom.compiler.formulas import product, typical
 from onnxloom.compiler.llvm.values import BOOL, INT64, Value
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import ROW, Point
-from onnxloom.compiler.loops.reduction import Reduction
+from onnxloom.compiler.loops.reduction import ReductionWriter
 from onnxloom.compiler.targets.instructions import pinned
 from onnxloom.dims import exact_quotient
 
@@ -38,7 +38,7 @@ class _RegisterTile(NamedTuple):
     accumulators: list[list[Variable]]
 
 
-class Microkernel(Reduction):
+class Microkernel(ReductionWriter):
     """A `corner` is the point of a tile's first row and column."""
 
     def n_rows(self) -> Integer:

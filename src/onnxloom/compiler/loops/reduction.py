@@ -30,7 +30,7 @@ class InnerLoop(NamedTuple):
     is_nested: bool
 
 
-class Reduction(LoopWriter):
+class ReductionWriter(LoopWriter):
     def __init__(self, evaluator: Evaluator) -> None:
         super().__init__(evaluator)
         assert self.nest.reduction is not None

@@ -22,7 +22,7 @@ def name_text(name: str) -> str:
     return name if _PLAIN.fullmatch(name) and not _MADE_UP.fullmatch(name) else printable(repr(name))
 
 
-class Names:
+class ProgramNames:
     """`pending` has the lines that define the sizes which were named since it was last emptied."""
 
     def __init__(self, program: Program) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from onnxloom.compiler.formulas import Axis, Expr, Index, Read, indices_of
-from onnxloom.compiler.printing.names import Names
+from onnxloom.compiler.printing.names import ProgramNames
 from onnxloom.compiler.statements import Write
 from onnxloom.dims import Size
 from onnxloom.values import dtype_name
@@ -19,7 +19,7 @@ _REDUCTIONS = {"add": "sum", "mul": "product"}
 _TIGHTEST = 6
 
 
-def nest_lines(write: Write, names: Names) -> list[str]:
+def nest_lines(write: Write, names: ProgramNames) -> list[str]:
     names.begin_nest(write.axes, write.reduced_axes)
     printer = _ExpressionPrinter(write, names)
     value, target = printer.text(write.value), printer.element(Read(write.target, write.indices))
@@ -34,7 +34,7 @@ def indented(lines: list[str]) -> list[str]:
 class _ExpressionPrinter:
     """A value that is used twice, and a reduction, get `lines` of their own."""
 
-    def __init__(self, write: Write, names: Names) -> None:
+    def __init__(self, write: Write, names: ProgramNames) -> None:
         self._names = names
         terms = (term for part in write.parts for index in indices_of(part) for term in index.terms)
         self._uses = Counter([*(arg for part in write.parts for arg in part.args), *terms])

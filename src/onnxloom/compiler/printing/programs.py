@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from onnxloom.compiler.formulas import Buffer
 from onnxloom.compiler.kernels import Kernel
-from onnxloom.compiler.printing.names import Names, name_text
+from onnxloom.compiler.printing.names import ProgramNames, name_text
 from onnxloom.compiler.printing.nests import indented, nest_lines
 from onnxloom.compiler.printing.schedules import kernel_lines
 from onnxloom.compiler.program import HostCall, Kind, Program, Region
@@ -44,7 +44,7 @@ def nodes_text(nodes: tuple[Node, ...]) -> str:
 
 class _Printer:
     def __init__(self, program: Program) -> None:
-        self.names = Names(program)
+        self.names = ProgramNames(program)
         self.declared = {buffer for buffer, port in program.ports.items() if port.name in program.inputs}
         self.slots: Mapping[Buffer, int] = {}
         self.aliases: Mapping[Buffer, Buffer] = {}

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from onnxloom.compiler.kernels import Kernel, KernelCall
 from onnxloom.compiler.loops.nest import Nest
 from onnxloom.compiler.loops.tiling import Tiling
-from onnxloom.compiler.printing.names import Names
+from onnxloom.compiler.printing.names import ProgramNames
 from onnxloom.compiler.printing.nests import indented
 
 
-def kernel_lines(kernel: Kernel, names: Names) -> list[str]:
+def kernel_lines(kernel: Kernel, names: ProgramNames) -> list[str]:
     calls = kernel.calls if kernel.strips is None else kernel.strips.calls
     lines = [line for call in calls for line in _call_lines(call, kernel.label, names)]
     if kernel.strips is None:
@@ -19,7 +19,7 @@ def kernel_lines(kernel: Kernel, names: Names) -> list[str]:
     return [head, *indented(lines)]
 
 
-def _call_lines(call: KernelCall, label: str, names: Names) -> list[str]:
+def _call_lines(call: KernelCall, label: str, names: ProgramNames) -> list[str]:
     read = dict.fromkeys(names.buffer(buffer) for buffer in call.buffers if buffer not in call.written)
     written = ", ".join(map(names.buffer, call.written))
     head = f"{written} = {label if call.loops is None else call.kernel.symbol}({', '.join(read)})"
@@ -29,7 +29,7 @@ def _call_lines(call: KernelCall, label: str, names: Names) -> list[str]:
     return [head, *indented([] if call.loops is None else list(_loop_lines(*call.loops, names)))]
 
 
-def _loop_lines(nest: Nest, tiling: Tiling, names: Names) -> Iterator[str]:
+def _loop_lines(nest: Nest, tiling: Tiling, names: ProgramNames) -> Iterator[str]:
     for axis, size in enumerate(nest.sizes):
         word = "for" if axis < nest.n_outer else "reduce"
         yield f"{word} {names.size(size)}{''.join(f', {role}' for role in _roles(axis, tiling))}"

@@ -15,7 +15,7 @@ from onnxloom.inspection.comparing.grids import dequantized_values, quantized_va
 from onnxloom.inspection.comparing.layers import Layer, ranked_layers, run_on_others_values, signal_to_noise
 from onnxloom.inspection.comparing.pairs import Pair, Side, inner_pairs, is_less_quantized, output_pairs
 from onnxloom.inspection.comparing.report import Comparison, Difference
-from onnxloom.inspection.feeding import Columns, Fed, fed
+from onnxloom.inspection.feeding import ColumnOptions, Fed, fed
 from onnxloom.inspection.scopes import node_label
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.reports import Place
@@ -53,7 +53,7 @@ def compare(
     first_engine, second_engine = _engines(engines, needs_two=other is None and expected is None)
     first = prepare_model(model)
     second = first if other is None else prepare_model(other)
-    data = fed(first, feeds, Columns(keep, columns))
+    data = fed(first, feeds, ColumnOptions(keep, columns))
     study = _Study(first, second, first_engine, second_engine, data, rtol, atol)
     if expected is not None:
         return Comparison((first_engine, "expected"), study.against_answers(expected), kept=data.kept)

@@ -11,7 +11,7 @@ from onnx import defs
 from onnxloom.errors import ModelError, printable
 from onnxloom.graph.model import Graph, Node
 from onnxloom.inspection.page.long_texts import LongTexts
-from onnxloom.inspection.page.modules import Member, Module, by_module
+from onnxloom.inspection.page.modules import Module, ModuleMember, by_module
 from onnxloom.inspection.page.overlays import Overlays
 from onnxloom.inspection.scopes import Path, first_output, subgraphs_of
 from onnxloom.inspection.views.trees import forest_size
@@ -68,14 +68,16 @@ class Boxes:
             box = self._value_box("input", name, text) | self._overlays.of([place])
             number = self._box_at[place] = self._add(box | {"outputs": [_row("", name, text)]})
             sources[name] = _Source(place, text, number)
-            members.append(Member(number, "", []))
+            members.append(ModuleMember(number, "", []))
         for node in graph.nodes:
             if node.is_op("Constant") and len(node.attributes) == 1 and not self._overlays.has_problem(node, path):
                 (value,), name = node.attributes.values(), first_output(node)
                 sources[name] = _Source(Place(name, path), attribute_text(value), None, self.texts.of_constant(value))
                 continue
             read = [source.box for source in map(sources.get, node.reads) if source and source.box is not None]
-            members.append(Member(self._node_box(graph, node, path, sources), node.name or first_output(node), read))
+            members.append(
+                ModuleMember(self._node_box(graph, node, path, sources), node.name or first_output(node), read)
+            )
         ends = []
         for name in graph.output_names:
             source = sources.get(name) or _Source(Place(name, path), "?")
@@ -131,8 +133,8 @@ class Boxes:
         text = f"{counted(size.trees, 'tree')} of depth {size.depth}, {size.splits:,} splits, {size.leaves:,} leaves"
         return {"text": text, "first": first, "count": size.trees, "rules": self.texts.of_trees(node)}
 
-    def _folded(self, item: Module | Member) -> int:
-        if isinstance(item, Member):
+    def _folded(self, item: Module | ModuleMember) -> int:
+        if isinstance(item, ModuleMember):
             return item.box
         inside = [*map(self._folded, item.items)]
         members = item.members()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 _DEEPEST = 12
 
 
-class Member(NamedTuple):
+class ModuleMember(NamedTuple):
     box: int
     name: str
     reads: list[int]
@@ -21,16 +21,16 @@ class Module(NamedTuple):
 
     title: str
     name: str
-    items: list[Module | Member]
+    items: list[Module | ModuleMember]
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[ModuleMember]:
         return [m for item in self.items for m in (item.members() if isinstance(item, Module) else [item])]
 
 
-def by_module(members: Sequence[Member], depth: int = 0) -> list[Module | Member]:
+def by_module(members: Sequence[ModuleMember], depth: int = 0) -> list[Module | ModuleMember]:
     """`members` come in running order, and so does the result. They share `depth` modules already."""
     keys = [_modules_of(member)[depth : depth + 1] or member.box for member in members]
-    items: list[Module | Member] = []
+    items: list[Module | ModuleMember] = []
     for piece in _pieces(members, keys):
         if len(piece) == 1:
             items += piece
@@ -43,11 +43,11 @@ def by_module(members: Sequence[Member], depth: int = 0) -> list[Module | Member
     return items
 
 
-def _modules_of(member: Member) -> tuple[str, ...]:
+def _modules_of(member: ModuleMember) -> tuple[str, ...]:
     return tuple(filter(None, member.name.split("/")[:-1]))[:_DEEPEST]
 
 
-def _pieces(members: Sequence[Member], keys: Sequence[object]) -> Iterator[list[Member]]:
+def _pieces(members: Sequence[ModuleMember], keys: Sequence[object]) -> Iterator[list[ModuleMember]]:
     """The members of each key together. A key is cut in pieces where values leave it and come back."""
     place = {member.box: at for at, member in enumerate(members)}
     reads = [{place[box] for box in member.reads if box in place} for member in members]

@@ -18,7 +18,7 @@ from onnxloom.forests.table import Mode, TreeTable
 from onnxloom.graph.builder import Names
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Model, Node, ValueInfo
-from onnxloom.inspection.feeding import Columns, fed, is_frame
+from onnxloom.inspection.feeding import ColumnOptions, fed, is_frame
 from onnxloom.inspection.precision.close_splits import Features, Route, Routes
 from onnxloom.inspection.precision.report import Finding, GrowthFinding, PrecisionReport, SplitFinding
 from onnxloom.inspection.precision.rounding import wide_runs
@@ -60,13 +60,13 @@ def check_precision(
     for node in (node for inner in graph.walk() for node in inner.nodes if node.is_op(*RANDOM_OPERATORS)):
         raise ModelError(f"The {node} draws random numbers, which hide what rounding does. Extract a part without it.")
     # Read for float64 inputs, a frame keeps the digits that float32 would lose.
-    feeds, kept = fed(widened(prepared) if is_frame(feeds) else prepared, feeds, Columns(keep, columns))
-    study = _Study(replace(prepared, graph=graph), feeds)
+    feeds, kept = fed(widened(prepared) if is_frame(feeds) else prepared, feeds, ColumnOptions(keep, columns))
+    study = _PrecisionStudy(replace(prepared, graph=graph), feeds)
     findings = [*study.split_findings(), *study.growth_findings(tolerance)] if study.n_rows else []
     return PrecisionReport(sorted(findings, key=lambda finding: finding.row), study.n_rows, tolerance, kept)
 
 
-class _Study:
+class _PrecisionStudy:
     def __init__(self, model: Model, feeds: Mapping[str, Value]) -> None:
         self._model, self._feeds, graph = model, feeds, model.graph
         self._outputs = list(dict.fromkeys(graph.output_names))

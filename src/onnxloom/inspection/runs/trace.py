@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from onnxloom.errors import OnnxLoomError, RunError
-from onnxloom.inspection.feeding import Columns, fed
+from onnxloom.inspection.feeding import ColumnOptions, fed
 from onnxloom.inspection.runs.compiled_fault import CompiledFault, compiled_fault
 from onnxloom.inspection.runs.own_nodes import OwnNodes
 from onnxloom.inspection.runs.recorder import Filters, Recorder
@@ -17,7 +17,7 @@ from onnxloom.inspection.values import SUMMARY_HEADERS, ValueSummary
 from onnxloom.reports import Block, Note, Report, Table, counted, number, plain
 from onnxloom.values import Value
 
-__all__ = ["Columns", "Filters", "Trace", "record_trace"]
+__all__ = ["ColumnOptions", "Filters", "Trace", "record_trace"]
 
 if TYPE_CHECKING:
     from onnxloom.runtime.session import InferenceSession
@@ -142,7 +142,9 @@ class Trace(Report, Mapping[str, Value]):
         yield from self.findings(rows)
 
 
-def record_trace(session: InferenceSession, data: Any, filters: Filters, partial: bool, columns: Columns) -> Trace:
+def record_trace(
+    session: InferenceSession, data: Any, filters: Filters, partial: bool, columns: ColumnOptions
+) -> Trace:
     """See `InferenceSession.trace`."""
     parsed = session._parsed
     feeds = fed(parsed.model, data, columns).feeds

@@ -26,7 +26,7 @@ def part_for(graph: Graph, outputs: Sequence[str]) -> Graph:
     return replace(part, outputs=tuple(infos), value_info=())
 
 
-class Runner:
+class BatchRunner:
     """Computes some values of a prepared model."""
 
     def __init__(

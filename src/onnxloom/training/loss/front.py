@@ -11,7 +11,7 @@ from onnxloom.passes.prune import prune
 from onnxloom.runtime.planner import Operators
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import Rows
-from onnxloom.training.data.runner import Runner
+from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.model.flow import downstream
 from onnxloom.training.model.modes import is_dropping
 from onnxloom.values import Value
@@ -37,7 +37,7 @@ def per_row_values(model: Model, weights: Collection[str], rows: Rows, operators
     if not names:
         return set()
     runner, picks = (
-        Runner(model, names, "numpy", operators=operators),
+        BatchRunner(model, names, "numpy", operators=operators),
         np.linspace(0, count_rows(rows) - 1, 3).astype(int),
     )
     three, two = (runner.run_once(take_rows(rows, chosen)) for chosen in (picks, picks[1:]))

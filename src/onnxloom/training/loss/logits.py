@@ -26,12 +26,12 @@ class Logits(NamedTuple):
 
 def find_logits(graph: Graph, scores: str, builder: GraphBuilder) -> Logits | None:
     """None if `scores` is not seen to be probabilities. New nodes go to `builder`."""
-    return _Search(graph, builder).behind(scores, _MOST_LEVELS)
+    return _LogitSearch(graph, builder).behind(scores, _MOST_LEVELS)
 
 
 def find_log_means(graph: Graph, means: str, builder: GraphBuilder) -> str | None:
     """What the Exp that gives `means` reads, if one does."""
-    return _Search(graph, builder).exponent_of(means)
+    return _LogitSearch(graph, builder).exponent_of(means)
 
 
 def are_probabilities(scores: Tensor) -> bool:
@@ -41,7 +41,7 @@ def are_probabilities(scores: Tensor) -> bool:
     return bool(rows[:, 1:].size and (rows >= -1e-6).all() and np.allclose(rows.sum(axis=1), 1, atol=1e-3))
 
 
-class _Search:
+class _LogitSearch:
     def __init__(self, graph: Graph, builder: GraphBuilder) -> None:
         self._graph, self._builder = graph, builder
 

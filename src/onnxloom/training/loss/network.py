@@ -16,7 +16,7 @@ from onnxloom.kernels.ml.linear import decode_linear
 from onnxloom.kernels.registry import Kernel
 from onnxloom.opset.functions import composites
 from onnxloom.training.data.rows import Rows
-from onnxloom.training.data.runner import Runner, part_for
+from onnxloom.training.data.runner import BatchRunner, part_for
 from onnxloom.training.loss.arithmetic import Arithmetic, builder_beside
 from onnxloom.training.loss.trees import LEAF_ATTRIBUTES, Projection, leaf_scores, share_projection
 from onnxloom.training.model.flow import downstream
@@ -44,7 +44,7 @@ def open_network(model: Model, chosen: Collection[str], output: str, sample: Row
     opened = [n for n in graph.nodes if n.domain == ML and n.op_type in TRAINABLE_ATTRIBUTES and moving & {*n.outputs}]
     if not opened:
         return network
-    values = Runner(network.model, [node.inputs[0] for node in opened], "numpy").run_once(sample)
+    values = BatchRunner(network.model, [node.inputs[0] for node in opened], "numpy").run_once(sample)
     types = {node: TensorType(x.dtype, (None, *x.shape[1:])) for node, x in zip(opened, values, strict=True)}
     builder = builder_beside(graph)
     for node in graph.nodes:

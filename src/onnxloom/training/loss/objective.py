@@ -12,7 +12,7 @@ from onnxloom.graph.model import Graph, Model, ValueInfo
 from onnxloom.passes.prune import prune
 from onnxloom.tables.batches import count_rows
 from onnxloom.training.data.rows import Rows, spread_rows
-from onnxloom.training.data.runner import Runner
+from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside, working_dtype
 from onnxloom.training.loss.front import behind, per_row_values
@@ -69,7 +69,7 @@ class Objective:
         constraints: Mapping[str, Projection],
     ) -> None:
         self._settings, self._task, self._output = settings, task, output
-        probe = Runner(model, [output], "numpy")
+        probe = BatchRunner(model, [output], "numpy")
         self.fixed_batch = probe.fixed_batch(rows)
         count = self.fixed_batch or min(_SAMPLE_ROWS, max(2, count_rows(rows)))
         sample = spread_rows(rows, count)
@@ -121,7 +121,7 @@ class Objective:
         self._passed = [name for name in read if name in graph.input_names]
         computed = [name for name in read if name in cuts]
         options = (settings.engine, settings.threads, network.operators)
-        self._front = Runner(network.model, computed, *options) if computed else None
+        self._front = BatchRunner(network.model, computed, *options) if computed else None
 
     def examples(self, rows: Rows, target: Tensor | None, sample_weight: Tensor | None) -> Rows:
         """What the loss graph reads of each sample. This is where the frozen front runs."""

@@ -32,7 +32,7 @@ _FLOAT_KINDS = (AttributeProto.FLOAT, AttributeProto.FLOATS, AttributeProto.TENS
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredWeight:
     """`place` is "initializer", "Constant" or "attribute"."""
 
     name: str
@@ -41,12 +41,12 @@ class Stored:
 
 
 # Answers with a new value, the name of an outer value to read instead, or None to leave it.
-_Change = Callable[[Stored], Tensor | str | None]
+_Change = Callable[[StoredWeight], Tensor | str | None]
 
 
-def stored_floats(model: Model) -> dict[str, Stored]:
+def stored_floats(model: Model) -> dict[str, StoredWeight]:
     """Every float tensor that could be trained, by the name that users know it by."""
-    found: list[Stored] = []
+    found: list[StoredWeight] = []
     _Rewriter(found.append).model(model)
     return {stored.name: stored for stored in found}
 
@@ -55,7 +55,7 @@ def with_weights(model: Model, weights: Mapping[str, Tensor], *, partly: bool = 
     """`model` with only these values replaced. With `partly`, it need not have all of them."""
     used = set()
 
-    def change(stored: Stored) -> Tensor | None:
+    def change(stored: StoredWeight) -> Tensor | None:
         if stored.name not in weights:
             return None
         used.add(stored.name)
@@ -82,7 +82,7 @@ def lift(model: Model, chosen: Collection[str]) -> tuple[Model, dict[str, str]]:
     homes: dict[str, str] = {}
     values: dict[str, Tensor] = {}
 
-    def change(stored: Stored) -> str | None:
+    def change(stored: StoredWeight) -> str | None:
         if stored.name not in chosen:
             return None
         home = homes[stored.name] = names.fresh(f"weight:{stored.name}")
@@ -117,7 +117,7 @@ class _Rewriter:
         if not (isinstance(value, np.ndarray) and value.size and value.dtype.name in TRAINABLE_DTYPES):
             return None
         self._seen[name] += 1
-        return self._change(Stored(name if self._seen[name] == 1 else f"{name}#{self._seen[name]}", value, place))
+        return self._change(StoredWeight(name if self._seen[name] == 1 else f"{name}#{self._seen[name]}", value, place))
 
     def _graph(self, graph: Graph, prefix: str, nested: bool) -> Graph:
         initializers, links = dict(graph.initializers), {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxloom.errors import RunError, listed, quoted
 from onnxloom.training.data.rows import Rows, spread_rows
-from onnxloom.training.data.runner import Runner
+from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.errors import TrainingError
 
 _TRIED_ROWS = 4
@@ -66,7 +66,7 @@ def _column(key: str | int, columns: Sequence[Column]) -> Column:
     )
 
 
-def features_moved(front: Runner | None, source: str, column: Column, rows: Rows) -> dict[int, int] | None:
+def features_moved(front: BatchRunner | None, source: str, column: Column, rows: Rows) -> dict[int, int] | None:
     """The features of the value `source` that follow the column, as 1, or go against it, as -1. None if one does both.
 
     `front` computes `source`, unless that is an input. It is found by trial, which works for any preprocessing.

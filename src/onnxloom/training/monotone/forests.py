@@ -26,7 +26,7 @@ _RISING = (
 _ROUNDING = 1e-6
 
 
-class Forest:
+class MonotoneForest:
     """`weight` names its leaf values, if they are trained."""
 
     def __init__(self, node: Node, weight: str | None) -> None:
@@ -81,11 +81,11 @@ class Forest:
         return values * self.target_signs
 
 
-def trained_forests(graph: Graph, homes: Mapping[str, str]) -> list[Forest]:
+def trained_forests(graph: Graph, homes: Mapping[str, str]) -> list[MonotoneForest]:
     """Those whose leaves are among the lifted weights, whatever follows them."""
     names = {home: name for name, home in homes.items()}
     nodes = (node for node in graph.nodes if node.is_op(*TREE_OPERATORS, domain=ML))
-    return [Forest(node, weight) for node in nodes if (weight := _leaves_of(node, names))]
+    return [MonotoneForest(node, weight) for node in nodes if (weight := _leaves_of(node, names))]
 
 
 def _leaves_of(node: Node, names: Mapping[str, str]) -> str | None:
@@ -93,7 +93,7 @@ def _leaves_of(node: Node, names: Mapping[str, str]) -> str | None:
     return next((names[lifted[key]] for key in LEAF_ATTRIBUTES if key in lifted), None)
 
 
-def forests_behind(graph: Graph, scores: str, homes: Mapping[str, str]) -> list[Forest]:
+def forests_behind(graph: Graph, scores: str, homes: Mapping[str, str]) -> list[MonotoneForest]:
     """Refuses a graph in which the data reaches `scores` in any other way. `homes` are the lifted weights'."""
     names = {home: name for name, home in homes.items()}
     data, trained = downstream(graph.nodes, graph.input_names), downstream(graph.nodes, names)
@@ -103,7 +103,7 @@ def forests_behind(graph: Graph, scores: str, homes: Mapping[str, str]) -> list[
         if node is None:
             raise TrainingError(f"monotone is for forests, and {quoted(name)} reaches the output past any forest.")
         if node.is_op(*TREE_OPERATORS, domain=ML) and name == node.outputs[-1]:
-            forests.append(Forest(node, _leaves_of(node, names)))
+            forests.append(MonotoneForest(node, _leaves_of(node, names)))
             continue
         fresh = [source for source in dict.fromkeys(_rising_inputs(graph, node, data, trained)) if source not in seen]
         seen.update(fresh)

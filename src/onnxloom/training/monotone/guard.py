@@ -10,13 +10,13 @@ from onnxloom.graph.model import Model
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.tables.batches import count_rows
 from onnxloom.training.data.rows import ColumnNames, Rows, spread_rows
-from onnxloom.training.data.runner import Runner
+from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.errors import MonotonicityWarning, TrainingError
 from onnxloom.training.loss.arithmetic import OPSETS
 from onnxloom.training.loss.trees import LEAF_ATTRIBUTES, Projection
 from onnxloom.training.model.storage import lift
 from onnxloom.training.monotone.columns import Column, chosen_columns, columns_of, features_moved
-from onnxloom.training.monotone.forests import Forest, forests_behind, trained_forests
+from onnxloom.training.monotone.forests import MonotoneForest, forests_behind, trained_forests
 from onnxloom.training.monotone.projection import order_projection
 from onnxloom.training.settings import Monotone
 from onnxloom.values import Tensor
@@ -28,12 +28,12 @@ _MOST_NAMED = 4
 _MOST_TRIED_COLUMNS = 2048
 
 
-class Guard:
+class MonotoneGuard:
     """`chosen` names the trained weights of `model`."""
 
     def __init__(self, model: Model, chosen: Collection[str], scores: str) -> None:
         self._model, self._chosen, self._scores = model, chosen, scores
-        self._fronts: dict[str, Runner] = {}
+        self._fronts: dict[str, BatchRunner] = {}
         # These go the way that was asked for, whichever way they went before.
         self._constrained: set[int] = set()
         # Whether the model as it was given is as monotone as was asked for.
@@ -109,17 +109,17 @@ class Guard:
         return lift(self._model, self._chosen)
 
     @cached_property
-    def _forests(self) -> list[Forest]:
+    def _forests(self) -> list[MonotoneForest]:
         model, homes = self._lifted
         return forests_behind(strip_zipmaps(model.graph, OPSETS[""]), self._scores, homes)
 
-    def _front(self, forest: Forest) -> Runner | None:
+    def _front(self, forest: MonotoneForest) -> BatchRunner | None:
         model, source = self._lifted[0], forest.node.inputs[0]
         if source not in model.graph.input_names and source not in self._fronts:
-            self._fronts[source] = Runner(model, [source], "numpy")
+            self._fronts[source] = BatchRunner(model, [source], "numpy")
         return self._fronts.get(source)
 
-    def _moved(self, forest: Forest, column: Column, rows: Rows) -> dict[int, int] | None:
+    def _moved(self, forest: MonotoneForest, column: Column, rows: Rows) -> dict[int, int] | None:
         """As `features_moved`, for the features that the forest tests."""
         if rows[column.input].dtype.hasobject:
             return None
@@ -127,7 +127,9 @@ class Guard:
         counts = forest.regions.split_counts
         return moved and {feature: sign for feature, sign in moved.items() if feature < counts.size and counts[feature]}
 
-    def _constrain(self, column: Column, direction: int, rows: Rows, directions: Mapping[Forest, Tensor]) -> None:
+    def _constrain(
+        self, column: Column, direction: int, rows: Rows, directions: Mapping[MonotoneForest, Tensor]
+    ) -> None:
         for forest, signs in directions.items():
             moved = self._moved(forest, column, rows)
             if moved is None or forest.regions.categorical[list(moved)].any():
@@ -161,7 +163,7 @@ class Guard:
         return found.pop() if len(found) == 1 else 0
 
     def _lost(
-        self, forest: Forest, weights: Mapping[str, Tensor], rows: Rows, names: ColumnNames
+        self, forest: MonotoneForest, weights: Mapping[str, Tensor], rows: Rows, names: ColumnNames
     ) -> Iterator[tuple[int, Column, int]]:
         if forest.weight is None or not forest.directions.any():
             return

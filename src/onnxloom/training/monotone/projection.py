@@ -13,7 +13,7 @@ from scipy import sparse
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.loss.arithmetic import Arithmetic
 from onnxloom.training.loss.trees import Projection, share_projection
-from onnxloom.training.monotone.forests import Forest
+from onnxloom.training.monotone.forests import MonotoneForest
 from onnxloom.values import Tensor
 
 # Each step visits every pair, and their number grows as the square of a tree's leaves.
@@ -21,7 +21,7 @@ _MOST_PAIRS = 1 << 21
 _VOTES_AT_ONCE = 1 << 10
 
 
-def order_projection(forest: Forest, directions: Tensor) -> Projection | None:
+def order_projection(forest: MonotoneForest, directions: Tensor) -> Projection | None:
     """For a direction for each feature. None if no two leaves have to be in order."""
     table = forest.table
     if table.n_targets > 2 and share_projection(forest.node):
@@ -60,7 +60,7 @@ def _passed(calc: Arithmetic, values: str, pairs: Tensor, into: str | Tensor, re
     return calc("ScatterElements", into, calc.integers(pairs[1]), taken, reduction=reduction)
 
 
-def _touching_votes(forest: Forest, directions: Tensor, vote_at: Tensor) -> Tensor | None:
+def _touching_votes(forest: MonotoneForest, directions: Tensor, vote_at: Tensor) -> Tensor | None:
     """Pairs of votes in leaves that touch, of which the first may not be above the second. None if too many."""
     pairs, count = [], 0
     for found in forest.regions.neighbours(lambda feature, *_: directions[feature] != 0, through_missing=True):
@@ -91,7 +91,7 @@ def _with_all_that_follow(pairs: Tensor, n_votes: int) -> Tensor | None:
     return _joined(closed)
 
 
-def _by_splits(forest: Forest, directions: Tensor, vote_at: Tensor) -> Projection:
+def _by_splits(forest: MonotoneForest, directions: Tensor, vote_at: Tensor) -> Projection:
     """A stricter order, which costs only a leaf's depth: all of one side of a split stays below all of the other."""
     if forest.regions.shares_leaves:
         raise TrainingError(f"The {forest.node} is too large to keep monotone, as several paths share its leaves.")
@@ -111,5 +111,5 @@ def _joined(pairs: Sequence[Tensor]) -> Tensor:
     return np.hstack([np.empty((2, 0), np.int64), *pairs])
 
 
-def _irregular(forest: Forest) -> TrainingError:
+def _irregular(forest: MonotoneForest) -> TrainingError:
     return TrainingError(f"monotone needs one value in each leaf, and the {forest.node} has several or none.")
