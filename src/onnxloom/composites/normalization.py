@@ -1,4 +1,4 @@
-"""The normalisations, each restated as means and arithmetic."""
+"""The normalisations. A variance is taken about the mean, so data far from the origin loses nothing."""
 
 from collections.abc import Iterable, Sequence
 
@@ -35,20 +35,32 @@ def _per_channel(values: Var, x: Var) -> Var:
     return values.cast_like(x).unsqueeze(*range(1, x.rank - 1))
 
 
-@composite("BatchNormalization", since=14)
+@composite("BatchNormalization")
 def batch_normalization(
-    x: Var, scale: Var, bias: Var, mean: Var, variance: Var, *, epsilon: float, momentum: float, training_mode: int
+    x: Var,
+    *parameters: Var,
+    epsilon: float,
+    momentum: float,
+    training_mode: int | None,
+    is_test: int = 0,
+    spatial: int = 1,
+    n_outputs: int,
 ) -> Outputs:
-    wide, running = x.widened(), []
-    if training_mode:
-        deviations, *batch = _moments(wide, (axis for axis in range(x.rank) if axis != 1))
-        pairs = zip((mean, variance), batch, strict=True)
-        running = [old * momentum + new.reshape_like(old).cast_like(old) * (1 - momentum) for old, new in pairs]
-        spread = batch[1]
+    # Unless it is `spatial`, each position is a channel of its own.
+    data = x.widened() if spatial else x.widened().op("Flatten")
+    scale, bias, *stored = (_per_channel(given if spatial else given.reshape(-1), data) for given in parameters)
+    # Before opset 14, asking for the statistics is what selects training.
+    is_training = n_outputs > 1 and not is_test if training_mode is None else training_mode
+    if is_training:
+        _, mean, variance = _moments(data, (axis for axis in range(data.rank) if axis != 1))
     else:
-        deviations, spread = wide - _per_channel(mean, wide), _per_channel(variance, wide)
-    gain = _per_channel(scale, wide) / (spread + epsilon).op("Sqrt")
-    return (deviations * gain + _per_channel(bias, wide)).cast_like(x), *running
+        mean, variance = stored
+    y = ((data - mean) * (scale / (variance + epsilon).op("Sqrt")) + bias).reshape_like(x).cast_like(x)
+    if n_outputs == 1:
+        return (y,)
+    running = [old * momentum + new * (1 - momentum) for old, new in zip(stored, (mean, variance), strict=True)]
+    statistics = (*running, mean, variance)[: n_outputs - 1]
+    return y, *(value.reshape_like(parameters[2]).cast_like(parameters[2]) for value in statistics)
 
 
 @composite("InstanceNormalization")
@@ -69,9 +81,11 @@ def group_normalization(x: Var, scale: Var, bias: Var, *, epsilon: float, num_gr
 def layer_normalization(
     x: Var, scale: Var, bias: Var | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> Outputs:
-    y, *statistics = _standardised(x, _trailing_axes(x, axis), epsilon)
-    y = (y * scale).shaped_as(x)
-    return (y + bias).shaped_as(x) if bias else y, *(value.cast(dtype_of(stash_type)) for value in statistics)
+    y, *statistics = _standardised(x.widened(), _trailing_axes(x, axis), epsilon)
+    y = (y * scale.widened()).shaped_as(x)
+    if bias:
+        y = (y + bias.widened()).shaped_as(x)
+    return y.cast_like(x), *(value.cast(dtype_of(stash_type)) for value in statistics)
 
 
 @composite("RMSNormalization", "SimplifiedLayerNormalization")
@@ -79,7 +93,7 @@ def rms_normalization(x: Var, scale: Var, *, axis: int, epsilon: float) -> tuple
     wide = x.widened()
     power = (wide * wide).reduce("ReduceMean", _trailing_axes(x, axis), keep=True)
     inverse = 1 / (power + epsilon).op("Sqrt")
-    return (wide * inverse).cast_like(scale) * scale, inverse.cast("float32")
+    return (wide * inverse * scale.cast_like(wide)).cast_like(scale), inverse.cast("float32")
 
 
 @composite("SkipLayerNormalization", domain=MICROSOFT)
