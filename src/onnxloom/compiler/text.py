@@ -18,12 +18,9 @@ from onnxloom.graph.builder import make_node
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import ML, Node
 from onnxloom.kernels.ml.encoders import decode_lookup
+from onnxloom.opset.traits import Trait, data_inputs, has_trait
 from onnxloom.values import STRING, Tensor
 
-_MOVING = (
-    *("Compress", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Reshape", "Slice", "Split"),
-    *("Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"),
-)
 _ENCODERS = ("LabelEncoder", "CategoryMapper")
 Lower = Callable[[Node], None]
 
@@ -32,7 +29,8 @@ def is_about_text(scope: LoweringScope, node: Node) -> bool:
     if node.is_op(*_ENCODERS, domain=ML):
         return True
     is_copy = node.is_op("Cast") and "to" in node.attributes and node.attributes["to"].value == code_of(STRING)
-    return (is_copy or node.is_op("Equal", *_MOVING)) and any(is_text(scope, name) for name in node.inputs)
+    moves = not node.domain and has_trait(node, Trait.MOVES)
+    return (is_copy or moves or node.is_op("Equal")) and any(is_text(scope, name) for name in node.inputs)
 
 
 def lower_text(scope: LoweringScope, lower: Lower, node: Node) -> None:
@@ -49,13 +47,7 @@ def lower_text(scope: LoweringScope, lower: Lower, node: Node) -> None:
     else:
         # Two strings that the graph never names have the same code.
         expect(any(closed) or not node.is_op("Equal"), "it compares two texts from the feeds")
-        data = (
-            node.inputs[1:]
-            if node.is_op("Where")
-            else node.inputs
-            if node.is_op("Equal", "Concat")
-            else node.inputs[:1]
-        )
+        data = data_inputs(node)
         expect(len(texts) == len(data) and set(texts) == set(data), "its inputs differ in type")
         coded, gives_text = replace(node, inputs=inputs), not node.is_op("Equal")
     if not gives_text:

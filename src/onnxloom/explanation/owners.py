@@ -12,20 +12,10 @@ from onnxloom.explanation.reading import sized_by_values
 from onnxloom.graph.model import ML, Graph, Node
 from onnxloom.kernels.registry import bind_kernel, kernel
 from onnxloom.opset.schemas import attribute_value
+from onnxloom.opset.traits import Trait, data_positions, has_trait
 from onnxloom.values import Tensor, Value
 
 NOBODY, SEVERAL = -1, -2
-
-# They only move the elements of their first input, or for Concat of all.
-_MOVERS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand", "Tile"}
-_MOVERS |= {"Gather", "GatherElements", "GatherND", "Concat", "ArrayFeatureExtractor", "FeatureVectorizer"}
-_ELEMENTWISE = {
-    *("Abs", "Add", "And", "Cast", "Ceil", "Clip", "Cos", "Div", "Equal", "Erf", "Exp", "Floor", "Greater", "IsInf"),
-    *("GreaterOrEqual", "IsNaN", "Less", "LessOrEqual", "Log", "Max", "Mean", "Min", "Mod", "Mul", "Neg", "Not", "Or"),
-    *("Pow", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Xor"),
-    *("Where", "CastLike", "StringConcat", "RegexFullMatch"),
-    *("Binarizer", "CategoryMapper", "Imputer", "LabelEncoder", "Scaler"),
-}
 
 
 class Probe:
@@ -54,16 +44,20 @@ class Probe:
 
     def moved(self, node: Node, marks: Mapping[str, Tensor]) -> tuple[Tensor, ...] | None:
         """If the node only moves elements: its outputs, with `marks` for those of its inputs, and else NOBODY."""
-        n_moved = len(node.inputs) if node.op_type in ("Concat", "FeatureVectorizer") else 1
-        if node.op_type not in _MOVERS or not _is_standard(node) or self.owners.keys() & node.inputs[n_moved:]:
+        if not (has_trait(node, Trait.MOVES) or node.is_op("Identity") or node.is_op("FeatureVectorizer", domain=ML)):
             return None
-        if not all(isinstance(self[name], np.ndarray) for name in node.inputs[:n_moved]):
-            return None
-        # Counted from 0 for nobody, with which FeatureVectorizer pads.
-        given = [np.broadcast_to(marks.get(n, NOBODY), self[n].shape) - NOBODY for n in node.inputs[:n_moved]]
+        arguments, data = [], data_positions(node)
+        for position, name in enumerate(node.inputs):
+            if position in data and isinstance(self[name], np.ndarray):
+                # Counted from 0 for nobody, with which FeatureVectorizer pads.
+                arguments.append(np.broadcast_to(marks.get(name, NOBODY), self[name].shape) - NOBODY)
+            elif position in data or name in self.owners:
+                return None
+            else:
+                arguments.append(self[name] if name else None)
         function = kernel.find(node)
         assert function is not None
-        results = bind_kernel(function, node)(*given, *(self[n] if n else None for n in node.inputs[n_moved:]))
+        results = bind_kernel(function, node)(*arguments)
         several = results if isinstance(results, tuple | list) else (results,)
         return tuple(np.asarray(result).astype(np.int64) + NOBODY for result in several)
 
@@ -89,7 +83,7 @@ class Probe:
         if (moved := self.moved(node, self.owners)) is not None:
             return moved
         first, result = node.inputs[0] if node.inputs else "", self[next(filter(None, node.outputs))]
-        if node.op_type in _ELEMENTWISE and _is_standard(node):
+        if has_trait(node, Trait.ELEMENTWISE):
             return (reduce(_joined, read[:1] if node.op_type == "CastLike" and first in self.owners else read),)
         if node.is_op("OneHotEncoder", domain=ML):
             return (read[0][..., None],)
@@ -109,10 +103,6 @@ def products_with_zero(graph: Graph) -> list[str]:
         return name in graph.initializers and graph.constant(name).size == 1 and not graph.constant(name).any()
 
     return [node.outputs[0] for node in graph.nodes if node.is_op("Mul") and any(map(is_zero, node.inputs))]
-
-
-def _is_standard(node: Node) -> bool:
-    return node.domain in ("", ML)
 
 
 def _joined(a: Tensor, b: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from onnxloom.graph.builder import GraphBuilder, Names, make_attribute
 from onnxloom.graph.model import ML, Graph, Model, Node
 from onnxloom.kernels.ml.scores import TRANSFORMS, read_transform
 from onnxloom.kernels.ml.trees import tree_head
+from onnxloom.opset.traits import Trait, data_inputs, has_trait
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.tables.batches import joined_runs, take_rows
 from onnxloom.tables.writing.labels import Labels
@@ -21,9 +22,8 @@ from onnxloom.values import Tensor, TensorType, is_float
 _OPSET = 19
 _MOVED_ROWS = 4
 _WITH_TRANSFORM = (*TREE_OPERATORS, "LinearClassifier", "LinearRegressor", "SVMClassifier")
-# What exporters put after the last logistic or softmax. Whether it changes the numbers is tried.
-_AFTER_LINK = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Slice", "Gather"}
-_AFTER_LINK |= {"ArrayFeatureExtractor", "Normalizer", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "ReduceSum"}
+# What exporters put after the last logistic or softmax, besides moves. Whether it changes the numbers is tried.
+_AFTER_LINK = ("Normalizer", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "ReduceSum")
 
 
 class Target(NamedTuple):
@@ -129,8 +129,8 @@ def _links(graph: Graph, output: str) -> Iterator[tuple[str, str]]:
     for node in reversed(graph.nodes):
         if reached := waiting.intersection(node.outputs):
             waiting -= reached
-            if node.op_type in _AFTER_LINK:
-                waiting |= varying.intersection(node.inputs)
+            if node.op_type in _AFTER_LINK or has_trait(node, Trait.COPIES, Trait.MOVES):
+                waiting |= varying.intersection(data_inputs(node))
             else:
                 ends |= reached
     if len(ends) != 1 or waiting:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from onnxloom.graph.model import ML, Node
+from onnxloom.graph.model import Node
+from onnxloom.opset.traits import Trait, has_trait
 
 # These look at the shape or type of their inputs from this position on, and not at the numbers.
 _FIRST_UNREAD = {
@@ -10,20 +11,12 @@ _FIRST_UNREAD = {
     "OptionalHasElement": 0,
     "CastLike": 1,
 }
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN")
-# These answer with a decision, which a small change of the inputs leaves as it is.
-DECISIONS = frozenset(
-    {
-        *(("", name) for name in (*_COMPARISONS, "ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression")),
-        *((ML, name) for name in ("Binarizer", "OneHotEncoder", "LabelEncoder")),
-    }
-)
 Reads = Callable[[Node], Sequence[str]]
 
 
 def is_mask(node: Node) -> bool:
     """Whether the node's discrete results are of the kinds with which rules pick where a gradient goes."""
-    return node.is_op(*_COMPARISONS, "Dropout", "MaxPool", "TopK") or any(node.subgraphs)
+    return has_trait(node, Trait.COMPARES) or node.is_op("Dropout", "MaxPool", "TopK") or any(node.subgraphs)
 
 
 def numbers_read(node: Node) -> Sequence[str]:
@@ -33,7 +26,7 @@ def numbers_read(node: Node) -> Sequence[str]:
 
 def carriers(node: Node) -> Sequence[str]:
     """The values to which `node` can hand a gradient."""
-    return () if (node.domain, node.op_type) in DECISIONS else _reads(node, carriers)
+    return () if has_trait(node, Trait.DECIDES) else _reads(node, carriers)
 
 
 def _reads(node: Node, reads: Reads) -> list[str]:

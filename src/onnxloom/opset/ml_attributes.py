@@ -47,6 +47,12 @@ def read_keys(node: Node, strings: str, integers: str) -> Tensor:
     return texts if texts.size else numbers
 
 
+def class_labels_of(node: Node) -> tuple[int | str, ...]:
+    """Those of a classifier or a ZipMap, under whichever name its operator has for them."""
+    names = ("classlabels_strings", "classlabels_int64s", "classlabels_ints")
+    return next((found for name in names if (found := attribute_value(node, name))), ())
+
+
 def check_lengths(**lists: Any) -> None:
     (first, expected), *rest = ((name, len(values)) for name, values in lists.items())
     for name, length in rest:

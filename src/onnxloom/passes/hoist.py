@@ -4,14 +4,8 @@ from dataclasses import replace
 
 from onnxloom.graph.model import Graph, Node
 from onnxloom.graph.rewrite import map_subgraphs
+from onnxloom.opset.traits import Trait, has_trait
 from onnxloom.passes.purity import OwnOperators, is_pure
-
-# A loop may make no turn, so only operators that no value can make fail or grow may run before it.
-_HARMLESS = frozenset(
-    """Abs Add And Concat Cos Equal Erf Exp Flatten Gemm Greater Identity Less Log MatMul Max Min Mul Neg Not Or Pow
-    Reciprocal ReduceMean ReduceSum ReduceSumSquare Relu Shape Sigmoid Sin Softmax Sqrt Sub Tanh Transpose Unsqueeze
-    Where""".split()  # noqa: SIM905
-)
 
 
 def hoist_invariants(graph: Graph, own_operators: OwnOperators = ()) -> Graph:
@@ -24,7 +18,8 @@ def hoist_invariants(graph: Graph, own_operators: OwnOperators = ()) -> Graph:
         changing, kept, needed = {*body.input_names, *body.output_names}, [], set[str]()
         for node in body.nodes:
             steady = changing.isdisjoint((*node.reads, *filter(None, node.outputs)))
-            if steady and not node.domain and node.op_type in _HARMLESS and is_pure(node, own_operators):
+            # The loop may make no turn.
+            if steady and has_trait(node, Trait.SPECULATABLE) and is_pure(node, own_operators):
                 nodes.append(node)
                 needed.update(node.reads)
             else:

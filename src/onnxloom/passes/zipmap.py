@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxloom.graph.builder import make_node
 from onnxloom.graph.model import ML, Graph, Node
-from onnxloom.opset.schemas import attribute_value
+from onnxloom.opset.ml_attributes import class_labels_of
 from onnxloom.values import TensorType
 
 
@@ -15,8 +15,7 @@ def zipmap_labels(graph: Graph) -> dict[str, tuple[int | str, ...]]:
     labels: dict[str, tuple[int | str, ...]] = {}
     for node in graph.nodes:
         if node.is_op("ZipMap", domain=ML):
-            found = attribute_value(node, "classlabels_strings") or attribute_value(node, "classlabels_int64s", ())
-            labels[node.outputs[0]] = found
+            labels[node.outputs[0]] = class_labels_of(node)
         elif node.is_op("Identity") and node.inputs[0] in labels:
             labels[node.outputs[0]] = labels[node.inputs[0]]
     return {name: labels[name] for name in graph.output_names if name in labels}

@@ -9,16 +9,10 @@ from onnxloom.executable.plan import as_results
 from onnxloom.graph.model import Node
 from onnxloom.kernels.registry import bind_kernel, kernel
 from onnxloom.opset.randomness import RANDOM_OPERATORS
+from onnxloom.opset.traits import Trait, data_positions, has_trait
 from onnxloom.shapes.result import MOST_VALUES, OnnxKind, ShapeResult
 
 _SELECTING = frozenset(["Compress", "NonZero", "Unique"])
-# Operators that only move elements can move formulas. Each has the positions of the inputs that it moves.
-_MOVING: dict[str, Sequence[int] | None] = {
-    **dict.fromkeys(["Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Reshape", "Slice", "Split"], (0,)),
-    **dict.fromkeys(["Squeeze", "Tile", "Transpose", "Unsqueeze"], (0,)),
-    **dict.fromkeys(["Scatter", "ScatterElements", "ScatterND"], (0, 2)),
-    "Concat": None,
-}
 
 
 def with_contents(node: Node, inputs: Sequence[ShapeResult | None], outputs: list[ShapeResult]) -> list[ShapeResult]:
@@ -32,15 +26,16 @@ def with_contents(node: Node, inputs: Sequence[ShapeResult | None], outputs: lis
         return outputs
     given = [result for result in inputs if result]
     constant = all(result.array is not None and result.array.size <= MOST_VALUES for result in given)
-    if not (constant or node.op_type in _MOVING) or any(node.subgraphs):
+    # Operators that only move elements can move formulas.
+    if not (constant or has_trait(node, Trait.MOVES)) or any(node.subgraphs):
         return outputs
     if not all(o.kind is OnnxKind.TENSOR and (o.is_small or node.op_type in _SELECTING) for o in outputs):
         return outputs
     if constant:
         arrays = _run(node, [result and result.array for result in inputs])
         return outputs if arrays is None else [ShapeResult.constant(array) for array in arrays]
-    moved = _MOVING[node.op_type] or range(len(inputs))
-    if "reduction" in node.attributes or all(given[index].values is None for index in moved):
+    moved = data_positions(node)
+    if all(given[index].values is None for index in moved):
         return outputs
     arguments = [r and (_formulas(r) if index in moved else r.array) for index, r in enumerate(inputs)]
     if sum(argument is not None for argument in arguments) < len(given) or (arrays := _run(node, arguments)) is None:

@@ -15,7 +15,8 @@ Run: TypeAlias = Callable[[Mapping[str, Value], int], dict[str, Tensor]]
 
 
 def count_rows(feeds: Mapping[str, Value]) -> int:
-    return len(next(iter(feeds.values())))
+    """The length of the first feed that has one."""
+    return next((len(value) for value in feeds.values() if isinstance(value, list) or np.ndim(value)), 1)
 
 
 def take_rows(feeds: Mapping[str, Value], rows: Tensor | slice) -> dict[str, Tensor]:

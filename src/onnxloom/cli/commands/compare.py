@@ -57,7 +57,7 @@ def command(
     from onnxloom.inspection.comparing.answers import read_answers
     from onnxloom.inspection.comparing.compare import compare
     from onnxloom.inspection.comparing.engines import ENGINES
-    from onnxloom.inspection.precision.row_errors import count_rows
+    from onnxloom.tables.batches import count_rows
 
     if outputs and not expected:
         raise typer.BadParameter("--outputs says what --expected answers, so it needs that option.")
@@ -67,7 +67,7 @@ def command(
         raise typer.BadParameter(f"--engines takes two of {', '.join(ENGINES)}.")
     loaded = load_model(model)
     fed = data.read(loaded)
-    n_rows = count_rows(fed.feeds.values())
+    n_rows = count_rows(fed.feeds)
     answers = read_answers(loaded.graph, expected, outputs, fed.kept, n_rows) if expected else None
     report = compare(
         loaded,

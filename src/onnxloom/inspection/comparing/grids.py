@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxloom.graph.model import Graph, Node
 from onnxloom.opset.schemas import attribute_value
+from onnxloom.opset.traits import Trait, data_inputs, has_trait
 from onnxloom.values import Tensor
 
 # The position of the input that holds the result's scale. Its zero point follows.
@@ -17,9 +18,8 @@ _SCALE_AT = {
     **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearReduceMean"), 3),
     **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), 3),
 }
-# Their results are elements of their first input.
-_SELECTING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather"}
-_SELECTING |= {"Expand", "Tile", "Pad", "MaxPool", "Resize", "DepthToSpace", "SpaceToDepth"}
+# These too give elements of their first input.
+_SELECTING = ("Identity", "Pad", "MaxPool", "Resize")
 
 
 class Grid(NamedTuple):
@@ -66,7 +66,8 @@ def dequantized_values(graph: Graph) -> dict[str, Grid | None]:
 
 
 def _pass_on(node: Node, found: dict[str, Grid | None]) -> None:
-    if node.op_type in _SELECTING and node.inputs[0] in found:
+    moves_one = has_trait(node, Trait.MOVES) and data_inputs(node) == [node.inputs[0]]
+    if (moves_one or node.op_type in _SELECTING) and node.inputs[0] in found:
         grid, outputs = found[node.inputs[0]], node.outputs if node.is_op("Split") else node.outputs[:1]
         found |= dict.fromkeys(outputs, grid if grid and grid.scale.size == 1 else None)
 

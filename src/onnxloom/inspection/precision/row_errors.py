@@ -1,6 +1,5 @@
 """Values row by row, where a row is one of the samples in a batch of feeds."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,6 @@ import numpy as np
 from onnxloom.inspection.comparing.differences import absolute_errors, typical_size
 from onnxloom.inspection.values import elements
 from onnxloom.values import Tensor, Value, is_float
-
-
-def count_rows(feeds: Iterable[Value]) -> int:
-    """The length of the first feed that has one."""
-    return next((len(value) for value in feeds if isinstance(value, list) or np.ndim(value)), 1)
 
 
 def by_row(value: Value, n_rows: int) -> Tensor:

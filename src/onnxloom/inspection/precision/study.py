@@ -22,7 +22,7 @@ from onnxloom.inspection.feeding import ColumnOptions, fed, is_frame
 from onnxloom.inspection.precision.close_splits import Features, Route, Routes
 from onnxloom.inspection.precision.report import Finding, GrowthFinding, PrecisionReport, SplitFinding
 from onnxloom.inspection.precision.rounding import wide_runs
-from onnxloom.inspection.precision.row_errors import count_rows, row_errors, row_of
+from onnxloom.inspection.precision.row_errors import row_errors, row_of
 from onnxloom.inspection.scopes import first_output, node_label
 from onnxloom.inspection.views.trees import SIGNS, forests_in, table_of
 from onnxloom.inspection.views.view import is_forest
@@ -34,6 +34,7 @@ from onnxloom.passes.prune import prune
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.reports import Place
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.tables.batches import count_rows
 from onnxloom.values import Tensor, TensorType, Value
 
 _ONE_ROUNDING = 2.0**-24
@@ -77,7 +78,7 @@ class _PrecisionStudy:
         names = Names(graph)
         self._stand_ins = {name: names.fresh(f"{name}_as_fed") for name in self._forest_inputs}
         inputs = (info for info in graph.inputs if info.name in feeds)
-        self.n_rows = count_rows(checked_feed(info, feeds[info.name]) for info in inputs)
+        self.n_rows = count_rows({info.name: checked_feed(info, feeds[info.name]) for info in inputs})
 
     def _run(self, names: Sequence[str]) -> dict[str, Value]:
         return dict(zip(names, self._session.run(names, self._feeds), strict=True))

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxloom.graph.model import ML, Graph, Node, ValueInfo
+from onnxloom.opset.traits import Trait, data_inputs, has_trait
 from onnxloom.tables.columns.matching import width_of
 from onnxloom.tables.columns.stored import Category, TextInput, stored_columns
 from onnxloom.values import STRING, TensorType
@@ -15,7 +16,6 @@ from onnxloom.values import STRING, TensorType
 Slot: TypeAlias = tuple[str, int]
 Known: TypeAlias = dict[Slot, frozenset[Category]]
 
-_KEEP_COLUMNS = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _PRINTED_GAPS = ("nan", "None", "<NA>")
 _CATEGORY_ATTRIBUTES = ("cats_strings", "cats_int64s", "keys_strings", "keys_int64s", "keys_floats", "classes_strings")
 
@@ -71,13 +71,14 @@ def _encoders(graph: Graph, inputs: Sequence[ValueInfo]) -> Iterator[tuple[Slot,
 
 def _moved(graph: Graph, node: Node, origins: dict[str, list[Slot]]) -> dict[str, list[Slot]]:
     """The input columns that each output of `node` holds, if it only moves or fills them."""
-    reached = [origins[name] for name in node.inputs if name in origins]
+    reached = [origins[name] for name in data_inputs(node) if name in origins]
     if not reached:
         return {}
     slots, output = reached[0], node.outputs[0]
     constants = [graph.constant(name).ravel() for name in node.inputs[1:] if name in graph.initializers]
     along_columns = "axis" in node.attributes and node.attributes["axis"].value in (1, -1)
-    if node.is_op(*_KEEP_COLUMNS) or node.is_op("Imputer", domain=ML) or (node.is_op("Where") and len(reached) == 1):
+    fills = node.is_op("Imputer", domain=ML) or (node.is_op("Where") and len(reached) == 1)
+    if fills or has_trait(node, Trait.COPIES, Trait.RESHAPES):
         return {output: slots}
     if node.is_op("Concat") and along_columns and len(reached) == len(node.inputs):
         return {output: [slot for part in reached for slot in part]}

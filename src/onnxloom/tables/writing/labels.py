@@ -3,16 +3,11 @@
 from typing import TypeAlias
 
 from onnxloom.graph.model import ML, Graph, Node
-from onnxloom.opset.schemas import attribute_value
+from onnxloom.opset.ml_attributes import class_labels_of
+from onnxloom.opset.traits import Trait, has_trait, source_of
 from onnxloom.passes.zipmap import zipmap_labels
 
 Labels: TypeAlias = tuple[int | str, ...]
-
-_CLASSIFIERS = ("LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier")
-_LABEL_ATTRIBUTES = ("classlabels_strings", "classlabels_int64s", "classlabels_ints")
-# Operators whose result has the columns of their first input, in the same order.
-_KEEP_COLUMNS = {"Identity", "Cast", "Reshape", "Squeeze", "Flatten", "Normalizer", "Softmax", "LogSoftmax", "Sigmoid"}
-_KEEP_COLUMNS |= {"Exp", "Mul", "Div", "Sub"}
 
 
 def class_labels(graph: Graph) -> dict[str, Labels]:
@@ -34,19 +29,16 @@ def class_labels(graph: Graph) -> dict[str, Labels]:
 
 
 def _source(graph: Graph, name: str) -> str:
-    while (node := graph.producers.get(name)) is not None and node.op_type in _KEEP_COLUMNS and node.inputs:
-        name = node.inputs[0]
-    return name
+    return source_of(graph, name, Trait.KEEPS_COLUMNS)
 
 
 def _classified(graph: Graph, node: Node) -> dict[str, Labels]:
     """If `node` picks a label: the value that holds a score for each class, and the labels."""
-    if node.is_op(*_CLASSIFIERS, domain=ML) and len(node.outputs) == 2:
-        names = [name for name in _LABEL_ATTRIBUTES if name in node.attributes]
-        labels = next(filter(None, (attribute_value(node, name) for name in names)), ())
+    if has_trait(node, Trait.CLASSIFIES) and len(node.outputs) == 2:
+        labels = class_labels_of(node)
         # Without calibration, a support vector machine scores pairs of classes.
         pairs = "support_vectors" in node.attributes and "prob_a" not in node.attributes and len(labels) > 2
-        return {} if pairs else {node.outputs[1]: tuple(labels)}
+        return {} if pairs else {node.outputs[1]: labels}
     if node.is_op("ArrayFeatureExtractor", domain=ML) or node.is_op("Gather"):
         classes, chooser = _source(graph, node.inputs[0]), graph.producers.get(_source(graph, node.inputs[1]))
         if classes in graph.initializers and chooser is not None and chooser.is_op("ArgMax"):

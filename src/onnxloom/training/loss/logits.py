@@ -1,5 +1,6 @@
 """Finds the raw scores behind a classifier's probabilities, so that the loss never takes the log of a rounded 0."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,11 +10,12 @@ from onnxloom.graph.builder import GraphBuilder
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import PRIVATE, Graph, Node
 from onnxloom.opset.schemas import attribute_value
+from onnxloom.opset.traits import Trait, has_trait
 from onnxloom.training.loss.svm import pair_logits
 from onnxloom.training.model.outputs import constant_value
 from onnxloom.values import Tensor
 
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_RESHAPES = Trait.RESHAPES.value
 _MOST_LEVELS = 12
 
 
@@ -88,10 +90,11 @@ class _LogitSearch:
         self._builder.nodes.append(replace(node, inputs=inputs, outputs=(moved,)))
         return Logits(moved, parts[0].link)
 
-    def _producer(self, name: str, through: tuple[str, ...] = ()) -> Node | None:
+    def _producer(self, name: str, through: Collection[str] = ()) -> Node | None:
         """The node that computes `name`, past those that change nothing."""
         while node := self._graph.producers.get(name):
-            if node.is_op("Identity", "Cast", *through) or (node.is_op("Mul") and self._is_one(node.inputs[1])):
+            is_unit_product = node.is_op("Mul") and self._is_one(node.inputs[1])
+            if has_trait(node, Trait.COPIES) or node.is_op(*through) or is_unit_product:
                 name = node.inputs[0]
             else:
                 break

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from onnxloom.errors import quoted
 from onnxloom.graph.model import ML, Graph
+from onnxloom.opset.traits import Trait, data_inputs, has_trait
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.model.flow import downstream
 
 _HEADS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "Conv", "LogSoftmax")
 # These leave scores as scores, if no more than one of their inputs comes from the data.
-_AFTER_HEADS = ("Identity", "Cast", "Flatten", "Squeeze", "Unsqueeze", "Add", "Sub", "Mul", "Div", "Neg")
+_AFFINE = ("Add", "Sub", "Mul", "Div", "Neg")
 _ADVICE = (
     "Add a layer that gives one score for each class, name such a value with output_name (--output-name), "
     "or fit a classifier on the features that OnnxTransformer gives."
@@ -37,8 +38,9 @@ def check_head(graph: Graph, name: str, n_columns: int, n_labels: int) -> None:
 def _ends_in_head(graph: Graph, name: str) -> bool:
     data = downstream(graph.nodes, (name for name in graph.input_names if name not in graph.initializers))
     while node := graph.producers.get(name):
-        sources = node.inputs[:1] if node.is_op("Reshape") else [name for name in node.inputs if name in data]
-        if not (node.is_op("Reshape", *_AFTER_HEADS) and len(sources) == 1):
+        sources = [name for name in data_inputs(node) if name in data]
+        keeps_scores = node.is_op(*_AFFINE) or has_trait(node, Trait.COPIES, Trait.RESHAPES)
+        if not (keeps_scores and len(sources) == 1):
             return node.op_type in _HEADS or (node.domain == ML and node.op_type != "Normalizer")
         name = sources[0]
     return False

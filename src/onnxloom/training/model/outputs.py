@@ -5,15 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloom.errors import listed, quoted
-from onnxloom.graph.model import ML, Graph, Node
-from onnxloom.opset.schemas import attribute_value
+from onnxloom.graph.model import Graph, Node
+from onnxloom.opset.ml_attributes import class_labels_of
+from onnxloom.opset.traits import Trait, has_trait, source_of
 from onnxloom.passes.zipmap import zipmap_labels
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import STRING, Tensor, TensorType, is_float
 
-_CLASSIFIERS = ("LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier")
-_COPIES = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
-_LABEL_ATTRIBUTES = ("classlabels_strings", "classlabels_ints", "classlabels_int64s")
+_COPIES = Trait.COPIES, Trait.RESHAPES
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +36,7 @@ def find_outputs(graph: Graph, output_name: str | None = None) -> Outputs:
         raise TrainingError(f"None of the model's outputs ({listed(graph.output_names)}) holds floats. Name a value.")
     classes = _as_labels(zipped[scores]) if scores in zipped else decision.classes if decision else None
     if scores in zipped:
-        scores, usual = (_source(graph, name or "", ("Identity", "ZipMap")) for name in (scores, usual))
+        scores, usual = (_before_zipmap(graph, name or "") for name in (scores, usual))
     has_label = decision is not None and decision.classes is not None and scores == usual
     return Outputs(scores, decision.label if decision and has_label else None, classes)
 
@@ -62,40 +61,40 @@ def _is_float(graph: Graph, name: str) -> bool:
 
 def label_source(graph: Graph, label: str) -> Node | None:
     """The ai.onnx.ml classifier whose predicted label is `label`."""
-    name = _source(graph, label, _COPIES)
+    name = source_of(graph, label, *_COPIES)
     node = graph.producers.get(name)
-    return node if node and node.is_op(*_CLASSIFIERS, domain=ML) and name == node.outputs[0] else None
+    return node if node and has_trait(node, Trait.CLASSIFIES) and name == node.outputs[0] else None
 
 
 def _decision(graph: Graph, label: str) -> Outputs | None:
     """What `label` is chosen from, if it is a classifier's choice."""
     if node := label_source(graph, label):
         return Outputs(node.outputs[1], label, _class_labels(node))
-    node, classes = graph.producers.get(_source(graph, label, _COPIES)), None
+    node, classes = graph.producers.get(source_of(graph, label, *_COPIES)), None
     if node and node.op_type in ("ArrayFeatureExtractor", "Gather"):
         table = constant_value(graph, node.inputs[0])
         classes = None if table is None else _as_labels(table.reshape(-1).tolist())
-        node = None if table is None else graph.producers.get(_source(graph, node.inputs[1], _COPIES))
+        node = None if table is None else graph.producers.get(source_of(graph, node.inputs[1], *_COPIES))
     return Outputs(node.inputs[0], label, classes) if node and node.is_op("ArgMax") else None
 
 
 def _class_labels(node: Node) -> Tensor | None:
-    return next((_as_labels(found) for key in _LABEL_ATTRIBUTES if (found := attribute_value(node, key))), None)
+    return _as_labels(labels) if (labels := class_labels_of(node)) else None
 
 
 def _as_labels(labels: tuple[int | str, ...] | list[int | str]) -> Tensor:
     return np.array(labels, STRING if labels and isinstance(labels[0], str) else None)
 
 
-def _source(graph: Graph, name: str, through: tuple[str, ...]) -> str:
-    while (node := graph.producers.get(name)) and node.op_type in through:
+def _before_zipmap(graph: Graph, name: str) -> str:
+    while (node := graph.producers.get(name)) and node.op_type in ("Identity", "ZipMap"):
         name = node.inputs[0]
     return name
 
 
 def constant_value(graph: Graph, name: str) -> Tensor | None:
     """The value of an initializer or a Constant node, seen through copies."""
-    name = _source(graph, name, ("Identity", "Cast", "CastLike"))
+    name = source_of(graph, name, Trait.COPIES)
     if name in graph.initializers:
         return graph.constant(name)
     node = graph.producers.get(name)

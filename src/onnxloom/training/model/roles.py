@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxloom.graph.model import Graph, Node
 from onnxloom.graph.rewrite import with_unique_names
+from onnxloom.opset.traits import Trait, has_trait
 from onnxloom.training.model.flow import STATE, downstream, flat_nodes, reaching, upstream
 from onnxloom.training.model.storage import TRAINABLE_ATTRIBUTES, lifted_attributes
 from onnxloom.values import Tensor
@@ -46,8 +47,7 @@ _LAYERS: dict[str, tuple[Role, ...]] = {
 }
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 _SHIFTS = ("Add", "Sub", "Sum")
-_ELEMENTWISE = (*_SHIFTS, "Mul", "Div", "Concat")
-_LAYOUT = ("Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_COMBINING = (*_SHIFTS, "Mul", "Div", "Concat")
 _BIAS_ATTRIBUTES = ("intercepts", "rho", "base_values")
 # Where the graph alone cannot tell, exporters' names can: PyTorch's parameters, and skl2onnx's projections.
 _PARAMETER_NAME = re.compile(r"(^|[._])(weight|bias|gamma|beta|pos_embed\w*|cls_token)$")
@@ -69,6 +69,10 @@ def roles_of(graph: Graph, homes: Mapping[str, str], output: str) -> dict[str, R
         name: uses.role(name, home, graph.constant(home)) if home in reach else Role.UNREACHED
         for name, home in homes.items()
     }
+
+
+def _is_layout(node: Node) -> bool:
+    return node.is_op("Transpose") or has_trait(node, Trait.COPIES, Trait.RESHAPES)
 
 
 def _fixed_values(root: Graph) -> set[str]:
@@ -123,7 +127,7 @@ class _Uses:
         found = set()
         for node in nodes:
             bare = node.op_type in _PRODUCTS and self._is_layer(node) and not any(node.inputs[2:])
-            if bare or (node.op_type in _LAYOUT and node.inputs[0] in found):
+            if bare or (_is_layout(node) and node.inputs[0] in found):
                 found.add(node.outputs[0])
         return found
 
@@ -139,7 +143,7 @@ class _Uses:
                 continue
             for output in node.outputs:
                 self._as_tensor[name] |= self._as_tensor[output]
-                if node.op_type in _LAYOUT:
+                if _is_layout(node):
                     self._as_number[name] |= self._as_number[output]
 
     def _note(self, name: str, as_tensor: Role, as_number: Role) -> None:
@@ -154,7 +158,7 @@ class _Uses:
             slots = _LAYERS[node.op_type]
             role = Role.PREPROCESSING if in_front else slots[position] if position < len(slots) else Role.OTHER
             return role, role
-        if node.op_type not in _ELEMENTWISE:
+        if node.op_type not in _COMBINING:
             return Role.OTHER, Role.OTHER
         is_bias = node.op_type == "Add" and not self._bare_products.isdisjoint(node.inputs)
         role = Role.PREPROCESSING if in_front else Role.BIAS if node.op_type in _SHIFTS else Role.WEIGHT

@@ -8,6 +8,7 @@ import numpy as np
 from onnxloom.errors import quoted
 from onnxloom.forests.table import TREE_OPERATORS, decode_trees, tree_labels
 from onnxloom.graph.model import ML, Graph, Node
+from onnxloom.opset.traits import Trait, data_inputs, has_trait
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.loss.trees import LEAF_ATTRIBUTES
 from onnxloom.training.model.flow import downstream
@@ -16,12 +17,6 @@ from onnxloom.training.model.storage import lifted_attributes
 from onnxloom.training.monotone.regions import Regions
 from onnxloom.values import Tensor
 
-# No result of these falls when a float input rises.
-_RISING = (
-    *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Slice"),
-    *("Add", "Sum", "Mean", "Max", "Min", "Clip", "ReduceSum", "ReduceMean"),
-    *("Exp", "Sigmoid", "Softplus", "Relu", "Tanh"),
-)
 # A step smaller than this share of the largest leaf is rounding.
 _ROUNDING = 1e-6
 
@@ -116,10 +111,8 @@ def _rising_inputs(graph: Graph, node: Node, data: Collection[str], trained: Col
         value = None if name in trained else constant_value(graph, name)
         return value is not None and bool((value > 0).all())
 
-    if node.is_op("Reshape", "Slice"):
-        yield node.inputs[0]
-    elif node.is_op(*_RISING) or (node.is_op("Mul") and any(map(is_positive, node.inputs))):
-        yield from (name for name in node.inputs if name in data)
+    if has_trait(node, Trait.RISES) or (node.is_op("Mul") and any(map(is_positive, node.inputs))):
+        yield from (name for name in data_inputs(node) if name in data)
     elif (node.is_op("Div") and is_positive(node.inputs[1])) or (node.is_op("Sub") and node.inputs[1] not in data):
         yield node.inputs[0]
     else:
