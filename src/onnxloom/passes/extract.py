@@ -1,4 +1,4 @@
-"""Cuts a graph at any of its values."""
+"""Cuts a graph at any of its values, to take a part out or to put other nodes in."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,8 @@ from difflib import get_close_matches
 
 from onnxloom.errors import ModelError, listed, quoted
 from onnxloom.graph.builder import Names
-from onnxloom.graph.model import Graph, ValueInfo
+from onnxloom.graph.model import Graph, Node, ValueInfo
+from onnxloom.graph.order import ordered
 from onnxloom.passes.annotate import with_types
 from onnxloom.passes.prune import prune
 from onnxloom.values import TensorType
@@ -29,16 +30,11 @@ def extract_graph(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -
             raise ModelError(f"The type of {quoted(name)} is neither declared nor can be inferred, so it is no input.")
         return ValueInfo(name, value_type)
 
-    # A node stays if another of its outputs is needed, and must then write the cut value under a new name.
-    names, cut, ends = Names(graph), set(inputs), {*inputs, *outputs}
-    nodes = tuple(
-        replace(node, outputs=tuple(names.fresh(name) if name in cut else name for name in node.outputs))
-        for node in graph.nodes
-    )
+    cut, ends = set(inputs), {*inputs, *outputs}
     part = prune(
         replace(
             graph,
-            nodes=nodes,
+            nodes=_not_writing(graph.nodes, cut, Names(graph)),
             inputs=(),
             outputs=tuple(map(info_of, dict.fromkeys(outputs))),
             initializers={name: tensor for name, tensor in graph.initializers.items() if name not in cut},
@@ -48,6 +44,21 @@ def extract_graph(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -
     needed = {*part.outer_names, *part.initializers}
     kept = (info for info in graph.inputs if info.name in needed and info.name not in cut)
     return with_double_outputs_declared(replace(part, inputs=(*map(info_of, dict.fromkeys(inputs)), *kept)))
+
+
+def with_nodes(graph: Graph, added: Sequence[Node]) -> Graph:
+    """Each of `added` takes the place of whatever wrote its outputs. What nothing needs then is dropped."""
+    written = {name for node in added for name in node.outputs if name}
+    kept = _not_writing(graph.nodes, written, Names(graph, Graph(tuple(added), (), ())))
+    return prune(ordered(replace(graph, nodes=(*kept, *added))))
+
+
+def _not_writing(nodes: Sequence[Node], cut: set[str], names: Names) -> tuple[Node, ...]:
+    """A node stays if another of its outputs is needed, and must then write a value of `cut` under a new name."""
+    return tuple(
+        replace(node, outputs=tuple(names.fresh(name) if name in cut else name for name in node.outputs))
+        for node in nodes
+    )
 
 
 def with_double_outputs_declared(graph: Graph) -> Graph:

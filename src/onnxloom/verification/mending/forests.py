@@ -1,6 +1,6 @@
 """Puts the estimator's own trees in the place of the file's."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 import onnx
 import scipy.sparse
-from onnx import helper
 
 from onnxloom.converting.estimator import parts_within
 from onnxloom.converting.trees.forest import Forest, UnreadableError
 from onnxloom.converting.trees.libraries import read_forest
 from onnxloom.converting.trees.nodes import tree_node
 from onnxloom.converting.trees.thresholds import float32_thresholds
+from onnxloom.graph.builder import Names, make_node
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import ML, Graph, Node
 from onnxloom.graph.save import to_proto
+from onnxloom.graph.load import Reader
+from onnxloom.verification.mending.splicing import OPSET, mended_with
 from onnxloom.values import STRING, Tensor
-from onnxloom.verification.mending.protos import fresh_name, require_ml_opset, splice
 from onnxloom.verification.mending.scalers import Folded, fold_scalers
 from onnxloom.verification.trial import Trial
 
@@ -66,54 +67,44 @@ class ForestMender:
             raise UnreadableError("the file has no TreeEnsembleClassifier or TreeEnsembleRegressor in their place")
         if pairing.method not in ("predict", "predict_proba"):
             raise UnreadableError(f"the file gives the scores of {pairing.method}")
-        proto, features = to_proto(self._trial.export.model), old.inputs[0]
-        stem, added = fresh_name(proto, "mended"), []
+        names, features, added = Names(graph), old.inputs[0], []
         forest, parts, scaled = fold_scalers(self._trial, forest, features) if fold else Folded(forest, [features], [])
+        features = parts[0] if len(parts) == 1 else names.fresh("mended_features")
         if len(parts) > 1:
-            added.append(helper.make_node("Concat", parts, [f"{stem}_features"], axis=1))
-        labels, label, scores = _labels(old), f"{stem}_label", f"{stem}_scores"
-        outputs = [label, scores] if labels else [scores]
-        added += self._nodes_for(proto, forest, old, added[0].output[0] if added else parts[0], outputs, scaled)
+            added.append(make_node("Concat", parts, [features], OPSET, axis=1))
+        labels, label, scores = _labels(old), names.fresh("mended_label"), names.fresh("mended_scores")
+        added.append(self._node_for(forest, old, features, [label, scores] if labels else [scores], scaled))
         if not labels and forest.link != "identity":
-            added.append(helper.make_node(_LINKS[forest.link], [scores], [scores := f"{stem}_linked"]))
+            linked = names.fresh("mended_linked")
+            added.append(make_node(_LINKS[forest.link], [scores], [linked], OPSET))
+            scores = linked
         dtypes = {name: value.dtype for name, value in self._row.export.run(pairing.outputs, self._row.data).items()}
         added.append(_copy(scores, _before_zipmap(graph, pairing.scores), dtypes[pairing.scores]))
         if labels and pairing.label:
             added.append(_copy(label, pairing.label, dtypes[pairing.label]))
-        splice(proto, added)
-        return proto
+        return mended_with(self._trial.export.model, added)
 
     def _members_rewritten(self) -> onnx.ModelProto | None:
         """The forests inside a vote, a stack or a calibration. Each is known by the splits of its node."""
         found = (read_forest(part, self._is_sparse) for part in parts_within(self._trial.steps[-1].estimator))
         if not (forests := [forest for forest in found if forest]):
             return None
-        proto, added = to_proto(self._trial.export.model), []
+        added = []
         splits = [_splits_of(forest) for forest in forests]
         for old in self._nodes:
             forest = next((f for f, own in zip(forests, splits, strict=True) if _has_splits(old, *own)), None)
             if forest is not None:
                 raw = "post_transform" not in old.attributes or old.attributes["post_transform"].value == "NONE"
-                added += self._nodes_for(
-                    proto, replace(forest, link="identity") if raw else forest, old, old.inputs[0], old.outputs
-                )
+                forest = replace(forest, link="identity") if raw else forest
+                added.append(self._node_for(forest, old, old.inputs[0], old.outputs))
         if not added:
             raise UnreadableError("no node of the file has the splits of one of its forests")
-        splice(proto, added)
-        return proto
+        return mended_with(self._trial.export.model, added)
 
-    def _nodes_for(
-        self,
-        proto: onnx.ModelProto,
-        forest: Forest,
-        old: Node,
-        features: str,
-        outputs: Any,
-        scaled: Collection[int] = (),
-    ) -> list[onnx.NodeProto]:
+    def _node_for(
+        self, forest: Forest, old: Node, features: str, outputs: Sequence[str], scaled: Collection[int] = ()
+    ) -> Node:
         double = self._row.export.run([old.inputs[0]], self._row.data)[old.inputs[0]].dtype == np.float64
-        if double:
-            require_ml_opset(proto, _OPSET_OF_DOUBLES)
 
         def thresholds(exact: Tensor, columns: Tensor) -> Tensor:
             # A library that rounds its input sees float32 whatever the table holds, unless a scaler came between.
@@ -124,7 +115,8 @@ class ForestMender:
             return below if self._is_float32 else np.where(rounded, below, float32_thresholds(exact, False))
 
         trees = [replace(tree, threshold=thresholds(tree.threshold, tree.feature)) for tree in forest.trees]
-        return [tree_node(replace(forest, trees=trees), features, outputs, _labels(old), double)]
+        written = tree_node(replace(forest, trees=trees), features, outputs, _labels(old), double)
+        return Reader({ML: _OPSET_OF_DOUBLES if double else old.version}).node(written)
 
 
 def _tree_nodes(graph: Graph) -> list[Node]:
@@ -142,10 +134,10 @@ def _before_zipmap(graph: Graph, name: str) -> str:
     return node.inputs[0] if node is not None and node.is_op("ZipMap", domain=ML) else name
 
 
-def _copy(source: str, target: str, dtype: Any) -> onnx.NodeProto:
+def _copy(source: str, target: str, dtype: Any) -> Node:
     if dtype == STRING:
-        return helper.make_node("Identity", [source], [target])
-    return helper.make_node("Cast", [source], [target], to=code_of(dtype))
+        return make_node("Identity", [source], [target], OPSET)
+    return make_node("Cast", [source], [target], OPSET, to=code_of(dtype))
 
 
 def _splits_of(forest: Forest) -> tuple[Tensor, Tensor]:

@@ -35,7 +35,7 @@ def repair(trial: Trial) -> onnx.ModelProto:
             proto, best = mended, after
     except UnreadableError as error:
         notes.append(f"The trees of {trial.steps[-1]} were not rewritten, because {error}.")
-    if len(best.differing) and (turned := with_svm_signs_turned(proto)) is not None:
+    if len(best.differing) and (turned := with_svm_signs_turned(best.export.model)) is not None:
         after = replace(trial, export=trial.export.altered(turned))
         if len(after.differing) < len(best.differing):
             proto, best = turned, after

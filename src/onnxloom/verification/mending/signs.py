@@ -1,28 +1,29 @@
 """A support vector classifier of two classes, whose exported scores are those of the other class."""
 
-import onnx
-from onnx import helper
+from dataclasses import replace
 
-from onnxloom.graph.model import ML
-from onnxloom.verification.mending.protos import fresh_name, splice
+import onnx
+
+from onnxloom.graph.builder import Names, make_node
+from onnxloom.graph.model import ML, Model, Node
+from onnxloom.opset.schemas import attribute_value
+from onnxloom.verification.mending.splicing import OPSET, mended_with
 
 _BINARY = 2
 
 
-def with_svm_signs_turned(proto: onnx.ModelProto) -> onnx.ModelProto | None:
+def with_svm_signs_turned(model: Model) -> onnx.ModelProto | None:
     """None if the model has no such classifier. The labels are right, and stay as they are."""
-    mended = onnx.ModelProto.FromString(proto.SerializeToString())
-    machines = [node for node in mended.graph.node if _gives_one_decision(node)]
+    machines = [node for node in model.graph.nodes if _gives_one_decision(node)]
     if len(machines) != 1:
         return None
-    outputs = machines[0].output
-    scores, outputs[1] = outputs[1], fresh_name(mended, "decisions")
-    splice(mended, [helper.make_node("Neg", [outputs[1]], [scores])])
-    return mended
+    label, scores = machines[0].outputs
+    decisions = Names(model.graph).fresh("decisions")
+    machine = replace(machines[0], outputs=(label, decisions))
+    return mended_with(model, [machine, make_node("Neg", [decisions], [scores], OPSET)])
 
 
-def _gives_one_decision(node: onnx.NodeProto) -> bool:
-    if (node.domain, node.op_type) != (ML, "SVMClassifier"):
+def _gives_one_decision(node: Node) -> bool:
+    if not node.is_op("SVMClassifier", domain=ML):
         return False
-    sizes = {attribute.name: len(attribute.ints) + len(attribute.floats) for attribute in node.attribute}
-    return sizes.get("vectors_per_class") == _BINARY and not sizes.get("prob_a")
+    return len(attribute_value(node, "vectors_per_class", ())) == _BINARY and not attribute_value(node, "prob_a")
