@@ -179,6 +179,26 @@ def test_declared_shapes_are_hints():
     ]
 
 
+@pytest.mark.parametrize(("heads", "n_conflicts"), [("2", 0), ("3", 1)])
+def test_a_formula_conflicts_with_a_number_only_if_it_can_differ(heads, n_conflicts):
+    # As wav2vec2 is exported: the length of a convolution's result is computed again, with divisions that truncate.
+    text = f"""g (float[1, 1, N] x) => (float[?, {heads}, 4] y) {{
+        c = Conv<strides=[2]>(x, w)  t = Transpose<perm=[0, 2, 1]>(c)
+        n = Shape<start=2>(x)  rest = Sub(n, ten)  steps = Div(rest, two)  length = Add(steps, one)
+        shape = Concat<axis=0>(length, tail)  y = Reshape(t, shape) }}"""
+    integers = {"ten": [10], "two": [2], "one": [1], "tail": [-1, 4]}
+    model = parse(text, w=ones(8, 1, 10), **{name: np.array(value) for name, value in integers.items()})
+    shapes = infer_shapes(model)
+    assert run(model, {"x": ones(1, 1, 41)})[0].shape == (16, 2, 4) and isinstance(shapes["y"].shape[1], Dim)
+    assert [note.kind for note in shapes.notes] == ["conflict"] * n_conflicts
+
+
+def test_a_size_that_overflows_its_formula_leaves_the_rank():
+    nodes = "a = Tile(x, often) b = Tile(a, often) c = Tile(b, often) y = Concat<axis=0>(c, c)"
+    shapes = infer("float[N, 3] x", nodes, often=np.array([2**50, 1]))
+    assert [shapes[name].shape[1:] for name in "abcy"] == [(3,)] * 4
+
+
 def test_an_unknown_operator_is_reported_and_may_be_given_a_rule():
     model = model_of("float[N, 3] x", "u = local.Twice<axis=0>(x) y = Relu(u) z = Relu(x) s = Shape(u)")
     shapes = infer_shapes(model)

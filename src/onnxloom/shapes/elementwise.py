@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.dims import Size, TooComplexError, maximum, minimum
+from onnxloom.dims import Size, maximum, minimum
 from onnxloom.graph.model import Node
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.registry import rule
@@ -100,10 +100,7 @@ def computed(
     if any(column is None or operand.dtype not in _FOLLOWED for column, operand in zip(columns, operands, strict=True)):
         return result
     rows = zip(*(np.broadcast_to(column, result.static_shape or ()).flat for column in columns), strict=True)
-    try:
-        return result.with_values([None if None in row else formula(context, *row) for row in rows])
-    except TooComplexError:
-        return result
+    return result.with_values([None if None in row else formula(context, *row) for row in rows])
 
 
 # Narrower and unsigned integers wrap around where sizes would not.

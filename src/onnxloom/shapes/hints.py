@@ -1,9 +1,10 @@
 """The types that a file declares for outputs and intermediates: checked against inference, and written from it."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from onnxloom.dims import Dim, ShapeConstraint, Size, symbols_of
+from onnxloom.dims import Dim, ShapeConstraint, Size, substitute, symbols_of
 from onnxloom.errors import quoted
 from onnxloom.graph.model import Graph, Node, ValueInfo
 from onnxloom.shapes.inference import GraphShapes
@@ -11,9 +12,12 @@ from onnxloom.shapes.result import OnnxKind, ShapeResult
 from onnxloom.shapes.scope import ShapeNote
 from onnxloom.values import TensorType
 
+# Past the corners where a window does not fit. One is a prime, and others have many factors.
+_TRIAL_SIZES = (1024, 4099, 6720, 16000)
+
 
 def conflicts(shapes: GraphShapes) -> Iterator[ShapeNote]:
-    """A note for each declared type that is wrong for some input that the model accepts."""
+    """A note for each declared type that is shown to be wrong for some input that the model accepts."""
     for graph in shapes.graph.walk():
         results = shapes if graph is shapes.graph else shapes.of(graph)
         for info in (*graph.outputs, *graph.value_info):
@@ -36,11 +40,27 @@ def _agree(declared: ShapeResult, inferred: ShapeResult, shapes: GraphShapes) ->
     def same(claimed: Size, size: Size) -> bool:
         if not symbols_of(claimed, size) <= chosen:
             return True
+        equal = ShapeConstraint("equal", (claimed, size))
         if isinstance(claimed, int) and isinstance(size, Dim):
-            return False
-        return ShapeConstraint("equal", (claimed, size)).holds(shapes.solver.bindings) is not False
+            # A formula with a division or a maximum may well have one value on all the sizes that the model accepts.
+            is_polynomial = all(atom.name for atoms, _ in size.terms for atom in atoms)
+            return not is_polynomial and not any(equal.holds(sizes) is False for sizes in _accepted_sizes(shapes))
+        return equal.holds(shapes.solver.bindings) is not False
 
     return declared.rank == inferred.rank and all(map(same, declared.shape, inferred.shape))
+
+
+def _accepted_sizes(shapes: GraphShapes) -> Iterator[dict[str, Size]]:
+    """Some values of the inputs' symbols that break no known constraint."""
+    solver = shapes.solver
+    free = [name for name in shapes.input_symbols if name not in solver.bindings]
+    allowed = {name: sorted(solver.allowed(name) or _TRIAL_SIZES) for name in free}
+    for turn in range(len(_TRIAL_SIZES)):
+        sizes: dict[str, Size] = {name: values[turn % len(values)] for name, values in allowed.items()}
+        with suppress(ValueError, ArithmeticError):
+            sizes |= {name: substitute(size, sizes) for name, size in solver.bindings.items()}
+        if all(constraint.holds(sizes) is not False for constraint in solver.constraints):
+            yield sizes
 
 
 def annotated(original: Graph, shapes: GraphShapes) -> Graph:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxloom.dims import Size, TooComplexError, minimum
+from onnxloom.dims import Size, minimum
 from onnxloom.dims.algebra import is_never_one
 from onnxloom.opset.axes import positive_axes, positive_axis
 from onnxloom.shapes.context import Context
@@ -86,10 +86,7 @@ def concat(*inputs: ShapeResult, axis: int = 1, context: Context) -> ShapeResult
         raise ValueError("the ranks must be equal")
     axis = positive_axis(axis, len(shapes[0]))
     others = context.equal_shapes(*(shape[:axis] + shape[axis + 1 :] for shape in shapes))
-    try:
-        joined = sum(shape[axis] for shape in shapes) if len(shapes) == len(inputs) else None
-    except TooComplexError:
-        joined = None
+    joined = sum(shape[axis] for shape in shapes) if len(shapes) == len(inputs) else None
     return next((x for x in inputs if x.dtype is not None), inputs[0]).like((*others[:axis], joined, *others[axis:]))
 
 

@@ -6,6 +6,7 @@ import re
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
 from onnxloom.dims import Dim, ShapeConstraint, Size, TooComplexError, abbreviating, symbol
@@ -140,7 +141,7 @@ class Scope:
         """An abbreviation would tell a user nothing."""
         return not self.walk.for_compiler and let_depth(size) > 0
 
-    def infer(self, node: Node, inputs: Sequence[ShapeResult | None]) -> list[ShapeResult]:
+    def infer(self, node: Node, inputs: Sequence[ShapeResult | None], *, may_retry: bool = True) -> list[ShapeResult]:
         """The node's outputs. Raises ShapeError if it can never run on such inputs."""
         own = self.walk.rules.get((node.domain, node.op_type))
         function = own or (rule.find(node) if schema_of(node) else None)
@@ -148,7 +149,12 @@ class Scope:
         try:
             with abbreviating():
                 outputs = _apply(function, context, inputs) if function else self._through_body(context, inputs)
-        except (UndecidedError, TooComplexError):
+        except UndecidedError:
+            outputs = []
+        except TooComplexError:
+            # The compiler could not compute a size that has no formula.
+            if may_retry and not self.walk.for_compiler:
+                return self.infer(node, self._with_symbols_for_formulas(node, inputs), may_retry=False)
             outputs = []
         except ShapeError:
             raise
@@ -167,6 +173,19 @@ class Scope:
             if not any(map(self._is_hidden, constraint.sizes)):
                 self._adopt(constraint)
         return [self.named(_within_reason(output), node) for output in outputs]
+
+    def _with_symbols_for_formulas(self, node: Node, inputs: Sequence[ShapeResult | None]) -> list[ShapeResult | None]:
+        """With these, a rule whose arithmetic overflowed can still tell the rank, and the other sizes."""
+
+        @cache
+        def plain(size: Dim) -> Dim:
+            return size if size.name else self.walk.new_symbol(node)
+
+        def without_formulas(result: ShapeResult) -> ShapeResult:
+            # Unlike a size, an element may be negative, so no symbol can stand for it.
+            return (result if result.formulas is None else result.without_contents()).map_sizes(plain)
+
+        return [without_formulas(result) if result else None for result in inputs]
 
     def _adopt(self, constraint: ShapeConstraint) -> None:
         """Later nodes may rely on a lower bound at once, which keeps their formulas short."""
