@@ -4,8 +4,8 @@ from onnxloom.compiler.formulas import index_value
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import cast_to, native_type, widened
 from onnxloom.compiler.lowering.linalg import matmul
-from onnxloom.compiler.lowering.softmax import softmax
 from onnxloom.compiler.lowering.registry import LowerBody, expect, expect_shape, lowering
+from onnxloom.compiler.lowering.softmax import softmax
 from onnxloom.dims import maximum
 from onnxloom.graph.model import Graph
 from onnxloom.kernels.attention import PREVIEW

@@ -16,12 +16,11 @@ from onnxloom.converting.trees.nodes import tree_node
 from onnxloom.converting.trees.thresholds import float32_thresholds
 from onnxloom.graph.builder import Names, make_node
 from onnxloom.graph.element_types import code_of
-from onnxloom.graph.model import ML, Graph, Node
-from onnxloom.graph.save import to_proto
 from onnxloom.graph.load import Reader
-from onnxloom.verification.mending.splicing import OPSET, mended_with
+from onnxloom.graph.model import ML, Graph, Node
 from onnxloom.values import STRING, Tensor
 from onnxloom.verification.mending.scalers import Folded, fold_scalers
+from onnxloom.verification.mending.splicing import OPSET, mended_with
 from onnxloom.verification.trial import Trial
 
 _LINKS = {"logistic": "Sigmoid", "exp": "Exp", "softmax": "Softmax", "identity": "Identity"}
