@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from scipy import special
 
+from onnxloom.compiler.targets.target import host_target
+from onnxloom.runtime import programs
 from support.models import parse
 from support.native import check_native
 
@@ -98,7 +100,10 @@ def test_a_remainder_is_exact(dtype, fmod):
     assert_same_bits(session.run(None, {"A": a, "B": b})[0], want)
 
 
-def test_erf_plus_one_as_gelu_has_it():
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_erf_plus_one_as_gelu_has_it(monkeypatch, is_fused):
+    if not is_fused and host_target().architecture == "x86_64":
+        monkeypatch.setattr(programs, "host_target", lambda: host_target()._replace(level="baseline"))
     x = probes(np.float32)
     model = parse("g (float[N] X) => (Y) { e = Erf(X) Y = Add(e, one) }", one=np.float32(1))
     (got,) = check_native(model, {"X": x}).run(None, {"X": x})

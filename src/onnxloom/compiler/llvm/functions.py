@@ -159,19 +159,19 @@ def erf(x: Value) -> Value:
     size = x.intrinsic("fabs")
     inner = multiply_add(size, polynomial(size * size, _fit(_erf_slope, 0, _ERF_SEAM**2, 5)), size)
     distance = (size > _ERF_END).select(_ERF_END, size) - _ERF_SEAM
-    return (size > _ERF_SEAM).select(_erf_from(distance, _ERF_SEAM, 8), inner).intrinsic("copysign", x)
+    root = polynomial(distance, _erfc_root(_ERF_SEAM, 8))
+    square = root * root
+    return (size > _ERF_SEAM).select(multiply_add(-square, square, 1), inner).intrinsic("copysign", x)
 
 
 def erf_plus_one(x: Value) -> Value:
     """As in GELU. Near zero it needs none of erf's small digits, so one polynomial serves."""
     size = x.intrinsic("fabs")
-    return _erf_from((size > _ERF_END).select(_ERF_END, size), 0, 10).intrinsic("copysign", x) + 1
-
-
-def _erf_from(distance: Value, start: float, degree: int) -> Value:
-    root = polynomial(distance, _erfc_root(start, degree))
-    square = root * root
-    return multiply_add(-square, square, 1)
+    size = (size > _ERF_END).select(_ERF_END, size)
+    # The root is 1 + size * slope. Its square is made without it, since the power would multiply its rounding by 4.
+    slope = polynomial(size, _erfc_root(0, 10)[1:])
+    square = multiply_add(size * slope, multiply_add(size, slope, 2), 1)
+    return multiply_add(-square, square, 1).intrinsic("copysign", x) + 1
 
 
 def _erf_slope(square: float) -> float:
