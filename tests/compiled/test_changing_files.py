@@ -1,10 +1,11 @@
 """A model's files are the user's, who may rewrite, cut or remove them under a session."""
 
 import gc
-import mmap
 import os
 import pickle
 import shutil
+import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,13 @@ import onnx
 import pytest
 
 import onnxloom
-from onnxloom.graph import mapped
-from onnxloom.graph.load import load_model
+from onnxloom.graph import load, mapped, wire
+from onnxloom.training.weights import list_weights
 from support.models import assert_same, parse, run
 
 SMALL, LARGE = 64, 1100
 DESCRIPTORS = Path("/proc/self/fd")
+CUTS_MAPPED_FILES = pytest.mark.skipif(sys.platform == "win32", reason="Windows lets no one change a mapped file")
 CHANGES = {
     "rewritten": lambda path: path.write_bytes(np.full(path.stat().st_size // 4, 2, np.float32).tobytes()),
     "cut": lambda path: path.write_bytes(b""),
@@ -117,11 +119,68 @@ def test_a_change_during_the_load_is_an_error(tmp_path):
         next(file.pieces())
 
 
-def test_a_brief_look_maps_large_data(tmp_path):
-    array = load_model(saved(tmp_path, LARGE)[0], briefly=True).graph.initializers["w"]
-    while type(array) is np.ndarray:
-        array = array.base
-    assert isinstance(array.obj, mmap.mmap)
+def saved_with_a_shape(folder):
+    """Its large data file also holds a shape, which is read."""
+    weights = {"w": np.ones((LARGE, LARGE), np.float32), "s": np.array([-1, 2])}
+    model = parse(f"g (float[N, {LARGE}] x) => (y) {{ p = MatMul(x, w) y = Reshape(p, s) }}", **weights)
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    return folder / "m.onnx", folder / "w.bin"
+
+
+@CUTS_MAPPED_FILES
+@pytest.mark.parametrize("name", ["infer_shapes", "list_weights", "show", "to_dot", "to_text", "to_html", "stage"])
+def test_a_cut_during_a_look_is_harmless_or_an_error(tmp_path, monkeypatch, name):
+    others = {"stage": partial(onnxloom.to_text, stage="graph"), "list_weights": list_weights}
+    look = others.get(name) or getattr(onnxloom, name)
+    path, data = saved_with_a_shape(tmp_path)
+    expected, read_model = str(look(path)), load.read_model
+
+    def read_and_cut(*arguments):
+        model = read_model(*arguments)
+        CHANGES["cut"](data)
+        return model
+
+    monkeypatch.setattr(load, "read_model", read_and_cut)
+    if name in ("to_text", "to_html"):
+        with pytest.raises(onnxloom.ModelError, match="has changed since it was loaded"):
+            look(path)
+    else:
+        assert str(look(path)) == expected
+
+
+@CUTS_MAPPED_FILES
+@pytest.mark.parametrize("change", CHANGES)
+def test_shapes_annotate_no_other_weights(tmp_path, change):
+    path, data = saved_with_a_shape(tmp_path)
+    os.utime(data, (0, 0))
+    shapes = onnxloom.infer_shapes(path)
+    CHANGES[change](data)
+    assert shapes.resolve({"N": 2})["y"].shape == (LARGE, 2)
+    if change == "removed":
+        assert (onnx.numpy_helper.to_array(shapes.annotate().graph.initializer[0]) == 1).all()
+        return
+    for annotate in (shapes.annotate, partial(shapes.save_annotated, tmp_path / "new.onnx")):
+        with pytest.raises(onnxloom.ModelError, match="has changed since it was loaded"):
+            annotate()
+
+
+@CUTS_MAPPED_FILES
+def test_shapes_read_no_indices_that_are_gone(tmp_path):
+    model = parse("g (float[N] x) => (y) { y = Gather(x, i) }", i=np.arange(600_000))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    loaded = load.load_model(tmp_path / "m.onnx", mapper=mapped.Skimmed)
+    assert onnxloom.infer_shapes(loaded)["y"].shape == (600_000,)
+    CHANGES["cut"](tmp_path / "w.bin")
+    with pytest.raises(onnxloom.OnnxLoomError, match="has changed since it was loaded"):
+        onnxloom.infer_shapes(loaded)
+
+
+def test_a_model_that_is_cut_while_it_is_parsed_is_an_error(tmp_path, monkeypatch):
+    onnx.save(onnx.load(saved(tmp_path, LARGE)[0]), path := tmp_path / "whole.onnx")
+    fields = wire._fields
+    monkeypatch.setattr(wire, "_fields", lambda *arguments: (CHANGES["cut"](path), fields(*arguments))[1])
+    with pytest.raises(onnxloom.ModelError, match="changed while it was being read"):
+        load.load_model(path)
 
 
 @pytest.mark.skipif(not DESCRIPTORS.is_dir(), reason="it counts descriptors as Linux lists them")
@@ -136,5 +195,5 @@ def test_a_file_for_each_tensor_takes_few_descriptors(compilations, tmp_path, mo
     assert_same(session.run(None, {}), [-weight for weight in weights.values()])
     assert len([*DESCRIPTORS.iterdir()]) - before < 5
     monkeypatch.setattr(mapped, "SMALLEST_MAPPED", 1024)
-    files = mapped.files_beside(path, briefly=True)
+    files = mapped.files_beside(path, mapped.spooled)
     assert sum(isinstance(files(name), np.ndarray) for name in weights) == 64

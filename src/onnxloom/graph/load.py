@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import AttributeProto
 
 from onnxloom.errors import ModelError, quoted
-from onnxloom.graph.mapped import SMALLEST_MAPPED, Bytes, ExternalFiles, FileBytes, files_beside, model_file
+from onnxloom.graph.mapped import SMALLEST_MAPPED, Bytes, ExternalFiles, Mapper, files_beside, model_file
 from onnxloom.graph.model import Attribute, Function, Graph, Model, Node, SparseTensor, ValueInfo
 from onnxloom.graph.order import check_closed, ordered
 from onnxloom.graph.tensors import external_entries, read_sparse, read_tensor
@@ -62,10 +62,12 @@ _HOLDERS_OF_TENSORS = frozenset(
 _TEXT_HEADER = re.compile(rb"\s*<\s*[a-z_]+\s*:\s*[\d\"\[]")
 
 
-def load_model(source: ModelSource | Model, files: ExternalFiles | None = None, *, briefly: bool = False) -> Model:
+def load_model(
+    source: ModelSource | Model, files: ExternalFiles | None = None, *, mapper: Mapper | None = None
+) -> Model:
     """Reads a model and checks its structure. Operators are not looked at.
 
-    Its tensors are its own, unless it is wanted only `briefly`: large external files are then mapped.
+    Its tensors are its own, but for those of the large external files that a `mapper` maps.
     """
     if isinstance(source, Model):
         return source
@@ -77,13 +79,12 @@ def load_model(source: ModelSource | Model, files: ExternalFiles | None = None, 
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"A model is a path, bytes or a ModelProto, not {type(source).__name__}.")
     file = model_file(path := Path(source))
-    proto = parse_thinly(file.mapped() if isinstance(file, FileBytes) else file, quoted(path))
-    return read_model(proto, file, files_beside(path, briefly=briefly))
+    return read_model(parse_thinly(file, quoted(path)), file, files_beside(path, mapper))
 
 
-def parse_thinly(data: Tensor, label: str) -> onnx.ModelProto:
+def parse_thinly(data: Bytes, label: str) -> onnx.ModelProto:
     """The message without its large tensors, which `read_model` then takes from the same bytes."""
-    return parse_model(data.tobytes() if data.size < SMALLEST_MAPPED else without_large_tensors(data), label)
+    return parse_model(data[:].tobytes() if data.size < SMALLEST_MAPPED else without_large_tensors(data), label)
 
 
 def read_model(proto: onnx.ModelProto, data: Bytes, files: ExternalFiles) -> Model:

@@ -5,10 +5,10 @@ import mmap
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import IO, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,19 @@ from onnxloom.values import Tensor
 SMALLEST_MAPPED, _MOST_MAPPED = 4 << 20, 64
 # A piece that is read should stay in the processor's cache until it is used.
 _READ_PIECE_BYTES, _MAPPED_PIECE_BYTES = 128 << 10, 8 << 20
+# A tensor that holds sizes, axes or a few settings is smaller than this.
+_SMALLEST_UNREAD = 64 << 10
+
+
+class OpenFile:
+    """Its slices are read through the file's buffer."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def __getitem__(self, span: slice) -> bytes:
+        self._file.seek(span.start)
+        return self._file.read(span.stop - span.start)
 
 
 class FileBytes:
@@ -30,7 +43,7 @@ class FileBytes:
 
     def __init__(self, path: Path, status: os.stat_result) -> None:
         self.path, self.size, self.is_private = path.absolute(), status.st_size, is_private(status)
-        self._version = _version(status)
+        self._status = status
 
     def __getitem__(self, span: slice) -> Tensor:
         start, stop, _ = span.indices(self.size)
@@ -49,10 +62,16 @@ class FileBytes:
                 self._fill(piece := buffer[: self.size - start], file)
                 yield piece
 
-    def mapped(self) -> Tensor:
-        """For a brief look only."""
+    @contextmanager
+    def opened(self) -> Iterator[OpenFile]:
         with self._opened() as file:
-            return map_file(file)
+            yield OpenFile(file)
+
+    def check_not_rewritten(self) -> None:
+        """A file that is removed, or replaced by another, still has its bytes for whoever maps it."""
+        with suppress(OSError):
+            if os.path.samestat(now := self.path.stat(), self._status) and _version(now) != _version(self._status):
+                raise ModelError(f"{quoted(self.path)} has changed since it was loaded. Load the model again.")
 
     def _fill(self, buffer: memoryview, file: io.BufferedReader) -> None:
         if file.readinto(buffer) < len(buffer):
@@ -63,7 +82,7 @@ class FileBytes:
         try:
             with self.path.open("rb") as file:
                 yield file
-                if _version(os.fstat(file.fileno())) != self._version:
+                if _version(os.fstat(file.fileno())) != _version(self._status):
                     raise self._changed()
         except OSError as error:
             raise ModelError(f"Cannot read {quoted(self.path)}: {error.strerror}.") from None
@@ -72,7 +91,40 @@ class FileBytes:
         return ModelError(f"{quoted(self.path)} changed while it was being read. Load the model again.")
 
 
+class _UserMap(mmap.mmap):
+    file: FileBytes
+
+
+class Skimmed(FileBytes):
+    """For a caller that needs the values of small tensors only. Large slices are mapped, and so cost nothing.
+
+    Whoever reads one after all calls `check_readable` first.
+    """
+
+    def __init__(self, file: FileBytes) -> None:
+        super().__init__(file.path, file._status)
+        with self._opened() as opened:
+            self._map = _UserMap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        self._map.file = file
+
+    def __getitem__(self, span: slice) -> Tensor:
+        mapped = np.frombuffer(self._map, np.uint8)[span]
+        return mapped if mapped.size >= _SMALLEST_UNREAD else super().__getitem__(span)
+
+
+def spooled(file: FileBytes) -> Tensor:
+    """For a caller that reads every tensor once: a map of a temporary copy, which no one else can change."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        copy.writelines(file.pieces())
+        copy.flush()
+        return map_file(copy)
+
+
 Bytes: TypeAlias = Tensor | FileBytes
+# Spares memory the tensors of a large external file: `Skimmed` or `spooled`.
+Mapper: TypeAlias = Callable[[FileBytes], Bytes]
 # The bytes of the external file at a location.
 ExternalFiles: TypeAlias = Callable[[str], Bytes]
 
@@ -85,16 +137,27 @@ def is_private(status: os.stat_result) -> bool:
     return not status.st_mode & stat.S_IROTH
 
 
-def map_file(file: BinaryIO) -> Tensor:
+def map_file(file: IO[bytes]) -> Tensor:
     size = os.fstat(file.fileno()).st_size
     return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"", np.uint8)
 
 
-def drop_pages(array: Tensor) -> None:
-    """If the array lies in a mapped file, all that was read of that leaves memory. It is read again when needed."""
+def _owner(array: Bytes) -> object:
     owner: object = array
     while (base := owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)) is not None:
         owner = base
+    return owner
+
+
+def check_readable(array: Tensor) -> None:
+    """Raises ModelError if the array lies in a skimmed file that has changed since."""
+    if isinstance(owner := _owner(array), _UserMap):
+        owner.file.check_not_rewritten()
+
+
+def drop_pages(array: Bytes) -> None:
+    """If the array lies in a mapped file, all that was read of that leaves memory. It is read again when needed."""
+    owner = _owner(array)
     if isinstance(owner, mmap.mmap) and memoryview(owner).readonly and hasattr(mmap, "MADV_DONTNEED"):
         owner.madvise(mmap.MADV_DONTNEED)
 
@@ -122,18 +185,17 @@ def model_file(path: Path) -> Bytes:
         raise ModelError(f"Cannot read the model {quoted(path)}: {getattr(error, 'strerror', error)}.") from None
 
 
-def files_beside(model: Path | None, *, briefly: bool = False) -> ExternalFiles:
-    """With `briefly` large files are mapped, for a caller that is soon done with them and may read little."""
+def files_beside(model: Path | None, mapper: Mapper | None = None) -> ExternalFiles:
     n_mapped = 0
 
     @cache
     def file(location: str) -> Bytes:
         nonlocal n_mapped
         found = external_file(model, location)
-        if not briefly or found.size < SMALLEST_MAPPED or n_mapped == _MOST_MAPPED:
+        if mapper is None or found.size < SMALLEST_MAPPED or n_mapped == _MOST_MAPPED:
             return found
         n_mapped += 1
-        return found.mapped()
+        return mapper(found)
 
     return file
 

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from onnxloom.errors import quoted
 from onnxloom.graph.element_types import code_of, dtype_of
-from onnxloom.graph.mapped import ExternalFiles, files_beside
+from onnxloom.graph.mapped import ExternalFiles, check_readable, files_beside
 from onnxloom.graph.model import SparseTensor
 from onnxloom.graph.type_protos import readable
 from onnxloom.limits import check_tensor_size
@@ -89,6 +89,7 @@ def _from_raw(raw: Tensor, proto: onnx.TensorProto, shape: tuple[int, ...]) -> T
 
 
 def write_tensor(array: Tensor, proto: onnx.TensorProto, store: ExternalStore | None = None) -> None:
+    check_readable(array)
     proto.data_type = code_of(array.dtype)
     proto.dims.extend(array.shape)
     if proto.data_type == onnx.TensorProto.STRING:

@@ -1,9 +1,10 @@
 """Takes the large tensors out of a model's bytes before protobuf sees them, since it would copy each of them twice."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import TypeAlias
 
-from onnxloom.graph.mapped import drop_pages
-from onnxloom.values import Tensor
+from onnxloom.graph.mapped import Bytes, FileBytes, OpenFile, drop_pages
 
 # No file can have this name.
 OWN_BYTES = "\0"
@@ -20,20 +21,24 @@ _WAYS = {
 }
 # Past this many fields, an attribute is a list of numbers.
 _MOST_ATTRIBUTE_FIELDS = 8
+_LONGEST_VARINT = 10
+
+_View: TypeAlias = memoryview | OpenFile
 
 
-def without_large_tensors(data: Tensor) -> bytes:
+def without_large_tensors(data: Bytes) -> bytes:
     """The same model, whose large tensors are external data in OWN_BYTES. What is damaged is left for protobuf."""
     try:
-        return b"".join(_thinned(data, "model", 0, data.size))
+        with data.opened() if isinstance(data, FileBytes) else nullcontext(data.data) as view:
+            return b"".join(_thinned(view, "model", 0, data.size))
     except (IndexError, KeyError):
-        return data.tobytes()
+        return data[:].tobytes()
     finally:
         drop_pages(data)
 
 
-def _thinned(data: Tensor, kind: str, start: int, stop: int) -> list[bytes]:
-    view, pieces, kept = data.data, list[bytes](), start
+def _thinned(view: _View, kind: str, start: int, stop: int) -> list[bytes]:
+    pieces, kept = list[bytes](), start
     fields = _fields(view, start, stop)
     if kind == "tensor":
         listed = list(zip(range(64), fields, strict=False))
@@ -51,13 +56,13 @@ def _thinned(data: Tensor, kind: str, start: int, stop: int) -> list[bytes]:
         if end - first >= _SMALLEST_LIFTED and number in _WAYS[kind]:
             pieces += [
                 bytes(view[kept:head]),
-                _field(number, b"".join(_thinned(data, _WAYS[kind][number], first, end))),
+                _field(number, b"".join(_thinned(view, _WAYS[kind][number], first, end))),
             ]
             kept = end
     return [*pieces, bytes(view[kept:stop])]
 
 
-def _fields(view: memoryview, at: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
+def _fields(view: _View, at: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field's number, if it is delimited, and where its tag starts, its contents start and it ends."""
     while at < stop:
         head, (tag, at) = at, _varint(view, at)
@@ -72,13 +77,12 @@ def _fields(view: memoryview, at: int, stop: int) -> Iterator[tuple[int, int, in
         yield (tag >> 3 if tag & 7 == _DELIMITED else 0), head, at, (at := at + size)
 
 
-def _varint(view: memoryview, at: int) -> tuple[int, int]:
+def _varint(view: _View, at: int) -> tuple[int, int]:
     value = 0
-    for shift in range(0, 70, 7):
-        byte, at = view[at], at + 1
-        value |= (byte & 127) << shift
+    for count, byte in enumerate(view[at : at + _LONGEST_VARINT]):
+        value |= (byte & 127) << 7 * count
         if byte < 128:
-            return value, at
+            return value, at + count + 1
     raise IndexError
 
 

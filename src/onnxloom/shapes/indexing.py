@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from onnxloom.dims import Size, minimum
+from onnxloom.graph.mapped import check_readable
 from onnxloom.opset.axes import positive_axis
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.registry import rule
@@ -20,6 +21,7 @@ def gather(x: ShapeResult, indices: ShapeResult, *, axis: int, context: Context)
 
 def _require_reach(indices: ShapeResult, size: Size, context: Context) -> None:
     if indices.array is not None and indices.array.size:
+        check_readable(indices.array)
         needed = max(int(indices.array.max()) + 1, -int(indices.array.min()))
         if isinstance(size, int) and size < needed:
             raise ValueError(f"an index is out of bounds for an axis of size {size}")
@@ -106,6 +108,7 @@ def non_zero(x: ShapeResult, *, context: Context) -> ShapeResult:
 def compress(x: ShapeResult, condition: ShapeResult, *, axis: int | None, context: Context) -> ShapeResult:
     shape, axis = _along(x, axis)
     if condition.array is not None:
+        check_readable(condition.array)
         kept: Size = int(np.count_nonzero(condition.array))
     else:
         kept = context.data_dependent(0, minimum(shape[axis], *(condition.shape or ())))

@@ -15,6 +15,7 @@ import onnx
 from onnxloom.dims import Dim, ShapeConstraint, Size, symbols_of
 from onnxloom.errors import OnnxLoomError, ShapeError, listed, quoted
 from onnxloom.graph.load import ModelSource, load_model
+from onnxloom.graph.mapped import Skimmed
 from onnxloom.graph.model import Graph, Model
 from onnxloom.graph.save import save_model, to_proto
 from onnxloom.opset.prepare import LAST_IR_WITHOUT_DEFAULTS, prepare_model
@@ -41,7 +42,7 @@ def infer_shapes(model: ModelSource, rules: Rules | None = None, *, strict: bool
         if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
             raise OnnxLoomError(f"rules maps (domain, operator) to a function; {quoted(key)} does not.")
     own = {("" if domain == "ai.onnx" else domain, name): rule for (domain, name), rule in (rules or {}).items()}
-    loaded = load_model(model, briefly=True)
+    loaded = load_model(model, mapper=Skimmed)
     graph = prepare_model(loaded, own).graph
     if loaded.ir_version <= LAST_IR_WITHOUT_DEFAULTS:
         graph = replace(graph, inputs=tuple(info for info in graph.inputs if info.name not in graph.initializers))

@@ -14,6 +14,7 @@ from onnxloom.errors import ModelError, listed
 from onnxloom.executable.format import Executable, Variant
 from onnxloom.executable.signature import Signature
 from onnxloom.graph.load import ModelSource, load_model
+from onnxloom.graph.mapped import spooled
 from onnxloom.graph.model import Model
 from onnxloom.runtime.model import ParsedModel
 from onnxloom.runtime.variants import VariantMode, declared_variant
@@ -49,7 +50,7 @@ class _PoolFile:
 
 
 def cargo_of(model: ModelSource, target: Target, folder: Path, *, zipmap: bool) -> Cargo:
-    parsed = ParsedModel(load_model(model, briefly=True), {}, zipmap, threads=1)
+    parsed = ParsedModel(load_model(model, mapper=spooled), {}, zipmap, threads=1)
     signature = parsed.signature()._replace(outputs=parsed.inferred_outputs())
     # Defaults have become constants.
     signature = signature._replace(overridable=(), input_names=tuple(arg.name for arg in signature.inputs))

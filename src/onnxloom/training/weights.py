@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from onnxloom.errors import listed, quoted
 from onnxloom.graph.load import ModelSource, load_model
+from onnxloom.graph.mapped import spooled
 from onnxloom.graph.model import Model
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.errors import TrainingError
@@ -29,7 +30,7 @@ class Weight:
 
 def list_weights(model: ModelSource, output_name: str | None = None) -> list[Weight]:
     """Every candidate for training, with the reason why it is or is not trained by default."""
-    loaded = load_model(model, briefly=True)
+    loaded = load_model(model, mapper=spooled)
     roles = weight_roles(loaded, find_outputs(prepare_model(loaded).graph, output_name).scores)
     return [
         Weight(name, stored.value.shape, stored.value.dtype, stored.place, roles[name].value, roles[name].is_trained)

@@ -6,6 +6,7 @@ from itertools import islice
 
 from onnxloom.errors import ModelError, OnnxLoomError, printable
 from onnxloom.graph.load import ModelSource, load_model
+from onnxloom.graph.mapped import spooled
 from onnxloom.graph.model import Graph, Model, Node
 from onnxloom.inspection.views.trees import Rules, find_tree, forest_size
 from onnxloom.inspection.views.view import (
@@ -41,7 +42,7 @@ def to_text(
         from onnxloom.inspection.views.stages import check_stage, simplified_model, stage_text
 
         check_stage(stage)
-        loaded = model.model if isinstance(model, View) else load_model(model, briefly=True)
+        loaded = model.model if isinstance(model, View) else load_model(model, mapper=spooled)
         if stage != "graph":
             return stage_text(loaded, stage, target)
         model = View(simplified_model(loaded), 0, None)

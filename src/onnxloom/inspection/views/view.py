@@ -11,6 +11,7 @@ from onnx import AttributeProto
 from onnxloom.errors import OnnxLoomError
 from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.graph.load import ModelSource, load_model
+from onnxloom.graph.mapped import Skimmed, check_readable
 from onnxloom.graph.model import ML, Attribute, Graph, Model, Node, SparseTensor
 from onnxloom.inspection.scopes import first_output, nodes_of
 from onnxloom.opset.functions import has_schema_body
@@ -41,7 +42,7 @@ class View:
 def view_of(source: ModelSource | Model | View) -> View:
     if isinstance(source, View):
         return source
-    model = load_model(source, briefly=True)
+    model = load_model(source, mapper=Skimmed)
     on_disk = Path(source).stat().st_size if isinstance(source, str | os.PathLike) else None
     sizes = len(model.functions), len(source) if isinstance(source, bytes) else on_disk
     planner = Planner({})
@@ -85,6 +86,7 @@ def tensor_text(tensor: Any) -> str:
     """A stored tensor's type and its first few elements."""
     if isinstance(tensor, SparseTensor):
         return f"{stored_type(tensor)} with {tensor.values.size:,} stored"
+    check_readable(tensor)
     first = tensor.flat[: _MOST_ITEMS + 1].tolist()
     items = ", ".join(map(_item_text, first[:_MOST_ITEMS])) + ", ..." * (len(first) > _MOST_ITEMS)
     return f"{type_of(tensor)} {{{items}}}"

@@ -2,6 +2,7 @@
 
 import math
 
+from onnxloom.graph.mapped import check_readable
 from onnxloom.graph.model import ML, Node
 from onnxloom.kernels.ml.preprocessing import decode_imputer, decode_scaler, decode_widths
 from onnxloom.opset.ml_attributes import score_dtype
@@ -48,6 +49,7 @@ def array_feature_extractor(x: ShapeResult, indices: ShapeResult, *, context: Co
     if not x.rank:
         raise ValueError("a scalar has no features")
     if indices.array is not None and indices.array.size:
+        check_readable(indices.array)
         needed = max(int(indices.array.max()) + 1, -int(indices.array.min()))
         context.at_most(needed, x.dims[-1])
     count = None if indices.shape is None else math.prod(indices.dims)
