@@ -154,6 +154,27 @@ def test_private_external_data_makes_private_weights(folder, tmp_path, lax_umask
 
 
 @on_posix
+@pytest.mark.parametrize(("folder_mode", "expected"), [(0o711, 0o644), (0o750, 0o600)])
+def test_a_model_in_a_closed_folder_is_private(folder, tmp_path, lax_umask, folder_mode, expected):
+    (tmp_path / "home").mkdir(folder_mode)
+    (tmp_path / "home" / "models").mkdir()
+    onnx.save(layer(), path := tmp_path / "home" / "models" / "m.onnx")
+    (link := tmp_path / "link.onnx").symlink_to(path)
+    run(link, FEEDS, "compiled")
+    assert modes(*folder.iterdir()) == {expected}
+
+
+@on_posix
+def test_a_pickle_keeps_private_weights_private(folder, tmp_path, lax_umask):
+    onnx.save(layer(), tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    (tmp_path / "w.bin").chmod(0o600)
+    pickled = pickle.dumps(onnxloom.InferenceSession(tmp_path / "m.onnx"))
+    shutil.rmtree(folder)
+    pickle.loads(pickled)
+    assert modes(*folder.iterdir()) == {0o600}
+
+
+@on_posix
 def test_the_default_folder_is_private(folder, path, lax_umask, monkeypatch):
     monkeypatch.delenv("ONNXLOOM_CACHE_DIR")
     monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: str(folder))

@@ -42,7 +42,7 @@ class FileBytes:
     """
 
     def __init__(self, path: Path, status: os.stat_result) -> None:
-        self.path, self.size, self.is_private = path.absolute(), status.st_size, is_private(status)
+        self.path, self.size = path.absolute(), status.st_size
         self._status = status
 
     def __getitem__(self, span: slice) -> Tensor:
@@ -131,10 +131,6 @@ ExternalFiles: TypeAlias = Callable[[str], Bytes]
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns
-
-
-def is_private(status: os.stat_result) -> bool:
-    return not status.st_mode & stat.S_IROTH
 
 
 def map_file(file: IO[bytes]) -> Tensor:

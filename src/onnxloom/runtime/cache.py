@@ -19,7 +19,7 @@ from blake3 import blake3
 
 from onnxloom.errors import OnnxLoomError, quoted
 from onnxloom.executable.arenas import CACHE_LINE, address_of, aligned_empty
-from onnxloom.graph.mapped import SMALLEST_MAPPED, is_private, map_file, pieces_of
+from onnxloom.graph.mapped import SMALLEST_MAPPED, map_file, pieces_of
 from onnxloom.runtime.eviction import limit_bytes, note_written
 from onnxloom.runtime.file_lock import file_lock
 from onnxloom.values import Tensor
@@ -46,15 +46,14 @@ class Cache:
     may just have been decrypted. The files of a model that `is_private` are for this user alone.
     """
 
-    def __init__(self, choice: bool | None, model_path: str | None = None) -> None:
+    def __init__(self, choice: bool | None, model_path: str | None = None, is_private: bool = False) -> None:
         if not (choice is None or isinstance(choice, bool | np.bool_)):
             raise OnnxLoomError(
                 f"cache must be True, False or None, not {quoted(choice)}. ONNXLOOM_CACHE_DIR chooses the folder."
             )
         self.choice, self.model_path = choice, model_path and str(Path(model_path).absolute())
-        status = _status_on_disk(model_path)
-        self.is_written = status is not None if choice is None else bool(choice)
-        self.is_private = status is not None and is_private(status)
+        file = _file_on_disk(model_path)
+        self.is_written = file is not None if choice is None else bool(choice)
         # A folder that the user has chosen may be meant for another user, as in a container.
         if chosen := os.environ.get("ONNXLOOM_CACHE_DIR"):
             self.folder, self._folder_mode = Path(chosen).absolute(), 0o755
@@ -62,6 +61,16 @@ class Cache:
             import platformdirs
 
             self.folder, self._folder_mode = Path(platformdirs.user_cache_dir("onnxloom")), 0o700
+        self.is_private = is_private or (file is not None and self.would_expose(file))
+
+    def would_expose(self, file: Path) -> bool:
+        """Whether other users are kept from the file: by its own mode, or by a folder that is not around the cache too."""
+        try:
+            folders = {*file.resolve().parents} - {*(own := self.folder.resolve()).parents, own}
+            is_reached = all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
+            return not (is_reached and file.stat().st_mode & stat.S_IROTH)
+        except (OSError, RuntimeError):
+            return True
 
     def read_entry(self, key: str) -> bytes | None:
         try:
@@ -191,11 +200,11 @@ class NewFile:
         return data
 
 
-def _status_on_disk(path: str | None) -> os.stat_result | None:
+def _file_on_disk(path: str | None) -> Path | None:
     """A path may also lead to a pipe, or to a file in memory, which has no link."""
     with contextlib.suppress(OSError, ValueError):
         if path is not None and stat.S_ISREG((status := Path(path).stat()).st_mode) and status.st_nlink:
-            return status
+            return Path(path)
     return None
 
 

@@ -153,7 +153,7 @@ class InferenceSession(CompatibleSession):
             "format": _PICKLE_FORMAT,
             "model": to_portable(self._parsed.model),
             "operators": self._operators,
-            "cache": (self._cache.choice, self._cache.model_path),
+            "cache": (self._cache.choice, self._cache.model_path, self._cache.is_private),
             **options,
         }
 

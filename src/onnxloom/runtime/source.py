@@ -108,7 +108,7 @@ class Source:
 
     def _take_external(self, locations: Sequence[str], *, copy: bool) -> None:
         find = functools.partial(_files_beside, self._path, locations)
-        self.cache.is_private |= any(file.is_private for file in find())
+        self.cache.is_private |= any(self.cache.would_expose(file.path) for file in find())
         self._locations, self._external = locations, Snapshot(find, self.cache, copy=copy)
 
     def _locations_key(self) -> str:
