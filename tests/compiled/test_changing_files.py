@@ -175,6 +175,12 @@ def test_shapes_read_no_indices_that_are_gone(tmp_path):
         onnxloom.infer_shapes(loaded)
 
 
+def test_no_place_for_a_temporary_copy_is_a_clear_error(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    with pytest.raises(onnxloom.ModelError, match=r"Cannot copy .*w\.bin.* to the temporary folder"):
+        list_weights(saved(tmp_path, LARGE)[0])
+
+
 def test_a_model_that_is_cut_while_it_is_parsed_is_an_error(tmp_path, monkeypatch):
     onnx.save(onnx.load(saved(tmp_path, LARGE)[0]), path := tmp_path / "whole.onnx")
     fields = wire._fields

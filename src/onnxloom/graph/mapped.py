@@ -116,10 +116,15 @@ def spooled(file: FileBytes) -> Tensor:
     """For a caller that reads every tensor once: a map of a temporary copy, which no one else can change."""
     import tempfile
 
-    with tempfile.TemporaryFile() as copy:
-        copy.writelines(file.pieces())
-        copy.flush()
-        return map_file(copy)
+    try:
+        with tempfile.TemporaryFile() as copy:
+            copy.writelines(file.pieces())
+            copy.flush()
+            return map_file(copy)
+    except OSError as error:
+        raise ModelError(
+            f"Cannot copy {quoted(file.path)} to the temporary folder: {error.strerror}. TMPDIR chooses another."
+        ) from None
 
 
 Bytes: TypeAlias = Tensor | FileBytes
