@@ -175,6 +175,15 @@ def test_a_pickle_keeps_private_weights_private(folder, tmp_path, lax_umask):
 
 
 @on_posix
+def test_a_chosen_folder_may_start_with_a_tilde(folder, path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("ONNXLOOM_CACHE_DIR", "~/cache")
+    run(path, FEEDS, "compiled")
+    assert any(folder.iterdir()) and not (tmp_path / "~").exists()
+
+
+@on_posix
 def test_the_default_folder_is_private(folder, path, lax_umask, monkeypatch):
     monkeypatch.delenv("ONNXLOOM_CACHE_DIR")
     monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: str(folder))

@@ -56,7 +56,7 @@ class Cache:
         self.is_written = file is not None if choice is None else bool(choice)
         # A folder that the user has chosen may be meant for another user, as in a container.
         if chosen := os.environ.get("ONNXLOOM_CACHE_DIR"):
-            self.folder, self._folder_mode = Path(chosen).absolute(), 0o755
+            self.folder, self._folder_mode = Path(chosen).expanduser().absolute(), 0o755
         else:
             import platformdirs
 
@@ -64,7 +64,7 @@ class Cache:
         self.is_private = is_private or (file is not None and self.would_expose(file))
 
     def would_expose(self, file: Path) -> bool:
-        """Whether other users are kept from the file: by its own mode, or by a folder that is not around the cache too."""
+        """Whether others are kept from the file: by its own mode, or by a folder that does not hold the cache too."""
         try:
             folders = {*file.resolve().parents} - {*(own := self.folder.resolve()).parents, own}
             is_reached = all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
