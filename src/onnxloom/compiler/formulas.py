@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnxloom.dims import Size
+from onnxloom.dims import substitute, Size
 from onnxloom.dims.dim import Atom, terms_of
 from onnxloom.graph.element_types import HALVES
 from onnxloom.values import DType, Tensor
@@ -353,9 +353,11 @@ def flat_index(indices: Position, strides: Sequence[Size]) -> Index:
 
 
 @lru_cache(maxsize=4096)
-def typical(size: Size) -> int:
-    """A guess at a size, for weighing one way to run against another."""
+def typical(size: Size, ones: Collection[str] = ()) -> int:
+    """A guess at a size, for weighing one way to run against another. The symbols `ones` are taken to be 1."""
     try:
+        if ones:
+            size = substitute(size, dict.fromkeys(ones, 1))
         return size if isinstance(size, int) else abs(_guess(size)) or 1
     except (ValueError, ArithmeticError):
         return TYPICAL_SYMBOL

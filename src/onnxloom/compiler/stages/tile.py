@@ -13,7 +13,8 @@ from dataclasses import replace
 from onnxloom.compiler.formulas import Axis, Buffer, Read, dense_strides, product, typical
 from onnxloom.compiler.program import Program, Region
 from onnxloom.compiler.statements import Block, Cut, Statement, Tiled, Write, walk
-from onnxloom.dims import exact_quotient, is_nonnegative, substitute, symbols_of
+from onnxloom.dims import exact_quotient, is_nonnegative, symbols_of
+from onnxloom.dims.dim import terms_of
 
 MOST_OUTER_CUTS = 2
 # Less stays in cache anyway.
@@ -70,10 +71,11 @@ class _GroupFinder:
         """The group that ends in `last` and keeps the most bytes in cache, if any is worth making."""
         # The first of three axes counts images or sentences, and is mostly 1.
         batch = last.axes[:1] if len(last.axes) > 2 else ()
-        ones = dict.fromkeys((*symbols_of(*(axis.size for axis in batch)), self.row_symbol or ""), 1)
+        factors = (atom.name for axis in batch for atoms, _ in terms_of(axis.size) for atom in atoms)
+        ones = frozenset(filter(None, (*factors, self.row_symbol)))
 
         def size_of(buffers: Iterable[Buffer]) -> int:
-            return sum(typical(substitute(buffer.nbytes, ones)) for buffer in buffers)
+            return sum(typical(buffer.nbytes, ones) for buffer in buffers)
 
         def pays(group: Tiled) -> bool:
             return size_of(group.passed) >= max(_LEAST_PASSED_BYTES, _LEAST_PASSED_WEIGHTS * group.weight_bytes)
