@@ -17,10 +17,18 @@ from support.models import assert_same, parse
 # No faithful run matches these by value: Bernoulli's are one random draw, and the expanded LogSoftmax graphs round
 # to zero, in their own type, the tiny results that they expect.
 UNMATCHABLE = re.compile(r"test_bernoulli|test_logsoftmax_small_log_probability.*_expanded")
+# What the manual lists as left to NumPy. Any other fallback fails its case.
+ON_NUMPY = (
+    "The ImageDecoder ",
+    ".*because it has a seed",
+    ".*because it has no native form for (float[48]|u?int[24])",
+    ".*because the length of a list of sizes or positions is not constant",
+)
 X = np.float32([[1, -2]])
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings(*(f"ignore:{message}:RuntimeWarning" for message in ON_NUMPY))
 def test_onnx_node_cases_pass_on_both_engines():
     from onnx.backend.test import BackendTest
 

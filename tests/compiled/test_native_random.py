@@ -48,6 +48,7 @@ def test_a_uniform_draw_never_reaches_the_upper_end():
     assert set(run(model, feeds, "compiled")[0].tolist()) == {1, 1 + 2.0**-23}
 
 
+@pytest.mark.filterwarnings("ignore:.*because it has a seed:RuntimeWarning")
 def test_a_seeded_node_draws_the_same_on_both_engines():
     model, feeds = single_node("RandomNormal", [], shape=[50], seed=4.0)
     assert_same(run(model, feeds, "compiled"), run(model, feeds), 0, 0)

@@ -142,3 +142,22 @@ def test_allocate_waits_for_a_size_that_comes_from_data():
     model = parse("g (float[N] x, bool[N] m) => (y) { y = Compress(x, m) }")
     (region,) = applied(allocate, program_before(allocate, model)).body
     assert [type(own) for own in region.body if isinstance(own, Measure | Allocate)] == [Measure, Allocate]
+
+
+def test_tile_weighs_a_batch_whose_formula_has_no_value_for_small_sizes():
+    # The windows of an image, as a Swin has them. Their length is a quotient by their number.
+    model = parse(
+        """g (float[N, 64] x, float[H] image) => (y) {
+            height = Shape(image)
+            count = Div(height, seven)
+            extra = Mul(height, count)
+            shape = Concat <axis = 0> (extra, rest)
+            windows = Reshape <allowzero = 1> (x, shape)
+            e = Erf(windows)
+            y = MatMul(e, w)
+        }""",
+        seven=[7],
+        rest=[-1, 64],
+        w=normal(64, 64),
+    )
+    assert found(applied(tile, program_before(tile, model)), Write | Tiled)

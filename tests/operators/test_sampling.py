@@ -12,6 +12,8 @@ from onnxloom.compat.environment import process
 from support.draws import run_node
 from support.models import assert_same, parse, run, single_node
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*because it has a seed:RuntimeWarning")
+
 HALVES = np.full((4, 50), 0.5, np.float32)
 NODES = {
     "RandomNormal": ([], {"shape": [4, 50]}),

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnxloom.dims import substitute, Size
+from onnxloom.dims import Size, substitute
 from onnxloom.dims.dim import Atom, terms_of
 from onnxloom.graph.element_types import HALVES
 from onnxloom.values import DType, Tensor

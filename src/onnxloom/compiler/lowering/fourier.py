@@ -12,6 +12,7 @@ from onnxloom.compiler.lowering.measuring import measured, only_entry, value_of
 from onnxloom.compiler.lowering.registry import Integers, Measure, axis_in, expect, expect_float, expect_shape, lowering
 from onnxloom.compiler.routines.fourier import Transform, fourier_kernel
 from onnxloom.dims import Size, maximum, minimum
+from onnxloom.values import DType
 
 # A length that only a run shows gets the first few.
 _RADICES = (4, 2, 3, 5, 7, 11, 13)
@@ -41,7 +42,7 @@ def dft(
         length = 2 * (samples - 1) if inverse and onesided else samples
         if dft_length is not None:
             length = measured(only_entry(dft_length, "length"), builder, measure)
-        y = _spectra(signals.transposed(order), 1, 0, length, None, inverse, onesided)
+        y = _spectra(signals.transposed(order), 1, 0, length, None, inverse, onesided, x.dtype)
         return replace(y, axes=(*y.axes[:-3], *y.axes[-2:])).transposed(np.argsort(order).tolist())
 
     if isinstance(along, int):
@@ -81,11 +82,20 @@ def stft(
         expect_shape(window, [length], "window")
     builder.at_most(1, step)
     builder.at_most(length, samples)
-    return _spectra(signal, (samples - length) // maximum(step, 1) + 1, step, length, window, 0, onesided)
+    frames = (samples - length) // maximum(step, 1) + 1
+    # A float32 transform rounds small bins to exactly 0, and vocoders divide by them.
+    return _spectra(signal, frames, step, length, window, 0, onesided, FLOAT64)
 
 
 def _spectra(
-    x: Operand, frames: Size, step: Size, length: Size, window: Operand | None, inverse: int, onesided: int
+    x: Operand,
+    frames: Size,
+    step: Size,
+    length: Size,
+    window: Operand | None,
+    inverse: int,
+    onesided: int,
+    precision: DType,
 ) -> Operand:
     """From signals on the last two axes, the transforms of their frames on the last three."""
     expect_float(x)
@@ -103,17 +113,18 @@ def _spectra(
     leading = (*(axis.size for axis in hidden), *signals)
     radices, padded = _plan(length)
     is_alone = product((*leading, frames)) == 1 or typical(length) > _LONGEST_SIDE_BY_SIDE
-    lanes = 1 if is_alone or not isinstance(length, int) else builder.target.vector_bytes // FLOAT64.itemsize
+    lanes = 1 if is_alone or not isinstance(length, int) else builder.target.vector_bytes // precision.itemsize
     settings = bool(inverse), bool(onesided), window is not None, radices, padded != length, lanes
-    transform = Transform(x.dtype, 1 if parts == 1 else 2, *settings)
+    transform = Transform(x.dtype, precision, 1 if parts == 1 else 2, *settings)
     half = length // 2 + 1
     given = minimum(samples, half if inverse and onesided else length)
     bins = half if onesided and not inverse else length
     result = builder.new_buffer(x.dtype, (*leading, frames, bins, transform.result_parts))
     # The roots, the chirp, the data, its spare and the filter.
-    counts = padded, length, padded * lanes, padded * lanes, padded * lanes if transform.may_convolve else 1
-    scratch = [builder.new_buffer(FLOAT64, (2 * count,)) for count in counts]
-    weights = 0 if window is None else builder.dense(window.map(lambda value: value.cast(FLOAT64)))
+    scratch = [builder.new_buffer(FLOAT64, (2 * count,)) for count in (padded, length)]
+    counts = padded * lanes, padded * lanes, padded * lanes if transform.may_convolve else 1
+    scratch += (builder.new_buffer(precision, (2 * count,)) for count in counts)
+    weights = 0 if window is None else builder.dense(window.map(lambda value: value.cast(precision)))
     sizes = (product(leading), samples, frames, step, given, length, bins)
     builder.call(
         "fourier",

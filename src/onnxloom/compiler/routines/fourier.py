@@ -1,4 +1,4 @@
-"""The fast Fourier transform of any length, in float64. Each lane of a vector takes another frame.
+"""The fast Fourier transform of any length. Each lane of a vector takes another frame.
 
 A length that is a product of small radices goes through Stockham's passes. Any other becomes a convolution of a length
 that is a power of two, by Bluestein's method.
@@ -23,9 +23,11 @@ class Transform(NamedTuple):
     """What a kernel is made for. A signal has 1 or 2 `parts`. A `onesided` spectrum leaves out its mirror image.
 
     If it `may_convolve`, the length need be no product of the `radices`, which then include 2.
+    It computes in the type `precision`.
     """
 
     dtype: DType
+    precision: DType
     parts: int
     inverse: bool
     onesided: bool
@@ -68,34 +70,36 @@ class _Array(NamedTuple):
     """Complex vectors in memory: the lanes of a real part, then those of its imaginary part."""
 
     start: Value
+    dtype: DType
     lanes: int
 
     def get(self, index: Integer) -> _Complex:
         load = self.start.writer.load
-        return _Complex(*(load(self.start, FLOAT64, (index * 2 + part) * self.lanes, self.lanes) for part in (0, 1)))
+        return _Complex(*(load(self.start, self.dtype, (index * 2 + part) * self.lanes, self.lanes) for part in (0, 1)))
 
     def put(self, index: Integer, number: _Complex) -> None:
         for part, value in enumerate(number):
             self.start.writer.store(value.splat(self.lanes), self.start, (index * 2 + part) * self.lanes)
 
     def clear(self, first: Integer, stop: Integer) -> None:
-        zero = self.start.writer.constant(0, FLOAT64)
+        zero = self.start.writer.constant(0, self.dtype)
         with self.start.writer.loop(first, stop) as index:
             self.put(index, _Complex(zero, zero))
 
     def lane(self, lane: Integer) -> Value:
-        return self.start.writer.element(self.start, FLOAT64, lane)
+        return self.start.writer.element(self.start, self.dtype, lane)
 
 
 class _Circle(NamedTuple):
-    """`size` points of the unit circle: all their cosines, then all their sines."""
+    """`size` points of the unit circle: all their cosines, then all their sines. They are rounded to `dtype` as read."""
 
     start: Value
     size: Value
+    dtype: DType
 
     def get(self, index: Integer) -> _Complex:
         load = self.start.writer.load
-        return _Complex(load(self.start, FLOAT64, index), load(self.start, FLOAT64, self.size + index))
+        return _Complex(*(load(self.start, FLOAT64, at).cast(self.dtype) for at in (index, self.size + index)))
 
 
 def _circle_function(target: Target) -> Writer:
@@ -136,20 +140,21 @@ def _butterfly(x: Sequence[_Complex]) -> list[_Complex]:
     return results
 
 
-def _passes_function(target: Target, radices: Sequence[int], lanes: int) -> Writer:
+def _passes_function(target: Target, transform: Transform) -> Writer:
     """passes(data, spare, roots, length) transforms `data`. Each pass goes from one array to the other."""
     writer = Writer(target, "passes", (POINTER, POINTER, POINTER, INT64))
     data, spare, points, length = writer.parameters
     source = writer.variable(data)
     other = writer.variable(spare)
-    roots = _Circle(points, length)
+    dtype, lanes = transform.precision, transform.lanes
+    roots = _Circle(points, length, dtype)
     done = writer.variable(writer.integer(1))
     left = writer.variable(length)
-    for radix in radices:
+    for radix in transform.radices:
         with writer.while_(lambda radix=radix: left.get().binary("rem", radix).binary("eq", 0)):  # type: ignore[misc]
             left.set(left.get() / radix)
-            x = _Array(source.get(), lanes)
-            y = _Array(other.get(), lanes)
+            x = _Array(source.get(), dtype, lanes)
+            y = _Array(other.get(), dtype, lanes)
             stride = done.get()
             gap = length / radix
             with writer.loop(0, left.get()) as group:
@@ -163,7 +168,7 @@ def _passes_function(target: Target, radices: Sequence[int], lanes: int) -> Writ
             source.set(y.start)
             other.set(x.start)
     with writer.when(source.get().binary("ne", data)):
-        copy_elements(spare, data, FLOAT64, length * (2 * lanes))
+        copy_elements(spare, data, dtype, length * (2 * lanes))
     writer.ret(0)
     return writer
 
@@ -175,7 +180,7 @@ def fourier_kernel(target: Target, transform: Transform) -> Code:
     Of each frame, `given` samples are read and filled up to `length`, and `bins` results are kept.
     """
     writer = _Kernel(new_kernel(target), transform).write()
-    return writer.compile(_circle_function(target), _passes_function(target, transform.radices, transform.lanes))
+    return writer.compile(_circle_function(target), _passes_function(target, transform))
 
 
 class _Kernel:
@@ -186,8 +191,8 @@ class _Kernel:
         self.rows, self.samples, self.frames, self.step, self.given, self.length, self.bins = sizes
         pointers = (writer.pointer(argument(writer, position)) for position in range(7, 15))
         self.signals, self.window, self.result, self.roots, chirp, *arrays = pointers
-        self.data, self.spare, self.filter = (_Array(start, transform.lanes) for start in arrays)
-        self.chirp = _Circle(chirp, self.length)
+        self.data, self.spare, self.filter = (_Array(start, transform.precision, transform.lanes) for start in arrays)
+        self.chirp = _Circle(chirp, self.length, transform.precision)
         self.padded = self._padded_length() if transform.may_convolve else self.length
 
     def write(self) -> Writer:
@@ -207,13 +212,15 @@ class _Kernel:
                 self._read(writer.integer(first) + lane, self.data.lane(lane))
             if self.transform.inverse and self.transform.onesided:
                 self._mirror()
+            if self.transform.inverse:
+                self._conjugate(1)
             with writer.when(self.padded.binary("eq", self.length)):
                 self._passes(self.data)
             if self.transform.may_convolve:
                 with writer.when(self.padded > self.length):
                     self._convolve()
             if self.transform.inverse:
-                self._invert()
+                self._conjugate(1 / self.length.cast(self.transform.precision))
             elif self.transform.parts == 1:
                 self._make_ends_real()
             with writer.loop(0, count) as lane:
@@ -245,9 +252,9 @@ class _Kernel:
         signal = writer.element(self.signals, dtype, start * parts)
         with writer.loop(0, self.given) as index:
             for part in range(parts):
-                value = writer.load(signal, dtype, index * parts + part).cast(FLOAT64)
+                value = writer.load(signal, dtype, index * parts + part).cast(self.transform.precision)
                 if self.transform.windowed:
-                    value *= writer.load(self.window, FLOAT64, index)
+                    value *= writer.load(self.window, self.transform.precision, index)
                 writer.store(value, lane, (index * 2 + part) * lanes)
 
     def _give(self, lane: Value, frame: Value) -> None:
@@ -257,7 +264,7 @@ class _Kernel:
         result = writer.element(self.result, dtype, frame * self.bins * parts)
         with writer.loop(0, self.bins) as index:
             for part in range(parts):
-                value = writer.load(lane, FLOAT64, (index * 2 + part) * self.transform.lanes)
+                value = writer.load(lane, self.transform.precision, (index * 2 + part) * self.transform.lanes)
                 writer.store(value.cast(dtype), result, index * parts + part)
 
     def _mirror(self) -> None:
@@ -268,26 +275,22 @@ class _Kernel:
 
     def _make_ends_real(self) -> None:
         """The bins that are their own mirror images. Rounding must not decide the sign of their phase."""
-        zero = self.writer.constant(0, FLOAT64)
+        zero = self.writer.constant(0, self.transform.precision)
         for index in (0, (self.length & 1).binary("eq", 0).select(self.length / 2, 0)):
             self.data.put(index, _Complex(self.data.get(index).real, zero))
 
-    def _invert(self) -> None:
-        """The inverse transform is the forward one, read backwards and divided by the length."""
-        writer = self.writer
-        share = 1 / self.length.cast(FLOAT64)
-        self.data.put(0, self.data.get(0).scaled(share))
-        with writer.loop(1, self.length / 2 + 1) as index:
-            low, high = self.data.get(index), self.data.get(self.length - index)
-            self.data.put(index, high.scaled(share))
-            self.data.put(self.length - index, low.scaled(share))
+    def _conjugate(self, factor: ValueOrNumber) -> None:
+        """The inverse transform is the forward one between two conjugations, divided by the length."""
+        with self.writer.loop(0, self.length) as index:
+            number = self.data.get(index).scaled(factor)
+            self.data.put(index, _Complex(number.real, -number.imaginary))
 
     def _prepare_convolution(self) -> None:
         """The chirp is exp(-i pi k**2 / length), and the filter is the transform of its conjugate."""
         writer = self.writer
         square = self.writer.variable(self.writer.integer(0))
         period = self.length * 2
-        share = 1 / self.padded.cast(FLOAT64)
+        share = 1 / self.padded.cast(self.transform.precision)
         with writer.loop(0, self.length) as index:
             writer.store(_angle(square.get(), period), self.chirp.start, index)
             following = square.get() + index * 2 + 1
