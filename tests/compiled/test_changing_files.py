@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 import onnxloom
+from onnxloom.cli import overwrites
 from onnxloom.graph import load, mapped, wire
 from onnxloom.training.weights import list_weights
 from support.models import assert_same, parse, run
@@ -203,3 +204,9 @@ def test_a_file_for_each_tensor_takes_few_descriptors(compilations, tmp_path, mo
     monkeypatch.setattr(mapped, "SMALLEST_MAPPED", 1024)
     files = mapped.files_beside(path, mapped.spooled)
     assert sum(isinstance(files(name), np.ndarray) for name in weights) == 64
+
+
+def test_the_command_finds_the_weights_to_spare_across_pieces(tmp_path, monkeypatch):
+    path, data, _ = saved(tmp_path, SMALL)
+    monkeypatch.setattr(overwrites, "_PIECE_BYTES", 3)
+    assert overwrites._external_data(path) == {data}

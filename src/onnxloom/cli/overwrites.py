@@ -2,7 +2,6 @@
 
 import functools
 import glob
-import mmap
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +16,8 @@ from onnxloom.files import check_replaceable, protecting
 # The parameters, of any command, that name what it reads.
 _MODELS, _DATA = ("model", "other"), ("data", "expected", "validation", "background")
 _DATA_FILE = re.compile(r"(in|out)put_\d+\.(pb|json)|.*\.(csv|tsv|txt|tab|parquet|parq|pq)(\.\w+)?", re.IGNORECASE)
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
+_PIECE_BYTES, _LONGEST_ENTRY = 1 << 20, 17 << 10
 
 
 def sparing_inputs(command: Callable[..., None]) -> Callable[..., None]:
@@ -65,13 +66,14 @@ def _data_files(item: str) -> Iterator[Path]:
 
 def _external_data(model: Path) -> set[Path]:
     """Found in the file's bytes, as the entry {key: "location", value: ...} of a tensor at any depth."""
-    if not (model.is_file() and model.stat().st_size):
+    if not model.is_file():
         return set()
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        locations = set()
-        for start, size in [
-            (match.end(), sum((byte & 127) << 7 * at for at, byte in enumerate(match[1])))
-            for match in re.finditer(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])", content)
-        ]:
-            locations.add(content[start : start + size])
+    locations, content = set(), b""
+    with model.open("rb") as file:
+        while piece := file.read(_PIECE_BYTES):
+            content = content[-_LONGEST_ENTRY:] + piece
+            for match in _LOCATION.finditer(content):
+                end = match.end() + sum((byte & 127) << 7 * at for at, byte in enumerate(match[1]))
+                if end <= len(content):
+                    locations.add(content[match.end() : end])
     return {model.parent / os.fsdecode(location) for location in locations}
