@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from onnxloom.dims import Dim, ShapeConstraint
     from onnxloom.executable.signature import ModelMetadata, NodeArg
     from onnxloom.explanation.explainer import Explainer
+    from onnxloom.generation.generate import generate
     from onnxloom.gradients.sweep import gradient
     from onnxloom.inspection.comparing.compare import compare
     from onnxloom.inspection.page.document import to_html
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
     "Explainer": "explanation.explainer",
+    "generate": "generation.generate",
     "gradient": "gradients.sweep",
     "Dim": "dims",
     "OnnxKind": "shapes.result",
@@ -168,6 +170,7 @@ __all__ = [
     "enable_telemetry_events",
     "extract",
     "from_bytes",
+    "generate",
     "get_all_providers",
     "get_available_providers",
     "get_build_info",

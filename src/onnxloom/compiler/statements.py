@@ -127,7 +127,9 @@ class ExternCall(Statement):
     is_idempotent: bool = False
 
     def __post_init__(self) -> None:
-        if any(isinstance(item, Buffer) and item.dtype in HALVES for item in self.arguments):
+        has_halves = any(isinstance(item, Buffer) and item.dtype in HALVES for item in self.arguments)
+        # A scatter that replaces only moves them.
+        if has_halves and not self.is_idempotent:
             raise UnsupportedError("it computes in 16-bit floats")
 
     def reads(self) -> Sequence[Buffer]:

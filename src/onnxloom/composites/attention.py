@@ -71,6 +71,7 @@ def attention(
     right_window_size: int = -1,
     sinks: Var | None = None,
     is_body: bool = False,
+    n_outputs: int = 1,
 ) -> Outputs:
     """`sinks` is for other composites: each head's score for one more key, which has no value."""
     if (past_key is None) != (past_value is None) or not 0 <= qk_matmul_output_mode <= 3:
@@ -81,14 +82,17 @@ def attention(
     groups = _Groups(q, k)
     wide = groups.split(q).widened()
     scaled = wide / q.size(3).cast_like(wide).op("Sqrt") if scale is None else wide * scale
-    raw = scaled @ groups.shared(k).widened().swap()
+    keys, values, bias = k, v, _mask_bias(mask, k, wide) if mask else None
+    if is_body and lengths and n_outputs < 4:
+        keys, values, bias = _without_spare_room(k, v, bias, lengths)
+    raw = scaled @ groups.shared(keys).widened().swap()
     capped = (raw / softcap).op("Tanh") * softcap if softcap else raw
-    bias = groups.split(_mask_bias(mask, k, raw)) if mask else None
+    bias = bias and groups.split(bias)
     ends = groups.split(lengths.unsqueeze(1, 2, 3)) if lengths else None
     offset = past_key.size(2) if past_key else ends - q.size(2) if ends else q.tape.constant(0, np.int64)
     window = {"left": left_window_size, "right": 0 if is_causal else right_window_size}
     biased, blind = _masked(capped, offset, bias, ends, **window)
-    values = groups.shared(v).cast_like(raw)
+    values = groups.shared(values).cast_like(raw)
     sinks = sinks and groups.split(sinks.unsqueeze(0, 2, 3)).cast_like(raw)
     if is_body and (ends or max(window.values()) >= 0) and not softmax_precision:
         weights = capped.op("MaskedSoftmax", offset, bias, ends, sinks, domain=PRIVATE, **window)
@@ -102,6 +106,23 @@ def attention(
             weights = where(blind, 0, weights).shaped_as(raw)
     shown = groups.join((raw, capped, biased, weights)[qk_matmul_output_mode]).cast_like(query)
     return merge_heads(y) if query.rank == 3 else groups.join(y), k, v, shown
+
+
+def _without_spare_room(k: Var, v: Var, bias: Var | None, lengths: Var) -> tuple[Var, Var, Var | None]:
+    """No query sees a key past the longest sequence, so the work can follow the tokens that a cache holds."""
+    room = k.size(2)
+    used = lengths.reduce("ReduceMax").op("Max", 1).op("Min", room)
+
+    def front(x: Var, axis: int) -> Var:
+        # The whole of it must still be as long as the keys.
+        whole = (
+            x
+            if x.shape[axis] == k.shape[2]
+            else x.reshape(x.sizes(range(axis)), k.sizes([2]), x.sizes(range(axis + 1, x.rank)))
+        )
+        return whole.op("Prefix", used, domain=PRIVATE, axis=axis)
+
+    return front(k, 2), front(v, 2), front(bias, bias.rank - 1) if bias and bias.rank else bias
 
 
 def _mask_bias(mask: Var, k: Var, scores: Var) -> Var:

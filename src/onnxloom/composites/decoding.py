@@ -6,7 +6,7 @@ from onnxloom.composites.attention import attention, merge_heads, split_heads
 from onnxloom.composites.registry import Outputs, composite
 from onnxloom.composites.rotary import rotated, table_width
 from onnxloom.composites.values import Var, arange, at_most, concat, differs, where
-from onnxloom.graph.model import MICROSOFT
+from onnxloom.graph.model import MICROSOFT, PRIVATE, Node
 
 
 def _rows(x: Var, places: Var) -> Var:
@@ -30,6 +30,23 @@ def _updated(past: Var | None, new: Var, starts: Var, total: Var, may_be_empty: 
     if past is None:
         return filled(arange(total), None)
     return concat([filled(arange(past.size(2)), past), filled(past.size(2).op("Range", total, 1), None)], 2)
+
+
+def _written(past: Var, new: Var, starts: Var, may_be_empty: bool) -> Var:
+    """`past` with each sequence's new tokens from its start. It is a scatter, which native code can do in place.
+
+    The shorter sequences get zeros up to the end of the longest, since a weight of 0 would not hide a NaN there.
+    """
+    count, tokens = new.size(2), new.pad([0, 1], [2]) if may_be_empty else new
+    latest = starts.reduce("ReduceMax").op("Max", 0)
+    widest = (latest + count - starts.reduce("ReduceMin").op("Min", latest)) * count.op("Min", 1)
+    # A sequence that needs fewer places writes its last one again.
+    numbers = arange(widest).op("Min", (latest + count - 1 - starts).unsqueeze(1))
+    updates = where((numbers < count).unsqueeze(1, 3), _rows(tokens, numbers), 0).cast_like(past)
+    lines = arange(past.size(0) * past.size(1)).op("Reshape", past.tape.vector(past.sizes([0, 1]), 1), allowzero=1)
+    places = lines * past.size(2) + (numbers + starts.unsqueeze(1)).unsqueeze(1)
+    flat = past.op("Flatten", axis=3).op("ScatterND", places.unsqueeze(3), updates)
+    return flat.op("Reshape", past.sizes(), allowzero=1).shaped_as(past)
 
 
 def _evicted(length: Var, capacity: Var, window: int) -> Var:
@@ -63,6 +80,7 @@ def query_key_value(query: Var, key: Var | None, value: Var | None, heads: int, 
 
 
 @composite("GroupQueryAttention", domain=MICROSOFT)
+@composite("GroupQueryAttention", domain=PRIVATE)
 def group_query_attention(
     query: Var,
     key: Var | None,
@@ -87,8 +105,11 @@ def group_query_attention(
     sliding_window_cache: int,
     smooth_softmax: int,
     softcap: float,
+    node: Node,
     is_body: bool = False,
 ) -> Outputs:
+    """The private operator's past has room for the new tokens, and its present differs from that in them alone."""
+    is_in_place = node.domain == PRIVATE
     if (past_key is None) != (past_value is None):
         raise ValueError("it needs both a past_key and a past_value, or neither")
     if local_window_size == 0 or (local_window_size > 0 and not causal):
@@ -99,7 +120,9 @@ def group_query_attention(
     total, ends = total_length.cast(np.int64).reshape(), last_places.cast(np.int64).reshape(q.sizes([0])) + 1
     # Only a first prompt is longer than its sequence, by the padding on its right.
     starts, latest = (ends - k.size(2)).op("Max", 0), total - k.size(2)
-    if not sliding_window_cache:
+    if is_in_place and past_key:
+        latest = latest.op("Min", past_key.size(2) - k.size(2))
+    elif not sliding_window_cache:
         latest = latest.op("Min", past_key.size(2) if past_key else 0)
     starts = at_most(starts, latest)
     # A layer that shares another's cache has no new keys: those of its queries are in the past already.
@@ -126,6 +149,8 @@ def group_query_attention(
         attention_bias = attention_bias and _resident_columns(attention_bias, before, total)
     if past_key and past_value and k.shape[2] == 0:
         k, v, ends = past_key, past_value, starts
+    elif past_key and past_value and is_in_place:
+        k, v = _written(past_key, k, starts, may_be_empty), _written(past_value, v, starts, may_be_empty)
     else:
         k, v = (_updated(past, new, starts, total, may_be_empty) for past, new in ((past_key, k), (past_value, v)))
     y, *_ = attention(

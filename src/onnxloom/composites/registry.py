@@ -69,7 +69,14 @@ class _Call:
     def of(node: Node) -> "_Call":
         settings = tuple((name, repr(a.plain)) for name, a in node.attributes.items() if not name.startswith("__"))
         return _Call(
-            (node.op_type, node.version, settings, *(tuple(map(bool, n)) for n in (node.inputs, node.outputs))), node
+            (
+                node.domain,
+                node.op_type,
+                node.version,
+                settings,
+                *(tuple(map(bool, n)) for n in (node.inputs, node.outputs)),
+            ),
+            node,
         )
 
 

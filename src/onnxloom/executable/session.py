@@ -57,13 +57,11 @@ class BaseSession:
         return [CPU_PROVIDER]
 
     def _program_for(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> Any:
-        if type(feeds) is not dict and not isinstance(feeds, Mapping):
-            raise FeedError(f"Feeds are a dict from input names to values, not a {type(feeds).__name__}.")
-        request = _checked_names(output_names) or self._output_names, self._plain_inputs.symmetric_difference(feeds)
+        if type(feeds) is not dict:
+            check_mapping(feeds)
+        request = checked_names(output_names) or self._output_names, self._plain_inputs.symmetric_difference(feeds)
         if (program := self._programs.get(request)) is None:
-            if unknown := request[1].difference(self._signature.input_names):
-                inputs = listed(arg.name for arg in self._signature.inputs) or "none"
-                raise FeedError(f"The model has no input {listed(sorted(unknown, key=str))}. Its inputs are {inputs}.")
+            check_input_names(self._signature, request[1])
             if len(self._programs) >= _MOST_PROGRAMS:
                 self._programs = {}
             is_main = request[0] == self._output_names and request[1] <= self._plain_inputs
@@ -77,7 +75,18 @@ def thread_count(threads: int | None) -> int:
     return int(threads or available_cores())
 
 
-def _checked_names(names: Sequence[str] | None) -> tuple[str, ...]:
+def check_mapping(feeds: object) -> None:
+    if not isinstance(feeds, Mapping):
+        raise FeedError(f"Feeds are a dict from input names to values, not a {type(feeds).__name__}.")
+
+
+def check_input_names(signature: Signature, names: frozenset[str]) -> None:
+    if unknown := names.difference(signature.input_names):
+        inputs = listed(arg.name for arg in signature.inputs) or "none"
+        raise FeedError(f"The model has no input {listed(sorted(unknown, key=str))}. Its inputs are {inputs}.")
+
+
+def checked_names(names: Sequence[str] | None) -> tuple[str, ...]:
     if isinstance(names, str):
         raise FeedError(f"The outputs are a list of names: write [{quoted(names)}].")
     try:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.graph.model import PRIVATE
 from onnxloom.kernels.operands import Integers, check_same_dtype, chosen, integers, zero_of
 from onnxloom.kernels.registry import kernel
 from onnxloom.limits import check_tensor_size
@@ -109,6 +110,15 @@ def parts_of(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
 @kernel("Slice")
 def slice_(x: Tensor, starts: Integers, ends: Integers, axes: Integers = None, steps: Integers = None) -> Tensor:
     return x[slice_index(x.shape, integers(starts), integers(ends), integers(axes), integers(steps))]
+
+
+@kernel("Prefix", domain=PRIVATE)
+def prefix(x: Tensor, length: Tensor, *, axis: int) -> Tensor:
+    """The first `length` places along an axis. Unlike a Slice it never clamps, so its size is a plain formula."""
+    axis, count = positive_axis(axis, x.ndim), length.item()
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"it needs {count} places along axis {axis}, which has {x.shape[axis]}")
+    return x[(*[slice(None)] * axis, slice(count))]
 
 
 @kernel("Expand")

@@ -148,6 +148,9 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
         {"patterns": _STRING, **dict.fromkeys(("size", "scratch_bytes", "block_rows", "work"), _NEEDED_INT)},
     ),
     (PRIVATE, "MaskedSoftmax"): (_between(2, 5), _ONE, {"left": _NEEDED_INT, "right": _NEEDED_INT}),
+    (PRIVATE, "Prefix"): (_TWO, _ONE, {"axis": _NEEDED_INT}),
+    # Its present is its past with the new tokens written, so it can take the past's memory.
+    (PRIVATE, "GroupQueryAttention"): (_between(7, 17), _between(3, 4), _GROUP_QUERY),
     (PRIVATE, "PairwiseCoupling"): (_ONE, _ONE, {"classes": _NEEDED_INT}),
     # onnxruntime's optimizer writes these into the default domain, the first where the opset is too old to have it.
     ("", "LayerNormalization"): (_between(2, 3), _between(1, 3), {"axis": -1, "epsilon": 1e-5, "stash_type": 1}),

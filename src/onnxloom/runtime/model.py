@@ -49,14 +49,22 @@ class ParsedModel:
             self.graph = strip_zipmaps(self.graph, opset)
         self._planner.check_supported(self.graph)
         numbered = with_numbered_streams(self.graph, operators, seed_all=streams.seed is not None)
-        self._running = with_wide_intermediates(numbered, opset, operators)
+        self.operators = operators
+        self.running = with_wide_intermediates(numbered, opset, operators)
         self.main = self.program(self.graph.output_names, frozenset())
 
     def program(self, outputs: Sequence[str], overridden: frozenset[str]) -> NumpyProgram:
-        if unknown := [name for name in outputs if name not in self.graph.local_names]:
+        self.check_values(outputs)
+        return self.program_of(self.running, outputs, overridden)
+
+    def program_of(self, graph: Graph, outputs: Sequence[str], overridden: frozenset[str]) -> NumpyProgram:
+        """`graph` is the `running` one, or a rewriting of it."""
+        return NumpyProgram(select(graph, outputs, overridden), self._planner, self._threads)
+
+    def check_values(self, names: Sequence[str]) -> None:
+        if unknown := [name for name in names if name not in self.graph.local_names]:
             known = listed(self.graph.output_names)
             raise FeedError(f"The model has no value {listed(unknown)}. Its outputs are {known}.")
-        return NumpyProgram(select(self._running, outputs, overridden), self._planner, self._threads)
 
     def simplified(self, graph: Graph) -> Graph:
         """A selection from `graph`, as the compiler takes it."""

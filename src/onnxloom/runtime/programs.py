@@ -19,7 +19,7 @@ from onnxloom.runtime.store import Store
 
 if TYPE_CHECKING:
     from onnxloom.graph.load import ModelSource
-    from onnxloom.graph.model import Model
+    from onnxloom.graph.model import Graph, Model
     from onnxloom.runtime.model import ParsedModel
     from onnxloom.runtime.planner import Operators
     from onnxloom.runtime.program import NumpyProgram
@@ -61,10 +61,8 @@ class NumpyPrograms:
     def program(self, outputs: tuple[str, ...], overridden: frozenset[str], _missing: frozenset[str]) -> NumpyProgram:
         return self.model.program(outputs, overridden)
 
-    def donating(
-        self, outputs: tuple[str, ...], overridden: frozenset[str], _donated: Mapping[str, str]
-    ) -> NumpyProgram:
-        return self.model.program(outputs, overridden)
+    def fastest(self, written: NumpyProgram, _request: object, _donated: Mapping[str, str]) -> NumpyProgram:
+        return written
 
     @cached_property
     def outputs(self) -> tuple[NodeArg, ...]:
@@ -99,7 +97,7 @@ class CompiledPrograms:
         model, engine, needed = self.model, self._engine, self.signature.needed
         as_written = cache(lambda: model.program(outputs, overridden))
 
-        alone = cache(lambda: self.donating(outputs, overridden, {}))
+        alone = cache(lambda: self.fastest(as_written(), (outputs, sorted(overridden)), {}))
         is_all = set(outputs) == self._positions.keys()
         can_share = is_all or (not engine.operators and missing.isdisjoint(info.name for info in needed))
         if not can_share or overridden or not self._positions.keys() >= set(outputs):
@@ -107,13 +105,16 @@ class CompiledPrograms:
         positions = tuple(map(self._positions.__getitem__, outputs))
         return CompiledProgram(self._main, needed, positions, as_written, None if is_all else alone)
 
-    def donating(
-        self, outputs: tuple[str, ...], overridden: frozenset[str], donated: Mapping[str, str]
-    ) -> CompiledProgram:
-        """A program of its own for these outputs, which may overwrite the inputs that are `donated` to them."""
-        model, written = self.model, self.model.program(outputs, overridden)
-        graph, request = written.graph, (outputs, sorted(overridden), sorted(donated.items()))
-        places = {position: donated[name] for position, name in enumerate(outputs) if name in donated}
-        types = [info.type for info in graph.inputs]
-        compiled = CompiledGraph(self._engine, request, types, lambda: model.parsed.simplified(graph), places)
-        return CompiledProgram(compiled, graph.inputs, tuple(range(len(outputs))), lambda: written)
+    def fastest(self, written: NumpyProgram, request: object, donated: Mapping[str, str]) -> CompiledProgram:
+        """With an executable of its own, known by `request`. It may overwrite the inputs `donated` to its outputs."""
+        parsed, graph = self.model.parsed, written.graph
+        places = {position: donated[name] for position, name in enumerate(graph.output_names) if name in donated}
+
+        def simplified() -> Graph:
+            from onnxloom.state.updates import with_shared_caches
+
+            return parsed.simplified(with_shared_caches(graph, donated, parsed.operators))
+
+        types, request = [info.type for info in graph.inputs], (request, sorted(donated.items()))
+        compiled = CompiledGraph(self._engine, request, types, simplified, places)
+        return CompiledProgram(compiled, graph.inputs, tuple(range(len(graph.outputs))), lambda: written)

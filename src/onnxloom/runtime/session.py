@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from onnxloom.inspection.runs.trace import Trace
     from onnxloom.runtime.model import ParsedModel
     from onnxloom.runtime.planner import Operators
+    from onnxloom.runtime.streaming import StreamPrograms
+    from onnxloom.state.stream import Stream
 
 _ENGINES = ("compiled", "numpy")
 _PICKLE_FORMAT = 1
@@ -80,6 +82,7 @@ class InferenceSession(CompatibleSession):
             if settings.needs_graph:
                 settings.use_graph(self._parsed.model)
         self._donating: dict[object, InPlaceProgram] = {}
+        self._streaming: dict[object, StreamPrograms] = {}
         self._start_recording()
 
     def _new_maker(self, model: ModelSource | Model | Source) -> CompiledPrograms | NumpyPrograms:
@@ -103,9 +106,31 @@ class InferenceSession(CompatibleSession):
         """One that leaves outputs in the arrays of the inputs that are `donated` to them, for feeds of these names."""
         key = tuple(outputs), frozenset(fed) - self._plain_inputs, tuple(donated.items())
         if (program := self._donating.get(key)) is None:
-            program = InPlaceProgram(self._recorded(self._maker.donating(*key[:2], donated)), outputs, donated)
+            fastest = self._maker.fastest(self._parsed.program(*key[:2]), (key[0], sorted(key[1])), donated)
+            program = InPlaceProgram(self._recorded(fastest), outputs, donated)
             self._donating = dict([*self._donating.items(), (key, program)][-_MOST_DONATING:])
         return program
+
+    def stream(self, state: Mapping[str, str] | None = None) -> Stream:
+        """Runs that keep their state between them, such as a decoder's cache, which then grows in place.
+
+        `state` has, for each input that is state, the output that is its next value. None pairs `past_key_values.*`
+        and `past*` with `present*`. A state starts empty, or as zeros where its size is fixed.
+        """
+        return self._stream(state)
+
+    def _stream(self, state: Mapping[str, str] | None, last_only: str | None = None) -> Stream:
+        """The output `last_only` may then be computed for the last token alone."""
+        with delaying_forks():
+            from onnxloom.runtime.streaming import StreamPrograms
+            from onnxloom.state.pairs import checked_pairs
+            from onnxloom.state.stream import Stream
+
+            pairs = checked_pairs(self._signature, state)
+            if (programs := self._streaming.get(key := (tuple(pairs.items()), last_only))) is None:
+                programs = StreamPrograms(self._maker, pairs, last_only, self._recorded)
+                programs = self._streaming.setdefault(key, programs)
+        return Stream(programs.layout, programs.step_for)
 
     def get_outputs(self) -> list[NodeArg]:
         """With the types and sizes that inference adds to those declared."""

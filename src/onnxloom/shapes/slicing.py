@@ -1,7 +1,8 @@
 """Slice, with positions that may be formulas."""
 
 from onnxloom.dims import Size, maximum, minimum
-from onnxloom.opset.axes import positive_axes
+from onnxloom.graph.model import PRIVATE
+from onnxloom.opset.axes import positive_axes, positive_axis
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.operands import Integers, constant_ints, entries_of
 from onnxloom.shapes.registry import rule
@@ -9,6 +10,13 @@ from onnxloom.shapes.result import ShapeResult
 
 _INT32_MAX = 2**31 - 1
 _BEYOND_ANY_AXIS = 2**53
+
+
+@rule("Prefix", domain=PRIVATE)
+def prefix(x: ShapeResult, length: ShapeResult, *, axis: int, context: Context) -> ShapeResult:
+    axis = positive_axis(axis, x.rank)
+    size = context.data_dependent(0, x.dims[axis]) if length.scalar is None else length.scalar
+    return x.like((*x.dims[:axis], size, *x.dims[axis + 1 :]))
 
 
 @rule("Slice")

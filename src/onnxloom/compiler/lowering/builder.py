@@ -377,8 +377,8 @@ class Builder:
         is_idempotent: bool = False,
     ) -> None:
         """Calls a routine, as `ExternCall` describes."""
-        call = ExternCall((self.node,), label, kernel, tuple(arguments), tuple(targets), work, best_rows, divisible)
-        self.add(replace(call, in_place=in_place, is_idempotent=is_idempotent))
+        settings = best_rows, divisible, in_place, is_idempotent
+        self.add(ExternCall((self.node,), label, kernel, tuple(arguments), tuple(targets), work, *settings))
 
     def _guard_bounds(self, index: Index, size: Size, elements: Size) -> None:
         """Kernels check nothing, so even an invalid model must be kept inside its buffers."""

@@ -6,12 +6,13 @@ from functools import reduce
 from onnxloom.compiler.formulas import Expr, Index, index_value, product
 from onnxloom.compiler.lowering.builder import Builder, Operand
 from onnxloom.compiler.lowering.chosen_axes import chosen_axes, with_new_axes, without_axes
-from onnxloom.compiler.lowering.measuring import Entry, entries_in, is_formula_of, measured, value_of
+from onnxloom.compiler.lowering.measuring import Entry, entries_in, is_formula_of, measured, only_entry, value_of
 from onnxloom.compiler.lowering.registry import (
     Integers,
     Measure,
     Shapes,
     axes_in,
+    axis_in,
     expect,
     integers_in,
     lowering,
@@ -19,6 +20,7 @@ from onnxloom.compiler.lowering.registry import (
 )
 from onnxloom.compiler.lowering.strided_slices import sliced_by_data
 from onnxloom.dims import ShapeConstraint, Size, maximum, minimum
+from onnxloom.graph.model import PRIVATE
 
 
 @lowering("Flatten")
@@ -113,6 +115,13 @@ def slice_(
         _with_plain_ones(shape, builder),
         lambda at: [index * factor + offset for index, factor, offset in zip(at, factors, offsets, strict=True)],
     )
+
+
+@lowering("Prefix", domain=PRIVATE)
+def prefix(x: Operand, length: Operand, *, axis: int, measure: Measure) -> Operand:
+    axis, size = axis_in(axis, x.rank), measured(only_entry(length, "length"), x.builder, measure)
+    x.builder.at_most(size, x.shape[axis])
+    return x.view((*x.shape[:axis], size, *x.shape[axis + 1 :]), lambda at: at)
 
 
 def _with_plain_ones(shape: Sequence[Size], builder: Builder) -> list[Size]:

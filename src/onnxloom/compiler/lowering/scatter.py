@@ -30,6 +30,7 @@ from onnxloom.compiler.lowering.registry import (
     replaced,
 )
 from onnxloom.compiler.routines.scatter import scatter_kernel
+from onnxloom.graph.element_types import HALVES
 
 _OPERATIONS = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": "min"}
 _BOOLEAN_OPERATIONS = {"none": None, "add": "or", "mul": "and", "max": "or", "min": "and"}
@@ -113,7 +114,8 @@ def _scattered(x: Operand, places: Operand, updates: Operand, reduction: str) ->
         places = builder.compute(own.shape, lambda at: own.at(at) + starts.at(at[: len(turns)]))
     sources = [builder.dense(operand) for operand in (in_all_turns(x), places, in_all_turns(updates))]
     result = builder.new_buffer(x.dtype, (*turns, *x.shape))
-    kernel = scatter_kernel(builder.target, x.dtype, operations[reduction], width == 1)
+    moved = np.dtype(np.uint16) if x.dtype in HALVES else x.dtype
+    kernel = scatter_kernel(builder.target, moved, operations[reduction], width == 1)
     # As a single row, so that it is never cut into blocks.
     arguments = (1, product(result.shape), count, width, *sources, result)
     builder.call(

@@ -119,7 +119,7 @@ class _Encoder:
 
     def words(self, call: KernelCall) -> Iterator[Pointer | Size | Code]:
         # How many rows there are in all picks the kernel, so that a strip's height changes no bit.
-        skipped = substitute(call.skipped, {self._height: self._rows})
+        skipped = substitute(call.skipped, {self._height: self._rows, SKIPPED: 0})
         yield from (call.kernel, len(call.arguments), skipped, int(self._moves(call)))
         for item in call.arguments:
             size, unit = _size_of(item), item.buffer.dtype.itemsize if isinstance(item, Pointer) else 1

@@ -128,7 +128,7 @@ def _full_name(cost: NodeCost, is_shared: bool) -> str:
 def profile_session(session: "InferenceSession", feeds: Mapping[str, Value], runs: int) -> Profile:
     """See `InferenceSession.profile`."""
     program, parsed = session._program_for(None, feeds), session._parsed
-    return record_profile(partial(program.run, feeds), runs, OwnNodes(parsed.graph, parsed._running))
+    return record_profile(partial(program.run, feeds), runs, OwnNodes(parsed.graph, parsed.running))
 
 
 def record_profile(run: Callable[[Observer], object], runs: int, own: OwnNodes) -> Profile:

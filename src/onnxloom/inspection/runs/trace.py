@@ -150,7 +150,7 @@ def record_trace(
     feeds = fed(parsed.model, data, columns).feeds
     # The trace outlives the call, so it must not share memory with the caller's arrays.
     feeds = {name: copy.deepcopy(value) for name, value in feeds.items()}
-    recorder = Recorder(OwnNodes(parsed.graph, parsed._running), filters, session._operators)
+    recorder = Recorder(OwnNodes(parsed.graph, parsed.running), filters, session._operators)
     try:
         ends = session._run_every_node(feeds, recorder)
     except RunError as error:

@@ -1,0 +1,89 @@
+"""Text to tokens and back, with the tokenizer and the chat template in a model's folder."""
+
+import json
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from onnxloom.errors import ModelError, OnnxLoomError, quoted, sentence
+from onnxloom.generation.folder import settings_in
+
+try:
+    import jinja2.ext
+    import jinja2.sandbox
+    from tokenizers import Tokenizer
+    from tokenizers.decoders import DecodeStream
+except ImportError as error:
+    raise OnnxLoomError(f"Text needs {error.name}. Install it with: pip install 'onnxloom[generate]'") from None
+
+
+class TextCoder:
+    def __init__(self, folder: Path) -> None:
+        self._folder, path = folder, folder / "tokenizer.json"
+        if not path.is_file():
+            raise ModelError(f"The folder {quoted(folder)} has no tokenizer.json.")
+        try:
+            self._tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # It raises nothing narrower.
+            raise ModelError(f"{quoted(path)} cannot be read: {sentence(error)}") from None
+        # A file may hold the settings of its training, which would cut a prompt short.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._settings = settings_in(folder, "special_tokens_map.json") | settings_in(folder, "tokenizer_config.json")
+
+    def encode(self, text: str, system: str | None = None, *, chat: bool = True) -> list[int]:
+        """As a user's turn if `chat` is set and there is a template, or else as text to be continued."""
+        if (template := self._template() if chat else None) is None:
+            if system is not None:
+                raise OnnxLoomError("A system message needs a chat template, and none is in use.")
+            return self._tokenizer.encode(text).ids
+        turns = [{"role": "system", "content": system}] if system is not None else []
+        rendered = self._rendered(template, [*turns, {"role": "user", "content": text}])
+        return self._tokenizer.encode(rendered, add_special_tokens=False).ids
+
+    def decode(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        """Each piece as soon as its characters are whole. The prompt decides whether the first begins with a space."""
+        stream: Any = DecodeStream(prompt, skip_special_tokens=True)
+        for token in tokens:
+            if piece := stream.step(self._tokenizer, token):
+                yield piece
+
+    def _template(self) -> str | None:
+        if (path := self._folder / "chat_template.jinja").is_file():
+            return path.read_text("utf-8-sig")
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            return next((named["template"] for named in template if named["name"] == "default"), None)
+        return template
+
+    def _rendered(self, template: str, messages: list[dict[str, str]]) -> str:
+        # The template is code from whoever made the model.
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+        special = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in self._settings.items()
+            if name.endswith("_token") and token is not None
+        }
+        try:
+            return environment.from_string(template).render(messages=messages, add_generation_prompt=True, **special)
+        except Exception as error:
+            raise ModelError(f"The chat template in {quoted(self._folder)} failed: {sentence(error)}") from None
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,204 @@
+"""A stream answers as ordinary runs do when their presents are fed back, and keeps its caches in place."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import onnxloom
+from onnxloom import FeedError, InferenceSession
+from support.decoders import CONTEXT, KINDS, VOCABULARY, PlainLoop, decoder, first_past, step_feeds
+from support.models import assert_same, parse
+from support.native import normal
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs on NumPy")
+TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=(2, CONTEXT))
+# The last steps outgrow the room that the first one gets.
+STEPS = ((0, 5), (5, 6), (6, 7), (7, 68), (68, 69), (69, 70), (70, 71))
+
+
+@cache
+def session_of(kind, engine="compiled"):
+    return InferenceSession(decoder(kind), engine=engine)
+
+
+def oracle(kind, batch=1):
+    return PlainLoop(session_of(kind, "numpy"), first_past(decoder(kind), batch))
+
+
+def follow(stream, plain, steps, rows=slice(1), tolerance=1e-4):
+    for start, stop in steps:
+        feeds = step_feeds(TOKENS[rows, start:stop], start)
+        assert_same(stream.run(None, feeds), [plain.run(feeds)], tolerance, tolerance)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stream_answers_as_ordinary_runs(kind, engine):
+    stream = session_of(kind, engine).stream()
+    for batch in (2, 1):
+        follow(stream, plain := oracle(kind, batch), STEPS, slice(batch))
+        assert_same(stream.state, plain.past, 1e-4, 1e-4)
+        stream.reset()
+    assert stream.state == {}
+
+
+@pytest.mark.parametrize("kind", ["concat", "attention", "grouped"])
+def test_a_stream_answers_as_onnxruntime(kind):
+    model = decoder(kind)
+    plain = PlainLoop(onnxruntime.InferenceSession(model.SerializeToString()), first_past(model))
+    follow(session_of(kind).stream(), plain, STEPS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [*((kind, np.float32) for kind in KINDS if kind != "sliding"), ("concat", np.float16), ("grouped", np.float16)],
+)
+def test_one_executable_writes_every_cache_in_place(compilations, kind, dtype):
+    model = decoder(kind, dtype)
+    stream = InferenceSession(model).stream()
+    compilations.clear()
+    follow(stream, PlainLoop(InferenceSession(model, engine="numpy"), first_past(model)), STEPS, tolerance=2e-2)
+    (program,) = compilations
+    assert len(program.body[-1].aliases) == 4
+
+
+def test_sequences_that_are_padded_on_the_right_go_on_from_their_own_ends(engine):
+    stream, plain = session_of("grouped", engine).stream(), oracle("grouped", 2)
+    for start, stop in ((0, 6), (6, 7), (7, 8)):
+        feeds = step_feeds(TOKENS[:, start:stop], start)
+        feeds["attention_mask"][1, 2:6] = 0
+        assert_same(stream.run(None, feeds), [plain.run(feeds)], 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["concat", "grouped", "scatter", "sliding"])
+@pytest.mark.parametrize("start", [4, 6])
+def test_a_run_that_fails_late_leaves_the_stream_as_it_was(kind, start, engine):
+    """From 4, the run also goes back over tokens that are held."""
+    stream, plain = checked_session(kind, engine).stream(), oracle(kind)
+
+    def run(feeds, pick=0):
+        return stream.run(["logits", "picked"], {**feeds, "pick": np.array(pick)})[0]
+
+    with pytest.raises(onnxloom.RunError):
+        run(step_feeds(TOKENS[:, :3], 0), VOCABULARY)
+    assert stream.state == {}
+    plain.run(feeds := step_feeds(TOKENS[0, :6], 0))
+    run(feeds)
+    before = stream.state
+    with pytest.raises(onnxloom.RunError):
+        run(step_feeds(TOKENS[1, :80], start), VOCABULARY)
+    assert_same(stream.state, before, 0, 0)
+    feeds = step_feeds(TOKENS[0, 6:7], 6)
+    assert_same(run(feeds), plain.run(feeds), 1e-4, 1e-4)
+
+
+@cache
+def checked_session(kind, engine):
+    """It ends in a look-up, which can fail after every cache is written."""
+    model, last = decoder(kind), parse("g (int64 pick) => (picked) { picked = Gather<axis=2>(logits, pick) }").graph
+    for field in ("input", "node", "output"):
+        getattr(model.graph, field).extend(getattr(last, field))
+    return InferenceSession(model, engine=engine)
+
+
+def test_a_shorter_mask_goes_back_and_a_longer_one_is_refused():
+    stream = session_of("grouped").stream()
+    follow(stream, plain := oracle("grouped"), ((0, 9), (4, 6), (6, 7)))
+    with pytest.raises(FeedError, match="count 12 earlier tokens, and the stream holds 9"):
+        stream.run(None, step_feeds([1], 12))
+    follow(stream, plain, [(7, 8)])
+
+
+def test_streams_of_one_session_keep_apart_on_several_threads():
+    def write(row):
+        follow(session_of("concat").stream(), oracle("concat"), STEPS, slice(row, row + 1))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, [0, 1, 0, 1]))
+
+
+@pytest.mark.parametrize("kind", ["grouped", "sliding"])
+def test_a_state_can_be_asked_for_and_fed_to_another_stream(kind):
+    first, second, plain = session_of(kind).stream(), session_of(kind).stream(), oracle(kind)
+    plain.run(feeds := step_feeds(TOKENS[0, :5], 0))
+    (present,) = first.run(["present.1.key"], feeds)
+    assert_same(present, plain.past["past_key_values.1.key"], 1e-4, 1e-4)
+    present.fill(np.nan)
+    feeds = step_feeds(TOKENS[0, 5:6], 5)
+    (copied,) = second.run(None, {**feeds, **first.state})
+    for got in (copied, *first.run(None, feeds)):
+        assert_same(got, PlainLoop(plain.session, plain.past).run(feeds), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("batch", ["B", "?"])
+def test_a_recurrent_state_starts_as_zeros_for_the_batch(batch, engine):
+    text = f"""g (float[{batch}, 3] x, float[2, {batch}, 3] h, bool grows)
+        => (float[{batch}, 3] y, float[2, {batch}, 3] next) {{
+        next = If(grows) <then_branch = a () => (s) {{ s = Add(h, x) }},
+            else_branch = b () => (t) {{ t = Identity(h) }}>
+        y = ReduceSum<keepdims=0>(next, zero)
+    }}"""
+    stream, x = InferenceSession(parse(text, zero=[0]), engine=engine).stream({"h": "next"}), normal(4, 3)
+    for grows, times in ((True, 2), (False, 2), (True, 4)):
+        assert_same(stream.run(None, {"x": x, "grows": np.array(grows)}), [x * times])
+
+
+@pytest.mark.parametrize(
+    ("body", "kept"),
+    [
+        ("present = Concat<axis=0>(past, x)", lambda x: x),
+        ("both = Concat<axis=0>(past, x) present = Slice(both, start, end)", lambda x: x[-3:]),
+        ("twice = Concat<axis=0>(past, x, x) present = Identity(twice)", lambda x: x.reshape(-1, 2, 5)[[0, 0, 1, 1]]),
+    ],
+)
+def test_tokens_along_the_first_axis_and_a_past_that_is_read_too(body, kept, engine):
+    text = f"g (float[S, B] x, float[P, B] past) => (y, present) {{ {body} y = ReduceSum(past) }}"
+    stream, x = InferenceSession(parse(text, start=[-3], end=[99]), engine=engine).stream(), normal(4, 5)
+    stream.run(None, {"x": x[:2]})
+    before = stream.state["past"]
+    assert_same(stream.run(None, {"x": x[2:]})[0], before.sum(keepdims=True))
+    assert_same(stream.state["past"], kept(x).reshape(-1, 5))
+
+
+def test_what_a_stream_refuses():
+    session, feeds = session_of("concat"), step_feeds([1], 0)
+    plain = InferenceSession(parse("g (float[2] x, float[2] h) => (y) { y = Add(x, h) }"), engine="numpy")
+    stream, uneven = session.stream(), {"past_key_values.1.key": normal(1, 4, 2, 16)}
+    for call, message in (
+        (plain.stream, "give the state as {input: output}"),
+        (lambda: plain.stream({"y": "h"}), "no input 'y'"),
+        (lambda: plain.stream({"h": "z"}), "no output 'z'"),
+        (lambda: plain.stream(["h"]), "not a list"),
+        (lambda: stream.run(["z"], feeds), "no value 'z'"),
+        (lambda: stream.run(None, {**feeds, "z": 1}), "no input 'z'"),
+        (lambda: stream.run(None, {}), "No value is fed for the inputs 'input_ids'"),
+        (lambda: stream.run(None, {**feeds, **uneven}), "has 0 tokens, and 'past_key_values.1.key' 2"),
+    ):
+        with pytest.raises(FeedError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("kind", ["grouped", "scatter"])
+def test_a_cache_bound_to_one_buffer_is_updated_there_and_its_room_is_never_read(compilations, kind):
+    model = decoder(kind)
+    session, plain = InferenceSession(model), oracle(kind, 2)
+    buffers = {name: np.full((2, 2, CONTEXT, 16), np.nan, np.float32) for name in plain.past}
+    binding = session.io_binding()
+    binding.bind_output("logits")
+    for name, buffer in buffers.items():
+        binding.bind_ortvalue_input(name, value := onnxloom.OrtValue(buffer))
+        binding.bind_ortvalue_output(name.replace("past_key_values", "present"), value)
+    for start, stop in STEPS[:3]:
+        feeds = step_feeds(TOKENS[:, start:stop], start)
+        if kind == "grouped":
+            feeds["attention_mask"][1, 2:5] = 0
+        for name, value in feeds.items():
+            binding.bind_cpu_input(name, value)
+        session.run_with_iobinding(binding)
+        assert_same(binding.copy_outputs_to_cpu()[0], plain.run(feeds), 1e-4, 1e-4)
+    assert len(compilations[-1].body[-1].aliases) == 4
+    for name, buffer in buffers.items():
+        assert_same(buffer[0, :, :7], plain.past[name][0, :, :7], 1e-4, 1e-4)
+        assert np.isnan(buffer[:, :, 7:]).all()
