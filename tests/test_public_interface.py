@@ -43,6 +43,7 @@ def public():
     return SimpleNamespace(
         onnxloom=onnxloom,
         session=session,
+        stream=session.stream({}),
         argument=session.get_inputs()[0],
         metadata=session.get_modelmeta(),
         error=onnxloom.RunError(""),
@@ -154,6 +155,7 @@ def test_help_shows_examples_that_the_command_accepts(name):
     ("package", "extra", "arguments"),
     [
         ("onnxruntime", "compare", ["compare", WINE, WINES, "--keep=id"]),
+        ("tokenizers", "generate", ["generate", "g.onnx", "Why?"]),
         ("graphviz", "plot", ["show", WINE, "-o", "graph.svg"]),
         ("matplotlib", "plot", ["train", "g.onnx", "data.csv", "--target=y", "-o", "out.onnx", "--plot=loss.png"]),
     ],
@@ -164,6 +166,7 @@ def test_a_missing_extra_says_what_to_install(package, extra, arguments, tmp_pat
     Path("data.csv").write_text("a,b,c,y\n1,2,3,0.5\n")
     for name in [package, *(name for name in sys.modules if name.startswith(f"{package}."))]:
         monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delitem(sys.modules, "onnxloom.generation.text", raising=False)
     result = CliRunner().invoke(build_app(), arguments)
     assert result.exit_code == 1 and f"pip install 'onnxloom[{extra}]'" in result.stderr
 

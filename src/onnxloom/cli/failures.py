@@ -23,6 +23,8 @@ _EXTRAS = {
     "matplotlib": "plot",
     "graphviz": "plot",
     "cupy": "cuda",
+    "tokenizers": "generate",
+    "jinja2": "generate",
 }
 
 

@@ -6,16 +6,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
+import jinja2.ext
+import jinja2.sandbox
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
 from onnxloom.errors import ModelError, OnnxLoomError, quoted, sentence
 from onnxloom.generation.folder import settings_in
-
-try:
-    import jinja2.ext
-    import jinja2.sandbox
-    from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
-except ImportError as error:
-    raise OnnxLoomError(f"Text needs {error.name}. Install it with: pip install 'onnxloom[generate]'") from None
 
 
 class TextCoder:
