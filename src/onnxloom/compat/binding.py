@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -20,6 +21,15 @@ if TYPE_CHECKING:
     from onnxloom.compat.methods import CompatibleSession
 
 
+class _Donation(NamedTuple):
+    """It holds as long as the same `objects` are bound to the same `names`."""
+
+    names: list[str]
+    objects: list[object]
+    donated: dict[str, str]
+    run: Any
+
+
 class IOBinding:
     """Inputs are read where they lie, at each run. A result is copied to the memory that is bound to it, if any.
 
@@ -32,6 +42,7 @@ class IOBinding:
         # The OrtValue that each output is written to, or None for a new one at each run.
         self._places: dict[str, Any] = {}
         self._results: dict[str, Any] = {}
+        self._last: _Donation | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Value) -> None:
         if name not in (known := self._session._signature.input_names):
@@ -78,10 +89,12 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
+        self._last = None
 
     def clear_binding_outputs(self) -> None:
         self._places.clear()
         self._results.clear()
+        self._last = None
 
     def synchronize_inputs(self) -> None:
         """There is no other device to wait for."""
@@ -92,8 +105,8 @@ class IOBinding:
         if not self._places:
             raise FeedError("No output is bound. Call bind_output for each that you want.")
         feeds = {name: plain_value(value) for name, value in self._inputs.items()}
-        if donated := self._donated(feeds):
-            run = session._donating_program([*self._places], feeds, donated).run
+        donated, run = self._in_place(session, feeds)
+        if donated:
             results = run_stoppable(run, feeds, run_options) if hasattr(run_options, "terminate") else run(feeds)
         else:
             results = session.run([*self._places], feeds, run_options)
@@ -106,6 +119,16 @@ class IOBinding:
                 raise FeedError(f"The output {quoted(name)} is {type_of(result)}, and its memory is for {room}.")
             else:
                 place.update_inplace(result)
+
+    def _in_place(self, session: CompatibleSession, feeds: Mapping[str, Value]) -> tuple[dict[str, str], Any]:
+        """The donated inputs, and how to run with them. Finding them takes as long as a small run, so it is rare."""
+        names, objects = [*feeds, *self._places], [session, *feeds.values(), *map(plain_value, self._places.values())]
+        last = self._last
+        if last is None or last.names != names or not all(map(operator.is_, last.objects, objects)):
+            donated = self._donated(feeds)
+            run = session._donating_program([*self._places], feeds, donated).run if donated else None
+            last = self._last = _Donation(names, objects, donated, run)
+        return last.donated, last.run
 
     def _donated(self, feeds: Mapping[str, Value]) -> dict[str, str]:
         """For each output whose memory is exactly that of one input, and overlaps no other, the name of that input."""

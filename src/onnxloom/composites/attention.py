@@ -110,19 +110,15 @@ def attention(
 
 def _without_spare_room(k: Var, v: Var, bias: Var | None, lengths: Var) -> tuple[Var, Var, Var | None]:
     """No query sees a key past the longest sequence, so the work can follow the tokens that a cache holds."""
-    room = k.size(2)
-    used = lengths.reduce("ReduceMax").op("Max", 1).op("Min", room)
+    keys = k.op("Prefix", lengths.reduce("ReduceMax").op("Max", 1).op("Min", k.size(2)), domain=PRIVATE, axis=2)
 
     def front(x: Var, axis: int) -> Var:
-        # The whole of it must still be as long as the keys.
-        whole = (
-            x
-            if x.shape[axis] == k.shape[2]
-            else x.reshape(x.sizes(range(axis)), k.sizes([2]), x.sizes(range(axis + 1, x.rank)))
-        )
-        return whole.op("Prefix", used, domain=PRIVATE, axis=axis)
+        if x.shape[axis] != k.shape[2]:
+            # The whole of it must still be as long as the keys.
+            x = x.reshape(x.sizes(range(axis)), k.sizes([2]), x.sizes(range(axis + 1, x.rank)))
+        return x.op("Prefix", keys.size(2), domain=PRIVATE, axis=axis)
 
-    return front(k, 2), front(v, 2), front(bias, bias.rank - 1) if bias and bias.rank else bias
+    return keys, front(v, 2), front(bias, bias.rank - 1) if bias and bias.rank else bias
 
 
 def _mask_bias(mask: Var, k: Var, scores: Var) -> Var:

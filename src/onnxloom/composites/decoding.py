@@ -1,5 +1,7 @@
 """GroupQueryAttention, as onnxruntime's model builder writes it into decoders."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from onnxloom.composites.attention import attention, merge_heads, split_heads
@@ -32,21 +34,24 @@ def _updated(past: Var | None, new: Var, starts: Var, total: Var, may_be_empty: 
     return concat([filled(arange(past.size(2)), past), filled(past.size(2).op("Range", total, 1), None)], 2)
 
 
-def _written(past: Var, new: Var, starts: Var, may_be_empty: bool) -> Var:
-    """`past` with each sequence's new tokens from its start. It is a scatter, which native code can do in place.
+def _written(pasts: Sequence[Var], news: Sequence[Var], starts: Var, may_be_empty: bool) -> Iterator[Var]:
+    """Each past with each sequence's new tokens from its start. It is a scatter, which native code can do in place.
 
     The shorter sequences get zeros up to the end of the longest, since a weight of 0 would not hide a NaN there.
     """
-    count, tokens = new.size(2), new.pad([0, 1], [2]) if may_be_empty else new
+    count, room = news[0].size(2), pasts[0].size(2)
     latest = starts.reduce("ReduceMax").op("Max", 0)
     widest = (latest + count - starts.reduce("ReduceMin").op("Min", latest)) * count.op("Min", 1)
     # A sequence that needs fewer places writes its last one again.
-    numbers = arange(widest).op("Min", (latest + count - 1 - starts).unsqueeze(1))
-    updates = where((numbers < count).unsqueeze(1, 3), _rows(tokens, numbers), 0).cast_like(past)
-    lines = arange(past.size(0) * past.size(1)).op("Reshape", past.tape.vector(past.sizes([0, 1]), 1), allowzero=1)
-    places = lines * past.size(2) + (numbers + starts.unsqueeze(1)).unsqueeze(1)
-    flat = past.op("Flatten", axis=3).op("ScatterND", places.unsqueeze(3), updates)
-    return flat.op("Reshape", past.sizes(), allowzero=1).shaped_as(past)
+    numbers = arange(widest).op("Min", (latest + (count - 1) - starts).unsqueeze(1))
+    heads = news[0].sizes([0, 1])
+    lines = arange(news[0].size(0) * news[0].size(1)).op("Reshape", heads.tape.vector(heads, 1), allowzero=1)
+    places = (lines * room + (numbers + starts.unsqueeze(1)).unsqueeze(1)).unsqueeze(3)
+    is_new = (numbers < count).unsqueeze(1, 3)
+    for past, new in zip(pasts, news, strict=True):
+        updates = where(is_new, _rows(new.pad([0, 1], [2]) if may_be_empty else new, numbers), 0).cast_like(past)
+        rows = past.op("Reshape", heads.tape.vector(lines.count().unsqueeze(0) * room, new.sizes([3])), allowzero=1)
+        yield rows.op("ScatterND", places, updates).op("Reshape", past.sizes(), allowzero=1).shaped_as(past)
 
 
 def _evicted(length: Var, capacity: Var, window: int) -> Var:
@@ -150,7 +155,7 @@ def group_query_attention(
     if past_key and past_value and k.shape[2] == 0:
         k, v, ends = past_key, past_value, starts
     elif past_key and past_value and is_in_place:
-        k, v = _written(past_key, k, starts, may_be_empty), _written(past_value, v, starts, may_be_empty)
+        k, v = _written((past_key, past_value), (k, v), starts, may_be_empty)
     else:
         k, v = (_updated(past, new, starts, total, may_be_empty) for past, new in ((past_key, k), (past_value, v)))
     y, *_ = attention(

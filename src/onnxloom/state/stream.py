@@ -74,8 +74,8 @@ class Stream:
 
     def _advance(self, step: Step, given: Mapping[str, Value], run_options: Any) -> dict[str, Value]:
         layout = self._layout
-        sizes = layout.sizes.of(given)
         is_kept = self._kept and layout.first.keys().isdisjoint(given)
+        sizes = layout.sizes.of(given) if layout.groups or not is_kept else {}
         kept = self._kept if is_kept else self._loaded(given, sizes)
         probed = dict(zip(step.probes, step.probe({**given, **kept}), strict=True)) if step.probes else {}
         saved: list[tuple[Tensor, Tensor]] = []

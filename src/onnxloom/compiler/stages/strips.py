@@ -1,6 +1,6 @@
 """Schedules a tiled group for one strip, and makes the one call that runs it on all of them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from onnxloom.compiler.formulas import (
@@ -25,7 +25,8 @@ from onnxloom.compiler.stages.tile import MOST_OUTER_CUTS, reshaped_axes
 from onnxloom.compiler.stages.triangles import stopping_early, triangle_of
 from onnxloom.compiler.statements import Tiled, Write
 from onnxloom.compiler.targets.target import Target
-from onnxloom.dims import Size, maximum, substitute, symbol, symbols_of
+from onnxloom.dims import Size, maximum, minimum, substitute, symbol, symbols_of
+from onnxloom.dims.algebra import is_never_one
 from onnxloom.executable.arenas import CACHE_LINE
 
 # Whole vectors and whole tiles of any common size.
@@ -49,7 +50,11 @@ def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: 
     triangle, calls = triangle_of(group), list[KernelCall]()
     for nest in group.nests:
         strip = _strip_of(group, nest, name, buffers)
-        calls += calls_of(strip if triangle is None else stopping_early(strip, nest, group), target, row_symbol, nest)
+        strip = strip if triangle is None else stopping_early(strip, nest, group)
+        own = list(calls_of(strip, target, row_symbol, nest))
+        if nest is last and group.attends and len(own) == 1 and own[0].skipped == 0 and not is_never_one(rows):
+            own = _or_for_one_query(own[0], calls_of(strip, target, row_symbol, nest, is_cold=True), rows)
+        calls += own
     assert all(len(call.arguments) <= MOST_ARGUMENTS for call in calls)
     encoder = _Encoder(name, rows, calls, {buffer for call in calls for buffer in call.written} - {last.target})
     head = *counts, *[1] * (MOST_OUTER_CUTS - len(counts)), rows, symbol(name), len(calls)
@@ -61,6 +66,13 @@ def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: 
     work = substitute(heaviest, {name: rows, SKIPPED: 0}) * times * product(counts)
     call = KernelCall(run_strips(target), (*head, *words), (last.target, *encoder.slots), work, divisible=True)
     return Kernel(group.nodes, "tiled", last.target, (call,), Strips(name, height, tuple(calls)), after=group.after)
+
+
+def _or_for_one_query(for_many: KernelCall, for_one: Iterable[KernelCall], rows: Size) -> list[KernelCall]:
+    """A tile of one row would go through a decoder's cache once for each few columns. Both give the same bits."""
+    are_many = minimum(rows // 2, 1)
+    calls = [for_many._replace(skipped=1 - are_many), *(call._replace(skipped=are_many) for call in for_one)]
+    return [call for call in calls if call.skipped != 1]
 
 
 def _narrowed(group: Tiled, nest: Write, height: Size) -> dict[Axis, Axis]:
