@@ -1,5 +1,7 @@
 """Branches and loops run inside one native call, whatever their shapes do."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -152,3 +154,18 @@ def test_a_profile_shows_the_turns_of_a_loop_with_a_branch():
     profile = onnxloom.InferenceSession(parse(text, two=2)).profile({"n": np.array(5), "x": normal(3)})
     found = {cost.node: (cost.calls, cost.inside) for cost in profile.nodes if cost.node in ("up", "down")}
     assert found == {"up": (2, ("turns", "choice")), "down": (3, ("turns", "choice"))}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_routines_run_in_blocks_of_rows_beside_sizes_from_data(threads):
+    text = """g (float[N, 6, 6] x) => (found, best, places, sums, spectra) {
+        determinants = Det(x)
+        found = NonZero(determinants)
+        best, places = TopK(x, two)
+        sums = CumSum(x, axis)
+        signals = Unsqueeze(x, three)
+        spectra = DFT <inverse = 1> (signals)
+    }"""
+    model = parse(text, two=[2], three=[3], axis=1)
+    assert re.search(r"= determinant\(x\) in parallel", onnxloom.to_text(model, stage="schedule"))
+    check_native(model, *({"x": normal(rows, 6, 6)} for rows in (0, 1, 257, 3001)), threads=threads)

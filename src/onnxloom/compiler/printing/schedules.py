@@ -15,7 +15,7 @@ def kernel_lines(kernel: Kernel, names: ProgramNames) -> list[str]:
     if kernel.strips is None:
         return lines
     height = kernel.strips.height
-    head = f"for each strip of {kernel.strips.name!r} rows out of {names.size(height.rows)}, in parallel:"
+    head = f"for each strip of {kernel.strips.name} rows out of {names.size(height.rows)}, in parallel:"
     return [head, *indented(lines)]
 
 

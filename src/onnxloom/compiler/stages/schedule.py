@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from onnxloom.compiler.formulas import Buffer
-from onnxloom.compiler.kernels import Height, Kernel, KernelCall, Pointer
+from onnxloom.compiler.kernels import Height, Kernel
 from onnxloom.compiler.loops.calls import calls_of
 from onnxloom.compiler.program import Program, Region
 from onnxloom.compiler.stages.cold import cold_nests
+from onnxloom.compiler.stages.externs import extern_kernel
 from onnxloom.compiler.stages.strips import strip_kernel
-from onnxloom.compiler.statements import Block, ExternCall, Statement, Tiled, Write
+from onnxloom.compiler.statements import Block, ExternCall, Statement, Tiled, Write, all_reads
 from onnxloom.compiler.targets.target import Target
 
 
@@ -21,6 +21,7 @@ class _Scheduler:
 
     def __init__(self, region: Region, target: Target) -> None:
         self._row_symbol, self._target = region.row_symbol, target
+        self._needed = {*region.outputs, *all_reads(region)}
         self._heights: dict[Height, str] = {}
 
     def block(self, block: Block) -> Iterator[Statement]:
@@ -33,16 +34,6 @@ class _Scheduler:
                 label = "reduction" if statement.reduced_axes else "elementwise"
                 yield Kernel(statement.nodes, label, statement.target, calls, after=statement.after)
             elif isinstance(statement, ExternCall):
-                yield _extern_kernel(statement)
+                yield extern_kernel(statement, self._target, self._row_symbol, self._needed)
             else:
                 yield statement.map_blocks(self.block)
-
-
-def _extern_kernel(extern: ExternCall) -> Kernel:
-    arguments = tuple(Pointer(given) if isinstance(given, Buffer) else given for given in extern.arguments)
-    rows = arguments[0]
-    assert not isinstance(rows, Pointer)
-    call = KernelCall(extern.kernel, arguments, extern.targets, rows * extern.work, extern.divisible)
-    return Kernel(
-        extern.nodes, extern.label, extern.targets[0], (call,), best_rows=extern.best_rows, after=extern.after
-    )
