@@ -91,7 +91,7 @@ class _Array(NamedTuple):
 
 
 class _Circle(NamedTuple):
-    """`size` points of the unit circle: all their cosines, then all their sines. They are rounded to `dtype` as read."""
+    """`size` points of the unit circle: all their cosines, then all their sines. Each is read as a `dtype`."""
 
     start: Value
     size: Value
