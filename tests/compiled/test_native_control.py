@@ -169,3 +169,19 @@ def test_routines_run_in_blocks_of_rows_beside_sizes_from_data(threads):
     model = parse(text, two=[2], three=[3], axis=1)
     assert re.search(r"= determinant\(x\) in parallel", onnxloom.to_text(model, stage="schedule"))
     check_native(model, *({"x": normal(rows, 6, 6)} for rows in (0, 1, 257, 3001)), threads=threads)
+
+
+@pytest.mark.parametrize("inner_turns", [0, 2])
+def test_an_inner_loop_whose_state_grows_starts_afresh_in_each_outer_turn(inner_turns):
+    text = """g (int64 n, int64 k, float[N] x) => (y) {
+        y = Loop(n, "", zero) <body = b (int64 i, bool c, total) => (d, more) {
+            d = Identity(c)
+            grown = Loop(k, "", x) <body = e (int64 j, bool f, s) => (h, t) {
+                h = Identity(f) u = Add(s, s) t = Concat <axis = 0> (u, u)
+            }>
+            sum = ReduceSum <keepdims = 0> (grown) more = Add(total, sum)
+        }>
+    }"""
+    feeds = {"n": np.array(4), "k": np.array(inner_turns), "x": np.float32([1, 2, 3])}
+    session = check_native(parse(text, zero=np.float32(0)), feeds)
+    assert session.run(None, feeds) == [4 * 6 * 4**inner_turns]

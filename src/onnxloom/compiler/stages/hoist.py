@@ -8,12 +8,12 @@ from onnxloom.compiler.statements import (
     Block,
     ExternCall,
     Guard,
+    Move,
     Statement,
     While,
     Write,
     all_writes,
     defines_symbols,
-    final_move,
     symbols_used,
 )
 
@@ -30,7 +30,7 @@ def _hoisted(block: Block) -> Block:
 def _with_preheader(loop: While) -> While:
     symbols = set(loop.defines())
     # A Move takes its sources' memory away, so each turn must fill them again.
-    changing = set(final_move(loop.body).reads())
+    changing = {source for own in loop.body if isinstance(own, Move) for source in own.reads()}
     candidates, is_open = list[Statement](), True
     for statement in loop.body:
         if is_open and _is_invariant(statement, changing, symbols):
