@@ -118,3 +118,12 @@ def test_causal_attention_stops_at_the_diagonal(compilations, inputs, arguments)
     # Nothing as large as the queries times the keys is stored.
     slots = compilations[0].body[-1].slots
     assert not [b for b in slots if {"n0", "n1"} <= set(map(str, b.shape))]
+
+
+def test_causal_attention_of_one_head_with_a_past():
+    text = """g (float[B, 1, Q, 4] q, float[B, 1, K, 4] k, float[B, 1, P, 4] p) => (y, keys, values) {
+        y, keys, values = Attention <is_causal = 1> (q, k, k, "", p, p)
+    }"""
+    lengths = (1, 1, 0), (1, 200, 130), (300, 300, 9)
+    all_feeds = ({"q": normal(2, 1, q, 4), "k": normal(2, 1, k, 4), "p": normal(2, 1, p, 4)} for q, k, p in lengths)
+    check_native(parse(text, opset=24), *all_feeds)
