@@ -182,6 +182,14 @@ def test_a_prompt_goes_through_the_chat_template(folder):
     assert TextCoder(folder).encode("w7") == [5, 7]
 
 
+def test_a_special_token_in_a_message_stays_text(folder):
+    tokenizer = Tokenizer(models.BPE({"a": 0, "<": 1, "s": 2, ">": 3}, []))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("<s>{{ messages[0].content }}<s>")
+    assert TextCoder(folder).encode("a<s>a") == [4, 0, 1, 2, 3, 0, 4]
+
+
 def test_the_command_prints_the_answer(folder):
     result = CliRunner().invoke(build_app(), ["generate", str(folder), "-", "--max-new-tokens=30"], input="w7 w8")
     tokens = greedy("grouped", [0, 1, 7, 8, 3], 30)

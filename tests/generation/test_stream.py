@@ -34,7 +34,10 @@ def follow(stream, plain, steps, rows=slice(1), tolerance=1e-4):
         assert_same(stream.run(None, feeds), [plain.run(feeds)], tolerance, tolerance)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "engine"),
+    [*((kind, "numpy") for kind in KINDS), *((kind, "compiled") for kind in ("concat", "grouped", "sliding"))],
+)
 def test_a_stream_answers_as_ordinary_runs(kind, engine):
     stream = session_of(kind, engine).stream()
     for batch in (2, 1):
@@ -109,6 +112,29 @@ def test_a_shorter_mask_goes_back_and_a_longer_one_is_refused():
     with pytest.raises(FeedError, match="count 12 earlier tokens, and the stream holds 9"):
         stream.run(None, step_feeds([1], 12))
     follow(stream, plain, [(7, 8)])
+
+
+@pytest.mark.parametrize("room", ["P", 12])
+def test_a_bias_a_window_and_a_layer_that_shares_the_cache(room, engine):
+    heads = "com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1, local_window_size=3>"
+    text = f"""g (float[B, S, 32] x, float[B, 0, 8] none, float[B, 1, S, T] bias, int32[B] last, int32 total,
+        float[B, 1, {room}, 8] past_k, float[B, 1, {room}, 8] past_v) => (y, present_k, present_v) {{
+        q, present_k, present_v = {heads}(x, "", "", past_k, past_v, last, total, "", "", "", bias)
+        y = {heads}(q, none, none, present_k, present_v, last, total)
+    }}"""
+    past = dict.fromkeys(("past_k", "past_v"), np.zeros((2, 1, 0 if room == "P" else room, 8), np.float32))
+    plain = PlainLoop(InferenceSession(parse(text), engine="numpy"), past)
+    stream = InferenceSession(parse(text), engine=engine).stream()
+
+    def feeds(start, stop):
+        lengths = {"last": np.int32([stop - 1] * 2), "total": np.int32(stop), "none": normal(2, 0, 8)}
+        return {"x": normal(2, stop - start, 32, seed=stop), "bias": normal(2, 1, stop - start, stop), **lengths}
+
+    for step in ((0, 4), (4, 5), (5, 12)):
+        assert_same(stream.run(None, feeds(*step)), [plain.run(feeds(*step))], 1e-4, 1e-4)
+    if room != "P":
+        with pytest.raises(FeedError, match="'past_k' has room for 12 tokens, not 13"):
+            stream.run(None, feeds(12, 13))
 
 
 def test_streams_of_one_session_keep_apart_on_several_threads():
@@ -202,3 +228,27 @@ def test_a_cache_bound_to_one_buffer_is_updated_there_and_its_room_is_never_read
     for name, buffer in buffers.items():
         assert_same(buffer[0, :, :7], plain.past[name][0, :, :7], 1e-4, 1e-4)
         assert np.isnan(buffer[:, :, 7:]).all()
+
+
+def test_a_binding_notices_other_memory_and_a_buffer_that_is_full():
+    session, plain = session_of("grouped"), oracle("grouped")
+    binding = session.io_binding()
+    binding.bind_output("logits")
+
+    def run(feeds):
+        values = {name: onnxloom.OrtValue(x) for name, x in feeds.items()}
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+            if name in plain.past:
+                binding.bind_ortvalue_output(name.replace("past_key_values", "present"), value)
+        session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()[0]
+
+    want = plain.run(feeds := step_feeds(TOKENS[0, :3], 0))
+    for _ in range(2):
+        buffers = {name: np.zeros((1, 2, 3, 16), np.float32) for name in plain.past}
+        assert_same(run(feeds | buffers), want, 1e-4, 1e-4)
+        assert_same(buffers, plain.past, 1e-4, 1e-4)
+    with pytest.raises(FeedError, match="its memory is for"):
+        run(step_feeds([1], 3))
+    assert_same(buffers, plain.past, 1e-4, 1e-4)

@@ -1,10 +1,12 @@
 """Text to tokens and back, with the tokenizer and the chat template in a model's folder."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
+from uuid import uuid4
 
 import jinja2.ext
 import jinja2.sandbox
@@ -27,6 +29,7 @@ class TextCoder:
         # A file may hold the settings of its training, which would cut a prompt short.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._added = self._tokenizer.get_added_tokens_decoder()
         self._settings = settings_in(folder, "special_tokens_map.json") | settings_in(folder, "tokenizer_config.json")
 
     def encode(self, text: str, system: str | None = None, *, chat: bool = True) -> list[int]:
@@ -35,9 +38,20 @@ class TextCoder:
             if system is not None:
                 raise OnnxLoomError("A system message needs a chat template, and none is in use.")
             return self._tokenizer.encode(text).ids
-        turns = [{"role": "system", "content": system}] if system is not None else []
-        rendered = self._rendered(template, [*turns, {"role": "user", "content": text}])
-        return self._tokenizer.encode(rendered, add_special_tokens=False).ids
+        # A message that quotes a special token must not end its turn, so the template gets the token's number.
+        special = {token.content: id_ for id_, token in self._added.items() if token.special}
+        quotes, mark = re.compile("|".join(map(re.escape, special)) or "(?!)"), uuid4().hex
+        messages = [
+            {"role": role, "content": quotes.sub(lambda found: f"{mark}{special[found[0]]}{mark}", content)}
+            for role, content in (("system", system), ("user", text))
+            if content is not None
+        ]
+        ids = []
+        for number, piece in enumerate(self._rendered(template, messages).split(mark)):
+            is_quote = self._tokenizer.encode_special_tokens = number % 2 == 1
+            words = self._added[int(piece)].content if is_quote else piece
+            ids += self._tokenizer.encode(words, add_special_tokens=False).ids
+        return ids
 
     def decode(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """Each piece as soon as its characters are whole. The prompt decides whether the first begins with a space."""

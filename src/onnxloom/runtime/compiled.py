@@ -80,7 +80,7 @@ class CompiledGraph:
         graph: Callable[[], Graph],
         donated: Mapping[int, str] | None = None,
     ) -> None:
-        self._donated = donated or {}
+        self.donated = donated or {}
         self.engine, self._request, self._declared, self._graph = engine, request, declared, graph
         # By the variant, and whether it is the general program. A text is the reason why there is no executable.
         self._variants: dict[tuple[Variant, bool], Served | str] = {}
@@ -182,7 +182,7 @@ class CompiledGraph:
         try:
             graph, operators = self._graph(), self.engine.operators
             program = lower_variant(graph, variant, operators, store.target, may_guess=not is_general)
-            program.donated = {program.outputs[position]: name for position, name in self._donated.items()}
+            program.donated = {program.outputs[position]: name for position, name in self.donated.items()}
             encoder = Encoder(store.target, Constants(pool, store.pieces))
             executable = encoder.executable(run_stages(program))
             return executable._replace(image=link(encoder.functions, store.target))

@@ -60,5 +60,7 @@ class CompiledProgram:
             return self._alone().run(feeds, observer)
         written = self._as_written()
         results = written.execute(checked_feeds(written.graph.inputs, feeds), observer, reason)
-        self._compiled.engine.warn_of_numpy("The graph", reason)
+        # Native code is right to refuse a cache that outgrows its memory, and the caller is about to say so.
+        if all(results[place].shape == feeds[name].shape for place, name in self._compiled.donated.items()):
+            self._compiled.engine.warn_of_numpy("The graph", reason)
         return results

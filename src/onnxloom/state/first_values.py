@@ -112,7 +112,7 @@ def _first_tokens(update: Update | None, rank: int) -> dict[int, int]:
         return {}
     node = update.node
     if node.is_op("Concat", "TensorScatter"):
-        return {attribute_value(node, "axis") % rank: 0}
+        return {attribute_value(node, "axis", 1) % rank: 0}
     slides = node.is_op("GroupQueryAttention", domain=MICROSOFT) and attribute_value(node, "sliding_window_cache")
     return {TOKEN_AXIS: max(attribute_value(node, "local_window_size"), 0) if slides else 0} if rank == 4 else {}
 

@@ -157,7 +157,7 @@ class _GroupMaker:
         return self._facts.shape(update.past) or ()
 
     def _axis(self, node: Node, update: Update) -> int:
-        return positive_axis(attribute_value(node, "axis"), len(self._shape(update)))
+        return positive_axis(attribute_value(node, "axis", 1), len(self._shape(update)))
 
     def _room(self, update: Update, axis: int) -> int | None:
         """The number of tokens, if the model fixes it."""
