@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import onnxloom
-from support.contrib import check_contrib, contrib_node, integers
-from support.models import run, single_node
+from support.contrib import check_contrib, check_invalid, contrib_node, integers
+from support.models import assert_same, run, run_onnxruntime, single_node
 from support.native import check_native, normal
 
 MASKS = {
@@ -59,6 +59,27 @@ def test_unidirectional_attention_to_another_number_of_keys(queries, keys, past,
 def test_multi_head_attention_to_cached_keys():
     inputs = [normal(3, 5, 8), normal(3, 2, 7, 4), normal(3, 2, 7, 4, seed=1), normal(24)]
     check_contrib("MultiHeadAttention", inputs, free=1, num_heads=2, scale=0.7)
+
+
+@pytest.mark.parametrize("unidirectional", [0, 1])
+def test_multi_head_attention_shows_its_masked_scores(unidirectional):
+    inputs = [*(normal(3, 5, 8, seed=seed) for seed in range(3)), None, np.int32([5, 2, 3]), normal(1, 2, 5, 5)]
+    check_contrib("MultiHeadAttention", inputs, free=1, n_outputs=4, num_heads=2, unidirectional=unidirectional)
+
+
+@pytest.mark.parametrize(("past", "size"), [(0, 0), (6, 4)])
+def test_attention_with_rotary_embeddings(past, size):
+    """onnxruntime has them on a GPU alone, so the answer is put together from its other operators."""
+    x, weights, state = normal(3, 5, 7), normal(7, 48) / 3, normal(2, 3, 2, past, 8)
+    angles = np.outer(np.arange(11), 10000 ** -np.linspace(0, 1, (size or 8) // 2, endpoint=False))
+    options = {"num_heads": 2, "rotary_embedding_dim": size}
+    tables = [np.array([past]), np.float32(np.cos(angles)), np.float32(np.sin(angles))]
+    *turning, v = np.split(x @ weights, 3, 2)
+    q, k = (run_onnxruntime(*contrib_node("RotaryEmbedding", [part, *tables], **options))[0] for part in turning)
+    inputs = [q, k, v, None, None, None, *state]
+    y, *present = run_onnxruntime(*contrib_node("MultiHeadAttention", inputs, n_outputs=3, num_heads=2))
+    model, feeds = contrib_node("Attention", [x, weights, None, None, state], n_outputs=2, do_rotary=1, **options)
+    assert_same(check_native(model, feeds).run(None, feeds), [y, np.stack(present)], 1e-4, 2e-5)
 
 
 def decoder_step(lengths, new, cached, *others, packed=False):
@@ -165,10 +186,10 @@ def test_a_cache_that_holds_only_its_window(lengths, new, capacity):
         ([*[None] * 4, normal(5)], {}, "head_sink"),
     ],
 )
-def test_bad_settings_of_group_query_attention_are_refused(others, options, named, engine):
-    node = contrib_node("GroupQueryAttention", decoder_step([5], 1, 4, *others), num_heads=6, kv_num_heads=2, **options)
-    with pytest.raises(onnxloom.OnnxLoomError, match=named):
-        run(*node, engine)
+def test_bad_settings_of_group_query_attention_are_refused(others, options, named):
+    check_invalid(
+        "GroupQueryAttention", decoder_step([5], 1, 4, *others), named, num_heads=6, kv_num_heads=2, **options
+    )
 
 
 def test_a_sequence_longer_than_its_cache_is_refused(engine):
@@ -180,11 +201,77 @@ def test_a_sequence_longer_than_its_cache_is_refused(engine):
 @pytest.mark.parametrize("positions", [np.array([2]), integers(np.int64, 3, 5, high=9)], ids=["first", "each"])
 @pytest.mark.parametrize(
     ("shape", "half", "options"),
-    [((3, 5, 16), 4, {}), ((3, 2, 5, 8), 4, {}), ((3, 5, 16), 2, {"num_heads": 2, "rotary_embedding_dim": 4})],
+    [
+        ((3, 5, 16), 4, {}),
+        ((3, 2, 5, 8), 4, {}),
+        *(((3, 5, 16), half, {"num_heads": 2, "rotary_embedding_dim": 4}) for half in (2, 4)),
+    ],
 )
 def test_rotary_embedding(shape, half, options, positions, interleaved):
     inputs = [normal(*shape), positions, normal(9, half), normal(9, half, seed=1)]
     check_contrib("RotaryEmbedding", inputs, constants=[2, 3], interleaved=interleaved, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 5, 32), {"num_heads": 2, "mrope_section": [2, 3, 3]}),
+        ((2, 4, 5, 16), {"mrope_section": [5, 2, 1], "mrope_layout": 1, "interleaved": 1, "scale": 1.5}),
+        ((2, 5, 64), {"num_heads": 2, "mrope_section": [1, 3, 4], "mrope_layout": 1, "rotary_embedding_dim": 16}),
+    ],
+)
+def test_rotary_embedding_along_three_axes(shape, options):
+    inputs = [normal(*shape), integers(np.int64, 3, 2, 5, high=9), normal(9, 8), normal(9, 8, seed=1)]
+    check_contrib("MRotaryEmbedding", inputs, free=0, constants=[2, 3], **options)
+
+
+@pytest.mark.parametrize(
+    ("place", "options", "named"),
+    [
+        (0, {"mrope_section": [1, 1, 1]}, "add up"),
+        (0, {"mrope_section": [2, 2]}, "three numbers"),
+        (0, {"mrope_section": [2, 1, 1], "mrope_layout": 2}, "mrope_layout"),
+        (-1, {"mrope_section": [2, 1, 1]}, "Gather"),
+    ],
+)
+def test_a_bad_rotary_embedding_along_three_axes_is_refused(place, options, named):
+    inputs = [normal(1, 2, 8), np.full((3, 1, 2), place), normal(9, 4), normal(9, 4)]
+    check_invalid("MRotaryEmbedding", inputs, named, num_heads=1, **options)
+
+
+def sparse_step(lengths, new):
+    """Two layouts of four blocks of 16 tokens, and a cache for them all."""
+    rows = np.int32([[0, 1, 3, 5, 8], [0, 1, 3, 6, 9]])
+    columns = np.int32([[0, 0, 1, 1, 2, 1, 2, 3, -1], [0, 0, 1, 0, 1, 2, 0, 2, 3]])
+    *tensors, last, total = decoder_step(lengths, new, 64)
+    return [*tensors, rows, columns, total, last + 1, normal(64, 8), normal(64, 8, seed=1)]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "new", "options"),
+    [([55, 55], 55, {"do_rotary": 1, "rotary_interleaved": 1}), ([35], 1, {"do_rotary": 1, "scale": 0.3})],
+)
+def test_sparse_attention(lengths, new, options):
+    def specified(results):
+        y, *caches = results
+        return [y, *(cache[row, :, :length] for cache in caches for row, length in enumerate(lengths))]
+
+    options = {"num_heads": 6, "kv_num_heads": 2, "sparse_block_size": 16, "n_outputs": 3, **options}
+    check_contrib("SparseAttention", sparse_step(lengths, new), free=0, select=specified, constants=[5, 6], **options)
+
+
+def test_each_sequence_of_sparse_attention_has_its_own_length(engine):
+    """onnxruntime gives the shorter sequence of a batch another answer than it has alone."""
+    inputs, options = sparse_step([60, 35], 1), {"num_heads": 6, "kv_num_heads": 2, "sparse_block_size": 16}
+    alone = [*(x[1:] for x in inputs[:5]), *inputs[5:7], np.int32(35), np.int32([35])]
+    got, want = (run(*contrib_node("SparseAttention", x, n_outputs=3, **options), engine) for x in (inputs, alone))
+    assert_same([x[1:] for x in got], want, 1e-4, 2e-5)
+
+
+@pytest.mark.parametrize(("length", "size", "named"), [(65, 16, "Gather"), (60, 8, "Gather"), (60, 0, "block_size")])
+def test_sparse_attention_past_its_cache_or_its_layout_is_refused(length, size, named):
+    options = {"num_heads": 6, "kv_num_heads": 2, "sparse_block_size": size, "n_outputs": 3}
+    check_invalid("SparseAttention", sparse_step([length], 1), named, **options)
 
 
 @pytest.mark.parametrize("full", [False, True])
@@ -200,9 +287,7 @@ def test_embeddings(full):
 @pytest.mark.parametrize(
     ("op_type", "inputs", "options", "named"),
     [
-        ("Attention", [normal(1, 2, 4), normal(4, 12)], {"do_rotary": 1}, "do_rotary"),
         ("Attention", [normal(1, 2, 4), normal(4, 12), *[None] * 4, np.int32(0)], {}, "past_sequence_length"),
-        ("MultiHeadAttention", [normal(1, 2, 4)] * 3, {"n_outputs": 4}, "'qk'"),
         ("GroupQueryAttention", decoder_step([3], 3, 0, *[None] * 5, normal(1)), {"kv_num_heads": 2}, "k_scale"),
         ("RotaryEmbedding", [normal(1, 2, 4), [0], normal(3, 2), normal(3, 2)], {"scale": 2.0}, "scale"),
     ],

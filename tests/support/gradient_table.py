@@ -257,6 +257,15 @@ SAMPLING = [
     op("STFT", (1, 9, 2), 3, None, 4, onesided=0),
 ]
 
+
+def _bytes(*shape):
+    return (np.arange(np.prod(shape)) * 37).astype(np.uint8).reshape(shape)
+
+
+_THREE_AXES = {"mrope_section": [1, 1, 1], "num_heads": 1, "domain": MS}
+_BLOCKS = i32(0, 1)[None], i32(0)[None], i32(2), i32(2)
+_HYBRID = {"outputs": 2, "static": True, "domain": MS}
+_EXPERTS = {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1, "static": True, "domain": MS}
 VENDOR = [
     *(op(name, (2, 3), domain=MS) for name in ("Gelu", "QuickGelu", "FastGelu")),
     *(op(name, (2, 3), (3,), domain=MS) for name in ("BiasGelu", "FastGelu")),
@@ -267,6 +276,17 @@ VENDOR = [
     op("MultiHeadAttention", (2, 3, 4), (2, 2, 4), (2, 2, 4), (12,), num_heads=2, domain=MS),
     op("GroupQueryAttention", (1, 2, 32), *[(1, 2, 16)] * 2, *[(1, 1, 1, 16)] * 2, i32(2), i32(3), **_GROUPED),
     op("RotaryEmbedding", (2, 3, 8), [1], (5, 2), (5, 2), domain=MS),
+    op("MRotaryEmbedding", (1, 2, 6), [[[0, 1]], [[2, 1]], [[3, 0]]], (4, 3), (4, 3), **_THREE_AXES),
+    op("SparseAttention", (1, 2, 64), None, None, *[(1, 1, 16, 16)] * 2, *_BLOCKS, sparse_block_size=16, **_GROUPED),
+    op("CausalConvWithState", (2, 3, 4), (3, 1, 2), (3,), (2, 3, 1), activation="silu", **_HYBRID),
+    op("LinearAttention", *[(1, 3, 4)] * 3, (1, 2, 2, 2), *[(1, 3, 2)] * 2, q_num_heads=2, kv_num_heads=2, **_HYBRID),
+    op("LinearAttentionGate", (1, 2, 3), (3,), (3,), (1, 2, 3), **_HYBRID),
+    op("GatedRMSNorm", (2, 6), (3,), (2, 6), domain=MS),
+    op("GatedAdd", (2, 3), (2, 3), (2, 1), domain=MS),
+    op("MoE", (3, 2), (3, 4), (4, 6, 2), (4, 6), (4, 2, 3), (4, 2), **_EXPERTS),
+    op("QMoE", (3, 2), (3, 4), _bytes(4, 4, 1), between(0.1, 0.2, 4, 4), None, _bytes(4, 2, 1), (4, 2), **_EXPERTS),
+    op("MatMulBnb4", (2, 16), _bytes(24), (3,), K=16, N=3, block_size=16, quant_type=1, domain=MS),
+    op("Inverse", normal(2, 3, 3) + 4 * np.eye(3), domain=MS),
     op("EmbedLayerNormalization", i32(1, 0, 1)[None], None, (2, 4), (3, 4), None, (4,), (4,), domain=MS),
     *(op(name, (2, 3), alpha=1.5, beta=0.5, opset=8) for name in ("Affine", "ParametricSoftplus", "ScaledTanh")),
     op("Scale", (2, 3), scale=1.5, opset=8),

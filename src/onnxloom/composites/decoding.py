@@ -6,8 +6,8 @@ import numpy as np
 
 from onnxloom.composites.attention import attention, merge_heads, split_heads
 from onnxloom.composites.registry import Outputs, composite
-from onnxloom.composites.rotary import rotated, table_width
-from onnxloom.composites.values import Var, arange, at_most, concat, differs, where
+from onnxloom.composites.rotary import rotated
+from onnxloom.composites.values import Var, arange, at_most, check_shape, concat, fixed_size, where
 from onnxloom.graph.model import MICROSOFT, PRIVATE, Node
 
 
@@ -119,8 +119,7 @@ def group_query_attention(
         raise ValueError("it needs both a past_key and a past_value, or neither")
     if local_window_size == 0 or (local_window_size > 0 and not causal):
         raise ValueError("a local_window_size must be positive, and needs causal attention")
-    if head_sink and (head_sink.rank != 1 or differs(head_sink.shape[0], num_heads)):
-        raise ValueError(f"its head_sink must have one number for each of its {num_heads} heads")
+    check_shape(head_sink, "head_sink", num_heads)
     q, k, v = query_key_value(query, key, value, num_heads, kv_num_heads)
     total, ends = total_length.cast(np.int64).reshape(), last_places.cast(np.int64).reshape(q.sizes([0])) + 1
     # Only a first prompt is longer than its sequence, by the padding on its right.
@@ -135,7 +134,7 @@ def group_query_attention(
     if do_rotary:
         if not cos or not sin:
             raise ValueError("do_rotary needs a cos_cache and a sin_cache")
-        counting, size = arange(q.size(2)), 2 * table_width(cos)
+        counting, size = arange(q.size(2)), 2 * fixed_size(cos, -1, "cos_cache")
         if positions:  # A first prompt counts up from the very first of them.
             positions = where(total.equals(q.size(2)), positions.reshape(-1).take(0) + counting, positions)
         else:

@@ -5,9 +5,9 @@ from functools import reduce
 
 import numpy as np
 
-from onnxloom.composites.quantized import dequantized
+from onnxloom.composites.quantized import dequantized, unpacked
 from onnxloom.composites.registry import Outputs, composite
-from onnxloom.composites.values import Var, arange, concat, where
+from onnxloom.composites.values import Var, arange, where
 from onnxloom.graph.model import MICROSOFT
 from onnxloom.opset.axes import positive_axis
 
@@ -93,7 +93,7 @@ def gather_blocks(
 
     def picked(x: Var, places: Var) -> Var:
         chosen = x.op("Gather", places * 0 if x.shape[gathered] == 1 else places, axis=gathered)
-        return _unpacked(chosen, per_byte) if x is not scales else chosen
+        return unpacked(chosen, per_byte) if x is not scales else chosen
 
     def for_each_value(x: Var) -> Var:
         """A scale or zero point. A block size of 0 stands for the whole axis."""
@@ -107,12 +107,3 @@ def gather_blocks(
     y = (steps - (for_each_value(zeros) if zeros else 2 ** (bits - 1) if in_bytes else 0)) * for_each_value(scales)
     # An index that is out of range gives zeros.
     return where(rows.equals(indices).unsqueeze(*range(gathered + 1 - data.rank, 0)), y, 0).cast_like(scales)
-
-
-def _unpacked(x: Var, per_byte: int) -> Var:
-    """The fields of the bytes along the last axis, lowest bits first."""
-    if per_byte == 1:
-        return x
-    radix = 2 ** (8 // per_byte)
-    fields = [(x / radix**place).op("BitwiseAnd", radix - 1).unsqueeze(-1) for place in range(per_byte)]
-    return concat(fields, -1).reshape(*[0] * (x.rank - 1), x.sizes([-1]) * per_byte)

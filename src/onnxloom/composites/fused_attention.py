@@ -10,7 +10,8 @@ import numpy as np
 from onnxloom.composites.attention import merge_heads, split_heads
 from onnxloom.composites.integer_products import matmul_integer_to_float
 from onnxloom.composites.registry import Outputs, composite
-from onnxloom.composites.values import Var, arange, concat, where
+from onnxloom.composites.rotary import rotated_with_no_table
+from onnxloom.composites.values import Var, arange, concat, fixed_size, where
 from onnxloom.graph.model import MICROSOFT
 
 
@@ -45,11 +46,20 @@ def _attend(
     num_heads: int,
     scale: float,
     unidirectional: int,
+    do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
+    with_scores: bool = False,
     **_other_attributes: Any,
 ) -> list[Var]:
-    """The result, and all the keys and values. A masked key is only made unlikely, never impossible."""
+    """The result, all the keys and values, and perhaps the scores. A masked key is made unlikely, never impossible."""
     q, k, v = (split_heads(x, num_heads) for x in inputs)
     total = k.size(2) + (past[0].size(2) if past[0] else 0)
+    if do_rotary:
+        head_size = fixed_size(q, 3, "heads")
+        size = rotary_embedding_dim or head_size
+        if size % 2 or not 0 < size <= head_size:
+            raise ValueError(f"its rotary_embedding_dim must be even, and at most the head size, {head_size}")
+        q, k = (rotated_with_no_table(x, total - k.size(2), size) for x in (q, k))
     if mask:
         penalty = where(_visible_keys(mask, q, total), q.like(0), mask_filter_value)
         # The standard operator would take a short last axis for padding, and not broadcast it.
@@ -58,7 +68,11 @@ def _attend(
     if unidirectional and not is_causal:
         bias = where(_later_keys(q.size(2), k.size(2), total), q.like(-math.inf), bias or 0)
     settings = {"is_causal": int(is_causal), "scale": scale or None}
-    y, *others = q.multi_op("Attention", 3, k, v, bias, *past, **settings)
+    y, *others = q.multi_op(
+        "Attention", 4 if with_scores else 3, k, v, bias, *past, qk_matmul_output_mode=2, **settings
+    )
+    if with_scores and unidirectional:  # onnxruntime shows a later key as the lowest number.
+        others[2] = others[2].widened().op("Max", float(np.finfo(np.float32).min)).cast_like(q)
     return [merge_heads(y), *others]
 
 
@@ -116,6 +130,7 @@ def multi_head_attention(
     past_key: Var | None = None,
     past_value: Var | None = None,
     *_unsupported: None,
+    n_outputs: int,
     **settings: Any,
 ) -> Outputs:
     if query.rank != 3 or not key or not value:
@@ -126,4 +141,4 @@ def multi_head_attention(
         shares = (bias.op("Slice", start, end) for start, end in itertools.pairwise([*starts, bias.sizes()]))
         # Keys and values that are already split into heads come from a cache, and have their bias.
         inputs = [x + share if x.rank == 3 else x for x, share in zip(inputs, shares, strict=True)]
-    return _attend(inputs, mask, attention_bias, [past_key, past_value], **settings)
+    return _attend(inputs, mask, attention_bias, [past_key, past_value], with_scores=n_outputs > 3, **settings)

@@ -134,3 +134,12 @@ def conv(x: Var, *others: Var | None, channels_last: int, **geometry: Any) -> Va
 @composite("NhwcMaxPool", domain=MICROSOFT)
 def max_pool(x: Var, **geometry: Any) -> Var:
     return _channels_first(lambda pixels: pixels.op("MaxPool", **geometry), x, channels_last=1)
+
+
+def unpacked(x: Var, per_byte: int) -> Var:
+    """The fields of the bytes along the last axis, lowest bits first."""
+    if per_byte == 1:
+        return x
+    radix = 2 ** (8 // per_byte)
+    fields = [(x / radix**place).op("BitwiseAnd", radix - 1).unsqueeze(-1) for place in range(per_byte)]
+    return concat(fields, -1).reshape(*[0] * (x.rank - 1), x.sizes([-1]) * per_byte)

@@ -221,6 +221,19 @@ def differs(size: Any, expected: Any) -> bool:
     return isinstance(size, int) and isinstance(expected, int) and size != expected
 
 
+def check_shape(x: Var | None, name: str, *sizes: Any) -> None:
+    """Refuses an input that is known to have another shape. A size of None may be any."""
+    if x and (x.rank != len(sizes) or any(map(differs, x.shape, sizes))):
+        expected = ", ".join("?" if size is None else str(size) for size in sizes)
+        raise ValueError(f"its {name} must have the shape [{expected}]")
+
+
+def fixed_size(x: Var, axis: int, name: str) -> int:
+    if not isinstance(size := x.shape[axis], int):
+        raise UnknownShapeError(f"the size of axis {axis} of its {name} is unknown; declare it in the model")
+    return size
+
+
 def where(condition: Var, chosen: Var | float, other: Var | float) -> Var:
     """At least one of the choices is a value."""
     model = chosen if isinstance(chosen, Var) else other

@@ -15,3 +15,9 @@ def matmul_n_bits(step: SweepStep) -> Gradients:
     units = identity_matrix(a.size(-1), a)
     tape.add(replace(node, inputs=(units.name, *node.inputs[1:5]), outputs=(weights,), name=""))
     return (step.seed() @ tape.var(weights).transpose(1, 0),)
+
+
+@rules("Inverse", domain=MICROSOFT)
+def inverse(step: SweepStep) -> Gradients:
+    transposed = step.tape.var(step.node.outputs[0]).swap()
+    return (-(transposed @ step.seed() @ transposed),)

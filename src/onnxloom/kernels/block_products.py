@@ -13,7 +13,7 @@ def _plus(x: Tensor, addend: Tensor | None) -> Tensor:
     return x if addend is None else x + widen(addend)
 
 
-def _unpacked(packed: Tensor, bits: int, rows: int) -> Tensor:
+def unpacked(packed: Tensor, bits: int, rows: int) -> Tensor:
     """The fields of each row's bytes, lowest bits first."""
     fields = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
     return np.stack(fields, axis=-1).reshape(rows, -1)
@@ -56,5 +56,5 @@ def decode_blocks(
         raise ValueError(f"the weights and scales are not {N} rows of {blocks} blocks of {block_size} values")
     if zeros is None:
         zeros = np.full_like(scales, 1 << (bits - 1))
-    zeros = _unpacked(zeros, bits, N)[:, :blocks] if zeros.dtype == np.uint8 else zeros
-    return _unpacked(b, bits, N).reshape(N, blocks, block_size), scales.reshape(N, blocks), zeros.reshape(N, blocks)
+    zeros = unpacked(zeros, bits, N)[:, :blocks] if zeros.dtype == np.uint8 else zeros
+    return unpacked(b, bits, N).reshape(N, blocks, block_size), scales.reshape(N, blocks), zeros.reshape(N, blocks)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from onnxloom.graph.model import MICROSOFT
 from onnxloom.kernels.operands import check_broadcasts_to, check_same_dtype
 from onnxloom.kernels.registry import kernel
 from onnxloom.kernels.widening import widen, widened
@@ -90,3 +91,14 @@ def determinant(x: Tensor) -> Tensor:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ValueError("it needs square matrices")
     return np.linalg.det(x)
+
+
+@kernel("Inverse", domain=MICROSOFT)
+@widened
+def inverse(x: Tensor) -> Tensor:
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2] or x.dtype.kind != "f":
+        raise ValueError("it needs square matrices of floats")
+    try:
+        return np.linalg.inv(x)
+    except np.linalg.LinAlgError:
+        raise ValueError("a matrix is singular, and has no inverse") from None

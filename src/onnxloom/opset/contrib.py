@@ -52,6 +52,30 @@ _GROUP_QUERY = {
     # These concern only inputs that are refused.
     **dict.fromkeys(("q_norm_epsilon", "k_norm_epsilon", "qk_norm_epsilon"), _FLOAT),
 }
+_ROTARY = {"interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0, "is_packed_batching": Only(0)}
+_CAUSAL_CONV = {
+    **{"activation": "none", "channels_last": 0, "dilation": 1, "ndim": Only(1), "state_channels_last": Only(-1)},
+    **dict.fromkeys(("input_channel_offset", "input_channels"), Only(0)),
+    **dict.fromkeys(("state_length", "state_update_capacity", "state_window"), Only(0)),
+}
+_LINEAR_ATTENTION = {
+    **{"kv_num_heads": _NEEDED_INT, "q_num_heads": _NEEDED_INT, "scale": 0.0, "update_rule": "gated_delta"},
+    **{"chunk_size": 64, "state_window": Only(0)},
+}
+_SPARSE_ATTENTION = {
+    **dict.fromkeys(("num_heads", "kv_num_heads", "sparse_block_size"), _NEEDED_INT),
+    **{"scale": 0.0, "do_rotary": 0, "rotary_interleaved": 0},
+}
+_EXPERTS = {
+    **{"activation_type": "relu", "activation_alpha": 1.0, "activation_beta": 0.0, "k": 1},
+    **{"normalize_routing_weights": 0, "swiglu_fusion": 0, "swiglu_limit": _FLOAT},
+    **dict.fromkeys(("swiglu_limit_after_activation", "use_sparse_mixer"), Only(0)),
+}
+_QUANTIZED_EXPERTS = {
+    **_EXPERTS,
+    **{"accuracy_level": 0, "expert_weight_bits": 4, "quant_type": Only("int"), "weights_prepacked": -1},
+    **dict.fromkeys(("block_size", "fc1_expert_weight_bits", "fc2_expert_weight_bits", "fc3_expert_weight_bits"), _INT),
+}
 _QUANTIZED_LSTM = {
     **{"direction": "forward", "hidden_size": _INT, "input_forget": 0, "clip": _FLOAT},
     **{"activations": Absent(AttributeProto.STRINGS), "activation_alpha": _FLOATS, "activation_beta": _FLOATS},
@@ -62,10 +86,11 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     (MICROSOFT, "Attention"): (
         _between(2, 7),
         _between(1, 2),
-        {**_SELF_ATTENTION, "qkv_hidden_sizes": _INTS, "rotary_embedding_dim": Only(0)},
+        {**_SELF_ATTENTION, "qkv_hidden_sizes": _INTS, "do_rotary": 0, "rotary_embedding_dim": 0},
     ),
     (MICROSOFT, "BiasGelu"): (_TWO, _ONE, {}),
     (MICROSOFT, "CDist"): (_TWO, _ONE, {"metric": "sqeuclidean"}),
+    (MICROSOFT, "CausalConvWithState"): (_between(2, 4), _between(2, 3), _CAUSAL_CONV),
     (MICROSOFT, "DequantizeLinear"): (_between(2, 3), _ONE, {"axis": _INT}),
     (MICROSOFT, "DynamicQuantizeLSTM"): (_between(12, 12), _between(0, 3), _QUANTIZED_LSTM),
     (MICROSOFT, "DynamicQuantizeMatMul"): (_between(3, 5), _ONE, {}),
@@ -93,6 +118,8 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
         _ONE,
         {"alpha": 1.0, "transA": 0, "transB": 0, "transBatchA": 0, "transBatchB": 0},
     ),
+    (MICROSOFT, "GatedAdd"): (_between(3, 4), _ONE, {}),
+    (MICROSOFT, "GatedRMSNorm"): (_between(3, 3), _ONE, {"activation": "silu", "epsilon": 1e-5}),
     (MICROSOFT, "GatherBlockQuantized"): (
         _between(3, 4),
         _ONE,
@@ -100,12 +127,26 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     ),
     (MICROSOFT, "Gelu"): (_ONE, _ONE, {}),
     (MICROSOFT, "GroupQueryAttention"): (_between(7, 17), _between(1, 4), _GROUP_QUERY),
+    (MICROSOFT, "Inverse"): (_ONE, _ONE, {}),
+    (MICROSOFT, "LinearAttention"): (_between(3, 6), _TWO, _LINEAR_ATTENTION),
+    (MICROSOFT, "LinearAttentionGate"): (_between(3, 4), _between(1, 2), {}),
+    (MICROSOFT, "MRotaryEmbedding"): (
+        _between(4, 4),
+        _ONE,
+        {**_ROTARY, "mrope_layout": 0, "mrope_section": _NEEDED_INTS, "scale": 1.0},
+    ),
+    (MICROSOFT, "MatMulBnb4"): (
+        _between(3, 3),
+        _ONE,
+        {"training_mode": 0, "transB": 1, **dict.fromkeys(("K", "N", "block_size", "quant_type"), _NEEDED_INT)},
+    ),
     (MICROSOFT, "MatMulIntegerToFloat"): (_between(4, 7), _ONE, {}),
     (MICROSOFT, "MatMulNBits"): (
         _between(3, 6),
         _ONE,
         {"bits": 4, "accuracy_level": 0, "weight_prepacked": 0, **dict.fromkeys(("K", "N", "block_size"), _NEEDED_INT)},
     ),
+    (MICROSOFT, "MoE"): (_between(5, 8), _ONE, _EXPERTS),
     (MICROSOFT, "MultiHeadAttention"): (_between(1, 10), _between(1, 4), _ATTENTION),
     (MICROSOFT, "MurmurHash3"): (_ONE, _ONE, {"positive": 1, "seed": 0}),
     (MICROSOFT, "NhwcMaxPool"): (_ONE, _ONE, {**_POOL, "dilations": _INTS}),
@@ -123,21 +164,13 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     (MICROSOFT, "QLinearSigmoid"): (_between(4, 5), _ONE, {}),
     (MICROSOFT, "QLinearSoftmax"): (_between(5, 5), _ONE, {"axis": -1, "opset": _NEEDED_INT}),
     (MICROSOFT, "QLinearWhere"): (_between(9, 9), _ONE, {}),
+    (MICROSOFT, "QMoE"): (_between(6, 21), _ONE, _QUANTIZED_EXPERTS),
     (MICROSOFT, "QuantizeLinear"): (_between(2, 3), _ONE, {"axis": _INT}),
     (MICROSOFT, "QuickGelu"): (_ONE, _ONE, {"alpha": 1.702}),
-    (MICROSOFT, "RotaryEmbedding"): (
-        _between(4, 4),
-        _ONE,
-        {
-            "interleaved": 0,
-            "num_heads": 0,
-            "rotary_embedding_dim": 0,
-            "scale": Only(1.0),
-            "is_packed_batching": Only(0),
-        },
-    ),
+    (MICROSOFT, "RotaryEmbedding"): (_between(4, 4), _ONE, {**_ROTARY, "scale": Only(1.0)}),
     (MICROSOFT, "SkipLayerNormalization"): (_between(3, 5), _between(1, 4), {"epsilon": 1e-12}),
     (MICROSOFT, "SkipSimplifiedLayerNormalization"): (_between(3, 4), _between(1, 4), {"epsilon": 1e-12}),
+    (MICROSOFT, "SparseAttention"): (_between(9, 11), _between(3, 3), _SPARSE_ATTENTION),
     (MICROSOFT, "Tokenizer"): (_ONE, _ONE, _TOKENIZER),
     (PRIVATE, "TokenNumbers"): (_ONE, _ONE, {**_TOKENIZER, "words": Absent(AttributeProto.STRINGS, required=True)}),
     (PRIVATE, "RunSeed"): (_between(0, 0), _ONE, {}),
@@ -147,6 +180,8 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
         _ONE,
         {"patterns": _STRING, **dict.fromkeys(("size", "scratch_bytes", "block_rows", "work"), _NEEDED_INT)},
     ),
+    (PRIVATE, "GroupedProduct"): (_between(3, 5), _ONE, {"bits": 0}),
+    (PRIVATE, "LinearRecurrence"): (_between(4, 6), _TWO, {}),
     (PRIVATE, "MaskedSoftmax"): (_between(2, 5), _ONE, {"left": _NEEDED_INT, "right": _NEEDED_INT}),
     (PRIVATE, "Prefix"): (_TWO, _ONE, {"axis": _NEEDED_INT}),
     # Its present is its past with the new tokens written, so it can take the past's memory.
@@ -170,9 +205,15 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
 # The inputs and the outputs at the end of an operator's lists that are not supported.
 UNSUPPORTED_VALUES: dict[tuple[str, str], tuple[tuple[str, ...], tuple[str, ...]]] = {
     (MICROSOFT, "Attention"): (("past_sequence_length",), ()),
+    (MICROSOFT, "CausalConvWithState"): ((), ("state_update",)),
+    (MICROSOFT, "GatedAdd"): (("gate_weight",), ()),
     (MICROSOFT, "GroupQueryAttention"): (
         ("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"),
         ("output_qk",),
     ),
-    (MICROSOFT, "MultiHeadAttention"): (("past_sequence_length", "cache_indirection"), ("qk",)),
+    (MICROSOFT, "MultiHeadAttention"): (("past_sequence_length", "cache_indirection"), ()),
+    (MICROSOFT, "QMoE"): (
+        tuple(f"fc{layer}_{kind}_scale" for kind in ("global", "act", "act_block") for layer in (1, 2)),
+        (),
+    ),
 }

@@ -38,6 +38,8 @@ _ANY_FLOAT = {("", "LayerNormalization")} | {
         *("BiasGelu", "CDist", "FastGelu", "FusedConv", "FusedGemm", "FusedMatMul"),
         *("Gelu", "QuickGelu", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
         *("Attention", "EmbedLayerNormalization", "GroupQueryAttention", "MultiHeadAttention", "RotaryEmbedding"),
+        *("CausalConvWithState", "GatedAdd", "GatedRMSNorm", "LinearAttention", "LinearAttentionGate"),
+        *("Inverse", "MatMulBnb4", "MoE", "MRotaryEmbedding", "QMoE", "SparseAttention"),
     )
 }
 # The ai.onnx.ml operators that become standard ones, with the first opset that has what they need in float64.

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from onnxloom.dims import Size
+from onnxloom.graph.model import MICROSOFT
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import ShapeResult
@@ -70,6 +71,14 @@ def determinant(x: ShapeResult, *, context: Context) -> ShapeResult:
         raise ValueError("it needs square matrices")
     context.equal(*x.dims[-2:])
     return x.like(x.dims[:-2])
+
+
+@rule("Inverse", domain=MICROSOFT)
+def inverse(x: ShapeResult, *, context: Context) -> ShapeResult:
+    if x.rank < 2:
+        raise ValueError("it needs square matrices")
+    size = context.equal(*x.dims[-2:])
+    return x.like((*x.dims[:-2], size, size))
 
 
 @rule("Einsum")

@@ -1,10 +1,11 @@
-"""Matrix products and determinants. A product is a sum, and the loop generator tiles it and packs its weights."""
+"""Matrix products, determinants and inverses. A product is a sum, which the loop generator tiles and packs."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from onnxloom.compiler.formulas import (
+    INT64,
     Expr,
     Index,
     Position,
@@ -20,6 +21,8 @@ from onnxloom.compiler.lowering.casts import converted
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, expect_shape, lowering, pointwise
 from onnxloom.compiler.routines.determinant import ROW_MARGIN, determinant_kernel
+from onnxloom.compiler.routines.inverse import PANEL, inverse_kernel
+from onnxloom.graph.model import MICROSOFT
 
 # The determinant of a matrix up to this size is written out.
 _LARGEST_EXPANDED = 3
@@ -116,3 +119,17 @@ def _by_minors(rows: Sequence[Sequence[Expr]]) -> Expr:
         term = factor * _by_minors([[*row[:column], *row[column + 1 :]] for row in rows[1:]])
         total = total - term if column % 2 else total + term
     return total
+
+
+@lowering("Inverse", domain=MICROSOFT)
+def inverse(x: Operand) -> Operand:
+    expect_float(x)
+    builder, size = x.builder, x.builder.equal(*x.shape[-2:])
+    matrices, hidden = builder.dense(x), builder.hidden_axes(x)
+    leading = (*(axis.size for axis in hidden), *x.shape[:-2])
+    result = builder.new_buffer(x.dtype, (*leading, size, size))
+    scratch = builder.new_buffer(FLOAT64, (size + PANEL, size + PANEL)), builder.new_buffer(INT64, (size,))
+    arguments = (product(leading), size, matrices, result, *scratch)
+    work = size * size * (size // 4 + 16)
+    builder.call("inverse", inverse_kernel(builder.target, x.dtype), arguments, (result, *scratch), work)
+    return builder.whole(result, hidden)
