@@ -24,7 +24,7 @@ NO_GRADIENT = {
     "It is a step of training, not of a model.": "Adagrad Adam Momentum",
     "It is replaced by standard nodes before the sweep.": "Gradient",
     "It is private, so a standard model cannot hold it.": """ForestShapley GroupedProduct LinearRecurrence
-        MaskedSoftmax PairwiseCoupling Probit RunSeed TokenNumbers""",
+        GroupQueryAttention MaskedSoftmax PairwiseCoupling Prefix Probit RunSeed TokenNumbers""",
     "It is differentiable, but no rule is written.": "DeformConv MaxRoiPool RoiAlign",
 }
 
