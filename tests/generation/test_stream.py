@@ -9,6 +9,7 @@ import pytest
 
 import onnxloom
 from onnxloom import FeedError, InferenceSession
+from onnxloom.state import caches
 from support.decoders import CONTEXT, KINDS, VOCABULARY, PlainLoop, decoder, first_past, step_feeds
 from support.models import assert_same, parse
 from support.native import normal
@@ -104,6 +105,20 @@ def checked_session(kind, engine):
     for field in ("input", "node", "output"):
         getattr(model.graph, field).extend(getattr(last, field))
     return InferenceSession(model, engine=engine)
+
+
+def test_running_out_of_memory_while_the_buffers_grow_loses_nothing(monkeypatch):
+    stream, zeroed_memory = session_of("grouped").stream(), caches._zeroed_memory
+    follow(stream, plain := oracle("grouped"), [(0, 5)])
+
+    def one_buffer(sizes):
+        yield next(zeroed_memory(sizes))
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(caches, "_zeroed_memory", one_buffer)
+        stream.run(None, step_feeds(TOKENS[0, 5:90], 5))
+    follow(stream, plain, [(5, 6)])
 
 
 def test_a_shorter_mask_goes_back_and_a_longer_one_is_refused():

@@ -1,7 +1,7 @@
 """Caches that lie in buffers with spare room, and what a stream must know before a run writes to them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,11 +9,13 @@ import numpy as np
 
 from onnxloom.dims import Size
 from onnxloom.errors import FeedError, quoted
+from onnxloom.executable.arenas import CACHE_LINE, address_of
 from onnxloom.limits import check_tensor_size
-from onnxloom.values import DType, Tensor
+from onnxloom.values import Tensor
 
 _LEAST_SPARE = 64
-_ALIGNMENT = 64
+# Buffers share allocations of about this size, for which NumPy asks for huge pages. Those are read a seventh faster.
+_SLAB_BYTES = 16 << 20
 
 
 class Cache(NamedTuple):
@@ -26,6 +28,9 @@ class Cache(NamedTuple):
 
     def places(self, start: int, stop: int) -> tuple[slice, ...]:
         return (*[slice(None)] * self.axis, slice(start, stop))
+
+    def with_room(self, buffer: Tensor, room: int) -> tuple[int, ...]:
+        return check_tensor_size((*buffer.shape[: self.axis], room, *buffer.shape[self.axis + 1 :]), buffer.dtype)
 
 
 class Writes(NamedTuple):
@@ -87,21 +92,32 @@ class ScatterGroup(CacheGroup):
 
 
 def with_spare_room(tokens: int) -> int:
-    """Half as much again, so that all the copying stays in proportion to the tokens."""
-    return tokens + max(tokens // 2, _LEAST_SPARE)
+    """A quarter more, so that all the copying stays in proportion to the tokens."""
+    return tokens + max(tokens // 4, _LEAST_SPARE)
 
 
-def new_buffer(tokens: Tensor, cache: Cache, room: int) -> Tensor:
-    """`tokens`, and then zeros. The system gives a large buffer its memory only as it is written."""
-    shape = (*tokens.shape[: cache.axis], room, *tokens.shape[cache.axis + 1 :])
-    buffer = _aligned_zeros(check_tensor_size(shape, tokens.dtype), tokens.dtype)
-    buffer[cache.places(0, tokens.shape[cache.axis])] = tokens
-    return buffer
+def move_to_new_buffers(group: CacheGroup, values: dict[str, Tensor], held: int, room: int) -> None:
+    """Each of the group's buffers among `values` is replaced by one that has its `held` tokens, and then zeros.
+
+    They move one at a time, so that there are never two copies of them all.
+    """
+    caches = group.caches
+    shapes = [cache.with_room(values[cache.buffer], room) for cache in caches]
+    sizes = [math.prod(shape) * values[cache.buffer].itemsize for cache, shape in zip(caches, shapes, strict=True)]
+    for cache, shape, memory in zip(caches, shapes, _zeroed_memory(sizes), strict=True):
+        buffer = memory.view(values[cache.buffer].dtype).reshape(shape)
+        buffer[cache.places(0, held)] = values[cache.buffer][cache.places(0, held)]
+        values[cache.buffer] = buffer
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Tensor:
-    """No vector of a token then straddles two cache lines."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+def _zeroed_memory(sizes: Sequence[int]) -> Iterator[Tensor]:
+    """Pieces of these numbers of bytes, each at the start of a cache line."""
+    spans = [-(-size // CACHE_LINE) * CACHE_LINE for size in sizes]
+    free: Tensor = np.zeros(0, np.uint8)
+    for number, size in enumerate(sizes):
+        if spans[number] > len(free):
+            count = -(-_SLAB_BYTES // spans[number])
+            free = np.zeros(sum(spans[number : number + count]) + CACHE_LINE, np.uint8)
+            free = free[-address_of(free) % CACHE_LINE :]
+        yield free[:size]
+        free = free[spans[number] :]

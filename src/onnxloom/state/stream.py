@@ -14,7 +14,7 @@ from onnxloom.errors import FeedError, quoted
 from onnxloom.executable.feeds import checked_feed
 from onnxloom.executable.session import check_mapping, checked_names
 from onnxloom.executable.stopping import run_stoppable
-from onnxloom.state.caches import CacheGroup, new_buffer, with_spare_room
+from onnxloom.state.caches import Cache, CacheGroup, move_to_new_buffers, with_spare_room
 from onnxloom.state.layout import Layout
 from onnxloom.values import Tensor, Value
 
@@ -113,7 +113,8 @@ class Stream:
             for cache in group.caches:
                 if (tokens := values[cache.past].shape[cache.axis]) != held:
                     raise FeedError(f"{quoted(leader.past)} has {held:,} tokens, and {quoted(cache.past)} {tokens:,}.")
-                kept[cache.buffer] = new_buffer(values[cache.past], cache, held)
+                kept[cache.buffer] = values[cache.past]
+            move_to_new_buffers(group, kept, held, held)
             if group.held:
                 kept[group.held] = _counter(held)
         return kept
@@ -124,12 +125,12 @@ def _counter(tokens: int) -> Tensor:
     return np.empty((tokens, 0), np.uint8)
 
 
-def _room(group: CacheGroup, kept: Mapping[str, Value]) -> int:
-    return kept[group.caches[0].buffer].shape[group.caches[0].axis]
+def _room(cache: Cache, kept: Mapping[str, Value]) -> int:
+    return kept[cache.buffer].shape[cache.axis]
 
 
 def _tokens_held(group: CacheGroup, kept: Mapping[str, Value]) -> int:
-    return len(kept[group.held]) if group.held else _room(group, kept)
+    return len(kept[group.held]) if group.held else _room(group.caches[0], kept)
 
 
 def _make_room(
@@ -138,11 +139,10 @@ def _make_room(
     """Enlarges the buffers if a run needs that. Gives the places held that it may overwrite, each with a copy."""
     held = _tokens_held(group, kept)
     writes = group.writes(held, count, probed)
-    # One at a time, so that there are never two copies of them all. The first tells the room, so it comes last.
-    if group.held and max(writes.room, 1) > _room(group, kept):
-        for cache in reversed(group.caches):
-            tokens = kept[cache.buffer][cache.places(0, held)]
-            kept[cache.buffer] = new_buffer(tokens, cache, with_spare_room(writes.room))
+    # These differ only if the last move was interrupted.
+    first, last = _room(group.caches[0], kept), _room(group.caches[-1], kept)
+    if group.held and (first != last or max(writes.room, 1) > first):
+        move_to_new_buffers(group, kept, held, with_spare_room(writes.room))
     if writes.start >= held:
         return []
     endangered = (kept[cache.buffer][cache.places(writes.start, writes.stop)] for cache in group.caches)
