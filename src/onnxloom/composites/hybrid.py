@@ -40,18 +40,30 @@ def causal_conv_with_state(
         raise ValueError("its kernel is empty")
     reach = (taps - 1) * dilation
     check_shape(past, "past_state", *x.shape[:time], reach, *x.shape[time + 1 :])
-    history = concat([past, x], time) if past else x.pad([reach, 0], [time])
+    channels = w.sizes([0])
 
-    def by_channel(vector: Var) -> Var:
-        return (vector.reshape(x.sizes(range(2, x.rank))) if channels_last else vector.reshape(-1, 1)).widened()
+    def flat(sequence: Var) -> Var:
+        """Token after token, so that native code has its vectors along the channels: a decoder's tokens are few."""
+        return sequence.swap(1, time).op("Flatten", axis=1)
+
+    earlier = flat(past) if past else x.like(0).op("Expand", x.tape.vector(x.sizes([0]), channels * reach))
+    history = concat([earlier, flat(x)], 1)
+
+    def tokens(start: Var, count: Var) -> Var:
+        piece = history.op("Slice", start * channels, (start + count) * channels, [1])
+        return piece.op("Reshape", concat([x.sizes([0]), count, channels]), allowzero=1)
+
+    def laid_out(sequence: Var) -> Var:
+        if not channels_last:
+            return sequence.swap()
+        return sequence.op("Reshape", concat([sequence.sizes([0, 1]), x.sizes(range(2, x.rank))]), allowzero=1)
 
     def term(tap: int) -> Var:
-        start = tap * dilation
-        return history.op("Slice", [start], x.sizes([time]) + start, [time]).widened() * by_channel(w.take(tap, 2))
+        return tokens(x.like([tap * dilation]), x.sizes([time])).widened() * w.take(tap, 2).reshape(-1).widened()
 
-    y = sum(map(term, range(1, taps)), term(0)) + (by_channel(bias) if bias else 0)
-    present = history.op("Slice", x.sizes([time]), x.sizes([time]) + reach, [time])
-    return (y if activation == "none" else _silu(y)).cast_like(x).shaped_as(x), present
+    y = sum(map(term, range(1, taps)), term(0)) + (bias.widened() if bias else 0)
+    y = y if activation == "none" else _silu(y)
+    return laid_out(y).cast_like(x).shaped_as(x), laid_out(tokens(x.sizes([time]), x.like([reach])))
 
 
 def _heads(x: Var, count: int, name: str) -> Var:
