@@ -5,7 +5,7 @@ import pytest
 
 import onnxloom
 from support.contrib import check_contrib, check_invalid, contrib_node, integers
-from support.models import assert_same, run, run_onnxruntime, single_node
+from support.models import assert_same, parse, run, run_onnxruntime, single_node
 from support.native import check_native, normal
 
 MASKS = {
@@ -135,6 +135,20 @@ def test_group_query_attention_with_positions_and_a_bias(step):
     angles, positions = [normal(12, 8, seed=seed) for seed in range(2)], np.arange(new) + np.array([[2], [4]])
     bias = normal(2, 6, new, max(lengths))
     check_decoder(lengths, new, cached, *angles, positions, bias, do_rotary=1, rotary_interleaved=1)
+
+
+def test_a_step_with_no_token_keeps_the_cache():
+    text = """g (float[B, S, 32] x, float[B, 2, P, 16] past, int32[B] last, int32 total) => (y, keys, values) {
+        y, keys, values = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 2>
+            (x, x, x, past, past, last, total)
+    }"""
+    feeds = {
+        "x": normal(2, 0, 32),
+        "past": normal(2, 2, 5, 16),
+        "last": np.int32([4, 1]),
+        "total": np.array(5, np.int32),
+    }
+    assert_same(check_native(parse(text), feeds).run(["keys"], feeds), [feeds["past"]])
 
 
 def test_group_query_attention_in_both_directions():

@@ -17,12 +17,14 @@ def _rows(x: Var, places: Var) -> Var:
     return x.swap(1, 2).op("GatherND", inside.unsqueeze(2), batch_dims=1).swap(1, 2)
 
 
-def _updated(past: Var | None, new: Var, starts: Var, total: Var, may_be_empty: bool) -> Var:
+def _updated(past: Var | None, new: Var, starts: Var, total: Var) -> Var:
     """A cache of at least `total` tokens. Each sequence has its past tokens, from its start the new ones, then zeros.
 
     It is made of choices between elements, which native code fuses into one pass over the cache.
     """
-    count, tokens = new.size(2), new.pad([0, 1], [2]) if may_be_empty else new
+    # A step may bring no token. It then keeps all the past, and the choices still need a token to read.
+    count, tokens = new.size(2), new.pad([0, 1], [2])
+    starts = where(count.equals(0), past.size(2), starts) if past else starts
 
     def filled(places: Var, old: Var | None) -> Var:
         numbers = places - starts.unsqueeze(1)
@@ -156,7 +158,7 @@ def group_query_attention(
     elif past_key and past_value and is_in_place:
         k, v = _written((past_key, past_value), (k, v), starts, may_be_empty)
     else:
-        k, v = (_updated(past, new, starts, total, may_be_empty) for past, new in ((past_key, k), (past_value, v)))
+        k, v = (_updated(past, new, starts, total) for past, new in ((past_key, k), (past_value, v)))
     y, *_ = attention(
         q,
         k,
