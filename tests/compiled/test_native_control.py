@@ -185,3 +185,22 @@ def test_an_inner_loop_whose_state_grows_starts_afresh_in_each_outer_turn(inner_
     feeds = {"n": np.array(4), "k": np.array(inner_turns), "x": np.float32([1, 2, 3])}
     session = check_native(parse(text, zero=np.float32(0)), feeds)
     assert session.run(None, feeds) == [4 * 6 * 4**inner_turns]
+
+
+@pytest.mark.parametrize(
+    "control",
+    [
+        """r = Loop(one, c, x) <body = b (int64 i, bool go, s) => (on, t) { on = Identity(go) t = Add(s, z) }>""",
+        """r = If(c) <then_branch = t () => (p) { p = Add(x, z) }, else_branch = e () => (q) { q = Neg(x) }>""",
+    ],
+    ids=["loop", "branch"],
+)
+@pytest.mark.parametrize("outputs", ["size", "size, r", "size, pairs"])
+def test_a_result_that_was_broadcast_has_its_size_where_nothing_reads_its_elements(control, outputs):
+    text = f"""g (bool c, float[N] x, float[M] z) => ({outputs}) {{
+        {control} size = Size(r) pairs = Reshape(r, by_two)
+    }}"""
+    model = parse(text, one=1, by_two=[-1, 2])
+    feeds = {"c": np.array(True), "x": normal(1), "z": normal(6)}
+    assert onnxloom.InferenceSession(model).run(["size"], feeds) == [6]
+    check_native(model, feeds)

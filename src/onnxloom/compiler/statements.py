@@ -335,3 +335,8 @@ def free_symbols(statement: Statement) -> frozenset[str]:
 
 def defines_symbols(statement: Statement) -> bool:
     return any(statement.defines())
+
+
+def guesses_inside(statement: Statement) -> bool:
+    """The shapes of such a branch's or loop's results are right only if it runs and finds its guesses true."""
+    return any(isinstance(inner, Guard) and inner.is_guess for block in statement.blocks for inner in walk(*block))

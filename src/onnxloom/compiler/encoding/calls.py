@@ -24,6 +24,7 @@ from onnxloom.compiler.statements import (
     all_writes,
     defines_symbols,
     final_move,
+    guesses_inside,
     walk,
 )
 from onnxloom.dims import Size, symbols_of
@@ -181,7 +182,7 @@ def _output_bits(block: Block, needed_by: dict[Buffer, int]) -> list[int]:
         bits, written = 0, all_writes(statement)
         for buffer in written:
             bits |= needed_by.get(buffer, 0)
-        found.append(-1 if bits == 0 or defines_symbols(statement) else bits)
+        found.append(-1 if bits == 0 or defines_symbols(statement) or guesses_inside(statement) else bits)
         if not isinstance(statement, Allocate):
             for buffer in (*all_reads(statement), *written):
                 needed_by[buffer] = needed_by.get(buffer, 0) | found[-1]

@@ -16,7 +16,7 @@ from onnxloom.compiler.kernels import THREADS, Kernel
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.program import Program, Region
 from onnxloom.compiler.stages.allocate import early_outputs, entry_strips, entry_symbols
-from onnxloom.compiler.statements import Guard
+from onnxloom.compiler.statements import Guard, guesses_inside
 from onnxloom.dims import ShapeConstraint, Size, is_nonnegative, symbols_of
 from onnxloom.executable import abi, format
 from onnxloom.executable.format import HostStep
@@ -49,7 +49,7 @@ class _RegionEncoder:
         # Each port has a register for its address, and one for each of its sizes.
         *firsts, n_registers = accumulate((1 + len(shape) for _, shape in self.ports), initial=abi.FIRST_PORT)
         self.input_firsts, self.output_firsts = firsts[: len(self.inputs)], firsts[len(self.inputs) :]
-        self.sizes = SizeProgram(n_registers)
+        self.sizes = SizeProgram(n_registers, has_late_guess=any(map(guesses_inside, region.body)))
         bound = dict(zip(region.inputs, self.input_firsts, strict=False))
         bound |= zip(self.early, self.output_firsts, strict=False)
         bound |= {alias: bound[given] for alias, given in region.aliases.items()}

@@ -94,14 +94,14 @@ class Register:
 class SizeProgram:
     """`symbols` gives each symbol's register. `open` has the segments that have run at the point being written."""
 
-    def __init__(self, n_registers: int) -> None:
+    def __init__(self, n_registers: int, *, has_late_guess: bool = False) -> None:
         self._spare, self.n_registers = n_registers, n_registers + 1
         self.symbols: dict[str, Register] = {}
         self.guards: list[Requirement] = []
         self.open = [Segment(0)]
         # The first segments of the innermost branch or loop, and of the code that runs each time that this does.
         self._barrier = self._each_time = self.open[0]
-        self._has_late_guess = False
+        self._has_late_guess = has_late_guess
         self._made: dict[tuple[int, int, int], Register] = {}
         self._sizes: dict[Size, Register] = {}
 

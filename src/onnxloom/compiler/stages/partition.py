@@ -19,6 +19,7 @@ from onnxloom.compiler.statements import (
     all_writes,
     defines_symbols,
     free_symbols,
+    guesses_inside,
     walk,
 )
 from onnxloom.dims import symbol, symbols_of
@@ -46,7 +47,7 @@ def _with_guards_first(block: Block) -> Iterator[Statement]:
 
 def _is_barrier(statement: Statement) -> bool:
     """It always runs, and all that follows it may rely on it."""
-    return isinstance(statement, Guard) or defines_symbols(statement)
+    return isinstance(statement, Guard) or defines_symbols(statement) or guesses_inside(statement)
 
 
 class _Partitioner:
