@@ -97,3 +97,19 @@ def test_running_sums(dtype, axis, exclusive, reverse):
     kind = "float" if dtype == np.float32 else "int32"
     model = parse(f"g ({kind}[N, 3, L] X) => ({kind}[N, 3, L] Y) {{ {nodes} }}", axis=axis)
     check_native(model, {"X": (9 * normal(5000, 3, 7)).astype(dtype)}, rtol=0, atol=0, threads=2)
+
+
+@pytest.mark.parametrize(
+    ("declared", "shapes"),
+    [
+        ("N, 1", [(3, 1), (1, 1), (0, 1), (300_000, 1)]),
+        ("N, 3, M", [(2, 3, 4), (1, 3, 4), (2, 3, 1), (1, 3, 1), (0, 3, 1)]),
+    ],
+)
+def test_squeeze_without_axes_drops_the_sizes_that_are_one_in_each_run(declared, shapes):
+    model = parse(f"g (float[{declared}] x) => (y) {{ r = Neg(x) y = Squeeze(r) }}")
+    session = check_native(model, *({"x": normal(*shape)} for shape in shapes), threads=2)
+    for shape in shapes:
+        np.testing.assert_array_equal(
+            session.run(None, {"x": normal(*shape)})[0], -normal(*shape).squeeze(), strict=True
+        )

@@ -1,6 +1,7 @@
 """Reshape and Slice, which only change an index. A size that no formula tells is measured."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 from onnxloom.compiler.formulas import Expr, Index, index_value, product
@@ -20,6 +21,7 @@ from onnxloom.compiler.lowering.registry import (
 )
 from onnxloom.compiler.lowering.strided_slices import sliced_by_data
 from onnxloom.dims import ShapeConstraint, Size, maximum, minimum
+from onnxloom.dims.algebra import is_never_one
 from onnxloom.graph.model import PRIVATE
 
 
@@ -31,12 +33,26 @@ def flatten(x: Operand, *, shapes: Shapes) -> Operand:
 @lowering("Squeeze")
 def squeeze(x: Operand, axes: Integers = None, *, shapes: Shapes, measure: Measure) -> Operand:
     listed = entries_in(axes)
+    if not listed and not shapes:
+        return _without_ones(x)
     if all(isinstance(axis, int) for axis in listed):
         return x.builder.reshape(x, result_shape(shapes))
     is_chosen = chosen_axes(listed, x.rank)
     pairs = zip(is_chosen, x.shape, strict=True)
     are_ones = (flag.select(index_value(size), 1).apply("eq", 1) for flag, size in pairs)
     return x.builder.reshape(x, without_axes(x.shape, is_chosen, len(listed), x.builder, measure, *are_ones))
+
+
+def _without_ones(x: Operand) -> Operand:
+    """Only a run shows which sizes are 1. They move to the front, where the true rank leaves them out."""
+    shape: list[Size] = []
+    rank: Size = 0
+    for size in (size for size in x.shape if size != 1):
+        stays = 1 if is_never_one(size) else minimum(maximum(size - 1, 1 - size), 1)
+        pairs = zip([*shape, size], [1, *shape], strict=True)
+        shape = [stays * kept + (1 - stays) * shifted for kept, shifted in pairs] if shape else [size]
+        rank += stays
+    return replace(x.builder.reshape(x, shape), true_rank=rank)
 
 
 @lowering("Unsqueeze")

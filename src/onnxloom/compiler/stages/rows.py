@@ -15,6 +15,9 @@ def find_rows(program: Program) -> Program:
 
 def _row_symbol(region: Region) -> str | None:
     """The symbol that counts the rows."""
+    # Such an output is copied out of the arena, which holds one block alone.
+    if any(port.rank is not None for port in region.outputs.values()):
+        return None
     leading = next((size for buffer in region.outputs for size in buffer.shape if size != 1), 1)
     return next((name for name in sorted(symbols_of(leading)) if _Rows(name).holds_for(region)), None)
 
