@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from onnxloom.shapes.result import OnnxKind, ShapeResult
     from onnxloom.shipping.ship import compile
     from onnxloom.tables.score import score, score_batches, score_schema
+    from onnxloom.verification.convert import convert
     from onnxloom.verification.verify import verify
 
 # Imported on first use, so that a program pays only for what it calls.
@@ -125,6 +126,7 @@ _HOMES = {
     "to_html": "inspection.page.document",
     "to_python": "inspection.views.python",
     "to_text": "inspection.views.text",
+    "convert": "verification.convert",
     "verify": "verification.verify",
     "score": "tables.score",
     "score_batches": "tables.score",
@@ -162,6 +164,7 @@ __all__ = [
     "check_precision",
     "compare",
     "compile",
+    "convert",
     "copy_tensors",
     "create_and_register_allocator",
     "create_and_register_allocator_v2",

@@ -25,6 +25,7 @@ from sklearn.ensemble import (
     VotingRegressor,
 )
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -95,6 +96,8 @@ MENDABLE = {
     "zeros": (LGBMClassifier(zero_as_missing=True, **LIGHT), ZEROS, TWO, "missing_values"),
     "link": (HistGradientBoostingRegressor(loss="poisson", **HIST), X, THREE, "trees"),
     "sigmoid": (LGBMClassifier(sigmoid=2, **LIGHT), GAPS, TWO, "trees"),
+    "square root": (LGBMRegressor(reg_sqrt=True, **LIGHT), X, SCORE, "trees"),
+    "linear leaves": (LGBMRegressor(linear_tree=True, **LIGHT), GAPS, SCORE, "trees"),
     "scaler": (make_pipeline(MinMaxScaler(), RandomForestRegressor(**FOREST)), DECIMALS, SCORE, "rounding"),
     "vote": (VotingRegressor([("a", RandomForestRegressor(max_depth=4, **FOREST))]), GAPS, SCORE, "missing_values"),
     "xgboost": (XGBClassifier(n_jobs=1, **FOREST), GAPS, THREE, None),
@@ -228,9 +231,58 @@ def test_a_wrong_label_counts_although_the_scores_agree():
 
 
 def test_trees_that_onnx_cannot_hold_are_left_and_said_to_be():
-    estimator = LGBMRegressor(linear_tree=True, **LIGHT)
-    with pytest.warns(UserWarning, match="not rewritten, because its leaves are linear models"):
-        verify(exported(estimator, X, SCORE), estimator, X[SEEN]).repair()
+    estimator = GradientBoostingClassifier(**FOREST)
+    model = exported(estimator, X, TWO)
+    estimator.set_params(init=LogisticRegression()).fit(X, TWO)
+    with pytest.warns(UserWarning, match="not rewritten, because it starts from an estimator of its own"):
+        verify(model, estimator, X[SEEN]).repair()
+
+
+def test_a_random_forest_of_lightgbm_gets_its_third_class_back():
+    estimator = LGBMClassifier(boosting_type="rf", subsample=0.7, subsample_freq=1, **LIGHT)
+    report = verify(exported(estimator, X, THREE), estimator, X[SEEN])
+    assert [(cause.kind, len(cause.rows)) for cause in report.causes] == [("trees", 300)]
+    assert gaps_in_onnxruntime(repaired(report), estimator, X[UNSEEN])[0].max() < 1e-5
+
+
+def test_a_file_that_lacks_an_imputers_indicators_is_explained():
+    pipeline = make_pipeline(SimpleImputer(add_indicator=True), LinearRegression())
+    report = verify(exported(pipeline, GAPS, SCORE), pipeline, GAPS[SEEN])
+    assert [(c.kind, c.step) for c in report.causes] == [("missing_values", "simpleimputer (SimpleImputer)")]
+    assert "add_indicator" in report.to_text() and len(json.loads(report.to_json())["rows"]) == 300
+    with pytest.warns(UserWarning, match="could not mend 300 of 300"):
+        report.repair()
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [({"sublinear_tf": True}, "term_frequency"), ({"stop_words": ["the"], "ngram_range": (1, 2)}, "tokens")],
+)
+def test_causes_in_the_counts_of_words(options, kind):
+    texts = np.array(["cat cat the dog", "the cat sat", "dog the dog dog", "sat the cat"] * 3, object)
+    pipeline = make_pipeline(TfidfVectorizer(**options), LogisticRegression()).fit(texts, [0, 1, 1, 0] * 3)
+    assert [cause.kind for cause in verify(to_onnx(pipeline, texts[:1]), pipeline, list(texts)).causes] == [kind]
+
+
+def test_made_up_rows_show_what_the_table_does_not():
+    frame = GRADES[["term", "c"]].astype({"term": object})
+    encoder = OneHotEncoder(handle_unknown="ignore")
+    columns = ColumnTransformer([("cat", encoder, ["term"]), ("num", "passthrough", ["c"])], sparse_threshold=0)
+    pipeline = make_pipeline(columns, RandomForestRegressor(**FOREST)).fit(frame[FIT], SCORE[FIT])
+    model = to_onnx(pipeline, frame[:1])
+    (zeros,) = (a for node in model.graph.node for a in node.attribute if a.name == "zeros")
+    zeros.i = 0
+    report = verify(model, pipeline, frame[SEEN])
+    assert report.ok and "never seen before" in report.to_text()
+    found = {(finding["column"], finding["kind"]) for finding in json.loads(report.to_json())["made_up"]}
+    assert found == {("term", "unseen category"), ("term", "gap"), ("c", "gap")}
+
+
+def test_made_up_rows_lie_on_thresholds():
+    estimator = HistGradientBoostingRegressor(**HIST)
+    report = verify(exported(estimator, X.astype(np.float64), SCORE), estimator, X[SEEN].astype(np.float64))
+    assert {finding.kind for finding in report.made_up} == {"threshold"}
+    assert not verify(onnxloom.convert(estimator, DECIMALS), estimator, DECIMALS).made_up
 
 
 def test_bad_arguments_are_refused():

@@ -15,6 +15,8 @@ from onnxloom.errors import OnnxLoomError, printable, quoted
 _TRACEBACK_VARIABLE = "ONNXLOOM_TRACEBACK"
 _EXTRAS = {
     "sklearn": "estimators",
+    "pandas": "convert",
+    "joblib": "convert",
     "dask": "dask",
     "distributed": "dask",
     "cloudpickle": "dask",

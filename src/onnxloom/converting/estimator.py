@@ -93,3 +93,17 @@ def like(pattern: Any, matrix: Tensor) -> Any:
     if hasattr(pattern, "schema"):
         return type(pattern)(matrix, schema=pattern.schema, orient="row")
     return matrix.astype(pattern.dtype).reshape(-1, *pattern.shape[1:])
+
+
+def is_classifier(estimator: Any) -> bool:
+    """CatBoost's regressors have a list of classes too, which is empty."""
+    classes = getattr(estimator, "classes_", None)
+    return classes is not None and len(classes) > 0
+
+
+def plain_classes(classifier: Any) -> Tensor:
+    """The classes as ONNX has labels: whole numbers, or else text."""
+    classes = np.asarray(classifier.classes_).tolist()
+    if all(isinstance(label, int | float) and float(label).is_integer() for label in classes):
+        return np.array(classes, np.int64)
+    return np.array(list(map(str, classes)), object)

@@ -49,7 +49,7 @@ def read_feeds(
             raise FeedError(f"{quoted(arrays)} holds arrays, so it has no columns for --keep or --columns to name.")
         return read_arrays(list(inputs), arrays, optional)
     request = Request.of(inputs, keep, columns)
-    return _feeds(_all_rows(request, path, CsvOptions(**csv_options)), look_at)
+    return _feeds(all_rows(request, path, CsvOptions(**csv_options)), look_at)
 
 
 def read_labelled(
@@ -75,12 +75,12 @@ def read_labelled(
     else:
         request = Request.of(inputs, keep, columns)
         request = replace(request, keep=(*targets, *request.keep))
-        runs = _all_rows(request, path, CsvOptions(**csv_options))
+        runs = all_rows(request, path, CsvOptions(**csv_options))
         feeds, values = _feeds(runs, look_at), [_target(runs, number) for number in range(len(targets))]
     return feeds, values[0] if len(values) == 1 else np.column_stack(values)
 
 
-def _all_rows(request: Request, path: DataPath | Sequence[DataPath], options: CsvOptions) -> list[Rows]:
+def all_rows(request: Request, path: DataPath | Sequence[DataPath], options: CsvOptions) -> list[Rows]:
     runs = [rows for file in open_tables(table_paths(path), request, options) for rows in file.batches(_BATCH_ROWS)]
     return [rows for rows in runs if len(rows)] or runs[:1]
 

@@ -51,6 +51,8 @@ class Pairing:
             dtype=float,
             casting="unsafe",
         )
+        if scores.shape[1] != self.width:
+            scores = np.full((len(scores), self.width), np.nan)
         return Answers(scores, values[self.label] if self.label else nothing)
 
     def of_estimator(self, last: Any, features: Any) -> Answers:
@@ -110,6 +112,9 @@ def pair(values: dict[str, Tensor], last: Any, features: Any) -> Pairing:
             continue
         if want.shape == got.shape and not (method == "predict" and label and not _is_booster(last)):
             distances[method] = np.median(gaps(got, want))
+    if not distances and getattr(last, "boosting_type", None) in ("rf", "random_forest") and label:
+        # The export of LightGBM's random forest has two columns, however many classes there are.
+        return Pairing(scores, "predict_proba", len(last.classes_), label)
     if not distances:
         if failure is not None:
             raise refusal(failure) from failure
@@ -118,6 +123,12 @@ def pair(values: dict[str, Tensor], last: Any, features: Any) -> Pairing:
             "Is this the estimator that was exported?"
         )
     return Pairing(scores, min(distances, key=lambda method: distances[method]), got.shape[1], label, more)
+
+
+def unpaired(output: str, last: Any, features: Any) -> Pairing:
+    """For a file that gives nothing."""
+    method = next(method for method in METHODS if hasattr(last, method))
+    return Pairing(output, method, as_matrix(call(last, method, features)).shape[1], None)
 
 
 def refusal(error: Exception) -> FeedError:

@@ -52,6 +52,8 @@ class _Guess(NamedTuple):
 def find_causes(trial: Trial) -> list[Cause]:
     if not len(trial.differing):
         return []
+    if trial.breakage:
+        return [Cause("missing_values", trial.breakage.step, trial.differing, trial.breakage.text)]
     merged: dict[tuple[str, str], Cause] = {}
     for cause in _Search(trial, trial.differing).causes():
         # Those at one step that are of one kind become one cause.
@@ -140,6 +142,7 @@ class _Search:
         for step in self._whole.steps[start:stop]:
             yield _Guess("categories", TEXTS["rare"], _after(changes.usual_categories(data, step.estimator), agree))
             yield _Guess("tokens", TEXTS["tokens"], _after(changes.plain_words(step.estimator), agree))
+        yield from _text_guesses()
 
     def _last_guesses(self, start: int) -> Iterator[_Guess]:
         whole, pairing = self._whole, self._pairing
@@ -187,10 +190,19 @@ class _Search:
                 yield _Guess("missing_values", TEXTS["directions"], partial(_both, repeats, mends))
             lacks_sets = forest.category_count > equality_count(whole.export.graph)
             yield _Guess("categories", TEXTS["sets"], mends) if lacks_sets else _Guess("trees", TEXTS["trees"], mends)
+        yield from _text_guesses()
         yield _Guess("interpolation", TEXTS["steps"], imitations.without_interpolation)
         for power, name in ((0, "uniform"), (2, "squared")):
             yield _Guess("weights", TEXTS[name], partial(imitations.with_other_weights, power))
         yield _Guess("rounding", TEXTS["float64"], partial(_in_float64, clearly_agree))
+
+
+def _text_guesses() -> Iterator[_Guess]:
+    damped, unbroken = imitations.with_other_logarithm, imitations.with_stop_words_kept
+    yield _Guess("term_frequency", TEXTS["sublinear"], partial(imitations.with_faults, [damped]))
+    yield _Guess("tokens", TEXTS["stop words"], partial(imitations.with_faults, [unbroken]))
+    both = f"{TEXTS['sublinear']} {TEXTS['stop words']}"
+    yield _Guess("tokens", both, partial(imitations.with_faults, [damped, unbroken]))
 
 
 def _tensors(export: Export) -> list[Any]:

@@ -136,7 +136,10 @@ class FrameData(Data):
         for number, vector in enumerate(self.vectors()):
             if (cells := change(number, vector)) is not None:
                 series = frame.iloc[:, number]
-                frame.isetitem(number, type(series)(cells, index=frame.index).astype(series.dtype))
+                column = type(series)(cells, index=frame.index, dtype=cells.dtype)
+                if series.dtype == "category":
+                    series = series.cat.add_categories(column[~column.isin(series.cat.categories)].dropna().unique())
+                frame.isetitem(number, column.astype(series.dtype))
         return replace(self, native=frame)
 
     def for_estimator(self) -> Any:

@@ -19,12 +19,18 @@ TEXTS = {
     "rare": "The file treats rare or unknown categories differently. With a common one instead, these rows agree.",
     "tokens": "The file splits text into other words than the vectorizer does. Cut down to the vectorizer's own ASCII "
     "words, these rows agree.",
+    "sublinear": "For sublinear_tf the file takes log(1 + count), and the estimator 1 + log(count). Made to do the "
+    "same, the estimator gives the file's answers. onnxloom.convert writes it rightly.",
+    "stop words": "The file leaves stop words in, so it misses the n-grams that reach across them. Made to do the "
+    "same, the estimator gives the file's answers. onnxloom.convert writes it rightly.",
+    "indicator": "The file lacks the columns of add_indicator, so a later node gets just so many too few: {error} "
+    "onnxruntime may give wrong answers in place of an error. onnxloom.convert writes them.",
     "sets": "The estimator's trees split on sets of categories, which the file's lack. With the trees rewritten, "
     "these rows agree.",
     "trees": "The file's trees, or what follows them, are not the estimator's. With the trees rewritten, these rows "
     "agree. Check that the file was exported from this very estimator.",
     "steps": "The file takes the nearest point of an isotonic calibration, where the estimator interpolates. Made to "
-    "do the same, the estimator gives the file's answers. A sigmoid calibration exports exactly.",
+    "do the same, the estimator gives the file's answers. onnxloom.convert writes it rightly.",
     "uniform": "The file ignores weights='distance'. With uniform weights, the estimator gives the file's answers.",
     "squared": "The file weights neighbours by the square of their distance. Made to do the same, the estimator gives "
     "the file's answers.",

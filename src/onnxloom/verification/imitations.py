@@ -1,9 +1,10 @@
 """Puts an exporter's known fault into the estimator. If that gives the file's answers, the fault is confirmed."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,35 @@ def with_other_weights(power: int, trial: Trial) -> Tensor:
     other = copy.copy(trial.steps[-1].estimator)
     other.weights = lambda distances: np.maximum(distances, 1e-12) ** -power
     return _repeats_the_file(trial, other)
+
+
+def with_faults(faults: Sequence[Callable[[Any], Callable[[Any], None] | None]], trial: Trial) -> Tensor:
+    """Each of the `faults` gives, for a part of the estimator that it concerns, a function that puts it in."""
+
+    def parts(steps: Sequence[Step]) -> list[Any]:
+        return [part for step in steps for part in parts_within(step.estimator)]
+
+    if not all(any(map(fault, parts(trial.steps))) for fault in faults):
+        return np.zeros(len(trial.data), bool)
+    steps = copy.deepcopy(trial.steps)
+    for part, fault in product(parts(steps), faults):
+        if put_in := fault(part):
+            put_in(part)
+    return ~trial.pairing.differ(trial.got, replace(trial, steps=steps).want)
+
+
+def with_other_logarithm(part: Any) -> Callable[[Any], None] | None:
+    def put_in(part: Any) -> None:
+        weighting = getattr(part, "_tfidf", part)
+        weighting.sublinear_tf, weighted = False, weighting.transform
+        weighting.transform = lambda counts, **options: weighted(counts.astype(np.float64).log1p())
+
+    return put_in if getattr(part, "sublinear_tf", False) else None
+
+
+def with_stop_words_kept(part: Any) -> Callable[[Any], None] | None:
+    has_both = getattr(part, "stop_words", None) is not None and part.ngram_range[1] > 1
+    return (lambda part: part.set_params(stop_words=None)) if has_both else None
 
 
 def _repeats_the_file(trial: Trial, last: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """The report of `verify`."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from onnxloom.errors import listed
 from onnxloom.reports import Block, Report, Table, counted, number, plain
 from onnxloom.verification.answers import flips, gaps
 from onnxloom.verification.causes import Cause, find_causes
+from onnxloom.verification.made_up import Finding, findings
 from onnxloom.verification.mending.repair import repair
 from onnxloom.verification.trial import Trial
 
@@ -18,7 +20,8 @@ class Verification(Report):
     """`rows` are the positions of the rows that differ, and `flipped` of those among them whose label does.
 
     `gaps` has the largest difference of every row. `ties` are rows whose best classes tie within the tolerance, and
-    whose label differs for that alone. `causes` has those with the most rows first.
+    whose label differs for that alone. `causes` has those with the most rows first. `made_up` has what differs on
+    rows that were made up from the table's, which does not count in `ok`.
     """
 
     def __init__(self, trial: Trial) -> None:
@@ -31,6 +34,10 @@ class Verification(Report):
     @property
     def ok(self) -> bool:
         return not len(self.rows)
+
+    @cached_property
+    def made_up(self) -> list[Finding]:
+        return findings(self._trial)
 
     def repair(self) -> onnx.ModelProto:
         """A standard model with the estimator's own trees, column names and category codes. Warns of what is left."""
@@ -51,6 +58,7 @@ class Verification(Report):
                 "flipped": self.flipped,
                 "ties": self.ties,
                 "causes": self.causes,
+                "made_up": self.made_up,
                 "differences": list(self._differences(self.rows)),
                 "notes": list(self._notes()),
             }
@@ -73,7 +81,9 @@ class Verification(Report):
         trial = self._trial
         if len(self.ties):
             yield f"In {counted(len(self.ties), 'more row')} the best classes tie, and the two pick different labels."
-        if others := [name for name in trial.export.graph.output_names if name not in trial.pairing.outputs]:
+        if not trial.breakage and (
+            others := [name for name in trial.export.graph.output_names if name not in trial.pairing.outputs]
+        ):
             yield f"Not compared: the output{'s' * (len(others) > 1)} {listed(others)}."
         if trial.lacks_columns:
             yield "The file does not know its columns' names or category codes. repair() stores them."
@@ -88,7 +98,7 @@ class Verification(Report):
         else:
             flipped = f", and {len(self.flipped):,} of them get another label" if pairing.label else ""
             yield f"The file differs from the estimator on {len(self.rows):,} of {counted(total, 'row')}{flipped}."
-        if pairing.scores:
+        if pairing.scores and not self._trial.breakage:
             largest = f"The largest difference is {number(float(self.gaps.max()), 3)}."
             outputs = listed((pairing.scores, *pairing.more_scores))
             yield f"Held {outputs} to {pairing.method}, within {limit.rstrip(',')}. {largest}"
@@ -97,6 +107,11 @@ class Verification(Report):
             yield Table((), [*facts, ("Why", cause.text)])
         if not self.ok:
             yield self._table(rows)
+        if self.made_up:
+            yield "Rows were made up by changing one cell of a row that agrees. The file differs on these:"
+            shown = self.made_up[:rows]
+            lines = [[found.column, found.kind, found.value, f"{found.rows} of {found.tried}"] for found in shown]
+            yield Table(["Column", "Made up", "Such as", ">Rows"], lines, len(self.made_up) - len(shown))
         yield from self._notes()
 
     def _table(self, most: int | None) -> Table:

@@ -11,7 +11,8 @@ from onnxloom.converting.estimator import Step, call
 from onnxloom.errors import OnnxLoomError, RunError
 from onnxloom.tables.columns.stored import stored_columns
 from onnxloom.values import Tensor
-from onnxloom.verification.answers import Answers, Pairing, pair, refusal
+from onnxloom.verification.answers import Answers, Pairing, pair, refusal, unpaired
+from onnxloom.verification.breakage import Breakage, find_breakage
 from onnxloom.verification.data import Data
 from onnxloom.verification.export import Export
 from onnxloom.verification.tolerance import with_tolerance
@@ -22,12 +23,13 @@ SAMPLE_ROWS = 200
 
 @dataclass(frozen=True)
 class Trial:
-    """`want` is what the estimator answers, and `got` what the file does."""
+    """`want` is what the estimator answers, and `got` what the file does. With a `breakage` that is nothing."""
 
     export: Export
     steps: Sequence[Step]
     data: Data
     pairing: Pairing
+    breakage: Breakage | None = None
 
     @classmethod
     def begin(
@@ -38,19 +40,23 @@ class Trial:
             features = _through(steps[:-1], sample.for_estimator())[-1]
         except Exception as error:
             raise refusal(error) from error
-        values: dict[str, Tensor] = {}
+        values, breakage = dict[str, Tensor](), None
         for name in export.graph.output_names:
             try:
                 values |= export.run([name], sample)
             except OnnxLoomError as error:
                 # An output with no row for each row of data is passed over. Any other fault is the whole table's too,
                 # where the row has its true number.
+                if breakage := find_breakage(error, export, steps, sample):
+                    break
                 if error.operator or not isinstance(error, RunError):
                     export.run([name], data)
                     raise
-        if not values:
+        if not values and not breakage:
             raise OnnxLoomError("No output of the model has a row for each row of data, so none can be compared.")
-        untuned = cls(export, steps, data, pair(values, steps[-1].estimator, features))
+        last = steps[-1].estimator
+        pairing = unpaired(export.graph.output_names[-1], last, features) if breakage else pair(values, last, features)
+        untuned = cls(export, steps, data, pairing, breakage)
         try:
             want = untuned.want
         except Exception as error:
@@ -71,6 +77,8 @@ class Trial:
 
     @cached_property
     def got(self) -> Answers:
+        if self.breakage:
+            return self.want._replace(scores=np.full(self.want.scores.shape, np.nan))
         return self.pairing.of_file(self.export.run(self.pairing.outputs, self.data))
 
     @cached_property

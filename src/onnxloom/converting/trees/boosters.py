@@ -2,21 +2,24 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from onnxloom.converting.trees.forest import Branch, Forest, Link, Members, Tree, UnreadableError, flattened
+from onnxloom.errors import quoted
 
 _LIGHTGBM_LINKS: dict[str, Link] = {
     **dict.fromkeys(("regression", "regression_l1", "huber", "fair", "quantile", "mape"), "identity"),
-    **dict.fromkeys(("lambdarank", "rank_xendcg"), "identity"),
+    **dict.fromkeys(("lambdarank", "rank_xendcg", "custom"), "identity"),
     **dict.fromkeys(("binary", "cross_entropy", "multiclassova"), "logistic"),
     **dict.fromkeys(("poisson", "gamma", "tweedie"), "exp"),
     "multiclass": "softmax",
+    "cross_entropy_lambda": "softplus",
 }
 _XGBOOST_LINKS: dict[str, Link] = {
     **dict.fromkeys(("reg:squarederror", "reg:squaredlogerror", "reg:absoluteerror"), "identity"),
@@ -25,10 +28,14 @@ _XGBOOST_LINKS: dict[str, Link] = {
     ),
     **dict.fromkeys(("binary:logistic", "reg:logistic"), "logistic"),
     **dict.fromkeys(("multi:softprob", "multi:softmax"), "softmax"),
-    **dict.fromkeys(("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox"), "exp"),
+    **dict.fromkeys(("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "survival:aft"), "exp"),
+    "binary:logitraw": "identity",
+    "binary:hinge": "step",
 }
 _CATBOOST_LINKS: dict[str, Link] = {
     **dict.fromkeys(("Logloss", "CrossEntropy", "MultiClassOneVsAll"), "logistic"),
+    **dict.fromkeys(("MultiLogloss", "MultiCrossEntropy", "Focal"), "logistic"),
+    "RMSEWithUncertainty": "mean_and_variance",
     **dict.fromkeys(("Poisson", "Tweedie"), "exp"),
     "MultiClass": "softmax",
 }
@@ -37,17 +44,27 @@ _CATBOOST_LINKS: dict[str, Link] = {
 def lightgbm_forest(estimator: Any) -> Forest:
     dump = getattr(estimator, "booster_", estimator).dump_model()
     objective, *settings = dump.get("objective", "custom").split()
-    if objective not in _LIGHTGBM_LINKS or "sqrt" in settings:
-        raise UnreadableError(f"its objective is {dump.get('objective', 'custom')}")
+    if objective not in _LIGHTGBM_LINKS:
+        raise UnreadableError(f"its objective is {objective}")
     targets, count = dump["num_tree_per_iteration"], len(dump["tree_info"])
     factor = next((float(text.partition(":")[2]) for text in settings if text.startswith("sigmoid:")), 1.0)
     factor /= count // targets if dump["average_output"] else 1
+    roots = [tree["tree_structure"] for tree in dump["tree_info"]]
+    slopes = sorted({feature for leaf in _lightgbm_leaves(roots) for feature in leaf.get("leaf_features", ())})
 
-    def describe(node: dict[str, Any]) -> Branch | float:
+    def leaf(node: dict[str, Any]) -> Any:
+        values, features = np.zeros(1 + len(slopes)), node.get("leaf_features", [])
+        # A linear leaf gives its plain value if one of its features is missing, so it becomes a test of each.
+        if (tested := node.get("tested", 0)) < len(features):
+            children = node | {"tested": tested + 1}, {"leaf_value": node["leaf_value"]}
+            return Branch(features[tested], np.inf, False, children)
+        values[0] = node.get("leaf_const", node["leaf_value"])
+        values[1 + np.searchsorted(slopes, features)] = node.get("leaf_coeff", [])
+        return factor * values
+
+    def describe(node: dict[str, Any]) -> Any:
         if "split_feature" not in node:
-            if node.get("leaf_coeff"):
-                raise UnreadableError("its leaves are linear models")
-            return factor * node["leaf_value"]
+            return leaf(node) if slopes else factor * node.get("leaf_const", node["leaf_value"])
         feature, threshold = node["split_feature"], node["threshold"]
         children = node["left_child"], node["right_child"]
         if node["decision_type"] == "==":
@@ -56,10 +73,27 @@ def lightgbm_forest(estimator: Any) -> Forest:
         nan_left = threshold >= 0 if node["missing_type"] == "None" else node["default_left"]
         return Branch(feature, threshold, nan_left, children, has_blank=node["missing_type"] == "Zero")
 
-    trees = [flattened(tree["tree_structure"], describe) for tree in dump["tree_info"]]
-    blank = 0.0 if any(np.any(tree.blanks) for tree in trees) else None
-    firsts = [number % targets for number in range(count)]
-    return Forest(trees, firsts, np.zeros(targets), _LIGHTGBM_LINKS[objective], rounds=False, blank=blank)
+    trees, size = [flattened(root, describe) for root in roots], 1 + len(slopes)
+    return Forest(
+        trees,
+        [number % targets * size for number in range(count)],
+        np.zeros(targets * size),
+        "signed_square" if "sqrt" in settings else _LIGHTGBM_LINKS[objective],
+        rounds=False,
+        blank=0.0 if any(np.any(tree.blanks) for tree in trees) else None,
+        codes=_in_sets(trees),
+        steepness=factor,
+        slopes=slopes,
+    )
+
+
+def _lightgbm_leaves(roots: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    pending = list(roots)
+    while pending:
+        if "split_feature" in (node := pending.pop()):
+            pending += node["left_child"], node["right_child"]
+        else:
+            yield node
 
 
 def lightgbm_codes(estimator: Any, categorical: Sequence[int]) -> dict[int, list[Any]]:
@@ -74,7 +108,7 @@ def lightgbm_codes(estimator: Any, categorical: Sequence[int]) -> dict[int, list
 def xgboost_forest(estimator: Any, sparse: bool) -> Forest:
     """In a `sparse` input, XGBoost takes each zero that is not stored for a missing value."""
     wrapped = hasattr(estimator, "get_booster")
-    learner = json.loads((estimator.get_booster() if wrapped else estimator).save_raw("json"))["learner"]
+    learner = json.loads(_xgboost_booster(estimator).save_raw("json"))["learner"]
     booster, objective, shape = (
         learner["gradient_booster"],
         learner["objective"]["name"],
@@ -93,13 +127,25 @@ def xgboost_forest(estimator: Any, sparse: bool) -> Forest:
     missing = getattr(estimator, "missing", None)
     blank = 0.0 if sparse else None if missing is None or np.isnan(missing) else float(missing)
     trees = [_xgboost_tree(tree, weight) for tree, weight in zip(model["trees"][:count], weights, strict=False)]
-    return Forest(trees, model["tree_info"][:count], base + np.zeros(targets), link, rounds=True, blank=blank)
+    firsts = model["tree_info"][:count]
+    return Forest(trees, firsts, base + np.zeros(targets), link, rounds=True, blank=blank, codes=_in_sets(trees))
+
+
+def xgboost_objective(booster: Any) -> str:
+    return json.loads(booster.save_config())["learner"]["objective"]["name"]
+
+
+def _in_sets(trees: Sequence[Tree]) -> set[int]:
+    return {int(tree.feature[node]) for tree in trees for node in tree.sets}
 
 
 def _xgboost_tree(tree: dict[str, Any], weight: float) -> Tree:
-    if int(tree["tree_param"]["size_leaf_vector"]) > 1:
-        raise UnreadableError("its leaves are vectors")
     conditions, left = np.array(tree["split_conditions"], np.float32), np.array(tree["left_children"])
+    values = conditions.astype(np.float64)[:, None]
+    if (width := int(tree["tree_param"]["size_leaf_vector"])) > 1:
+        # A leaf's right child is the number of its vector.
+        vectors = np.reshape(tree["leaf_weights"], (-1, width))
+        values = vectors[np.where(left < 0, tree["right_children"], 0)]
     spans = zip(tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True)
     return Tree(
         np.array(tree["split_indices"]),
@@ -108,33 +154,87 @@ def _xgboost_tree(tree: dict[str, Any], weight: float) -> Tree:
         left,
         np.array(tree["right_children"]),
         np.array(tree["default_left"], bool),
-        conditions.astype(np.float64)[:, None] * weight,
+        values * weight,
         {node: Members(np.array(tree["categories"][at : at + size], float), False) for node, at, size in spans},
         left >= 0,
     )
 
 
-def xgboost_codes(estimator: Any) -> dict[int, list[Any]] | None:
-    """None from versions before 3.1, which keep no categories."""
-    booster = estimator.get_booster() if hasattr(estimator, "get_booster") else estimator
-    if "c" not in (booster.feature_types or ()):
+def xgboost_categorical(estimator: Any) -> list[int]:
+    return [number for number, kind in enumerate(_xgboost_booster(estimator).feature_types or ()) if kind == "c"]
+
+
+def xgboost_textual(estimator: Any) -> list[int]:
+    return [number for number, (_, known) in _xgboost_categories(estimator).items() if pa.types.is_string(known.type)]
+
+
+def xgboost_codes(estimator: Any, in_table: Mapping[int, list[Any]]) -> dict[int, list[Any]]:
+    """Versions before 3.1 keep no categories, and take the table's."""
+    if not (stored := _xgboost_categories(estimator)):
+        return dict(in_table) if xgboost_categorical(estimator) else {}
+    return {n: _xgboost_spelling(name, known, in_table.get(n, [])) for n, (name, known) in stored.items()}
+
+
+def _xgboost_categories(estimator: Any) -> dict[int, tuple[str, pa.Array]]:
+    booster = _xgboost_booster(estimator)
+    if not xgboost_categorical(booster) or not hasattr(booster, "get_categories"):
         return {}
-    stored = booster.get_categories(export_to_arrow=True) if hasattr(booster, "get_categories") else None
-    if stored is None or stored.empty():
-        return None
-    return {number: known.to_pylist() for number, (_, known) in enumerate(stored.to_arrow()) if known is not None}
+    stored = booster.get_categories(export_to_arrow=True)
+    return {} if stored.empty() else {n: pair for n, pair in enumerate(stored.to_arrow()) if pair[1] is not None}
+
+
+def _xgboost_spelling(name: str, stored: Any, in_table: list[Any]) -> list[Any]:
+    """XGBoost joins its categories in UTF-8 but cuts them apart by their characters, which garbles all but ASCII."""
+    if not pa.types.is_string(stored.type):
+        return stored.to_pylist()
+    pieces = stored.view(pa.binary()).to_pylist()
+    if b"".join(pieces).isascii():
+        return stored.to_pylist()
+    texts = list(map(str, in_table))
+    is_garbled = list(map(len, texts)) == list(map(len, pieces)) and "".join(texts).encode().startswith(
+        b"".join(pieces)
+    )
+    if not is_garbled and [text.encode() for text in texts] != pieces:
+        raise UnreadableError(
+            f"XGBoost has not kept the spelling of the categories of {quoted(name)}. Give that column as a pandas "
+            "category, with the categories that it was fitted on"
+        )
+    return in_table
+
+
+def _xgboost_booster(estimator: Any) -> Any:
+    return estimator.get_booster() if hasattr(estimator, "get_booster") else estimator
+
+
+def catboost_dump(estimator: Any, pool: Any = None) -> dict[str, Any]:
+    """With a `pool`, it also has the hashes of that pool's categories."""
+    if estimator.get_text_feature_indices() or estimator.get_embedding_feature_indices():
+        raise UnreadableError("it has text or embedding features")
+    with tempfile.TemporaryDirectory() as folder:
+        estimator.save_model(str(path := Path(folder, "model.json")), format="json", pool=pool)
+        return json.loads(path.read_text(encoding="utf-8"))
 
 
 def catboost_forest(estimator: Any) -> Forest:
-    with tempfile.TemporaryDirectory() as folder:
-        estimator.save_model(str(path := Path(folder, "model.json")), format="json")
-        dump = json.loads(path.read_text(encoding="utf-8"))
-    if set(dump["features_info"]) != {"float_features"}:
-        raise UnreadableError("it has features that are not numbers")
-    features = {feature["feature_index"]: feature for feature in dump["features_info"]["float_features"]}
-    scale, bias = dump["scale_and_bias"]
+    if estimator.get_cat_feature_indices():
+        raise UnreadableError("it has categorical features, which only onnxloom.convert writes")
+    return catboost_trees(estimator, catboost_dump(estimator))
+
+
+def catboost_trees(estimator: Any, dump: Mapping[str, Any]) -> Forest:
+    """After the model's columns the trees read a feature for each test of a category, and then each statistic."""
+    info, (scale, bias) = dump["features_info"], dump["scale_and_bias"]
+    features = {feature["feature_index"]: feature for feature in info.get("float_features", ())}
+    tests = sum(len(feature.get("values", ())) for feature in info.get("categorical_features", ()))
+    # Splits are numbered in that order too.
+    borders = [[0.5]] * tests + [statistic["borders"] for statistic in info.get("ctrs", ())]
+    derived = [(len(estimator.feature_names_) + n, border) for n, own in enumerate(borders) for border in own]
+    first_derived = sum(len(feature["borders"] or ()) for feature in features.values())
 
     def branch(split: dict[str, Any], children: tuple[Any, Any]) -> Branch:
+        if split["split_type"] != "FloatFeature":
+            place, border = derived[split["split_index"] - first_derived]
+            return Branch(place, float(np.float32(border)), True, children)
         feature = features[split["float_feature_index"]]
         nan_left = feature["nan_value_treatment"] != "AsTrue"
         return Branch(feature["flat_feature_index"], float(np.float32(split["border"])), nan_left, children)
@@ -155,5 +255,9 @@ def catboost_forest(estimator: Any) -> Forest:
 
     trees = [*map(symmetric, dump.get("oblivious_trees", ())), *(flattened(t, nested) for t in dump.get("trees", ()))]
     trees = [replace(tree, values=tree.values * scale) for tree in trees]
-    link = _CATBOOST_LINKS.get(estimator.get_all_params()["loss_function"].partition(":")[0], "identity")
+    loss = estimator.get_all_params().get("loss_function", "").partition(":")[0]
+    # The plain class predicts raw sums, whatever the loss.
+    is_raw = type(estimator).__name__ == "CatBoost" and loss != "RMSEWithUncertainty"
+    link = "identity" if is_raw else _CATBOOST_LINKS.get(loss, "identity")
+    link = "logistic" if link == "identity" and hasattr(estimator, "predict_proba") else link
     return Forest(trees, [0] * len(trees), np.zeros(trees[0].values.shape[1]) + bias, link, rounds=True)

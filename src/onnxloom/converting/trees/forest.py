@@ -1,18 +1,18 @@
 """A forest as its own library evaluates it."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from onnxloom.values import Tensor
 
-Link = Literal["identity", "logistic", "softmax", "exp"]
+Link = Literal["identity", "logistic", "softmax", "exp", "signed_square", "softplus", "step", "mean_and_variance"]
 
 
 class UnreadableError(ValueError):
-    """The text finishes the sentence "Its trees were not rewritten, because ..."."""
+    """The text finishes the sentence "It cannot be written, because ..."."""
 
 
 class Members(NamedTuple):
@@ -45,7 +45,10 @@ class Forest:
     """The answer is `link(base + the sum of the leaves)`. Tree `n` adds to the targets from `first_targets[n]` on.
 
     `rounds` says that the library makes its input float32. `blank` is a number that stands for a missing value,
-    except in the features that have their own in `other_blanks`, where NaN is none.
+    except in the features that have their own in `other_blanks`, where NaN is none. The features in `codes` may be
+    fed a category's code with a fraction. `steepness` is what the library's raw scores were multiplied by.
+
+    With linear leaves, each target is several: an intercept, and a slope for each of the features in `slopes`.
     """
 
     trees: list[Tree]
@@ -55,6 +58,13 @@ class Forest:
     rounds: bool
     blank: float | None = None
     other_blanks: Mapping[int, float] = field(default_factory=dict)
+    codes: Collection[int] = ()
+    steepness: float = 1.0
+    slopes: Sequence[int] = ()
+
+    def with_whole(self, features: Collection[int]) -> "Forest":
+        """For `features` that are known to have no fractions."""
+        return replace(self, codes=set(self.codes).difference(features))
 
     @property
     def category_count(self) -> int:

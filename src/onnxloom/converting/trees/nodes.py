@@ -34,10 +34,13 @@ def tree_node(
         parts["nodes_treeids"] += [number] * len(columns[0])
         parts["nodes_nodeids"] += range(len(columns[0]))
         leaves, width = np.flatnonzero(tree.left < 0), tree.values.shape[1]
-        parts[f"{kind}_treeids"] += [number] * (len(leaves) * width)
-        parts[f"{kind}_nodeids"] += leaves.repeat(width).tolist()
-        parts[f"{kind}_ids"] += [*range(first, first + width)] * len(leaves)
-        parts[f"{kind}_weights"] += (_leaves(tree) - (0 if number else shift)).ravel().tolist()
+        weights = _leaves(tree) - (0 if number else shift)
+        # Most of a linear leaf's slopes are 0.
+        rows, targets = np.nonzero((weights != 0) | (np.arange(width) == 0) | (not forest.slopes))
+        parts[f"{kind}_treeids"] += [number] * len(rows)
+        parts[f"{kind}_nodeids"] += leaves[rows].tolist()
+        parts[f"{kind}_ids"] += (first + targets).tolist()
+        parts[f"{kind}_weights"] += weights[rows, targets].tolist()
     attributes: dict[str, Any] = dict(parts)
     if base.any() or shift:
         attributes["base_values"] = (base + shift).tolist()

@@ -32,7 +32,7 @@ def boosted(estimator: Any) -> Forest:
     rate = factor * estimator.learning_rate
     trees = [_tree(member.tree_, member.tree_.value[:, 0] * rate) for member in estimator.estimators_.ravel()]
     targets = [number % len(base) for number in range(len(trees))]
-    return Forest(trees, targets, factor * base, _link(estimator, len(base)), rounds=True)
+    return Forest(trees, targets, factor * base, _link(estimator, len(base)), rounds=True, steepness=factor)
 
 
 def histogram_boosted(estimator: Any) -> Forest:

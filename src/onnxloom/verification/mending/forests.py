@@ -1,6 +1,6 @@
 """Puts the estimator's own trees in the place of the file's."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,12 +9,15 @@ import numpy as np
 import onnx
 import scipy.sparse
 
+from onnxloom.converting.arithmetic import looked_up
 from onnxloom.converting.estimator import parts_within
 from onnxloom.converting.trees.forest import Forest, UnreadableError
 from onnxloom.converting.trees.libraries import read_forest
 from onnxloom.converting.trees.nodes import tree_node
 from onnxloom.converting.trees.thresholds import float32_thresholds
-from onnxloom.graph.builder import Names, make_node
+from onnxloom.converting.trees.writing import fits_classifier, forest_classes, forest_scores
+from onnxloom.converting.writer import FLOAT32, FLOAT64, INT64, Matrix, Writer, side_by_side
+from onnxloom.graph.builder import make_node
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.load import Reader
 from onnxloom.graph.model import ML, Graph, Node
@@ -23,7 +26,6 @@ from onnxloom.verification.mending.scalers import Folded, fold_scalers
 from onnxloom.verification.mending.splicing import OPSET, mended_with
 from onnxloom.verification.trial import Trial
 
-_LINKS = {"logistic": "Sigmoid", "exp": "Exp", "softmax": "Softmax", "identity": "Identity"}
 _OPSET_OF_DOUBLES = 3
 
 
@@ -66,22 +68,19 @@ class ForestMender:
             raise UnreadableError("the file has no TreeEnsembleClassifier or TreeEnsembleRegressor in their place")
         if pairing.method not in ("predict", "predict_proba"):
             raise UnreadableError(f"the file gives the scores of {pairing.method}")
-        names, features, added = Names(graph), old.inputs[0], []
+        writer, features, double = Writer("mended_", graph.local_names), old.inputs[0], self._reads_doubles(old)
         forest, parts, scaled = fold_scalers(self._trial, forest, features) if fold else Folded(forest, [features], [])
-        features = parts[0] if len(parts) == 1 else names.fresh("mended_features")
-        if len(parts) > 1:
-            added.append(make_node("Concat", parts, [features], OPSET, axis=1))
-        labels, label, scores = _labels(old), names.fresh("mended_label"), names.fresh("mended_scores")
-        added.append(self._node_for(forest, old, features, [label, scores] if labels else [scores], scaled))
-        if not labels and forest.link != "identity":
-            linked = names.fresh("mended_linked")
-            added.append(make_node(_LINKS[forest.link], [scores], [linked], OPSET))
-            scores = linked
+        forest = self._with_thresholds(forest, double, scaled)
+        forest = forest.with_whole([n for n, column in enumerate(self._trial.data.columns) if column.categories])
+        features = writer.node("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
+        x = Matrix(writer, features, FLOAT64 if double else FLOAT32, np.shape(self._row.stages[-1])[1])
+        label, scores = _answers(x, forest, _labels(old))
+        added = list(map(_reader(old, double).node, writer.nodes))
         dtypes = {name: value.dtype for name, value in self._row.export.run(pairing.outputs, self._row.data).items()}
-        added.append(_copy(scores, _before_zipmap(graph, pairing.scores), dtypes[pairing.scores]))
-        if labels and pairing.label:
-            added.append(_copy(label, pairing.label, dtypes[pairing.label]))
-        return mended_with(self._trial.export.model, added)
+        added.append(_copy(scores.name, _before_zipmap(graph, pairing.scores), dtypes[pairing.scores]))
+        if label and pairing.label:
+            added.append(_copy(label.name, pairing.label, dtypes[pairing.label]))
+        return mended_with(self._trial.export.model, added, writer.constants)
 
     def _members_rewritten(self) -> onnx.ModelProto | None:
         """The forests inside a vote, a stack or a calibration. Each is known by the splits of its node."""
@@ -94,17 +93,18 @@ class ForestMender:
             forest = next((f for f, own in zip(forests, splits, strict=True) if _has_splits(old, *own)), None)
             if forest is not None:
                 raw = "post_transform" not in old.attributes or old.attributes["post_transform"].value == "NONE"
-                forest = replace(forest, link="identity") if raw else forest
-                added.append(self._node_for(forest, old, old.inputs[0], old.outputs))
+                double = self._reads_doubles(old)
+                forest = self._with_thresholds(replace(forest, link="identity") if raw else forest, double)
+                written = tree_node(forest, old.inputs[0], old.outputs, _labels(old), double)
+                added.append(_reader(old, double).node(written))
         if not added:
             raise UnreadableError("no node of the file has the splits of one of its forests")
         return mended_with(self._trial.export.model, added)
 
-    def _node_for(
-        self, forest: Forest, old: Node, features: str, outputs: Sequence[str], scaled: Collection[int] = ()
-    ) -> Node:
-        double = self._row.export.run([old.inputs[0]], self._row.data)[old.inputs[0]].dtype == np.float64
+    def _reads_doubles(self, old: Node) -> bool:
+        return bool(self._row.export.run([old.inputs[0]], self._row.data)[old.inputs[0]].dtype == np.float64)
 
+    def _with_thresholds(self, forest: Forest, double: bool, scaled: Collection[int] = ()) -> Forest:
         def thresholds(exact: Tensor, columns: Tensor) -> Tensor:
             # A library that rounds its input sees float32 whatever the table holds, unless a scaler came between.
             rounded = forest.rounds & ~np.isin(columns, list(scaled))
@@ -114,8 +114,23 @@ class ForestMender:
             return below if self._is_float32 else np.where(rounded, below, float32_thresholds(exact, False))
 
         trees = [replace(tree, threshold=thresholds(tree.threshold, tree.feature)) for tree in forest.trees]
-        written = tree_node(replace(forest, trees=trees), features, outputs, _labels(old), double)
-        return Reader({ML: _OPSET_OF_DOUBLES if double else old.version}).node(written)
+        return replace(forest, trees=trees)
+
+
+def _reader(old: Node, double: bool) -> Reader:
+    return Reader({"": OPSET, ML: _OPSET_OF_DOUBLES if double else old.version})
+
+
+def _answers(x: Matrix, forest: Forest, labels: dict[str, Any]) -> tuple[Matrix | None, Matrix]:
+    """The label, if the old node had `labels`, and the scores."""
+    if not labels:
+        return None, forest_scores(x, forest)
+    classes = np.array(next(iter(labels.values())), STRING if "classlabels_strings" in labels else INT64)
+    if fits_classifier(forest, len(classes)):
+        return forest_classes(x, forest, classes)
+    scores = forest_scores(x, forest)
+    scores = side_by_side([1 - scores, scores]) if scores.width == 1 else scores
+    return looked_up(classes, scores.op("ArgMax", dtype=INT64, axis=1, keepdims=0)), scores
 
 
 def _tree_nodes(graph: Graph) -> list[Node]:

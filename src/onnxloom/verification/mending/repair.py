@@ -28,14 +28,14 @@ def repair(trial: Trial) -> onnx.ModelProto:
     _empty_text_is_missing(proto, trial.steps)
     best = replace(trial, export=trial.export.altered(proto))
     try:
-        if (mended := ForestMender(best).mended()) is not None:
+        if not trial.breakage and (mended := ForestMender(best).mended()) is not None:
             after = replace(trial, export=trial.export.altered(mended))
             if len(after.differing) > len(best.differing):
                 raise UnreadableError(f"{counted(len(after.differing), 'row')} would then differ")
             proto, best = mended, after
     except UnreadableError as error:
         notes.append(f"The trees of {trial.steps[-1]} were not rewritten, because {error}.")
-    if len(best.differing) and (turned := with_svm_signs_turned(best.export.model)) is not None:
+    if len(best.differing) and not trial.breakage and (turned := with_svm_signs_turned(best.export.model)) is not None:
         after = replace(trial, export=trial.export.altered(turned))
         if len(after.differing) < len(best.differing):
             proto, best = turned, after

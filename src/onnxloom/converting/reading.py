@@ -1,0 +1,108 @@
+"""A data file as the frame that an estimator takes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from onnxloom.converting.estimator import checked_steps, feature_names, parts_within
+from onnxloom.converting.features import holds_text
+from onnxloom.converting.trees.libraries import categorical_columns, is_a, textual_columns
+from onnxloom.errors import FeedError
+from onnxloom.graph.model import ValueInfo
+from onnxloom.tables.columns.cells import CellError, cast_column, is_text, plain
+from onnxloom.tables.columns.matching import ColumnNames, Request
+from onnxloom.tables.columns.rows import Rows
+from onnxloom.tables.columns.stored import NamedInput, StoredColumn
+from onnxloom.tables.read import all_rows
+from onnxloom.tables.reading.csv_layout import CsvOptions
+from onnxloom.values import STRING, Tensor, TensorType
+
+_FLOAT64 = np.dtype(np.float64)
+_LARGEST_WHOLE = 2**53
+
+
+def read_table(estimator: Any, path: str, keep: ColumnNames | None, columns: ColumnNames | None, **options: Any) -> Any:
+    """A column is text if the estimator knows it as text, or if most of its cells are no numbers.
+
+    The file is read twice, since the reader needs to know the columns of numbers to tell their decimal mark.
+    """
+    if Path(path).suffix.lower() == ".npy":
+        return np.load(path)
+    import pandas
+
+    def read(inputs: Sequence[ValueInfo]) -> list[Rows]:
+        return all_rows(Request.of(inputs, keep, columns), path, CsvOptions(**options))
+
+    names = feature_names(checked_steps(estimator)[0].estimator) or ()
+    first = read([_named("table", STRING, names)])
+    places = first[0].binding.inputs[0][1]
+    in_file = [first[0].binding.names[place] for place in places]
+    names, (texts, categories, whole_texts) = names or in_file, _known_kinds(estimator)
+    is_numeric = [name not in texts and _holds_numbers(first, place) for name, place in zip(names, places, strict=True)]
+    inputs = [
+        _named(f"input {number}", _FLOAT64 if numeric else STRING, [name])
+        for number, (name, numeric) in enumerate(zip(in_file, is_numeric, strict=True))
+    ]
+    runs, frame = read(inputs), {}
+    for name, place, numeric in zip(names, places, is_numeric, strict=True):
+        cells = _numbers(runs, place) if numeric else np.concatenate([rows.cast(place, STRING) for rows in runs])
+        series = pandas.Series(cells, dtype=cells.dtype)
+        series = series if numeric or name in whole_texts else series.mask(series == "")
+        frame[name] = series.astype("category") if name in categories else series
+    if len(frame) < len(names):
+        raise FeedError("Two columns of the table have the same name.")
+    return pandas.DataFrame(frame)
+
+
+def _named(name: str, dtype: Any, columns: Sequence[str]) -> NamedInput:
+    return NamedInput(name, TensorType(dtype, (None, len(columns) or None)), columns=tuple(map(StoredColumn, columns)))
+
+
+def _known_kinds(estimator: Any) -> tuple[set[str], set[str], set[str]]:
+    """The columns that are text, those that are pandas categories, and those in which an empty cell is no gap."""
+    texts, categories, whole_texts = set[str](), set[str](), set[str]()
+    for part in parts_within(estimator):
+        if is_a(part, "sklearn", "ColumnTransformer"):
+            single = ((branch, column) for _, branch, column in part.transformers_ if isinstance(column, str))
+            whole_texts |= {c for branch, c in single if any(hasattr(p, "vocabulary_") for p in parts_within(branch))}
+        if isinstance(part, str) or not (names := feature_names(part)):
+            continue
+        if is_a(part, "sklearn", "Pipeline") and is_a(part[0], "sklearn", "SimpleImputer"):
+            known = next((step.categories_ for _, step in part.steps if hasattr(step, "categories_")), ())
+        else:
+            known = getattr(part, "categories_", ())
+        texts |= {name for name, values in zip(names, known, strict=False) if holds_text(values)}
+        categories |= {names[place] for place in categorical_columns(part)}
+        texts |= {names[place] for place in textual_columns(part)}
+        if is_a(part, "catboost", "CatBoost"):
+            whole_texts |= {names[place] for place in part.get_cat_feature_indices()}
+    return texts | whole_texts, categories, whole_texts
+
+
+def _holds_numbers(runs: Sequence[Rows], place: int) -> bool:
+    """A few cells that are no numbers are then errors that name their row."""
+    cells = plain(runs[0].cells(place))
+    if not is_text(cells.type):
+        return not pa.types.is_temporal(cells.type)
+    tried = cells.drop_null()[:50]
+
+    def is_number(cell: pa.Array, decimal: str) -> bool:
+        try:
+            cast_column(cell, _FLOAT64, decimal)
+        except CellError:
+            return False
+        return True
+
+    return 2 * sum(any(is_number(tried[n : n + 1], mark) for mark in ".,") for n in range(len(tried))) >= len(tried)
+
+
+def _numbers(runs: Sequence[Rows], place: int) -> Tensor:
+    """In the type that pandas would give them."""
+    cells = np.concatenate([rows.cast(place, _FLOAT64) for rows in runs])
+    if runs[0].cells(place).type == pa.float32():
+        return cells.astype(np.float32)
+    is_whole = np.all((cells == np.round(cells)) & (np.abs(cells) < _LARGEST_WHOLE))
+    return cells.astype(np.int64) if is_whole else cells

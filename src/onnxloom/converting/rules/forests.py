@@ -1,0 +1,79 @@
+"""Forests and boosters of every library."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnxloom.converting.arithmetic import codes, looked_up
+from onnxloom.converting.conversion import PREDICTORS, Conversion, rule
+from onnxloom.converting.estimator import is_classifier
+from onnxloom.converting.features import Column, Features, joined
+from onnxloom.converting.rules.category_statistics import catboost_features
+from onnxloom.converting.trees.boosters import catboost_dump, catboost_trees, xgboost_objective
+from onnxloom.converting.trees.forest import Forest, Tree
+from onnxloom.converting.trees.libraries import category_codes, is_a, read_forest
+from onnxloom.converting.trees.thresholds import float32_thresholds
+from onnxloom.converting.trees.writing import forest_scores
+from onnxloom.converting.writer import FLOAT32, FLOAT64, Matrix, side_by_side
+from onnxloom.values import Tensor
+
+# Some thousand steps of float64, which is more than a logarithm or a product of matrices loses.
+_SLACK = 1e-12
+_SCIKIT = (
+    "BaseDecisionTree",
+    "ForestClassifier",
+    "ForestRegressor",
+    "BaseGradientBoosting",
+    "BaseHistGradientBoosting",
+)
+
+
+@rule(PREDICTORS, *_SCIKIT)
+@rule(PREDICTORS, "LGBMModel", "Booster", library="lightgbm")
+@rule(PREDICTORS, "XGBModel", "Booster", library="xgboost")
+@rule(PREDICTORS, "CatBoost", library="catboost")
+def trees(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
+    if method == "predict" and is_classifier(step):
+        return None
+    forest, features = prepared(step, x)
+    if method == "decision_function":
+        return forest_scores(features, replace(forest, link="identity"), conversion.needs_digits) / forest.steepness
+    scores = forest_scores(features, forest, conversion.needs_digits)
+    if is_a(step, "xgboost", "Booster") and xgboost_objective(step) == "multi:softmax":
+        return scores.argmax().astype(FLOAT32)
+    is_one_of_two = method == "predict_proba" and scores.width == 1 and len(step.classes_) == 2
+    return side_by_side([1 - scores, scores]) if is_one_of_two else scores
+
+
+def prepared(step: Any, x: Features) -> tuple[Forest, Matrix]:
+    """The forest with thresholds for the type of the matrix that it is to read."""
+    if is_a(step, "catboost", "CatBoost"):
+        dump = catboost_dump(step)
+        return catboost_trees(step, dump), catboost_features(step, dump, x)
+    forest = read_forest(step, x.is_sparse)
+    assert forest is not None
+    dtypes = enumerate(getattr(x.sample, "dtypes", ()))
+    known = category_codes(step, {place: list(kind.categories) for place, kind in dtypes if kind == "category"})
+    columns = [_coded(column, known[place]) if place in known else column for place, column in enumerate(x.columns)]
+    is_narrow = forest.rounds or all(column.matrix.dtype == FLOAT32 for column in columns)
+    features = joined(columns, FLOAT32 if is_narrow else FLOAT64)
+
+    # A threshold may be a value of the training data, which must go left although its last bit is another here.
+    slack = np.array([_SLACK * (column.matrix.name in features.writer.inexact) for column in columns])
+
+    def thresholds(tree: Tree) -> Tensor:
+        if is_narrow:
+            return float32_thresholds(tree.threshold, True)
+        return tree.threshold + slack[tree.feature] * np.abs(np.nan_to_num(tree.threshold))
+
+    adapted = [replace(tree, threshold=thresholds(tree)) for tree in forest.trees]
+    return replace(forest, trees=adapted).with_whole(known), features
+
+
+def _coded(column: Column, categories: list[Any]) -> Column:
+    if column.is_coded:
+        return column
+    keys = list(map(str, categories)) if column.is_text else categories
+    places = codes(column.alone(), keys, range(len(keys)), len(keys))
+    return Column(looked_up(np.r_[np.arange(len(keys)), np.nan].astype(FLOAT32), places), 0)

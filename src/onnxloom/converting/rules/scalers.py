@@ -1,0 +1,103 @@
+"""Scalers and imputers, in scikit-learn's own order of operations and types, since a tree may split on the last bit."""
+
+from typing import Any
+
+import numpy as np
+
+from onnxloom.converting.arithmetic import clip, normalized
+from onnxloom.converting.conversion import INVERSES, TRANSFORMERS, Conversion, rule
+from onnxloom.converting.features import Column, Features, columns_of, is_gap
+from onnxloom.converting.writer import Matrix, side_by_side, where
+
+
+def _centre_and_scale(step: Any, x: Features) -> tuple[Any, Any]:
+    """Each is None where the step has none."""
+    if hasattr(step, "with_mean"):
+        pair = (step.mean_ if step.with_mean else None, step.scale_)
+        centre, scale = (part if part is None or x.is_sparse else part.astype(x.dtype) for part in pair)
+        return centre, scale
+    return getattr(step, "center_", None), step.scale_
+
+
+@rule(TRANSFORMERS, "StandardScaler", "RobustScaler", "MaxAbsScaler")
+def scaler(conversion: Conversion, step: Any, x: Features) -> Matrix:
+    (centre, scale), result = _centre_and_scale(step, x), x.numbers()
+    if centre is not None:
+        result = (result - centre).astype(x.dtype)
+    if scale is not None:
+        result = (result * (1 / scale) if x.is_sparse else result / scale).astype(x.dtype)
+    return clip(result, -1, 1) if getattr(step, "clip", False) else result
+
+
+@rule(INVERSES, "StandardScaler", "RobustScaler", "MaxAbsScaler")
+def unscaler(conversion: Conversion, step: Any, x: Features) -> Matrix:
+    centre, scale = _centre_and_scale(step, x)
+    result = x.numbers() if scale is None else x.numbers() * scale
+    return result if centre is None else result + centre
+
+
+@rule(TRANSFORMERS, "MinMaxScaler")
+def min_max(conversion: Conversion, step: Any, x: Features) -> Matrix:
+    result = ((x.numbers() * step.scale_).astype(x.dtype) + step.min_).astype(x.dtype)
+    return clip(result, *map(float, step.feature_range)) if step.clip else result
+
+
+@rule(INVERSES, "MinMaxScaler")
+def min_max_inverse(conversion: Conversion, step: Any, x: Features) -> Matrix:
+    return (x.numbers() - step.min_) / step.scale_
+
+
+@rule(TRANSFORMERS, "Normalizer")
+def normalizer(conversion: Conversion, step: Any, x: Features) -> Matrix:
+    return normalized(x.numbers(), step.norm)
+
+
+@rule(TRANSFORMERS, "Binarizer")
+def binarizer(conversion: Conversion, step: Any, x: Features) -> Matrix:
+    return (x.numbers() > step.threshold).astype(x.dtype)
+
+
+@rule(TRANSFORMERS, "SimpleImputer")
+def imputer(conversion: Conversion, step: Any, x: Features) -> list[Column]:
+    fills = step.statistics_
+    kept = [place for place, fill in enumerate(fills.tolist()) if step.keep_empty_features or fill == fill]
+    if any(column.is_text for column in x.columns) or any(isinstance(fill, str) for fill in fills):
+        columns = [_filled(x.columns[place], step.missing_values, fills[place]) for place in kept]
+    else:
+        numbers = x.numbers().take(kept)
+        values = fills[kept].astype(getattr(step, "_fill_dtype", fills.dtype)).astype(x.dtype)
+        columns = columns_of(where(_missing(numbers, step.missing_values), values, numbers))
+    return columns + (indicator(conversion, step.indicator_, x) if step.add_indicator else [])
+
+
+@rule(TRANSFORMERS, "MissingIndicator")
+def indicator(conversion: Conversion, step: Any, x: Features) -> list[Column]:
+    marks = [_is_missing(x.columns[place], step.missing_values).astype(x.dtype) for place in step.features_]
+    return columns_of(side_by_side(marks)) if marks else []
+
+
+def _missing(numbers: Matrix, mark: Any) -> Matrix:
+    return numbers.op("IsNaN") if is_gap(mark) else numbers.equals(float(mark))
+
+
+def _is_missing(column: Column, mark: Any) -> Matrix:
+    cells = column.alone()
+    if not column.is_text:
+        return cells > np.inf if isinstance(mark, str) else _missing(cells, mark)
+    if isinstance(mark, str):
+        return cells.equals(mark)
+    # An imputer that looks for NaN leaves None as it is, and the other way round. One for pandas' NA finds all.
+    finds_gaps = type(mark).__name__ == "NAType" or (mark is None) == (column.gap is None)
+    if finds_gaps and is_gap(mark) and is_gap(column.gap):
+        return cells.equals("")
+    return cells.equals("").astype(np.int64) > 1
+
+
+def _filled(column: Column, mark: Any, fill: Any) -> Column:
+    """A fill of the other kind than its column stays a gap in the graph, which an encoder then knows as that fill."""
+    if column.is_text != isinstance(fill, str) and not is_gap(fill):
+        return column._replace(gap=fill)
+    if is_gap(fill):
+        return column
+    filled = where(_is_missing(column, mark), fill if column.is_text else float(fill), column.alone())
+    return Column(filled, 0, column.gap)

@@ -1,0 +1,87 @@
+"""A forest's scores, from the matrix that it reads. Its thresholds must already suit that matrix's type."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from onnxloom.converting.arithmetic import log1p, truncated
+from onnxloom.converting.trees.forest import Forest, Link
+from onnxloom.converting.trees.nodes import tree_node
+from onnxloom.converting.writer import FLOAT32, FLOAT64, Matrix, side_by_side, where
+from onnxloom.values import STRING, Tensor
+
+_LINKS: dict[Link, Callable[[Matrix], Matrix]] = {
+    "identity": lambda x: x,
+    "logistic": lambda x: x.op("Sigmoid"),
+    "softmax": lambda x: x.op("Softmax", axis=1),
+    "exp": lambda x: x.op("Exp"),
+    "signed_square": lambda x: x * abs(x),
+    "softplus": lambda x: log1p(x.op("Exp")),
+    "step": lambda x: (x > 0).astype(x.dtype),
+    "mean_and_variance": lambda x: side_by_side([x.take([0]), (x.take([1]) * 2).op("Exp")]),
+}
+_FLOAT32_BITS = 24
+
+
+def forest_scores(x: Matrix, forest: Forest, needs_digits: bool = False) -> Matrix:
+    """In float32, as ONNX's trees give them, or with `needs_digits` in float64."""
+    if forest.slopes:
+        return _LINKS[forest.link](_linear_sums(x, forest))
+    return _LINKS[forest.link]((_precise_sums if needs_digits else _sums)(x, forest))
+
+
+def fits_classifier(forest: Forest, classes: int) -> bool:
+    """Whether one TreeEnsembleClassifier gives its labels and probabilities."""
+    is_plain = forest.link in ("identity", "logistic", "softmax") and not forest.slopes
+    return is_plain and (len(forest.base) == classes or (len(forest.base), classes) == (1, 2))
+
+
+def forest_classes(x: Matrix, forest: Forest, classes: Tensor) -> tuple[Matrix, Matrix]:
+    """The labels, which are a vector, and the probabilities."""
+    writer, features = x.writer, _whole_codes(x, forest)
+    labels = {"classlabels_strings" if classes.dtype == STRING else "classlabels_int64s": classes.tolist()}
+    outputs = writer.fresh("label"), writer.fresh("probabilities")
+    writer.nodes.append(tree_node(forest, features.name, outputs, labels, x.dtype == FLOAT64))
+    return Matrix(writer, outputs[0], classes.dtype, 1), Matrix(writer, outputs[1], FLOAT32, len(classes))
+
+
+def _whole_codes(x: Matrix, forest: Forest) -> Matrix:
+    """A booster drops the fraction of a category's code. XGBoost first takes any negative one for unknown."""
+    if not forest.codes:
+        return x
+    is_code = Matrix(x.writer, x.writer.constant(np.isin(np.arange(x.width), list(forest.codes))), np.dtype(bool), 1)
+    return where(is_code, x.op("Floor") if forest.rounds else truncated(x), x)
+
+
+def _sums(x: Matrix, forest: Forest) -> Matrix:
+    writer, features = x.writer, _whole_codes(x, forest)
+    writer.nodes.append(tree_node(forest, features.name, [output := writer.fresh("sums")], {}, x.dtype == FLOAT64))
+    return Matrix(writer, output, FLOAT32, len(forest.base))
+
+
+def _precise_sums(x: Matrix, forest: Forest) -> Matrix:
+    """Each leaf is two: a multiple of a step so coarse that float32 adds those up exactly, and the small rest."""
+    bound = sum(np.abs(tree.values[tree.left < 0]).max() for tree in forest.trees)
+    step = 2.0 ** (np.frexp(bound)[1] + 1 - _FLOAT32_BITS)
+
+    def halves(values: Tensor) -> Tensor:
+        coarse = np.round(values / step) * step
+        return np.stack([coarse, values - coarse], axis=2).reshape(len(values), -1)
+
+    trees, count = [replace(tree, values=halves(tree.values)) for tree in forest.trees], 2 * len(forest.base)
+    firsts = [2 * first for first in forest.first_targets]
+    both = _sums(x, replace(forest, trees=trees, first_targets=firsts, base=np.zeros(count))).astype(FLOAT64)
+    return (both.take(range(0, count, 2)) + both.take(range(1, count, 2)) + forest.base).inexact()
+
+
+def _linear_sums(x: Matrix, forest: Forest) -> Matrix:
+    """A sum of linear leaves is one linear model, whose intercept and slopes the trees add up."""
+    sums, size = _precise_sums(x, forest), 1 + len(forest.slopes)
+    features, results = x.take(forest.slopes).astype(FLOAT64), []
+    for first in range(0, sums.width, size):
+        slopes = sums.take(range(first + 1, first + size))
+        # A feature that no leaf of the row uses may be missing.
+        terms = where(abs(slopes) > 0, slopes * features, 0)
+        results.append(sums.take([first]) + terms @ np.ones((size - 1, 1)))
+    return side_by_side(results)

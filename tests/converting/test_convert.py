@@ -1,0 +1,199 @@
+"""What the file looks like, what is refused, and the command."""
+
+import joblib
+import numpy as np
+import onnx
+import pandas as pd
+import polars as pl
+import pytest
+import scipy.sparse
+from catboost import CatBoostClassifier
+from lightgbm import LGBMClassifier
+from sklearn import preprocessing as pre
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.compose import make_column_transformer
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.pipeline import make_pipeline
+from typer.testing import CliRunner
+from xgboost import XGBClassifier
+
+import onnxloom
+from onnxloom import FeedError, ModelError, RunError
+from onnxloom.cli.main import build_app
+from onnxloom.graph.load import load_model
+from onnxloom.verification.training_record import TrainingRecord, stored_record
+from support.converting import KNOWN, NUMBERS, UNSEEN, WORDS
+
+LIGHT = {"n_estimators": 5, "verbose": -1, "n_jobs": 1, "min_data_per_group": 5}
+CAT = {"iterations": 15, "depth": 3, "verbose": 0, "thread_count": 1, "allow_writing_files": False}
+CATEGORIES = KNOWN[NUMBERS + WORDS].astype(dict.fromkeys(WORDS, "category"))
+FILLED = KNOWN[NUMBERS + WORDS].fillna({"town": ""})
+
+
+def mixed(encoder=None):
+    words = make_pipeline(
+        SimpleImputer(strategy="most_frequent"), encoder or pre.OneHotEncoder(handle_unknown="ignore")
+    )
+    return make_pipeline(
+        make_column_transformer((SimpleImputer(), NUMBERS), (words, WORDS)),
+        LogisticRegression(C=0.1, solver="newton-cg"),
+    )
+
+
+def probabilities(model, rows):
+    return onnxloom.score(model, rows).select_dtypes("floating").to_numpy()
+
+
+def test_the_file_records_its_columns_categories_objective_and_constraints():
+    estimator = LGBMClassifier(monotone_constraints=[1, 0, -1, 0, 0], **LIGHT).fit(CATEGORIES, KNOWN["grade"])
+    model = onnxloom.convert(estimator, pl.from_pandas(KNOWN))
+    assert stored_record(load_model(model)) == TrainingRecord("log_loss", None, (1, 0, -1, 0, 0))
+    assert [node.op_type for node in model.graph.node if node.domain] == ["TreeEnsembleClassifier"]
+    with pytest.warns(UserWarning, match="'town'.* never seen"):
+        scores = onnxloom.score(model, UNSEEN)
+    assert list(scores) == ["label", "probabilities_a", "probabilities_b", "probabilities_c"]
+    rows = UNSEEN[NUMBERS + WORDS].astype(dict.fromkeys(WORDS, "category"))
+    np.testing.assert_allclose(scores.iloc[:, 1:], estimator.predict_proba(rows), atol=1e-6)
+
+
+def test_only_the_columns_that_are_read_become_inputs_and_a_strict_encoder_stays_strict():
+    table = KNOWN.assign(day=pd.Timestamp("2024-01-01"))
+    estimator = mixed(pre.OneHotEncoder()).fit(table, KNOWN["grade"])
+    model = onnxloom.convert(estimator, table)
+    assert [info.name for info in model.graph.input] == NUMBERS + WORDS
+    assert list(onnxloom.score(model, KNOWN))[1:] == ["probabilities_a", "probabilities_b", "probabilities_c"]
+    with pytest.raises(RunError, match="a known category of"):
+        onnxloom.score(model, UNSEEN)
+
+
+def test_a_column_may_bear_the_name_of_an_output():
+    table = KNOWN[["town", "plan"]].set_axis(["label", "_x"], axis=1)
+    estimator = make_pipeline(pre.OneHotEncoder(), LogisticRegression()).fit(table, KNOWN["late"])
+    np.testing.assert_allclose(probabilities(onnxloom.convert(estimator, table), table), estimator.predict_proba(table))
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix, lambda x: x.astype(np.float32)])
+def test_arrays(form):
+    rows = KNOWN[NUMBERS].fillna(0).to_numpy()
+    estimator = make_pipeline(pre.MaxAbsScaler(), XGBClassifier(n_estimators=3, n_jobs=1)).fit(
+        form(rows), KNOWN["late"]
+    )
+    session = onnxloom.InferenceSession(onnxloom.convert(estimator, form(rows)[:50]))
+    got = session.run(["probabilities"], {"X": rows.astype(form(rows).dtype)})[0]
+    np.testing.assert_allclose(got, estimator.predict_proba(form(rows)), atol=1e-6)
+
+
+def test_a_list_of_texts():
+    texts = KNOWN["note"].tolist()
+    estimator = make_pipeline(TfidfVectorizer(), Ridge()).fit(texts, KNOWN["amount"])
+    session, new = onnxloom.InferenceSession(onnxloom.convert(estimator, texts)), ["", "LATE café!"]
+    np.testing.assert_allclose(
+        session.run(None, {"x0": np.array(new, object)[:, None]})[0][:, 0], estimator.predict(new)
+    )
+
+
+class Unknown(TransformerMixin, BaseEstimator):
+    def fit(self, x, y=None):
+        self.n_features_in_ = x.shape[1]
+        return self
+
+    def transform(self, x):
+        return x
+
+
+class OffByOne(pre.StandardScaler):
+    def transform(self, x):
+        return super().transform(x) + 1
+
+
+class WrongBeyondTheData(pre.MinMaxScaler):
+    def transform(self, x):
+        return super().transform(x).clip(max=1.001)
+
+
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [
+        (Unknown(), r"pipeline__unknown \(Unknown\) in columntransformer .* no converter is known"),
+        (OffByOne(), r"offbyone \(OffByOne\) in columntransformer .* would differ .* on 400 of 400 rows"),
+        (WrongBeyondTheData(), r"\(WrongBeyondTheData\) .* if the column 'miles' held .* \(unseen number\)"),
+        (pre.FunctionTransformer(lambda x: x - x.mean()), r"\(FunctionTransformer\) .* 'mean' has no equal"),
+        (pre.FunctionTransformer(np.arctan), "calls arctan"),
+    ],
+)
+def test_a_step_that_cannot_be_converted_is_refused_by_name(step, said):
+    front = make_column_transformer((make_pipeline(SimpleImputer(), step), NUMBERS))
+    estimator = make_pipeline(front, Ridge()).fit(KNOWN, KNOWN["amount"])
+    with pytest.raises(ModelError, match=said):
+        onnxloom.convert(estimator, KNOWN)
+
+
+def test_a_converter_that_is_registered_with_skl2onnx_is_used():
+    from skl2onnx import update_registered_converter
+
+    class Negated(Unknown):
+        def transform(self, x):
+            return -x
+
+    def shapes(operator):
+        operator.outputs[0].type = operator.inputs[0].type
+
+    def write(scope, operator, container):
+        container.add_node("Neg", operator.inputs[0].full_name, operator.outputs[0].full_name)
+
+    update_registered_converter(Negated, "Negated", shapes, write)
+    estimator = make_pipeline(SimpleImputer(), Negated(), Ridge()).fit(KNOWN[NUMBERS], KNOWN["amount"])
+    got = probabilities(onnxloom.convert(estimator, KNOWN), UNSEEN)
+    np.testing.assert_allclose(got[:, 0], estimator.predict(UNSEEN[NUMBERS]))
+
+
+def test_a_table_that_lacks_a_category_of_catboost_is_refused():
+    estimator = CatBoostClassifier(cat_features=WORDS, **CAT).fit(FILLED, KNOWN["late"])
+    with pytest.raises(ModelError, match="column 'town' does not account for 1 value"):
+        onnxloom.convert(estimator, FILLED[FILLED["town"] != "town 2"])
+
+
+def test_bad_arguments_are_refused():
+    estimator = mixed().fit(KNOWN[NUMBERS + WORDS], KNOWN["late"])
+    for model, table, said in [
+        (estimator, KNOWN[:0], "no rows"),
+        (estimator, KNOWN[NUMBERS], "no column 'town'"),
+        (mixed(), KNOWN, "not fitted"),
+    ]:
+        with pytest.raises(FeedError, match=said):
+            onnxloom.convert(model, table)
+
+
+SAVED = {
+    "model.joblib": (mixed(), KNOWN[NUMBERS + WORDS], joblib.dump),
+    "model.txt": (LGBMClassifier(**LIGHT), CATEGORIES, lambda model, path: model.booster_.save_model(path)),
+    "model.ubj": (
+        XGBClassifier(n_estimators=4, n_jobs=1, enable_categorical=True),
+        CATEGORIES,
+        XGBClassifier.save_model,
+    ),
+    "model.cbm": (CatBoostClassifier(cat_features=WORDS, **CAT), FILLED, CatBoostClassifier.save_model),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_the_command_takes_a_pickle_or_a_boosters_own_file(name, tmp_path, recwarn):
+    estimator, table, save = SAVED[name]
+    save(estimator.fit(table, KNOWN["band"]), str(tmp_path / name))
+    KNOWN[KNOWN.columns[::-1]].to_csv(tmp_path / "rows.csv", sep=";", decimal=",", index=False)
+    arguments = ["convert", str(tmp_path / name), str(tmp_path / "rows.csv"), "-o", str(tmp_path / "model.onnx")]
+    result = CliRunner().invoke(build_app(), arguments)
+    assert result.exit_code == 0, result.output
+    assert any("runs code" in str(warning.message) for warning in recwarn) == (name == "model.joblib")
+    got = probabilities(onnx.load(tmp_path / "model.onnx"), KNOWN)
+    np.testing.assert_allclose(got, estimator.predict_proba(table), atol=1e-6)
+
+
+def test_the_command_unpickles_only_what_is_named_as_a_pickle(tmp_path):
+    joblib.dump(Ridge().fit(KNOWN[["miles"]], KNOWN["amount"]), tmp_path / "model.txt")
+    result = CliRunner().invoke(
+        build_app(), ["convert", str(tmp_path / "model.txt"), "rows.csv", "-o", str(tmp_path / "m.onnx")]
+    )
+    assert result.exit_code == 1 and "ends in .joblib" in result.output and not (tmp_path / "m.onnx").exists()

@@ -1,0 +1,214 @@
+"""Each kind of step, held to its estimator."""
+
+import numpy as np
+import pytest
+from catboost import CatBoostClassifier, CatBoostRanker, CatBoostRegressor
+from lightgbm import LGBMClassifier, LGBMRanker, LGBMRegressor
+from sklearn import ensemble, linear_model
+from sklearn import preprocessing as pre
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.cluster import KMeans
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.decomposition import PCA
+from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
+from sklearn.feature_selection import SelectKBest
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, TunedThresholdClassifierCV
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import MultiOutputRegressor
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.svm import SVC, SVR, LinearSVC
+from xgboost import XGBClassifier, XGBRanker, XGBRegressor
+
+from support.converting import KNOWN, NUMBERS, UNSEEN, WORDS, assert_faithful
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+LIGHT, XGB = {"n_estimators": 6, "verbose": -1, "n_jobs": 1, "min_data_per_group": 5}, {"n_estimators": 5, "n_jobs": 1}
+CAT = {"iterations": 25, "depth": 4, "verbose": 0, "thread_count": 1, "allow_writing_files": False}
+SMALL = {"n_estimators": 5, "max_depth": 4, "random_state": 0}
+TWO_TARGETS = np.column_stack([KNOWN["late"], KNOWN["band"] == 1]) * 1
+Logistic, Ridge = linear_model.LogisticRegression, linear_model.Ridge
+
+
+def numbers(table):
+    return table[NUMBERS]
+
+
+def plain(table):
+    return table[NUMBERS + WORDS]
+
+
+def categorical(table):
+    return plain(table).astype(dict.fromkeys(WORDS, "category"))
+
+
+def known_categories(table):
+    return categorical(table[table["code"] <= 6])
+
+
+def filled(table):
+    return table[[*WORDS, *NUMBERS, "code"]].fillna({"town": "none"})
+
+
+def fractions(table):
+    return numbers(table).assign(code=table["code"] - 1.4)
+
+
+def check(estimator, form, target, **options):
+    estimator.fit(form(KNOWN), KNOWN[target] if isinstance(target, str | list) else target, **options)
+    return assert_faithful(estimator, form(KNOWN), form(UNSEEN))
+
+
+def piped(last):
+    front = make_pipeline(SimpleImputer(), pre.StandardScaler())
+    encoder = pre.OneHotEncoder(handle_unknown="ignore")
+    return make_pipeline(make_column_transformer((front, NUMBERS), (encoder, WORDS)), last)
+
+
+FORESTS = {
+    "rf": (LGBMClassifier(boosting_type="rf", subsample=0.7, subsample_freq=1, **LIGHT), categorical, "grade"),
+    "square root": (LGBMRegressor(reg_sqrt=True, **LIGHT), numbers, "amount"),
+    "linear leaves": (LGBMClassifier(linear_tree=True, **LIGHT), numbers, "band"),
+    "softplus": (LGBMRegressor(objective="cross_entropy_lambda", **LIGHT), numbers, "late"),
+    "one against all": (LGBMClassifier(objective="multiclassova", sigmoid=2, **LIGHT), numbers, "band"),
+    "fractional codes": (LGBMRegressor(**LIGHT), fractions, "amount", {"categorical_feature": ["code"]}),
+    "lightgbm ranker": (LGBMRanker(**LIGHT), numbers, "band", {"group": [50] * 8}),
+    "xgboost ranker": (XGBRanker(**XGB), numbers, "band", {"qid": np.arange(400) // 50}),
+    "xgboost categories": (XGBClassifier(enable_categorical=True, **XGB), known_categories, "late"),
+    "several labels": (XGBClassifier(**XGB), numbers, TWO_TARGETS),
+    "vector leaves": (XGBRegressor(multi_strategy="multi_output_tree", **XGB), numbers, ["amount", "band"]),
+    "hinge": (XGBClassifier(objective="binary:hinge", **XGB), numbers, "late"),
+    "raw logits": (XGBClassifier(objective="binary:logitraw", **XGB), numbers, "late"),
+    "softmax": (XGBClassifier(objective="multi:softmax", booster="dart", **XGB), numbers, "band"),
+    "gamma": (XGBRegressor(objective="reg:gamma", **XGB), numbers, "amount"),
+    "catboost categories": (CatBoostClassifier(cat_features=[*WORDS, "code"], **CAT), filled, "late"),
+    "combinations": (CatBoostClassifier(cat_features=[*WORDS, "code"], **CAT | {"iterations": 210}), filled, "grade"),
+    "lossguide": (CatBoostRegressor(grow_policy="Lossguide", cat_features=WORDS, **CAT), filled, "amount"),
+    "uncertainty": (CatBoostRegressor(loss_function="RMSEWithUncertainty", nan_mode="Max", **CAT), numbers, "amount"),
+    "catboost labels": (CatBoostClassifier(loss_function="MultiLogloss", **CAT), numbers, TWO_TARGETS),
+    "catboost ranker": (CatBoostRanker(**CAT), numbers, "band", {"group_id": np.arange(400) // 50}),
+    "histograms": (ensemble.HistGradientBoostingClassifier(max_iter=4), categorical, "grade"),
+    "targets": (ensemble.ExtraTreesRegressor(**SMALL), numbers, ["amount", "band"]),
+}
+
+
+@pytest.mark.parametrize("name", FORESTS)
+def test_forests(name):
+    estimator, form, target, *options = FORESTS[name]
+    check(estimator, form, target, **dict(*options))
+
+
+def ratios(table):
+    return table.assign(pace=table["miles"] / (table.age + 1), calm=(table["wind"] < 3).astype(int)).fillna(0)
+
+
+def imputed(*steps):
+    return make_pipeline(SimpleImputer(), *steps)
+
+
+NUMERIC_STEPS = {
+    "scalers": make_union(pre.RobustScaler(), pre.MinMaxScaler(clip=True), pre.MaxAbsScaler(), "passthrough"),
+    "indicator": SimpleImputer(strategy="median", add_indicator=True),
+    "frame function": pre.FunctionTransformer(ratios),
+    "array function": imputed(
+        pre.FunctionTransformer(lambda x: np.hstack([np.log1p(x), np.clip(x[:, :1] ** 2, 9, 900)]))
+    ),
+    "quantiles": make_union(*(pre.QuantileTransformer(output_distribution=kind) for kind in ("uniform", "normal"))),
+    "splines": imputed(
+        make_union(*(pre.SplineTransformer(extrapolation=e) for e in ("constant", "linear", "periodic")))
+    ),
+    "gaps in splines": pre.SplineTransformer(
+        degree=2, extrapolation="continue", include_bias=False, handle_missing="zeros"
+    ),
+    "bins": imputed(make_union(pre.KBinsDiscretizer(7), pre.KBinsDiscretizer(encode="ordinal", strategy="uniform"))),
+    "powers": pre.PowerTransformer(),
+    "products": imputed(pre.Normalizer(), pre.PolynomialFeatures(), SelectKBest(k=5), PCA(2)),
+}
+
+
+@pytest.mark.parametrize("name", NUMERIC_STEPS)
+def test_steps_for_numbers(name):
+    check(NUMERIC_STEPS[name], numbers, "band")
+
+
+ENCODERS = {
+    "imputed": make_pipeline(
+        SimpleImputer(strategy="most_frequent", add_indicator=True), pre.OneHotEncoder(handle_unknown="ignore")
+    ),
+    "constant": make_pipeline(
+        SimpleImputer(strategy="constant", fill_value="?"), pre.OneHotEncoder(handle_unknown="ignore", drop="first")
+    ),
+    "rare": pre.OneHotEncoder(handle_unknown="infrequent_if_exist", min_frequency=30, drop="if_binary"),
+    "ordinal": pre.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, max_categories=4),
+    "target": pre.TargetEncoder(),
+}
+
+
+@pytest.mark.parametrize("gap", [np.nan, None])
+@pytest.mark.parametrize("name", ENCODERS)
+def test_encoders(name, gap):
+    def form(table):
+        return table[WORDS if name == "constant" else [*WORDS, "code", "wind"]].assign(
+            town=table["town"].where(table["town"].notna(), gap)
+        )
+
+    check(ENCODERS[name], form, "band")
+
+
+TEXTS = {
+    "stop words": TfidfVectorizer(ngram_range=(1, 3), stop_words="english", sublinear_tf=True),
+    "pattern": CountVectorizer(token_pattern=r"\S+", lowercase=False, binary=True, ngram_range=(2, 2)),
+    "within words": TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 4), norm="l1"),
+    "short words": CountVectorizer(analyzer="char_wb", ngram_range=(5, 5)),
+    "characters": CountVectorizer(analyzer="char", ngram_range=(1, 2)),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_text(name):
+    check(make_column_transformer((TEXTS[name], "note")), lambda table: table[["note"]], "late")
+
+
+forest, boosted = (
+    ensemble.RandomForestClassifier(**SMALL),
+    ensemble.GradientBoostingClassifier(loss="exponential", **SMALL),
+)
+normal = pre.QuantileTransformer(n_quantiles=50, output_distribution="normal")
+LAST_STEPS = {
+    "sigmoid": (CalibratedClassifierCV(LinearSVC(), cv=2), "grade"),
+    "isotonic": (CalibratedClassifierCV(boosted, cv=2, method="isotonic"), "late"),
+    "isotonic classes": (CalibratedClassifierCV(LGBMClassifier(**LIGHT), cv=2, method="isotonic"), "band"),
+    "isotonic xgboost": (CalibratedClassifierCV(XGBClassifier(**XGB), cv=2, method="isotonic"), "late"),
+    "temperature": (CalibratedClassifierCV(forest, cv=2, method="temperature"), "late"),
+    "soft vote": (
+        ensemble.VotingClassifier([("a", forest), ("b", GaussianNB())], voting="soft", weights=[2, 1]),
+        "grade",
+    ),
+    "hard vote": (ensemble.VotingClassifier([("a", Logistic()), ("b", SVC()), ("c", "drop")]), "grade"),
+    "stack": (
+        ensemble.StackingClassifier([("a", XGBClassifier(**XGB)), ("b", LinearSVC())], cv=2, passthrough=True),
+        "late",
+    ),
+    "stacked regressors": (ensemble.StackingRegressor([("a", LGBMRegressor(**LIGHT)), ("b", SVR())], cv=2), "amount"),
+    "search": (GridSearchCV(Logistic(), {"C": [0.1, 1]}, cv=2), "grade"),
+    "bag": (ensemble.BaggingClassifier(n_estimators=3, max_features=0.6, random_state=0), "band"),
+    "against the rest": (OneVsRestClassifier(LGBMClassifier(**LIGHT)), "grade"),
+    "each target": (MultiOutputRegressor(XGBRegressor(**XGB)), ["amount", "band"]),
+    "threshold": (FixedThresholdClassifier(Logistic(), threshold=0.3), "late"),
+    "tuned threshold": (TunedThresholdClassifierCV(Logistic(), cv=2), "late"),
+    "logarithm": (TransformedTargetRegressor(Ridge(), func=np.log1p, inverse_func=np.expm1), "amount"),
+    "normal target": (TransformedTargetRegressor(Ridge(), transformer=normal), "amount"),
+    "power target": (TransformedTargetRegressor(Ridge(), transformer=pre.PowerTransformer("box-cox")), "amount"),
+    "poisson": (linear_model.PoissonRegressor(), "amount"),
+    "network": (MLPClassifier((5,), max_iter=5, random_state=0), "grade"),
+    "clusters": (KMeans(3, random_state=0), "late"),
+    "outliers": (ensemble.IsolationForest(n_estimators=3, random_state=0), "late"),
+}
+
+
+@pytest.mark.parametrize("name", LAST_STEPS)
+def test_wrappers_and_other_models(name):
+    last, target = LAST_STEPS[name]
+    check(piped(last), plain, target)
