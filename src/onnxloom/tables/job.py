@@ -1,10 +1,14 @@
 """One `onnxloom run`: from data files to a result."""
 
+import shutil
+import sys
+import tempfile
+import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from onnxloom.errors import OnnxLoomError, quoted
+from onnxloom.errors import FeedError, OnnxLoomError, quoted
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.tables.feeds import required_inputs
 from onnxloom.tables.read import array_path, read_feeds
@@ -60,6 +64,19 @@ class ScoringJob:
             from onnxloom.tables.spread.cluster import score_on_cluster
 
             score_on_cluster(scorer, paths, self.options.marks, self.destination, self.scheduler, progress)
+
+    def run_strictly(self, progress: Progress) -> None:
+        """A warning about the data fails the job. A result that is to be printed is held back until the end."""
+        with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
+            warnings.simplefilter("error", UserWarning)
+            path = self.destination.path or Path(folder, "result.csv")
+            try:
+                replace(self, destination=replace(self.destination, path=path)).run(progress)
+            except UserWarning as notice:
+                raise FeedError(f"{notice} With --strict, no result is written.") from None
+            if self.destination.path is None:
+                with path.open("rb") as result:
+                    shutil.copyfileobj(result, sys.stdout.buffer)
 
     def _run_whole(self, array_file: Path | None) -> None:
         if self.scheduler is not None:

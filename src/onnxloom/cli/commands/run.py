@@ -13,6 +13,7 @@ from onnxloom.cli.result_options import EscapeFormulas, MaxRejected, Rejects
 _DATA = "CSV, TSV or Parquet files, folders or globs; or one .npy, .npz or test_data_set folder."
 _OUTPUT = "A .csv, .tsv, .parquet, .npy or .npz file, or a folder of Parquet parts. By default CSV is printed."
 _OUTPUTS = "The values to compute, which may be inner ones. By default the model's outputs."
+_STRICT = "Fail, and write no result, where there would be a warning about the data."
 
 
 def command(
@@ -32,6 +33,7 @@ def command(
     rejects: Rejects = None,
     max_rejected: MaxRejected = 0.5,
     escape_formulas: EscapeFormulas = True,
+    strict: Annotated[bool, typer.Option("--strict", help=_STRICT)] = False,
     engine: Annotated[Literal["compiled", "numpy"], typer.Option(help="How the model runs.")] = "compiled",
     threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, every core.")] = None,
     batch_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Rows that run at a time.")] = None,
@@ -64,4 +66,7 @@ def command(
     session = InferenceSession(model, engine=engine, threads=threads or (1 if scheduler else None), zipmap=False)
     job = ScoringJob(session, data, options, destination, keep, columns, outputs, prefix, batch_rows, scheduler)
     with row_progress(wanted=destination.path is not None or not sys.stdout.isatty()) as progress:
-        job.run(progress)
+        if strict:
+            job.run_strictly(progress)
+        else:
+            job.run(progress)
