@@ -19,7 +19,7 @@ _INEXACT = ("Exp", "Log", "Pow", "Sin", "Cos", "Tanh", "Sigmoid", "Softmax", "Ma
 
 
 class Writer:
-    """No name starts as one that is `taken`. The values in `inexact` may differ from the estimator's in their last bits."""
+    """Its names avoid those `taken`. The values in `inexact` may differ from the estimator's in their last bits."""
 
     def __init__(self, stem: str, taken: Collection[str]) -> None:
         while any(name.startswith(stem) for name in taken):

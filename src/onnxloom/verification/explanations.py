@@ -6,7 +6,7 @@ TEXTS = {
     "codes": "The file gets the values of pandas categories, where the estimator uses their codes. Given the codes, "
     "these rows get other answers. repair() stores them.",
     "input": "The file's input is float32, and the table has more digits. Given the rounded table, the estimator "
-    "changes its answer too. If repair() cannot mend that, fit it on float32 data and export it again.",
+    "changes its answer too. If repair() cannot mend that, onnxloom.convert writes a file for float64.",
     "carried": "This step differs only by float32 rounding, which a later step turns into another answer: given the "
     "file's values, the estimator changes its answer too.",
     "threshold": "A value lies within float32 rounding of a threshold. Moved by a few millionths either way, these "
