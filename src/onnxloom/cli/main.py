@@ -10,9 +10,8 @@ import typer
 from onnxloom.cli import commands
 from onnxloom.cli.failures import guarded, show_warnings_plainly, unwind_on_termination
 from onnxloom.cli.overwrites import sparing_inputs
+from onnxloom.garbage import fewer_collections
 from onnxloom.version import __version__
-
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _print_version(asked: bool) -> None:
@@ -41,11 +40,11 @@ def build_app() -> typer.Typer:
 def main() -> None:
     unwind_on_termination()
     show_warnings_plainly()
-    # Imports make most of a short command's objects. Searching them for cycles, then and at exit, finds nothing.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        build_app()(prog_name="onnxloom")
+        with fewer_collections():
+            build_app()(prog_name="onnxloom")
     finally:
+        # A search for cycles at exit would find nothing.
         gc.freeze()
 
 

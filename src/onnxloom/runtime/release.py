@@ -12,7 +12,21 @@ from blake3 import blake3
 from onnxloom.version import __version__
 
 # A change to these folders changes no executable.
-_NO_PART = frozenset(("__pycache__", "cli", "estimators", "inspection", "shipping", "tables", "training"))
+_NO_PART = frozenset(
+    (
+        "__pycache__",
+        "cli",
+        "converting",
+        "estimators",
+        "explanation",
+        "generation",
+        "inspection",
+        "shipping",
+        "tables",
+        "training",
+        "verification",
+    )
+)
 _PIECE_BYTES = 64 << 10
 
 

@@ -10,6 +10,7 @@ from onnxloom.compiler.targets.target import Target
 from onnxloom.executable import storage
 from onnxloom.executable.format import Executable
 from onnxloom.executable.signature import NodeArg, Signature
+from onnxloom.garbage import fewer_collections
 from onnxloom.runtime.cache import NewFile
 from onnxloom.runtime.release import release
 from onnxloom.runtime.source import Source
@@ -37,7 +38,7 @@ class Store:
     def signature(self, check: Callable[[], Signature]) -> Signature:
         """From the cache if the model has been checked before, or else from `check`, which parses it."""
         if (signature := self._known_signature()) is None:
-            with self._cache.lock(self.source.digest):
+            with self._cache.lock(self.source.digest), fewer_collections():
                 if (signature := self._known_signature()) is None:
                     signature = check()
                     self._cache.write_entry(self._key(), storage.dumps(signature))
@@ -66,7 +67,7 @@ class Store:
         return executable if executable is not None and all(map(self._find_pool, executable.pools)) else None
 
     def _built(self, key: str, build: Callable[[NewFile], Executable]) -> Executable:
-        with NewFile(self._cache) as pool:
+        with NewFile(self._cache) as pool, fewer_collections():
             executable = build(pool)
             name, data = pool.as_blob()
         self.pools.setdefault(name, data)
