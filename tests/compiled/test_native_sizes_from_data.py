@@ -113,3 +113,18 @@ def test_squeeze_without_axes_drops_the_sizes_that_are_one_in_each_run(declared,
         np.testing.assert_array_equal(
             session.run(None, {"x": normal(*shape)})[0], -normal(*shape).squeeze(), strict=True
         )
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Sigmoid(s)",
+        "p = Mul(s, two) q = Greater(p, s) y = Where(q, s, p)",
+        "y = Add(s, row)",
+        "y = CastLike(two, s)",
+        "y = Clip(s, , two)",
+    ],
+)
+def test_element_wise_work_on_a_value_whose_rank_only_a_run_shows(nodes):
+    model = parse(f"g (float[N, M] x) => (y) {{ s = Squeeze(x) {nodes} }}", two=np.float32(2), row=np.float32([3]))
+    check_native(model, *({"x": normal(*shape)} for shape in [(3, 2), (1, 4), (4, 1), (1, 1), (0, 1)]))

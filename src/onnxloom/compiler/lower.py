@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from onnxloom.compiler.program import Kind, Program
 from onnxloom.compiler.scope import Known, LoweringScope, is_untyped
 from onnxloom.compiler.targets.target import Target
 from onnxloom.compiler.text import closed_codes, is_about_text, is_text, lower_text, text_of
-from onnxloom.dims import ShapeConstraint, TooComplexError, symbol
+from onnxloom.dims import ShapeConstraint, Size, TooComplexError, maximum, symbol
 from onnxloom.errors import ModelError, ShapeError
 from onnxloom.executable.format import Variant
 from onnxloom.graph.builder import Names
@@ -24,6 +25,7 @@ from onnxloom.kernels.ml.maps import zipmap_keys
 from onnxloom.kernels.registry import kernel
 from onnxloom.opset.binding import keywords_for
 from onnxloom.opset.functions import composites, has_schema_body
+from onnxloom.opset.traits import Trait, data_positions, has_trait
 from onnxloom.passes.purity import OwnOperators
 from onnxloom.passes.sink import sunk_into_branches
 from onnxloom.shapes.inference import infer_node
@@ -130,7 +132,9 @@ class _Lowerer:
         if is_about_text(self.scope, node):
             yield partial(lower_text, self.scope, self._lower)
             return
-        if not node.domain or lowering.find(node) or has_schema_body(node):
+        if not node.domain and has_trait(node, Trait.ELEMENTWISE) and any(map(self._has_rank_from_data, node.reads)):
+            yield self._lower_padded
+        elif not node.domain or lowering.find(node) or has_schema_body(node):
             yield self._lower
         if node.is_op("ZipMap", domain=ML) and not is_body:
             yield self._zip_map
@@ -193,6 +197,23 @@ class _Lowerer:
                 known.result = result
         expect(not any(node.outputs[len(made) :]), "it has no native form for one of its optional outputs")
         scope.known.update((name, known) for name, known in zip(node.outputs, made, strict=False) if name)
+
+    def _lower_padded(self, node: Node) -> None:
+        """Element-wise work needs no true ranks, since broadcasting ignores the ones that pad a shape on the left."""
+        scope = self.scope
+        inputs = list(node.inputs)
+        ranks: dict[int, Size] = {}
+        for position, name in enumerate(node.inputs):
+            if name:
+                operand = scope.any_operand(name)
+                ranks[position] = operand.rank if operand.true_rank is None else operand.true_rank
+                if operand.true_rank is not None:
+                    inputs[position] = scope.names.fresh("padded")
+                    scope.known[inputs[position]] = Known.of(replace(operand, true_rank=None))
+        self._lower(replace(node, inputs=tuple(inputs), outputs=(padded := scope.names.fresh("padded"),)))
+        rank = maximum(*(ranks[position] for position in data_positions(node) if position in ranks))
+        result = scope.operand(padded)
+        scope.known[node.outputs[0]] = Known.of(replace(result, true_rank=None if rank == result.rank else rank))
 
     def _apply_rule(self, node: Node, inferred: Sequence[ShapeResult]) -> list[Known]:
         scope, builder = self.scope, self.builder
