@@ -15,6 +15,7 @@ from onnxloom.compat.exceptions import as_onnxruntimes
 from onnxloom.compat.options import RunOptions, SessionOptions
 from onnxloom.compat.settings import twins
 from onnxloom.compat.values import OrtValue
+from onnxloom.compiler.targets.target import checked_precision
 from onnxloom.errors import OnnxLoomError
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.values import Value
@@ -33,9 +34,11 @@ class ReplacingSession(InferenceSession):
 
     # The class whose place it took, if onnxruntime is installed.
     replaced: Any = None
+    default_precision = "highest"
 
     def __init__(self, path_or_bytes: Any, sess_options: Any = None, *arguments: Any, **keywords: Any) -> None:
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        keywords.setdefault("matmul_precision", self.default_precision)
         try:
             super().__init__(path_or_bytes, sess_options or _package().SessionOptions(), *arguments, **keywords)
         except OnnxLoomError as error:
@@ -65,11 +68,14 @@ class ReplacingSession(InferenceSession):
         self._model_bytes, self._sess_options = None, _package().SessionOptions()
 
 
-def replace_onnxruntime() -> None:
+def replace_onnxruntime(*, matmul_precision: str | None = None) -> None:
     """From now on `onnxruntime.InferenceSession` makes sessions of onnxloom. Call it before importing what uses that.
 
-    If onnxruntime is not installed, `import onnxruntime` gives onnxloom's interface. A second call does nothing.
+    If onnxruntime is not installed, `import onnxruntime` gives onnxloom's interface. Sessions that are made later
+    have the `matmul_precision` that was last given. A second call does nothing else.
     """
+    if matmul_precision is not None:
+        ReplacingSession.default_precision = checked_precision(matmul_precision)
     if getattr(sys.modules.get("onnxruntime"), "InferenceSession", None) is ReplacingSession:
         return
     if find_spec("onnxruntime") is None:

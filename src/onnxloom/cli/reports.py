@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -22,6 +22,9 @@ ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file."
 NewModelPath = Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The ONNX file to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
 AllRows = Annotated[bool, typer.Option("--all", help="Cut no table short.")]
+MatmulPrecision = Annotated[
+    Literal["highest", "high"], typer.Option(help="With high, a network's products run on int16: faster, less exact.")
+]
 HtmlPath = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Also write the graph with this report laid over it.")
 ]

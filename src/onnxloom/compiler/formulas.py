@@ -136,7 +136,15 @@ class Expr:
     """`detail` is the Read of a "read", the Index of an "index", the Reduction of a "reduce", the bytes of a
     "literal", or the size that a "checked" index must fit. A "word" is the int32 that starts at a read of a dense
     buffer. An "only_if" is a whole term of a reduction, which counts if its first argument holds. A "narrow" casts an
-    integer that fits. The other operations are those of `loops.operations`."""
+    integer that fits.
+
+    Two more stand only for a whole term. A "block_sum" adds up its first argument, an int32, over the last reduced
+    axes, along which the other two do not change; that sum plus the second, times the third, is then one term. A
+    "with_fallback" is its first argument, except in the results for which the second holds. Those are sums of the
+    third, a float, of which an integer result keeps the sign.
+
+    The other operations are those of `loops.operations`.
+    """
 
     op: str
     dtype: DType

@@ -12,6 +12,7 @@ from onnxloom.compiler.formulas import UnsupportedError
 from onnxloom.compiler.lowering.bodies import function_body
 from onnxloom.compiler.lowering.builder import Operand, is_native
 from onnxloom.compiler.lowering.registry import expect, lowering, validating
+from onnxloom.compiler.lowering.rounding import values_deciding_sizes
 from onnxloom.compiler.program import Kind, Program
 from onnxloom.compiler.scope import Known, LoweringScope, is_untyped
 from onnxloom.compiler.targets.target import Target
@@ -73,10 +74,13 @@ class _Lowerer:
         """
         self.scope.add_constants(graph.initializers)
         pending = list(reversed(graph.nodes))
+        deciding = set() if is_body else values_deciding_sizes(graph)
         while pending:
             node = pending.pop()
             if has_own_nodes:
                 self.builder.node = node
+            if not is_body:
+                self.builder.decides_size = not deciding.isdisjoint(node.outputs)
             if node.is_op("If") and self.doublings < _MOST_DOUBLINGS:
                 pending = self._branch(node, pending[::-1], graph, is_body=is_body)[::-1]
             else:

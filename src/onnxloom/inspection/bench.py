@@ -15,6 +15,8 @@ from onnxloom.executable.feeds import checked_feed
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.graph.save import to_proto
 from onnxloom.inspection.comparing.compare import compare
+from onnxloom.inspection.comparing.layers import signal_to_noise
+from onnxloom.inspection.comparing.report import precision_note, relative_error
 from onnxloom.limits import check_tensor_size
 from onnxloom.replace import real_session_class
 from onnxloom.reports import Block, Report, Table, plain
@@ -31,20 +33,29 @@ _MATRIX_ROWS, _BATCH, _OTHER_SIZE = 1000, 8, 64
 
 @dataclass(frozen=True)
 class Timing:
-    """Median seconds a call. `speedup` is the median of the rounds' ratios."""
+    """Median seconds a call. `speedup` is the median of the rounds' ratios.
+
+    At a lower precision, `highest` is onnxloom's time at the default one, and `gain` the median ratio to that.
+    """
 
     case: str
     onnxloom: float
     onnxruntime: float | None
     speedup: float | None
+    highest: float | None = None
+    gain: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Bench(Report):
+    """`errors` has what a lower precision adds to each output, as a share of its norm."""
+
     threads: int
     shapes: Mapping[str, tuple[int, ...]]
     timings: list[Timing]
     notes: list[str]
+    matmul_precision: str
+    errors: Mapping[str, float]
 
     def to_dict(self) -> dict[str, Any]:
         return dict(plain(self))
@@ -52,12 +63,20 @@ class Bench(Report):
     def _blocks(self, rows: int | None) -> Iterator[Block]:
         feeds = ", ".join(f"{name} {list(shape)}" for name, shape in list(self.shapes.items())[:4])
         yield f"Threads: {self.threads}. Feeds: {feeds or 'none'}{', ...' * (len(self.shapes) > 4)}."
+        headers = ("", ">onnxloom", ">onnxruntime", ">speed", ">at highest", ">gain")
+        width = 4 if self.matmul_precision == "highest" else len(headers)
         cells = [
-            (t.case, _time(t.onnxloom), _time(t.onnxruntime), f"{t.speedup:.2f}x" if t.speedup else "-")
+            (t.case, _time(t.onnxloom), _time(t.onnxruntime), _ratio(t.speedup), _time(t.highest), _ratio(t.gain))
             for t in self.timings
         ]
-        yield Table(("", ">onnxloom", ">onnxruntime", ">speed"), cells)
+        yield Table(headers[:width], [row[:width] for row in cells])
+        if self.errors:
+            yield precision_note(self.matmul_precision, self.errors)
         yield from self.notes
+
+
+def _ratio(ratio: float | None) -> str:
+    return f"{ratio:.2f}x" if ratio else "-"
 
 
 def _time(seconds: float | None) -> str:
@@ -84,20 +103,34 @@ def median_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
-def bench(model: Model, feeds: Feeds, threads: int | None, seconds: float) -> Bench:
+def bench(model: Model, feeds: Feeds, threads: int | None, seconds: float, matmul_precision: str = "highest") -> Bench:
     """Spends about `seconds` on the batch, and as long on its rows one at a time."""
     inputs, threads = {info.name: info for info in model.graph.inputs}, threads or available_cores()
     feeds = {name: checked_feed(inputs[name], x) if name in inputs else x for name, x in feeds.items()}
-    sessions: list[Any] = [InferenceSession(model, threads=threads)]
-    sessions[0].run(None, feeds)
+    ours = InferenceSession(model, threads=threads, matmul_precision=matmul_precision)
+    results = ours.run(None, feeds)
+    sessions: dict[str, Any] = {"onnxloom": ours}
+    errors = {}
+    if matmul_precision != "highest":
+        sessions["highest"] = InferenceSession(model, threads=threads)
+        ratios = map(signal_to_noise, sessions["highest"].run(None, feeds), results)
+        named = zip(model.graph.output_names, ratios, strict=True)
+        errors = {name: relative_error(ratio) for name, ratio in named if ratio is not None}
     notes = _add_peer(sessions, model, feeds, threads)
     timings = []
-    for case, requests in (("batch", [feeds]), ("one row", _single_rows(sessions, feeds))):
+    for case, requests in (("batch", [feeds]), ("one row", _single_rows(ours, feeds))):
         if requests:
-            rounds = in_turns([partial(_serve, session, requests) for session in sessions], seconds)
-            ours, *theirs = (statistics.median(times) / len(requests) for times in rounds)
-            timings.append(Timing(case, ours, *((theirs[0], median_ratio(*rounds[::-1])) if theirs else (None, None))))
-    return Bench(threads, {name: x.shape for name, x in feeds.items() if hasattr(x, "shape")}, timings, notes)
+            rounds = in_turns([partial(_serve, session, requests) for session in sessions.values()], seconds)
+            timings.append(_timing(case, dict(zip(sessions, rounds, strict=True)), len(requests)))
+    shapes = {name: x.shape for name, x in feeds.items() if hasattr(x, "shape")}
+    return Bench(threads, shapes, timings, notes, matmul_precision, errors)
+
+
+def _timing(case: str, rounds: Mapping[str, Sequence[float]], n_calls: int) -> Timing:
+    times = {name: statistics.median(own) / n_calls for name, own in rounds.items()}
+    ratios = {name: median_ratio(own, rounds["onnxloom"]) for name, own in rounds.items()}
+    peer = times.get("onnxruntime"), ratios.get("onnxruntime")
+    return Timing(case, times["onnxloom"], *peer, times.get("highest"), ratios.get("highest"))
 
 
 def _serve(session: Any, requests: Sequence[Feeds]) -> None:
@@ -105,7 +138,7 @@ def _serve(session: Any, requests: Sequence[Feeds]) -> None:
         session.run(None, feeds)
 
 
-def _add_peer(sessions: list[Any], model: Model, feeds: Feeds, threads: int) -> list[str]:
+def _add_peer(sessions: dict[str, Any], model: Model, feeds: Feeds, threads: int) -> list[str]:
     if (real_session := real_session_class()) is None:
         return ["To time onnxruntime beside it: pip install 'onnxloom[compare]'."]
     try:
@@ -118,17 +151,17 @@ def _add_peer(sessions: list[Any], model: Model, feeds: Feeds, threads: int) -> 
     options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
     # Its idle threads would otherwise spin through onnxloom's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    sessions.append(real_session(proto.SerializeToString(), options, ["CPUExecutionProvider"]))
+    sessions["onnxruntime"] = real_session(proto.SerializeToString(), options, ["CPUExecutionProvider"])
     return [] if agree else ["The two give different values. `onnxloom compare` shows where they part."]
 
 
-def _single_rows(sessions: Sequence[Any], feeds: Feeds) -> list[Feeds]:
+def _single_rows(session: InferenceSession, feeds: Feeds) -> list[Feeds]:
     """The first rows as feeds of their own, if the model takes them so."""
     lengths = {len(x) if isinstance(x, np.ndarray) and x.ndim else 0 for x in feeds.values()}
     count = min(lengths.pop(), _MOST_SINGLE_ROWS) if len(lengths) == 1 else 0
     rows: list[Feeds] = [{name: x[row : row + 1] for name, x in feeds.items()} for row in range(count)]
     try:
-        _serve(sessions[0], rows)
+        _serve(session, rows)
     except OnnxLoomError:
         return []
     return rows if count > 1 else []

@@ -21,7 +21,7 @@ class Window(NamedTuple):
     stride: int = 1
     dilation: int = 1
     before: int = 0
-    after: int = 0
+    after: Size = 0
     auto_pad: str = "NOTSET"
     ceil_mode: bool = False
     pools: bool = False

@@ -71,9 +71,10 @@ class NumpyPrograms:
 
 
 class CompiledPrograms:
-    def __init__(self, source: Source, operators: Operators, zipmap: bool, threads: int) -> None:
+    def __init__(self, source: Source, operators: Operators, zipmap: bool, threads: int, matmul_precision: str) -> None:
         target, self.source = host_target(), source
         assert target is not None
+        target = target._replace(matmul_precision=matmul_precision)
         model = self.model = LazyModel(self.source, operators, zipmap, threads)
         store = Store(self.source, (zipmap, sorted(operators), model.streams.seed is None), target)
         # Whether the user's own kernels fit their nodes is not for an earlier process to say.

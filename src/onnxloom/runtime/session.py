@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxloom.compat.methods import CompatibleSession
 from onnxloom.compat.settings import check_keywords
-from onnxloom.compiler.targets.target import host_target
+from onnxloom.compiler.targets.target import checked_precision, host_target
 from onnxloom.errors import ModelError, OnnxLoomError, quoted
 from onnxloom.executable.plan import Observer
 from onnxloom.executable.session import Request, thread_count
@@ -44,6 +44,7 @@ class InferenceSession(CompatibleSession):
     `engine` is "compiled" or "numpy". `threads=None` uses the cores available to the process. `zipmap=False`
     returns class probabilities as an array. `operators` maps (domain, operator) to a kernel of your own.
     `cache=None` writes to the cache on disk only for a model that is given as a path; True and False decide for any.
+    `matmul_precision="high"` lets the compiled engine multiply by a network's weights in int16.
     """
 
     def __init__(
@@ -58,15 +59,17 @@ class InferenceSession(CompatibleSession):
         zipmap: bool = True,
         operators: Operators | None = None,
         cache: bool | None = None,
+        matmul_precision: str = "highest",
         path_or_bytes: ModelSource | None = None,
         **keywords: Any,
     ) -> None:
-        check_keywords(keywords, ("engine", "threads", "zipmap", "operators", "cache"))
+        check_keywords(keywords, ("engine", "threads", "zipmap", "operators", "cache", "matmul_precision"))
         if (model is None) == (path_or_bytes is None):
             raise ModelError("A session needs one model: a path, bytes or a ModelProto, as `model` or `path_or_bytes`.")
         model = path_or_bytes if model is None else model
         if engine not in _ENGINES:
             raise OnnxLoomError(f"The engine must be 'compiled' or 'numpy', not {quoted(engine)}.")
+        self._matmul_precision = checked_precision(matmul_precision)
         settings = self._configure(model, sess_options, providers)
         threads = settings.threads if threads is None else threads
         self._engine, self._requested_threads, self._zipmap = engine, threads, zipmap
@@ -89,7 +92,8 @@ class InferenceSession(CompatibleSession):
         options = self._operators, self._zipmap, self._threads
         if self._engine == "numpy" or host_target() is None:
             return NumpyPrograms(model, *options)
-        return CompiledPrograms(model if isinstance(model, Source) else Source(model, self._cache), *options)
+        source = model if isinstance(model, Source) else Source(model, self._cache)
+        return CompiledPrograms(source, *options, self._matmul_precision)
 
     @property
     def _parsed(self) -> ParsedModel:
@@ -179,6 +183,7 @@ class InferenceSession(CompatibleSession):
             "model": to_portable(self._parsed.model),
             "operators": self._operators,
             "cache": (self._cache.choice, self._cache.model_path, self._cache.is_private),
+            "matmul_precision": self._matmul_precision,
             **options,
         }
 
@@ -191,7 +196,7 @@ class InferenceSession(CompatibleSession):
         model = from_portable(*state["model"])
         # By default the cache is written only where the model's file is there too.
         source = Source(model, Cache(*state.get("cache", [None]))) if state["engine"] == "compiled" else model
-        InferenceSession.__init__(self, source, **options)
+        InferenceSession.__init__(self, source, matmul_precision=state.get("matmul_precision", "highest"), **options)
 
     def _run_every_node(self, feeds: Mapping[str, Value], observer: Observer) -> dict[str, Value]:
         """Each runs alone, on NumPy, and the unneeded ones too. Gives the values that no node reads."""

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from onnxloom.compiler.targets.naming import target_named
+from onnxloom.compiler.targets.target import checked_precision
 from onnxloom.errors import OnnxLoomError, quoted
 from onnxloom.files import replacing
 from onnxloom.graph.load import ModelSource
@@ -33,11 +34,13 @@ def compile(
     target: str | None = None,
     zipmap: bool = True,
     version: str | None = None,
+    matmul_precision: str = "highest",
 ) -> list[Path]:
     """Compiles a model to a wheel that needs NumPy alone, or to a C header and library. Gives the files written.
 
     `name` is that of the package, or the prefix in C. `target` reads like "aarch64-linux" or "x86_64-linux-avx512".
     `version` is the wheel's; by default it differs for each model, so that pip replaces an earlier one.
+    `matmul_precision` is as a session's.
     Warns if the files hold rows of the training data, as those of nearest neighbours do.
     """
     if to not in ("wheel", "c"):
@@ -45,7 +48,7 @@ def compile(
     if version is not None and not (isinstance(version, str) and _VERSION.fullmatch(version)):
         raise OnnxLoomError(f"The version {quoted(version)} is not one that a wheel can have, as '1.2' is.")
     name = _checked_name(_default_name(model) if name is None else name, to)
-    chosen = target_named(target)
+    chosen = target_named(target)._replace(matmul_precision=checked_precision(matmul_precision))
     check_linker()
     with tempfile.TemporaryDirectory() as temporary:
         cargo = cargo_of(model, chosen, Path(temporary), zipmap=zipmap and to == "wheel")

@@ -40,4 +40,5 @@ def array_session(model: Scorable, threads: int | None = None) -> InferenceSessi
 def session_like(session: InferenceSession, model: Any, engine: str | None = None) -> InferenceSession:
     """A session for `model` with the settings of `session`, but no dict per row."""
     settings: dict[str, Any] = {"threads": session._threads, "operators": session._operators}
+    settings["matmul_precision"] = session._matmul_precision
     return InferenceSession(model, engine=engine or session._engine, zipmap=False, **settings)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from onnxloom.cli.data_options import DATA_HELP, Columns, Decimal, Encoding, Header, Keep, Na, Separator
-from onnxloom.cli.reports import AsJson, DataArgument, ModelPath, print_report
+from onnxloom.cli.reports import AsJson, DataArgument, MatmulPrecision, ModelPath, print_report
 
 
 def command(
@@ -24,6 +24,7 @@ def command(
     decimal: Decimal = None,
     header: Header = None,
     na: Na = None,
+    matmul_precision: MatmulPrecision = "highest",
 ) -> None:
     """Time a model on a batch and on single rows, beside onnxruntime if that is installed.
 
@@ -31,6 +32,7 @@ def command(
     Examples:
       onnxloom bench model.onnx
       onnxloom bench model.onnx data.csv --keep id --threads 1
+      onnxloom bench network.onnx inputs.npz --matmul-precision high
     """
     from onnxloom.graph.load import load_model
     from onnxloom.inspection.bench import bench, made_up_feeds
@@ -43,4 +45,4 @@ def command(
         feeds = made_up_feeds(required_inputs(loaded.graph), rows)
     else:
         feeds = DataArgument(data, keep, columns, encoding, separator, decimal, header, na).feeds_for(loaded)
-    print_report(bench(loaded, feeds, threads, seconds), as_json, all_rows=True)
+    print_report(bench(loaded, feeds, threads, seconds, matmul_precision), as_json, all_rows=True)

@@ -12,6 +12,7 @@ from onnxloom.cli.reports import (
     AsJson,
     DataArgument,
     HtmlPath,
+    MatmulPrecision,
     ModelPath,
     print_report,
     takes_data,
@@ -41,6 +42,7 @@ def command(
     html: HtmlPath = None,
     as_json: AsJson = False,
     all_rows: AllRows = False,
+    matmul_precision: MatmulPrecision = "highest",
 ) -> None:
     """Compare two engines, two models, or a model and saved answers, and name the first node that parts.
 
@@ -51,6 +53,7 @@ def command(
       onnxloom compare model.onnx data.csv
       onnxloom compare model.onnx data.csv --other quantized.onnx --html layers.html
       onnxloom compare model.onnx data.csv --expected predictions.npy
+      onnxloom compare network.onnx inputs.npz --matmul-precision high
     """
     check_outputs(html)
     from onnxloom.graph.load import load_model
@@ -78,6 +81,7 @@ def command(
         rtol=rtol,
         atol=atol,
         outputs_only=outputs_only,
+        matmul_precision=matmul_precision,
     )
     write_html(html, model, comparison=report)
     print_report(report, as_json, all_rows)

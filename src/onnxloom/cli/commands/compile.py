@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from onnxloom.cli.reports import ModelPath
+from onnxloom.cli.reports import MatmulPrecision, ModelPath
 
 _TARGET = "A system and a level of processor, such as aarch64-linux or x86_64-linux-avx512; or native."
 
@@ -18,6 +18,7 @@ def command(
     target: Annotated[str | None, typer.Option(help=_TARGET)] = None,
     zipmap: Annotated[bool, typer.Option(help="Whether a wheel gives a classifier's probabilities as dicts.")] = True,
     version: Annotated[str | None, typer.Option(help="The wheel's version.")] = None,
+    matmul_precision: MatmulPrecision = "highest",
 ) -> None:
     """Compile a model to a wheel that needs NumPy alone, or to a C library, and print the files written.
 
@@ -28,5 +29,14 @@ def command(
     """
     import onnxloom
 
-    for path in onnxloom.compile(model, output, to=to, name=name, target=target, zipmap=zipmap, version=version):
+    for path in onnxloom.compile(
+        model,
+        output,
+        to=to,
+        name=name,
+        target=target,
+        zipmap=zipmap,
+        version=version,
+        matmul_precision=matmul_precision,
+    ):
         print(path)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from onnxloom.cli.reports import MatmulPrecision
 from onnxloom.errors import printable
 
 # A model's text must not drive the terminal.
@@ -24,6 +25,7 @@ def command(
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     chat: Annotated[bool, typer.Option(help="Whether to use the chat template, or to continue the text.")] = True,
     threads: Annotated[int | None, typer.Option(min=1, help="By default, the cores available.")] = None,
+    matmul_precision: MatmulPrecision = "highest",
 ) -> None:
     """Answer a prompt with a language model, and print the words as they come.
 
@@ -41,7 +43,7 @@ def command(
     model = model_in(folder)
     coder = TextCoder(folder_of(model))
     ids = coder.encode(sys.stdin.read() if prompt == "-" else prompt, system, chat=chat)
-    session = onnxloom.InferenceSession(model, threads=threads)
+    session = onnxloom.InferenceSession(model, threads=threads, matmul_precision=matmul_precision)
     tokens = onnxloom.generate(
         session, ids, max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )

@@ -11,6 +11,7 @@ from onnxloom.cli.reports import (
     AsJson,
     DataArgument,
     HtmlPath,
+    MatmulPrecision,
     ModelPath,
     print_report,
     takes_data,
@@ -31,6 +32,7 @@ def command(
     html: HtmlPath = None,
     as_json: AsJson = False,
     all_rows: AllRows = False,
+    matmul_precision: MatmulPrecision = "highest",
 ) -> None:
     """Print the time and bytes of each node and operator, what was fused, and which kernel ran.
 
@@ -43,7 +45,7 @@ def command(
     from onnxloom.runtime.session import InferenceSession
     from onnxloom.tables.sessions import parts_of
 
-    session = InferenceSession(model, engine=engine, threads=threads)
+    session = InferenceSession(model, engine=engine, threads=threads, matmul_precision=matmul_precision)
     profile = session.profile(data.feeds_for(parts_of(session).model), runs=runs)
     if chrome_trace:
         profile.save_chrome_trace(chrome_trace)

@@ -8,6 +8,7 @@ import typer
 
 from onnxloom.cli.data_options import Columns, Decimal, EmptyRows, Encoding, Header, Keep, Na, Separator, split_names
 from onnxloom.cli.progress import row_progress
+from onnxloom.cli.reports import MatmulPrecision
 from onnxloom.cli.result_options import EscapeFormulas, MaxRejected, Rejects
 
 _DATA = "CSV, TSV or Parquet files, folders or globs; or one .npy, .npz or test_data_set folder."
@@ -38,6 +39,7 @@ def command(
     threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, every core.")] = None,
     batch_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Rows that run at a time.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Score Parquet on a Dask cluster.")] = None,
+    matmul_precision: MatmulPrecision = "highest",
 ) -> None:
     """Score a table of any size, or run a model on arrays.
 
@@ -63,7 +65,13 @@ def command(
     options = CsvOptions(encoding, separator, decimal, header, na, empty_rows)
     destination = Destination(None if output == Path("-") else output, escape_formulas, rejects, max_rejected)
     # A cluster already runs a task on each core.
-    session = InferenceSession(model, engine=engine, threads=threads or (1 if scheduler else None), zipmap=False)
+    session = InferenceSession(
+        model,
+        engine=engine,
+        threads=threads or (1 if scheduler else None),
+        zipmap=False,
+        matmul_precision=matmul_precision,
+    )
     job = ScoringJob(session, data, options, destination, keep, columns, outputs, prefix, batch_rows, scheduler)
     with row_progress(wanted=destination.path is not None or not sys.stdout.isatty()) as progress:
         if strict:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from onnxloom.cli.overwrites import check_outputs
-from onnxloom.cli.reports import AllRows, AsJson, ModelPath, print_report, write_file
+from onnxloom.cli.reports import AllRows, AsJson, MatmulPrecision, ModelPath, print_report, write_file
 
 _PICTURES = (".svg", ".png", ".pdf")
 _OUTPUT = "Write a file, of the kind that its name ends in: .html, .svg, .png, .pdf, .dot, .txt or .py."
@@ -22,6 +22,7 @@ def command(
     target: Annotated[str | None, typer.Option(help="Show the stage for another machine, as aarch64-linux.")] = None,
     as_json: AsJson = False,
     all_rows: AllRows = False,
+    matmul_precision: MatmulPrecision = "highest",
 ) -> None:
     """Summarise a model, print or draw its graph, or write it as a Python script.
 
@@ -37,6 +38,8 @@ def command(
     import onnxloom
 
     options: dict[str, Any] = {"tree": tree, "stage": stage, "target": target}
+    if matmul_precision != "highest":
+        options["matmul_precision"] = matmul_precision
     is_text = any(value is not None for value in options.values())
     if as_json and (graph or output or is_text):
         raise typer.BadParameter("--json prints the summary, so it goes without --graph, --tree, --stage and --output.")

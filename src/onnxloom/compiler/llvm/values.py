@@ -216,6 +216,8 @@ class Value:
             return self.binary("ne", 0)
         if source.kind == "O" or target.kind == "O":
             return self._convert("ptrtoint" if source.kind == "O" else "inttoptr", target)
+        if source.kind == target.kind == "i" and self.name.isdigit() and int(self.name) <= np.iinfo(target).max:
+            return self.writer.constant(int(self.name), target)
         wider = target.itemsize > source.itemsize or source == BOOL
         if source.kind == "f" and target.kind == "f":
             return self._convert("fpext" if wider else "fptrunc", target)

@@ -62,9 +62,11 @@ def block_for_cache(nest: Nest, buffers: Sequence[Buffer], tiling: Tiling) -> Ti
     )
 
 
-def for_one_row(tiling: Tiling) -> Tiling:
+def for_one_row(nest: Nest, tiling: Tiling) -> Tiling:
     """Takes several panels side by side. Each result adds the same terms in the same order as in a full tile."""
-    vectors = max(_ROW_VECTORS // tiling.vectors, 1) * tiling.vectors
+    # Blocks hide one another's latency, and memory serves one panel quicker than several.
+    most_vectors = _ROW_VECTORS if nest.block_sum is None else 1
+    vectors = max(most_vectors // tiling.vectors, 1) * tiling.vectors
     return replace(
         tiling, rows=1, vectors=vectors, panel_vectors=tiling.vectors, precomputed_op=None, row_block=0, unroll=1
     )
@@ -82,13 +84,11 @@ def _packed_weight_bytes(nest: Nest, buffers: Sequence[Buffer]) -> dict[int, int
 
 def _precomputed_op(nest: Nest, tiling: Tiling, terms: int) -> int | None:
     """An operand of the reduction's term that takes work, and is the same for several tiles of rows."""
-    assert nest.reduction is not None
     row_axes = [*tiling.row_axes, *reuse_axes(nest, tiling)]
     has_one_tile = math.prod(typical(nest.sizes[axis]) for axis in row_axes) <= tiling.rows
     if has_one_tile or nest.condition is not None or not nest.has_static_reduction:
         return None
-    term = nest.ops[nest.ops[nest.reduction].args[0]]
-    for number in term.args:
+    for number in nest.ops[nest.innermost_term].args:
         op = nest.ops[number]
         varying = nest.varying_axes[number]
         fits = terms * tiling.panel_width * op.dtype.itemsize <= _LARGEST_PRECOMPUTED

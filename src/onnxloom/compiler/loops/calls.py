@@ -80,14 +80,14 @@ def _calls(
     packed = _pack_operands(nest, buffers, tiling)
     tiling = block_for_cache(packed.nest, packed.buffers, tiling)
     if is_cold and tiling.rows > 1 and not packed.copies:
-        yield from packed.calls(for_one_row(tiling))
+        yield from packed.calls(for_one_row(nest, tiling))
         return
     for_many = packed.calls(tiling)
     rows = product(nest.sizes[axis] for axis in tiling.row_axes)
     all_rows = rows * product(nest.sizes[axis] for axis in reuse_axes(nest, tiling))
     may_be_few = tiling.row_axis is not None and not is_image and _least_factor(all_rows) <= _FEW_ROWS
     if tiling.prefetched_load is not None and may_be_few:
-        for_few = _call(packed.nest, packed.buffers, for_one_row(tiling))
+        for_few = _call(packed.nest, packed.buffers, for_one_row(nest, tiling))
         yield from _chosen_by_rows(all_rows, for_many, [for_few])
     elif packed.copies and _is_transposed(nest, tiling) and isinstance(rows, Dim) and row_symbol not in rows.symbols:
         untiled = choose_untiled(nest, buffers)

@@ -33,6 +33,8 @@ _CYCLES = {
     "reduce": 0,
     "only_if": 0,
     "dot": 0.55,
+    "int16_dot": 0.55,
+    "narrow_dot": 0.55,
     "byte_dot": 1,
     "may_saturate": 3,
 }
@@ -93,6 +95,12 @@ class _CostModel:
     def candidates(self) -> Iterator[Tiling]:
         """Among those of equal cost, the first wins."""
         nest, lanes = self.nest, self.lanes
+        if nest.fallback is not None:
+            # Only the microkernel has one, which it takes a row at a time.
+            row_axes = nest.varying_axes[nest.fallback.args[1]]
+            columns = (axis for axis in nest.outer_axes if axis not in row_axes)
+            yield from map(self._register_tiled, columns)
+            return
         for axis in reversed(nest.outer_axes):
             n_vectors = self._vector_count(axis, self.results)
             epilogue = n_vectors * self._cycles(nest.epilogue, axis)
@@ -179,7 +187,7 @@ class _CostModel:
         nest, row_axis = self.nest, tiling.row_axis
         copy_cycles = 0.0
         per_accumulator = []
-        for op in nest.body:
+        for op in nest.needed_by(nest.innermost_term):
             gathers = self._gathers(op, axis)
             if gathers and op.address and is_worth_copying(op.address, tiling):
                 sizes = (size for size, stride in zip(self.sizes, op.address.strides, strict=True) if stride != 0)

@@ -18,7 +18,13 @@ from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
 from onnxloom.compiler.loops.operations import OPERATIONS
 from onnxloom.compiler.loops.tiling import Tiling
 from onnxloom.compiler.routines.convention import FAULT, GO_ON, argument
-from onnxloom.compiler.targets.instructions import add_byte_products, add_dot_products
+from onnxloom.compiler.targets.instructions import (
+    add_byte_products,
+    add_dot_products,
+    add_halves,
+    add_int16_products,
+    add_pair_sums,
+)
 from onnxloom.dims import Dim, Size
 
 _LARGEST_SHORT_STRIDE = 1 << 20
@@ -46,7 +52,7 @@ class Point:
     cannot_saturate: bool = False
     condition_holds: bool = False
     tile_start: Integer = 0
-    panel_offset: int = 0
+    panel_offset: Integer = 0
     panel: Value | None = None
     known: dict[Any, Value] = field(default_factory=dict)
 
@@ -136,9 +142,9 @@ class Evaluator:
         """`total`, combined with the reduction's term at `point`."""
         assert self.nest.reduction is not None
         reduction = self.nest.ops[self.nest.reduction]
-        term = self.nest.ops[reduction.args[0]]
+        term = self.nest.ops[self.nest.term]
         if term.name != "only_if":
-            return self._accumulate(reduction.detail, total, reduction.args[0], point)
+            return self._accumulate(reduction.detail, total, self.nest.term, point)
         condition, operand = term.args
         combined = self._accumulate(reduction.detail, total, operand, point)
         if point.condition_holds:
@@ -148,7 +154,7 @@ class Evaluator:
     def _accumulate(self, kind: str, total: Value, number: int, point: Point) -> Value:
         """A product is fused with the addition that follows it."""
         term = self.nest.ops[number]
-        is_product = term.name in ("dot", "byte_dot") or (term.name == "mul" and term.dtype.kind == "f")
+        is_product = term.name in ("dot", "int16_dot", "byte_dot") or (term.name == "mul" and term.dtype.kind == "f")
         if kind != "add" or not is_product:
             return OPERATIONS[kind](total, self.value(number, point))
         first, second = (self.value(operand, point) for operand in term.args[:2])
@@ -156,8 +162,28 @@ class Evaluator:
             return multiply_add(first, second, total)
         if term.name == "dot":
             return add_dot_products(total, first, second)
+        if term.name == "int16_dot":
+            return add_int16_products(total, first, second)
         may_saturate = self.nest.saturation_flag is not None and not point.cannot_saturate
         return add_byte_products(total, first, second, may_saturate=may_saturate)
+
+    def add_to_block(self, block: Value | None, point: Point) -> Value:
+        """Goes on with the integer sum of the nest's `block_sum`, or starts it.
+
+        A "narrow_dot" multiplies bytes so small that a block's products can be added up as int16s.
+        """
+        number = self.nest.innermost_term
+        term = self.nest.ops[number]
+        if term.name == "narrow_dot":
+            return add_pair_sums(block, *(self.value(operand, point) for operand in term.args))
+        return self.value(number, point) if block is None else self._accumulate("add", block, number, point)
+
+    def add_block(self, total: Value, block: Value, point: Point) -> Value:
+        assert self.nest.block_sum is not None
+        term, shift, factor = self.nest.block_sum.args
+        if self.nest.ops[term].name == "narrow_dot":
+            block = add_halves(0, block)
+        return multiply_add(block.cast(total.dtype) + self.value(shift, point), self.value(factor, point), total)
 
     def value(self, number: int, point: Point) -> Value:
         key = self._key(number, point)
@@ -221,6 +247,7 @@ class Evaluator:
         if not op.address.in_nibbles:
             return writer.load(row, op.dtype, point.panel_offset, lanes)
         # Each lane gets the word with its nibble, shifts that to the top, and shifts it back with its sign.
+        assert isinstance(point.panel_offset, int)
         word = np.dtype(f"i{min(lanes // 2, 4)}")
         words = writer.load(row, word, point.panel_offset // 2 // word.itemsize, max(lanes // 8, 1)).cast(INT32)
         words = words.splat(lanes) if words.lanes == 1 else words.shuffle(words, [lane // 8 for lane in range(lanes)])

@@ -17,7 +17,8 @@ from onnxloom.compiler.loops.tiling import reuse_axes
 from onnxloom.compiler.routines.convention import GO_ON
 from onnxloom.dims import Dim
 
-# A larger tile is outlined. Otherwise the epilogue's constants would push its accumulators out of registers.
+# A larger tile is outlined, and any with a fallback. Otherwise the constants of the code around it would push its
+# accumulators out of registers.
 _LARGEST_INLINE_TILE = 8
 # It takes this many accumulators to keep the multipliers busy, so a smaller tile would be no quicker.
 _BUSY_ACCUMULATORS = 8
@@ -109,6 +110,8 @@ class Macrokernel(LoopWriter):
                 rows = self._reduce_rows(point.at_all(row), first, columns, results)
             else:
                 rows = self._reduce_checked_rows(point.at_all(row), first, columns, results)
+            if self.nest.fallback is not None:
+                self._microkernel.write_fallback(point.at_all(row), rows, columns, results)
             self._write_epilogue(point, row, rows, columns, results)
 
     def _write_epilogue(
@@ -217,7 +220,7 @@ class Macrokernel(LoopWriter):
         self, corner: Point, rows: int, columns: Integer, target: Value, active_rows: Value | None = None
     ) -> None:
         prefetch = self._prefetch_of_next_panel(corner)
-        if rows * self.tiling.vectors <= _LARGEST_INLINE_TILE:
+        if rows * self.tiling.vectors <= _LARGEST_INLINE_TILE and self.nest.fallback is None:
             self._microkernel.write(replace(corner, panel=self._panel), rows, columns, target, prefetch, active_rows)
         else:
             self._call_outlined(corner, rows, columns, target, prefetch, active_rows)

@@ -1,6 +1,7 @@
 """Writes the microkernel: the reduction of one tile of rows and columns, whose accumulators stay in registers."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from onnxloom.compiler.formulas import product, typical
-from onnxloom.compiler.llvm.values import BOOL, INT64, Value
+from onnxloom.compiler.llvm.values import BOOL, FLOAT32, INT64, Value
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import ROW, Point
 from onnxloom.compiler.loops.reduction import ReductionWriter
@@ -40,6 +41,11 @@ class _RegisterTile(NamedTuple):
 
 class Microkernel(ReductionWriter):
     """A `corner` is the point of a tile's first row and column."""
+
+    @property
+    def _pins_each_term(self) -> bool:
+        """A full tile of these products leaves no register to spare, so LLVM must not move them."""
+        return self.nest.ops[self.nest.term].name == "int16_dot"
 
     def n_rows(self) -> Integer:
         return product(map(self.size, self.tiling.row_axes))  # type: ignore[arg-type, return-value]
@@ -101,13 +107,45 @@ class Microkernel(ReductionWriter):
         vectors = self._vectors(corner, columns)
         accumulators = [[self.new_accumulator(self.tiling.lanes) for _ in vectors] for _ in positions]
         tile = _RegisterTile(corner, positions, vectors, accumulators)
-        if self.tiling.sliding_load is not None and active_rows is None:
+        if self.nest.block_sum is not None:
+            self._accumulate_blocks(tile, prefetch)
+        elif self.tiling.sliding_load is not None and active_rows is None:
             self._accumulate_sliding(tile, self.tiling.sliding_load)
         else:
             self._accumulate(tile, columns, prefetch)
         for row, row_accumulators in enumerate(accumulators):
             for vector, accumulator in enumerate(row_accumulators):
                 self.writer.store(accumulator.get(), target, (row * self.tiling.vectors + vector) * self.tiling.lanes)
+
+    def write_fallback(self, corner: Point, rows: Integer, columns: Integer, target: Value) -> None:
+        """Replaces what `write` left in `target`, in the rows for which the nest's `fallback` counts."""
+        assert self.nest.fallback is not None
+        _, condition, term = self.nest.fallback.args
+        writer, tiling = self.writer, self.tiling
+        next_row = {axis: writer.variable(writer.integer(index)) for axis, index in self._rows(corner, 1)[0].items()}
+        with writer.loop(0, rows) as number:
+            position: RowPosition = {axis: index.get() for axis, index in next_row.items()}
+            row = corner.at_all(position).in_new_block()
+            with writer.when(self.evaluator.value(condition, row)), writer.loop(0, columns, tiling.lanes) as offset:
+                column = writer.integer(offset + corner.tile_start)
+                in_panel = column.binary("rem", tiling.panel_width)
+                vector = replace(
+                    row.at(tiling.vector_axis, column),
+                    axis=tiling.vector_axis,
+                    lanes=tiling.lanes,
+                    mask=self.lane_mask(columns - offset, tiling.lanes),
+                    tile_start=column - in_panel,
+                    panel_offset=in_panel,
+                )
+                sums = writer.variable(writer.constant(0, FLOAT32).splat(tiling.lanes))
+                with self.plain_loops(self.nest.reduced_axes, vector) as point:
+                    sums.set(sums.get() + self.evaluator.value(term, point))
+                total = sums.get()
+                if self.dtype.kind == "i":
+                    total = (total > 0).cast(self.dtype) - (total < 0).cast(self.dtype)
+                writer.store(total, target, number * (tiling.lanes * tiling.vectors) + offset)
+            for axis, index in self.row_after(position).items():
+                next_row[axis].set(index)
 
     def _rows(self, corner: Point, rows: int, active_rows: Value | None = None) -> list[RowPosition]:
         found = [{axis: corner.position[axis] for axis in (*self.tiling.row_axes, ROW) if axis in corner.position}]
@@ -157,7 +195,7 @@ class Microkernel(ReductionWriter):
                     prefetched_bytes.set(prefetched_bytes.get() + prefetch.step * unroll)
                 for offset in range(unroll):
                     self._add_term(tile, outer.at(axes[-1], index + offset).in_new_block())
-                    if unroll > 1 and self.dtype.kind == "i":
+                    if unroll > 1 and self.dtype.kind == "i" and not self._pins_each_term:
                         for accumulator in accumulators:
                             accumulator.set(pinned(accumulator.get()))
 
@@ -170,14 +208,54 @@ class Microkernel(ReductionWriter):
         return tiling.unroll if is_full and is_quick and is_even else 1
 
     def _add_term(self, tile: _RegisterTile, term: Point) -> None:
-        tiling = self.tiling
         for row, accumulators in zip(tile.rows, tile.accumulators, strict=True):
             for vector, accumulator in zip(tile.vectors, accumulators, strict=True):
                 point = self._at_term(vector, term).at_all(row)
-                accumulator.set(self.evaluator.accumulate(accumulator.get(), point))
-        if len(tile.rows) == 1 and tiling.prefetched_load is not None:
+                total = self.evaluator.accumulate(accumulator.get(), point)
+                accumulator.set(pinned(total, in_order=True) if self._pins_each_term else total)
+        self._prefetch_for_one_row(tile, self.tiling.prefetched_load, term)
+
+    def _prefetch_for_one_row(self, tile: _RegisterTile, load: int | None, term: Point) -> None:
+        tiling = self.tiling
+        if len(tile.rows) == 1 and load is not None:
             for vector in tile.vectors[:: tiling.panel_width // tiling.lanes]:
-                self.evaluator.prefetch(tiling.prefetched_load, self._at_term(vector, term))
+                self.evaluator.prefetch(load, self._at_term(vector, term))
+
+    def _accumulate_blocks(self, tile: _RegisterTile, prefetch: Prefetch | None) -> None:
+        """Each block is unrolled. Its integer sums take the registers, and then join totals that lie in memory."""
+        nest, writer, evaluator = self.nest, self.writer, self.evaluator
+        axes = nest.block_axes
+        cells = list(itertools.product(tile.rows, tile.vectors))
+        accumulators = [accumulator for row in tile.accumulators for accumulator in row]
+        lanes = self.tiling.lanes
+        totals = writer.scratch(self.dtype, len(cells) * lanes, in_memory=len(tile.rows) > 1)
+        for cell, accumulator in enumerate(accumulators):
+            writer.store(accumulator.get(), totals, cell * lanes)
+        prefetched_bytes = writer.variable(writer.integer(0))
+        sizes = [typical(nest.sizes[axis]) for axis in axes]
+        packed = (number for number, op in enumerate(nest.ops) if op.address and op.address.panel)
+        per_block = [number for number in packed if self.tiling.prefetched_load not in (None, number)]
+        with self.plain_loops((axis for axis in nest.reduced_axes if axis not in axes), tile.corner) as block:
+            for load in per_block:
+                self._prefetch_for_one_row(tile, load, block.at_all(dict.fromkeys(axes, 0)))
+            sums: list[Value | None] = [None] * len(cells)
+            for position in itertools.product(*map(range, sizes)):
+                term = block.at_all(dict(zip(axes, position, strict=True)))
+                # The later axes pick fields of the same words.
+                if not any(position[1:]):
+                    self._prefetch_for_one_row(tile, self.tiling.prefetched_load, term)
+                    if prefetch is not None:
+                        writer.prefetch(prefetch.start, BOOL, prefetched_bytes.get())
+                        prefetched_bytes.set(prefetched_bytes.get() + prefetch.step * math.prod(sizes[1:]))
+                points = [self._at_term(vector, term).at_all(row) for row, vector in cells]
+                for cell, point in enumerate(points):
+                    sums[cell] = pinned(evaluator.add_to_block(sums[cell], point), in_order=True)
+            for cell, (own, point) in enumerate(zip(sums, points, strict=True)):
+                assert own is not None
+                total = writer.load(totals, self.dtype, cell * lanes, lanes)
+                writer.store(evaluator.add_block(total, own, point), totals, cell * lanes)
+        for cell, accumulator in enumerate(accumulators):
+            accumulator.set(writer.load(totals, self.dtype, cell * lanes, lanes))
 
     def _accumulate_sliding(self, tile: _RegisterTile, load: int) -> None:
         """Loads each vector once for all the rows that need it. Each row still adds its terms in order."""

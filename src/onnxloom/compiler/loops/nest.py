@@ -81,8 +81,34 @@ class Nest:
 
     @cached_property
     def body(self) -> list[Op]:
-        """The operations inside the reduction."""
-        return [] if self.reduction is None else self._needed_by(self.ops[self.reduction].args[0])
+        """The operations inside the reduction, but for its fallback."""
+        return [] if self.reduction is None else self.needed_by(self.term)
+
+    @cached_property
+    def fallback(self) -> Op | None:
+        return next((op for op in self.ops if op.name == "with_fallback"), None)
+
+    @cached_property
+    def term(self) -> int:
+        """The operation whose values are reduced."""
+        assert self.reduction is not None
+        return (self.fallback or self.ops[self.reduction]).args[0]
+
+    @cached_property
+    def block_sum(self) -> Op | None:
+        return next((op for op in self.ops if op.name == "block_sum"), None)
+
+    @cached_property
+    def innermost_term(self) -> int:
+        """The operation that is computed at every position of the reduced axes."""
+        return self.term if self.block_sum is None else self.block_sum.args[0]
+
+    @cached_property
+    def block_axes(self) -> list[int]:
+        """Those that the `block_sum` runs over."""
+        assert self.block_sum is not None
+        _, shift, factor = self.block_sum.args
+        return [axis for axis in self.reduced_axes if axis not in self.varying_axes[shift] | self.varying_axes[factor]]
 
     @cached_property
     def saturation_flag(self) -> int | None:
@@ -96,7 +122,7 @@ class Nest:
 
     @cached_property
     def epilogue(self) -> list[Op]:
-        return self._needed_by(len(self.ops) - 1)
+        return self.needed_by(len(self.ops) - 1)
 
     @cached_property
     def varying_axes(self) -> list[frozenset[int]]:
@@ -118,7 +144,7 @@ class Nest:
     def addresses(self) -> Iterator[Address]:
         return (op.address for op in self.ops if op.address)
 
-    def _needed_by(self, root: int) -> list[Op]:
+    def needed_by(self, root: int) -> list[Op]:
         needed = {root}
         for number in range(root, -1, -1):
             if number in needed and self.ops[number].name != "reduce":

@@ -10,6 +10,7 @@ from onnxloom.compiler.llvm.values import FLOAT32, INT16, INT32, Value, type_suf
 from onnxloom.compiler.targets.instructions import (
     add_byte_products,
     add_dot_products,
+    add_int16_products,
     from_float16,
     pairs_may_saturate,
     to_float16,
@@ -64,6 +65,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "abs": _absolute,
     "order_key": _order_key,
     "dot": partial(add_dot_products, 0),
+    "int16_dot": partial(add_int16_products, 0),
     # A third argument is not 0 where the quick form may saturate.
     "byte_dot": lambda data, weights, *risk: add_byte_products(0, data, weights, may_saturate=bool(risk)),
     "may_saturate": pairs_may_saturate,

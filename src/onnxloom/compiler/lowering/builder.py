@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -53,6 +53,7 @@ from onnxloom.shapes.result import ShapeResult
 from onnxloom.values import DType, Tensor, dtype_name
 
 Element: TypeAlias = Callable[[Position], Expr]
+_Made = TypeVar("_Made")
 _MOST_AXES = 12
 _NATIVE = frozenset(map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"))) | HALVES
 
@@ -140,11 +141,15 @@ class LoopFacts:
 
 @dataclass
 class OpenBlock:
-    """A block that is being written, with the guards and the symbols that all its later statements can count on."""
+    """A block that is being written, with the guards and the symbols that all its later statements can count on.
+
+    `shared` has what several rules may need, and the first of them computes.
+    """
 
     statements: list[Statement] = field(default_factory=list)
     guards: dict[tuple[ShapeConstraint, Size], Guard] = field(default_factory=dict)
     symbols: dict[str, None] = field(default_factory=dict)
+    shared: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class Builder:
@@ -152,12 +157,14 @@ class Builder:
 
     `blocks` has the graph's own, then that of each branch and loop being lowered, and `turns` has each loop's turn.
     `batch_axes` are those of the loops that run all at once: a buffer that changes along one gets it as a hidden
-    leading axis. `stretched` are the sizes that a run may broadcast from 1.
+    leading axis. `stretched` are the sizes that a run may broadcast from 1. A `node` that `decides_size` keeps
+    its products in float32, so that a lower precision changes no such size.
     """
 
     def __init__(self, target: Target, *, may_guess: bool) -> None:
         self.target, self.may_guess = target, may_guess
         self.node = Node("Identity", (), (), {}, 1)
+        self.decides_size = False
         self.blocks = [OpenBlock()]
         self.turns: list[Index] = []
         self.batch_axes: list[Axis] = []
@@ -172,7 +179,10 @@ class Builder:
     def attempt(self) -> Iterator[None]:
         """If the body fails, all that it added is taken back."""
         lists: list[list[Any]] = [self.blocks, self.turns, self.batch_axes, *(own.statements for own in self.blocks)]
-        tables = [*self.tables, *(table for block in self.blocks for table in (block.guards, block.symbols))]
+        tables = [
+            *self.tables,
+            *(table for block in self.blocks for table in (block.guards, block.symbols, block.shared)),
+        ]
         list_lengths, table_lengths, n_undos = [*map(len, lists)], [*map(len, tables)], len(self.undo)
         try:
             yield
@@ -204,6 +214,13 @@ class Builder:
         block.symbols.update(dict.fromkeys(statement.defines()))
         if isinstance(statement, Guard):
             block.guards[statement.condition, statement.elements] = statement
+
+    def shared(self, function: Callable[..., _Made], operand: Operand, *arguments: Hashable) -> _Made:
+        """Calls the function once for these arguments in the current block."""
+        made, key = self.blocks[-1].shared, (function, operand.value, operand.axes, arguments)
+        if key not in made:
+            made[key] = function(operand, *arguments)
+        return cast(_Made, made[key])
 
     def knows(self, *sizes: Size) -> bool:
         """Whether every symbol of these has a value here."""

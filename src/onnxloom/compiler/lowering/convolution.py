@@ -19,6 +19,8 @@ from onnxloom.compiler.formulas import (
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.channels import lies_in_planes
 from onnxloom.compiler.lowering.dot_products import Multiply
+from onnxloom.compiler.lowering.int16_convolution import int16_convolution
+from onnxloom.compiler.lowering.int16_products import Int16Weights, int16_weights
 from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.registry import (
     along,
@@ -42,10 +44,18 @@ def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **g
         factors = channel_factors(weights, group)
         if factors is not None:
             return biased(winograd(x, weights, windows, group, side, factors), bias)
+    if (rounded := int16_filters(x, w, windows, group)) is not None:
+        return biased(int16_convolution(channels_last(x), rounded, windows), bias)
     if weights is None and group == 1 and set(windows) == {Window(1)} and lies_in_planes(x):
         return biased(_mixed_planes(x, w), bias)
     is_finite = weights is not None and w.shape[1] == 1 and bool(np.isfinite(weights).all())
     return biased(plainly_convolved(x, windows, group, w, is_finite=is_finite), bias)
+
+
+def int16_filters(x: Operand, w: Operand, windows: Sequence[Window], group: int) -> Int16Weights | None:
+    """None if the convolution stays float32."""
+    has_depth = isinstance(x.shape[1], int) and x.shape[1] >= _FEWEST_CHANNELS_LAST
+    return int16_weights(x, w) if group == 1 and has_depth and x.rank == len(windows) + 2 else None
 
 
 def _mixed_planes(x: Operand, w: Operand) -> Operand:

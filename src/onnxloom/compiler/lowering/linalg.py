@@ -19,6 +19,7 @@ from onnxloom.compiler.formulas import (
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import converted
 from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.int16_products import int16_product, int16_weights
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, expect_shape, lowering, pointwise
 from onnxloom.compiler.routines.determinant import ROW_MARGIN, determinant_kernel
 from onnxloom.compiler.routines.inverse import PANEL, inverse_kernel
@@ -39,6 +40,9 @@ def matmul(a: Operand, b: Operand) -> Operand:
         return pointwise(Expr.__mul__, matmul(a, b.factors[0]), b.factors[1])
     if a.rank == b.rank and (repeats := _repeated_batch(b)) and a.shape[repeats[0]] == b.shape[repeats[0]]:
         return _by_group(a, b, *repeats)
+    if b.rank == 2 and (weights := int16_weights(a, b.transposed((1, 0)))) is not None:
+        a.builder.equal(a.shape[-1], b.shape[0])
+        return int16_product(a, weights)
     builder, rows, columns = a.builder, a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     batch, inner = builder.broadcast(a.shape[:-2], b.shape[:-2]), builder.equal(a.shape[-1], b.shape[-min(b.rank, 2)])
 

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxloom.compiler.formulas import Expr, Index, Position, literal, reduced
+from onnxloom.compiler.formulas import Expr, Index, Position, dense_strides, flat_index, literal, reduced, typical
 from onnxloom.compiler.lowering.builder import Operand
-from onnxloom.compiler.lowering.convolution import biased, channels_last
+from onnxloom.compiler.lowering.convolution import biased, channels_last, int16_filters
 from onnxloom.compiler.lowering.folding import folded
+from onnxloom.compiler.lowering.int16_convolution import int16_convolution
 from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.registry import Shapes, expect_float, lowering, result_shape
+from onnxloom.compiler.lowering.rounding import may_use_int16
 from onnxloom.compiler.lowering.windows import windows_of
 from onnxloom.dims import Size, maximum
 from onnxloom.opset.windows import Window, per_axis
@@ -115,9 +117,9 @@ def _by_phases(
         return [at[0], at[1] * per_group + at[2], *spread(runs, at[3 : 3 + rank], at[3 + rank :])]
 
     def piece(runs: Sequence[_Phases]) -> Operand:
-        return builder.compute(
-            (x.shape[0], group, per_group, *(r.width for r in runs), *counts), partial(element, runs)
-        )
+        shape = (x.shape[0], group, per_group, *(run.width for run in runs), *counts)
+        on_int16 = _phases_on_int16(x, weights, runs, strides, borders, shape)
+        return on_int16 or builder.compute(shape, partial(element, runs))
 
     whole = builder.assemble(
         (x.shape[0], group * per_group, *(count * stride for count, stride in zip(counts, strides, strict=True))),
@@ -125,6 +127,33 @@ def _by_phases(
     )
     crops = [0, 0, *(window.before for window in windows)]
     return whole.view((*whole.shape[:2], *sizes), lambda at: [i + crop for i, crop in zip(at, crops, strict=True)])
+
+
+def _phases_on_int16(
+    x: Operand,
+    weights: Tensor,
+    runs: Sequence[_Phases],
+    strides: Sequence[int],
+    borders: Sequence[tuple[int, Size]],
+    shape: Sequence[Size],
+) -> Operand | None:
+    """As one convolution, whose filters are those of each phase in turn. None if they stay float32."""
+    rank = len(runs)
+    if not may_use_int16(x.builder) or not all(run.taps for run in runs):
+        return None
+    windows = [
+        Window(run.taps, before=run.taps - 1, after=after) for run, (_, after) in zip(runs, borders, strict=True)
+    ]
+    by_phase = []
+    for phases in itertools.product(*(range(run.first, run.first + run.width) for run in runs)):
+        own = weights[:, :, *(slice(phase, None, stride) for phase, stride in zip(phases, strides, strict=True))]
+        by_phase.append(np.flip(own, tuple(range(2, 2 + rank))).swapaxes(0, 1))
+    filters = int16_filters(x, x.builder.constant(np.concatenate(by_phase)), windows, group=typical(shape[1]))
+    if filters is None:
+        return None
+    y = int16_convolution(channels_last(x), filters, windows)
+    steps = dense_strides([*shape[3 : 3 + rank], shape[2]])
+    return y.view(shape, lambda at: [at[0], flat_index([*at[3 : 3 + rank], at[2]], steps), *at[3 + rank :]])
 
 
 def _places_beyond(window: Window, count: Size, size: Size) -> Size:

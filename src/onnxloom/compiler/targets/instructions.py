@@ -1,6 +1,7 @@
 """The instructions that portable LLVM has no word for, each with a form for every target."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from onnxloom.compiler.llvm.values import (
     type_name,
 )
 from onnxloom.compiler.llvm.writer import Writer
+from onnxloom.compiler.targets.levels import DotProduct
 from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType
 
@@ -32,14 +34,18 @@ def pause(writer: Writer) -> None:
         writer.call_void(instruction.intrinsic, [writer.constant(number, INT32) for number in instruction.arguments])
 
 
-def pinned(sums: Value) -> Value:
-    """An optimization barrier. LLVM would reassociate the additions after pair sums, and spill."""
+def pinned(sums: Value, *, in_order: bool = False) -> Value:
+    """An optimization barrier. LLVM would reassociate the additions after pair sums, and spill.
+
+    Barriers that are `in_order` stay so. In unrolled code LLVM would finish one sum before it starts the next.
+    """
     level = sums.writer.target.abilities
     uses_pair_sums = level.pair_sum is not None and bool(level.pair_sum.intrinsic)
     is_one_register = sums.lanes * sums.dtype.itemsize == level.vector_bytes
-    if not (uses_pair_sums and is_one_register and level.has_inline_assembly):
+    if not ((uses_pair_sums or in_order) and is_one_register and level.has_inline_assembly):
         return sums
-    barrier = f'call {sums.type} asm "", "={level.vector_constraint},0"({sums})'
+    keyword = "asm sideeffect" if in_order else "asm"
+    barrier = f'call {sums.type} {keyword} "", "={level.vector_constraint},0"({sums})'
     return sums.writer.assign(barrier, sums.dtype, sums.lanes)
 
 
@@ -53,16 +59,26 @@ def dot_product_dtype(target: Target) -> DType:
 
 def add_dot_products(total: ValueOrNumber, first: Value, second: Value) -> Value:
     """`total` plus the products of the parts of each int32 of the two, exactly."""
+    return _add_dot_products(first.writer.target.abilities.dot_product, total, first, second)
+
+
+def add_int16_products(total: ValueOrNumber, first: Value, second: Value) -> Value:
+    """As `add_dot_products`, for two int16s in each int32 on any target."""
+    instruction = first.writer.target.abilities.int16_dot_product or DotProduct(np.int16)
+    return _add_dot_products(instruction, total, first, second)
+
+
+def _add_dot_products(instruction: DotProduct, total: ValueOrNumber, first: Value, second: Value) -> Value:
     total, first, second = matched(first.like(total), first, second)
     target = total.writer.target
-    intrinsic = target.abilities.dot_product.intrinsic
-    part = dot_product_dtype(target)
+    intrinsic = instruction.intrinsic
+    part = np.dtype(instruction.part)
     if 4 * total.lanes > target.vector_bytes:
-        return _by_registers(add_dot_products, total, first, second)
+        return _by_registers(partial(_add_dot_products, instruction), total, first, second)
     if not intrinsic or 4 * total.lanes < target.vector_bytes:
         return _add_portable_dot_products(total, first, second, part)
     parts = [word.as_lanes_of(part) for word in (first, second)]
-    if part.itemsize == 1:
+    if instruction.accumulates:
         return total.writer.call(intrinsic, [total, *parts], INT32, total.lanes)
     return total + total.writer.call(intrinsic, parts, INT32, total.lanes)
 
@@ -94,7 +110,7 @@ def has_pair_sums(target: Target) -> bool:
 def add_byte_products(total: ValueOrNumber, data: Value, weights: Value, *, may_saturate: bool) -> Value:
     """As `add_dot_products`, for unsigned and signed bytes, on a target whose own parts are int16s."""
     if not may_saturate:
-        return add_dot_products(total, _pair_sums(data, weights).as_lanes_of(INT32), data.like(_BOTH_HALVES))
+        return add_halves(total, _pair_sums(data, weights).as_lanes_of(INT32))
     data, weights = matched(data, weights)
     unsigned = data.as_lanes_of(np.dtype(np.uint16))
     signed = weights.as_lanes_of(INT16)
@@ -103,6 +119,16 @@ def add_byte_products(total: ValueOrNumber, data: Value, weights: Value, *, may_
     for pair in (low_bytes, high_bytes):
         total = add_dot_products(total, *(halves.as_lanes_of(INT32) for halves in pair))
     return data.like(total)
+
+
+def add_pair_sums(halves: Value | None, unsigned: Value, signed: Value) -> Value:
+    """Sums products of bytes in the two int16 halves of each word, which the caller keeps from overflowing."""
+    sums = _pair_sums(unsigned, signed)
+    return (sums if halves is None else halves.as_lanes_of(INT16) + sums).as_lanes_of(INT32)
+
+
+def add_halves(total: ValueOrNumber, halves: Value) -> Value:
+    return add_int16_products(total, halves, halves.like(_BOTH_HALVES))
 
 
 def pairs_may_saturate(data: Value, bounds: Value) -> Value:

@@ -39,11 +39,12 @@ class Pause(NamedTuple):
 class DotProduct(NamedTuple):
     """Multiplies the parts of each int32 lane and adds them up. The second operand's parts are signed.
 
-    An intrinsic on bytes takes the accumulator too. With no `intrinsic`, the portable form is used.
+    An intrinsic that `accumulates` takes the sum so far too. With no `intrinsic`, the portable form is used.
     """
 
     part: type
     intrinsic: str = ""
+    accumulates: bool = False
 
 
 class PairSum(NamedTuple):
@@ -75,6 +76,7 @@ class Level(NamedTuple):
 
     `marker` is NumPy's name for a feature that the whole architecture has, and `needs` for those that the level adds.
     A session can run the code only if the level has a `marker` and `relocations`.
+    `dot_product` is the quickest that is exact, and `int16_dot_product` one on int16s that beats float32.
     `vector_constraint` names a vector register in inline assembly.
     """
 
@@ -94,6 +96,7 @@ class Level(NamedTuple):
     vector_constraint: str = ""
     converts_float16: bool = False
     dot_product: DotProduct = DotProduct(np.int16)
+    int16_dot_product: DotProduct | None = None
     pair_sum: PairSum | None = None
     table_lookup: TableLookup | None = None
 
@@ -131,6 +134,7 @@ _SSE2 = Level(
     has_inline_assembly=True,
     vector_constraint="v",
     dot_product=DotProduct(np.int16, "llvm.x86.sse2.pmadd.wd"),
+    int16_dot_product=DotProduct(np.int16, "llvm.x86.sse2.pmadd.wd"),
 )
 _AVX2 = _SSE2._replace(
     cpu="x86-64-v3",
@@ -138,13 +142,16 @@ _AVX2 = _SSE2._replace(
     vector_bytes=32,
     converts_float16=True,
     dot_product=DotProduct(np.int16, "llvm.x86.avx2.pmadd.wd"),
+    int16_dot_product=DotProduct(np.int16, "llvm.x86.avx2.pmadd.wd"),
     pair_sum=PairSum("llvm.x86.avx2.pmadd.ub.sw"),
     table_lookup=TableLookup(LookupMethod.PERMUTE_ONE_REGISTER, "llvm.x86.avx2.permps", {_FLOAT32: 8}, 64),
 )
+# Without "fast-dpwssd", LLVM splits that instruction in two.
 _AVX_VNNI = _AVX2._replace(
-    features=("avxvnni",),
+    features=("avxvnni", "fast-dpwssd"),
     needs=(*_AVX2.needs, "AVX_VNNI"),
-    dot_product=DotProduct(np.uint8, "llvm.x86.avx512.vpdpbusd.256"),
+    dot_product=DotProduct(np.uint8, "llvm.x86.avx512.vpdpbusd.256", accumulates=True),
+    int16_dot_product=DotProduct(np.int16, "llvm.x86.avx512.vpdpwssd.256", accumulates=True),
     pair_sum=None,
 )
 _AVX512 = _AVX2._replace(
@@ -153,6 +160,7 @@ _AVX512 = _AVX2._replace(
     vector_bytes=64,
     vector_registers=32,
     dot_product=DotProduct(np.int16, "llvm.x86.avx512.pmaddw.d.512"),
+    int16_dot_product=DotProduct(np.int16, "llvm.x86.avx512.pmaddw.d.512"),
     pair_sum=PairSum("llvm.x86.avx512.pmaddubs.w.512"),
     table_lookup=TableLookup(
         LookupMethod.PERMUTE_TWO_REGISTERS,
@@ -162,9 +170,10 @@ _AVX512 = _AVX2._replace(
     ),
 )
 _AVX512_VNNI = _AVX512._replace(
-    features=("avx512vnni",),
+    features=("avx512vnni", "fast-dpwssd"),
     needs=(*_AVX512.needs, "AVX512VNNI"),
-    dot_product=DotProduct(np.uint8, "llvm.x86.avx512.vpdpbusd.512"),
+    dot_product=DotProduct(np.uint8, "llvm.x86.avx512.vpdpbusd.512", accumulates=True),
+    int16_dot_product=DotProduct(np.int16, "llvm.x86.avx512.vpdpwssd.512", accumulates=True),
     pair_sum=None,
 )
 _NEON = Level(
@@ -202,7 +211,7 @@ _NEON = Level(
 _NEON_DOT_PRODUCT = _NEON._replace(
     features=("neon", "dotprod"),
     needs=("ASIMDDP",),
-    dot_product=DotProduct(np.int8, "llvm.aarch64.neon.sdot.v4i32.v16i8"),
+    dot_product=DotProduct(np.int8, "llvm.aarch64.neon.sdot.v4i32.v16i8", accumulates=True),
 )
 
 # From the least to the most that a processor of each architecture can do.

@@ -9,12 +9,18 @@ from onnxloom.compiler.targets import processor
 from onnxloom.compiler.targets.levels import LEVELS, Level, Platform
 from onnxloom.errors import OnnxLoomError, listed, quoted
 
+MATMUL_PRECISIONS = ("highest", "high")
+
 
 class Target(NamedTuple):
-    """`level` is a key of LEVELS, and `system` is a key of that level's platforms."""
+    """`level` is a key of LEVELS, and `system` is a key of that level's platforms.
+
+    `matmul_precision` is one of MATMUL_PRECISIONS, and says whether the code may multiply in int16.
+    """
 
     level: str
     system: str
+    matmul_precision: str = "highest"
 
     @property
     def abilities(self) -> Level:
@@ -38,6 +44,12 @@ class Target(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.architecture}-{self.system}-{self.level}"
+
+
+def checked_precision(matmul_precision: object) -> str:
+    if not isinstance(matmul_precision, str) or matmul_precision not in MATMUL_PRECISIONS:
+        raise OnnxLoomError(f"matmul_precision must be 'highest' or 'high', not {quoted(matmul_precision)}.")
+    return matmul_precision
 
 
 @cache

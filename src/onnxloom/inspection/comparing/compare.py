@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.compiler.targets.target import checked_precision
 from onnxloom.errors import OnnxLoomError, listed
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Graph, Model
@@ -38,28 +39,31 @@ def compare(
     outputs_only: bool = False,
     keep: str | Iterable[object] | None = (),
     columns: str | Iterable[object] | None = None,
+    matmul_precision: str = "highest",
 ) -> Comparison:
     """Runs `model` on both `engines`, or `model` and `other` on the first, and finds where they part.
 
     Two models' values are matched by name, through a quantizer's changes, and their outputs by position if the names
     differ. `expected` stands in for the second side: answers by name, in the order of the outputs, or in a data frame.
     `rtol` is 1e-4, or wider for types narrower than float32. `atol` is 1e-6, or that share of a small output.
-    A data frame of feeds is read as `score` reads it.
+    A data frame of feeds is read as `score` reads it. `matmul_precision` is that of the first side alone.
     """
     if other is not None and expected is not None:
         raise OnnxLoomError("Compare with another model or with expected answers, not with both.")
     if not all(tolerance is None or tolerance >= 0 for tolerance in (rtol, atol)):
         raise OnnxLoomError(f"Tolerances must be zero or more; got rtol={rtol} and atol={atol}.")
     first_engine, second_engine = _engines(engines, needs_two=other is None and expected is None)
+    if checked_precision(matmul_precision) != "highest" and first_engine != "compiled":
+        raise OnnxLoomError("matmul_precision applies to the first side, whose engine must then be 'compiled'.")
     first = prepare_model(model)
     second = first if other is None else prepare_model(other)
     data = fed(first, feeds, ColumnOptions(keep, columns))
-    study = _Study(first, second, first_engine, second_engine, data, rtol, atol)
+    study = _Study(first, second, first_engine, second_engine, data, rtol, atol, matmul_precision)
     if expected is not None:
-        return Comparison((first_engine, "expected"), study.against_answers(expected), kept=data.kept)
+        return Comparison((first_engine, "expected"), study.against_answers(expected), [], data.kept, matmul_precision)
     compared, layers = study.against_second(outputs_only)
     sides = (first_engine, second_engine) if other is None else ("the model", "the other")
-    return Comparison(sides, compared, layers, data.kept)
+    return Comparison(sides, compared, layers, data.kept, matmul_precision)
 
 
 def _engines(engines: Sequence[str], needs_two: bool) -> tuple[str, str]:
@@ -82,6 +86,7 @@ class _Study:
     data: Fed
     rtol: float | None
     atol: float | None
+    matmul_precision: str
 
     def __post_init__(self) -> None:
         self._grids = [(quantized_values(m.graph), dequantized_values(m.graph)) for m in (self.first, self.second)]
@@ -90,7 +95,7 @@ class _Study:
         from onnxloom.inspection.comparing.answers import answers_by_name, side_by_side
 
         answers = answers_by_name(self.first.graph, expected, self.data.kept)
-        results = run_on(self.first_engine, self.first, list(answers), self.data.feeds)
+        results = run_on(self.first_engine, self.first, list(answers), self.data.feeds, self.matmul_precision)
         compared = (
             self._difference(Pair(Side(name), Side(name)), *side_by_side(result, answer))
             for (name, answer), result in zip(answers.items(), results, strict=True)
@@ -115,13 +120,14 @@ class _Study:
         return self._with_subgraph_difference(compared), self._layers(pairs, values)
 
     def _values(self, pairs: Sequence[Pair]) -> _Values:
-        def of(engine: str, model: Model, sides: list[Side]) -> dict[str, Value]:
+        def of(engine: str, model: Model, sides: list[Side], precision: str) -> dict[str, Value]:
             names = list(dict.fromkeys(side.name for side in sides))
-            results = dict(zip(names, run_on(engine, model, names, self.data.feeds), strict=True))
+            results = dict(zip(names, run_on(engine, model, names, self.data.feeds, precision), strict=True))
             return {pair.ours.name: side.read(results[side.name]) for pair, side in zip(pairs, sides, strict=True)}
 
         ours, theirs = [pair.ours for pair in pairs], [pair.theirs for pair in pairs]
-        return of(self.first_engine, self.first, ours), of(self.second_engine, self.second, theirs)
+        first = of(self.first_engine, self.first, ours, self.matmul_precision)
+        return first, of(self.second_engine, self.second, theirs, "highest")
 
     def _gap(self, pair: Pair, ours: Value, theirs: Value) -> Gap:
         step: Tensor | float = 0

@@ -18,9 +18,11 @@ ENGINES = ("compiled", "numpy", "onnxruntime")
 _FATAL_ONLY = 4
 
 
-def run_on(engine: str, model: Model, names: Sequence[str], feeds: Mapping[str, Value]) -> list[Value]:
+def run_on(
+    engine: str, model: Model, names: Sequence[str], feeds: Mapping[str, Value], matmul_precision: str = "highest"
+) -> list[Value]:
     if engine != "onnxruntime":
-        return InferenceSession(model, engine=engine).run(names, feeds)
+        return InferenceSession(model, engine=engine, matmul_precision=matmul_precision).run(names, feeds)
     if (real_session := real_session_class()) is None:
         raise OnnxLoomError(
             "Comparing with onnxruntime needs it installed: pip install 'onnxloom[compare]'. "

@@ -1,6 +1,6 @@
 """What `compare` finds, and how it reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,16 @@ from onnxloom.inspection.feeding import Kept, kept_cells
 from onnxloom.reports import Block, Note, Place, Report, Table, counted, plain, shortened_list
 
 _MOST_LISTED_ROWS = 10
+
+
+def relative_error(snr_db: float) -> float:
+    """The norm of an error over that of its value."""
+    return 10 ** (-snr_db / 20)
+
+
+def precision_note(matmul_precision: str, errors: Mapping[str, float]) -> str:
+    shares = shortened_list([f"{error:.1e} in {quoted(name)}" for name, error in errors.items()], 3)
+    return f"At the precision {quoted(matmul_precision)}, the error as a share of the output's norm is {shares}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,13 +43,15 @@ class Difference(Gap):
 class Comparison(Report):
     """`compared` has every value that both sides have, in the order of the run, and `differences` those that part.
 
-    Between two models, `layers` has those that add an error of their own, the worst first.
+    Between two models, `layers` has those that add an error of their own, the worst first. `matmul_precision` is
+    the first side's.
     """
 
     sides: tuple[str, str]
     compared: list[Difference]
     layers: list[Layer] = field(default_factory=list)
     kept: Kept = field(default_factory=dict)
+    matmul_precision: str = "highest"
 
     @property
     def differences(self) -> list[Difference]:
@@ -60,6 +72,7 @@ class Comparison(Report):
             {
                 "ok": self.ok,
                 "sides": self.sides,
+                "matmul_precision": self.matmul_precision,
                 "compared": len(self.compared),
                 "first_difference": self.first_difference,
                 "differences": self.differences,
@@ -79,6 +92,9 @@ class Comparison(Report):
             yield f"Single rounding steps in quantized tensors explain the gaps in {counted(rounded, 'value')}."
         inner = [entry for entry in differences if not entry.is_output]
         outputs = [entry for entry in self.compared if entry.is_output]
+        errors = {entry.name: relative_error(entry.snr_db) for entry in outputs if entry.snr_db is not None}
+        if self.matmul_precision != "highest" and errors:
+            yield precision_note(self.matmul_precision, errors)
         # Where many layers each add a little, the first of them says nothing.
         is_spread = len(self.layers) > 1
         if differences and not is_spread:

@@ -32,13 +32,14 @@ def simplified_model(model: Model) -> Model:
     return replace(parsed.model, graph=with_types(parsed.simplified_main), functions={})
 
 
-def stage_text(model: Model, stage: str, target: str | None) -> str:
+def stage_text(model: Model, stage: str, target: str | None, matmul_precision: str) -> str:
     """For feeds of the types that the model declares. With no `target`, it is what a session here would run."""
     parsed = ParsedModel(model, {}, zipmap=True, threads=1)
     if vague := listed(info.name for info in parsed.main.graph.inputs if not is_fully_declared(info.type)):
         raise ModelError(f"Only a run shows what the model compiles to: it declares no type or rank for {vague}.")
     try:
-        program = parsed.lowered(target_named("native" if target is None else target))
+        chosen = target_named("native" if target is None else target)
+        program = parsed.lowered(chosen._replace(matmul_precision=matmul_precision))
         program = program if stage == "lower" else run_stages(program, _LAST[stage])
     except TooComplexError:
         raise ModelError("The model cannot be compiled: the formulas of its sizes are too complex.") from None

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from onnxloom.compiler.targets.target import checked_precision
 from onnxloom.errors import ModelError, OnnxLoomError, printable
 from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.mapped import spooled
@@ -27,13 +28,20 @@ _TABLE_PREFIXES = ("nodes_", "target_", "class_", "leaf_", "tree_roots", "member
 
 
 def to_text(
-    model: ModelSource | Model | View, *, tree: int | None = None, stage: str | None = None, target: str | None = None
+    model: ModelSource | Model | View,
+    *,
+    tree: int | None = None,
+    stage: str | None = None,
+    target: str | None = None,
+    matmul_precision: str = "highest",
 ) -> str:
     """The graph with its inferred types, or with `tree` that one tree as rules. Trees count from 0 over the model.
 
     With `stage` it is what the compiler makes of the model: "graph", "loops", "schedule", "llvm" or "assembly". That
-    is for this machine, or for a `target` such as "aarch64-linux".
+    is for this machine, or for a `target` such as "aarch64-linux", and at a `matmul_precision`.
     """
+    if checked_precision(matmul_precision) != "highest" and stage is None:
+        raise OnnxLoomError("A matmul_precision goes with a stage of the compiler, such as 'schedule'.")
     if stage is None and target is not None:
         raise OnnxLoomError("A target goes with a stage of the compiler, such as 'schedule'.")
     if stage is not None:
@@ -44,7 +52,7 @@ def to_text(
         check_stage(stage)
         loaded = model.model if isinstance(model, View) else load_model(model, mapper=spooled)
         if stage != "graph":
-            return stage_text(loaded, stage, target)
+            return stage_text(loaded, stage, target, matmul_precision)
         model = View(simplified_model(loaded), 0, None)
     view = view_of(model)
     if tree is not None:
