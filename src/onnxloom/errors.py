@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 
 _LONGEST_NAME, _LONGEST_TEXT = 120, 240
+# Python calls these unprintable, but ordinary writing has them: spaces of other widths, the soft hyphen, joiners
+# and the two marks of direction.
+SPACES_AND_JOINERS = frozenset("\xa0\xad\u1680\u202f\u205f\u2060\u3000").union(map(chr, range(0x2000, 0x2010)))
 
 
 class OnnxLoomError(Exception):
@@ -43,7 +46,9 @@ class GradientError(OnnxLoomError):
 
 def printable(text: str) -> str:
     """Text from a model with its control characters escaped, so that it cannot drive a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in SPACES_AND_JOINERS else ascii(c)[1:-1] for c in text)
 
 
 def shortened(thing: object) -> str:

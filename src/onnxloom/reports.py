@@ -3,6 +3,7 @@
 import html
 import json
 import math
+import re
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from onnxloom.errors import printable
+from onnxloom.errors import SPACES_AND_JOINERS, printable
 
 _WIDEST_CELL = 64
 _WIDEST_FACT = 100
 # How many rows of a table a report prints, unless it is asked for more.
 DEFAULT_ROWS = 40
+_ESCAPES = {ascii(letter)[1:-1]: letter for letter in SPACES_AND_JOINERS}
 
 
 class Place(NamedTuple):
@@ -46,25 +48,32 @@ class Note(str):
 class Table:
     """A header that starts with ">" marks a right-aligned column. With no headers, the rows are names and values.
 
-    `places` has one for each row, or none.
+    `places` has one for each row, or none. The headers of the `kept` columns are the user's, and mark nothing. A
+    table `of_rows` lists the user's rows, and starts with their positions and then the kept columns.
     """
 
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     left_out: int = 0
     places: Sequence[Place] = ()
+    kept: range = range(0)
+    of_rows: bool = False
+
+    @property
+    def titles(self) -> list[str]:
+        return [header[self.is_right_aligned(column) :] for column, header in enumerate(self.headers)]
 
     def text(self) -> str:
         rows = [[printable(cell) for cell in row] for row in self.rows]
         if self.headers:
-            rows = [[header.removeprefix(">") for header in self.headers], *([*map(_cut, row)] for row in rows)]
+            rows = [[*map(printable, self.titles)], *([*map(_cut, row)] for row in rows)]
         else:
             wrapped = ((name, textwrap.wrap(text, _WIDEST_FACT) or [""]) for name, text in rows)
             rows = [["" if index else name, line] for name, lines in wrapped for index, line in enumerate(lines)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join(
-                cell.rjust(width) if self._right_aligned(column) else cell.ljust(width)
+                cell.rjust(width) if self.is_right_aligned(column) else cell.ljust(width)
                 for column, (cell, width) in enumerate(zip(row, widths, strict=True))
             ).rstrip()
             for row in rows
@@ -76,17 +85,17 @@ class Table:
             sides = ("left", "right")
             return "<tr>{}</tr>".format(
                 "".join(
-                    f'<{tag} style="text-align:{sides[self._right_aligned(column)]}">{escaped(cell)}</{tag}>'
+                    f'<{tag} style="text-align:{sides[self.is_right_aligned(column)]}">{escaped(cell)}</{tag}>'
                     for column, cell in enumerate(cells)
                 )
             )
 
-        head = row("th", (header.removeprefix(">") for header in self.headers)) if self.headers else ""
+        head = row("th", self.titles) if self.headers else ""
         rest = f"<p>... and {self.left_out:,} more</p>" if self.left_out else ""
         return f"<table>{head}{''.join(row('td', cells) for cells in self.rows)}</table>{rest}"
 
-    def _right_aligned(self, column: int) -> bool:
-        return bool(self.headers) and self.headers[column].startswith(">")
+    def is_right_aligned(self, column: int) -> bool:
+        return bool(self.headers) and self.headers[column].startswith(">") and column not in self.kept
 
 
 Block = str | Table
@@ -102,6 +111,10 @@ class Report(ABC):
     @abstractmethod
     def _blocks(self, rows: int | None) -> Iterable[Block]:
         """Paragraphs and tables, each table cut to `rows`."""
+
+    def _blamed(self) -> Iterable[tuple[Place, str]]:
+        """The places that a page marks, each with a few words. It opens on the first."""
+        return ()
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1, allow_nan=False)
@@ -120,6 +133,11 @@ class Report(ABC):
 
 def escaped(text: str) -> str:
     return html.escape(printable(text))
+
+
+def unescaped(text: str) -> str:
+    """Text with quoted strings in it, whose spaces and joiners are themselves again, as `repr` does not leave them."""
+    return re.sub(r"\\(?:\\|x..|u....)", lambda escape: _ESCAPES.get(escape[0], escape[0]), text)
 
 
 def _cut(text: str) -> str:
@@ -145,8 +163,22 @@ def plain(value: Any) -> Any:
 def number(value: Any, digits: int = 6) -> str:
     """A number or a string, short enough for a table."""
     if isinstance(value, str):
-        return repr(value if len(value) <= 24 else value[:21] + "...")
+        return unescaped(repr(value if len(value) <= 24 else value[:21] + "..."))
     return "" if value is None else f"{value:.{digits}g}" if isinstance(value, float | complex) else str(value)
+
+
+def exact_number(value: float) -> str:
+    """The fewest digits that tell a float32 from its neighbours, or a float64 from its own."""
+    with np.errstate(over="ignore"):
+        narrow = np.float32(value)
+    return str(narrow) if float(narrow) == value else repr(float(value))
+
+
+def stored_number(value: Any) -> str:
+    """With every digit that it needs, and no point if it is whole."""
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.0f}" if value.is_integer() and abs(value) < 1e10 else exact_number(value)
 
 
 def shortened_list(items: Sequence[object], most: int | None) -> str:

@@ -204,7 +204,7 @@ def test_text_stays_text_in_the_page(explainer):
     text = "</script><img src=x onerror=alert(1)> $style"
     page = explainer(ROWS.assign(id=text), keep="id").to_html(title=text)
     assert "<img" not in page and not re.search("https?:", page)
-    assert page_data(page)["rows"][0]["label"] == f"id {text}"
+    assert page_data(page)["rows"][0]["ids"] == [text]
 
 
 @pytest.fixture
@@ -252,7 +252,7 @@ def test_files_stream_in_order_and_the_page_keeps_the_first_rows(explain, tmp_pa
     assert result.exit_code == 0, result.output
     assert pq.read_table("out.parquet")["prediction"].to_pylist() == [100 * a + 11 for a in range(200)]
     data = page_data((tmp_path / "p.html").read_text())
-    assert data["count"] == 200 and [row["label"] for row in data["rows"]] == [f"id {n}" for n in range(20)]
+    assert data["count"] == 200 and [row["ids"] for row in data["rows"]] == [[str(n)] for n in range(20)]
     assert data["means"][0][0] == pytest.approx(100 * np.abs(np.arange(200) - 1).mean())
 
 

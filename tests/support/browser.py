@@ -8,6 +8,8 @@ import select
 import shutil
 import subprocess
 
+import pytest
+
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 _PATIENCE_SECONDS = 120
 _KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "Backspace": 8, "F5": 116}
@@ -70,9 +72,29 @@ class Browser:
         path = self._folder / f"page_{next(self._numbers)}.html"
         path.write_text(page, encoding="utf-8")
         self.call("Page.navigate", url=path.as_uri())
-        while self.value("location.href + document.readyState") != path.as_uri() + "complete":
-            self._receive()
+        self._wait_until_loaded(path.as_uri())
         return self
+
+    def _wait_until_loaded(self, url):
+        while self.value("location.href + document.readyState") != url + "complete":
+            self._receive()
+
+    def back(self, steps=1):
+        """The browser's own button. Forward is -1."""
+        history = self.call("Page.getNavigationHistory")
+        present, entry = (history["entries"][history["currentIndex"] - step] for step in (0, steps))
+        self.value("window.arrived = new Promise((done) => addEventListener('popstate', () => done())), 0")
+        self.call("Page.navigateToHistoryEntry", entryId=entry["id"])
+        if entry["url"] == present["url"]:
+            self.value("window.arrived")
+        self._wait_until_loaded(entry["url"])
+
+    def find(self, text):
+        """Types `text` over what the search box holds, and gives the answer."""
+        self.click("#search")
+        self.press("a", modifiers=CONTROL)
+        self.press(*text)
+        return self.texts("#found")[0]
 
     def value(self, expression):
         reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
@@ -124,13 +146,22 @@ class Browser:
     def press(self, *keys, modifiers=0):
         for key in keys:
             text = "\r" if key == "Enter" else key if len(key) == 1 and not modifiers & CONTROL else ""
-            code = _KEY_CODES.get(key) or (ord(key.upper()) if key.isalnum() else 0)
+            code = _KEY_CODES.get(key) or (ord(key.upper()) if key.isalnum() and key.isascii() else 0)
             event = {"key": key, "windowsVirtualKeyCode": code, "modifiers": modifiers}
             self.call("Input.dispatchKeyEvent", type="keyDown" if text else "rawKeyDown", text=text, **event)
             self.call("Input.dispatchKeyEvent", type="keyUp", **event)
 
     def picture(self):
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])
+
+
+def running_browser(tmp_path_factory):
+    """The body of a fixture."""
+    if not CHROMIUM:
+        pytest.skip("Chromium is not installed")
+    started = Browser(tmp_path_factory.mktemp("browser"))
+    yield started
+    started.close()
 
 
 def _finder(selector, text):

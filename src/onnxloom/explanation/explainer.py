@@ -151,6 +151,7 @@ class Explainer:
             output=self.output,
             output_names=list(target.outputs),
             _is_classifier=target.is_classifier,
+            _link=target.link,
             _batch=batch,
         )
 

@@ -90,7 +90,7 @@ class ExplanationJob:
                 reasons = reasons_table(explanation, self.top, self.direction, self.of)
                 sink.write(sink.encode(reasons))
                 if self.page:
-                    self.page.add(explanation, {}, 0, np.arange(len(explanation)) + start + 1)
+                    self.page.add(explanation, {}, 0, np.arange(len(explanation)) + start)
                 progress(done := start + len(explanation), done / (count or 1))
 
     def _background_runs(self, request: Request, names: tuple[str, ...] | None) -> Iterator[dict[str, Value]]:
@@ -160,6 +160,7 @@ class _Reasons(Scorer):
         names, kept = ([own[p] for p in rows.binding.kept] for own in (rows.binding.names, rows.columns))
         check_distinct(names, reasons.column_names)
         if job.page:
-            numbers = rows.first + 1 + (np.arange(len(rows)) if rows.numbers is None else rows.numbers)
-            job.page.add(explanation, dict(zip(names, kept, strict=True)), self._files.get(rows.file, 0), numbers)
+            numbers = rows.first + (np.arange(len(rows)) if rows.numbers is None else rows.numbers)
+            file_name = rows.file if len(self._files) > 1 else ""
+            job.page.add(explanation, dict(zip(names, kept, strict=True)), self._files.get(rows.file, 0), numbers, file_name)
         return pa.table([*kept, *reasons.columns], [*names, *reasons.column_names])

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
-import html
-import json
 import math
 import threading
 from collections.abc import Mapping
-from importlib.resources import files
-from string import Template
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from onnxloom.errors import OnnxLoomError, printable
-from onnxloom.explanation.reasons import by_output
+from onnxloom.explanation.reasons import by_output, output_number
+from onnxloom.pages.document import page_html
 from onnxloom.tables.columns.cells import plain
 from onnxloom.tables.writing.csv_text import as_text
 from onnxloom.values import Tensor
@@ -30,21 +25,25 @@ _MOST_VALUES = 1_000_000
 
 
 class Page:
-    """Gathers runs of rows in flat memory, from any thread and in any order."""
+    """Gathers runs of rows in flat memory, from any thread and in any order.
 
-    def __init__(self, title: str, most_rows: int) -> None:
+    It opens on the class or target `of`. `option` is how its user asks for a number of rows, with {} for the number.
+    """
+
+    def __init__(self, title: str, most_rows: int, of: int | str | None, option: str) -> None:
         if not (hasattr(most_rows, "__index__") and most_rows >= 1):
             raise OnnxLoomError(f"The rows of a page must be a positive integer, not {most_rows!r}.")
         self._title, self._most_rows, self._lock = title, most_rows, threading.Lock()
+        self._of, self._option = of, option
         self._count, self._facts = 0, dict[str, Any]()
         self._sizes: Any = 0
         self._finite: Any = 0
         self._shown: list[tuple[tuple[int, int], dict[str, Any]]] = []
 
     def add(
-        self, explanation: Explanation, kept: Mapping[str, Any], file: int = 0, numbers: Tensor | None = None
+        self, explanation: Explanation, kept: Mapping[str, Any], file: int = 0, numbers: Tensor | None = None, file_name: str = ""
     ) -> None:
-        """`numbers` are those of the rows in their `file`, by default from 0."""
+        """`numbers` are those of the rows in their `file`, from 0. Only one file of several has a `file_name`."""
         values, errors = by_output(explanation.values, 3), by_output(explanation.standard_errors, 3)
         numbers, finite = np.arange(len(values)) if numbers is None else numbers, np.isfinite(values)
         most = min(self._most_rows, max(_MOST_VALUES // math.prod(values.shape[1:]), 1))
@@ -52,14 +51,18 @@ class Page:
             self._count += len(values)
             self._sizes, self._finite = self._sizes + np.abs(values).sum(0, where=finite), self._finite + finite.sum(0)
             if not self._facts.get("base"):
-                self._facts = _facts(explanation)
+                self._facts = _facts(explanation) | {
+                    "of": None if self._of is None else output_number(explanation, self._of),
+                    "ids": [*map(printable, kept)],
+                    "most": max(_MOST_VALUES // math.prod(values.shape[1:]), 1),
+                }
             if not len(values) or (len(self._shown) == most and self._shown[-1][0] < (file, numbers[0])):
                 return
             cells = zip(*(_texts(explanation._batch.cells(n), most) for n in range(values.shape[1])), strict=True)
-            labels = {printable(name): _texts(column, most) for name, column in kept.items()}
+            ids = [_texts(column, most) for column in kept.values()]
             for row, (number, own) in enumerate(zip(numbers.tolist(), cells, strict=False)):
-                label = ", ".join(f"{name} {texts[row] or '(missing)'}" for name, texts in labels.items())
-                shown = {"label": label or f"row {number}", "cells": own, "values": _numbers(values[row].T)}
+                shown = {"number": number, "ids": [texts[row] or "(missing)" for texts in ids], "cells": own}
+                shown |= {"values": _numbers(values[row].T)} | ({"file": printable(file_name)} if file_name else {})
                 shown |= {"errors": _numbers(errors[row].T)} if explanation.method == "sampled" else {}
                 self._shown.append(((file, number), shown))
             self._shown = sorted(self._shown, key=lambda entry: entry[0])[:most]
@@ -67,17 +70,7 @@ class Page:
     def html(self) -> str:
         means = _numbers((self._sizes / np.maximum(self._finite, 1)).T)
         data = self._facts | {"count": self._count, "means": means, "rows": [shown for _, shown in self._shown]}
-        script, template, style = (
-            files(__package__).joinpath("assets", f"page.{kind}").read_text("utf-8") for kind in ("js", "html", "css")
-        )
-        return Template(template).substitute(
-            title=html.escape(printable(self._title)),
-            style=style,
-            # With no "<" in it, no cell can end the element that holds the data.
-            data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
+        return page_html(__package__, "page", ["page"], self._title, data | {"option": self._option})
 
 
 def _facts(explanation: Explanation) -> dict[str, Any]:
@@ -86,7 +79,7 @@ def _facts(explanation: Explanation) -> dict[str, Any]:
         "outputs": [printable(str(name)) for name in explanation.output_names],
         "base": by_output(explanation.base_values, 2)[:1].reshape(-1).tolist(),
         **{"output": printable(explanation.output), "classifier": explanation._is_classifier},
-        **{"scale": explanation.scale, "method": explanation.method},
+        **{"scale": explanation.scale, "link": explanation._link, "method": explanation.method},
     }
 
 

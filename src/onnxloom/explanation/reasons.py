@@ -52,12 +52,16 @@ def reasons_table(explanation: Explanation, top: int, direction: str, of: int | 
 def _chosen_outputs(explanation: Explanation, predictions: Tensor, of: int | str | None) -> Tensor:
     if of is None:
         return predictions.argmax(axis=1) * explanation._is_classifier
+    return np.full(len(predictions), output_number(explanation, of))
+
+
+def output_number(explanation: Explanation, of: int | str) -> int:
     names = list(map(str, explanation.output_names))
     if str(of) not in names:
         binary = " A binary classifier is explained for its second class." if len(names) == 1 else ""
         hint = binary if explanation._is_classifier else ""
         raise OnnxLoomError(f"`of` is {quoted(of)}, and the classes or targets explained are {listed(names)}.{hint}")
-    return np.full(len(predictions), names.index(str(of)))
+    return names.index(str(of))
 
 
 def _cells(explanation: Explanation, players: Tensor, absent: Tensor) -> pa.Array:

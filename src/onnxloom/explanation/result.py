@@ -31,6 +31,7 @@ class Explanation:
     output: str
     output_names: list[int | str]
     _is_classifier: bool = field(kw_only=True)
+    _link: str = field(default="", kw_only=True)
     _batch: Batch = field(kw_only=True)
 
     @property
@@ -81,10 +82,17 @@ class Explanation:
             output_names=list(map(str, self.output_names)) if self.values.ndim == 3 else None,
         )
 
-    def to_html(self, *, rows: int = PAGE_ROWS, title: str = "Explanation") -> str:
-        """A page that needs no network: what matters overall, and a waterfall for any of the first `rows`."""
-        page, frame = Page(title, rows), self._batch.frame
-        page.add(self, {} if frame is None else {frame.names[p]: frame.column(p) for p in self._batch.kept})
+    def to_html(self, *, rows: int = PAGE_ROWS, title: str = "Explanation", of: int | str | None = None) -> str:
+        """A page that needs no network: what matters overall, and a waterfall for any of the first `rows`.
+
+        It opens on the class or target `of`, as in `reasons`. Rows go by their `keep` columns and a pandas index.
+        """
+        page, frame, ids = Page(title, rows, of, "to_html(rows={})"), self._batch.frame, {}
+        if frame is not None:
+            ids = {frame.names[position]: frame.column(position) for position in self._batch.kept}
+            # An index with no name is often just what a split of the rows has left.
+            ids |= {name or "index": cells for name, cells in frame.index().items() if name or not ids}
+        page.add(self, ids)
         return page.html()
 
 

@@ -27,13 +27,17 @@ _AFTER_LINK = ("Normalizer", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "ReduceSu
 
 
 class Target(NamedTuple):
-    """The rows of the value `name`, times `mixing`. `outputs` names the columns of that product."""
+    """The rows of the value `name`, times `mixing`. `outputs` names the columns of that product.
+
+    `link` turns log-odds into probabilities: "LOGISTIC" or "SOFTMAX".
+    """
 
     name: str
     mixing: Tensor
     outputs: tuple[int | str, ...]
     scale: str
     is_classifier: bool
+    link: str = ""
 
     def of(self, runner: Runner, feeds: Feeds) -> Tensor:
         return self.mixed(runner.matrices([self.name], feeds)[self.name])
@@ -98,7 +102,7 @@ def find_target(runner: Runner, output: str, labels: Labels, sample: Feeds) -> T
         linked = TRANSFORMS[transform](z) @ mixing
         if linked.shape == scores[:, kept].shape and np.allclose(linked, scores[:, kept], 1e-4, 1e-6):
             mixing = np.array([[-1.0], [1.0]]) if transform == "SOFTMAX" and z.shape[1] == 2 else mixing
-            return Target(name, mixing, names[kept], "log-odds", is_classifier)
+            return Target(name, mixing, names[kept], "log-odds", is_classifier, transform)
     scale = "probability" if sum_to_one else "output"
     return Target(output, np.eye(width)[:, kept], names[kept], scale, is_classifier)
 

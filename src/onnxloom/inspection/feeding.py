@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxloom.errors import FeedError, quoted
@@ -28,6 +29,8 @@ class ColumnOptions(NamedTuple):
 class Fed(NamedTuple):
     feeds: Mapping[str, Value]
     kept: Kept
+    # For each input that a table fed, the names of its columns.
+    names: Mapping[str, Sequence[str]] = {}
 
 
 def is_frame(data: object) -> bool:
@@ -48,8 +51,10 @@ def fed(model: Model, data: Any, columns: ColumnOptions) -> Fed:
     from onnxloom.tables.feeds import required_inputs, table_feeds
 
     keep = [columns.keep] if isinstance(columns.keep, str) else list(() if columns.keep is None else columns.keep)
-    feeds = table_feeds(required_inputs(model), data, keep=keep, columns=columns.columns)
-    return Fed(feeds, _cells(frame_rows(data, keep)) if keep else {})
+    names: dict[str, Sequence[str]] = {}
+    look_at = partial(_note_names, names)
+    feeds = table_feeds(required_inputs(model), data, keep=keep, columns=columns.columns, look_at=look_at)
+    return Fed(feeds, _cells(frame_rows(data, keep)) if keep else {}, names)
 
 
 def read_fed(model: Model, path: str, columns: ColumnOptions, *, with_kept: bool, **csv_options: Any) -> Fed:
@@ -59,8 +64,14 @@ def read_fed(model: Model, path: str, columns: ColumnOptions, *, with_kept: bool
 
     graph = model.graph
     defaults = [name for name in graph.input_names if name in graph.initializers]
-    feeds = read_feeds(required_inputs(model), path, optional=defaults, **columns._asdict(), **csv_options)
-    return Fed(feeds, _cells(file_rows(path, columns.keep, **csv_options)) if columns.keep and with_kept else {})
+    names: dict[str, Sequence[str]] = {}
+    options = columns._asdict() | csv_options
+    feeds = read_feeds(required_inputs(model), path, optional=defaults, look_at=partial(_note_names, names), **options)
+    return Fed(feeds, _cells(file_rows(path, columns.keep, **csv_options)) if columns.keep and with_kept else {}, names)
+
+
+def _note_names(names: dict[str, Sequence[str]], rows: Rows) -> None:
+    names |= {info.name: [rows.binding.names[at] for at in positions] for info, positions in rows.binding.inputs}
 
 
 def frame_rows(frame: Any, columns: Iterable[object] | None = None) -> list[Rows]:

@@ -5,7 +5,7 @@ moves when the file takes that step over.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from onnxloom.tables.columns.stored import StoredColumn
 from onnxloom.values import Tensor
 from onnxloom.verification import changes, imitations
 from onnxloom.verification.answers import Answers, gaps
+from onnxloom.verification.blamed_nodes import Span
 from onnxloom.verification.data import Change, Data, with_columns
 from onnxloom.verification.explanations import TEXTS
 from onnxloom.verification.export import Export
@@ -39,6 +40,7 @@ class Cause:
     step: str
     rows: Tensor
     text: str
+    _span: Span | None = field(default=None, repr=False)
 
 
 class _Guess(NamedTuple):
@@ -113,23 +115,26 @@ class _Search:
             later = _attempt(partial(_resumed, trial, stop, value))
             moved = cells.any(1) if later is None else self._pairing.differ(later, answers)
             moved &= ~blamed | cells.any(1)
+            span = Span(self._seams.get(start), (name,))
             if (rounded := moved & ~cells.any(1)).any():
                 where = f"{_named(steps[start:stop])}, ahead of {steps[-1]}"
-                yield Cause("rounding", where, rows[rounded], TEXTS["carried"])
-            for where, faulty in _by_branch(steps[start:stop], cells & moved[:, None]):
-                yield from self._explained(where, rows[faulty], self._transformer_guesses(start, stop))
+                yield Cause("rounding", where, rows[rounded], TEXTS["carried"], span)
+            for where, faulty, columns in _by_branch(steps[start:stop], cells & moved[:, None]):
+                guesses = self._transformer_guesses(start, stop)
+                yield from self._explained(where, span._replace(columns=columns), rows[faulty], guesses)
             answers, start, blamed = later or answers, stop, blamed | moved
         left = ~blamed if start and later is None else ~blamed | self._pairing.differ(trial.got, answers)
-        yield from self._explained(_named(steps[start:]), rows[left], self._last_guesses(start))
+        span = Span(self._seams.get(start), tuple(self._pairing.outputs[:1]))
+        yield from self._explained(_named(steps[start:]), span, rows[left], self._last_guesses(start))
 
-    def _explained(self, step: str, rows: Tensor, guesses: Iterator[_Guess]) -> Iterator[Cause]:
+    def _explained(self, step: str, span: Span, rows: Tensor, guesses: Iterator[_Guess]) -> Iterator[Cause]:
         while len(rows) and (guess := next(guesses, None)):
             holds = _attempt(partial(guess.holds, self._on(rows)))
             if holds is not None and holds.any():
-                yield Cause(guess.kind, step, rows[holds], guess.text)
+                yield Cause(guess.kind, step, rows[holds], guess.text, span)
                 rows = rows[~holds]
         if len(rows):
-            yield Cause("unknown", step, rows, TEXTS["unknown"])
+            yield Cause("unknown", step, rows, TEXTS["unknown"], span)
 
     def _transformer_guesses(self, start: int, stop: int) -> Iterator[_Guess]:
         data, name = self._whole.data, self._seams[stop]
@@ -245,11 +250,12 @@ def _named(steps: Sequence[Step]) -> str:
     return " or ".join(map(str, steps))
 
 
-def _by_branch(steps: Sequence[Step], cells: Tensor) -> Iterator[tuple[str, Any]]:
+def _by_branch(steps: Sequence[Step], cells: Tensor) -> Iterator[tuple[str, Any, slice | None]]:
     """The rows with differing `cells`, for each branch of a ColumnTransformer that writes some."""
     last = steps[-1]
     if len(steps) > 1 or not hasattr(last.estimator, "output_indices_"):
-        yield _named(steps), cells.any(1)
+        yield _named(steps), cells.any(1), None
         return
     for name, branch, _ in last.estimator.transformers_:
-        yield f"{Step(name, branch)} in {last}", cells[:, last.estimator.output_indices_[name]].any(1)
+        columns = last.estimator.output_indices_[name]
+        yield f"{Step(name, branch)} in {last}", cells[:, columns].any(1), columns

@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 
 from onnxloom.errors import listed
-from onnxloom.reports import Block, Report, Table, counted, number, plain
+from onnxloom.reports import Block, Place, Report, Table, counted, number, plain
 from onnxloom.verification.answers import flips, gaps
+from onnxloom.verification.blamed_nodes import blamed_values
 from onnxloom.verification.causes import Cause, find_causes
 from onnxloom.verification.made_up import Finding, findings
 from onnxloom.verification.mending.repair import repair
@@ -88,6 +89,11 @@ class Verification(Report):
         if trial.lacks_columns:
             yield "The file does not know its columns' names or category codes. repair() stores them."
 
+    def _blamed(self) -> Iterator[tuple[Place, str]]:
+        for cause in self.causes:
+            words = f"{cause.kind} in {counted(len(cause.rows), 'row')}"
+            yield from ((Place(name), words) for name in blamed_values(self._trial, cause._span))
+
     def _blocks(self, rows: int | None) -> Iterator[Block]:
         pairing, total = self._trial.pairing, len(self.gaps)
         least, most = (number(float(bound(pairing.atol)), 3) for bound in (np.min, np.max))
@@ -118,6 +124,7 @@ class Verification(Report):
         """The flipped rows first, and then the largest differences."""
         order = np.lexsort((-self.gaps[self.rows], ~np.isin(self.rows, self.flipped)))
         lines, kept = [], list(self._trial.data.kept(self.rows[:0]))
+        heading, names = self._score_names()
         for entry in self._differences(self.rows[order][:most]):
             want, got = entry["estimator"], entry["file"]
             apart = gaps(np.array(got["scores"])[:, None], np.array(want["scores"])[:, None])
@@ -126,8 +133,19 @@ class Verification(Report):
             scores = [number(side["scores"][column]) if len(apart) else "" for side in (want, got)]
             labels = "" if str(want["label"]) == str(got["label"]) else f"{want['label']} -> {got['label']}"
             kinds = ", ".join(entry["kinds"])
-            lines.append([str(entry["row"]), *map(str, entry["keep"].values()), *scores, labels, kinds])
-        return Table([">Row", *kept, ">Estimator", ">File", "Label", "Cause"], lines, len(self.rows) - len(lines))
+            named = [names[column]] if names else []
+            difference = number(float(apart[column]), 3) if len(apart) else ""
+            lines.append([str(entry["row"]), *map(str, entry["keep"].values()), *named, *scores, difference, labels, kinds])
+        headers = [">Row", *kept, *[heading] * bool(names), ">Estimator", ">File", ">Difference", "Label", "Cause"]
+        return Table(headers, lines, len(self.rows) - len(lines), kept=range(1, len(kept) + 1), of_rows=True)
+
+    def _score_names(self) -> tuple[str, list[str]]:
+        """What the columns of the scores are, and their names. There are none if every row shows the same column."""
+        pairing, width = self._trial.pairing, self._trial.want.scores.shape[1]
+        if width <= (2 if pairing.label else 1):
+            return "", []
+        classes = getattr(self._trial.steps[-1].estimator, "classes_", range(width if pairing.label else 0))
+        return ("Class", [*map(str, classes)]) if len(classes) == width else ("Column", [*map(str, range(width))])
 
 
 def _label(labels: Any) -> Any:

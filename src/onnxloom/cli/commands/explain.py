@@ -75,7 +75,7 @@ def command(
     options = CsvOptions(encoding, separator, decimal, header, na, empty_rows)
     destination = Destination(None if output == Path("-") else output, escape_formulas, rejects, max_rejected)
     session = InferenceSession(model, threads=threads, zipmap=False)
-    page = Page(model.name, html_rows) if html else None
+    page = Page(model.name, html_rows, of, "--html-rows {}") if html else None
     settings = background_rows, model_output, samples, seed, top, direction, of
     job = ExplanationJob(session, data, background, options, destination, page, keep, columns, *settings)
     _check_nothing_is_lost([model, *job.paths()], [path for path in (destination.path, html, rejects) if path])

@@ -129,4 +129,5 @@ class Comparison(Report):
 
         headers = (title, "from", ">differ", ">largest gap", ">relative", "rows", *kept)
         shown = entries[:rows]
-        return Table(headers, [*map(cells, shown)], len(entries) - len(shown), [entry.place for entry in shown])
+        places, own = [entry.place for entry in shown], range(len(headers) - len(kept), len(headers))
+        return Table(headers, [*map(cells, shown)], len(entries) - len(shown), places, own)

@@ -25,12 +25,16 @@ Data = dict[str, Any]
 
 
 class _Source(NamedTuple):
-    """A value as its readers show it. A stored one has no `box`, and may have its `whole` text."""
+    """A value as its readers show it. A stored one has no `box`, and may have its `whole` text.
+
+    `constant` is the name of the Constant node that holds it.
+    """
 
     place: Place
     text: str
     box: int | None = None
     whole: int | None = None
+    constant: str = ""
 
 
 class Boxes:
@@ -72,7 +76,8 @@ class Boxes:
         for node in graph.nodes:
             if node.is_op("Constant") and len(node.attributes) == 1 and not self._overlays.has_problem(node, path):
                 (value,), name = node.attributes.values(), first_output(node)
-                sources[name] = _Source(Place(name, path), attribute_text(value), None, self.texts.of_constant(value))
+                whole = self.texts.of_constant(value)
+                sources[name] = _Source(Place(name, path), attribute_text(value), None, whole, node.name)
                 continue
             read = [source.box for source in map(sources.get, node.reads) if source and source.box is not None]
             members.append(
@@ -155,7 +160,8 @@ def _row(role: str, name: str, text: str) -> Data:
 def _input_row(role: str, name: str, source: _Source | None) -> Data:
     if source is None:
         return _row(role, name, "?" if name else "omitted")
-    return _row(role, name, source.text) | {"from": source.box, "whole": source.whole}
+    constant = {"constant": printable(source.constant)} if source.constant else {}
+    return _row(role, name, source.text) | {"from": source.box, "whole": source.whole, **constant}
 
 
 def _roles(node: Node) -> tuple[list[str], list[str]]:

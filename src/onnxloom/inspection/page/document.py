@@ -1,11 +1,6 @@
-"""The HTML report: one file that needs no network. The model reaches the page's script as data, never as markup."""
+"""The page of a graph and its reports."""
 
-import base64
-import hashlib
-import json
 from collections.abc import Iterable
-from importlib.resources import files
-from string import Template
 from typing import Any
 
 from onnxloom.errors import OnnxLoomError, printable
@@ -19,9 +14,10 @@ from onnxloom.inspection.runs.profile import Profile
 from onnxloom.inspection.runs.trace import Trace
 from onnxloom.inspection.views.overview import show
 from onnxloom.inspection.views.view import View, view_of
-from onnxloom.reports import Block, Note, Report, escaped
+from onnxloom.pages.document import page_html
+from onnxloom.reports import Block, Note, Report, unescaped
 
-_SCRIPTS = ("elements", "layout", "viewport", "graph", "tables", "details", "page")
+_SCRIPTS = ("elements", "layout", "viewport", "titles", "graph", "tables", "details", "page")
 
 
 def to_html(
@@ -48,10 +44,12 @@ def to_html(
         if not (report is None or isinstance(report, kind)):
             raise OnnxLoomError(f"{title.lower()} must be a {kind.__name__}, not a {type(report).__name__}.")
     view = view_of(model)
-    overlays = Overlays(view, trace, profile, precision, comparison)
+    overlays = Overlays(view, trace, profile, precision, comparison, verification)
     boxes = Boxes(view.model.graph, overlays)
     reports = {"Model": show(view)} | {title: report for title, (report, _) in given.items() if report is not None}
     tabs = {title: [*_blocks_of(report)] for title, report in reports.items()}
+    for title, lead in overlays.leads.items():
+        tabs[title].insert(0, lead)
     # The last report that has found something, unless a run has failed.
     opening = [title for title in tabs if title != "Model" and title in (*overlays.findings, "Verification")]
     opening += ["Trace"] * bool(trace is not None and trace.error and verification is None)
@@ -61,21 +59,10 @@ def to_html(
         "root": boxes.root,
         "texts": boxes.texts.packed,
         "tabs": _tabs_data(tabs, boxes),
+        "turns": [{"label": turns.label, "target": boxes.target(turns.place)} for turns in overlays.turns],
         "opening": {"tab": tab, "target": boxes.target(overlays.findings.get(tab))},
     }
-    script = "".join(_asset(f"{name}.js") for name in _SCRIPTS)
-    return Template(_asset("report.html")).substitute(
-        title=escaped(view.model.graph.name),
-        style=_asset("report.css"),
-        # With no "<" in it, no name can end the element that holds the data.
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )
-
-
-def _asset(name: str) -> str:
-    return files(__package__).joinpath("assets", name).read_text(encoding="utf-8")
+    return page_html(__package__, "report", _SCRIPTS, view.model.graph.name, data)
 
 
 def _blocks_of(report: Report) -> Iterable[Block]:
@@ -89,11 +76,13 @@ def _tabs_data(tabs: dict[str, list[Block]], boxes: Boxes) -> dict[str, Any]:
 
 def _block_data(block: Block, boxes: Boxes) -> dict[str, Any]:
     if isinstance(block, str):
-        return {"text": printable(block), "target": boxes.target(block.place) if isinstance(block, Note) else None}
+        return {"text": printable(unescaped(block)), "target": boxes.target(block.place) if isinstance(block, Note) else None}
     targets = map(boxes.target, block.places) if block.places else map(boxes.target_named_in, block.rows)
     return {
-        "headers": [*map(printable, block.headers)],
-        "rows": [[*map(printable, row)] for row in block.rows],
+        "headers": [*map(printable, block.titles)],
+        "right": [*map(block.is_right_aligned, range(len(block.headers)))],
+        "ids": len(block.kept) if block.of_rows else None,
+        "rows": [[printable(cell if block.headers else unescaped(cell)) for cell in row] for row in block.rows],
         "targets": [*targets],
         "leftOut": block.left_out,
     }

@@ -11,6 +11,7 @@ from onnxloom.errors import printable
 from onnxloom.graph.model import Attribute, Node, SparseTensor
 from onnxloom.inspection.views.trees import Rules
 from onnxloom.inspection.views.view import is_cut_short
+from onnxloom.reports import unescaped
 from onnxloom.values import is_float
 
 # A larger initializer, or a larger value of a Constant, is a weight. With those a page would be as large as its model.
@@ -53,7 +54,7 @@ def _items(value: Any) -> list[str]:
     if isinstance(value, tuple):
         return [item for part in value for item in _items(part)]
     if not isinstance(value, np.ndarray):
-        return [repr(value)]
+        return [unescaped(repr(value))]
     flat = value.reshape(-1)
     # NumPy writes the fewest digits that tell a float from its neighbours of the same width.
-    return [*map(str, flat)] if is_float(flat.dtype) else [*map(repr, flat.tolist())]
+    return [*map(str, flat)] if is_float(flat.dtype) else [unescaped(repr(item)) for item in flat.tolist()]

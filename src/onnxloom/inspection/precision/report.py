@@ -8,8 +8,7 @@ import numpy as np
 
 from onnxloom.errors import quoted
 from onnxloom.inspection.feeding import Kept, kept_cells
-from onnxloom.inspection.views.trees import exact_number
-from onnxloom.reports import Block, Place, Report, Table, counted, number, plain
+from onnxloom.reports import Block, Place, Report, Table, counted, exact_number, number, plain
 
 _MOST_SHOWN_ITEMS = 4
 
@@ -42,7 +41,7 @@ class SplitFinding(Finding):
 
     `value` is what the model computes, and `float64_value` what the same steps give in float64. Trees and splits
     are numbered as `to_text(model, tree=...)` prints them. The row meets this split only if it first crosses
-    those in `after`.
+    those in `after`. `column` names the user's column from which the feature is computed, if there is just one.
     """
 
     kind: str = "threshold"
@@ -50,6 +49,7 @@ class SplitFinding(Finding):
     split: int
     after: tuple[int, ...]
     feature: int
+    column: str | None
     comparison: str
     threshold: float
     value: float
@@ -104,20 +104,21 @@ class PrecisionReport(Report):
         yield f"The result of {len(self.rows):,} of {total} depends on float32 rounding."
         if splits := [finding for finding in self.findings if isinstance(finding, SplitFinding)]:
             yield f"A value lies within rounding of a threshold, in {_nodes_text(splits)}:"
-            headers = (">tree", ">split", ">feature", ">value", "", ">threshold", "output", ">gives", ">other side")
+            headers = (">gives", ">other side", "output", "feature", ">value", "", ">threshold", ">tree", ">split")
             cells = [
                 (
-                    *map(str, (f.tree, " then ".join(map(str, (*f.after, f.split))), f.feature)),
-                    *(exact_number(f.value), f.relation, exact_number(f.threshold), f.output, *f.predictions()),
+                    *(*f.predictions(), f.output, f.column or str(f.feature)),
+                    *(exact_number(f.value), f.relation, exact_number(f.threshold)),
+                    *(str(f.tree), " then ".join(map(str, (*f.after, f.split)))),
                 )
                 for f in splits[:rows]
             ]
             yield self._table(headers, splits, cells)
         if growths := [finding for finding in self.findings if isinstance(finding, GrowthFinding)]:
             yield f"The error grows in {_nodes_text(growths)}:"
-            columns = ("node", ">error before", ">error after", "output", ">gives", ">could give")
+            columns = (">gives", ">could give", "output", "node", ">error before", ">error after")
             cells = [
-                (f.node, f"{f.error_before:.1e}", f"{f.error_after:.1e}", f.output, *f.predictions())
+                (*f.predictions(), f.output, f.node, f"{f.error_before:.1e}", f"{f.error_after:.1e}")
                 for f in growths[:rows]
             ]
             yield self._table(columns, growths, cells)
@@ -127,7 +128,8 @@ class PrecisionReport(Report):
         """`cells` are those of the first findings. Each gets its row and kept columns in front."""
         shown = findings[: len(cells)]
         rows = [(str(f.row), *kept_cells(self.kept, f.row), *own) for f, own in zip(shown, cells, strict=True)]
-        return Table((">row", *self.kept, *headers), rows, len(findings) - len(shown), [f.place for f in shown])
+        places, kept = [f.place for f in shown], range(1, len(self.kept) + 1)
+        return Table((">row", *self.kept, *headers), rows, len(findings) - len(shown), places, kept, of_rows=True)
 
 
 def _nodes_text(findings: list[SplitFinding] | list[GrowthFinding]) -> str:

@@ -20,6 +20,7 @@ from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Model, Node, ValueInfo
 from onnxloom.inspection.feeding import ColumnOptions, fed, is_frame
 from onnxloom.inspection.precision.close_splits import Features, Route, Routes
+from onnxloom.inspection.precision.feature_names import FeatureNames
 from onnxloom.inspection.precision.report import Finding, GrowthFinding, PrecisionReport, SplitFinding
 from onnxloom.inspection.precision.rounding import wide_runs
 from onnxloom.inspection.precision.row_errors import row_errors, row_of
@@ -61,15 +62,15 @@ def check_precision(
     for node in (node for inner in graph.walk() for node in inner.nodes if node.is_op(*RANDOM_OPERATORS)):
         raise ModelError(f"The {node} draws random numbers, which hide what rounding does. Extract a part without it.")
     # Read for float64 inputs, a frame keeps the digits that float32 would lose.
-    feeds, kept = fed(widened(prepared) if is_frame(feeds) else prepared, feeds, ColumnOptions(keep, columns))
-    study = _PrecisionStudy(replace(prepared, graph=graph), feeds)
+    feeds, kept, names = fed(widened(prepared) if is_frame(feeds) else prepared, feeds, ColumnOptions(keep, columns))
+    study = _PrecisionStudy(replace(prepared, graph=graph), feeds, names)
     findings = [*study.split_findings(), *study.growth_findings(tolerance)] if study.n_rows else []
     return PrecisionReport(sorted(findings, key=lambda finding: finding.row), study.n_rows, tolerance, kept)
 
 
 class _PrecisionStudy:
-    def __init__(self, model: Model, feeds: Mapping[str, Value]) -> None:
-        self._model, self._feeds, graph = model, feeds, model.graph
+    def __init__(self, model: Model, feeds: Mapping[str, Value], columns: Mapping[str, Sequence[str]]) -> None:
+        self._model, self._feeds, self._columns, graph = model, feeds, columns, model.graph
         self._outputs = list(dict.fromkeys(graph.output_names))
         self._session = InferenceSession(model, engine="numpy")
         read = list(dict.fromkeys(node.inputs[0] for node in graph.nodes if is_forest(node)))
@@ -131,6 +132,12 @@ class _PrecisionStudy:
         return {node: table_of(node) for node in forests_in(self._model.graph)}
 
     @cached_property
+    def _feature_names(self) -> FeatureNames:
+        graph = self._model.graph
+        names = [*(name for name in graph.input_names if name in self._feeds), *graph.producers]
+        return FeatureNames(self._model, self._run(names), self._columns)
+
+    @cached_property
     def _first_trees(self) -> dict[Node, int]:
         counts = [table.roots.size for table in self._tables.values()]
         return dict(zip(self._tables, np.cumsum([0, *counts]).tolist(), strict=False))
@@ -167,6 +174,7 @@ class _PrecisionStudy:
             split=split.branch,
             after=tuple(crossed.branch for crossed in earlier),
             feature=split.feature,
+            column=self._feature_names.of(node.inputs[0], split.feature),
             comparison=SIGNS[Mode(table.mode[split.branch])],
             threshold=float(table.threshold[split.branch]),
             value=float(features.actual[split.row, split.feature]),

@@ -131,7 +131,7 @@ class Recorder:
         if scope is None or scope.node is None:
             return None
         name = first_output(scope.node)
-        failure = Failure(scope.prefix + name, self._inputs_of(scope), Place(name, scope.path))
+        failure = Failure(scope.prefix + name, self._inputs_of(scope), Place(name, scope.path), scope.iteration)
         self.reaching = merged((*self.reaching, *self._blame.strands(*scope.inputs)))
         self._witness(failure.turn)
         while len(self._scopes) > 1:

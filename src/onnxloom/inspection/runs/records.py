@@ -57,6 +57,7 @@ class Failure:
     key: str
     inputs: dict[str, ValueSummary]
     place: Place = field(repr=False)
+    iteration: tuple[int, ...] = field(repr=False)
     turn: list[TracedValue] = field(default_factory=list, repr=False)
 
 

@@ -11,7 +11,7 @@ from onnxloom.graph.model import Graph, Node
 from onnxloom.inspection.scopes import node_label
 from onnxloom.inspection.views.view import is_forest
 from onnxloom.kernels.registry import invalid_node
-from onnxloom.reports import counted, number
+from onnxloom.reports import counted, exact_number, stored_number, unescaped
 
 SIGNS = {Mode.LEQ: "<=", Mode.LT: "<", Mode.GTE: ">=", Mode.GT: ">", Mode.EQ: "==", Mode.NEQ: "!=", Mode.MEMBER: "in"}
 # Past this depth the indentation stops growing, so that a degenerate tree prints in linear space.
@@ -61,13 +61,6 @@ def find_tree(graph: Graph, index: int) -> tuple[Node, int]:
     raise OnnxLoomError(f"There is no tree {index}: the model has {held}.")
 
 
-def exact_number(value: float) -> str:
-    """The fewest digits that tell a float32 from its neighbours, or a float64 from its own."""
-    with np.errstate(over="ignore"):
-        narrow = np.float32(value)
-    return str(narrow) if float(narrow) == value else repr(float(value))
-
-
 class Rules:
     """The trees of one node as nested if and else."""
 
@@ -103,13 +96,13 @@ class Rules:
     def _votes(self, leaf: int) -> str:
         votes = self._order[self._starts[leaf] : self._starts[leaf + 1]]
         pairs = zip(self._table.vote_target[votes].tolist(), self._table.vote_weight[votes].tolist(), strict=True)
-        return ", ".join(self._targets[target] + number(weight, 7) for target, weight in pairs) or "no vote"
+        return ", ".join(self._targets[target] + stored_number(weight) for target, weight in pairs) or "no vote"
 
 
 def _target_names(node: Node, table: TreeTable) -> Sequence[str]:
     if node.op_type == "TreeEnsembleClassifier":
         # With one score for two classes, it is the second one's.
-        return [f"class {label!r}: " for label in tree_labels(node)[-table.n_targets :].tolist()]
+        return [unescaped(f"class {label!r}: ") for label in tree_labels(node)[-table.n_targets :].tolist()]
     voted = int(table.vote_target.max(initial=0)) + 1
     return [f"target {index}: " for index in range(voted)] if table.n_targets > 1 else [""]
 
@@ -118,7 +111,7 @@ def _condition(table: TreeTable, branch: int, source: str) -> str:
     mode = Mode(table.mode[branch])
     if mode == Mode.MEMBER:
         members = table.members[table.member_start[branch] : table.member_start[branch + 1]]
-        operand = f"{{{', '.join(map(number, members.tolist()))}}}"
+        operand = f"{{{', '.join(map(stored_number, members.tolist()))}}}"
     else:
         operand = exact_number(table.threshold[branch].item())
     missing = " or is NaN" if table.missing_true[branch] else ""

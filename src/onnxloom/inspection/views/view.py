@@ -17,7 +17,7 @@ from onnxloom.inspection.scopes import first_output, nodes_of
 from onnxloom.opset.functions import has_schema_body
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.passes.annotate import with_types
-from onnxloom.reports import Place, number
+from onnxloom.reports import Place, stored_number, unescaped
 from onnxloom.runtime.planner import Planner
 from onnxloom.values import TensorType, ValueType, type_of
 
@@ -88,7 +88,9 @@ def tensor_text(tensor: Any) -> str:
         return f"{stored_type(tensor)} with {tensor.values.size:,} stored"
     check_readable(tensor)
     first = tensor.flat[: _MOST_ITEMS + 1].tolist()
-    items = ", ".join(map(_item_text, first[:_MOST_ITEMS])) + ", ..." * (len(first) > _MOST_ITEMS)
+    # A float64 may hold a float32's value, whose short form would be another float64.
+    texts = [repr(item).removesuffix(".0") if tensor.dtype == np.float64 else _item_text(item) for item in first]
+    items = ", ".join(texts[:_MOST_ITEMS]) + ", ..." * (len(first) > _MOST_ITEMS)
     return f"{type_of(tensor)} {{{items}}}"
 
 
@@ -117,5 +119,5 @@ def _item_text(item: Any) -> str:
     if isinstance(item, np.ndarray | SparseTensor):
         return tensor_text(item)
     if isinstance(item, str):
-        return repr(item[:_LONGEST_STRING]) + "..." * (len(item) > _LONGEST_STRING)
-    return f"graph {item.name!r}" if isinstance(item, Graph) else number(item, 7)
+        return unescaped(repr(item[:_LONGEST_STRING])) + "..." * (len(item) > _LONGEST_STRING)
+    return f"graph {item.name!r}" if isinstance(item, Graph) else stored_number(item)

@@ -33,6 +33,10 @@ class Frame(ABC):
         """The `kept` columns of these `count` rows, and then an empty one, so that the rows stay in any case."""
         return frame_of(self.joined(kept, pa.table({"": pa.nulls(count)})))
 
+    def index(self) -> dict[str, pa.Array | pa.ChunkedArray]:
+        """The levels of an index that says more than the rows' positions, by their names. A lone one may have none."""
+        return {}
+
     def place(self, row: int) -> str:
         return f"row {row} (counting from 0)"
 
@@ -92,6 +96,15 @@ class PandasFrame(Frame):
         # Joined by position, because an index may repeat its labels.
         parts = [self.native.iloc[:, list(kept)].reset_index(drop=True), results.to_pandas()]
         return sys.modules["pandas"].concat(parts if kept else parts[1:], axis=1).set_axis(self.native.index)
+
+    def index(self) -> dict[str, pa.Array | pa.ChunkedArray]:
+        index = self.native.index
+        if index.names == [None] and index.equals(sys.modules["pandas"].RangeIndex(len(index))):
+            return {}
+        is_multiple = is_instance(index, "pandas", "MultiIndex")
+        levels = PandasFrame(index.to_frame(index=False, name=list(range(index.nlevels)) if is_multiple else 0))
+        unnamed = [f"level_{at}" for at in range(index.nlevels)] if index.nlevels > 1 else [""]
+        return {unnamed[at] if name is None else str(name): levels.column(at) for at, name in enumerate(index.names)}
 
     def place(self, row: int) -> str:
         (label,) = self.native.index[row : row + 1].tolist()

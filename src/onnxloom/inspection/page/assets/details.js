@@ -5,7 +5,7 @@ const details = byId("node");
 const ITEMS_IN_LINE = 5;
 
 function linkTo(box, label) {
-  return button(label, () => (goTo(box), details.querySelector("h2").focus({ preventScroll: true })), "link");
+  return button(label, () => (goTo(box), record(), details.querySelector("h2").focus({ preventScroll: true })), "link");
 }
 
 // The short text, and a button that puts every item in its place.
@@ -30,7 +30,8 @@ function withWhole({ text, whole }) {
 }
 
 function describeInput(input) {
-  return [element("div", "", input.source ? linkTo(input.source, input.name) : input.name), withWhole(input)];
+  const constant = input.constant ? [element("div", "text", `from the Constant ${input.constant}`)] : [];
+  return [element("div", "", input.source ? linkTo(input.source, input.name) : input.name), ...constant, withWhole(input)];
 }
 
 function describeOutput(box, output) {
@@ -68,7 +69,7 @@ function showDetails(box, tree, split) {
   if (!box) return;
   const title = element("h2", "", box.title);
   title.tabIndex = -1;
-  const close = button("×", () => select(null), "close");
+  const close = button("×", () => (select(null), record()), "close");
   close.ariaLabel = "Close the details";
   const around = withHolders(box.holder).reverse().flatMap((holder) => [linkTo(holder, holder.title), " / "]);
   details.replaceChildren(

@@ -6,7 +6,7 @@ const BOX = { width: 252, line: 17, padding: 14, bodyTitle: 24, bodyGap: 10, por
 const FEW_NODES = 40;
 const boxes = data.boxes;
 const rootBody = { boxes: data.root };
-const state = { overlay: null, selected: null, matches: [] };
+const state = { tab: null, overlay: null, turn: 0, selected: null, within: [], row: null };
 
 // Turns numbers into boxes, and gives all of them in running order.
 function link(body, holder) {
@@ -23,6 +23,7 @@ function link(body, holder) {
 }
 
 const inOrder = link(rootBody, null);
+boxes.forEach((box, number) => (box.number = number));
 const holders = inOrder.filter((box) => box.bodies.length);
 const withHolders = (box) => (box ? [box, ...withHolders(box.holder)] : []);
 
@@ -56,7 +57,8 @@ function drawHead(box) {
   const shape = box.type.indexOf("[") + 1;
   if (box.kind !== "module") head.append(element("div", "line type", box.type.slice(0, shape), longName(box.type.slice(shape))));
   head.title = `${box.title} ${box.name}\n${box.type}`;
-  const line = box.kind === "module" && box.open ? null : box.lines[state.overlay];
+  const given = box.kind === "module" && box.open ? null : box.lines[state.overlay];
+  const line = given?.turns ? given.turns[state.turn] : given;
   if (line) head.append(element("div", `line overlay${line.bad ? " bad" : ""}`, line.text));
   if (line?.heat) head.style.background = `color-mix(in srgb, var(--heat) ${65 * line.heat}%, transparent)`;
   const warning = box.warning || (!box.open && box.warningInside);
@@ -118,6 +120,7 @@ function draw(anchor) {
   const place = before && isInView(before.head) ? middleOf(before.head) : undefined;
   const hadFocus = drawing.contains(document.activeElement);
   drawing.replaceChildren(drawBody(rootBody).graph);
+  measureOpenBoxes(holders);
   byId("fold").textContent = holders.every((box) => box.open) ? "Fold all" : "Unfold all";
   highlight();
   if (!anchor) return;
@@ -129,7 +132,7 @@ function highlight() {
   for (const name of ["selected", "lit", "match"]) {
     for (const marked of drawing.querySelectorAll(`.${name}`)) marked.classList.remove(name);
   }
-  for (const box of state.matches) shownAs(box).element.classList.add("match");
+  for (const { box } of search.matches) if (box) shownAs(box).element.classList.add("match");
   const selected = state.selected && shownAs(state.selected);
   selected?.element.classList.add("selected");
   for (const path of selected?.paths ?? []) path.classList.add("lit");
@@ -141,6 +144,17 @@ function highlight() {
 function fold(chosen, open, anchor) {
   for (const box of chosen) box.open = open;
   draw(anchor);
+  if (open && chosen.length === 1 && anchor) showInside(anchor);
+}
+
+// Under the middle of a wide box's title there may be only wires.
+function showInside(box) {
+  const inside = box.bodies.flatMap((body) => body.boxes);
+  if (!inside.length || inside.some((inner) => isInView(inner.head))) return;
+  const top = (inner) => inner.element.getBoundingClientRect().top;
+  const first = inside.reduce((highest, inner) => (top(inner) < top(highest) ? inner : highest));
+  const [x, y] = middleOf(canvas);
+  moveTo(first.head, [x, Math.min(y, middleOf(first.head)[1])]);
 }
 
 function reveal(box) {
@@ -152,7 +166,7 @@ function reveal(box) {
 }
 
 function select(box, ...within) {
-  state.selected = box;
+  Object.assign(state, { selected: box, within });
   highlight();
   showDetails(box, ...within);
 }
@@ -174,7 +188,9 @@ function neighbour(box, key) {
 
 on(drawing, "click", (event) => {
   const box = event.target.closest(".head")?.parentElement.box;
-  if (box) select(box);
+  if (!box) return;
+  select(box);
+  record();
 });
 on(drawing, "dblclick", (event) => {
   const box = !event.target.closest("button") && event.target.closest(".head")?.parentElement.box;
@@ -191,5 +207,6 @@ on(drawing, "keydown", (event) => {
   if (!next) return;
   if (next === box && box.bodies.length) fold([box], !box.open, box);
   goTo(next);
+  record("arrows");
   next.element.focus({ preventScroll: true });
 });

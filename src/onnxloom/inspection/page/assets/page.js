@@ -1,10 +1,11 @@
 
-// The header, the tabs and the keys; and what the page opens on.
+// The header, the tabs, the search and the keys; and what the page opens on.
 
-const [search, side] = ["search", "side"].map(byId);
+const side = byId("side");
 const tabs = new Map();
 
 function showTab(title) {
+  state.tab = title;
   for (const [name, tab] of tabs) {
     if (name === title && !tab.section.firstChild) tab.section.append(...drawBlocks(data.tabs[name]));
     tab.section.hidden = name !== title;
@@ -12,19 +13,65 @@ function showTab(title) {
   press(tabs.get(title).button);
 }
 
-// A box is found by its own names. Its readers are links away.
-function searchable(box) {
-  const stored = box.inputs.filter((input) => !input.source);
-  const names = [...box.outputs, ...stored].map((row) => row.name);
-  return (box.text ??= [box.title, box.name, box.warning, ...names].join("\n").toLowerCase());
+function showOverlay(overlay, turn) {
+  if (overlay === state.overlay && turn === state.turn && drawing.firstChild) return;
+  Object.assign(state, { overlay, turn });
+  if (overlays.length) press(byId("overlays").children[overlays.indexOf(overlay)]);
+  byId("turns").hidden = overlay !== "Trace" || !data.turns[0].label;
+  if (!byId("turns").hidden) press(byId("turns").children[turn]);
+  draw(state.selected);
 }
 
-function goToMatch(step) {
-  const { matches } = state;
-  const index = step ? (matches.indexOf(state.selected) + step + matches.length) % matches.length : 0;
-  byId("found").textContent = matches.length ? `${index + 1} of ${matches.length}` : search.value && "no match";
-  if (matches.length) goTo(matches[index]);
+// A finding in a loop is shown in its own turn.
+function showFinding(target) {
+  const isThere = (turn) => turn?.target?.[0] === target[0];
+  const turn = data.turns.findIndex(isThere);
+  if (state.tab === "Trace" && turn >= 0 && !isThere(data.turns[state.turn])) showOverlay("Trace", turn);
+  follow(target);
+  record();
+}
+
+function record(gesture) {
+  const { tab, overlay, turn, selected, within, row } = state;
+  remember({ tab, overlay, turn, target: selected && [selected.number, ...within], row: row?.number ?? null }, gesture);
+}
+
+function restore({ tab, overlay, turn, target, row }) {
+  const isFirst = !drawing.firstChild;
+  showTab(tab);
+  showOverlay(overlay, turn);
+  if (target) follow(target);
+  else select(null);
+  markRow(reportRows[row]);
+  if (isFirst) frameOpening();
+}
+
+function frameOpening() {
+  if (fittingZoom() > (state.selected ? 0.7 : 0.55)) return fit();
+  if (state.selected) return moveTo(state.selected.head);
+  // A decoder starts with dozens of inputs and small modules, far from its layers.
+  const folded = holders.filter((box) => box.kind === "module" && !box.open && shownAs(box) === box);
+  const largest = Math.max(...folded.map((box) => box.count));
+  const isWide = drawing.offsetWidth > 3 * canvas.clientWidth;
+  const top = (isWide && folded.find((box) => box.count > largest / 2)) ||
+    rootBody.boxes.toSorted((a, b) => a.element.offsetTop - b.element.offsetTop)[0];
+  moveTo(top.head, [middleOf(canvas)[0], canvas.offsetTop + 3 * MARGIN]);
+  if (drawing.offsetWidth < canvas.clientWidth) panBy(middleOf(canvas)[0] - middleOf(drawing)[0], 0);
+}
+
+// A box is found by its own names, and by those of the stored values that it reads. Its readers are links away.
+function searchable(box) {
+  const stored = box.inputs.filter((input) => !input.source);
+  const names = [...box.outputs, ...stored].flatMap((row) => [row.name, row.constant]);
+  return { box, names: [box.title, box.name, box.warning, ...names].filter(Boolean) };
+}
+
+function showMatch(match) {
+  if (match?.isRow) return chooseRow(match), record("search");
+  markRow(null);
+  if (match) goTo(match.box);
   else highlight();
+  record("search");
 }
 
 function zoomStep(factor) {
@@ -54,25 +101,24 @@ resizable(byId("height-grip"), ["ArrowUp", "ArrowDown"], (_, dy) => {
   side.classList.add("sized");
 });
 
-on(search, "input", () => {
-  const query = search.value.trim().toLowerCase();
-  state.matches = query ? inOrder.filter((box) => searchable(box).includes(query)) : [];
-  goToMatch(0);
-});
-on(search, "keydown", (event) => {
-  if (event.key === "Enter") goToMatch(event.shiftKey ? -1 : 1);
+const tables = Object.entries(data.tabs).flatMap(([tab, blocks]) => blocks.filter((block) => block.rows).map((table) => rowsOf(table, tab)));
+const userRows = tables.flat().filter((row) => row.isRow);
+const searchables = [...userRows, ...inOrder.map(searchable)];
+if (userRows.length) search.input.placeholder = search.input.ariaLabel = "Search rows, nodes and values";
+searchAmong(() => searchables, showMatch, (typed) =>
+  (userRows.length ? `${typed} is not here: only rows with a finding are listed.` : "no match"));
+on(search.input, "keydown", (event) => {
   if (event.key !== "Escape" || !state.selected) return;
   event.preventDefault();
   shownAs(state.selected).element.focus({ preventScroll: true });
 });
 
 const KEYS = new Map(Object.entries({
-  "/": () => (search.focus(), search.select()),
   "+": () => zoomStep(1.25),
   "=": () => zoomStep(1.25),
   "-": () => zoomStep(0.8),
   0: fit,
-  Escape: () => select(null),
+  Escape: () => (select(null), record()),
 }));
 on(document, "keydown", (event) => {
   if (event.target.matches("input") || hasModifier(event) || !KEYS.has(event.key)) return;
@@ -84,7 +130,7 @@ byId("fold").hidden = !holders.length;
 on(byId("fold"), "click", () => fold(holders, !holders.every((box) => box.open), state.selected ?? holders[0]));
 
 for (const title of Object.keys(data.tabs)) {
-  const tab = { section: element("section"), button: button(title, () => showTab(title)) };
+  const tab = { section: element("section"), button: button(title, () => (showTab(title), record("tabs"))) };
   tab.section.ariaLabel = title;
   tabs.set(title, tab);
   byId("reports").append(tab.section);
@@ -97,22 +143,12 @@ const { scrollWidth, clientWidth } = tabs.get(data.opening.tab).section;
 if (scrollWidth > clientWidth) side.style.width = `${Math.min(side.offsetWidth + scrollWidth - clientWidth + 18, 0.58 * innerWidth)}px`;
 
 const overlays = [...tabs.keys()].filter((title) => inOrder.some((box) => box.lines[title]));
-state.overlay = overlays.includes(data.opening.tab) ? data.opening.tab : overlays[0];
-for (const title of overlays.length ? [...overlays, "Types only"] : []) {
-  const chooser = button(title, () => ((state.overlay = title), press(chooser), draw(state.selected)));
-  chooser.setAttribute("aria-pressed", title === state.overlay);
-  byId("overlays").append(chooser);
-}
+if (overlays.length) overlays.push("Types only");
+for (const title of overlays) byId("overlays").append(button(title, () => (showOverlay(title, state.turn), record("overlays"))));
+data.turns.forEach(({ label, target }, turn) => {
+  byId("turns").append(button(label, () => (showOverlay("Trace", turn), target && follow(target), record())));
+});
 
-draw();
-if (data.opening.target) follow(data.opening.target);
-if (fittingZoom() > (state.selected ? 0.7 : 0.55)) fit();
-else if (state.selected) moveTo(state.selected.head);
-else {
-  // A decoder's first row is dozens of inputs, far from everything else.
-  const isWide = drawing.offsetWidth > 3 * canvas.clientWidth;
-  const top = (isWide && inOrder.find((box) => box.kind === "module" && !box.open)) ||
-    rootBody.boxes.toSorted((a, b) => a.element.offsetTop - b.element.offsetTop)[0];
-  moveTo(top.head, [middleOf(canvas)[0], canvas.offsetTop + 3 * MARGIN]);
-  if (drawing.offsetWidth < canvas.clientWidth) panBy(middleOf(canvas)[0] - middleOf(drawing)[0], 0);
-}
+const { tab: firstTab, target: firstTarget } = data.opening;
+const firstOverlay = overlays.includes(firstTab) ? firstTab : overlays[0] ?? null;
+keepState({ tab: firstTab, overlay: firstOverlay, turn: 0, target: firstTarget, row: null }, restore);

@@ -19,52 +19,82 @@ function sortedBy(rows, column, sign) {
   return keyed.map(({ row }) => row);
 }
 
+// Every row of the reports' tables, numbered. One of the user's rows has `names` to be found by.
+const reportRows = [];
+
+function rowsOf(table, tab) {
+  const { headers, ids, targets } = table;
+  table.entries ??= table.rows.map((cells, index) => {
+    const row = { cells, target: targets[index], table, tab };
+    if (tab) row.number = reportRows.push(row) - 1;
+    if (ids == null) return row;
+    return Object.assign(row, searchableRow(cells[0], headers.slice(1, ids + 1), cells.slice(1, ids + 1)));
+  });
+  return table.entries;
+}
+
 function follow([number, ...within]) {
   goTo(boxes[number], ...within);
 }
 
-function drawRow({ cells, target }, headers) {
-  const row = element("tr", target ? "leads" : "");
-  const choose = () => {
-    for (const other of row.closest("section").querySelectorAll("tr.chosen")) other.classList.remove("chosen");
-    row.classList.add("chosen");
-    follow(target);
-    if (row.isConnected) row.cells[0].scrollIntoView({ block: "nearest" });
-  };
-  cells.forEach((text, column) => {
-    const isName = headers.length && text.length > 24 && !text.includes(" ");
-    const content = isName ? longName(text) : text;
-    const className = headers[column]?.startsWith(">") ? "right" : text.length > 40 && !isName ? "wraps" : "";
-    row.append(element("td", className, target && !column ? button(content, choose, "link") : content));
-  });
-  if (target) on(row, "click", () => getSelection().isCollapsed && choose());
-  return row;
+// Marks a row of a report, or none, and scrolls to it.
+function markRow(row) {
+  state.row?.element?.classList.remove("chosen");
+  state.row = row;
+  if (!row) return;
+  if (!row.element?.isConnected) row.table.fillTo(row);
+  row.element.classList.add("chosen");
+  row.element.cells[0].scrollIntoView({ block: "nearest" });
 }
 
-function drawTable({ headers, rows: cells, targets, leftOut }) {
-  const rows = cells.map((own, index) => ({ cells: own, target: targets[index] }));
+function chooseRow(row) {
+  if (row.tab) showTab(row.tab);
+  if (row.target) follow(row.target);
+  markRow(row.tab ? row : null);
+}
+
+function drawRow(row) {
+  const { cells, target, table } = row;
+  const made = (row.element = element("tr", target ? "leads" : ""));
+  made.classList.toggle("chosen", row === state.row);
+  const choose = () => (chooseRow(row), record());
+  cells.forEach((text, column) => {
+    const isName = table.headers.length && !row.isRow && text.length > 24 && !text.includes(" ");
+    const content = isName ? longName(text) : text;
+    const className = table.right[column] ? "right" : text.length > 40 && !isName && !row.isRow ? "wraps" : "";
+    made.append(element("td", className, target && !column ? button(content, choose, "link") : content));
+  });
+  if (target) on(made, "click", () => getSelection().isCollapsed && choose());
+  return made;
+}
+
+function drawTable(block) {
+  const { headers, right, leftOut } = block;
+  const rows = rowsOf(block);
   const [head, body] = [element("tr"), element("tbody")];
-  const fill = (order) => fillLazily(body, order.length, (index) => drawRow(order[index], headers));
+  let shown = rows;
+  const fill = (order, first) => fillLazily(body, (shown = order).length, (index) => drawRow(order[index]), first);
+  block.fillTo = (row) => fill(shown, shown.indexOf(row));
   headers.forEach((header, column) => {
-    const cell = element("th", header.startsWith(">") ? "right" : "");
+    const cell = element("th", right[column] ? "right" : "");
     const sort = () => {
       const order = { ascending: "descending", descending: null }[cell.ariaSort];
       for (const other of head.children) other.ariaSort = null;
       cell.ariaSort = order === undefined ? "ascending" : order;
       fill(cell.ariaSort ? sortedBy(rows, column, cell.ariaSort === "ascending" ? 1 : -1) : rows);
     };
-    if (header) cell.append(rows.length > 1 ? button(header.replace(/^>/, ""), sort) : header.replace(/^>/, ""));
+    if (header) cell.append(rows.length > 1 ? button(header, sort) : header);
     head.append(cell);
   });
   fill(rows);
-  const table = element("table", headers.length ? "" : "facts", element("thead", "", head), body);
+  const table = element("table", !headers.length ? "facts" : block.ids == null ? "" : "rows", element("thead", "", head), body);
   return leftOut ? [table, element("p", "", `... and ${leftOut.toLocaleString("en")} more`)] : [table];
 }
 
 function drawBlocks(blocks) {
   return blocks.flatMap((block) => {
     if (block.rows) return drawTable(block);
-    const shows = block.target ? [" ", button("Show", () => follow(block.target), "link")] : [];
+    const shows = block.target ? [" ", button("Show", () => showFinding(block.target), "link")] : [];
     return element("p", "", block.text, ...shows);
   });
 }

@@ -12,6 +12,7 @@ function panBy(dx, dy) {
   view.y = within(view.y + dy, drawing.offsetHeight, canvas.clientHeight);
   drawing.style.transform = `translate(${Math.round(view.x)}px, ${Math.round(view.y)}px) scale(${view.zoom})`;
   drawing.style.setProperty("--zoom", view.zoom);
+  pinTitles();
 }
 
 function middleOf(part) {
@@ -21,10 +22,14 @@ function middleOf(part) {
 
 function isInView(part) {
   const [[x, y], frame] = [middleOf(part), canvas.getBoundingClientRect()];
-  return x > frame.left && x < frame.right && y > frame.top + MARGIN && y < frame.bottom - MARGIN;
+  // The titles of the boxes around it may lie over it.
+  const cover = part.parentElement.box?.holder?.head.getBoundingClientRect().bottom ?? 0;
+  const top = Math.max(cover, frame.top + (part.matches(".pinned") ? 0 : MARGIN));
+  return x > frame.left && x < frame.right && y > top && y < frame.bottom - MARGIN;
 }
 
 function moveTo(part, [x, y] = middleOf(canvas)) {
+  unpin(part);
   const [fromX, fromY] = middleOf(part);
   panBy(x - fromX, y - fromY);
 }

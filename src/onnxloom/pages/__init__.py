@@ -1,0 +1,1 @@
+"""What the offline pages share: their file, their search and their state."""
