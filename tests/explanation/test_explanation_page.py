@@ -77,7 +77,9 @@ def test_classes_open_on_the_predicted_one_and_back_keeps_controls_and_chart_tog
     for row in range(3):
         best = SCORES[row].argmax()
         assert charted(browser) == (row, best)
-        assert browser.texts("#verdict") == [f"Predicted: class {best}, with probability {PROBABILITIES[row, best]:.3f}."]
+        assert browser.texts("#verdict") == [
+            f"Predicted: class {best}, with probability {PROBABILITIES[row, best]:.3f}."
+        ]
         browser.click("#next")
     browser.click("#output-kind")
     browser.press("2")

@@ -258,7 +258,9 @@ def decoder(layers, width):
         nodes.append(helper.make_node("Sum", parts, [x := f"h{layer}"], f"/model/layers.{layer}/Sum"))
     names = ["x", *(f"past.{layer}" for layer in range(layers)), x]
     *inputs, output = (helper.make_tensor_value_info(name, 1, [1]) for name in names)
-    return helper.make_model(helper.make_graph(nodes, "g", inputs, [output]), opset_imports=[helper.make_opsetid("", 21)])
+    return helper.make_model(
+        helper.make_graph(nodes, "g", inputs, [output]), opset_imports=[helper.make_opsetid("", 21)]
+    )
 
 
 def test_a_decoder_opens_on_its_layers_and_a_wide_module_keeps_its_title_in_view(browser):
@@ -282,7 +284,8 @@ def growing(last):
             t = Mul(s, factor)
             rest = Mod(i, two)
             even = Equal(rest, zero)
-            r = If(even) <then_branch = yes () => (float[1] a) { a = Neg(t) }, else_branch = no () => (float[1] d) { LAST }>
+            r = If(even) <then_branch = yes () => (float[1] a) { a = Neg(t) },
+                else_branch = no () => (float[1] d) { LAST }>
             late = Abs(r)
         }>
     }"""

@@ -162,5 +162,7 @@ class _Reasons(Scorer):
         if job.page:
             numbers = rows.first + (np.arange(len(rows)) if rows.numbers is None else rows.numbers)
             file_name = rows.file if len(self._files) > 1 else ""
-            job.page.add(explanation, dict(zip(names, kept, strict=True)), self._files.get(rows.file, 0), numbers, file_name)
+            job.page.add(
+                explanation, dict(zip(names, kept, strict=True)), self._files.get(rows.file, 0), numbers, file_name
+            )
         return pa.table([*kept, *reasons.columns], [*names, *reasons.column_names])

@@ -41,7 +41,12 @@ class Page:
         self._shown: list[tuple[tuple[int, int], dict[str, Any]]] = []
 
     def add(
-        self, explanation: Explanation, kept: Mapping[str, Any], file: int = 0, numbers: Tensor | None = None, file_name: str = ""
+        self,
+        explanation: Explanation,
+        kept: Mapping[str, Any],
+        file: int = 0,
+        numbers: Tensor | None = None,
+        file_name: str = "",
     ) -> None:
         """`numbers` are those of the rows in their `file`, from 0. Only one file of several has a `file_name`."""
         values, errors = by_output(explanation.values, 3), by_output(explanation.standard_errors, 3)

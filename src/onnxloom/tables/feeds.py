@@ -6,8 +6,8 @@ from typing import Any
 from onnxloom.graph.model import Graph, Model, ValueInfo
 from onnxloom.tables.columns.categories import with_gap_texts
 from onnxloom.tables.columns.matching import ColumnNames, Request
-from onnxloom.tables.columns.stored import named_inputs
 from onnxloom.tables.columns.rows import Rows
+from onnxloom.tables.columns.stored import named_inputs
 from onnxloom.tables.reading.frames import frame_of
 from onnxloom.values import Value
 
@@ -19,7 +19,12 @@ def required_inputs(model: Model | Graph) -> tuple[ValueInfo, ...]:
 
 
 def table_feeds(
-    inputs: Iterable[ValueInfo], table: Any, *, keep: ColumnNames = (), columns: ColumnNames | None = None, look_at: Callable[[Rows], None] = lambda rows: None
+    inputs: Iterable[ValueInfo],
+    table: Any,
+    *,
+    keep: ColumnNames = (),
+    columns: ColumnNames | None = None,
+    look_at: Callable[[Rows], None] = lambda rows: None,
 ) -> dict[str, Value]:
     """Every row of a pandas, Polars or Arrow table, cast and shaped for `inputs`. Raises FeedError."""
     rows = frame_of(table).rows(Request.of(inputs, keep, columns))

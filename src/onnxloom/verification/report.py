@@ -90,7 +90,8 @@ class Verification(Report):
             yield "The file does not know its columns' names or category codes. repair() stores them."
 
     def _blamed(self) -> Iterator[tuple[Place, str]]:
-        for cause in self.causes:
+        # What an exporter left out has no node.
+        for cause in () if self._trial.breakage else self.causes:
             words = f"{cause.kind} in {counted(len(cause.rows), 'row')}"
             yield from ((Place(name), words) for name in blamed_values(self._trial, cause._span))
 
@@ -135,7 +136,9 @@ class Verification(Report):
             kinds = ", ".join(entry["kinds"])
             named = [names[column]] if names else []
             difference = number(float(apart[column]), 3) if len(apart) else ""
-            lines.append([str(entry["row"]), *map(str, entry["keep"].values()), *named, *scores, difference, labels, kinds])
+            lines.append(
+                [str(entry["row"]), *map(str, entry["keep"].values()), *named, *scores, difference, labels, kinds]
+            )
         headers = [">Row", *kept, *[heading] * bool(names), ">Estimator", ">File", ">Difference", "Label", "Cause"]
         return Table(headers, lines, len(self.rows) - len(lines), kept=range(1, len(kept) + 1), of_rows=True)
 

@@ -34,6 +34,8 @@ const percent = (share) => `${100 * share}%`;
 const largestFirst = (sizes) => [...sizes.keys()].sort((a, b) => Math.abs(sizes[b] ?? Infinity) - Math.abs(sizes[a] ?? Infinity));
 const cellOf = (row, feature) => row.cells[feature] || "(missing)";
 
+// A bare number needs a word that says what it is.
+const outputName = (output) => (/^-?[\d.]+$/.test(data.outputs[output]) ? `${data.classifier ? "class" : "target"} ` : "") + data.outputs[output];
 const scoresOf = (row) => row.values.map((values, output) => data.base[output] + sum(values));
 const predicted = (row) => scoresOf(row).reduce((best, score, output, scores) => (score > scores[best] ? output : best), 0);
 const shownOutput = () => state.output ?? (hasClasses ? predicted(data.rows[state.row]) : 0);
@@ -51,9 +53,9 @@ function verdictOn(row) {
   if (!data.classifier || !scoresOf(row).every(Number.isFinite)) return "";
   const probabilities = probabilitiesOf(row), best = predicted(row), output = shownOutput();
   const chance = (of) => (probabilities ? `, with probability ${probabilities[of].toFixed(3)}` : "");
-  const shown = `The chart is for class ${data.outputs[output]}${chance(output)}.`;
+  const shown = `The chart is for ${outputName(output)}${chance(output)}.`;
   if (!hasClasses) return shown;
-  return `Predicted: class ${data.outputs[best]}${chance(best)}.` + (output === best ? "" : ` ${shown}`);
+  return `Predicted: ${outputName(best)}${chance(best)}.` + (output === best ? "" : ` ${shown}`);
 }
 
 // One number of decimals for a chart, enough for four digits of its largest number.
@@ -73,8 +75,8 @@ function shortList(chart, order) {
 }
 
 function drawOverall() {
-  const output = shownOutput(), kind = data.classifier ? "class" : "target";
-  byId("overall-title").textContent = "What matters overall" + (data.outputs.length > 1 ? `, for ${kind} ${data.outputs[output]}` : "");
+  const output = shownOutput();
+  byId("overall-title").textContent = "What matters overall" + (data.outputs.length > 1 ? `, for ${outputName(output)}` : "");
   const chart = byId("overall"), means = data.means[output], order = shortList("overall", largestFirst(means));
   const rows = data.rows.slice(0, order.length > 100 ? MOST_DOTS / 8 : MOST_DOTS), format = formatter(means[order[0]]);
   const reach = Math.max(...rows.map((row) => Math.max(...order.map((f) => Math.abs(row.values[output][f]))))) || 1;

@@ -76,7 +76,10 @@ def _tabs_data(tabs: dict[str, list[Block]], boxes: Boxes) -> dict[str, Any]:
 
 def _block_data(block: Block, boxes: Boxes) -> dict[str, Any]:
     if isinstance(block, str):
-        return {"text": printable(unescaped(block)), "target": boxes.target(block.place) if isinstance(block, Note) else None}
+        return {
+            "text": printable(unescaped(block)),
+            "target": boxes.target(block.place) if isinstance(block, Note) else None,
+        }
     targets = map(boxes.target, block.places) if block.places else map(boxes.target_named_in, block.rows)
     return {
         "headers": [*map(printable, block.titles)],

@@ -17,7 +17,19 @@ from onnxloom.inspection.runs.trace import Trace
 from onnxloom.inspection.scopes import Path, first_output
 from onnxloom.inspection.values import SUMMARY_HEADERS
 from onnxloom.inspection.views.view import View
-from onnxloom.reports import Block, Note, Place, Report, Table, byte_size, counted, duration, number, shortened_list, unescaped
+from onnxloom.reports import (
+    Block,
+    Note,
+    Place,
+    Report,
+    Table,
+    byte_size,
+    counted,
+    duration,
+    number,
+    shortened_list,
+    unescaped,
+)
 
 _Line = dict[str, Any]
 
@@ -67,7 +79,10 @@ class Overlays:
     def of(self, places: Sequence[Place], *, is_copy: bool = False) -> dict[str, Any]:
         """For the box that writes `places`. A copy, as an output's box is, shows the values and takes no blame."""
         if is_copy:
-            return {"lines": dict(self._trace_lines(places, is_copy=True)), "sections": {"Trace": [*self._trace_table(places)]}}
+            return {
+                "lines": dict(self._trace_lines(places, is_copy=True)),
+                "sections": {"Trace": [*self._trace_table(places)]},
+            }
         sections: dict[str, list[Block]] = defaultdict(list)
         for title, blocks in (pair for place in places for pair in self._sections.get(place, {}).items()):
             sections[title] += blocks

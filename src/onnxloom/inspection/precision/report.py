@@ -105,7 +105,7 @@ class PrecisionReport(Report):
         if splits := [finding for finding in self.findings if isinstance(finding, SplitFinding)]:
             yield f"A value lies within rounding of a threshold, in {_nodes_text(splits)}:"
             headers = (">gives", ">other side", "output", "feature", ">value", "", ">threshold", ">tree", ">split")
-            cells = [
+            cells: list[tuple[str, ...]] = [
                 (
                     *(*f.predictions(), f.output, f.column or str(f.feature)),
                     *(exact_number(f.value), f.relation, exact_number(f.threshold)),
