@@ -170,7 +170,11 @@ def test_a_refusal_lists_each_node_and_writes_nothing(tmp_path):
         *(({"name": name}, "no identifier") for name in ("", "1a", "a-b", "a\n", "é", "../a", "a_", 3)),
         *(({"name": name}, "meaning in Python") for name in ("class", "json", "numpy")),
         *(({"target": name}, "no target") for name in ("", "riscv-linux", "aarch64-linux-avx2", "linux-macos")),
-        ({"to": "rust"}, "'wheel' or 'c'"),
+        ({"to": "rust"}, "'wheel', 'c' or 'js'"),
+        ({"to": "js", "name": "net"}, "meaning in Node"),
+        ({"to": "js", "version": "1.2"}, "npm package can have"),
+        ({"to": "js", "target": "aarch64-linux"}, "does not go with 'js'"),
+        ({"to": "c", "target": "wasm32"}, "does not go with 'c'"),
         ({"version": "1\nName: x"}, "version"),
     ],
 )
@@ -183,6 +187,7 @@ def test_targets_by_name():
     names = ["arm64-darwin", "x86-64-windows-avx512", "aarch64-linux-neon", "AMD64-Linux"]
     expected = ["aarch64-macos-dotprod", "x86_64-windows-avx512", "aarch64-linux-neon", "x86_64-linux-avx2"]
     assert [str(target_named(name)) for name in names] == expected
+    assert {str(target_named(name)) for name in ("wasm32", "web", "relaxed")} == {"wasm32-web-relaxed"}
     assert target_named("native") == host_target()
 
 

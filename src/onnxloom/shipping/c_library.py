@@ -31,27 +31,32 @@ _SECTIONS = {"linux": ".section .rodata", "macos": ".const", "windows": '.sectio
 
 
 def write_c_library(cargo: Cargo, name: str) -> list[Path]:
-    _check_ports(cargo)
+    check_ports(cargo, "A C library takes and gives tensors of C's types")
     header = cargo.folder / f"{name}.h"
     header.write_text(_header(cargo, name), "utf-8")
     (cargo.folder / "weights.s").write_text(_weights_assembly(cargo))
-    source = [
-        f"#define {name.upper()}_API EXPORTED",
-        f'#include "{header.name}"',
-        f"#define NAMED(x) {name}_##x",
-        f"#define CONSTANT(x) {name.upper()}_##x",
-        c_source("tables.h"),
-        *_tables(cargo),
-        c_source("workers.c"),
-        c_source("driver.c"),
-    ]
+    source = f"#define {name.upper()}_API EXPORTED\n{driver_source(cargo, name, 'workers.c')}"
     flags = ["weights.s"]
     import_libraries = []
     if cargo.target.system == "windows":
         # A Windows program links with a second file, which lists the library's functions.
         import_libraries.append(cargo.folder / f"{name}.lib")
         flags.append(f"-Wl,--out-implib,{name}.lib")
-    return [header, link_library(cargo, name, "\n".join(source), flags), *import_libraries]
+    return [header, link_library(cargo, name, source, flags), *import_libraries]
+
+
+def driver_source(cargo: Cargo, name: str, threads_file: str) -> str:
+    """The C host with this model's tables. It needs a definition of `onnxloom_weights`."""
+    parts = [
+        _header(cargo, name),
+        f"#define NAMED(x) {name}_##x",
+        f"#define CONSTANT(x) {name.upper()}_##x",
+        c_source("tables.h"),
+        *_tables(cargo),
+        c_source(threads_file),
+        c_source("driver.c"),
+    ]
+    return "\n".join(parts)
 
 
 def _weights_assembly(cargo: Cargo) -> str:
@@ -62,7 +67,9 @@ def _weights_assembly(cargo: Cargo) -> str:
     return "\n".join((*head, f'.incbin "{cargo.weights.name}"', ".byte 0\n"))
 
 
-def _check_ports(cargo: Cargo) -> None:
+def check_ports(cargo: Cargo, rule: str) -> None:
+    """Refuses the inputs and outputs that the C host cannot pass, with a message that starts with `rule`."""
+
     def is_plain(dtype: DType | None, rank: int) -> bool:
         return dtype is not None and dtype in _DTYPES and rank < _MAX_RANK
 
@@ -74,10 +81,10 @@ def _check_ports(cargo: Cargo) -> None:
         if result.kind is not OnnxKind.TENSOR or not is_plain(result.dtype, len(result.shape or ())):
             others.append(arg.name)
     if others:
-        raise ModelError(f"A C library takes and gives tensors of C's types, and {listed(others)} is none.")
+        raise ModelError(f"{rule}, and {listed(others)} is none.")
 
 
-def _input_types(cargo: Cargo, executable: Executable) -> dict[str, tuple[DType, tuple[int | str, ...]]]:
+def input_types(cargo: Cargo, executable: Executable) -> dict[str, tuple[DType, tuple[int | str, ...]]]:
     """Of those that the outputs need."""
     pairs = zip(cargo.signature.needed, executable.variant, strict=True)
     return {info.name: given for info, given in pairs if given}
@@ -91,7 +98,7 @@ def _type_text(dtype: DType | None, shape: tuple[object, ...] | None) -> str:
 
 def _header(cargo: Cargo, name: str) -> str:
     signature = cargo.signature
-    types = _input_types(cargo, cargo.executables[0])
+    types = input_types(cargo, cargo.executables[0])
     inputs = (_type_text(*types[arg.name]) if arg.name in types else "not read" for arg in signature.inputs)
     outputs = (_type_text(result.dtype, result.shape) for result in cargo.results)
     ports = [
@@ -112,7 +119,7 @@ def _header(cargo: Cargo, name: str) -> str:
 
 
 def _program(cargo: Cargo, executable: Executable, tables: Tables) -> str:
-    types = _input_types(cargo, executable)
+    types = input_types(cargo, executable)
     symbols = [0, *dict.fromkeys(size for _, shape in types.values() for size in shape if isinstance(size, str))]
     inputs = []
     for arg in cargo.signature.inputs:
@@ -125,14 +132,14 @@ def _program(cargo: Cargo, executable: Executable, tables: Tables) -> str:
 
 def _tables(cargo: Cargo) -> Iterator[str]:
     tables = Tables()
-    types = _input_types(cargo, cargo.executables[-1])
+    types = input_types(cargo, cargo.executables[-1])
     programs = [_program(cargo, executable, tables) for executable in cargo.executables]
     inputs = [
         braces((c_string(arg.name), c_tensor(*types.get(arg.name, (None, ()))))) for arg in cargo.signature.inputs
     ]
     outputs = []
     for arg, result in zip(cargo.signature.outputs, cargo.results, strict=True):
-        classes = _classes_of(cargo, arg.name)
+        classes = classes_of(cargo, arg.name)
         tensor = c_tensor(result.dtype, result.shape)
         outputs.append(braces((c_string(arg.name), tensor, len(classes), tables.strings(classes) if classes else 0)))
     shapes = "; ".join(f"{name!r} as {shape_text(shape)}" for name, (_, shape) in types.items())
@@ -148,7 +155,7 @@ def _tables(cargo: Cargo) -> Iterator[str]:
     yield from (f"#define {name} {value}" for name, value in (words | numbered).items())
 
 
-def _classes_of(cargo: Cargo, output: str) -> list[object]:
+def classes_of(cargo: Cargo, output: str) -> list[object]:
     node = cargo.model.graph.producers.get(output)
     while node and node.is_op("Identity"):
         node = cargo.model.graph.producers.get(node.inputs[0])

@@ -11,18 +11,28 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from onnxloom.compiler.targets.naming import target_named
-from onnxloom.compiler.targets.target import checked_precision
+from onnxloom.compiler.targets.target import Target, checked_precision
 from onnxloom.errors import OnnxLoomError, quoted
 from onnxloom.files import replacing
 from onnxloom.graph.load import ModelSource
 from onnxloom.shipping.c_library import write_c_library
 from onnxloom.shipping.cargo import cargo_of
 from onnxloom.shipping.linker import check_linker
+from onnxloom.shipping.npm_package import levels_up_to, write_npm_package
 from onnxloom.shipping.training_rows import training_rows_notice
 from onnxloom.shipping.wheel import write_wheel
 
 _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_]{0,98}[A-Za-z0-9])?")
 _VERSION = re.compile(r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+(\.[a-z0-9]+)*)?", re.ASCII)
+_NPM_VERSION = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}(-[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)*)?", re.ASCII)
+# An import of one of these gives Node's own module, whatever is installed.
+_NODE_MODULES = frozenset(
+    """
+    assert async_hooks buffer child_process cluster console constants crypto dgram diagnostics_channel dns domain events
+    fs http http2 https inspector module net node_modules os path perf_hooks process punycode querystring readline repl
+    stream string_decoder sys timers tls trace_events tty url util v8 vm wasi worker_threads zlib
+    """.split()  # noqa: SIM905
+)
 
 
 def compile(
@@ -36,35 +46,56 @@ def compile(
     version: str | None = None,
     matmul_precision: str = "highest",
 ) -> list[Path]:
-    """Compiles a model to a wheel that needs NumPy alone, or to a C header and library. Gives the files written.
+    """Compiles a model to a wheel that needs NumPy alone, a C header and library, or an npm package. Gives the files.
 
     `name` is that of the package, or the prefix in C. `target` reads like "aarch64-linux" or "x86_64-linux-avx512".
-    `version` is the wheel's; by default it differs for each model, so that pip replaces an earlier one.
+    `version` is the package's; by default it differs for each model, so that pip or npm replaces an earlier one.
     `matmul_precision` is as a session's.
     Warns if the files hold rows of the training data, as those of nearest neighbours do.
     """
-    if to not in ("wheel", "c"):
-        raise OnnxLoomError(f"A model is compiled to 'wheel' or 'c', not to {quoted(to)}.")
-    if version is not None and not (isinstance(version, str) and _VERSION.fullmatch(version)):
-        raise OnnxLoomError(f"The version {quoted(version)} is not one that a wheel can have, as '1.2' is.")
-    name = _checked_name(_default_name(model) if name is None else name, to)
-    chosen = target_named(target)._replace(matmul_precision=checked_precision(matmul_precision))
+    if to not in ("wheel", "c", "js"):
+        raise OnnxLoomError(f"A model is compiled to 'wheel', 'c' or 'js', not to {quoted(to)}.")
+    if version is not None:
+        _check_version(version, to)
+    name = _checked_name(_default_name(model, to) if name is None else name, to)
+    chosen = _chosen_target(target, to)._replace(matmul_precision=checked_precision(matmul_precision))
     check_linker()
     with tempfile.TemporaryDirectory() as temporary:
-        cargo = cargo_of(model, chosen, Path(temporary), zipmap=zipmap and to == "wheel")
-        made = [write_wheel(cargo, name, version)] if to == "wheel" else write_c_library(cargo, name)
+        lowest = levels_up_to(chosen)[0] if to == "js" else chosen
+        cargo = cargo_of(model, lowest, Path(temporary), zipmap=zipmap and to == "wheel")
+        if to == "js":
+            made = [write_npm_package(cargo, name, version, chosen)]
+        elif to == "wheel":
+            made = [write_wheel(cargo, name, version)]
+        else:
+            made = write_c_library(cargo, name)
         published = _published(made, Path(folder))
     if notice := training_rows_notice(cargo.model):
         warnings.warn(notice, stacklevel=2)
     return published
 
 
-def _default_name(model: ModelSource) -> str:
+def _check_version(version: str, to: str) -> None:
+    pattern, kind, example = (_NPM_VERSION, "an npm package", "1.2.0") if to == "js" else (_VERSION, "a wheel", "1.2")
+    if not (isinstance(version, str) and pattern.fullmatch(version)):
+        raise OnnxLoomError(f"The version {quoted(version)} is not one that {kind} can have, as '{example}' is.")
+
+
+def _chosen_target(name: str | None, to: str) -> Target:
+    target = target_named("web" if name is None and to == "js" else name)
+    if (target.system == "web") != (to == "js"):
+        raise OnnxLoomError(f"The target {target} does not go with {quoted(to)}: 'js' and 'wasm32' need each other.")
+    return target
+
+
+def _default_name(model: ModelSource, to: str) -> str:
     stem = re.sub(r"[^A-Za-z0-9]+", "_", Path(model).stem if isinstance(model, str | os.PathLike) else "").strip("_")
-    return stem if _NAME.fullmatch(stem) and not _is_taken(stem) else f"model_{stem[:90]}".rstrip("_")
+    return stem if _NAME.fullmatch(stem) and not _is_taken(stem, to) else f"model_{stem[:90]}".rstrip("_")
 
 
-def _is_taken(name: str) -> bool:
+def _is_taken(name: str, to: str) -> bool:
+    if to == "js":
+        return name in _NODE_MODULES
     return keyword.iskeyword(name) or name in sys.stdlib_module_names or name.lower() in ("numpy", "onnxloom")
 
 
@@ -74,8 +105,9 @@ def _checked_name(name: str, to: str) -> str:
             f"The name {quoted(name)} is no identifier. It takes up to 100 ASCII letters, digits and underscores, "
             "starts with a letter, and does not end with an underscore."
         )
-    if to == "wheel" and _is_taken(name):
-        raise OnnxLoomError(f"No package can be named {quoted(name)}, since that name has a meaning in Python.")
+    if to != "c" and _is_taken(name, to):
+        language = "Node" if to == "js" else "Python"
+        raise OnnxLoomError(f"No package can be named {quoted(name)}, since that name has a meaning in {language}.")
     return name
 
 

@@ -213,6 +213,19 @@ _NEON_DOT_PRODUCT = _NEON._replace(
     needs=("ASIMDDP",),
     dot_product=DotProduct(np.int8, "llvm.aarch64.neon.sdot.v4i32.v16i8", accumulates=True),
 )
+_SIMD128 = Level(
+    architecture="wasm32",
+    cpu="generic",
+    platforms={"web": Platform("wasm32-unknown-wasi", "wasm32-unknown-wasi", "wasm32-wasi")},
+    features=("simd128",),
+    pointer_bytes=4,
+    # The engine assigns the real registers. x86 has 16, of which it keeps some to itself.
+    vector_registers=14,
+    dot_product=DotProduct(np.int16, "llvm.wasm.dot"),
+    table_lookup=TableLookup(LookupMethod.SHUFFLE_BYTES, "llvm.wasm.swizzle", {_FLOAT32: 16}, 64),
+)
+# It adds fused multiply-adds. Its dot product of bytes is exact only for seven bits, so it is not used.
+_RELAXED_SIMD = _SIMD128._replace(features=("simd128", "relaxed-simd"))
 
 # From the least to the most that a processor of each architecture can do.
 LEVELS = {
@@ -223,6 +236,8 @@ LEVELS = {
     "avx512vnni": _AVX512_VNNI,
     "neon": _NEON,
     "dotprod": _NEON_DOT_PRODUCT,
+    "simd128": _SIMD128,
+    "relaxed": _RELAXED_SIMD,
 }
-# What nearly every server has. Naming an architecture alone means these, or else its lowest level.
-ORDINARY_LEVELS = ("avx2", "dotprod")
+# What nearly every server, or browser, has. Naming an architecture alone means these, or else its lowest level.
+ORDINARY_LEVELS = ("avx2", "dotprod", "relaxed")

@@ -16,13 +16,18 @@ def target_named(name: str | None) -> Target:
     targets = _shipped_targets()
     matching = [target for target in targets if words <= {target.architecture, target.system, target.level}]
     if host is not None:
-        if not any(words & {target.architecture, target.level} for target in targets):
+        # Where the words leave one choice, as any of WebAssembly's does, this machine has no say.
+        if _count_platforms(matching) > 1 and not any(words & {own.architecture, own.level} for own in targets):
             matching = [target for target in matching if target.architecture == host.architecture]
-        if not any(target.system in words for target in targets):
+        if _count_platforms(matching) > 1:
             matching = [target for target in matching if target.system == host.system]
-    if len({(target.architecture, target.system) for target in matching}) != 1:
+    if _count_platforms(matching) != 1:
         raise OnnxLoomError(f"There is no target {quoted(name)}. {_choices(targets)}")
     return next((target for target in matching if target.level in ORDINARY_LEVELS), matching[0])
+
+
+def _count_platforms(targets: list[Target]) -> int:
+    return len({(target.architecture, target.system) for target in targets})
 
 
 def _words_of(name: str) -> set[str]:

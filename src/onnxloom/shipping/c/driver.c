@@ -6,8 +6,8 @@
 #define MOST_CHUNKS 128
 #define REGISTER(state, name) (state)[ABI_FRAME + ABI_##name]
 
-/* It only grows, so that a steady stream of runs allocates nothing. */
-typedef struct { void *block; char *start; size_t size; } Buffer;
+/* It only grows, so that a steady stream of runs allocates nothing. Sizes have 64 bits, even where pointers have 32. */
+typedef struct { void *block; char *start; uint64_t size; } Buffer;
 
 /* Results take turns in two sets of buffers, so that one run's may be the next one's inputs. */
 typedef struct NAMED(context) {
@@ -18,7 +18,7 @@ typedef struct NAMED(context) {
     /* A run's heap is the rest of its arena, and then chunks. The next run has an arena that holds them all. */
     Buffer arena, chunks[MOST_CHUNKS];
     int n_chunks;
-    size_t heap_bytes;
+    uint64_t heap_bytes;
     Worker *workers[CONSTANT(MAX_THREADS)];
     Buffer worker_arenas[CONSTANT(MAX_THREADS)];
     int n_workers;
@@ -37,11 +37,11 @@ __attribute__((format(printf, 3, 4))) static Status fail(Context *context, Statu
     return status;
 }
 
-static Status reserve(Context *context, Buffer *buffer, size_t size) {
+static Status reserve(Context *context, Buffer *buffer, uint64_t size) {
     if (buffer->block && size <= buffer->size) return OK;
     size += size / 8;
     free(buffer->block);
-    char *block = malloc(size + CACHE_LINE);
+    char *block = size < SIZE_MAX - CACHE_LINE ? malloc(size + CACHE_LINE) : NULL;
     *buffer = (Buffer){block, block ? block + CACHE_LINE - (uintptr_t)block % CACHE_LINE : NULL, size};
     return block ? OK : fail(context, CONSTANT(NO_MEMORY), "There is no memory for %.0f bytes.", (double)size);
 }
@@ -52,7 +52,7 @@ static int64_t count_of(const Tensor *x) {
     return count;
 }
 
-static size_t bytes_of(const Tensor *x) { return count_of(x) * ITEM_BYTES[x->type]; }
+static uint64_t bytes_of(const Tensor *x) { return count_of(x) * ITEM_BYTES[x->type]; }
 
 /* Makes the slot's value a tensor of this type and shape, in the slot's own memory. */
 static Status allocate(Context *context, int slot, int type, int rank, const int64_t *shape) {
@@ -90,7 +90,7 @@ static Status refuse_sizes(Context *context, const HostStep *step, int64_t guard
 /* Binds the inputs and the early outputs, in an arena that is large enough. */
 static Status prepare(Context *context, const HostStep *step, const int64_t *givens) {
     const int64_t *tape = step->tape;
-    size_t size = (ABI_FRAME + tape[ABI_N_REGISTERS]) * sizeof(int64_t);
+    uint64_t size = (ABI_FRAME + tape[ABI_N_REGISTERS]) * sizeof(int64_t);
     int64_t *state, *port;
     if (size < context->heap_bytes) size = context->heap_bytes;
     context->heap_bytes = 0;
@@ -127,7 +127,7 @@ static Status extend_heap(Context *context, int64_t *state) {
     if (context->n_chunks == MOST_CHUNKS) return fail(context, CONSTANT(NO_MEMORY), "There is no memory for the run.");
     if (!context->n_chunks) context->heap_bytes = context->arena.size;
     /* A fraction of what there is already, so that a run comes back only a few times. */
-    size_t size = state[ABI_NEEDED_BYTES];
+    uint64_t size = state[ABI_NEEDED_BYTES];
     if (size < context->heap_bytes / 4) size = context->heap_bytes / 4;
     Buffer *chunk = &context->chunks[context->n_chunks++];
     TRY(reserve(context, chunk, size));
@@ -191,7 +191,8 @@ static Status run_region(Context *context, const HostStep *step) {
     TRY(finish(context, step, state));
     for (int i = step->tape[ABI_N_OUTPUTS]; i < step->outputs.count; i++) {
         const LateOutput *late = &step->late[i - step->tape[ABI_N_OUTPUTS]];
-        Tensor x = {step->output_types[i], frame[late->rank], {0}, (void *)(frame[late->base] + frame[late->offset])};
+        uintptr_t address = frame[late->base] + frame[late->offset];
+        Tensor x = {step->output_types[i], frame[late->rank], {0}, (void *)address};
         memcpy(x.shape, frame + late->sizes_end - x.rank, x.rank * sizeof *x.shape);
         if (context->is_wanted[step->outputs.slots[i]]) TRY(copy_to(context, step->outputs.slots[i], &x));
     }
@@ -305,6 +306,11 @@ Status NAMED(run_selected)(Context *context, const Tensor *inputs, Tensor *outpu
         context->may_be_guess = 0;
         Status status = run_program(context, program, inputs, outputs, wanted);
         if (status == OK) context->message[0] = 0;
+        if (status == CONSTANT(NO_MEMORY)) {
+            /* The next run must not ask for all that this one took. */
+            free_chunks(context);
+            context->heap_bytes = 0;
+        }
         if (status == OK || !context->may_be_guess || program == PROGRAMS + N_PROGRAMS - 1) return status;
     }
 }
@@ -323,11 +329,17 @@ int NAMED(set_threads)(Context *context, int count) {
     return 1 + context->n_workers;
 }
 
+#ifdef __wasm__
+__attribute__((import_module("host"), import_name("seed"))) uint64_t fresh_seed(void);
+#else
+static uint64_t fresh_seed(void) { return (uint64_t)time(NULL) << 32 ^ (uint64_t)clock() << 16; }
+#endif
+
 Context *NAMED(open)(void) {
     Context *context = calloc(1, sizeof *context);
     if (!context) return NULL;
     context->missing = missing_feature();
-    context->seed = (uint64_t)time(NULL) << 32 ^ (uint64_t)clock() << 16 ^ (uintptr_t)context;
+    context->seed = fresh_seed() ^ (uintptr_t)context;
     return context;
 }
 

@@ -6,6 +6,8 @@
 #include <string.h>
 #include <time.h>
 
+#define ENTRY(name) ((int64_t (*)(int64_t *))FUNCTIONS[ENTRY_##name].address)
+
 typedef NAMED(tensor) Tensor;
 typedef NAMED(port) Port;
 typedef NAMED(status) Status;

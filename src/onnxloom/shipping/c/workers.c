@@ -29,7 +29,6 @@ typedef pthread_cond_t Alarm;
 #endif
 
 #define STACK_BYTES (1 << 20)
-#define ENTRY(name) ((int64_t (*)(int64_t *))FUNCTIONS[ENTRY_##name].address)
 
 typedef struct {
     int64_t box[16];
