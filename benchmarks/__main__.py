@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import chart, explaining, inference, real_networks, scaling, shapes, startup, tables, training
+from benchmarks import browser, chart, explaining, inference, real_networks, scaling, shapes, startup, tables, training
 
 PARTS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (inference, real_networks, scaling, startup, shapes, training, explaining, tables)
+    for module in (inference, real_networks, scaling, startup, browser, shapes, training, explaining, tables)
 }
 
 

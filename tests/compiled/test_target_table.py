@@ -8,7 +8,7 @@ import pytest
 import onnxloom
 from onnxloom.compiler.entry.table import entries
 from onnxloom.compiler.llvm.objects import object_file
-from onnxloom.compiler.targets.levels import LEVELS, Level, Platform
+from onnxloom.compiler.targets.levels import LEVELS, Level
 from onnxloom.compiler.targets.naming import target_named
 from onnxloom.compiler.targets.target import Target, host_target
 from onnxloom.runtime import programs
@@ -69,12 +69,8 @@ def test_the_entry_code_asks_the_table_too(plain):
 
 
 @MODELS
-def test_a_row_for_another_architecture_compiles(monkeypatch, tmp_path, make):
-    triple = "wasm32-unknown-unknown"
-    row = Level("wasm32", "generic", {"web": Platform("", triple, "")}, features=("simd128",), pointer_bytes=4)
-    monkeypatch.setitem(LEVELS, "simd128", row)
-    target = target_named("wasm32-web")
-    assert host_target.__wrapped__() == host_target() != target
+def test_the_row_for_webassembly_compiles(tmp_path, make):
+    target = target_named("wasm32-simd128")
     cargo = cargo_of(make()[0], target, tmp_path, zipmap=False)
     for module in {code.module for code in cargo.functions}:
-        assert object_file(module, triple).startswith(b"\0asm")
+        assert object_file(module, target.platform.shipped_triple).startswith(b"\0asm")

@@ -8,26 +8,12 @@ import onnxloom
 from support.cases import CASES, data_sets, feeds_of
 from support.models import assert_same, parse
 from support.native import normal
-from support.shipped import CError, CModel, shipped_package
+from support.shipped import BRANCH_IN_LOOP, CError, CModel, shipped_package
 
 EXPORTS = [
     *("columns_onehot_logreg", "columns_ordinal_forest", "lgbm_multiclass_strings", "knn_classifier_scan"),
     *("torch_cnn_dynamo", "torch_embedding_bag_legacy", "torch_lstm_legacy", "quantized_mlp_dynamic"),
 ]
-BRANCH_IN_LOOP = """g (int64 count, float[N] x) => (grown, a, b, stack, picked) {
-    grown, a, b, stack = Loop <body = turn (int64 i, bool go, s, p, q) => (on, longer, q2, p2, total) {
-        on = Identity(go)
-        total = ReduceSum <keepdims = 0> (s)
-        positive = Greater(total, zero)
-        longer = If (positive) <
-            then_branch = t () => (less) { n = Neg(x) less = Concat <axis = 0> (s, n, n) },
-            else_branch = e () => (more) { m = Abs(x) more = Concat <axis = 0> (s, m) }>
-        q2 = Identity(q)
-        p2 = Identity(p)
-    }> (count, "", x, x, three)
-    large = Greater(grown, zero)
-    picked = Compress(grown, large)
-}"""
 
 
 def check_shipped(model, all_feeds, folder):

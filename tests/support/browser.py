@@ -18,7 +18,7 @@ CONTROL, SHIFT = 2, 8
 _FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync", "--disable-extensions", "--remote-debugging-pipe"),
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
 
 
@@ -71,8 +71,12 @@ class Browser:
     def open(self, page):
         path = self._folder / f"page_{next(self._numbers)}.html"
         path.write_text(page, encoding="utf-8")
-        self.call("Page.navigate", url=path.as_uri())
-        self._wait_until_loaded(path.as_uri())
+        return self.visit(path.as_uri())
+
+    def visit(self, url):
+        """A file, or a page of the test's own server: no other host can be reached."""
+        self.call("Page.navigate", url=url)
+        self._wait_until_loaded(url)
         return self
 
     def _wait_until_loaded(self, url):

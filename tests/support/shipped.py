@@ -11,6 +11,20 @@ from onnx import helper
 
 import onnxloom
 
+BRANCH_IN_LOOP = """g (int64 count, float[N] x) => (grown, a, b, stack, picked) {
+    grown, a, b, stack = Loop <body = turn (int64 i, bool go, s, p, q) => (on, longer, q2, p2, total) {
+        on = Identity(go)
+        total = ReduceSum <keepdims = 0> (s)
+        positive = Greater(total, zero)
+        longer = If (positive) <
+            then_branch = t () => (less) { n = Neg(x) less = Concat <axis = 0> (s, n, n) },
+            else_branch = e () => (more) { m = Abs(x) more = Concat <axis = 0> (s, m) }>
+        q2 = Identity(q)
+        p2 = Identity(p)
+    }> (count, "", x, x, three)
+    large = Greater(grown, zero)
+    picked = Compress(grown, large)
+}"""
 _numbers = itertools.count()
 
 

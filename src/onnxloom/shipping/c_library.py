@@ -54,6 +54,7 @@ def driver_source(cargo: Cargo, name: str, threads_file: str) -> str:
         c_source("tables.h"),
         *_tables(cargo),
         c_source(threads_file),
+        c_source("message.c"),
         c_source("driver.c"),
     ]
     return "\n".join(parts)

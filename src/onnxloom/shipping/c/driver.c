@@ -32,7 +32,7 @@ typedef struct NAMED(context) {
 __attribute__((format(printf, 3, 4))) static Status fail(Context *context, Status status, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(context->message, sizeof context->message, format, arguments);
+    write_message(context->message, sizeof context->message, format, arguments);
     va_end(arguments);
     return status;
 }
@@ -43,7 +43,7 @@ static Status reserve(Context *context, Buffer *buffer, uint64_t size) {
     free(buffer->block);
     char *block = size < SIZE_MAX - CACHE_LINE ? malloc(size + CACHE_LINE) : NULL;
     *buffer = (Buffer){block, block ? block + CACHE_LINE - (uintptr_t)block % CACHE_LINE : NULL, size};
-    return block ? OK : fail(context, CONSTANT(NO_MEMORY), "There is no memory for %.0f bytes.", (double)size);
+    return block ? OK : fail(context, CONSTANT(NO_MEMORY), "There is no memory for %lld bytes.", (long long)size);
 }
 
 static int64_t count_of(const Tensor *x) {

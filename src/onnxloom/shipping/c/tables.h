@@ -1,7 +1,6 @@
 /* A model's executables as C's constants. Every array that the host holds during a run has a slot. */
 
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
