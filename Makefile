@@ -18,7 +18,7 @@ demo: .venv/installed
 test: demo .venv/installed-test
 	$(PYTEST) -m 'not download and not elsewhere'
 
-# Wheels and C libraries for other systems and processors.
+# Wheels and C libraries for other systems and processors, and npm packages.
 test-targets: .venv/installed-test
 	$(PYTEST) -m elsewhere
 

@@ -71,6 +71,12 @@ def test_branches_loops_and_sizes_from_data(tmp_path):
     check_in_node(model, [{"count": np.array(n), "x": normal(size)} for n, size in [(5, 2), (0, 4), (40, 7)]], tmp_path)
 
 
+def test_each_session_and_run_draws_anew(tmp_path):
+    installed_package(parse("g (float[N] x) => (y) { y = RandomNormalLike(x) }"), tmp_path)
+    draws = [answers_in_node(tmp_path, [{"x": normal(1)}] * 2) for _ in range(2)]
+    assert len(np.unique(draws)) == 4
+
+
 def test_names_and_strings_stay_text(tmp_path):
     odd = ['*/ ${process.exit(1)}`\n"</script>', "__proto__", "\ufeffé\U0001f600\u2028%s\\"]
     model = parse("""g (string[N] x) => (y) { y = ai.onnx.ml.LabelEncoder <default_string = "?"> (x) }""")

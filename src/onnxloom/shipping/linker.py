@@ -24,7 +24,13 @@ class _LibraryStyle(NamedTuple):
 
 _STYLES = {
     "linux": _LibraryStyle("lib{}.so", ("-shared", "-Wl,-soname,{}", "-Wl,-z,defs", "-lm", "-lpthread")),
-    "macos": _LibraryStyle("lib{}.dylib", ("-shared", "-Wl,-install_name,@rpath/{}",)),
+    "macos": _LibraryStyle(
+        "lib{}.dylib",
+        (
+            "-shared",
+            "-Wl,-install_name,@rpath/{}",
+        ),
+    ),
     "windows": _LibraryStyle("{}.dll", ("-shared",)),
     "web": _LibraryStyle("{}.wasm", ("-mexec-model=reactor", "-Wl,-z,stack-size=1048576")),
 }
@@ -39,7 +45,9 @@ def c_source(name: str) -> str:
     return (files("onnxloom.shipping") / "c" / name).read_text(encoding="utf-8")
 
 
-def link_library(cargo: Cargo, name: str, source: str, flags: Sequence[str] = (), *, unused: Collection[str] = ()) -> Path:
+def link_library(
+    cargo: Cargo, name: str, source: str, flags: Sequence[str] = (), *, unused: Collection[str] = ()
+) -> Path:
     """From the executable's code and the C `source`, which can use `FUNCTIONS`, `missing_feature` and `EXPORTED`.
 
     The functions named in `unused` are left out, and have a null address.
@@ -48,7 +56,9 @@ def link_library(cargo: Cargo, name: str, source: str, flags: Sequence[str] = ()
     style = _STYLES[target.system]
     symbols = [None if code.function in unused else code.symbol for code in cargo.functions]
     objects = []
-    for number, module in enumerate(dict.fromkeys(code.module for code in cargo.functions if code.function not in unused)):
+    for number, module in enumerate(
+        dict.fromkeys(code.module for code in cargo.functions if code.function not in unused)
+    ):
         objects.append(f"{number}.o")
         (folder / objects[-1]).write_bytes(object_file(module._replace(target=target), target.platform.shipped_triple))
     (folder / "objects.txt").write_text("\n".join(objects))
@@ -73,5 +83,7 @@ def _prelude(target: Target, symbols: Sequence[str | None]) -> str:
     lines += (f"extern long long {symbol}(long long *);" for symbol in symbols if symbol)
     # Native code reads each address as an 8-byte word, whatever the size of a pointer.
     entries = ", ".join(f"{{{symbol or 0}}}" for symbol in symbols)
-    lines.append(f"static const union {{ long long (*address)(long long *); long long word; }} FUNCTIONS[] = {{{entries}}};\n")
+    lines.append(
+        f"static const union {{ long long (*address)(long long *); long long word; }} FUNCTIONS[] = {{{entries}}};\n"
+    )
     return "\n".join(lines)

@@ -39,7 +39,9 @@ def levels_up_to(target: Target) -> list[Target]:
 def write_npm_package(cargo: Cargo, name: str, version: str | None, highest: Target) -> Path:
     check_ports(cargo, "An npm package takes and gives tensors of JavaScript's types")
     if (size := cargo.weights.stat().st_size) > _MOST_WEIGHT_BYTES:
-        raise ModelError(f"The weights take {size >> 20:,} MiB, and WebAssembly has room for {_MOST_WEIGHT_BYTES >> 20:,}.")
+        raise ModelError(
+            f"The weights take {size >> 20:,} MiB, and WebAssembly has room for {_MOST_WEIGHT_BYTES >> 20:,}."
+        )
     driver = driver_source(cargo, "model", "one_thread.c")
     # All three files hold it, so that those of two models are never run together.
     digest = blake3("".join((driver, *(code.symbol for code in cargo.functions))).encode())
@@ -100,7 +102,7 @@ def _manifest(name: str, version: str) -> str:
     exports = {".": {"types": "./index.d.ts", "default": "./index.js"}, "./*": "./*"}
     fields = {"name": name, "version": version, "description": "A model that onnxloom has compiled", "type": "module"}
     entry = {"main": "index.js", "types": "index.d.ts", "exports": exports, "sideEffects": False}
-    return json.dumps(fields | entry | {"engines": {"node": "^20.16 || >=22.3"}}, indent=2) + "\n"
+    return json.dumps(fields | entry | {"engines": {"node": ">=18"}}, indent=2) + "\n"
 
 
 def _description(identity: int, code: dict[str, Path], weights: Path, inputs: list[_Port], outputs: list[_Port]) -> str:

@@ -36,9 +36,10 @@ async function streamOf(bytes) {
 }
 
 async function streamAt(address) {
-  // Unlike an import, this is nothing that a bundler would try to resolve.
-  const files = globalThis.process?.getBuiltinModule?.("node:fs/promises");
-  if (files && !/^(https?|data|blob):/i.test(address)) {
+  if (globalThis.process?.versions?.node && !/^(https?|data|blob):/i.test(address)) {
+    // Bundlers must not try to resolve this for a browser.
+    const specifier = "node:fs/promises";
+    const files = await import(/* @vite-ignore */ /* webpackIgnore: true */ specifier);
     return streamOf(await files.readFile(/^file:/i.test(address) ? new URL(address) : address));
   }
   const response = await fetch(address);

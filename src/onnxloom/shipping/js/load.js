@@ -51,7 +51,7 @@ export async function load({ code, weights, onProgress }) {
 }
 
 async function instantiated(code, file) {
-  const seed = () => crypto.getRandomValues(new BigInt64Array(1))[0];
+  const seed = () => BigInt(Math.floor(Math.random() * Number.MAX_SAFE_INTEGER));
   let instance;
   try {
     const module = code instanceof WebAssembly.Module ? code : await WebAssembly.compile(code);
