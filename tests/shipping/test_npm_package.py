@@ -41,7 +41,7 @@ def layer(tmp_path_factory):
         y = MatMul(x, w) [pick] z = Gather(x, i) noise = ConstantOfShape(size) many = CumSum(noise, zero)
     }"""
     folder = tmp_path_factory.mktemp("layer")
-    installed_package(parse(text, w=WEIGHTS, zero=np.int64(0)), folder)
+    installed_package(parse(text, w=WEIGHTS, zero=np.int64(0)), folder, target="relaxed")
     return folder
 
 
@@ -64,6 +64,11 @@ def test_exports(name, tmp_path):
 def test_a_forest_in_blocks_and_row_by_row(tmp_path):
     forest = random_forest(1, size=(4, 20, 0), aggregate="SUM", op_type="TreeEnsembleRegressor", dtype=np.float32)
     check_in_node(forest.model(), [{"X": normal(rows, forest.n_features)} for rows in (600, 1, 0)], tmp_path)
+
+
+def test_a_depthwise_convolution(tmp_path):
+    text = "g (float[1, 16, 20, 20] x) => (y) { y = Conv <group = 16, pads = [1, 1, 1, 1]> (x, w) }"
+    check_in_node(parse(text, w=normal(16, 1, 3, 3)), [{"x": normal(1, 16, 20, 20)}], tmp_path)
 
 
 def test_branches_loops_and_sizes_from_data(tmp_path):

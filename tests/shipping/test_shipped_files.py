@@ -187,7 +187,7 @@ def test_targets_by_name():
     names = ["arm64-darwin", "x86-64-windows-avx512", "aarch64-linux-neon", "AMD64-Linux"]
     expected = ["aarch64-macos-dotprod", "x86_64-windows-avx512", "aarch64-linux-neon", "x86_64-linux-avx2"]
     assert [str(target_named(name)) for name in names] == expected
-    assert {str(target_named(name)) for name in ("wasm32", "web", "relaxed")} == {"wasm32-web-relaxed"}
+    assert {str(target_named(name)) for name in ("wasm32", "web", "simd128")} == {"wasm32-web-simd128"}
     assert target_named("native") == host_target()
 
 

@@ -179,7 +179,8 @@ class _CostModel:
         cycles = cycles_per_term(tile) * self.results / (rows * columns) * self.terms + copy_cycles
         sliding_load = self._sliding_load(tiling)
         if sliding_load is not None:
-            tile = min(rows, _SLIDING_ROWS), min(vectors, self.nest.target.vector_registers // (2 * _SLIDING_ROWS))
+            fitting_vectors = max(self.nest.target.vector_registers // (2 * _SLIDING_ROWS), 1)
+            tile = min(rows, _SLIDING_ROWS), min(vectors, fitting_vectors)
         return replace(tiling, rows=tile[0], vectors=tile[1], sliding_load=sliding_load, cycles=cycles)
 
     def _body_cycles(self, tiling: Tiling, axis: int) -> tuple[float, float]:

@@ -239,5 +239,5 @@ LEVELS = {
     "simd128": _SIMD128,
     "relaxed": _RELAXED_SIMD,
 }
-# What nearly every server, or browser, has. Naming an architecture alone means these, or else its lowest level.
-ORDINARY_LEVELS = ("avx2", "dotprod", "relaxed")
+# What nearly every server has. Naming an architecture alone means these, or else its lowest level.
+ORDINARY_LEVELS = ("avx2", "dotprod")
