@@ -12,7 +12,7 @@ from onnxloom.verification.trial import Trial
 _PLUMBING = ("Identity", "Cast", "Constant", "Reshape", "Concat", "ArrayFeatureExtractor", "ZipMap")
 
 
-class Span(NamedTuple):
+class StepSpan(NamedTuple):
     """A step reads the value `begin`, or else the inputs, and writes `ends`: a branch, only its `columns` of them."""
 
     begin: str | None
@@ -20,7 +20,7 @@ class Span(NamedTuple):
     columns: slice | None = None
 
 
-def blamed_values(trial: Trial, span: Span | None) -> list[str]:
+def blamed_values(trial: Trial, span: StepSpan | None) -> list[str]:
     """What the step's nodes write, in running order. With no `span`, the inputs are at fault."""
     graph = trial.export.graph
     if span is None:
@@ -35,7 +35,7 @@ def _leading_to(graph: Graph, names: tuple[str, ...]) -> tuple[Node, ...]:
     return prune(replace(graph, outputs=tuple(map(ValueInfo, names)))).nodes
 
 
-def _own_ends(trial: Trial, span: Span) -> tuple[str, ...]:
+def _own_ends(trial: Trial, span: StepSpan) -> tuple[str, ...]:
     """Of branches that a Concat joins, those that write the span's columns."""
     producers = trial.export.graph.producers
     node = producers.get(span.ends[0])

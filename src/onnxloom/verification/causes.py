@@ -18,7 +18,7 @@ from onnxloom.tables.columns.stored import StoredColumn
 from onnxloom.values import Tensor
 from onnxloom.verification import changes, imitations
 from onnxloom.verification.answers import Answers, gaps
-from onnxloom.verification.blamed_nodes import Span
+from onnxloom.verification.blamed_nodes import StepSpan
 from onnxloom.verification.data import Change, Data, with_columns
 from onnxloom.verification.explanations import TEXTS
 from onnxloom.verification.export import Export
@@ -40,7 +40,7 @@ class Cause:
     step: str
     rows: Tensor
     text: str
-    _span: Span | None = field(default=None, repr=False)
+    _span: StepSpan | None = field(default=None, repr=False)
 
 
 class _Guess(NamedTuple):
@@ -115,7 +115,7 @@ class _Search:
             later = _attempt(partial(_resumed, trial, stop, value))
             moved = cells.any(1) if later is None else self._pairing.differ(later, answers)
             moved &= ~blamed | cells.any(1)
-            span = Span(self._seams.get(start), (name,))
+            span = StepSpan(self._seams.get(start), (name,))
             if (rounded := moved & ~cells.any(1)).any():
                 where = f"{_named(steps[start:stop])}, ahead of {steps[-1]}"
                 yield Cause("rounding", where, rows[rounded], TEXTS["carried"], span)
@@ -124,10 +124,10 @@ class _Search:
                 yield from self._explained(where, span._replace(columns=columns), rows[faulty], guesses)
             answers, start, blamed = later or answers, stop, blamed | moved
         left = ~blamed if start and later is None else ~blamed | self._pairing.differ(trial.got, answers)
-        span = Span(self._seams.get(start), tuple(self._pairing.outputs[:1]))
+        span = StepSpan(self._seams.get(start), tuple(self._pairing.outputs[:1]))
         yield from self._explained(_named(steps[start:]), span, rows[left], self._last_guesses(start))
 
-    def _explained(self, step: str, span: Span, rows: Tensor, guesses: Iterator[_Guess]) -> Iterator[Cause]:
+    def _explained(self, step: str, span: StepSpan, rows: Tensor, guesses: Iterator[_Guess]) -> Iterator[Cause]:
         while len(rows) and (guess := next(guesses, None)):
             holds = _attempt(partial(guess.holds, self._on(rows)))
             if holds is not None and holds.any():

@@ -49,7 +49,8 @@ class SplitFinding(Finding):
     split: int
     after: tuple[int, ...]
     feature: int
-    column: str | None
+    # An array and a frame of the same rows have the same findings.
+    column: str | None = field(compare=False)
     comparison: str
     threshold: float
     value: float
