@@ -86,3 +86,34 @@ def assert_same_weights(first, second):
     assert first.trained_coef_.keys() == second.trained_coef_.keys()
     for name, value in first.trained_coef_.items():
         np.testing.assert_array_equal(value, second.trained_coef_[name])
+
+
+def encoder_model(ending="", output="float[N,T,6] states", opset=21, **more):
+    """Attention over the tokens of a vocabulary of 20, under a mask. `ending` may read `states`."""
+    text = f"""encoder (int64[N,T] input_ids, int64[N,T] attention_mask) => ({output}) {{
+        e = Gather(words, input_ids)
+        q = MatMul(e, query)
+        k = Transpose<perm=[0,2,1]>(e)
+        s = MatMul(q, k)
+        counted = Cast<to=1>(attention_mask)
+        line = Reshape(counted, as_line)
+        shut = Sub(line, one)
+        far = Mul(shut, huge)
+        masked = Add(s, far)
+        p = Softmax<axis=2>(masked)
+        v = MatMul(e, value)
+        mixed = MatMul(p, v)
+        states = Add(e, mixed)
+        {ending}
+    }}"""
+    weights = {"words": normal(20, 6), "query": normal(6, 6) / 3, "value": normal(6, 6, seed=1) / 3}
+    literals = {"as_line": np.array([0, 1, -1]), "one": np.float32(1), "huge": np.float32(1e4)}
+    return parse(text, opset, **weights, **literals, **more)
+
+
+def sentences(count, length, seed=0):
+    """Padded rows, and for each whether its first token is odd. Tokens from 12 up are never used."""
+    rng = np.random.default_rng([seed, count, length])
+    mask = (np.arange(length) < rng.integers(2, length + 1, (count, 1))).astype(np.int64)
+    ids = rng.integers(1, 12, (count, length)) * mask
+    return {"input_ids": ids, "attention_mask": mask}, ids[:, 0] % 2

@@ -326,7 +326,7 @@ def test_a_stretch_of_steps_is_one_call_of_the_compiled_engine(monkeypatch):
 
     monkeypatch.setattr(devices, "InferenceSession", opening)
     OnnxRegressor(linear_model(), learning_rate=1e-3, early_stopping=False, max_iter=3, threads=1).fit(X, Y)
-    assert sessions == [("compiled", 1, ["Scan"])] * 2
+    assert sessions == [("compiled", 1, ["Scan"])]
 
 
 def test_a_model_that_squeezes_the_axis_of_a_single_row():

@@ -9,6 +9,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
+import numpy as np
 import onnx
 from sklearn.base import is_classifier
 from sklearn.utils import check_random_state
@@ -16,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from onnxloom.estimators.base import OnnxEstimator
 from onnxloom.graph.load import ModelSource
+from onnxloom.inspection.runs.profile import OwnNodes, Profile, record_profile
 from onnxloom.tables.columns.matching import column_names
 from onnxloom.training.data.samples import Samples
 from onnxloom.training.errors import TrainingError
@@ -117,6 +119,18 @@ class TrainableEstimator(OnnxEstimator):
 
     def load_checkpoint(self, path: Path) -> Self:
         return self._adopt(Original.load(self.model_onnx), read_checkpoint(path))
+
+    def profile_step(self, X: Any, y: Any = None, *, runs: int = 3) -> Profile:
+        """The time and bytes of each kernel of a step on the first batch of X. The estimator stays as it is."""
+        check_is_fitted(self)
+        tuner = self._tuner
+        if tuner.asked != (settings := self._settings()):
+            tuner = Tuner(tuner.original, settings, classifier=is_classifier(self))
+            tuner.adopt(self._state)
+        step = tuner.dry_step(self._checked(Samples(X, y), tuner, reset=False))
+        parsed = step.session._parsed
+        with np.errstate(all="ignore"):
+            return record_profile(step.run, runs, OwnNodes(parsed.graph, parsed._running))
 
     def plot_loss(self, ax: Any = None) -> Any:
         """Draws the loss of each epoch on Matplotlib axes, and returns them."""

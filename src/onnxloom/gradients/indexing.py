@@ -20,6 +20,9 @@ rules("TensorScatter")(partial(trace_elements, data=(0, 1)))
 def gather(g: Var, y: Var, x: Var, indices: Var, *, axis: int) -> Var:
     axis, flat = positive_axis(axis, x.rank), indices.reshape(-1)
     shape = x.tape.vector(x.sizes(range(axis)), flat.sizes(), x.sizes(range(axis + 1, x.rank)))
+    if axis == 0 and x.rank > 1:
+        rows = flat.cast(np.int64).unsqueeze(1)
+        return zeros_like(x).op("ScatterND", rows, g.op("Reshape", shape, allowzero=1), reduction="add")
     spread = flat.unsqueeze(*(other for other in range(x.rank) if other != axis)).op("Expand", shape)
     return gather_elements(g.op("Reshape", shape, allowzero=1), y, x, spread, axis=axis)
 

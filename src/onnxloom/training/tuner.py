@@ -26,7 +26,7 @@ from onnxloom.training.data.targets import (
     number_targets,
 )
 from onnxloom.training.errors import TrainingError
-from onnxloom.training.fitting.devices import open_device
+from onnxloom.training.fitting.devices import StepRun, open_device
 from onnxloom.training.fitting.loop import Loop
 from onnxloom.training.fitting.state import TrainingState
 from onnxloom.training.fitting.stepper import Stepper
@@ -180,6 +180,14 @@ class Tuner:
         for problem in filter(None, found):
             warn(problem)
 
+    def dry_step(self, samples: Samples) -> StepRun:
+        """A step on the first batch of `samples`. It trains nothing."""
+        assert self.state is not None
+        reader = (self.all_inputs if samples.y is None else self.x_inputs).reader()
+        data, state = self._checked(samples, reader), replace(self.state, rate=self.state.rate or 0.0)
+        stepper = self._stepper(data.rows, state.multilabel, reader.names, self.settings.has_automatic_rate)
+        return Loop(stepper, self.settings, state, self._examples(stepper.objective, state, data), None).dry_step()
+
     def _check_settings(self, mode: str) -> None:
         settings = self.settings
         if settings.loss is None:
@@ -253,9 +261,8 @@ class Tuner:
         return self.settings.monotone == "auto" and (may_guess or self._record.monotone is not None)
 
     def _stepper(self, rows: Rows, multilabel: bool, names: ColumnNames, may_guess: bool) -> Stepper:
-        shapes = (values.shape[1:] for values in rows.values())
-        key = (multilabel, self.settings.loss, self._keeps_order(may_guess), *shapes)
-        if key not in self._steppers:
+        key = (multilabel, self.settings.loss, self._keeps_order(may_guess))
+        if key not in self._steppers or not self._steppers[key].objective.serves(rows):
             task = "multilabel" if multilabel else "classify" if self._classifier else "regress"
             monotone, constraints = self.settings.monotone, {}
             if self._keeps_order(may_guess):

@@ -68,6 +68,9 @@ class Cuda:
 
         return run_all
 
+    def step_in_place(self, step: Model) -> Function:
+        return self.function(step)
+
 
 @dataclass(frozen=True)
 class _DevicePlanner(Planner):

@@ -4,15 +4,17 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
+from onnxloom.executable.plan import Observer
 from onnxloom.graph.model import Model
 from onnxloom.graph.save import to_proto
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.step import scanned
 from onnxloom.training.settings import Settings
-from onnxloom.values import Tensor
+from onnxloom.values import Tensor, TensorType
 
 # Takes a graph's inputs in order, and gives its outputs.
 Function = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -35,6 +37,9 @@ class Device(Protocol):
     def steps(self, step: Model) -> Function:
         """The function of `scanned(step)`."""
 
+    def step_in_place(self, step: Model) -> Function:
+        """The function of `step`, which may write the new state into the arrays of the old one."""
+
 
 class Cpu:
     def __init__(self, settings: Settings) -> None:
@@ -55,6 +60,32 @@ class Cpu:
 
     def steps(self, step: Model) -> Function:
         return self.function(scanned(step))
+
+    def step_in_place(self, step: Model) -> Function:
+        return InPlaceStep(step, self._settings)
+
+
+class InPlaceStep:
+    def __init__(self, step: Model, settings: Settings) -> None:
+        graph = step.graph
+        # A session whose inputs all declare a rank would first compile a program that donates nothing.
+        *inputs, last = graph.inputs
+        assert isinstance(last.type, TensorType)
+        graph = replace(graph, inputs=(*inputs, replace(last, type=TensorType(last.type.dtype))))
+        self.session = _session_for(replace(step, graph=graph), settings.engine, settings.threads)
+        self._inputs = graph.input_names
+        donated = dict(zip(graph.output_names[:-1], self._inputs, strict=False))
+        self._program = self.session._donating_program(graph.output_names, self._inputs, donated)
+
+    def __call__(self, values: Sequence[Tensor], observer: Observer | None = None) -> list[Tensor]:
+        return self._program.run(dict(zip(self._inputs, values, strict=True)), observer)
+
+
+class StepRun(NamedTuple):
+    """A step that can be run again and again for a profile, and the session whose nodes it runs."""
+
+    run: Callable[[Observer], object]
+    session: InferenceSession
 
 
 def _session_for(model: Model, engine: str, threads: int | None) -> InferenceSession:

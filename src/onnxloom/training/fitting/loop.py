@@ -9,10 +9,12 @@ import numpy as np
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import Rows
 from onnxloom.training.errors import DivergenceError, TrainingError
+from onnxloom.training.fitting.devices import StepRun
 from onnxloom.training.fitting.optimizers import SLOTS, step_scalars
 from onnxloom.training.fitting.rate import automatic_scalars, choose_rate, cut_on_plateau, follow_gradients
-from onnxloom.training.fitting.state import TrainingState, write_checkpoint
+from onnxloom.training.fitting.state import TrainingState, write_checkpoint, zeros_for
 from onnxloom.training.fitting.stepper import Stepper
+from onnxloom.training.loss.arithmetic import working_dtype
 from onnxloom.training.reports.progress import Report, progress
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor
@@ -37,7 +39,8 @@ class Loop:
         self._steps_an_epoch = -(-self._count // self._batch)
         self._slots = SLOTS[settings.optimizer]
         batch_bytes = sum(values[:1].nbytes for values in examples.values()) * self._batch
-        self._stretch, self._longest_stretch = 1, max(1, _STRETCH_BYTES // max(1, batch_bytes))
+        self._stretch = 1
+        self._longest_stretch = 1 if stepper.in_place else max(1, _STRETCH_BYTES // max(1, batch_bytes))
         # Each weight followed by its slots, on the device.
         self._arrays: list[Tensor] = []
         with stepper.device.active(), np.errstate(all="ignore"):
@@ -67,7 +70,13 @@ class Loop:
             finally:
                 self._store()
         if settings.early_stopping and state.best_weights:
-            state.weights = dict(state.best_weights)
+            state.weights = {name: value.copy() for name, value in state.best_weights.items()}
+
+    def dry_step(self) -> StepRun:
+        """A step on the first batch. The state stays as it is."""
+        batch = take_rows(self._examples, np.arange(self._batch) % self._count)
+        self._stepper.scale_steps(self._state.step_scales if self._settings.has_automatic_rate else {})
+        return self._stepper.dry_step(self._arrays, batch, [values[0, ...] for values in self._scalars()])
 
     def _enter_start(self, original: Mapping[str, Tensor]) -> None:
         """What the epochs have to beat: the original, and the weights that a warm start begins with."""
@@ -88,7 +97,8 @@ class Loop:
         if loss < (np.inf if state.best_loss is None else state.best_loss):
             state.best_loss = loss
             if self._settings.early_stopping:
-                state.best_weights = dict(zip(state.weights, map(self._stepper.device.get, weights), strict=True))
+                copies = (self._stepper.device.get(weight).copy() for weight in weights)
+                state.best_weights = dict(zip(state.weights, copies, strict=True))
                 state.best_epoch = epoch
 
     def _run_epochs(self, last_epoch: int, may_stop: bool) -> None:
@@ -117,7 +127,10 @@ class Loop:
                 self._arrays, self._examples, batches, [values[these] for values in scalars]
             )
             losses[these], norms[these] = figures[:, 0], figures[:, -1]
-            if not all(np.isfinite(values).all() for values in (losses[these], *arrays)):
+            if self._stepper.in_place:
+                self._arrays = arrays
+            results = [figures] if self._stepper.in_place else [losses[these], *arrays]
+            if not all(np.isfinite(values).all() for values in results):
                 raise self._diverged()
             self._arrays, state.step, done = arrays, state.step + len(batches), these.stop
             if len(batches) == self._stretch and 4 * (time.perf_counter() - started) < _STRETCH_SECONDS:
@@ -195,11 +208,12 @@ class Loop:
     def _load(self) -> None:
         state = self._state
         if state.optimizer.keys() != set(self._slots):
-            zeros = {name: np.zeros_like(value) for name, value in state.weights.items()}
-            state.optimizer, state.step = {slot: dict(zeros) for slot in self._slots}, 0
-            state.rate = None
+            state.optimizer = {slot: zeros_for(state.weights) for slot in self._slots}
+            state.step, state.rate = 0, None
         groups = (state.weights, *(state.optimizer[slot] for slot in self._slots))
-        self._arrays = [self._stepper.device.put(group[name]) for name in state.weights for group in groups]
+        dtypes = {name: working_dtype(p.original.dtype) for name, p in self._stepper.objective.parameters.items()}
+        arrays = (np.require(group[name], dtypes[name], "CW") for name in state.weights for group in groups)
+        self._arrays = [self._stepper.device.put(array) for array in arrays]
 
     def _store(self) -> None:
         state, arrays, stride = self._state, list(map(self._stepper.device.get, self._arrays)), 1 + len(self._slots)

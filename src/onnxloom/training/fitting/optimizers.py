@@ -1,9 +1,10 @@
 """Optimizers, as nodes that update one weight. What depends only on the step's number is computed in NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from onnxloom.training.fitting.sparse import Gradient
 from onnxloom.training.loss.arithmetic import Arithmetic
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor
@@ -30,26 +31,30 @@ def update(
     calc: Arithmetic,
     settings: Settings,
     weight: str,
-    gradient: str,
+    gradient: Gradient,
     slots: Sequence[str],
     scalars: Sequence[str],
     is_bias: bool,
+    settle: Callable[[str, str], str],
 ) -> list[str]:
-    """The new weight, then its new slots."""
-    direction, new_slots = gradient, []
-    if settings.optimizer in ("momentum", "nesterov"):
-        direction = velocity = calc("Add", calc("Mul", slots[0], settings.momentum), gradient)
-        new_slots = [velocity]
-        if settings.optimizer == "nesterov":
-            direction = calc("Add", calc("Mul", velocity, settings.momentum), gradient)
-    elif settings.optimizer in ("adam", "adamw"):
-        mean = _moving_average(calc, slots[0], gradient, settings.beta_1)
-        square = _moving_average(calc, slots[1], calc("Mul", gradient, gradient), settings.beta_2)
-        direction, new_slots = calc("Div", mean, calc("Add", calc("Sqrt", square), settings.epsilon)), [mean, square]
+    """The new weight, then its new slots. `settle(new, old)` gives the value that a slot takes."""
+    if settings.optimizer in ("adam", "adamw"):
+        squares = calc("Mul", gradient.values, gradient.values)
+        new_slots = []
+        for slot, value, decay in zip(
+            slots, (gradient.values, squares), (settings.beta_1, settings.beta_2), strict=True
+        ):
+            average = calc("Add", calc("Mul", slot, decay), gradient.spread(calc, calc("Mul", value, 1 - decay)))
+            new_slots.append(settle(average, slot))
+        direction = calc("Div", new_slots[0], calc("Add", calc("Sqrt", new_slots[1]), settings.epsilon))
         if settings.optimizer == "adamw" and not is_bias:
             weight = calc("Mul", weight, scalars[1])
+    elif settings.optimizer in ("momentum", "nesterov"):
+        whole = gradient.spread(calc, gradient.values)
+        direction = settle(calc("Add", calc("Mul", slots[0], settings.momentum), whole), slots[0])
+        new_slots = [direction]
+        if settings.optimizer == "nesterov":
+            direction = calc("Add", calc("Mul", direction, settings.momentum), whole)
+    else:
+        direction, new_slots = gradient.spread(calc, gradient.values), []
     return [calc("Sub", weight, calc("Mul", direction, scalars[0])), *new_slots]
-
-
-def _moving_average(calc: Arithmetic, average: str, value: str, decay: float) -> str:
-    return calc("Add", calc("Mul", average, decay), calc("Mul", value, 1 - decay))

@@ -54,7 +54,8 @@ def choose_rate(
     def trial(rate: float) -> tuple[float, Tensor]:
         scalars = [*step_scalars(settings, np.full(n_steps, rate), steps), np.full(n_steps, _NO_LIMIT)]
         scalars = [values.astype(stepper.objective.dtype) for values in scalars]
-        after, norms, at_once = arrays, np.empty(n_steps), 1 if is_large else min(longest, _FEWEST_STEPS)
+        after = [array.copy() for array in arrays]
+        norms, at_once = np.empty(n_steps), min(longest, _FEWEST_STEPS)
         for these in (slice(start, start + at_once) for start in range(0, n_steps, at_once)):
             after, figures = stepper.take_steps(after, examples, batches[these], [values[these] for values in scalars])
             norms[these] = figures[:, 1]

@@ -19,7 +19,7 @@ _SMALLEST = 1e-6
 
 def step_scales(objective: Objective, examples: Rows) -> dict[str, Tensor]:
     """For each weight that multiplies columns of `examples` of an unusual size, a factor for each of its numbers."""
-    graph, found = objective.inference_model(examples, 1).graph, {}
+    graph, found = objective.inference_model(objective.sizes.signature(examples, 1)).graph, {}
     names = {parameter.info.name: name for name, parameter in objective.parameters.items()}
     for node in _products(graph, examples):
         source, moves = _behind_moves(graph, node.inputs[1])

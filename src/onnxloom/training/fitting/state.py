@@ -56,12 +56,11 @@ class TrainingState:
 
     def with_more(self, weights: Mapping[str, Tensor]) -> "TrainingState":
         """With weights that it has not trained so far. Formats 1 and 2 lack the running statistics."""
-        zeros = {name: np.zeros_like(value) for name, value in weights.items()}
         return replace(
             self,
             weights={**self.weights, **weights},
-            best_weights={**self.best_weights, **weights} if self.best_weights else {},
-            optimizer={slot: memory | zeros for slot, memory in self.optimizer.items()},
+            best_weights={**self.best_weights, **copy.deepcopy(weights)} if self.best_weights else {},
+            optimizer={slot: memory | zeros_for(weights) for slot, memory in self.optimizer.items()},
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -75,7 +74,11 @@ class TrainingState:
         _check_format(stored.get("format"), "The state")
         state = cls(**{key.name: copy.deepcopy(stored[key.name]) for key in fields(cls) if key.name in stored})
         state.fixed_defaults = state.fixed_defaults or stored["format"] < 3
-        state.weights = {name: np.asarray(value) for name, value in state.weights.items()}
+        # Steps write in place, so no two entries may be one array.
+        state.weights = {name: np.array(value) for name, value in state.weights.items()}
+        state.optimizer = {
+            slot: {name: np.array(value) for name, value in memory.items()} for slot, memory in state.optimizer.items()
+        }
         for group in (state.weights, state.best_weights, state.step_scales, *state.optimizer.values()):
             for name, value in group.items():
                 fits = name in state.weights and value.shape == state.weights[name].shape
@@ -87,6 +90,10 @@ class TrainingState:
             if (number := getattr(state, key)) is not None and not (isinstance(number, float) and 0 <= number < np.inf):
                 raise TrainingError(f"The state's {quoted(key)} is neither a number from 0 up nor None.")
         return state
+
+
+def zeros_for(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: np.zeros(value.shape, value.dtype) for name, value in weights.items()}
 
 
 def _check_format(version: object, subject: str) -> None:

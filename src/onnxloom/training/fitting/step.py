@@ -9,47 +9,68 @@ from onnxloom.gradients.sweep import differentiate
 from onnxloom.graph.builder import GraphBuilder, Names
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Model, ValueInfo
-from onnxloom.training.data.rows import Rows
+from onnxloom.passes.prune import prune
 from onnxloom.training.fitting.optimizers import SLOTS, update
+from onnxloom.training.fitting.sparse import Gradient, by_rows
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside
 from onnxloom.training.loss.objective import Objective
+from onnxloom.training.loss.sizes import Signature
 from onnxloom.training.settings import Settings
 from onnxloom.values import DType, Tensor, TensorType
 
 
 def step_model(
-    objective: Objective, settings: Settings, examples: Rows, batch: int, n_scalars: int, scales: Mapping[str, Tensor]
+    objective: Objective,
+    settings: Settings,
+    signature: Signature,
+    n_scalars: int,
+    scales: Mapping[str, Tensor],
+    *,
+    in_place: bool,
 ) -> Model:
-    """Takes the state, a batch of `examples` and the optimizer's scalars; gives the new state and the step's figures.
+    """Takes the state, a batch of examples and the optimizer's scalars; gives the new state and the step's figures.
 
-    The state is each weight followed by its slots. The figures are the loss alone, or with an automatic rate the loss
-    and the gradient's norm; the last scalar is then the limit on that norm.
+    The state is each weight followed by its slots. The figures are the loss and, with an automatic rate or
+    `in_place`, the gradient's norm. With an automatic rate, the last scalar is the limit on that norm.
+    A step `in_place` has no old state to go back to, so it changes nothing unless its figures are finite.
     """
-    forward = objective.training_model(examples, batch)
+    forward = objective.training_model(signature)
     parameters, figures = list(objective.parameters.values()), forward.graph.outputs[0]
-    trained = [parameter.info for parameter in parameters if not parameter.is_statistic]
-    backward = differentiate(forward, [info.name for info in trained], [figures.name])
+    trained = [parameter for parameter in parameters if not parameter.is_statistic]
+    backward = differentiate(forward, [parameter.info.name for parameter in trained], [figures.name])
     graph, n_forward = backward.graph, len(forward.graph.outputs)
-    statistics, gradients = iter(graph.output_names[1:n_forward]), list(graph.output_names[n_forward:])
+    statistics = iter(graph.output_names[1:n_forward])
     builder = builder_beside(graph)
     builder.initializers[graph.inputs[-1].name] = np.ones((), objective.dtype)
     scalars = [ValueInfo(builder.names.fresh("scalar"), TensorType(objective.dtype, ())) for _ in range(n_scalars)]
-    if settings.has_automatic_rate:
-        calc = Arithmetic(builder, objective.dtype)
-        gradients, norm = _clipped(calc, gradients, [_dtype_of(info) for info in trained], scalars[-1].name)
+    calcs = [Arithmetic(builder, _dtype_of(parameter.info)) for parameter in trained]
+    gradients = [
+        by_rows(calc, graph, name, parameter.original.shape) if in_place else Gradient(name)
+        for calc, name, parameter in zip(calcs, graph.output_names[n_forward:], trained, strict=True)
+    ]
+    calc, is_sound = Arithmetic(builder, objective.dtype), None
+    if settings.has_automatic_rate or in_place:
+        norm = _norm(calc, gradients, calcs)
+        if settings.has_automatic_rate:
+            gradients = _clipped(calc, gradients, calcs, norm, scalars[-1].name)
+        if in_place:
+            largest = calc("Add", calc("Abs", figures.name), calc("Mul", norm, scalars[0].name))
+            is_sound = calc("Less", largest, np.inf)
+            norm = calc("Where", is_sound, norm, np.nan)
         pair = (calc("Reshape", name, calc.integers([1])) for name in (figures.name, norm))
         figures = ValueInfo(calc("Concat", *pair, axis=0), TensorType(objective.dtype, (2,)))
+
+    def settle(new: str, old: str) -> str:
+        return builder.op("Where", is_sound, new, old) if is_sound else new
+
     old: list[ValueInfo] = []
     new: list[ValueInfo] = []
     for name, parameter in objective.parameters.items():
         info = parameter.info
         calc = Arithmetic(builder, _dtype_of(info))
-        slots = [replace(info, name=builder.names.fresh(slot)) for slot in SLOTS[settings.optimizer]]
+        slots = [builder.names.fresh(slot) for slot in SLOTS[settings.optimizer]]
         if parameter.is_statistic:
-            results = [
-                calc("Cast", next(statistics), to=code_of(calc.dtype)),
-                *(calc("Identity", s.name) for s in slots),
-            ]
+            results = [calc("Cast", next(statistics), to=code_of(calc.dtype)), *(calc("Identity", s) for s in slots)]
         else:
             factors = [calc.cast(scalar.name, objective.dtype) for scalar in scalars]
             if name in scales:
@@ -57,30 +78,38 @@ def step_model(
                 factors[0] = calc(
                     "Mul", factors[0], scales[name] ** (1 if settings.optimizer.startswith("adam") else 2)
                 )
-            gradient = gradients.pop(0)
-            results = update(calc, settings, info.name, gradient, [s.name for s in slots], factors, parameter.is_bias)
+            results = update(calc, settings, info.name, gradients.pop(0), slots, factors, parameter.is_bias, settle)
         for projection in parameter.projections:
             results[0] = projection(calc, results[0])
-        old += [info, *slots]
+        results[0] = settle(results[0], info.name)
+        old += [info, *(replace(info, name=slot) for slot in slots)]
         new += [replace(info, name=name) for name in results]
     step = replace(
         graph,
         nodes=(*graph.nodes, *builder.nodes),
-        inputs=(*old, *forward.graph.inputs[len(parameters) :], *scalars),
+        inputs=(*old, *signature, *scalars),
         outputs=(*new, figures),
         initializers={**graph.initializers, **builder.initializers},
         name="training step",
     )
-    return replace(backward, graph=step)
+    return replace(backward, graph=prune(step))
 
 
-def _clipped(calc: Arithmetic, gradients: Sequence[str], dtypes: Sequence[DType], limit: str) -> tuple[list[str], str]:
-    """The gradients, scaled down together to a norm of at most `limit`, and the norm that they had."""
-    pairs = list(zip(gradients, dtypes, strict=True))
-    squares = (calc.cast(calc("ReduceSumSquare", gradient, keepdims=0), dtype) for gradient, dtype in pairs)
-    norm = calc("Sqrt", calc("Sum", *squares))
+def _norm(calc: Arithmetic, gradients: Sequence[Gradient], calcs: Sequence[Arithmetic]) -> str:
+    pairs = zip(gradients, calcs, strict=True)
+    squares = (calc.cast(calc("ReduceSumSquare", gradient.values, keepdims=0), own.dtype) for gradient, own in pairs)
+    return calc("Sqrt", calc("Sum", *squares))
+
+
+def _clipped(
+    calc: Arithmetic, gradients: Sequence[Gradient], calcs: Sequence[Arithmetic], norm: str, limit: str
+) -> list[Gradient]:
+    """The gradients, scaled down together to a norm of at most `limit`."""
     share = calc("Div", limit, calc("Max", norm, limit))
-    return [calc("Mul", g, Arithmetic(calc.builder, dtype).cast(share, calc.dtype)) for g, dtype in pairs], norm
+    return [
+        replace(gradient, values=own("Mul", gradient.values, own.cast(share, calc.dtype)))
+        for gradient, own in zip(gradients, calcs, strict=True)
+    ]
 
 
 def _dtype_of(info: ValueInfo) -> DType:

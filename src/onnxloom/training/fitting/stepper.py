@@ -1,24 +1,30 @@
-"""Takes steps and measures losses, with graphs that are made once for each batch size."""
+"""Takes steps and measures losses, with graphs that are made once for all batch sizes and lengths."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import Rows, chunks
-from onnxloom.training.fitting.devices import Function, open_device
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.fitting.devices import Function, InPlaceStep, StepRun, open_device
 from onnxloom.training.fitting.step import step_model
 from onnxloom.training.loss.objective import Objective
+from onnxloom.training.loss.sizes import Signature
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor
 
 _MOST_CACHED_FUNCTIONS = 16
+# Up to so many trained numbers, a call costs more than a copy of the state, so a Scan takes many steps in each.
+_LARGEST_SCANNED = 1 << 18
 
 
 class Stepper:
     def __init__(self, objective: Objective, settings: Settings) -> None:
         self.objective, self._settings = objective, settings
         self.device = open_device(settings)
+        self.in_place = sum(p.original.size for p in objective.parameters.values()) > _LARGEST_SCANNED
         self._functions: dict[tuple[object, ...], Function] = {}
         self._scales: Mapping[str, Tensor] = {}
 
@@ -31,16 +37,37 @@ class Stepper:
     def take_steps(
         self, state: Sequence[Tensor], examples: Rows, batches: Tensor, scalars: Sequence[Tensor]
     ) -> tuple[list[Tensor], Tensor]:
-        """A step for each row of `batches`, which index `examples`. Gives the new state and the figures of each."""
-        size = batches.shape[1]
+        """A step for each row of `batches`, which index `examples`. Gives the new state and the figures of each.
+
+        With `in_place`, `state` is used up.
+        """
+        run = self._step(examples, batches.shape[1], len(scalars), in_place=self.in_place)
+        if not self.in_place:
+            data = (values.take(batches, axis=0) for values in examples.values())
+            *new_state, figures = run([*state, *data, *scalars])
+            return new_state, self.device.get(figures).reshape(len(batches), -1)
+        new_state, figures = list(state), np.empty((len(batches), 2))
+        for number, batch in enumerate(batches):
+            feeds = [*take_rows(examples, batch).values(), *(values[number, ...] for values in scalars)]
+            *new_state, pair = run([*new_state, *map(self.device.put, feeds)])
+            figures[number] = self.device.get(pair)
+        return new_state, figures
+
+    def dry_step(self, state: Sequence[Tensor], batch: Rows, scalars: Sequence[Tensor]) -> StepRun:
+        """One step, on a copy of `state`."""
+        step = self._step(batch, count_rows(batch), len(scalars), in_place=True)
+        if not isinstance(step, InPlaceStep):
+            raise TrainingError("Only a step on the CPU can be profiled: set device='cpu'.")
+        return StepRun(partial(step, [*(array.copy() for array in state), *batch.values(), *scalars]), step.session)
+
+    def _step(self, examples: Rows, size: int, n_scalars: int, *, in_place: bool) -> Function:
+        signature = self.objective.sizes.signature(examples, size)
 
         def make() -> Function:
-            model = step_model(self.objective, self._settings, examples, size, len(scalars), self._scales)
-            return self.device.steps(model)
+            model = step_model(self.objective, self._settings, signature, n_scalars, self._scales, in_place=in_place)
+            return self.device.step_in_place(model) if in_place else self.device.steps(model)
 
-        data = (values.take(batches, axis=0) for values in examples.values())
-        *new_state, figures = self._function("steps", size, examples, make)([*state, *data, *scalars])
-        return new_state, self.device.get(figures).reshape(len(batches), -1)
+        return self._function("step" if in_place else "steps", signature, make)
 
     def mean_loss(self, weights: Sequence[Tensor], examples: Rows) -> float:
         """The loss in inference mode, with no penalty."""
@@ -55,14 +82,12 @@ class Stepper:
             return self.mean_loss([self.device.put(weight) for weight in weights], examples)
 
     def _batch_loss(self, weights: Sequence[Tensor], batch: Rows) -> float:
-        def make() -> Function:
-            return self.device.function(self.objective.inference_model(batch, count_rows(batch)))
+        signature = self.objective.sizes.signature(batch, count_rows(batch))
+        run = self._function("loss", signature, lambda: self.device.function(self.objective.inference_model(signature)))
+        return float(run([*weights, *map(self.device.put, batch.values())])[0])
 
-        data = map(self.device.put, batch.values())
-        return float(self._function("loss", count_rows(batch), batch, make)([*weights, *data])[0])
-
-    def _function(self, kind: str, size: int, examples: Rows, make: Callable[[], Function]) -> Function:
-        key = (kind, size, *(values.shape[1:] for values in examples.values()))
+    def _function(self, kind: str, signature: Signature, make: Callable[[], Function]) -> Function:
+        key = (kind, *(info.type for info in signature))
         if key not in self._functions:
             if len(self._functions) >= _MOST_CACHED_FUNCTIONS:
                 del self._functions[next(reversed(self._functions))]

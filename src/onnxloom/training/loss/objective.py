@@ -27,6 +27,7 @@ from onnxloom.training.loss.losses import (
     penalty_of,
 )
 from onnxloom.training.loss.network import open_network
+from onnxloom.training.loss.sizes import OpenSizes, Signature
 from onnxloom.training.loss.trees import Projection
 from onnxloom.training.model.heads import check_one_score_a_class
 from onnxloom.training.model.modes import in_inference_mode, with_updates
@@ -107,6 +108,8 @@ class Objective:
             self._check_means(probe.run(spread_rows(rows, _MEAN_ROWS))[0])
         loss = self._loss(graph, Arithmetic(builder, self.dtype), scores)
         homes = set(network.homes.values())
+        self.sizes = OpenSizes(network.model.graph, homes, has_fixed_batch=bool(self.fixed_batch))
+        self._row_shapes = [values.shape[1:] for values in rows.values()]
         cuts = set() if self.fixed_batch else per_row_values(network.model, homes, sample, network.operators)
         statistics = [ValueInfo(updates[home]) for home in network.homes.values() if home in updates]
         # The builder's first nodes make the weights from their inputs.
@@ -122,6 +125,13 @@ class Objective:
         computed = [name for name in read if name in cuts]
         options = (settings.engine, settings.threads, network.operators)
         self._front = BatchRunner(network.model, computed, *options) if computed else None
+
+    def serves(self, rows: Rows) -> bool:
+        """Whether the scores of these rows have as many columns as those that it was made for."""
+        shapes = [values.shape[1:] for values in rows.values()]
+        if list(map(len, shapes)) != list(map(len, self._row_shapes)):
+            return False
+        return shapes == self._row_shapes or self.sizes.is_fixed(self._output, slice(1, None))
 
     def examples(self, rows: Rows, target: Tensor | None, sample_weight: Tensor | None) -> Rows:
         """What the loss graph reads of each sample. This is where the frozen front runs."""
@@ -139,15 +149,15 @@ class Objective:
             )
         return examples
 
-    def inference_model(self, examples: Rows, batch: int) -> Model:
-        """Takes the weights, then a batch of `examples`, and gives the mean loss of the model as it will be served."""
-        graph = self._graph_for(examples, batch)
+    def inference_model(self, signature: Signature) -> Model:
+        """Takes the weights, then a batch of examples, and gives the mean loss of the model as it will be served."""
+        graph = self._graph_for(signature)
         model = in_inference_mode(replace(self._model, graph=replace(graph, outputs=graph.outputs[:1])))
         return replace(model, graph=prune(model.graph))
 
-    def training_model(self, examples: Rows, batch: int) -> Model:
+    def training_model(self, signature: Signature) -> Model:
         """Takes the same, and gives the mean loss with its penalties, and then each new running statistic."""
-        graph = self._graph_for(examples, batch)
+        graph = self._graph_for(signature)
         if self._settings.penalty or self._settings.anchor:
             calc = Arithmetic(builder_beside(graph), self.dtype)
             total = calc("Sum", graph.outputs[0].name, *self._penalties(calc))
@@ -159,10 +169,9 @@ class Objective:
             )
         return replace(self._model, graph=prune(graph))
 
-    def _graph_for(self, examples: Rows, batch: int) -> Graph:
+    def _graph_for(self, signature: Signature) -> Graph:
         weights = (parameter.info for parameter in self.parameters.values())
-        data = (ValueInfo(name, TensorType(v.dtype, (batch, *v.shape[1:]))) for name, v in examples.items())
-        return replace(self._model.graph, inputs=(*weights, *data))
+        return replace(self._model.graph, inputs=(*weights, *signature))
 
     def _penalties(self, calc: Arithmetic) -> Iterator[str]:
         for parameter in (p for p in self.parameters.values() if not (p.is_bias or p.is_statistic)):

@@ -1,0 +1,90 @@
+"""One compiled step serves all sizes, and a large model's state is updated where it lies."""
+
+import numpy as np
+import pytest
+
+from onnxloom.estimators import DivergenceError, TrainingError
+from onnxloom.training.fitting import stepper
+from support.cupy_stand_in import stand_in
+from support.training import classifier, encoder_model, normal, regression_data, regressor, sentences
+
+ENDING = "first = Gather<axis=1>(states, zero)  y = MatMul(first, last)"
+MODEL = encoder_model(ENDING, "float[N,2] y", zero=np.array(0), last=normal(6, 2))
+BATCHES = [sentences(5, 7), sentences(3, 4), sentences(4, 4), sentences(1, 9)]
+
+
+@pytest.fixture
+def in_place(monkeypatch):
+    monkeypatch.setattr(stepper, "_LARGEST_SCANNED", 0)
+
+
+def trained(**params):
+    estimator = classifier(MODEL, **{"learning_rate": 0.05, **params})
+    for batch in BATCHES:
+        estimator.partial_fit(*batch)
+    return estimator
+
+
+def assert_close(first, second):
+    np.testing.assert_allclose(first.loss_curve_, second.loss_curve_, rtol=1e-4)
+    for name, value in first.trained_coef_.items():
+        np.testing.assert_allclose(second.trained_coef_[name], value, atol=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "momentum", "nesterov", "adam", "adamw"])
+@pytest.mark.parametrize("more", [{}, {"penalty": "l2"}, {"learning_rate": "auto"}, {"device": "cuda"}])
+def test_steps_in_place_on_an_embeddings_rows_are_the_dense_steps(monkeypatch, optimizer, more):
+    stand_in(monkeypatch, lambda: 1)
+    dense = trained(optimizer=optimizer, **more)
+    monkeypatch.setattr(stepper, "_LARGEST_SCANNED", 0)
+    assert_close(dense, trained(optimizer=optimizer, **more))
+
+
+def test_one_native_program_takes_every_batch_and_donates_the_whole_state(in_place, compilations):
+    compiled = trained(engine="compiled")
+    (step,) = [program for program in compilations if program.donated]
+    assert len(step.body) == 1 and len(step.body[0].aliases) == len(step.donated) == 12
+    assert_close(trained(), compiled)
+
+    count, table, before = len(compilations), compiled._state.weights["words"], compiled.get_state()
+    profile = compiled.profile_step(*sentences(6, 11), runs=1)
+    assert all(kernel.startswith("native:") for cost in profile.nodes for kernel in cost.kernels) and profile.nodes
+    np.testing.assert_equal(compiled.get_state(), before)
+    compiled.partial_fit(*sentences(2, 13))
+    assert len(compilations) == count and compiled._state.weights["words"] is table
+
+
+def test_no_gradient_of_the_size_of_an_embedding_is_made(in_place):
+    (made,) = trained()._tuner._steppers.values()
+    (step,) = made._functions.values()
+    graph = step.session._parsed.graph
+    (scatter,) = [node for node in graph.nodes if node.is_op("ScatterND")]
+    assert graph.producers[scatter.inputs[1]].is_op("Gather")
+
+
+def test_a_step_that_diverges_changes_nothing(in_place, engine):
+    x, y = regression_data()
+    estimator = regressor(optimizer="momentum", learning_rate=50.0, max_iter=100, engine=engine)
+    with pytest.raises(DivergenceError):
+        estimator.fit(x, y)
+    state = estimator.get_state()
+    assert np.abs(state["weights"]["w"]).max() > 1e6
+    assert np.isfinite([state["weights"]["w"], state["optimizer"]["velocity"]["w"]]).all()
+
+
+def test_the_best_weights_and_given_states_are_not_overwritten(monkeypatch):
+    x, y = regression_data()
+    params = {"early_stopping": True, "n_iter_no_change": 3, "learning_rate": 0.1, "max_iter": 50}
+    scanned = regressor(**params).fit(x, y, X_val=x, y_val=y / 2)
+    monkeypatch.setattr(stepper, "_LARGEST_SCANNED", 0)
+    fitted = regressor(**params).fit(x, y, X_val=x, y_val=y / 2)
+    assert_close(scanned, fitted)
+    state = fitted.get_state()
+    regressor().set_state(state).partial_fit(x, y)
+    np.testing.assert_equal(state, fitted.get_state())
+
+
+def test_a_step_on_a_gpu_is_not_profiled(monkeypatch):
+    stand_in(monkeypatch, lambda: 1)
+    with pytest.raises(TrainingError, match="on the CPU"):
+        trained(device="cuda").profile_step(*BATCHES[0])
