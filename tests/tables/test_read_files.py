@@ -219,14 +219,14 @@ def test_a_data_set_is_read_by_name_or_else_by_number(tmp_path):
     [(("1", "0"), np.int64([1, 0])), (("1,5", "2"), np.float64([1.5, 2])), (("007", "1"), np.array(["007", "1"], "O"))],
 )
 def test_a_target_is_set_aside_and_typed(file, cells, want):
-    feeds, target = read_labelled(MATRIX, file("a;y;b;c\n1;{};2;3\n4;{};5;6\n".format(*cells)), "y")
+    ((feeds, (target,)),) = read_labelled(MATRIX, file("a;y;b;c\n1;{};2;3\n4;{};5;6\n".format(*cells)), ["y"])
     assert feeds["X"].tolist() == [[1, 2, 3], [4, 5, 6]]
     np.testing.assert_array_equal(target, want, strict=True)
 
 
 def test_an_empty_target_is_refused(file):
     with pytest.raises(FeedError, match=r"row 2 .*'y': the target is empty"):
-        read_labelled(MATRIX, file("a,b,c,y\n1,2,3,1\n4,5,6,\n"), "y")
+        next(read_labelled(MATRIX, file("a,b,c,y\n1,2,3,1\n4,5,6,\n"), ["y"]))
 
 
 @pytest.mark.parametrize("blocks_at_a_time", [1, 8])

@@ -12,7 +12,9 @@ from lightgbm import LGBMRegressor
 from typer.testing import CliRunner
 
 from onnxloom.cli.main import build_app
+from onnxloom.tables import read
 from onnxloom.tables.columns.stored import StoredColumn, store_columns
+from onnxloom.training.data import files
 from onnxloom.training.fitting.stepper import Stepper
 from onnxloom.verification.training_record import TrainingRecord, store_record
 from support.models import parse, run_onnxruntime
@@ -196,3 +198,49 @@ def test_a_table_is_taken_by_the_columns_that_the_model_stores():
         assert train(f"{BASIC} --seed 0 --na missing").exit_code == 0
         tuned.append(onnx.load("tuned.onnx"))
     assert tuned[0] == tuned[1] and tuned[0].metadata_props == model.metadata_props
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(read, "_BATCH_ROWS", 16)
+    monkeypatch.setattr(files, "_PART_BYTES", 300)
+
+
+def test_a_large_file_is_read_in_parts_with_a_holdout_and_checkpoints(small_parts):
+    x, y = class_data(200)
+    # The first parts alone would pass for numbers.
+    labels = np.where((y == 2) & (np.arange(200) > 70), "other", y % 2)
+    write(softmax_model(), x, labels)
+    whole = json.loads(train(f"{DEFAULTS} --epochs 4 --json").stdout)
+    assert whole["classes"] == ["0", "1", "other"] and whole["holdout"]["samples"] == 20
+    assert whole["holdout"]["loss_after"] < whole["holdout"]["loss_before"]
+    assert train(f"{DEFAULTS} --epochs 2 --checkpoint c").exit_code == 0
+    resumed = json.loads(train(f"{DEFAULTS} --epochs 4 --checkpoint c --resume --json").stdout)
+    assert resumed["loss_curve"] == whole["loss_curve"]
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_a_column_of_weights(request, in_parts):
+    if in_parts:
+        request.getfixturevalue("small_parts")
+    x, y = regression_data()
+    write(linear_model(), x, y)
+    report = json.loads(train(f"{BASIC} --sample-weight id --learning-rate 1e-30 --epochs 1 --json").stdout)
+    errors = run_onnxruntime(linear_model(), {"x": x})[0][:, 0] - y
+    assert report["loss_curve"] == [pytest.approx(np.average(errors**2, weights=range(70)) / 2, rel=1e-5)]
+
+
+def test_a_new_head_takes_its_classes_from_the_target():
+    x, y = class_data()
+    write(softmax_model(scale=1), x, y // 2 + 5)
+    assert train(f"{DEFAULTS} --head mean --output-name z").exit_code == 0
+    assert np.mean(run_onnxruntime(onnx.load("tuned.onnx"), {"x": x})[0] == y // 2 + 5) > 0.8
+
+
+def test_a_label_for_each_token():
+    x = np.arange(120).reshape(30, 4) % 7
+    text = "g (int64[N,T] x) => (float[N,T,2] y) { y = Gather(scores, x) }"
+    onnx.save(parse(text, scores=np.zeros((7, 2), np.float32)), "model.onnx")
+    np.savez("data.npz", x=x, t=x % 2)
+    assert train("model.onnx data.npz --target t -o tuned.onnx --engine numpy --epochs 3").exit_code == 0
+    assert initializers(onnx.load("tuned.onnx"))["scores"].argmax(axis=1).tolist() == [0, 1, 0, 1, 0, 1, 0]

@@ -90,7 +90,7 @@ class OnnxEstimator(BaseEstimator):  # type: ignore[misc]
             X = check_array(
                 X, accept_sparse=True, ensure_all_finite=False, allow_nd=True, estimator=self, input_name="X"
             )
-        if len(getattr(X, "shape", ())) < 2:
+        if len(getattr(X, "shape", ())) < 2 or (not as_table and any(map(_has_any_length, inputs))):
             if reset:
                 self._set_features(None, None)
         elif reset or (hasattr(self, "n_features_in_") and not (as_table and tables.go_by_name)):
@@ -111,6 +111,15 @@ class OnnxEstimator(BaseEstimator):  # type: ignore[misc]
 def _takes_numbers(info: ValueInfo) -> bool:
     declared = info.type
     return isinstance(declared, TensorType) and declared.dtype != STRING and len(declared.shape or (0, 0)) > 1
+
+
+def _has_any_length(info: ValueInfo) -> bool:
+    """Whether the second axis counts tokens or frames, which are no features."""
+    declared = info.type
+    if not (isinstance(declared, TensorType) and declared.shape and len(declared.shape) > 1):
+        return False
+    are_tokens = declared.dtype is not None and declared.dtype.kind in "iu"
+    return not isinstance(declared.shape[1], int) and (are_tokens or len(declared.shape) > 2)
 
 
 def _short(value: Any) -> str:

@@ -11,6 +11,9 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from onnxloom.estimators.trainable import TrainableEstimator
 from onnxloom.training.data.samples import Samples
+from onnxloom.training.data.targets import are_counted, checked_sample_weight
+from onnxloom.training.errors import TrainingError
+from onnxloom.training.reports.holdout import count_right
 from onnxloom.training.tuner import Tuner
 from onnxloom.values import Tensor
 
@@ -36,9 +39,20 @@ class OnnxClassifier(ClassifierMixin, TrainableEstimator):  # type: ignore[misc]
         return predictor.labels(self._rows(X, predictor.tables, reset=False))
 
     def predict_proba(self, X: Any) -> Tensor:
-        """A column for each of `classes_`."""
+        """The last axis has an entry for each of `classes_`."""
         predictor = self._predictor()
-        return predictor.probabilities(self._rows(X, predictor.tables, reset=False))[:, self._column_order()]
+        return predictor.probabilities(self._rows(X, predictor.tables, reset=False))[..., self._column_order()]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy. If each token or pixel has a label, it is over those whose label is not -100."""
+        if not self._state.class_axis:
+            return float(super().score(X, y, sample_weight))
+        predicted, labels = self.predict(X), np.asarray(y)
+        if labels.shape != predicted.shape:
+            raise TrainingError(f"y has shape {list(labels.shape)}, where these samples need {list(predicted.shape)}.")
+        weights = checked_sample_weight(sample_weight, len(labels))
+        right, total = count_right(predicted, labels, by_token=True, weights=weights)
+        return float(right / total)
 
     @property
     def classes_(self) -> Tensor:
@@ -55,5 +69,7 @@ class OnnxClassifier(ClassifierMixin, TrainableEstimator):  # type: ignore[misc]
         y = np.asarray(samples.y)
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
         assert_all_finite(y, input_name="y")
-        check_classification_targets(y)
+        # Integers are labels, and scikit-learn would warn that a batch of them has too many distinct ones.
+        if y.dtype.kind not in "biu" and (labels := y[are_counted(y)]).size:
+            check_classification_targets(labels)
         return samples._replace(y=y)

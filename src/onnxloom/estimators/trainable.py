@@ -17,8 +17,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from onnxloom.estimators.base import OnnxEstimator
 from onnxloom.graph.load import ModelSource
-from onnxloom.inspection.runs.profile import OwnNodes, Profile, record_profile
+from onnxloom.inspection.runs.own_nodes import OwnNodes
+from onnxloom.inspection.runs.profile import Profile, record_profile
 from onnxloom.tables.columns.matching import column_names
+from onnxloom.training.data.batches import Batches, samples_or_batches
 from onnxloom.training.data.samples import Samples
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.state import TrainingState, read_checkpoint, write_checkpoint
@@ -52,6 +54,7 @@ class TrainableEstimator(OnnxEstimator):
     verbose: int = 0
     _: KW_ONLY
     output_name: str | None = None
+    head: str | None = None
     columns: Iterable[str] | None = None
     huber_delta: float | None = None
     loss_l1_ratio: float = Settings.loss_l1_ratio
@@ -84,27 +87,30 @@ class TrainableEstimator(OnnxEstimator):
     ) -> Self:
         """Trains for up to `max_iter` epochs. X is an array, a table or a dict of feeds.
 
+        With no y, X may be batches: anything that gives `(X, y)` anew in each epoch. So may X_val.
+
         `resume_from` is a checkpoint of this same fit, which then goes on to the result that it would have had.
         """
         if X_val is None and y_val is not None:
             raise TrainingError("y_val is given without X_val.")
-        validation = None if X_val is None else Samples(X_val, y_val)
+        validation = None if X_val is None else samples_or_batches(X_val, y_val)
+        samples = samples_or_batches(X, y, sample_weight)
         if resume_from is not None:
-            return self._train(Samples(X, y, sample_weight), validation, read_checkpoint(resume_from), "resume")
+            return self._train(samples, validation, read_checkpoint(resume_from), "resume")
         start = self._state if self.warm_start and self.__sklearn_is_fitted__() else None
-        return self._train(Samples(X, y, sample_weight), validation, start, "fit")
+        return self._train(samples, validation, start, "fit")
 
     def get_trained_onnx(self, model: ModelSource | None = None) -> onnx.ModelProto:
         """The tuned model, in inference mode, or else `model` with the weights that it shares by name."""
         state = self._state
         if model is None:
-            return self._tuner.original.tuned(state)
+            return self._tuner.tuned().tuned(state)
         return Original.load(model).tuned(state, partly=True)
 
     def save_onnx(self, path: Path) -> None:
         """Writes the tuned model atomically. Past protobuf's limit its tensors go to a file beside it."""
         state = self._state
-        self._tuner.original.save_tuned(state, path)
+        self._tuner.tuned().save_tuned(state, path)
 
     def get_state(self) -> dict[str, Any]:
         """A copy of the weights, the optimizer's memory and the history, as plain data and arrays."""
@@ -130,7 +136,7 @@ class TrainableEstimator(OnnxEstimator):
         step = tuner.dry_step(self._checked(Samples(X, y), tuner, reset=False))
         parsed = step.session._parsed
         with np.errstate(all="ignore"):
-            return record_profile(step.run, runs, OwnNodes(parsed.graph, parsed._running))
+            return record_profile(step.run, runs, OwnNodes(parsed.graph, parsed.running))
 
     def plot_loss(self, ax: Any = None) -> Any:
         """Draws the loss of each epoch on Matplotlib axes, and returns them."""
@@ -196,7 +202,12 @@ class TrainableEstimator(OnnxEstimator):
         return self._train(samples, None, self._state if self.__sklearn_is_fitted__() else None, "partial", classes)
 
     def _train(
-        self, samples: Samples, validation: Samples | None, start: TrainingState | None, mode: str, classes: Any = None
+        self,
+        samples: Samples | Batches,
+        validation: Samples | Batches | None,
+        start: TrainingState | None,
+        mode: str,
+        classes: Any = None,
     ) -> Self:
         settings, going_on = self._settings(), start is not None and mode != "resume"
         if start is not None and start.fixed_defaults:
@@ -208,8 +219,8 @@ class TrainableEstimator(OnnxEstimator):
             tuner = Tuner(model, settings, classifier=is_classifier(self))
         before, features = tuner.state, self._features()
         try:
-            samples = self._checked(samples, tuner, reset=not going_on)
-            validation = validation and self._checked(validation, tuner, reset=False)
+            samples = self._all_checked(samples, tuner, reset=not going_on)
+            validation = self._all_checked(validation, tuner, reset=False) if validation else None
             # The levels are Tuner.fit, this method, the public one and its caller.
             warn = partial(warnings.warn, stacklevel=4 + (mode == "partial"))
             seed = None if start else self._seed()
@@ -223,6 +234,19 @@ class TrainableEstimator(OnnxEstimator):
         if self.stop_reason_ == "interrupted":
             warnings.warn(f"Training was interrupted after {self.n_iter_} epochs; the weights are kept.", stacklevel=3)
         return self
+
+    def _all_checked(self, given: Samples | Batches, tuner: Tuner, *, reset: bool) -> Samples | Batches:
+        if isinstance(given, Samples):
+            return self._checked(given, tuner, reset=reset)
+        if reset:
+            self._set_features(None, None)
+
+        def check(batch: Samples) -> Samples:
+            # Arrays may differ in length from batch to batch. The columns of the first table hold for the others.
+            is_first_table = hasattr(batch.x, "columns") and not hasattr(self, "n_features_in_")
+            return self._checked(batch, tuner, reset=reset and is_first_table)
+
+        return given.map(check)
 
     def _checked(self, samples: Samples, tuner: Tuner, *, reset: bool) -> Samples:
         return samples._replace(x=self._checked_x(samples.x, tuner.x_inputs, reset=reset))
@@ -246,7 +270,7 @@ class TrainableEstimator(OnnxEstimator):
         if not self.__sklearn_is_fitted__():
             return None
         # The model and the settings that predictions depend on are those of the fit, whatever was set since.
-        names = ("loss", "output_name", "columns", "engine", "threads")
+        names = ("loss", "output_name", "head", "columns", "engine", "threads")
         settings = {name: getattr(self._tuner.asked, name) for name in names}
         return {"model": self._tuner.original.to_plain(), "settings": settings, "state": self.get_state()}
 

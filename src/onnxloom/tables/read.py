@@ -1,7 +1,8 @@
-"""A whole data file as a model's feeds."""
+"""A data file as a model's feeds."""
 
+import math
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from onnxloom.tables.columns.rows import Rows
 from onnxloom.tables.reading.arrays import holds_arrays, read_arrays
 from onnxloom.tables.reading.csv_layout import CsvOptions
 from onnxloom.tables.reading.sources import DataPath, open_tables, table_paths
-from onnxloom.values import Tensor, Value
+from onnxloom.values import DType, Tensor, Value
 
 _BATCH_ROWS = 1 << 16
 
@@ -55,29 +56,56 @@ def read_feeds(
 def read_labelled(
     inputs: Iterable[ValueInfo],
     path: DataPath | Sequence[DataPath],
-    target: ColumnNames,
+    targets: Sequence[str],
     *,
+    part_bytes: float = math.inf,
+    dtypes: Sequence[DType] | None = None,
     keep: ColumnNames | None = (),
     columns: ColumnNames | None = None,
     look_at: Callable[[Rows], None] | None = None,
     **csv_options: Any,
-) -> tuple[dict[str, Value], Tensor]:
-    """The feeds and the target of a table, or of a .npz file that holds the target under its name.
+) -> Iterator[tuple[dict[str, Value], list[Tensor]]]:
+    """The feeds and the targets of a table, in parts of about `part_bytes`, or those of a .npz file in one.
 
-    One target gives a vector and several a matrix: int64 or float64 if every cell is such a number, or else text.
+    A target has its type in `dtypes`, or is int64 or float64 if every cell of the part is such a number, or else text.
     """
-    targets = [target] if isinstance(target, str) else list(dict.fromkeys(map(str, target)))
     if arrays := array_path(path):
         feeds = read_arrays(list(inputs), arrays, targets)
         if missing := [name for name in targets if name not in feeds]:
             raise FeedError(f"{quoted(arrays)} holds no array named {quoted(missing[0])} for the target.")
         values = [feeds.pop(name) for name in targets]
-    else:
-        request = Request.of(inputs, keep, columns)
-        request = replace(request, keep=(*targets, *request.keep))
-        runs = all_rows(request, path, CsvOptions(**csv_options))
-        feeds, values = _feeds(runs, look_at), [_target(runs, number) for number in range(len(targets))]
-    return feeds, values[0] if len(values) == 1 else np.column_stack(values)
+        yield feeds, values
+        return
+    request = Request.of(inputs, keep, columns)
+    request = replace(request, keep=(*targets, *request.keep))
+    for runs, parts in _in_parts(request, path, CsvOptions(**csv_options), part_bytes):
+        if look_at:
+            for rows in runs:
+                look_at(rows)
+        feeds = {name: _joined(name, [part[name] for part in parts]) for name in parts[0]}
+        yield feeds, [_target(runs, number, dtypes[number] if dtypes else None) for number in range(len(targets))]
+
+
+def _in_parts(
+    request: Request, path: DataPath | Sequence[DataPath], options: CsvOptions, part_bytes: float
+) -> Iterator[tuple[list[Rows], list[dict[str, Value]]]]:
+    """Runs of rows with the feeds of each. Only a table with no rows gives an empty one."""
+    runs: list[Rows] = []
+    feeds: list[dict[str, Value]] = []
+    size = 0
+    for file in open_tables(table_paths(path), request, options):
+        for rows in file.batches(_BATCH_ROWS):
+            if runs and not len(rows):
+                continue
+            if runs and not len(runs[0]):
+                runs, feeds = [], []
+            if size >= part_bytes:
+                yield runs, feeds
+                runs, feeds, size = [], [], 0
+            runs.append(rows)
+            feeds.append(rows.feeds())
+            size += sum(np.asarray(value).nbytes for value in feeds[-1].values())
+    yield runs, feeds
 
 
 def all_rows(request: Request, path: DataPath | Sequence[DataPath], options: CsvOptions) -> list[Rows]:
@@ -101,8 +129,8 @@ def _joined(name: str, values: list[Value]) -> Value:
     return np.concatenate(values)
 
 
-def _target(runs: Sequence[Rows], number: int) -> Tensor:
-    def cast(dtype: type) -> Tensor:
+def _target(runs: Sequence[Rows], number: int, wanted: DType | None) -> Tensor:
+    def cast(dtype: type | DType) -> Tensor:
         return np.concatenate([rows.cast(rows.binding.kept[number], np.dtype(dtype)) for rows in runs])
 
     cells = [plain(rows.cells(rows.binding.kept[number])) for rows in runs]
@@ -110,6 +138,8 @@ def _target(runs: Sequence[Rows], number: int) -> Tensor:
         if (row := pc.index(column.is_null(nan_is_null=True), True).as_py()) >= 0:
             name = rows.binding.names[rows.binding.kept[number]]
             raise FeedError(f"In {rows.where(row)}, column {quoted(name)}: the target is empty.")
+    if wanted is not None:
+        return cast(wanted)
     texts = [column for column in cells if is_text(column.type)]
     if not texts:
         whole = all(pa.types.is_integer(column.type) or pa.types.is_boolean(column.type) for column in cells)

@@ -1,8 +1,9 @@
 """Training from files to a file."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,13 @@ from onnxloom.errors import quoted
 from onnxloom.files import check_replaceable
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.batches import take_rows
-from onnxloom.tables.read import read_feeds, read_labelled
+from onnxloom.training.data.files import DataColumns
 from onnxloom.training.data.rows import rows_from
 from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.data.samples import Samples
-from onnxloom.training.data.tables import TableReader
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.state import read_checkpoint
+from onnxloom.training.model.decoders import with_empty_cache
 from onnxloom.training.model.original import Original
 from onnxloom.training.reports.plot import loss_plotter
 from onnxloom.training.settings import Settings
@@ -28,13 +29,10 @@ from onnxloom.values import STRING, Tensor
 
 @dataclass(frozen=True)
 class Job:
-    """`reading` holds the keywords of `read_labelled`."""
-
     model: Path
     data: str
     validation: str | None
-    target: Sequence[str]
-    reading: Mapping[str, Any]
+    columns: DataColumns
     output: Path
     plot: Path | None
 
@@ -59,11 +57,13 @@ class Job:
             return Tuner(model, asked, classifier=classifier)
 
         tuner = tuner_for(Settings(loss, **settings), classifier=False)
-        reader = (tuner.x_inputs if self.target else tuner.all_inputs).reader()
-        samples = [self._read(reader, path) for path in (self.data, self.validation) if path]
-        if task == "classify" or (task is None and _looks_like_classes(tuner, samples[0])):
-            samples = [s._replace(y=_as_labels(s.y, tuner.outputs.classes)) for s in samples]
-            settings = {**settings, "class_weight": _by_label(settings["class_weight"], samples[0].y)}
+        reader = (tuner.x_inputs if self.columns.targets else tuner.all_inputs).reader()
+        first, data = self.columns.read(reader, self.data)
+        held_out = self.columns.read(reader, self.validation)[1] if self.validation else None
+        if task == "classify" or (task is None and _looks_like_classes(tuner, first)):
+            label = partial(_with_labels, tuner.outputs.classes)
+            data, held_out = data.map(label), held_out.map(label) if held_out else None
+            settings = {**settings, "class_weight": _by_label(settings["class_weight"], label(first).y)}
             tuner = tuner_for(Settings(loss or "log_loss", **settings), classifier=True)
         warned: list[str] = []
 
@@ -73,10 +73,10 @@ class Job:
 
         for notice in reader.notices.messages():
             note(UserWarning(notice))
-        tuner.fit(*samples, start=start, mode="resume" if resume else "fit", seed=seed, warn=note)
+        tuner.fit(data, held_out, start=start, mode="resume" if resume else "fit", seed=seed, warn=note)
         state = tuner.state
         assert state is not None
-        model.save_tuned(state, self.output)
+        tuner.tuned().save_tuned(state, self.output)
         if plotter:
             plotter(state)
         return {
@@ -91,12 +91,6 @@ class Job:
             "holdout": state.holdout,
             "warnings": warned,
         }
-
-    def _read(self, reader: TableReader, path: str) -> Samples:
-        reading = {**self.reading, "look_at": reader.look_at}
-        if self.target:
-            return Samples(*read_labelled(reader.inputs, path, self.target, **reading), names=reader.names)
-        return Samples(read_feeds(reader.inputs, path, **reading), names=reader.names)
 
     def _check_destinations(self, checkpoint: Path | None) -> None:
         """Before the work, and not after it."""
@@ -117,10 +111,11 @@ def _looks_like_classes(tuner: Tuner, samples: Samples) -> bool:
         return False
     if tuner.outputs.classes is not None or samples.y.dtype.kind in "OSU":
         return True
-    if samples.y.ndim > 1 or samples.y.dtype.kind == "f":
-        return False
-    runner = BatchRunner(prepare_model(tuner.original.model), [tuner.outputs.scores], "numpy")
-    return runner.run(take_rows(rows_from(runner.inputs, samples.x), slice(1)))[0].size > 1
+    if samples.y.dtype.kind == "f" or tuner.settings.head:
+        return samples.y.dtype.kind != "f" and samples.y.ndim == 1
+    runner = BatchRunner(prepare_model(with_empty_cache(tuner.original.model)), [tuner.outputs.scores], "numpy")
+    scores = runner.run(take_rows(rows_from(runner.inputs, samples.x), slice(1)))[0]
+    return scores.size > samples.y[0].size and (samples.y.ndim == 1 or scores.ndim == samples.y.ndim + 1)
 
 
 def _by_label(class_weight: str | Mapping[str, float] | None, y: Tensor | None) -> Any:
@@ -138,7 +133,7 @@ def _number_in(label: str) -> float | str:
     return int(label) if label.isdecimal() else number
 
 
-def _as_labels(y: Tensor | None, classes: Tensor | None) -> Tensor | None:
+def _with_labels(classes: Tensor | None, samples: Samples) -> Samples:
     """A file cannot tell the label "1" from the number."""
     is_text = classes is not None and classes.dtype == STRING
-    return np.asarray(y).astype(str) if y is not None and is_text else y
+    return samples._replace(y=np.asarray(samples.y).astype(str)) if samples.y is not None and is_text else samples

@@ -49,6 +49,7 @@ class Settings:
     loss: str | None = None
     weights_to_train: str | Iterable[str] | None = None
     output_name: str | None = None
+    head: str | None = None
     columns: Iterable[str] | None = None
     huber_delta: float | None = None
     loss_l1_ratio: float = 0.5
@@ -92,6 +93,8 @@ class Settings:
                     raise TrainingError(f"{name} must be {wanted}, not {value!r:.60}.")
         self._check_choice("optimizer", OPTIMIZERS)
         self._check_choice("engine", ("compiled", "numpy"))
+        if self.head is not None:
+            self._check_choice("head", ("mean", "first"))
         if self.penalty is not None:
             self._check_choice("penalty", PENALTIES)
         rate = self.learning_rate_init if self.schedule is None else self.schedule.rate

@@ -2,7 +2,7 @@
 
 import secrets
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,24 +10,28 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import listed, quoted
+from onnxloom.graph.model import Model
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.batches import count_rows, take_rows
+from onnxloom.training.data.batches import Batches
+from onnxloom.training.data.dataset import Dataset
+from onnxloom.training.data.examples import examples_of, weights_by_class
+from onnxloom.training.data.parts import Parts
 from onnxloom.training.data.rows import ColumnNames, Rows, rows_from, rows_in
 from onnxloom.training.data.runner import BatchRunner, part_for
 from onnxloom.training.data.samples import Checked, Samples
+from onnxloom.training.data.streaming import Stream
 from onnxloom.training.data.tables import TableInputs, TableReader, is_table
 from onnxloom.training.data.targets import (
-    check_amounts,
     checked_sample_weight,
     checked_target,
     choose_classes,
-    class_indices,
-    class_weights,
-    number_targets,
+    distinct_labels,
 )
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.devices import StepRun, open_device
 from onnxloom.training.fitting.loop import Loop
+from onnxloom.training.fitting.probe import fit_head, head_link
 from onnxloom.training.fitting.state import TrainingState
 from onnxloom.training.fitting.stepper import Stepper
 from onnxloom.training.loss.arithmetic import builder_beside, working_dtype
@@ -35,8 +39,10 @@ from onnxloom.training.loss.logits import are_probabilities, find_logits
 from onnxloom.training.loss.objective import Objective
 from onnxloom.training.loss.recorded import has_log_link, with_recorded_loss
 from onnxloom.training.loss.svm import with_pair_probabilities
+from onnxloom.training.model.decoders import check_no_cache, with_empty_cache
 from onnxloom.training.model.heads import check_head
 from onnxloom.training.model.modes import running_statistics
+from onnxloom.training.model.new_head import Encoder, Head
 from onnxloom.training.model.original import Original
 from onnxloom.training.model.outputs import Outputs, find_outputs
 from onnxloom.training.model.roles import Role
@@ -59,10 +65,26 @@ class Tuner:
 
     def __init__(self, original: Original, settings: Settings, *, classifier: bool) -> None:
         self.original, self.asked, self._classifier = original, settings, classifier
-        model = original.model
+        self.state: TrainingState | None = None
+        self._has_lost_order = False
+        self._encoder: Encoder | None = None
+        if settings.head is None:
+            self._open(original.model)
+            return
+        if settings.own_loss:
+            raise TrainingError(f"A new head needs one of the losses {listed(LOSSES)}, not {quoted(settings.loss)}.")
+        self._encoder = Encoder(with_empty_cache(original.model), settings.output_name, settings.head)
+        # The head's size comes from y. Until then, its inputs are all that is asked of the model.
+        self._open(self._encoder.pooled())
+
+    def _open(self, model: Model) -> None:
+        """Makes `model` the one that is tuned: the original, or that with its new head."""
+        settings, classifier = self.asked, self._classifier
+        settings = replace(settings, output_name=None) if self._encoder else settings
+        model = with_empty_cache(model)
         self._working = with_pair_probabilities(model) if classifier else model
         graph = prepare_model(self._working).graph
-        settings = replace(settings, loss_is_a_value=settings.loss in graph.local_names)
+        settings = replace(settings, loss_is_a_value=not self._encoder and settings.loss in graph.local_names)
         if settings.own_loss and not settings.loss_is_a_value:
             raise TrainingError(
                 f"loss must be one of {listed(LOSSES)}, or a value of the model, not {quoted(settings.loss)}. "
@@ -71,7 +93,7 @@ class Tuner:
         others = tuple(info for info in graph.outputs if not settings.own_loss or info.name != settings.loss)
         self.outputs: Outputs = find_outputs(replace(graph, outputs=others or graph.outputs), settings.output_name)
         self._goal = settings.loss if settings.loss and settings.own_loss else self.outputs.scores
-        self._record = stored_record(model)
+        self._record = TrainingRecord() if self._encoder else stored_record(model)
         # The recorded objective is that of a regressor's own output.
         is_recorded = not classifier and self.outputs.classes is None and self._goal in graph.output_names
         self.settings = with_recorded_loss(settings, self._record if is_recorded else TrainingRecord())
@@ -85,17 +107,25 @@ class Tuner:
             needed = part_for(graph, [self.outputs.scores]).input_names
             target = next((info for info in inputs if info.name not in needed), inputs[-1])
             self.x_inputs = TableInputs(model, [info for info in inputs if info is not target], settings.columns)
-        self.state: TrainingState | None = None
         self._roles: dict[str, Role] = {}
         self._steppers: dict[tuple[object, ...], Stepper] = {}
         self._predictor: Predictor | None = None
-        self._has_lost_order = False
 
     def adopt(self, state: TrainingState) -> None:
+        self._open_head(state)
         with_weights(self._working, state.weights)
         if self._classifier and state.classes is None:
             raise TrainingError("The state has no classes, so it is not that of a classifier.")
         self.state, self._predictor = state, None
+
+    def tuned(self) -> Original:
+        """The file that the state's weights go into."""
+        assert self.state is not None
+        if self._encoder is None:
+            return self.original
+        assert self.asked.head
+        encoder = Encoder(self.original.model, self.asked.output_name, self.asked.head)
+        return Original(encoder.with_head(self._head_of(self.state), classifier=self._classifier), None)
 
     def predictor(self) -> Predictor:
         assert self.state is not None
@@ -105,8 +135,8 @@ class Tuner:
 
     def fit(
         self,
-        samples: Samples,
-        validation: Samples | None = None,
+        samples: Samples | Batches,
+        validation: Samples | Batches | None = None,
         *,
         start: TrainingState | None = None,
         mode: str = "fit",
@@ -120,43 +150,45 @@ class Tuner:
         """
         open_device(self.settings)
         self._check_settings(mode)
-        reader = (self.all_inputs if samples.y is None else self.x_inputs).reader()
-        data, held_out = self._checked(samples, reader), validation and self._checked(validation, reader)
-        names = samples.names or reader.names
-        for notice in reader.notices.messages():
+        seed = start.seed if start else secrets.randbits(32) if seed is None else seed
+        readers = {True: self.all_inputs.reader(), False: self.x_inputs.reader()}
+        data, held_out, names = self._datasets(samples, validation, readers, seed, warn if mode != "partial" else None)
+        for notice in (notice for reader in readers.values() for notice in reader.notices.messages()):
             warn(UserWarning(notice))
+        first = data.parts.sample[0]
+        tallies = [part.tally for part in (data, held_out) if part]
+        labels = np.concatenate([tally.labels for tally in tallies[: 1 if validation else 2]])
         # With a rate of the user's own and no early stopping, the steps are those asked for, and nothing is guessed.
         may_guess = self.settings.has_automatic_rate or (mode != "partial" and bool(self.settings.early_stopping))
         if self._seems_poisson:
-            are_amounts = all(_are_amounts(part.y) for part in (data, held_out) if part)
+            are_amounts = all(tally.least >= 0 for tally in tallies)
             self.settings = replace(self.settings, loss="poisson" if may_guess and are_amounts else "squared_error")
-        multilabel = self._classifier and data.y is not None and data.y.size > len(data.y)
-        stepper = self._stepper(data.rows, multilabel, names, may_guess)
+        if start is None:
+            new_head = self._fit_head(data, labels, classes, seed)
+        elif start is not self.state:
+            self._open_head(start)
+        stepper = self._stepper(first, names, may_guess)
         objective = stepper.objective
         state = self._first_state(start, seed, mode)
-        state.multilabel, state.raw_scores = multilabel, objective.raw_scores
-        state.flat_target = data.y is None or data.y.ndim == 1
-        if self._classifier and data.y is None:
-            state.classes, state.raw_scores = self._own_loss_classes(data.rows)
-        elif self._classifier and data.y is not None:
-            state.classes = self._classes(state, classes, data.y, objective)
-        if held_out is None and mode != "partial":
-            data, held_out = self._split(data, state.seed, by_class=self._classifier and not multilabel)
+        state.new_head = start.new_head if start else new_head
+        state.multilabel, state.raw_scores = objective.task == "multilabel", objective.raw_scores
+        state.class_axis, state.flat_target = objective.class_axis, first.y is None or first.y.ndim == 1
+        if self._classifier and first.y is None:
+            state.classes, state.raw_scores = self._own_loss_classes(first.rows)
+        elif self._classifier:
+            state.classes = self._classes(state, classes, labels, objective)
         settings = replace(self.settings, early_stopping=bool(self.settings.early_stopping and held_out))
-        if settings.class_weight is not None:
-            if data.y is None or state.classes is None or multilabel or not self._classifier:
-                raise TrainingError("class_weight needs a classifier with one label a sample, and a built-in loss.")
-            by_class = class_weights(settings.class_weight, state.classes, data.y, data.weight)
-            # The holdout takes them too, so that early stopping watches the loss that is trained.
-            data = data.weighted(state.classes, by_class)
-            held_out = held_out and held_out.weighted(state.classes, by_class)
-        examples = self._examples(objective, state, data)
-        held_examples = None if held_out is None else self._examples(objective, state, held_out)
+        known = self._single_classes(state)
+        # The holdout takes them too, so that early stopping watches the loss that is trained.
+        by_class = weights_by_class(settings.class_weight, data, known)
+        examples = examples_of(data, objective, settings, known, by_class)
+        held_examples = examples_of(held_out, objective, settings, known, by_class) if held_out else None
         loop = Loop(stepper, settings, state, examples, held_examples)
         more = {"fit": settings.max_iter, "partial": 1, "resume": settings.max_iter - len(state.loss_curve)}[mode]
         is_unchecked = mode != "partial" and held_out is None and not settings.anchor
-        n_targets = 1 if self._classifier and not multilabel else objective.n_columns
-        if is_unchecked and (warning := unchecked_fit(state.weights, count_rows(data.rows), n_targets)):
+        n_targets = 1 if objective.task == "classify" else objective.n_columns
+        n_samples = data.tally.terms if objective.class_axis else data.parts.count
+        if is_unchecked and (warning := unchecked_fit(state.weights, n_samples, n_targets)):
             warn(warning)
         # Earlier fits may have had another holdout.
         earlier = 0 if mode == "resume" else len(state.validation_loss_curve)
@@ -170,10 +202,11 @@ class Tuner:
             if held_out and held_examples:
                 state.holdout = holdout = self._holdout(stepper, state, held_out, held_examples)
                 curve = state.validation_loss_curve[earlier:]
-                found.append(original_kept(holdout) if state.best_epoch == 0 else overfitted(holdout, curve))
+                kept = original_kept(holdout, has_new_head=bool(self._encoder)) if state.best_epoch == 0 else None
+                found.append(kept or overfitted(holdout, curve))
             # A stream of partial fits is told once.
             if not (self._keeps_order(may_guess) or (mode == "partial" and self._has_lost_order)):
-                found.append(self._guard.check(state.weights, data.rows, names))
+                found.append(self._guard.check(state.weights, first.rows, names))
                 self._has_lost_order = found[-1] is not None
         except KeyboardInterrupt:
             state.stop_reason = "interrupted"
@@ -185,8 +218,10 @@ class Tuner:
         assert self.state is not None
         reader = (self.all_inputs if samples.y is None else self.x_inputs).reader()
         data, state = self._checked(samples, reader), replace(self.state, rate=self.state.rate or 0.0)
-        stepper = self._stepper(data.rows, state.multilabel, reader.names, self.settings.has_automatic_rate)
-        return Loop(stepper, self.settings, state, self._examples(stepper.objective, state, data), None).dry_step()
+        stepper = self._stepper(data, reader.names, self.settings.has_automatic_rate)
+        whole = Dataset.in_memory([data], classifier=self._classifier)
+        examples = examples_of(whole, stepper.objective, self.settings, self._single_classes(state), None)
+        return Loop(stepper, self.settings, state, examples, None).dry_step()
 
     def _check_settings(self, mode: str) -> None:
         settings = self.settings
@@ -204,23 +239,104 @@ class Tuner:
         if self._classifier and settings.is_for_amounts:
             raise TrainingError(f"The loss {quoted(settings.loss)} is for counts and amounts, and not for classes.")
 
-    def _split(self, data: Checked, seed: int, *, by_class: bool) -> tuple[Checked, Checked | None]:
+    def _datasets(
+        self,
+        samples: Samples | Batches,
+        validation: Samples | Batches | None,
+        readers: Mapping[bool, TableReader],
+        seed: int,
+        warn: Callable[[Warning], None] | None,
+    ) -> tuple[Dataset, Dataset | None, ColumnNames]:
+        """Those to train on, the holdout, and the names of their columns. Without `warn`, nothing is split off.
+
+        `readers` are by whether y is missing.
+        """
+        settings, classifier = self.settings, self._classifier
+        names: dict[str, Sequence[str]] = {}
+
+        def check(batch: Samples, is_first_pass: bool = True) -> Checked:
+            if not is_first_pass:
+                # Its notices have been counted.
+                return self._checked(batch, (self.all_inputs if batch.y is None else self.x_inputs).reader())
+            checked = self._checked(batch, reader := readers[batch.y is None])
+            names.update({**(batch.names or reader.names), **names})
+            return checked
+
+        def whole(given: Samples | Batches) -> Dataset:
+            if isinstance(given, Batches):
+                return Stream(given, check, seed, classifier=classifier).whole()
+            return Dataset.in_memory([check(given)], classifier=classifier)
+
+        if validation or not (warn and settings.early_stopping):
+            return whole(samples), whole(validation) if validation else None, names
+        if isinstance(samples, Batches):
+            stream = Stream(samples, check, seed, classifier=classifier)
+            return *stream.split(
+                settings.validation_fraction, warn if settings.early_stopping == "auto" else None
+            ), names
+        data, held = self._split(check(samples), seed)
+        held_out = Dataset.in_memory([held], classifier=classifier) if held else None
+        return Dataset.in_memory([data], classifier=classifier), held_out, names
+
+    def _fit_head(self, data: Dataset, labels: Tensor, given: Any, seed: int) -> dict[str, Tensor]:
+        """Puts it on the model, if one is asked for, and gives its weights."""
+        if self._encoder is None:
+            return {}
+        y, classes = data.parts.sample[0].y, None
+        assert y is not None
+        multilabel = self._classifier and y.size > len(y)
+        if multilabel and not set(labels.tolist()) <= {0, 1}:
+            raise TrainingError("A head pools each sample, so y must be one label for each, or a matrix of 0 and 1.")
+        if self._classifier and not multilabel:
+            classes = distinct_labels(labels if given is None else np.asarray(given))[0]
+            if len(classes) < 2:
+                raise TrainingError(
+                    f"A new head needs two or more classes, and y holds one class, {listed(classes)}. "
+                    "partial_fit takes them all as classes=."
+                )
+            classes = choose_classes(classes, None, labels, len(classes))
+        link = head_link(self.settings, classifier=self._classifier, multilabel=multilabel)
+        by_class = weights_by_class(self.settings.class_weight, data, classes)
+        head = fit_head(self._encoder, data, self.settings, link, classes, by_class, seed)
+        self._open(self._encoder.with_head(head, classifier=self._classifier))
+        return {"weight": head.weight, "bias": head.bias}
+
+    def _open_head(self, state: TrainingState) -> None:
+        if bool(state.new_head) != bool(self._encoder):
+            had = "a new head, and head is None" if state.new_head else f"no new head, and head is {self.asked.head!r}"
+            raise TrainingError(f"The earlier training had {had}.")
+        if self._encoder:
+            self._open(self._encoder.with_head(self._head_of(state), classifier=self._classifier))
+
+    def _head_of(self, state: TrainingState) -> Head:
+        link = head_link(self.asked, classifier=self._classifier, multilabel=state.multilabel)
+        return Head(state.new_head["weight"], state.new_head["bias"], link, self._single_classes(state))
+
+    def _single_classes(self, state: TrainingState) -> Tensor | None:
+        """The classes, if each target is one of them."""
+        return None if state.multilabel or self.settings.own_loss else state.classes
+
+    def _split(self, data: Checked, seed: int) -> tuple[Checked, Checked | None]:
         settings = self.settings
+        by_class = self._classifier and data.y is not None and data.y.size == len(data.y)
         if settings.early_stopping == "auto":
             return data.split_if_enough(settings.validation_fraction, seed, by_class=by_class)
-        return data.split(settings.validation_fraction, seed) if settings.early_stopping else (data, None)
+        return data.split(settings.validation_fraction, seed)
 
-    def _holdout(self, stepper: Stepper, state: TrainingState, held_out: Checked, examples: Rows) -> dict[str, Any]:
-        figures: dict[str, Any] = {"samples": count_rows(held_out.rows)}
-        figures["metric"] = None if held_out.y is None else "accuracy" if self._classifier else "r2"
+    def _holdout(
+        self, stepper: Stepper, state: TrainingState, held_out: Dataset, examples: Parts[Rows]
+    ) -> dict[str, Any]:
+        figures: dict[str, Any] = {"samples": held_out.parts.count}
+        figures["metric"] = None if self.settings.own_loss else "accuracy" if self._classifier else "r2"
         for when, weights in (("before", self._original_weights()), ("after", state.weights)):
             figures[f"loss_{when}"] = stepper.loss_of(weights.values(), examples)
             figures[f"score_{when}"] = score_on(
-                held_out, self._working, self.outputs, replace(state, weights=weights), self.settings
+                held_out.parts, self._working, self.outputs, replace(state, weights=weights), self.settings
             )
         return figures
 
     def _checked(self, samples: Samples, reader: TableReader) -> Checked:
+        check_no_cache(samples.x, self.all_inputs.inputs)
         rows = self._own_loss_rows(samples, reader) if self.settings.own_loss else rows_in(reader, samples.x)
         y = None if self.settings.own_loss else checked_target(samples.y, count_rows(rows))
         return Checked(rows, y, checked_sample_weight(samples.weight, count_rows(rows)))
@@ -238,6 +354,8 @@ class Tuner:
         if not self._roles:
             roles = weight_roles(self._working, self._goal)
             chosen = {name: roles[name] for name in choose_weights(roles, self.settings.weights_to_train)}
+            if self._encoder:
+                chosen |= zip(self._encoder.weight_names, (Role.WEIGHT, Role.BIAS), strict=True)
             if chosen.keys() <= set(self._statistics):
                 raise TrainingError("Running statistics are learnt while weights are trained. Choose a weight too.")
             chosen |= dict.fromkeys(self._statistics, Role.STATISTIC)
@@ -260,23 +378,25 @@ class Tuner:
     def _keeps_order(self, may_guess: bool) -> bool:
         return self.settings.monotone == "auto" and (may_guess or self._record.monotone is not None)
 
-    def _stepper(self, rows: Rows, multilabel: bool, names: ColumnNames, may_guess: bool) -> Stepper:
-        key = (multilabel, self.settings.loss, self._keeps_order(may_guess))
+    def _stepper(self, data: Checked, names: ColumnNames, may_guess: bool) -> Stepper:
+        rows = data.rows
+        key = (0 if data.y is None else data.y.ndim, self.settings.loss, self._keeps_order(may_guess))
         if key not in self._steppers or not self._steppers[key].objective.serves(rows):
-            task = "multilabel" if multilabel else "classify" if self._classifier else "regress"
             monotone, constraints = self.settings.monotone, {}
             if self._keeps_order(may_guess):
                 constraints = self._guard.kept(self._record.monotone)
             elif monotone is not None and monotone != "auto":
                 constraints = self._guard.projections(monotone, rows, names)
-            objective = Objective(self._working, self._chosen(), self._goal, task, self.settings, rows, constraints)
+            objective = Objective(
+                self._working, self._chosen(), self._goal, self.settings, data, constraints, classifier=self._classifier
+            )
             self._steppers = {key: Stepper(objective, self.settings)}
         return self._steppers[key]
 
-    def _first_state(self, start: TrainingState | None, seed: int | None, mode: str) -> TrainingState:
+    def _first_state(self, start: TrainingState | None, seed: int, mode: str) -> TrainingState:
         chosen = self._chosen()
         if start is None:
-            return TrainingState(self._original_weights(), secrets.randbits(32) if seed is None else seed)
+            return TrainingState(self._original_weights(), seed)
         if missing := [name for name in self._statistics if name not in start.weights]:
             start = start.with_more({name: self._original_weights()[name] for name in missing})
         if start.weights.keys() != chosen.keys():
@@ -309,22 +429,3 @@ class Tuner:
             graph = prepare_model(self._working).graph
             check_head(graph, self.outputs.scores, objective.n_columns, len(set(y.ravel().tolist())))
         return choose_classes(own, given, y, objective.n_columns)
-
-    def _examples(self, objective: Objective, state: TrainingState, data: Checked) -> Rows:
-        if data.y is None:
-            target = None
-        elif self._classifier and not state.multilabel and state.classes is not None:
-            target = class_indices(data.y, state.classes)
-        else:
-            probabilities = state.multilabel or self.settings.loss == "log_loss"
-            # Several quantiles are all of one target.
-            is_shared = self.settings.loss == "quantile" and isinstance(self.settings.quantile, tuple)
-            y = np.repeat(data.y, objective.n_columns) if is_shared and data.y.size == len(data.y) else data.y
-            target = number_targets(y.reshape(len(data.y), -1), objective.n_columns, probabilities=probabilities)
-            if self.settings.power:
-                check_amounts(target, self.settings.power)
-        return objective.examples(data.rows, target, data.weight)
-
-
-def _are_amounts(y: Tensor | None) -> bool:
-    return y is not None and y.dtype.kind in "biuf" and bool((y >= 0).all())

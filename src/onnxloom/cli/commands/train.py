@@ -13,6 +13,7 @@ from onnxloom.errors import printable, quoted
 _DATA = "A .csv, .tsv or .parquet table, or a .npz file with an array for each input and for the target."
 _TARGET = "The column to predict. A regressor may have several."
 _WEIGHTS = "A name or pattern of the weights to train; repeat for more. By default all that are weights."
+_HEAD = "Pool --output-name over its tokens or pixels, and add a new linear layer."
 _LOSS = (
     "squared_error, absolute_error, elastic, huber, log_loss, poisson, tweedie, quantile, or a value of the model. "
     "By default the one that the file records, or as the task asks."
@@ -37,6 +38,8 @@ def command(
     list_only: Annotated[bool, typer.Option("--list-weights", help="Print what could be trained, and stop.")] = False,
     weights: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_WEIGHTS)] = None,
     output_name: Annotated[str | None, typer.Option(metavar="NAME", help="The value to fit to the target.")] = None,
+    head: Annotated[Literal["mean", "first"] | None, typer.Option(help=_HEAD)] = None,
+    sample_weight: Annotated[str | None, typer.Option(metavar="COLUMN", help="The weight of each sample.")] = None,
     task: Annotated[Literal["classify", "regress"] | None, typer.Option(help=_TASK)] = None,
     loss: Annotated[str | None, typer.Option(metavar="NAME", help=_LOSS)] = None,
     tweedie_power: Annotated[float | None, typer.Option(help=_POWER)] = None,
@@ -92,6 +95,7 @@ def command(
         raise typer.BadParameter("Training needs DATA, --target and -o.")
     if resume and checkpoint is None:
         raise typer.BadParameter("--resume needs --checkpoint.")
+    from onnxloom.training.data.files import DataColumns
     from onnxloom.training.job import Job
 
     rate = {}
@@ -104,6 +108,7 @@ def command(
     settings = {
         "weights_to_train": weights,
         "output_name": output_name,
+        "head": head,
         "tweedie_power": tweedie_power,
         "quantile": (quantile[0] if len(quantile) == 1 else tuple(quantile)) if quantile else None,
         "class_weight": _pairs("--class-weight", class_weight, "balanced"),
@@ -126,7 +131,8 @@ def command(
         "verbose": int(not quiet),
     }
     reading = {"encoding": encoding, "separator": separator, "decimal": decimal, "header": header, "na": na}
-    job = Job(model, data, validation, target or (), {"keep": keep, "columns": columns, **reading}, output, plot)
+    data_columns = DataColumns(target or (), sample_weight, {"keep": keep, "columns": columns, **reading})
+    job = Job(model, data, validation, data_columns, output, plot)
     report = job.run(task, loss, settings, seed=seed, resume=resume, warn=_warn)
     print(json.dumps(report, indent=2) if as_json else _summary(report), file=sys.stdout if as_json else sys.stderr)
     if report["stop_reason"] == "interrupted":

@@ -1,7 +1,7 @@
 """Data as feeds whose first axis counts the samples."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +20,12 @@ ColumnNames: TypeAlias = Mapping[str, Sequence[str]]
 
 _CHUNK_ELEMENTS = 1 << 16
 _MOST_CHUNK_ROWS = 4096
+_SCORES_AN_ELEMENT = 256
+
+
+def mask_name(names: Iterable[str]) -> str | None:
+    """The input that tells tokens from padding, by the names that exporters give it."""
+    return next((name for name in names if name.split(":")[0] in ("attention_mask", "input_mask", "mask")), None)
 
 
 def spread_rows(rows: Rows, count: int) -> Rows:
@@ -27,14 +33,17 @@ def spread_rows(rows: Rows, count: int) -> Rows:
     return take_rows(rows, np.linspace(0, count_rows(rows) - 1, count).astype(int))
 
 
-def chunks(rows: Rows, fixed: int | None) -> Iterator[tuple[Tensor | slice, int]]:
-    """The rows to run at once, and how many of them count. `fixed` is the only number that the model takes, if any."""
+def chunks(rows: Rows, fixed: int | None, scores: int = 0) -> Iterator[tuple[Tensor | slice, int]]:
+    """The rows to run at once, and how many of them count. `fixed` is the only number that the model takes, if any.
+
+    `scores` is the size of a row's result, if that is large.
+    """
     count = count_rows(rows)
     if fixed:
         return full_batches(count, fixed)
     # Large rows make large activations, so fewer of them go together.
     elements = sum(math.prod(values.shape[1:]) for values in rows.values())
-    size = min(max(1, _CHUNK_ELEMENTS // max(1, elements)), _MOST_CHUNK_ROWS)
+    size = min(max(1, _CHUNK_ELEMENTS // max(1, elements, scores // _SCORES_AN_ELEMENT)), _MOST_CHUNK_ROWS)
     return ((slice(start, start + size), min(size, count - start)) for start in range(0, count, size))
 
 

@@ -1,19 +1,19 @@
 """Samples as they are given, and as a fit holds them."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import ColumnNames, Rows
-from onnxloom.training.data.targets import checked_sample_weight, class_indices
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import Tensor
 
 # With fewer samples, a holdout says nothing.
-_FEWEST_TO_SPLIT = 20
+FEWEST_TO_SPLIT = 20
 # A class with fewer samples needs them all for training.
 _FEWEST_OF_A_CLASS = 4
 
@@ -26,6 +26,9 @@ class Samples(NamedTuple):
     weight: Any = None
     names: ColumnNames | None = None
 
+    def map(self, change: Callable[["Samples"], "Samples"]) -> "Samples":
+        return change(self)
+
 
 @dataclass(frozen=True)
 class Checked:
@@ -33,9 +36,9 @@ class Checked:
     y: Tensor | None
     weight: Tensor | None
 
-    def take(self, which: Tensor) -> "Checked":
+    def rows_at(self, which: Tensor) -> "Checked":
         y, weight = (None if values is None else values[which] for values in (self.y, self.weight))
-        return Checked(take_rows(self.rows, which), y, checked_sample_weight(weight, len(which)))
+        return Checked(take_rows(self.rows, which), y, weight)
 
     def split(self, fraction: float, seed: int, *, by_class: bool = False) -> tuple["Checked", "Checked"]:
         """Those to train on, and the `fraction` that is held out, of each class if `by_class`."""
@@ -49,21 +52,14 @@ class Checked:
             is_held[order] = _first_of_each_class(self.y.ravel()[order], fraction)
         if not is_held.any():
             is_held[order[:held]] = True
-        return self.take(np.flatnonzero(~is_held)), self.take(np.flatnonzero(is_held))
+        return self.rows_at(np.flatnonzero(~is_held)), self.rows_at(np.flatnonzero(is_held))
 
     def split_if_enough(self, fraction: float, seed: int, *, by_class: bool) -> tuple["Checked", "Checked | None"]:
         """Samples of weight 0 can judge nothing, so they are left out first."""
-        counted = self if self.weight is None or self.weight.all() else self.take(np.flatnonzero(self.weight))
-        if count_rows(counted.rows) < _FEWEST_TO_SPLIT:
+        counted = self if self.weight is None or self.weight.all() else self.rows_at(np.flatnonzero(self.weight))
+        if count_rows(counted.rows) < FEWEST_TO_SPLIT:
             return self, None
         return counted.split(fraction, seed, by_class=by_class)
-
-    def weighted(self, classes: Tensor, by_class: Tensor) -> "Checked":
-        assert self.y is not None
-        weight = by_class[class_indices(self.y, classes)[:, 0]] * (1 if self.weight is None else self.weight)
-        if not weight.any():
-            raise TrainingError("class_weight gives every sample, or every one that is held out, a weight of 0.")
-        return replace(self, weight=weight)
 
 
 def _first_of_each_class(labels: Tensor, fraction: float) -> Tensor:

@@ -9,6 +9,18 @@ from onnxloom.errors import listed
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import STRING, Tensor
 
+# The label of a token or a pixel that has no part in the loss.
+LEFT_OUT = -100
+
+
+def are_counted(y: Tensor) -> Tensor:
+    """Which labels are not left out. With one label a sample, -100 is a label like any other."""
+    if y.ndim == 1:
+        return np.ones(y.shape, bool)
+    if y.dtype.kind in "biuf":
+        return y != LEFT_OUT
+    return y.astype(str) != str(LEFT_OUT)
+
 
 def checked_target(y: Any, count: int) -> Tensor:
     if y is None:
@@ -19,9 +31,10 @@ def checked_target(y: Any, count: int) -> Tensor:
     return target
 
 
-def number_targets(y: Tensor, n_columns: int, *, probabilities: bool) -> Tensor:
+def number_targets(y: Tensor, n_columns: int | None, *, probabilities: bool) -> Tensor:
+    """`n_columns` is None if it differs from batch to batch."""
     target = _numbers(y, "y").reshape(len(y), -1)
-    if target.shape[1] != n_columns:
+    if n_columns not in (None, target.shape[1]):
         raise TrainingError(f"The model gives {n_columns} values for each sample, and y has {target.shape[1]}.")
     if probabilities and not ((target >= 0) & (target <= 1)).all():
         raise TrainingError("y must hold probabilities, from 0 to 1, for this loss.")
@@ -44,7 +57,7 @@ def choose_classes(own: Tensor | None, given: Any, y: Tensor, n_columns: int) ->
     elif given is not None:
         classes = np.asarray(given)
     else:
-        classes = _distinct(y)
+        classes = distinct_labels(y)[0]
         if len(classes) < n_classes and set(classes.tolist()) <= set(range(n_classes)):
             classes = np.arange(n_classes)
     if len(classes) != n_classes:
@@ -59,12 +72,15 @@ def choose_classes(own: Tensor | None, given: Any, y: Tensor, n_columns: int) ->
 
 def class_indices(y: Tensor, classes: Tensor) -> Tensor:
     """A column with the position of each label among `classes`."""
+    is_range = classes.dtype.kind == "i" and np.array_equal(classes, np.arange(len(classes)))
+    if is_range and y.dtype.kind in "iu" and ((y >= 0) & (y < len(classes))).all():
+        return y.reshape(-1, 1).astype(np.int64)
     positions, labels = {label: at for at, label in enumerate(classes.tolist())}, y.reshape(-1).tolist()
     if unknown := [label for label in dict.fromkeys(labels) if label not in positions]:
         shown = ", ".join(f"{label!r:.40}" for label in unknown[:8])
         known = ", ".join(f"{label!r:.40}" for label in list(positions)[:12]) + (", ..." if len(positions) > 12 else "")
         raise TrainingError(f"y holds labels that the model lacks: {shown}. Its classes are {known}.")
-    return np.array([positions[label] for label in labels])[:, None]
+    return np.array([positions[label] for label in labels], np.int64)[:, None]
 
 
 def class_weights(
@@ -88,14 +104,15 @@ def checked_sample_weight(sample_weight: Any, count: int) -> Tensor | None:
     weights = _numbers(np.asarray(sample_weight), "sample_weight")
     if weights.shape not in ((), (count,)):
         raise TrainingError(f"X has {count} samples, and sample_weight has shape {list(weights.shape)}.")
-    if (weights < 0).any() or not weights.any():
+    if (weights < 0).any():
         raise TrainingError("Sample weights may not be negative, and must contain at least one non-zero number.")
     return np.broadcast_to(weights, count)
 
 
-def _distinct(y: Tensor) -> Tensor:
+def distinct_labels(y: Tensor) -> tuple[Tensor, Tensor]:
+    """Sorted, and the position of each label of `y` among them."""
     try:
-        return np.unique(y)
+        return np.unique(y.ravel(), return_inverse=True)
     except TypeError:
         raise TrainingError("The labels in y must all be text or all be numbers, with none missing.") from None
 

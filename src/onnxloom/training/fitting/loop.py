@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from onnxloom.tables.batches import count_rows, take_rows
+from onnxloom.training.data.parts import Parts
 from onnxloom.training.data.rows import Rows
 from onnxloom.training.errors import DivergenceError, TrainingError
 from onnxloom.training.fitting.devices import StepRun
@@ -31,21 +32,26 @@ class Loop:
     """
 
     def __init__(
-        self, stepper: Stepper, settings: Settings, state: TrainingState, examples: Rows, validation: Rows | None
+        self,
+        stepper: Stepper,
+        settings: Settings,
+        state: TrainingState,
+        examples: Parts[Rows],
+        validation: Parts[Rows] | None,
     ) -> None:
         self._stepper, self._settings, self._state = stepper, settings, state
-        self._examples, self._validation, self._count = examples, validation, count_rows(examples)
-        self._batch = stepper.objective.fixed_batch or min(settings.batch_size, self._count)
-        self._steps_an_epoch = -(-self._count // self._batch)
+        self._examples, self._validation = examples, validation
+        self._batch = self._batch_for(max(examples.sizes))
+        self._steps_an_epoch = sum(-(-size // self._batch_for(size)) * n for size, n in examples.sizes.items())
         self._slots = SLOTS[settings.optimizer]
-        batch_bytes = sum(values[:1].nbytes for values in examples.values()) * self._batch
+        batch_bytes = sum(values[:1].nbytes for values in examples.sample[0].values()) * self._batch
         self._stretch = 1
         self._longest_stretch = 1 if stepper.in_place else max(1, _STRETCH_BYTES // max(1, batch_bytes))
         # Each weight followed by its slots, on the device.
         self._arrays: list[Tensor] = []
         with stepper.device.active(), np.errstate(all="ignore"):
             self._load()
-            self._check_data()
+            self._check_data([*examples.sample, *(validation.sample if validation else ())])
 
     def run(self, last_epoch: int, original: Mapping[str, Tensor] | None, *, may_stop: bool) -> None:
         """`original` is epoch 0 for early stopping, unless those weights are not to be ended with."""
@@ -74,9 +80,10 @@ class Loop:
 
     def dry_step(self) -> StepRun:
         """A step on the first batch. The state stays as it is."""
-        batch = take_rows(self._examples, np.arange(self._batch) % self._count)
+        examples = self._examples.sample[0]
+        batch = take_rows(examples, np.arange(self._batch) % count_rows(examples))
         self._stepper.scale_steps(self._state.step_scales if self._settings.has_automatic_rate else {})
-        return self._stepper.dry_step(self._arrays, batch, [values[0, ...] for values in self._scalars()])
+        return self._stepper.dry_step(self._arrays, batch, [values[0, ...] for values in self._scalars(1)])
 
     def _enter_start(self, original: Mapping[str, Tensor]) -> None:
         """What the epochs have to beat: the original, and the weights that a warm start begins with."""
@@ -119,32 +126,50 @@ class Loop:
         return watching and self._state.stale_epochs >= self._settings.n_iter_no_change
 
     def _run_epoch(self, report: Report) -> float:
-        state, (losses, norms) = self._state, np.empty((2, self._steps_an_epoch))
-        scalars, done = self._scalars(), 0
-        for batches in self._stretches():
-            started, these = time.perf_counter(), slice(done, done + len(batches))
-            arrays, figures = self._stepper.take_steps(
-                self._arrays, self._examples, batches, [values[these] for values in scalars]
-            )
-            losses[these], norms[these] = figures[:, 0], figures[:, -1]
-            if self._stepper.in_place:
-                self._arrays = arrays
-            results = [figures] if self._stepper.in_place else [losses[these], *arrays]
-            if not all(np.isfinite(values).all() for values in results):
-                raise self._diverged()
-            self._arrays, state.step, done = arrays, state.step + len(batches), these.stop
-            if len(batches) == self._stretch and 4 * (time.perf_counter() - started) < _STRETCH_SECONDS:
-                self._stretch = min(4 * self._stretch, self._longest_stretch)
-            report(done / self._steps_an_epoch)
+        state, first = self._state, self._state.step
+        # The order follows from the seed and the epoch alone, so a resumed fit needs no generator's state.
+        rng = np.random.default_rng((state.seed, len(state.loss_curve) + 1)) if self._settings.shuffle else None
+        total, count, norms = 0.0, 0, []
+        for examples in self._examples.in_order(rng):
+            size = count_rows(examples)
+            batch = self._batch_for(size)
+            (losses, part_norms), done = np.empty((2, -(-size // batch))), 0
+            scalars = self._scalars(len(losses))
+            for batches in self._stretches(size, batch, rng):
+                these = slice(done, done + len(batches))
+                figures = self._take_steps(examples, batches, [values[these] for values in scalars])
+                losses[these], part_norms[these], done = figures[:, 0], figures[:, -1], these.stop
+                report(min(1, (state.step - first) / self._steps_an_epoch))
+            total += float(losses[:-1].sum() * batch + losses[-1] * (size - batch * (len(losses) - 1)))
+            count += size
+            norms += part_norms.tolist()
         if self._settings.has_automatic_rate:
-            follow_gradients(state, norms)
-        last_batch = self._count - self._batch * (self._steps_an_epoch - 1)
-        return float(losses[:-1].sum() * self._batch + losses[-1] * last_batch) / self._count
+            follow_gradients(state, np.array(norms))
+        return total / count
 
-    def _scalars(self) -> list[Tensor]:
-        steps = self._state.step + np.arange(self._steps_an_epoch)
+    def _take_steps(self, examples: Rows, batches: Tensor, scalars: list[Tensor]) -> Tensor:
+        started = time.perf_counter()
+        arrays, figures = self._stepper.take_steps(self._arrays, examples, batches, scalars)
+        # A step in place has checked itself.
+        results = [figures] if self._stepper.in_place else [figures[:, 0], *arrays]
+        if not all(np.isfinite(values).all() for values in results):
+            self._check_data([take_rows(examples, batches.ravel())])
+            raise self._diverged()
+        self._arrays = arrays
+        self._state.step += len(batches)
+        if len(batches) == self._stretch and 4 * (time.perf_counter() - started) < _STRETCH_SECONDS:
+            self._stretch = min(4 * self._stretch, self._longest_stretch)
+        return figures
+
+    def _batch_for(self, size: int) -> int:
+        """The batch size for a part of so many samples."""
+        wanted = size if self._examples.are_steps else min(self._settings.batch_size, size)
+        return self._stepper.objective.fixed_batch or wanted
+
+    def _scalars(self, n_steps: int) -> list[Tensor]:
+        steps = self._state.step + np.arange(n_steps)
         if (schedule := self._settings.schedule) is None:
-            scalars = automatic_scalars(self._state, self._settings, steps)
+            scalars = automatic_scalars(self._state, self._settings, steps, self._steps_an_epoch)
         else:
             rates = np.asarray(schedule.rates(steps, self._settings.max_iter * self._steps_an_epoch), np.float64)
             if rates.shape != steps.shape or not (rates >= 0).all():
@@ -152,15 +177,13 @@ class Loop:
             scalars = step_scalars(self._settings, rates, steps)
         return [values.astype(self._stepper.objective.dtype) for values in scalars]
 
-    def _stretches(self) -> Iterator[Tensor]:
-        """The samples of each step of an epoch, in matrices with a row for each step."""
-        # The order follows from the seed and the epoch alone, so a resumed fit needs no generator's state.
-        seed = (self._state.seed, len(self._state.loss_curve) + 1)
-        order = np.random.default_rng(seed).permutation(self._count) if self._settings.shuffle else np.r_[: self._count]
+    def _stretches(self, size: int, batch: int, rng: np.random.Generator | None) -> Iterator[Tensor]:
+        """The samples of each step on a part, in matrices with a row for each step."""
+        order = np.arange(size) if rng is None or self._examples.are_steps else rng.permutation(size)
         if self._stepper.objective.fixed_batch:
-            order = np.resize(order, self._steps_an_epoch * self._batch)
-        whole = len(order) - len(order) % self._batch
-        batches = order[:whole].reshape(-1, self._batch)
+            order = np.resize(order, -(-size // batch) * batch)
+        whole = len(order) - len(order) % batch
+        batches = order[:whole].reshape(-1, batch)
         while len(batches):
             stretch, batches = batches[: self._stretch], batches[self._stretch :]
             yield stretch
@@ -185,13 +208,13 @@ class Loop:
             self._store()
             write_checkpoint(state, settings.checkpoint)
 
-    def _check_data(self) -> None:
+    def _check_data(self, parts: list[Rows]) -> None:
         """Infinities are at home in an attention mask, so only those that spoil the loss are refused."""
-        for examples in filter(None, (self._examples, self._validation)):
+        for examples in parts:
             floats = (values.reshape(len(values), -1) for values in examples.values() if values.dtype.kind == "f")
             suspects = np.flatnonzero(np.any([~np.isfinite(values).all(axis=1) for values in floats], axis=0))
             if suspects.size and not np.isfinite(
-                self._stepper.mean_loss(self._weights(), take_rows(examples, suspects))
+                self._stepper.mean_loss(self._weights(), [take_rows(examples, suspects)])
             ):
                 raise TrainingError("Input X contains NaN or infinity, which the model passes on to the loss.")
 
@@ -212,7 +235,7 @@ class Loop:
             state.step, state.rate = 0, None
         groups = (state.weights, *(state.optimizer[slot] for slot in self._slots))
         dtypes = {name: working_dtype(p.original.dtype) for name, p in self._stepper.objective.parameters.items()}
-        arrays = (np.require(group[name], dtypes[name], "CW") for name in state.weights for group in groups)
+        arrays = (np.require(group[name], dtypes[name], ["C", "W"]) for name in state.weights for group in groups)
         self._arrays = [self._stepper.device.put(array) for array in arrays]
 
     def _store(self) -> None:

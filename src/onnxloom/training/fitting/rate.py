@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 
 import numpy as np
 
 from onnxloom.tables.batches import count_rows, take_rows
+from onnxloom.training.data.parts import Parts, grouped, joined_rows
 from onnxloom.training.data.rows import Rows
 from onnxloom.training.fitting.optimizers import SLOTS, step_scalars
 from onnxloom.training.fitting.scales import step_scales
 from onnxloom.training.fitting.state import TrainingState
-from onnxloom.training.fitting.stepper import Stepper
+from onnxloom.training.fitting.stepper import Stepper, Stretch
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor
 
@@ -31,7 +33,7 @@ def choose_rate(
     stepper: Stepper,
     settings: Settings,
     arrays: Sequence[Tensor],
-    examples: Rows,
+    examples: Parts[Rows],
     batch: int,
     longest: int,
 ) -> None:
@@ -39,26 +41,31 @@ def choose_rate(
 
     Each trial starts from `arrays`, and is then dropped. `longest` is the most steps to take in one call.
     """
-    count = count_rows(examples)
+    count = examples.count
     size = sum(weight.size for weight in state.weights.values() if weight.ndim > 1)
     is_large = size > _LARGE
-    state.step_scales = {} if is_large or count < _FEWEST_SAMPLES else step_scales(stepper.objective, examples)
+    state.step_scales = {}
+    if not is_large and count >= _FEWEST_SAMPLES:
+        state.step_scales = step_scales(stepper.objective, joined_rows(grouped(examples.sample, dict)[0]))
     stepper.scale_steps(state.step_scales)
     n_steps = _FEWEST_STEPS if is_large else min(max(count // batch, _FEWEST_STEPS), _MOST_TRIAL_STEPS)
     # A trial is judged on samples that it did not train on, or else the rate that overfits fastest would win.
-    order = np.random.default_rng((state.seed, 0, 1)).permutation(count)
-    n_probes = min(count // 3, _MOST_PROBES_OF_LARGE if is_large else _MOST_PROBES)
-    probes = take_rows(examples, order[: n_probes or count])
-    batches, steps = np.resize(order[n_probes:], (n_steps, batch)), state.step + np.arange(n_steps)
+    rng = np.random.default_rng((state.seed, 0, 1))
+    most_probes = _MOST_PROBES_OF_LARGE if is_large else _MOST_PROBES
+    if len(examples.sample) == 1:
+        probes, stretches = _divide_rows(examples.sample[0], rng, most_probes, n_steps, batch, longest)
+    else:
+        probes, stretches = _divide_batches(examples.sample, rng, most_probes, n_steps, stepper.objective.fixed_batch)
+    steps = state.step + np.arange(n_steps)
 
     def trial(rate: float) -> tuple[float, Tensor]:
         scalars = [*step_scalars(settings, np.full(n_steps, rate), steps), np.full(n_steps, _NO_LIMIT)]
         scalars = [values.astype(stepper.objective.dtype) for values in scalars]
-        after = [array.copy() for array in arrays]
-        norms, at_once = np.empty(n_steps), min(longest, _FEWEST_STEPS)
-        for these in (slice(start, start + at_once) for start in range(0, n_steps, at_once)):
-            after, figures = stepper.take_steps(after, examples, batches[these], [values[these] for values in scalars])
-            norms[these] = figures[:, 1]
+        after, norms, done = [array.copy() for array in arrays], np.empty(n_steps), 0
+        for rows, batches in stretches:
+            these = slice(done, done + len(batches))
+            after, figures = stepper.take_steps(after, rows, batches, [values[these] for values in scalars])
+            norms[these], done = figures[:, 1], these.stop
         return stepper.mean_loss(after[:: 1 + len(SLOTS[settings.optimizer])], probes), norms
 
     untrained, norms = trial(0)
@@ -68,6 +75,29 @@ def choose_rate(
     state.rate = _highest_useful(lambda rate: trial(rate)[0], untrained, first, may_rise) / _MARGIN
     state.gradient_limit = None
     follow_gradients(state, norms)
+
+
+def _divide_rows(
+    rows: Rows, rng: np.random.Generator, most_probes: int, n_steps: int, batch: int, longest: int
+) -> tuple[list[Rows], list[Stretch]]:
+    """The samples that judge a trial, and its steps."""
+    count = count_rows(rows)
+    order, n_probes, at_once = rng.permutation(count), min(count // 3, most_probes), min(longest, _FEWEST_STEPS)
+    batches = np.resize(order[n_probes:], (n_steps, batch))
+    stretches = [(rows, batches[start : start + at_once]) for start in range(0, n_steps, at_once)]
+    return [take_rows(rows, order[: n_probes or count])], stretches
+
+
+def _divide_batches(
+    parts: list[Rows], rng: np.random.Generator, most_probes: int, n_steps: int, fixed_batch: int | None
+) -> tuple[list[Rows], list[Stretch]]:
+    """The same, of several batches that stay whole."""
+    parts = [parts[number] for number in rng.permutation(len(parts))]
+    fitting = int((np.cumsum([count_rows(rows) for rows in parts]) <= most_probes).sum())
+    n_probes = max(1, min(len(parts) // 3, fitting))
+    chosen = islice(cycle(parts[n_probes:]), n_steps)
+    stretches = [(rows, np.arange(fixed_batch or count_rows(rows))[None] % count_rows(rows)) for rows in chosen]
+    return parts[:n_probes], stretches
 
 
 def _highest_useful(loss_at: Callable[[float], float], untrained: float, first: float, may_rise: bool) -> float:
@@ -90,10 +120,10 @@ def _highest_useful(loss_at: Callable[[float], float], untrained: float, first: 
     return first
 
 
-def automatic_scalars(state: TrainingState, settings: Settings, steps: Tensor) -> list[Tensor]:
-    """The optimizer's scalars for the steps of one epoch, and then the limit on each one's gradient."""
+def automatic_scalars(state: TrainingState, settings: Settings, steps: Tensor, steps_an_epoch: int) -> list[Tensor]:
+    """The optimizer's scalars for these steps, and then the limit on each one's gradient."""
     assert state.rate is not None
-    warm_up = min(max(len(steps), _FEWEST_STEPS), _MOST_WARM_UP_STEPS)
+    warm_up = min(max(steps_an_epoch, _FEWEST_STEPS), _MOST_WARM_UP_STEPS)
     rates = state.rate * np.minimum((steps + 1) / warm_up, 1)
     return [*step_scalars(settings, rates, steps), np.full(len(steps), state.gradient_limit or _NO_LIMIT)]
 

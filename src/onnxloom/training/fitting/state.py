@@ -53,6 +53,10 @@ class TrainingState:
     inference_mode: bool = False
     # Whether the run began in format 1 or 2, and so goes on under the defaults that those had.
     fixed_defaults: bool = False
+    # The axis of the scores that counts the classes, if each token or pixel has a label.
+    class_axis: int | None = None
+    # The "weight" and "bias" of a new head, as they were fitted before anything else moved.
+    new_head: dict[str, Tensor] = field(default_factory=dict)
 
     def with_more(self, weights: Mapping[str, Tensor]) -> "TrainingState":
         """With weights that it has not trained so far. Formats 1 and 2 lack the running statistics."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from onnxloom.training.loss.objective import Objective
 from onnxloom.training.loss.sizes import Signature
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor
+
+# Examples, and a matrix with a row of positions in them for each step.
+Stretch: TypeAlias = tuple[Rows, Tensor]
 
 _MOST_CACHED_FUNCTIONS = 16
 # Up to so many trained numbers, a call costs more than a copy of the state, so a Scan takes many steps in each.
@@ -69,17 +73,21 @@ class Stepper:
 
         return self._function("step" if in_place else "steps", signature, make)
 
-    def mean_loss(self, weights: Sequence[Tensor], examples: Rows) -> float:
+    def mean_loss(self, weights: Sequence[Tensor], parts: Iterable[Rows]) -> float:
         """The loss in inference mode, with no penalty."""
-        total = 0.0
-        for chunk, count in chunks(examples, self.objective.fixed_batch):
-            total += count * self._batch_loss(weights, take_rows(examples, chunk))
-        return total / count_rows(examples)
+        objective, total, terms = self.objective, 0.0, 0
+        for examples in parts:
+            for chunk, count in chunks(examples, objective.fixed_batch, objective.count_scores(examples)):
+                batch = take_rows(examples, chunk)
+                counted = objective.count_terms(take_rows(batch, slice(count)))
+                total += counted * self._batch_loss(weights, batch)
+                terms += counted
+        return total / max(1, terms)
 
-    def loss_of(self, weights: Iterable[Tensor], examples: Rows) -> float:
+    def loss_of(self, weights: Iterable[Tensor], parts: Iterable[Rows]) -> float:
         """`mean_loss`, for weights on the host."""
         with self.device.active(), np.errstate(all="ignore"):
-            return self.mean_loss([self.device.put(weight) for weight in weights], examples)
+            return self.mean_loss([self.device.put(weight) for weight in weights], parts)
 
     def _batch_loss(self, weights: Sequence[Tensor], batch: Rows) -> float:
         signature = self.objective.sizes.signature(batch, count_rows(batch))

@@ -47,8 +47,8 @@ def per_row_values(model: Model, weights: Collection[str], rows: Rows, operators
 def _is_per_row(three: Value, two: Value) -> bool:
     if not (isinstance(three, np.ndarray) and three.ndim and len(three) == 3 and three[1:].shape == two.shape):
         return False
-    # Text is padded to the longest row of its batch.
-    if three.dtype.hasobject:
+    # Text is padded to the longest row of its batch, and an empty cache is not worth feeding.
+    if three.dtype.hasobject or not three.size:
         return False
     first, second = (np.nan_to_num(a.astype(np.float64), posinf=0, neginf=0) for a in (three[1:], two))
     return bool(np.abs(first - second).sum() <= _SWAY * np.abs(second).sum())

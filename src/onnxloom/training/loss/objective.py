@@ -1,5 +1,6 @@
 """The loss of a batch, as a graph of the trained weights and of what the frozen front computes."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ from onnxloom.passes.prune import prune
 from onnxloom.tables.batches import count_rows
 from onnxloom.training.data.rows import Rows, spread_rows
 from onnxloom.training.data.runner import BatchRunner
+from onnxloom.training.data.samples import Checked
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside, working_dtype
 from onnxloom.training.loss.front import behind, per_row_values
@@ -25,11 +27,12 @@ from onnxloom.training.loss.losses import (
     log_of_means,
     log_of_probabilities,
     penalty_of,
+    token_log_loss,
 )
 from onnxloom.training.loss.network import open_network
 from onnxloom.training.loss.sizes import OpenSizes, Signature
 from onnxloom.training.loss.trees import Projection
-from onnxloom.training.model.heads import check_one_score_a_class
+from onnxloom.training.model.heads import check_one_score_a_class, find_class_axis
 from onnxloom.training.model.modes import in_inference_mode, with_updates
 from onnxloom.training.model.roles import Role
 from onnxloom.training.settings import Settings
@@ -54,7 +57,9 @@ class Parameter:
 
 
 class Objective:
-    """`task` is "regress", "classify" or "multilabel". `output` is the scores, or the model's own loss.
+    """`output` is the scores, or the model's own loss. `data` are some samples.
+
+    `task` is "regress", "classify" or "multilabel". `class_axis` is that of the scores, if each token has a label.
 
     `constraints` are projections beyond those that the model itself needs, by the name of the weight.
     """
@@ -64,12 +69,13 @@ class Objective:
         model: Model,
         roles: Mapping[str, Role],
         output: str,
-        task: str,
         settings: Settings,
-        rows: Rows,
+        data: Checked,
         constraints: Mapping[str, Projection],
+        *,
+        classifier: bool,
     ) -> None:
-        self._settings, self._task, self._output = settings, task, output
+        self._settings, self._output, rows = settings, output, data.rows
         probe = BatchRunner(model, [output], "numpy")
         self.fixed_batch = probe.fixed_batch(rows)
         count = self.fixed_batch or min(_SAMPLE_ROWS, max(2, count_rows(rows)))
@@ -81,8 +87,6 @@ class Objective:
                 f"The value {quoted(output)} has shape {list(scores.shape)} for {count} samples. "
                 "It needs a row for each sample, unless it is the loss itself and a single number."
             )
-        if task == "classify" and not settings.own_loss:
-            check_one_score_a_class(output, scores.shape[1:])
         self.n_columns, self.dtype = scores[0].size if self._is_per_row else 1, working_dtype(scores.dtype)
         self.raw_scores = False
         if settings.loss == "quantile" and np.size(settings.quantile or 0) not in (1, self.n_columns):
@@ -106,10 +110,10 @@ class Objective:
         }
         if settings.power and not find_log_means(graph, output, builder):
             self._check_means(probe.run(spread_rows(rows, _MEAN_ROWS))[0])
-        loss = self._loss(graph, Arithmetic(builder, self.dtype), scores)
         homes = set(network.homes.values())
         self.sizes = OpenSizes(network.model.graph, homes, has_fixed_batch=bool(self.fixed_batch))
-        self._row_shapes = [values.shape[1:] for values in rows.values()]
+        self._match_targets(data, scores.shape[1:], classifier=classifier)
+        loss = self._loss(graph, Arithmetic(builder, self.dtype), scores)
         cuts = set() if self.fixed_batch else per_row_values(network.model, homes, sample, network.operators)
         statistics = [ValueInfo(updates[home]) for home in network.homes.values() if home in updates]
         # The builder's first nodes make the weights from their inputs.
@@ -127,11 +131,32 @@ class Objective:
         self._front = BatchRunner(network.model, computed, *options) if computed else None
 
     def serves(self, rows: Rows) -> bool:
-        """Whether the scores of these rows have as many columns as those that it was made for."""
-        shapes = [values.shape[1:] for values in rows.values()]
-        if list(map(len, shapes)) != list(map(len, self._row_shapes)):
-            return False
-        return shapes == self._row_shapes or self.sizes.is_fixed(self._output, slice(1, None))
+        """Whether its graph fits rows of these shapes."""
+        shapes = {name: values.shape[1:] for name, values in rows.items()}
+        same_ranks = [*map(len, shapes.values())] == [*map(len, self._row_shapes.values())]
+        return same_ranks and (self._has_any_length or shapes == self._row_shapes)
+
+    def check_shapes(self, rows: Rows, y: Tensor | None) -> None:
+        if not self.serves(rows):
+            shapes = {name: list(values.shape[1:]) for name, values in rows.items()}
+            raise TrainingError(
+                f"A batch has samples of the shapes {shapes}, unlike the first, and the model's scores for them may "
+                "have another shape. Pad all batches to one shape."
+            )
+        if y is None or (self.task != "classify" and not self.follows):
+            return
+        wanted = rows[self.follows[0]].shape[1:][self.follows[1]] if self.follows else self._labels
+        is_known = self.follows or not self.class_axis or None not in self.sizes.of(self._output)
+        if len(y.shape[1:]) != len(wanted) or (is_known and y.shape[1:] != wanted):
+            raise TrainingError(f"y has shape {list(y.shape)}, where these samples need {[len(y), *wanted]}.")
+
+    def count_terms(self, examples: Rows) -> int:
+        """What the loss of a batch is a mean over: its samples, or its tokens that have a label."""
+        return int((examples[self._target] >= 0).sum()) if self.class_axis else count_rows(examples)
+
+    def count_scores(self, examples: Rows) -> int:
+        """Those of one sample."""
+        return self.n_columns * (examples[self._target][0].size if self.class_axis else 1)
 
     def examples(self, rows: Rows, target: Tensor | None, sample_weight: Tensor | None) -> Rows:
         """What the loss graph reads of each sample. This is where the frozen front runs."""
@@ -141,8 +166,9 @@ class Objective:
         if target is not None:
             examples[self._target] = target.astype(self.dtype)
         if self._is_per_row:
-            weights = np.ones(count_rows(rows)) if sample_weight is None else sample_weight / sample_weight.mean()
-            examples[self._sample_weight] = weights.astype(self.dtype)[:, None]
+            weights = np.ones((count_rows(rows), 1)) if sample_weight is None else sample_weight
+            shape = target.shape if target is not None and self.class_axis else (-1, 1)
+            examples[self._sample_weight] = weights.astype(self.dtype).reshape(shape)
         elif sample_weight is not None:
             raise TrainingError(
                 f"The loss {quoted(self._output)} is one number a batch, so samples cannot be weighted."
@@ -181,6 +207,33 @@ class Objective:
             if self._settings.anchor:
                 yield anchor_of(calc, weight, parameter.original, self._settings)
 
+    def _match_targets(self, data: Checked, scores: tuple[int, ...], *, classifier: bool) -> None:
+        """Finds what y is to the scores of a sample, which have this shape."""
+        labels = () if data.y is None else data.y.shape[1:]
+        known, has_many = self.sizes.of(self._output), math.prod(labels) > 1
+        self._rank, self._row_shapes = 1 + len(scores), {name: x.shape[1:] for name, x in data.rows.items()}
+        self.class_axis = find_class_axis(self._output, scores, labels, known) if classifier and has_many else None
+        self.task = "regress" if not classifier else "multilabel" if has_many and not self.class_axis else "classify"
+        if self.class_axis:
+            self.n_columns = scores[self.class_axis - 1]
+            known = (*known[: self.class_axis - 1], *known[self.class_axis :])
+        elif self.task == "classify" and not self._settings.own_loss:
+            check_one_score_a_class(self._output, scores)
+        self._has_any_length = bool(self.class_axis) or self._settings.own_loss or (bool(known) and None not in known)
+        self._has_any_length |= not scores
+        self._labels = labels
+        # The input and its axes whose sizes y has, if those are open.
+        self.follows: tuple[str, slice] | None = None
+        if None in known and labels and (self.class_axis or (not classifier and math.prod(labels) == self.n_columns)):
+            spans = (slice(start, start + len(labels)) for start in (0, 1))
+            places = ((name, span) for span in spans for name in data.rows)
+            self.follows = next(((n, span) for n, span in places if self._row_shapes[n][span] == labels), None)
+        if self.class_axis or self.follows:
+            self._has_any_length = True
+            sizes = known if len(known) == len(labels) else (None,) * len(labels)
+            self.sizes.add(self._target, sizes)
+            self.sizes.add(self._sample_weight, sizes if self.class_axis else ())
+
     def _check_means(self, means: Tensor) -> None:
         if np.mean(means < 0) > 0.5:
             raise TrainingError(
@@ -196,28 +249,56 @@ class Objective:
 
     def _loss(self, graph: Graph, calc: Arithmetic, scores: Tensor) -> str:
         settings = self._settings
+        if self.class_axis:
+            return self._token_loss(graph, calc, scores)
         logits = None if settings.own_loss else self._logits(graph, calc, scores)
+        target = self._target
+        if self.follows:
+            target = calc("Reshape", target, calc("Shape", self._matrix(calc, self._output)))
         if settings.own_loss:
             losses = self._matrix(calc, self._output)
         elif settings.power:
             found = find_log_means(graph, self._output, calc.builder)
             logs = self._matrix(calc, found) if found else log_of_means(calc, self._matrix(calc, self._output))
-            losses = deviance(calc, logs, self._target, settings.power)
+            losses = deviance(calc, logs, target, settings.power)
         elif logits is None:
-            losses = error_loss(calc, self._matrix(calc, self._output), self._target, settings)
+            losses = error_loss(calc, self._matrix(calc, self._output), target, settings)
         else:
-            indexed = self.n_columns if self._task == "classify" and self.n_columns > 1 else None
-            losses = class_loss(calc, logits.name, logits.link, self._target, indexed, settings)
+            indexed = self.n_columns if self.task == "classify" and self.n_columns > 1 else None
+            losses = class_loss(calc, logits.name, logits.link, target, indexed, settings)
         return calc("ReduceMean", calc("Mul", losses, self._sample_weight) if self._is_per_row else losses, keepdims=0)
 
+    def _token_loss(self, graph: Graph, calc: Arithmetic, scores: Tensor) -> str:
+        """The mean over the tokens that have a label. The others have a target of -1 and a weight of 0."""
+        assert self.class_axis
+        logits = self._logits(graph, calc, np.moveaxis(scores, self.class_axis, -1).reshape(-1, self.n_columns)[:256])
+        assert logits is not None
+        column = calc("Concat", calc("Shape", logits.name, end=1), calc.integers([1]), axis=0)
+        target, weights = (calc("Reshape", name, column) for name in (self._target, self._sample_weight))
+        indexed = self.n_columns if self.n_columns > 1 else None
+        if indexed and logits.link == "softmax" and self._settings.loss == "log_loss":
+            losses = token_log_loss(calc, logits.name, target, indexed)
+        else:
+            terms = class_loss(calc, logits.name, logits.link, target, indexed, self._settings)
+            losses = calc("ReduceMean", terms, calc.integers([1]))
+        counted = calc("ReduceSum", calc("Min", calc("Add", target, 1), 1), keepdims=0)
+        return calc("Div", calc("ReduceSum", calc("Mul", losses, weights), keepdims=0), calc("Max", counted, 1))
+
     def _matrix(self, calc: Arithmetic, value: str) -> str:
-        return calc("Reshape", calc("Cast", value, to=code_of(self.dtype)), calc.integers([-1, self.n_columns]))
+        """A row for each sample or, if tokens have labels, for each token."""
+        value = calc("Cast", value, to=code_of(self.dtype))
+        if self.class_axis and self.class_axis < self._rank - 1:
+            others = (axis for axis in range(self._rank) if axis != self.class_axis)
+            value = calc("Transpose", value, perm=[*others, self.class_axis])
+        elif self.follows and not self.class_axis:
+            return calc("Flatten", value)
+        return calc("Reshape", value, calc.integers([-1, self.n_columns]))
 
     def _logits(self, graph: Graph, calc: Arithmetic, scores: Tensor) -> Logits | None:
         """The logits as a matrix, or None if the loss compares the scores themselves."""
-        if self._task == "regress" and self._settings.loss != "log_loss":
+        if self.task == "regress" and self._settings.loss != "log_loss":
             return None
-        exclusive = self._task == "classify" and self.n_columns > 1
+        exclusive = self.task == "classify" and self.n_columns > 1
         found = find_logits(graph, self._output, calc.builder)
         if found and found.link != "sigmoid" and not exclusive:
             raise TrainingError("The model ends in a softmax, so y must hold one class label for each sample.")

@@ -48,14 +48,14 @@ class OpenSizes:
         self._sizes = sizes if has_lengths and not loses_rank else {}
         self._known = sizes
 
-    def is_fixed(self, name: str, axes: slice) -> bool:
-        """Whether these sizes of a value are the same for all feeds."""
-        return name in self._known and None not in self._known[name][axes]
+    def of(self, name: str) -> Sizes:
+        """Those of one sample, or none if the rank is unknown."""
+        return self._known.get(name, ())[1:]
 
-    def open_beside(self, name: str, rank: int) -> None:
-        """Adds a value that the graph lacks, such as a target, whose sizes may all change."""
+    def add(self, name: str, sizes: Sizes) -> None:
+        """Adds a value that the graph lacks, such as a target, with the sizes of one sample."""
         if self._sizes:
-            self._sizes[name] = (None,) * rank
+            self._sizes[name] = (None, *sizes)
 
     def signature(self, examples: Rows, batch: int) -> Signature:
         """Open axes of one size share a symbol, which proves to the gradient that none of them is broadcast."""

@@ -1,5 +1,6 @@
 """Tells a classifier's scores from an encoder's hidden states, which must not be trained as classes."""
 
+import math
 from collections.abc import Sequence
 
 from onnxloom.errors import quoted
@@ -12,7 +13,7 @@ _HEADS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "Conv", "LogSo
 # These leave scores as scores, if no more than one of their inputs comes from the data.
 _AFFINE = ("Add", "Sub", "Mul", "Div", "Neg")
 _ADVICE = (
-    "Add a layer that gives one score for each class, name such a value with output_name (--output-name), "
+    "Add a head with head='mean' (--head mean), name a value that holds scores with output_name (--output-name), "
     "or fit a classifier on the features that OnnxTransformer gives."
 )
 
@@ -23,6 +24,26 @@ def check_one_score_a_class(name: str, row_shape: Sequence[int]) -> None:
             f"The model has no classification head: {quoted(name)} has shape {list(row_shape)} for each sample, as an "
             f"encoder's hidden states do, and y has one label for each. {_ADVICE}"
         )
+
+
+def find_class_axis(
+    name: str, scores: tuple[int, ...], labels: tuple[int, ...], known: Sequence[int | None]
+) -> int | None:
+    """The axis of the classes, if each token or pixel has a label. The shapes are a sample's, and None is open.
+
+    A matrix of labels that is as large as the scores is several labels a sample, and has no such axis.
+    """
+    axes = [axis for axis in range(len(scores)) if (*scores[:axis], *scores[axis + 1 :]) == labels]
+    if not axes and math.prod(scores) != math.prod(labels) and len(scores) > 1:
+        raise TrainingError(
+            f"{quoted(name)} has shape {list(scores)} for each sample, and y has {list(labels)}. With a label for each "
+            "token or pixel, y has the shape of the scores without their axis of classes."
+        )
+    if not axes or (len(labels) == 1 and math.prod(scores) == labels[0] and None not in known):
+        return None
+    fixed = [axis for axis in axes if not known or known[axis] is not None] or axes
+    # Where the sizes leave a choice, images have their classes first, and tokens last.
+    return 1 + (fixed[0] if len(labels) > 1 else fixed[-1])
 
 
 def check_head(graph: Graph, name: str, n_columns: int, n_labels: int) -> None:

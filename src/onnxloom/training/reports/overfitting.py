@@ -26,9 +26,10 @@ def unchecked_fit(weights: Mapping[str, Tensor], n_samples: int, n_targets: int)
     )
 
 
-def original_kept(holdout: Mapping[str, Any]) -> OverfittingWarning:
+def original_kept(holdout: Mapping[str, Any], *, has_new_head: bool) -> OverfittingWarning:
+    original = "the new head on the original model" if has_new_head else "the original model"
     return OverfittingWarning(
-        f"No epoch did better than the original model on the {holdout['samples']:,} held-out samples, where its loss "
+        f"No epoch did better than {original} on the {holdout['samples']:,} held-out samples, where its loss "
         f"is {holdout['loss_before']:.5g}, so the original weights are kept. More samples, fewer weights "
         "(weights_to_train, --weights) or anchor= (--anchor) may help."
     )
