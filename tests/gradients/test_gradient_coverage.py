@@ -10,7 +10,8 @@ from onnxloom.opset.schemas import newest_opsets
 from support.gradient_table import CASES
 
 NO_GRADIENT = {
-    "It rounds to integers, or multiplies rounded ones.": """QuantizeLinear DynamicQuantizeLinear QLinearConv
+    "It is a step function, whose gradient passes straight through.": "QuantizeLinear DynamicQuantizeLinear",
+    "It multiplies rounded integers, and rounds the result.": """QLinearConv
         QLinearMatMul DynamicQuantizeMatMul MatMulIntegerToFloat DynamicQuantizeLSTM QAttention QGemm QLinearAdd
         QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearReduceMean
         QLinearSigmoid QLinearSoftmax QLinearWhere NhwcMaxPool""",

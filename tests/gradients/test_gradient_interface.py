@@ -154,7 +154,7 @@ _BRANCHES = (
         ("Mystery", "m = local.Mystery (x) y = Add (m, x)"),
         ("Mystery", _BRANCHES.format("a = local.Mystery (x)")),
         ("TreeEnsembleRegressor", f"{_TREE} y = Add (t, x)"),
-        ("QuantizeLinear", "q = QuantizeLinear (x, s) d = DequantizeLinear (q, s) y = Add (d, x)"),
+        ("QuantizeLinear", "q = QuantizeLinear (x, s) m = Max (q, q) d = DequantizeLinear (m, s) y = Add (d, x)"),
         ("DynamicQuantizeLinear", "q, r, z = DynamicQuantizeLinear (x) d = Cast <to = 1> (q) y = Add (d, x)"),
         ("ArgMax", "k = ArgMax (x) y = Cast <to = 1> (k)"),
         ("Bernoulli", "b = Bernoulli (x) y = Add (b, x)"),

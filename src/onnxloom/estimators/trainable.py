@@ -55,6 +55,8 @@ class TrainableEstimator(OnnxEstimator):
     _: KW_ONLY
     output_name: str | None = None
     head: str | None = None
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
     columns: Iterable[str] | None = None
     huber_delta: float | None = None
     loss_l1_ratio: float = Settings.loss_l1_ratio
@@ -103,14 +105,14 @@ class TrainableEstimator(OnnxEstimator):
     def get_trained_onnx(self, model: ModelSource | None = None) -> onnx.ModelProto:
         """The tuned model, in inference mode, or else `model` with the weights that it shares by name."""
         state = self._state
-        if model is None:
-            return self._tuner.tuned().tuned(state)
-        return Original.load(model).tuned(state, partly=True)
+        target, state = self._tuner.adaptation.exported(state, None if model is None else Original.load(model))
+        return target.tuned(state, partly=model is not None)
 
     def save_onnx(self, path: Path) -> None:
         """Writes the tuned model atomically. Past protobuf's limit its tensors go to a file beside it."""
         state = self._state
-        self._tuner.tuned().save_tuned(state, path)
+        target, state = self._tuner.adaptation.exported(state)
+        target.save_tuned(state, path)
 
     def get_state(self) -> dict[str, Any]:
         """A copy of the weights, the optimizer's memory and the history, as plain data and arrays."""
@@ -270,7 +272,17 @@ class TrainableEstimator(OnnxEstimator):
         if not self.__sklearn_is_fitted__():
             return None
         # The model and the settings that predictions depend on are those of the fit, whatever was set since.
-        names = ("loss", "output_name", "head", "columns", "engine", "threads")
+        names = (
+            "loss",
+            "output_name",
+            "head",
+            "lora_rank",
+            "lora_alpha",
+            "weights_to_train",
+            "columns",
+            "engine",
+            "threads",
+        )
         settings = {name: getattr(self._tuner.asked, name) for name in names}
         return {"model": self._tuner.original.to_plain(), "settings": settings, "state": self.get_state()}
 

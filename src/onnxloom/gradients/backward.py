@@ -8,11 +8,10 @@ from onnxloom.errors import GradientError, printable, quoted
 from onnxloom.forests.table import TREE_OPERATORS
 from onnxloom.gradients.functions import expand_schema_body
 from onnxloom.gradients.paths import carriers
+from onnxloom.gradients.quantized import INTEGER_PRODUCTS, QUANTIZERS, straight_through
 from onnxloom.gradients.registry import Expansion, Gradients, SweepStep, rules
 from onnxloom.graph.model import Node
 from onnxloom.opset.functions import has_schema_body
-
-_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
 def pull_back(tape: Tape, seeds: Iterable[tuple[Var, Var]], wrt: Sequence[Var]) -> list[Var | None]:
@@ -34,7 +33,7 @@ class _Sweep:
         self.tape = tape
         self.gradients: dict[str, Var] = {}
         self._varied = set(wrt)
-        # Integers that stand for varied floats, each with the node that rounded them.
+        # Integers that stand for varied floats, each with the node that rounded or multiplied them.
         self._quantized: dict[str, Node] = {}
         self._pending: list[Node] = []
         # For each node of an expansion, the model's own node that it stands for.
@@ -63,7 +62,7 @@ class _Sweep:
             quantizer = next((self._quantized[name] for name in reads if name in self._quantized), None)
             if quantizer or not self._varied.isdisjoint(reads):
                 self._pending.append(node)
-                quantizer = node if node.is_op(*_QUANTIZERS) else quantizer
+                quantizer = node if node.op_type in (*QUANTIZERS, *INTEGER_PRODUCTS) else quantizer
                 for output in self.tape.vars(filter(None, node.outputs)):
                     if output.is_real:
                         self._varied.add(output.name)
@@ -72,18 +71,18 @@ class _Sweep:
 
     def _visit(self, node: Node) -> None:
         reads = carriers(node)
-        for name in filter(self._quantized.__contains__, reads):
-            raise no_gradient(self._quantized[name], "it rounds to integers. Use the model from before quantization")
+        rounded = [name for name in (*reads, node.outputs[0]) if name in self._quantized]
         # The body of Bernoulli is a comparison, which would pass for a gradient of zero. That of a forest holds it.
         has_body = has_schema_body(node) and node.op_type not in ("Bernoulli", *TREE_OPERATORS)
         entry = rules.find(node) or (expand_schema_body if has_body else None)
+        if rounded and (entry := straight_through(node, source := self._quantized[rounded[0]])) is None:
+            cause = f"it rounds to integers, and the {node.op_type} that reads them passes no gradient on"
+            raise no_gradient(source, f"{cause}. Use the model from before quantization, or its QDQ form")
         if entry is None:
             raise ValueError("the operator has no gradient")
         seeds = [self.gradients.get(name) for name in node.outputs]
-        step, start = (
-            SweepStep(self.tape, node, seeds, frozenset(self._varied.intersection(reads))),
-            len(self.tape.nodes),
-        )
+        wanted = frozenset(name for name in reads if name in self._varied or name in self._quantized)
+        step, start = SweepStep(self.tape, node, seeds, wanted), len(self.tape.nodes)
         result = entry(step)
         if isinstance(result, Expansion):
             self.tape.replace(node, result.outputs)

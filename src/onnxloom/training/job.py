@@ -76,7 +76,8 @@ class Job:
         tuner.fit(data, held_out, start=start, mode="resume" if resume else "fit", seed=seed, warn=note)
         state = tuner.state
         assert state is not None
-        tuner.tuned().save_tuned(state, self.output)
+        target, exported = tuner.adaptation.exported(state)
+        target.save_tuned(exported, self.output)
         if plotter:
             plotter(state)
         return {

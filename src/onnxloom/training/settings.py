@@ -23,15 +23,15 @@ PENALTIES = ("l1", "l2", "elasticnet")
 
 # Each kind of number: its type, its test, the test in words, and the settings of that kind.
 _NUMBERS: tuple[tuple[type, Callable[[float], bool], str, str], ...] = (
-    (Integral, lambda n: n >= 1, "a positive integer", "batch_size max_iter n_iter_no_change threads"),
-    (Real, lambda n: 0 < n < math.inf, "a positive number", "learning_rate_init huber_delta epsilon"),
+    (Integral, lambda n: n >= 1, "a positive integer", "batch_size max_iter n_iter_no_change threads lora_rank"),
+    (Real, lambda n: 0 < n < math.inf, "a positive number", "learning_rate_init huber_delta epsilon lora_alpha"),
     (Real, lambda n: 0 <= n < math.inf, "a number from 0 up", "alpha anchor weight_decay tol"),
     (Real, lambda n: 1 <= n <= 2, "a number from 1 to 2", "tweedie_power"),
     (Real, lambda n: 0 <= n <= 1, "a number from 0 to 1", "l1_ratio loss_l1_ratio"),
     (Real, lambda n: 0 <= n < 1, "a number from 0 to below 1", "momentum beta_1 beta_2"),
     (Real, lambda n: 0 < n < 1, "a number between 0 and 1", "validation_fraction"),
 )
-_OPTIONAL_NUMBERS = ("tol", "threads", "huber_delta", "tweedie_power")
+_OPTIONAL_NUMBERS = ("tol", "threads", "huber_delta", "tweedie_power", "lora_rank", "lora_alpha")
 
 # What is left open today was fixed in formats 1 and 2 of checkpoints and pickles.
 FIXED_DEFAULTS: dict[str, Any] = {
@@ -50,6 +50,8 @@ class Settings:
     weights_to_train: str | Iterable[str] | None = None
     output_name: str | None = None
     head: str | None = None
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
     columns: Iterable[str] | None = None
     huber_delta: float | None = None
     loss_l1_ratio: float = 0.5
@@ -93,6 +95,8 @@ class Settings:
                     raise TrainingError(f"{name} must be {wanted}, not {value!r:.60}.")
         self._check_choice("optimizer", OPTIMIZERS)
         self._check_choice("engine", ("compiled", "numpy"))
+        if self.lora_alpha and not self.lora_rank:
+            raise TrainingError("lora_alpha needs a lora_rank.")
         if self.head is not None:
             self._check_choice("head", ("mean", "first"))
         if self.penalty is not None:

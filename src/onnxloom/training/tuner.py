@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import listed, quoted
-from onnxloom.graph.model import Model
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.batches import count_rows, take_rows
+from onnxloom.training.adapted import Adaptation, Trainable
 from onnxloom.training.data.batches import Batches
 from onnxloom.training.data.dataset import Dataset
 from onnxloom.training.data.examples import examples_of, weights_by_class
@@ -39,10 +39,9 @@ from onnxloom.training.loss.logits import are_probabilities, find_logits
 from onnxloom.training.loss.objective import Objective
 from onnxloom.training.loss.recorded import has_log_link, with_recorded_loss
 from onnxloom.training.loss.svm import with_pair_probabilities
-from onnxloom.training.model.decoders import check_no_cache, with_empty_cache
+from onnxloom.training.model.decoders import check_no_cache
 from onnxloom.training.model.heads import check_head
 from onnxloom.training.model.modes import running_statistics
-from onnxloom.training.model.new_head import Encoder, Head
 from onnxloom.training.model.original import Original
 from onnxloom.training.model.outputs import Outputs, find_outputs
 from onnxloom.training.model.roles import Role
@@ -52,7 +51,7 @@ from onnxloom.training.predict import Predictor
 from onnxloom.training.reports.holdout import score_on
 from onnxloom.training.reports.overfitting import original_kept, overfitted, unchecked_fit
 from onnxloom.training.settings import LOSSES, Settings
-from onnxloom.training.weights import choose_weights, weight_roles
+from onnxloom.training.weights import left_frozen, weight_roles
 from onnxloom.values import Tensor
 from onnxloom.verification.training_record import TrainingRecord, stored_record
 
@@ -67,21 +66,17 @@ class Tuner:
         self.original, self.asked, self._classifier = original, settings, classifier
         self.state: TrainingState | None = None
         self._has_lost_order = False
-        self._encoder: Encoder | None = None
-        if settings.head is None:
-            self._open(original.model)
-            return
-        if settings.own_loss:
+        if settings.own_loss and settings.head:
             raise TrainingError(f"A new head needs one of the losses {listed(LOSSES)}, not {quoted(settings.loss)}.")
-        self._encoder = Encoder(with_empty_cache(original.model), settings.output_name, settings.head)
-        # The head's size comes from y. Until then, its inputs are all that is asked of the model.
-        self._open(self._encoder.pooled())
+        self.adaptation = Adaptation(original, settings, classifier=classifier)
+        self._encoder = self.adaptation.encoder
+        self._open(self.adaptation.before_fit())
 
-    def _open(self, model: Model) -> None:
-        """Makes `model` the one that is tuned: the original, or that with its new head."""
-        settings, classifier = self.asked, self._classifier
+    def _open(self, trainable: Trainable) -> None:
+        """Makes it the model that is tuned."""
+        settings, classifier, model = self.asked, self._classifier, trainable.model
         settings = replace(settings, output_name=None) if self._encoder else settings
-        model = with_empty_cache(model)
+        self._trainable = trainable
         self._working = with_pair_probabilities(model) if classifier else model
         graph = prepare_model(self._working).graph
         settings = replace(settings, loss_is_a_value=not self._encoder and settings.loss in graph.local_names)
@@ -107,25 +102,17 @@ class Tuner:
             needed = part_for(graph, [self.outputs.scores]).input_names
             target = next((info for info in inputs if info.name not in needed), inputs[-1])
             self.x_inputs = TableInputs(model, [info for info in inputs if info is not target], settings.columns)
+        self._notice: Warning | None = None
         self._roles: dict[str, Role] = {}
         self._steppers: dict[tuple[object, ...], Stepper] = {}
         self._predictor: Predictor | None = None
 
     def adopt(self, state: TrainingState) -> None:
-        self._open_head(state)
+        self._open(self.adaptation.of_state(state))
         with_weights(self._working, state.weights)
         if self._classifier and state.classes is None:
             raise TrainingError("The state has no classes, so it is not that of a classifier.")
         self.state, self._predictor = state, None
-
-    def tuned(self) -> Original:
-        """The file that the state's weights go into."""
-        assert self.state is not None
-        if self._encoder is None:
-            return self.original
-        assert self.asked.head
-        encoder = Encoder(self.original.model, self.asked.output_name, self.asked.head)
-        return Original(encoder.with_head(self._head_of(self.state), classifier=self._classifier), None)
 
     def predictor(self) -> Predictor:
         assert self.state is not None
@@ -149,6 +136,8 @@ class Tuner:
         `mode` is "fit" for `max_iter` more epochs, "resume" for `max_iter` in all, or "partial" for one.
         """
         open_device(self.settings)
+        if start is not None and start is not self.state:
+            self._open(self.adaptation.of_state(start))
         self._check_settings(mode)
         seed = start.seed if start else secrets.randbits(32) if seed is None else seed
         readers = {True: self.all_inputs.reader(), False: self.x_inputs.reader()}
@@ -163,14 +152,13 @@ class Tuner:
         if self._seems_poisson:
             are_amounts = all(tally.least >= 0 for tally in tallies)
             self.settings = replace(self.settings, loss="poisson" if may_guess and are_amounts else "squared_error")
-        if start is None:
-            new_head = self._fit_head(data, labels, classes, seed)
-        elif start is not self.state:
-            self._open_head(start)
+        new_head = start.new_head if start else self._fit_head(data, labels, classes, seed)
         stepper = self._stepper(first, names, may_guess)
         objective = stepper.objective
         state = self._first_state(start, seed, mode)
-        state.new_head = start.new_head if start else new_head
+        state.new_head, state.lora_scale = new_head, self.adaptation.lora_scale
+        if self._notice and start is None:
+            warn(self._notice)
         state.multilabel, state.raw_scores = objective.task == "multilabel", objective.raw_scores
         state.class_axis, state.flat_target = objective.class_axis, first.y is None or first.y.ndim == 1
         if self._classifier and first.y is None:
@@ -298,19 +286,8 @@ class Tuner:
         link = head_link(self.settings, classifier=self._classifier, multilabel=multilabel)
         by_class = weights_by_class(self.settings.class_weight, data, classes)
         head = fit_head(self._encoder, data, self.settings, link, classes, by_class, seed)
-        self._open(self._encoder.with_head(head, classifier=self._classifier))
+        self._open(self.adaptation.with_head(head))
         return {"weight": head.weight, "bias": head.bias}
-
-    def _open_head(self, state: TrainingState) -> None:
-        if bool(state.new_head) != bool(self._encoder):
-            had = "a new head, and head is None" if state.new_head else f"no new head, and head is {self.asked.head!r}"
-            raise TrainingError(f"The earlier training had {had}.")
-        if self._encoder:
-            self._open(self._encoder.with_head(self._head_of(state), classifier=self._classifier))
-
-    def _head_of(self, state: TrainingState) -> Head:
-        link = head_link(self.asked, classifier=self._classifier, multilabel=state.multilabel)
-        return Head(state.new_head["weight"], state.new_head["bias"], link, self._single_classes(state))
 
     def _single_classes(self, state: TrainingState) -> Tensor | None:
         """The classes, if each target is one of them."""
@@ -353,9 +330,9 @@ class Tuner:
         """The weights to train, and the running statistics to learn."""
         if not self._roles:
             roles = weight_roles(self._working, self._goal)
-            chosen = {name: roles[name] for name in choose_weights(roles, self.settings.weights_to_train)}
-            if self._encoder:
-                chosen |= zip(self._encoder.weight_names, (Role.WEIGHT, Role.BIAS), strict=True)
+            chosen = self.adaptation.chosen(self._trainable, roles)
+            is_default = self.settings.weights_to_train is None and not self.settings.lora_rank
+            self._notice = left_frozen(self._working.graph, roles) if is_default else None
             if chosen.keys() <= set(self._statistics):
                 raise TrainingError("Running statistics are learnt while weights are trained. Choose a weight too.")
             chosen |= dict.fromkeys(self._statistics, Role.STATISTIC)

@@ -1,24 +1,31 @@
 """Listing a model's weights, and choosing those to train."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from onnxloom.errors import listed, quoted
 from onnxloom.graph.load import ModelSource, load_model
 from onnxloom.graph.mapped import spooled
-from onnxloom.graph.model import Model
+from onnxloom.graph.model import Graph, Model
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.errors import TrainingError
+from onnxloom.training.model.naming import layer_names
 from onnxloom.training.model.outputs import find_outputs
+from onnxloom.training.model.quantized import quantized_weights
 from onnxloom.training.model.roles import Role, roles_of
 from onnxloom.training.model.storage import lift, stored_floats
+from onnxloom.training.model.ties import find_ties, with_ties
 from onnxloom.values import DType
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A float tensor of a model. `place` is "initializer", "Constant" or "attribute"; `role` says what it is for."""
+    """A float tensor of a model, or a quantized matrix.
+
+    `place` is "initializer", "Constant" or "attribute", and `role` says what it is for. `alias` is another name that
+    chooses it: that of its layer, or of its tied copy.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -26,16 +33,44 @@ class Weight:
     place: str
     role: str
     trained_by_default: bool
+    alias: str | None = None
 
 
 def list_weights(model: ModelSource, output_name: str | None = None) -> list[Weight]:
     """Every candidate for training, with the reason why it is or is not trained by default."""
     loaded = load_model(model, mapper=spooled)
+    ties = find_ties(loaded.graph)
+    aliases = weight_aliases(loaded.graph, ties)
+    loaded = with_ties(loaded, ties)
     roles = weight_roles(loaded, find_outputs(prepare_model(loaded).graph, output_name).scores)
-    return [
-        Weight(name, stored.value.shape, stored.value.dtype, stored.place, roles[name].value, roles[name].is_trained)
-        for name, stored in stored_floats(loaded).items()
-    ]
+    floats = (
+        Weight(
+            name, s.value.shape, s.value.dtype, s.place, roles[name].value, roles[name].is_trained, aliases.get(name)
+        )
+        for name, s in stored_floats(loaded).items()
+    )
+    integers = (
+        Weight(name, value.shape, value.dtype, "initializer", "quantized", False, aliases.get(name))
+        for name, value in quantized_weights(loaded.graph).items()
+    )
+    return [*floats, *integers]
+
+
+def weight_aliases(graph: Graph, ties: Mapping[str, str]) -> dict[str, str]:
+    names = layer_names(graph)
+    return names | {table: names.get(copy, copy) for copy, table in ties.items()}
+
+
+def left_frozen(graph: Graph, roles: Mapping[str, Role]) -> Warning | None:
+    """For a fit that trains the default weights of a quantized model."""
+    blocked = [name for name, role in roles.items() if role is Role.BLOCKED]
+    if not (matrices := quantized_weights(graph)):
+        return None
+    ahead = f", nor are {len(blocked):,} floats ahead of quantized operators that have no gradient" if blocked else ""
+    return UserWarning(
+        f"The model's {len(matrices):,} quantized matrices are not trained{ahead}. lora_rank (--lora-rank) trains "
+        "adapters beside them, and list_weights (--list-weights) tells what is trained."
+    )
 
 
 def weight_roles(model: Model, output: str) -> dict[str, Role]:
@@ -49,13 +84,15 @@ def weight_roles(model: Model, output: str) -> dict[str, Role]:
     return roles | dict.fromkeys(promoted, Role.WEIGHT)
 
 
-def choose_weights(roles: dict[str, Role], wanted: str | Iterable[str] | None) -> list[str]:
+def choose_weights(roles: dict[str, Role], wanted: str | Iterable[str] | None, aliases: Mapping[str, str]) -> list[str]:
     """The weights that `wanted` names, in the model's order. An entry is a name or a shell-style pattern."""
     if wanted is None:
         chosen = {name for name, role in roles.items() if role.is_trained}
     else:
         chosen = {
-            name for entry in ([wanted] if isinstance(wanted, str) else wanted) for name in _matches(roles, entry)
+            name
+            for entry in ([wanted] if isinstance(wanted, str) else wanted)
+            for name in _matches(roles, entry, aliases)
         }
     if not chosen:
         known = ", ".join(f"{quoted(name)} ({role.value})" for name, role in list(roles.items())[:8])
@@ -64,15 +101,24 @@ def choose_weights(roles: dict[str, Role], wanted: str | Iterable[str] | None) -
     return [name for name in roles if name in chosen]
 
 
-def _matches(roles: dict[str, Role], entry: str) -> list[str]:
+def matching(names: Collection[str], entry: str, aliases: Mapping[str, str], usual: Collection[str] = ()) -> list[str]:
+    """Those that `entry` names or matches, by their own name or their alias. An error lists the `usual` ones."""
     if not isinstance(entry, str):
         raise TrainingError(f"weights_to_train holds names and patterns, not {entry!r:.60}.")
-    found = [entry] if entry in roles else [name for name in roles if fnmatchcase(name, entry)]
+    if entry in names:
+        return [entry]
+    found = [name for name in names if any(fnmatchcase(known, entry) for known in (name, aliases.get(name, name)))]
     if not found:
-        usual = [name for name, role in roles.items() if role.is_trained] or list(roles)
-        raise TrainingError(f"No weight matches {quoted(entry)}. The model's weights are {listed(usual) or 'none'}.")
-    reached = [name for name in found if roles[name] is not Role.UNREACHED]
+        shown = listed(aliases.get(name, name) for name in usual or names)
+        raise TrainingError(f"No weight matches {quoted(entry)}. The model's weights are {shown or 'none'}.")
+    return found
+
+
+def _matches(roles: dict[str, Role], entry: str, aliases: Mapping[str, str]) -> list[str]:
+    found = matching(roles, entry, aliases, [name for name, role in roles.items() if role.is_trained])
+    reached = [name for name in found if roles[name].has_gradient]
     if not reached:
-        raise TrainingError(f"No gradient of the loss reaches {listed(found)}, so it cannot be trained.")
+        why = "" if roles[found[0]] is Role.UNREACHED else f" Its role is: {roles[found[0]].value}."
+        raise TrainingError(f"No gradient of the loss reaches {listed(found)}, so it cannot be trained.{why}")
     # "norm.*" means a layer's scale and bias, and not its running statistics.
     return [name for name in reached if roles[name].is_trained] or reached

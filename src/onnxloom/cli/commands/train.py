@@ -14,6 +14,7 @@ _DATA = "A .csv, .tsv or .parquet table, or a .npz file with an array for each i
 _TARGET = "The column to predict. A regressor may have several."
 _WEIGHTS = "A name or pattern of the weights to train; repeat for more. By default all that are weights."
 _HEAD = "Pool --output-name over its tokens or pixels, and add a new linear layer."
+_LORA = "Train low-rank adapters on the matrices of --weights, by default all but the last, and nothing else."
 _LOSS = (
     "squared_error, absolute_error, elastic, huber, log_loss, poisson, tweedie, quantile, or a value of the model. "
     "By default the one that the file records, or as the task asks."
@@ -39,6 +40,8 @@ def command(
     weights: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_WEIGHTS)] = None,
     output_name: Annotated[str | None, typer.Option(metavar="NAME", help="The value to fit to the target.")] = None,
     head: Annotated[Literal["mean", "first"] | None, typer.Option(help=_HEAD)] = None,
+    lora_rank: Annotated[int | None, typer.Option(min=1, metavar="N", help=_LORA)] = None,
+    lora_alpha: Annotated[float | None, typer.Option(help="Scales the adapters. By default the rank.")] = None,
     sample_weight: Annotated[str | None, typer.Option(metavar="COLUMN", help="The weight of each sample.")] = None,
     task: Annotated[Literal["classify", "regress"] | None, typer.Option(help=_TASK)] = None,
     loss: Annotated[str | None, typer.Option(metavar="NAME", help=_LOSS)] = None,
@@ -109,6 +112,8 @@ def command(
         "weights_to_train": weights,
         "output_name": output_name,
         "head": head,
+        "lora_rank": lora_rank,
+        "lora_alpha": lora_alpha,
         "tweedie_power": tweedie_power,
         "quantile": (quantile[0] if len(quantile) == 1 else tuple(quantile)) if quantile else None,
         "class_weight": _pairs("--class-weight", class_weight, "balanced"),
@@ -192,7 +197,13 @@ def _print_weights(model: Path, output_name: str | None, as_json: bool) -> None:
         print(json.dumps([vars(weight) | {"dtype": weight.dtype.name} for weight in found], indent=2))
         return
     rows = [("name", "type", "stored as", "trained", "role")] + [
-        (printable(w.name), f"{w.dtype.name}{list(w.shape)}", w.place, "yes" if w.trained_by_default else "no", w.role)
+        (
+            printable(f"{w.name} ({w.alias})" if w.alias else w.name),
+            f"{w.dtype.name}{list(w.shape)}",
+            w.place,
+            "yes" if w.trained_by_default else "no",
+            w.role,
+        )
         for w in found
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -57,6 +57,8 @@ class TrainingState:
     class_axis: int | None = None
     # The "weight" and "bias" of a new head, as they were fitted before anything else moved.
     new_head: dict[str, Tensor] = field(default_factory=dict)
+    # lora_alpha / lora_rank, if the weights are adapters.
+    lora_scale: float | None = None
 
     def with_more(self, weights: Mapping[str, Tensor]) -> "TrainingState":
         """With weights that it has not trained so far. Formats 1 and 2 lack the running statistics."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from onnxloom.forests.table import TREE_OPERATORS
+from onnxloom.gradients.quantized import INTEGER_PRODUCTS, QUANTIZERS
 from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.model import ML, Graph, Node
 from onnxloom.opset.schemas import attribute_value, schema_of
@@ -14,7 +15,7 @@ from onnxloom.values import is_float
 # The operator of a made-up node that carries a loop's state into its body.
 STATE = "loop state"
 _STEP_FUNCTIONS = (
-    *("Floor", "Ceil", "Round", "Sign", "Hardmax", "DynamicQuantizeLinear", "EyeLike"),
+    *("Floor", "Ceil", "Round", "Sign", "Hardmax", "EyeLike"),
     *("RandomNormalLike", "RandomUniformLike", "Bernoulli"),
     *("Binarizer", "OneHotEncoder", "LabelEncoder", "TfIdfVectorizer", *TREE_OPERATORS),
 )
@@ -60,8 +61,14 @@ def _links(sources: Iterable[str], targets: Iterable[str]) -> Iterator[Node]:
 def reaching(nodes: Iterable[Node], output: str) -> set[str]:
     """The values in which a small change can change `output`."""
     sources = defaultdict(list)
+    # The gradient passes straight through these integers.
+    rounded: set[str] = set()
     for node in nodes:
         smooth = _smooth_inputs(node)
+        if node.op_type in QUANTIZERS or (node.is_op(*INTEGER_PRODUCTS) and not rounded.isdisjoint(node.inputs)):
+            rounded.add(node.outputs[0])
+            sources[node.outputs[0]].append(smooth[: 1 if node.op_type in QUANTIZERS else 2])
+            continue
         for position, name in enumerate(node.outputs):
             if _may_be_float(node, position):
                 sources[name].append(smooth)

@@ -7,10 +7,13 @@ from enum import Enum
 
 import numpy as np
 
+from onnxloom.gradients import paths
+from onnxloom.gradients.quantized import INTEGER_PRODUCTS, QUANTIZERS
 from onnxloom.graph.model import Graph, Node
 from onnxloom.graph.rewrite import with_unique_names
 from onnxloom.opset.traits import Trait, has_trait
 from onnxloom.training.model.flow import STATE, downstream, flat_nodes, reaching, upstream
+from onnxloom.training.model.quantized import passes_no_gradient, scale_values
 from onnxloom.training.model.storage import TRAINABLE_ATTRIBUTES, lifted_attributes
 from onnxloom.values import Tensor
 
@@ -26,10 +29,16 @@ class Role(Enum):
     MASK = "mask"
     OTHER = "setting or stored data"
     UNREACHED = "does not reach the loss"
+    SCALE = "quantization scale"
+    BLOCKED = "ahead of a quantized operator with no gradient"
 
     @property
     def is_trained(self) -> bool:
         return self in (Role.WEIGHT, Role.BIAS)
+
+    @property
+    def has_gradient(self) -> bool:
+        return self not in (Role.UNREACHED, Role.SCALE, Role.BLOCKED)
 
 
 _W, _B, _S, _O = Role.WEIGHT, Role.BIAS, Role.STATISTIC, Role.OTHER
@@ -61,14 +70,22 @@ def roles_of(graph: Graph, homes: Mapping[str, str], output: str) -> dict[str, R
     graph = with_unique_names(graph)
     nodes = list(flat_nodes(graph))
     reach = reaching(nodes, output)
+    needed = upstream(nodes, [output])
+    blocking = (node for node in nodes if passes_no_gradient(node) and node.outputs[0] in needed)
+    blocked = paths.upstream(nodes, (name for node in blocking for name in node.inputs))
+    # A scale may be the product of a stored one and the one that DynamicQuantizeLinear finds.
+    scales = upstream([node for node in nodes if node.op_type not in QUANTIZERS], scale_values(nodes))
     nodes = [node for node in nodes if not reach.isdisjoint(node.outputs)]
     fixed = _fixed_values(graph)
     projections = {home for name, home in homes.items() if _PROJECTION_NAME.search(name)}
     uses = _Uses(nodes, fixed, projections)
-    return {
-        name: uses.role(name, home, graph.constant(home)) if home in reach else Role.UNREACHED
-        for name, home in homes.items()
-    }
+
+    def role(name: str, home: str) -> Role:
+        if home in scales or home in blocked:
+            return Role.SCALE if home in scales else Role.BLOCKED
+        return uses.role(name, home, graph.constant(home)) if home in reach else Role.UNREACHED
+
+    return {name: role(name, home) for name, home in homes.items()}
 
 
 def _is_layout(node: Node) -> bool:
@@ -118,6 +135,8 @@ class _Uses:
     def _is_layer(self, node: Node) -> bool:
         if node.op_type in TRAINABLE_ATTRIBUTES:
             return node.op_type != "Scaler"
+        if node.op_type in (*INTEGER_PRODUCTS, "MatMulNBits"):
+            return node.outputs[0] not in self._fixed
         slots = zip(node.inputs, _LAYERS.get(node.op_type, ()), strict=False)
         weighted = any(name in self._fixed and name not in self._projections for name, role in slots if role is _W)
         return weighted and node.outputs[0] not in self._fixed

@@ -1,0 +1,61 @@
+"""The names that a model's author knew its matrices by, where an exporter has replaced them with numbers."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+
+import onnx
+
+from onnxloom.graph.model import Graph, Node
+from onnxloom.opset.traits import Trait, has_trait
+
+_LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulNBits", "MatMulInteger", "ConvInteger", "FusedMatMul")
+_PASSING = ("Transpose", "QuantizeLinear", "DequantizeLinear")
+_SCOPES = "pkg.torch.onnx.name_scopes"
+
+
+def layer_names(graph: Graph) -> dict[str, str]:
+    """For each stored matrix or filter whose layer can be told, a name such as `encoder.layer.0.dense.weight`."""
+    readers = defaultdict(list)
+    for node in graph.nodes:
+        for name in node.inputs:
+            readers[name].append(node)
+    found: dict[str, str] = {}
+    for node in graph.nodes:
+        if node.op_type in _LAYERS and (stored := stored_source(graph, node.inputs[1])):
+            biases = [*node.inputs[2:3], *_added_to(node.outputs[0], readers)]
+            by_bias = (name.removesuffix(".bias") for name in biases if name.endswith(".bias"))
+            if (layer := next(by_bias, None) or _scope(node)) and not stored.endswith(".weight"):
+                found.setdefault(stored, f"{layer}.weight")
+    return found
+
+
+def stored_source(graph: Graph, name: str) -> str | None:
+    """The initializer or Constant that `name` is, but for its order of axes, its type or rounding."""
+    while (node := graph.producers.get(name)) and (node.op_type in _PASSING or has_trait(node, Trait.COPIES)):
+        name = node.inputs[0]
+    return name if name in graph.initializers or (node and node.is_op("Constant")) else None
+
+
+def _added_to(name: str, readers: dict[str, list[Node]]) -> Iterator[str]:
+    for node in readers[name]:
+        if node.is_op("Add"):
+            yield from node.inputs
+
+
+def _scope(node: Node) -> str | None:
+    """PyTorch's exporter notes each node's modules, and its older one writes them into the node's name."""
+    for entry in onnx.NodeProto.FromString(node.annotations).metadata_props:
+        if entry.key == _SCOPES:
+            with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+                # The last scope is the operator's own.
+                return str(ast.literal_eval(entry.value)[-2]) or None
+    modules: list[str] = []
+    for part in node.name.strip("/").split("/")[:-1]:
+        # An item of a list repeats the list's name, as in /layer1/layer1.0/conv1/Conv.
+        if modules and re.fullmatch(rf"{re.escape(modules[-1])}\.\d+", part):
+            modules.pop()
+        modules.append(part)
+    return ".".join(modules) or None
