@@ -7,6 +7,7 @@ import pytest
 from scipy.special import log_softmax
 
 from onnxloom.estimators import OnnxClassifier, TrainingError
+from onnxloom.training.loss import vocabulary
 from support.cupy_stand_in import stand_in
 from support.models import parse, run
 from support.training import classifier, encoder_model, normal, regressor, sentences
@@ -32,6 +33,24 @@ def test_the_loss_is_the_mean_over_the_labelled_tokens(monkeypatch, where):
     estimator = classifier(TAGGER, learning_rate=1e-30, **where)
     for x, y in (tagged(5, 4), tagged(3, 7)):
         assert estimator.partial_fit(x, y).loss_curve_[-1] == pytest.approx(mean_loss(run(TAGGER, x)[0], y), rel=1e-5)
+
+
+@pytest.mark.parametrize("where", [{"engine": "compiled"}, {"device": "cuda"}])
+def test_a_vocabulary_in_blocks_takes_the_same_steps(monkeypatch, where):
+    stand_in(monkeypatch, lambda: 1)
+    model = encoder_model(
+        "z = MatMul(states, last)  y = Add(b, z)", "float[N,T,19] y", last=normal(6, 19), b=normal(19)
+    )
+    (x, y), params = tagged(5, 6), {"optimizer": "sgd", "learning_rate": 0.1}
+    y = np.where(y < 0, y, x["input_ids"] + 7)
+    whole = classifier(model, **params).fit(x, y)
+    monkeypatch.setattr(vocabulary, "_FEWEST_TO_SPLIT", 19)
+    split = classifier(model, **params, **where).fit(x, y)
+    (stepper,) = split._tuner._steppers.values()
+    assert "z" not in stepper.objective._model.graph.producers
+    np.testing.assert_allclose(split.loss_curve_, whole.loss_curve_, rtol=1e-5)
+    for name, value in whole.trained_coef_.items():
+        np.testing.assert_allclose(split.trained_coef_[name], value, atol=1e-5)
 
 
 def test_weights_of_samples_and_classes_and_the_holdout():

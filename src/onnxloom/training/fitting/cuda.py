@@ -22,7 +22,7 @@ from onnxloom.values import Tensor, Value, ValueType, is_float, type_of
 # Inputs that kernels read as Python numbers, besides those that can only be int64.
 _SETTINGS = frozenset(("starts", "ends", "axes", "steps", "axis", "roi", "scales", "ratio", "training_mode", "cond"))
 # Their kernels keep tables on the host, or need what CuPy lacks. So do those of ai.onnx.ml.
-_ON_HOST = frozenset(("CDist", "GridSample", "LogCumSumExp"))
+_ON_HOST = frozenset(("CDist", "DynamicQuantizeLinear", "GridSample", "LogCumSumExp"))
 
 
 class Cuda:

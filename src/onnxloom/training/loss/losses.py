@@ -97,10 +97,3 @@ def anchor_of(calc: Arithmetic, weight: str, original: Tensor, settings: Setting
 def penalty_of(calc: Arithmetic, weight: str, settings: Settings) -> str:
     l1_ratio = {"l1": 1.0, "l2": 0.0}.get(settings.penalty or "", settings.l1_ratio)
     return calc("Mul", calc("ReduceSum", _mixed(calc, weight, settings, l1_ratio), keepdims=0), settings.alpha)
-
-
-def token_log_loss(calc: Arithmetic, logits: str, target: str, n_columns: int) -> str:
-    """Its gradient reads the logits and one number for each row, so no log-probabilities are kept beside them."""
-    across = calc.integers([1])
-    picked = calc("ReduceSum", calc("Where", calc("Equal", target, np.arange(n_columns)), logits, 0), across)
-    return calc("Sub", calc("ReduceLogSumExp", logits, across), picked)

@@ -27,11 +27,11 @@ from onnxloom.training.loss.losses import (
     log_of_means,
     log_of_probabilities,
     penalty_of,
-    token_log_loss,
 )
 from onnxloom.training.loss.network import open_network
 from onnxloom.training.loss.sizes import OpenSizes, Signature
 from onnxloom.training.loss.trees import Projection
+from onnxloom.training.loss.vocabulary import logit_blocks, token_log_loss
 from onnxloom.training.model.heads import check_one_score_a_class, find_class_axis
 from onnxloom.training.model.modes import in_inference_mode, with_updates
 from onnxloom.training.model.roles import Role
@@ -273,15 +273,18 @@ class Objective:
         assert self.class_axis
         logits = self._logits(graph, calc, np.moveaxis(scores, self.class_axis, -1).reshape(-1, self.n_columns)[:256])
         assert logits is not None
-        column = calc("Concat", calc("Shape", logits.name, end=1), calc.integers([1]), axis=0)
-        target, weights = (calc("Reshape", name, column) for name in (self._target, self._sample_weight))
         indexed = self.n_columns if self.n_columns > 1 else None
         if indexed and logits.link == "softmax" and self._settings.loss == "log_loss":
-            losses = token_log_loss(calc, logits.name, target, indexed)
+            may_split = self.raw_scores and self.class_axis == self._rank - 1
+            blocks = logit_blocks(calc, graph, self.sizes, self._output, indexed) if may_split else None
+            losses = token_log_loss(calc, blocks or [(logits.name, range(indexed))], self._target)
         else:
+            column = calc("Concat", calc("Shape", logits.name, end=1), calc.integers([1]), axis=0)
+            target = calc("Reshape", self._target, column)
             terms = class_loss(calc, logits.name, logits.link, target, indexed, self._settings)
             losses = calc("ReduceMean", terms, calc.integers([1]))
-        counted = calc("ReduceSum", calc("Min", calc("Add", target, 1), 1), keepdims=0)
+        weights = calc("Reshape", self._sample_weight, calc("Shape", losses))
+        counted = calc("ReduceSum", calc("Min", calc("Add", self._target, 1), 1), keepdims=0)
         return calc("Div", calc("ReduceSum", calc("Mul", losses, weights), keepdims=0), calc("Max", counted, 1))
 
     def _matrix(self, calc: Arithmetic, value: str) -> str:

@@ -48,9 +48,12 @@ class OpenSizes:
         self._sizes = sizes if has_lengths and not loses_rank else {}
         self._known = sizes
 
+    def whole(self, name: str) -> Sizes:
+        return self._known.get(name, ())
+
     def of(self, name: str) -> Sizes:
         """Those of one sample, or none if the rank is unknown."""
-        return self._known.get(name, ())[1:]
+        return self.whole(name)[1:]
 
     def add(self, name: str, sizes: Sizes) -> None:
         """Adds a value that the graph lacks, such as a target, with the sizes of one sample."""

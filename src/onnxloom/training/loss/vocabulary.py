@@ -1,0 +1,48 @@
+"""Cross-entropy over a large vocabulary, a block of classes at a time, so that the logits are held only once."""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from onnxloom.graph.element_types import code_of
+from onnxloom.graph.model import Graph
+from onnxloom.opset.traits import Trait, source_of
+from onnxloom.training.loss.arithmetic import Arithmetic
+from onnxloom.training.loss.sizes import OpenSizes
+
+_FEWEST_TO_SPLIT, _BLOCKS = 8192, 8
+# A matrix of logits with a row for each token, and the classes of its columns.
+Block = tuple[str, range]
+
+
+def logit_blocks(
+    calc: Arithmetic, graph: Graph, sizes: OpenSizes, logits: str, n_classes: int
+) -> Iterator[Block] | None:
+    """None unless the classes are many, and `logits` is a product with a matrix, perhaps with a bias added."""
+    node, bias = graph.producers.get(source_of(graph, logits, Trait.COPIES)), None
+    if node and node.is_op("Add"):
+        product, bias = node.inputs[::-1] if sizes.whole(node.inputs[0]) == (n_classes,) else node.inputs
+        node = graph.producers.get(product) if sizes.whole(bias) == (n_classes,) else None
+    if n_classes < _FEWEST_TO_SPLIT or not (node and node.is_op("MatMul") and sizes.of(node.inputs[1]) == (n_classes,)):
+        return None
+    states, matrix = node.inputs
+
+    def block(start: int, stop: int) -> Block:
+        bounds = [calc.integers([number]) for number in (start, stop, -1)]
+        scores = calc("MatMul", calc("Flatten", states, axis=-1), calc("Slice", matrix, *bounds))
+        scores = calc("Add", scores, calc("Slice", bias, *bounds)) if bias else scores
+        return calc("Cast", scores, to=code_of(calc.dtype)), range(start, stop)
+
+    # Each block's nodes are written when it is asked for. The backward pass then ends one block before the next.
+    return (block(*bounds) for bounds in pairwise(n_classes * part // _BLOCKS for part in range(_BLOCKS + 1)))
+
+
+def token_log_loss(calc: Arithmetic, blocks: Iterable[Block], target: str) -> str:
+    """Its gradient reads the logits and one number for each row, so no log-probabilities are kept beside them."""
+    across, totals, picked = calc.integers([1]), [], []
+    for logits, classes in blocks:
+        wanted = calc("Reshape", target, calc("Concat", calc("Shape", logits, end=1), across, axis=0))
+        picked.append(calc("ReduceSum", calc("Where", calc("Equal", wanted, np.array(classes)), logits, 0), across))
+        totals.append(calc("ReduceLogSumExp", logits, across))
+    return calc("Sub", calc("ReduceLogSumExp", calc("Concat", *totals, axis=1), across), calc("Sum", *picked))
