@@ -1,6 +1,7 @@
 """An npm package gives what a session gives, in Node and in a browser."""
 
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -219,6 +220,24 @@ def test_a_page_and_its_worker_run_the_relaxed_level(layer, tmp_path):
         fetched = browser.value("performance.getEntriesByType('resource').map(({ name }) => name)")
     np.testing.assert_allclose(answers, np.tile(WEIGHTS.sum(0), (2, 2)), atol=1e-4)
     assert [name.rpartition("/")[2] for name in fetched if name.endswith(".wasm")] == ["relaxed.wasm"]
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+def test_the_example_page_scores_as_its_fields_change(tmp_path):
+    def check_shown():
+        wine = browser.value("Object.fromEntries(new FormData(document.forms[0]))")
+        label, *chances = onnxloom.score(ROOT / "examples" / "wine.onnx", wine).values()
+        browser.wait_for("#answer", label)
+        assert browser.value("[...document.querySelectorAll('meter')].map((bar) => bar.value)") == pytest.approx(chances)
+        return chances
+
+    runpy.run_path(str(ROOT / "examples" / "wine_page.py"))["build"](tmp_path / "page")
+    with served(tmp_path / "page") as url, closing(Browser(tmp_path)) as browser:
+        browser.visit(f"{url}/index.html").wait_for("#answer", "class_")
+        before = check_shown()
+        browser.click("input[name=proline]")
+        browser.press(*["ArrowLeft"] * 45)
+        assert check_shown() != before
 
 
 def test_the_manuals_snippet(tmp_path, monkeypatch):

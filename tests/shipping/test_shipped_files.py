@@ -26,7 +26,20 @@ from support.shipped import CError, CModel, shipped_package, unpacked_wheel
 ROOT = Path(__file__).parents[2]
 WINE = ROOT / "examples" / "wine.onnx"
 C_FUNCTIONS = {
-    f"m_{name}" for name in ("input", "output", "open", "run", "run_selected", "set_threads", "message", "close")
+    f"m_{name}"
+    for name in (
+        "input",
+        "output",
+        "open",
+        "run",
+        "run_selected",
+        "set_threads",
+        "message",
+        "close",
+        "column_at",
+        "set_number",
+        "set_text",
+    )
 }
 WHEEL_FUNCTIONS = {"onnxloom_function", "onnxloom_missing_feature"}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's loader")

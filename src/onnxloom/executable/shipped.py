@@ -4,6 +4,7 @@ If its first executable makes guesses, the general one follows.
 """
 
 import ctypes
+import json
 import mmap
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -18,25 +19,33 @@ from onnxloom.executable import storage
 from onnxloom.executable.feeds import checked_feeds
 from onnxloom.executable.format import Executable
 from onnxloom.executable.image import Functions
+from onnxloom.executable.layout import Layout
 from onnxloom.executable.load import Loaded, fits
 from onnxloom.executable.plan import AssumptionError, BadIndexError, NodeLike
+from onnxloom.executable.records import scored
 from onnxloom.executable.results import owned
 from onnxloom.executable.session import BaseSession, Request, thread_count
 from onnxloom.executable.shortcut import Shortcut
 from onnxloom.executable.signature import Input, Signature
 from onnxloom.values import Tensor, Value
 
-DESCRIPTION, WEIGHTS = "model.bin", "weights.bin"
+DESCRIPTION, WEIGHTS, LAYOUT = "model.bin", "weights.bin", "columns.json"
 
 
 class InferenceSession(BaseSession):
     """The model, ready to run. One session serves several threads. `threads=None` uses the cores available."""
 
     def __init__(self, *, threads: int | None = None) -> None:
-        signature, executables, functions, weights = _opened()
+        signature, executables, self._layout, functions, weights = _opened()
         self._threads = threads
         self._loaded = [Loaded(executable, functions, [weights], thread_count(threads)) for executable in executables]
         self._begin(signature)
+
+    def score(self, records: Any) -> Any:
+        """For a list of dicts by column name, a dict of results for each. One dict gives one."""
+        if isinstance(records, Mapping):
+            return self.score([records])[0]
+        return scored(self._layout, records, lambda feeds: self.run(None, feeds))
 
     def _new_program(self, request: Request) -> Any:
         if unknown := [name for name in request[0] if name not in self._output_names]:
@@ -101,7 +110,7 @@ def index_failure(node: NodeLike) -> str:
 
 
 @cache
-def _opened() -> tuple[Signature, Sequence[Executable], Functions, Tensor]:
+def _opened() -> tuple[Signature, Sequence[Executable], Layout, Functions, Tensor]:
     folder = Path(__file__).parents[2]
     signature, executables, library_name = storage.loads((folder / DESCRIPTION).read_bytes())
     target = executables[0].target
@@ -119,4 +128,5 @@ def _opened() -> tuple[Signature, Sequence[Executable], Functions, Tensor]:
     with (folder / WEIGHTS).open("rb") as file:
         weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b""
     functions = Functions(list(takewhile(bool, map(library.onnxloom_function, count()))), library)
-    return signature, executables, functions, np.frombuffer(weights, np.uint8)
+    layout = json.loads((folder / LAYOUT).read_bytes())
+    return signature, executables, layout, functions, np.frombuffer(weights, np.uint8)

@@ -16,6 +16,7 @@ from onnxloom.graph.model import ML
 from onnxloom.kernels.ml.maps import zipmap_keys
 from onnxloom.limits import MAX_TENSOR_BYTES
 from onnxloom.shapes.result import OnnxKind
+from onnxloom.shipping.c_columns import column_lines, column_tables
 from onnxloom.shipping.c_tables import Tables, braces, c_string, c_tensor
 from onnxloom.shipping.cargo import Cargo
 from onnxloom.shipping.linker import c_source, link_library
@@ -36,6 +37,7 @@ def write_c_library(cargo: Cargo, name: str) -> list[Path]:
     header.write_text(_header(cargo, name), "utf-8")
     (cargo.folder / "weights.s").write_text(_weights_assembly(cargo))
     source = f"#define {name.upper()}_API EXPORTED\n{driver_source(cargo, name, 'workers.c')}"
+    source = "\n".join((source, *column_tables(cargo), c_source("columns.c")))
     flags = ["weights.s"]
     import_libraries = []
     if cargo.target.system == "windows":
@@ -107,6 +109,7 @@ def _header(cargo: Cargo, name: str) -> str:
         for role, args, texts in (("inputs", signature.inputs, inputs), ("outputs", signature.outputs, outputs))
         for position, (arg, text) in enumerate(zip(args, texts, strict=True))
     ]
+    columns = column_lines(cargo)
     constants = (f"    {name.upper()}_{dtype_name(dtype).upper()} = {code_of(dtype)}" for dtype in _DTYPES)
     counts = {"n_inputs": len(signature.inputs), "n_outputs": len(signature.outputs), "max_rank": _MAX_RANK}
     return Template(c_source("header.h")).substitute(
@@ -114,7 +117,8 @@ def _header(cargo: Cargo, name: str) -> str:
         prefix=name,
         PREFIX=name.upper(),
         target=cargo.target,
-        ports="\n".join(ports),
+        ports="\n".join((*ports, *columns)),
+        n_columns=len(columns),
         types=",\n".join(constants),
     )
 

@@ -27,13 +27,14 @@ def c_tensor(dtype: DType | None, shape: Sequence[object] | None, data: str = "0
 
 
 class Tables:
-    def __init__(self) -> None:
+    def __init__(self, stem: str = "table") -> None:
+        self._stem = stem
         self.lines = list[str]()
         self.n_slots = 0
 
     def array(self, element: str, items: Iterable[object]) -> str:
-        self.lines.append(f"static {element} const table{len(self.lines)}[] = {braces(items)};")
-        return f"table{len(self.lines) - 1}"
+        self.lines.append(f"static {element} const {self._stem}{len(self.lines)}[] = {braces(items)};")
+        return f"{self._stem}{len(self.lines) - 1}"
 
     def strings(self, texts: Iterable[object]) -> str:
         return self.array("const char *", map(c_string, texts))

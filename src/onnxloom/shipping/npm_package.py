@@ -13,9 +13,11 @@ from blake3 import blake3
 from onnxloom.compiler.targets.levels import LEVELS
 from onnxloom.compiler.targets.target import Target
 from onnxloom.errors import ModelError
+from onnxloom.executable.cells import GROUPED_NUMBER, MISSING_MARKS
 from onnxloom.graph.element_types import code_of
 from onnxloom.shipping.c_library import check_ports, classes_of, driver_source, input_types
 from onnxloom.shipping.cargo import Cargo
+from onnxloom.shipping.columns import layout_of
 from onnxloom.shipping.linker import c_source, link_library
 from onnxloom.values import dtype_name
 
@@ -55,6 +57,7 @@ def write_npm_package(cargo: Cargo, name: str, version: str | None, highest: Tar
     contents: dict[str, bytes | Path] = {
         "package.json": _manifest(name, version).encode(),
         "model.js": _description(number, code, cargo.weights, inputs, outputs).encode(),
+        "layout.js": _layout(cargo).encode(),
         "model.d.ts": _types(inputs, outputs).encode(),
     }
     for source in sorted((files("onnxloom.shipping") / "js").iterdir(), key=lambda source: source.name):
@@ -115,6 +118,11 @@ def _description(identity: int, code: dict[str, Path], weights: Path, inputs: li
     lines += ["  ],", f"  weights: {{ {file_fields(weights)} }},"]
     lines += [f"  inputs: {json.dumps(inputs)},", f"  outputs: {json.dumps(outputs)},", "};\n"]
     return "\n".join(lines)
+
+
+def _layout(cargo: Cargo) -> str:
+    values = {"layout": layout_of(cargo.model), "MISSING_MARKS": MISSING_MARKS, "GROUPED_NUMBER": GROUPED_NUMBER}
+    return "".join(f"export const {name} = {json.dumps(value)};\n" for name, value in values.items())
 
 
 def _types(inputs: list[_Port], outputs: list[_Port]) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import re
 import shutil
 import zipfile
@@ -15,6 +16,7 @@ from blake3 import blake3
 from onnxloom.errors import ModelError
 from onnxloom.executable import shipped, storage
 from onnxloom.shipping.cargo import Cargo
+from onnxloom.shipping.columns import layout_of
 from onnxloom.shipping.linker import c_source, link_library
 from onnxloom.values import DType
 from onnxloom.version import __version__
@@ -36,6 +38,7 @@ def write_wheel(cargo: Cargo, name: str, version: str | None) -> Path:
     contents: dict[str, bytes | Path] = {f"{name}/__init__.py": _PACKAGE.format(name).encode()}
     contents |= {f"{name}/_loader/{path}": source.encode() for path, source in _loader_files(f"{name}._loader")}
     contents |= {f"{name}/{shipped.DESCRIPTION}": description, f"{name}/{shipped.WEIGHTS}": cargo.weights}
+    contents[f"{name}/{shipped.LAYOUT}"] = json.dumps(layout_of(cargo.model)).encode()
     contents[f"{name}/{library.name}"] = library
     record = [_record_line(path, content) for path, content in contents.items()]
     if version is None:

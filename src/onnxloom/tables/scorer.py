@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from onnxloom.errors import OnnxLoomError, RunError
+from onnxloom.executable.record_keys import check_keys
 from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.tables.batches import fixed_rows, joined_runs, run_in_batches
@@ -20,7 +21,7 @@ from onnxloom.tables.columns.rows import Rows
 from onnxloom.tables.columns.stored import Category
 from onnxloom.tables.feeds import required_inputs
 from onnxloom.tables.reading.frames import Frame, RecordsFrame, frame_of
-from onnxloom.tables.reading.records import RecordFeeder, check_keys
+from onnxloom.tables.reading.records import RecordFeeder
 from onnxloom.tables.sessions import parts_of
 from onnxloom.tables.writing.labels import class_labels
 from onnxloom.tables.writing.results import as_rows, check_distinct, result_names, result_table, widened

@@ -14,10 +14,10 @@ import scipy.sparse
 from onnxloom.converting.estimator import feature_names
 from onnxloom.converting.trees.libraries import category_codes
 from onnxloom.errors import FeedError, listed, quoted
+from onnxloom.executable.column_names import NameIndex
 from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.cells import CellError, cast_column
 from onnxloom.tables.columns.matching import Request, row_shape, width_of
-from onnxloom.tables.columns.names import NameIndex
 from onnxloom.tables.columns.stored import NamedInput, StoredColumn, gap_texts, stored_columns
 from onnxloom.tables.reading.frames import frame_of, is_instance
 from onnxloom.tables.reading.records import records_of

@@ -19,6 +19,7 @@ extern "C" {
 
 #define ${PREFIX}_N_INPUTS $n_inputs
 #define ${PREFIX}_N_OUTPUTS $n_outputs
+#define ${PREFIX}_N_COLUMNS $n_columns
 #define ${PREFIX}_MAX_RANK $max_rank
 #define ${PREFIX}_MAX_THREADS 256
 
@@ -51,11 +52,30 @@ typedef struct {
     const char *const *classes;
 } ${prefix}_port;
 
+/* A named column of the table that the model scores. It is element `index` of the `width` in a row of its `input`.
+ * One with categories is fed as the place of its value among `texts` or `numbers`. One of text has `gap` for a gap. */
+typedef struct {
+    const char *name;
+    int input, index, width;
+    ${prefix}_type type;
+    int n_categories;
+    const char *const *texts;
+    const double *numbers;
+    const char *gap;
+} ${prefix}_column;
+
 typedef struct ${prefix}_context ${prefix}_context;
 
 /* These give NULL past the last. */
 ${PREFIX}_API const ${prefix}_port *${prefix}_input(int position);
 ${PREFIX}_API const ${prefix}_port *${prefix}_output(int position);
+${PREFIX}_API const ${prefix}_column *${prefix}_column_at(int position);
+
+/* These put a table's own value into a row of `data`, which is that of the column's input. A category becomes its code,
+ * or NaN if it is unknown. NULL and NaN are gaps. Text is not copied, so it must last until the run.
+ * They give BAD_INPUT for text in the place of a number or the reverse, and for a number that the type cannot hold. */
+${PREFIX}_API ${prefix}_status ${prefix}_set_number(const ${prefix}_column *column, void *data, int64_t row, double value);
+${PREFIX}_API ${prefix}_status ${prefix}_set_text(const ${prefix}_column *column, void *data, int64_t row, const char *value);
 
 /* Gives NULL if there is no memory. */
 ${PREFIX}_API ${prefix}_context *${prefix}_open(void);

@@ -27,6 +27,9 @@ export interface ValueMetadata {
   readonly classes?: readonly (number | string)[];
 }
 
+/** A column for each output, or for each of its classes. An integer too large for a number is a bigint. */
+export type Scores = Record<string, number | string | boolean | bigint>;
+
 export class InferenceSession {
   private constructor();
   static create(options?: CreateOptions): Promise<InferenceSession>;
@@ -42,6 +45,9 @@ export class InferenceSession {
   ): Promise<Pick<Results, Name>>;
   /** Runs on the calling thread. onnxruntime-web's `options` are accepted, and change nothing. */
   run(feeds: Feeds, options?: object): Promise<Results>;
+  /** Takes rows by column name, with the table's own values, and gives a row of results for each. */
+  score(records: readonly object[]): Promise<Scores[]>;
+  score(record: object): Promise<Scores>;
   /** Lets go of the weights, and of the memory of its runs. */
   release(): Promise<void>;
 }

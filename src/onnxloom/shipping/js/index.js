@@ -4,6 +4,7 @@ import { FeedError, OnnxLoomError, RunError, listed } from "./errors.js";
 import { Host } from "./host.js";
 import { load } from "./load.js";
 import { model } from "./model.js";
+import { scored } from "./records.js";
 import { Tensor } from "./tensor.js";
 
 export { FeedError, OnnxLoomError, RunError, Tensor };
@@ -46,6 +47,11 @@ export class InferenceSession {
       results.push([name, target ? filled(target, result, name) : result]);
     }
     return Object.fromEntries(results);
+  }
+
+  async score(records) {
+    const run = (feeds) => this.run(feeds);
+    return Array.isArray(records) ? scored(records, run) : (await scored([records], run))[0];
   }
 
   async release() {

@@ -8,12 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from onnxloom.executable.cells import GROUPED_NUMBER, MISSING_MARKS
 from onnxloom.values import STRING, DType, Tensor, dtype_name, is_float
 
-# What R, spreadsheets, databases and pandas write for a missing number.
-MISSING_MARKS = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "<NA>", "\\N")
-# Thousands are taken as such only where they cannot be decimals: before a fraction, or set off by spaces.
-_GROUPED = "^[-+]?\\d{1,3}(([,' \xa0\u202f]\\d{3})+\\.\\d+|([ \xa0\u202f]\\d{3})+)$"
 _PLAIN_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _TRIAL_CELLS = 64
 _TRUTH = ("false", "true")
@@ -143,7 +140,7 @@ def _parsed(text: pa.Array, dtype: DType, decimal: str) -> pa.Array:
 
 def _tidied(text: pa.Array) -> pa.Array:
     text = pc.replace_substring(pc.utf8_trim_whitespace(text), "\N{MINUS SIGN}", "-")
-    if (grouped := pc.match_substring_regex(text, _GROUPED)).true_count:
+    if (grouped := pc.match_substring_regex(text, GROUPED_NUMBER)).true_count:
         text = pc.if_else(grouped, pc.replace_substring_regex(text, r"[^-+.\d]", ""), text)
     truth = pc.index_in(pc.ascii_lower(text), value_set=pa.array(_TRUTH)).cast(text.type)
     return pc.if_else(pc.is_in(text, value_set=pa.array(MISSING_MARKS)), None, pc.coalesce(truth, text))

@@ -1,22 +1,20 @@
 """Decides which columns of a table go to which input of a model."""
 
 import math
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
 from onnxloom.errors import FeedError, ModelError, listed, quoted
+from onnxloom.executable.column_names import NUMBERED, NameIndex, are_numbered
 from onnxloom.graph.model import ValueInfo
-from onnxloom.tables.columns.names import NameIndex
 from onnxloom.tables.columns.stored import StoredColumn, stored_columns
 from onnxloom.values import STRING, MapType, OptionalType, TensorType
 
 # One column's name, or several. pandas also names columns by numbers.
 ColumnNames: TypeAlias = str | Iterable[object]
 _MOST_LISTED = 60
-_NUMBERED = re.compile(r"(.*?)(\d{1,9})", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class Binding:
     @cached_property
     def order_notice(self) -> str | None:
         names = [self.names[p] for info, positions in self.inputs if info.name == self.in_order for p in positions]
-        if len(names) < 2 or _are_numbered(names):
+        if len(names) < 2 or are_numbered(names):
             return None
         return (
             f"The model does not name the columns of its input {quoted(self.in_order)}, so it takes them by position: "
@@ -129,13 +127,6 @@ def _is_tensor(info: ValueInfo) -> bool:
     return isinstance(info.type, TensorType)
 
 
-def _are_numbered(names: Sequence[str]) -> bool:
-    """Names such as 0, 1, 2 or x1, x2, x3 say no more than their order does."""
-    parts = [match.groups() for name in names if (match := _NUMBERED.fullmatch(name))]
-    numbers = [int(number) for _, number in parts]
-    return len(parts) == len(names) and len({stem for stem, _ in parts}) == 1 and numbers == sorted(numbers)
-
-
 def _by_stored_names(
     request: Request, index: NameIndex, offered: list[int], in_order: list[int], lists: Collection[int]
 ) -> dict[str, tuple[int, ...]]:
@@ -159,7 +150,7 @@ def _by_stored_names(
             continue
         names = [index.names[position] for position in in_order]
         in_place = all(not positions or positions == in_order[n : n + 1] for n, positions in enumerate(fits))
-        nameless = _are_numbered(names) and _NUMBERED.sub(r"\1", names[0]) in ("", "column_")
+        nameless = are_numbered(names) and NUMBERED.sub(r"\1", names[0]) in ("", "column_")
         one_list = not taken and any(position in lists for position in in_order)
         renamed = request.columns is not None and (in_place or len(request.inputs) > 1)
         if not (renamed or (nameless and in_place) or one_list):

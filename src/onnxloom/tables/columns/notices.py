@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from onnxloom.errors import quoted
+from onnxloom.executable.cells import MISSING_MARKS
 from onnxloom.tables.columns.categories import Known
-from onnxloom.tables.columns.cells import MISSING_MARKS, cast_column, is_list
+from onnxloom.tables.columns.cells import cast_column, is_list
 from onnxloom.tables.columns.matching import Binding
 from onnxloom.tables.columns.rows import Rows
 from onnxloom.tables.columns.stored import Category

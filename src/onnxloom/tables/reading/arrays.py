@@ -14,10 +14,10 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnxloom.errors import FeedError, listed, printable, quoted
+from onnxloom.executable.column_names import NameIndex
 from onnxloom.graph.mapped import files_beside
 from onnxloom.graph.model import ValueInfo
 from onnxloom.graph.tensors import read_tensor
-from onnxloom.tables.columns.names import NameIndex
 from onnxloom.values import STRING, MapType, OptionalType, SequenceType, Value
 
 ARRAY_SUFFIXES = (".npy", ".npz")

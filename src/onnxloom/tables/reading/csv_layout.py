@@ -10,8 +10,8 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from onnxloom.errors import FeedError, quoted
-from onnxloom.tables.columns.cells import MISSING_MARKS
-from onnxloom.tables.columns.names import NameIndex
+from onnxloom.executable.cells import MISSING_MARKS
+from onnxloom.executable.column_names import NameIndex
 
 # The comma is last, because it is also the decimal mark of files that use the others.
 _SEPARATORS = "\t;|,"

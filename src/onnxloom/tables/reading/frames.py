@@ -8,10 +8,11 @@ from typing import Any
 import pyarrow as pa
 
 from onnxloom.errors import FeedError, quoted
+from onnxloom.executable.record_keys import Records, check_keys, keys_of
 from onnxloom.tables.columns.cells import is_list
 from onnxloom.tables.columns.matching import Binding, Request, bind
 from onnxloom.tables.columns.rows import Rows
-from onnxloom.tables.reading.records import PLAIN, Records, check_keys, keys_of, records_of
+from onnxloom.tables.reading.records import PLAIN, records_of
 
 
 class Frame(ABC):

@@ -1,24 +1,19 @@
 """Rows given as dicts, as a web service has them. Plain values reach the model without a table in between."""
 
-import difflib
 import math
-import warnings
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from onnxloom.errors import FeedError, listed, quoted
+from onnxloom.executable.record_keys import Records
 from onnxloom.tables.columns.matching import Binding, row_shape
 from onnxloom.tables.columns.stored import stored_columns
 from onnxloom.values import STRING, TensorType, Value
 
-Records: TypeAlias = Sequence[Mapping[Any, Any]]
-
 _WHOLE = frozenset({int, bool, np.int64, np.int32})
 _NUMBERS = _WHOLE | {float, type(None), np.float64, np.float32}
 _TEXTS = frozenset({str})
-_ALIKE = 0.65
 PLAIN = _NUMBERS | _TEXTS
 
 
@@ -28,38 +23,6 @@ def records_of(table: Any) -> Records | None:
         return [table] if any(map(_is_scalar, table.values())) else None
     is_list = isinstance(table, list | tuple)
     return table if is_list and all(type(row) is dict or isinstance(row, Mapping) for row in table) else None
-
-
-def keys_of(records: Records) -> tuple[Any, ...]:
-    """In the order in which they first appear."""
-    keys: dict[Any, Any] = {}
-    for record in records:
-        keys.update(record)
-    return tuple(keys)
-
-
-def check_keys(records: Records, keys: Sequence[Any], used: Collection[int]) -> None:
-    """A record may lack a key that is `used`, but not have a misspelling in its place.
-
-    A key may be one if it is not used and is in no record together with the other. It is refused if they look alike.
-    """
-    spare = [key for position, key in enumerate(keys) if position not in used]
-    if not spare or all(len(record) == len(keys) for record in records):
-        return
-    layouts = {frozenset(record) for record in records}
-    for wanted in (keys[position] for position in used):
-        companions = frozenset().union(*(layout for layout in layouts if wanted in layout))
-        others = {str(key).casefold(): key for key in spare if key not in companions}
-        if close := difflib.get_close_matches(str(wanted).casefold(), others, 1, _ALIKE):
-            key = others[close[0]]
-            row = next(row for row, record in enumerate(records) if key in record)
-            raise FeedError(
-                f"In row {row} (counting from 0), the record has the key {quoted(key)} where others have "
-                f"{quoted(wanted)}. Spell them alike, or give {quoted(wanted)} as None if it is missing."
-            )
-        if others:
-            message = f"Some records lack the key {quoted(wanted)}, which is taken as missing."
-            warnings.warn(f"{message} Only those have {listed(others.values())}, which is not used.", stacklevel=1)
 
 
 class RecordFeeder:

@@ -5,6 +5,15 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+NUMBERED = re.compile(r"(.*?)(\d{1,9})", re.DOTALL)
+
+
+def are_numbered(names: Sequence[str]) -> bool:
+    """Names such as 0, 1, 2 or x1, x2, x3 say no more than their order does."""
+    parts = [match.groups() for name in names if (match := NUMBERED.fullmatch(name))]
+    numbers = [int(number) for _, number in parts]
+    return len(parts) == len(names) and len({stem for stem, _ in parts}) == 1 and numbers == sorted(numbers)
+
 
 def _plain(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().lower()
