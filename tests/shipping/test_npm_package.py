@@ -228,7 +228,9 @@ def test_the_example_page_scores_as_its_fields_change(tmp_path):
         wine = browser.value("Object.fromEntries(new FormData(document.forms[0]))")
         label, *chances = onnxloom.score(ROOT / "examples" / "wine.onnx", wine).values()
         browser.wait_for("#answer", label)
-        assert browser.value("[...document.querySelectorAll('meter')].map((bar) => bar.value)") == pytest.approx(chances)
+        assert browser.value("[...document.querySelectorAll('meter')].map((bar) => bar.value)") == pytest.approx(
+            chances
+        )
         return chances
 
     runpy.run_path(str(ROOT / "examples" / "wine_page.py"))["build"](tmp_path / "page")

@@ -39,8 +39,12 @@ const session = await InferenceSession.create();
 const heard = [];
 console.warn = (message) => heard.push(message);
 const records = JSON.parse(given, (_, value) => (value === "<NaN>" ? NaN : value));
-const spelled = (row) => Object.entries(row).map(([key, x]) => [key, Number.isFinite(+x) || x.length ? x : [String(x)]]);
-const result = await session.score(records).then((rows) => ({ rows: [rows].flat().map(spelled) }), (e) => ({ error: e }));
+// JSON has no NaN or infinity, so they go as text in a list.
+const spelled = (row) => Object.entries(row).map(([key, x]) => [key, Number.isFinite(+x) || x.length ? x : [`${x}`]]);
+const result = await session.score(records).then(
+  (rows) => ({ rows: [rows].flat().map(spelled) }),
+  (error) => ({ error }),
+);
 assert(!result.error || result.error instanceof FeedError, result.error);
 answer({ rows: result.rows, error: result.error?.message, heard });
 """
