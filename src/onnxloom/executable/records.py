@@ -70,7 +70,7 @@ def _column(column: Column, dtype: DType, key: Any, records: Records) -> Tensor:
 
 
 def _items(cell: Any) -> Iterator[Any]:
-    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0):
+    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0:
         for item in cell:
             yield from _items(item)
     else:

@@ -219,8 +219,6 @@ _SIMD128 = Level(
     platforms={"web": Platform("wasm32-unknown-wasi", "wasm32-unknown-wasi", "wasm32-wasi")},
     features=("simd128",),
     pointer_bytes=4,
-    # The engine assigns the real registers. x86 has 16, of which it keeps some to itself.
-    vector_registers=14,
     dot_product=DotProduct(np.int16, "llvm.wasm.dot"),
     table_lookup=TableLookup(LookupMethod.SHUFFLE_BYTES, "llvm.wasm.swizzle", {_FLOAT32: 16}, 64),
 )
