@@ -17,6 +17,7 @@ from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, Tune
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import SVC, SVR, LinearSVC
@@ -98,6 +99,22 @@ FORESTS = {
 def test_forests(name):
     estimator, form, target, *options = FORESTS[name]
     check(estimator, form, target, **dict(*options))
+
+
+@pytest.mark.parametrize("target", ["late", "band"])
+def test_a_calibration_gets_the_very_bits_of_xgboosts_scores(target):
+    estimator = CalibratedClassifierCV(
+        XGBClassifier(n_estimators=12, n_jobs=1), cv=2, method="isotonic", ensemble=False
+    )
+    estimator.fit(numbers(KNOWN), KNOWN[target])
+    (member,) = estimator.calibrated_classifiers_
+    # A step of one float32 at each row's own score.
+    for column, curve in zip(
+        member.estimator.predict_proba(numbers(KNOWN)).T[::-1], member.calibrators[::-1], strict=False
+    ):
+        knots = np.unique(np.r_[column, np.nextafter(column, np.float32(0))])
+        curve.fit(knots.astype(np.float64), np.linspace(0.1, 0.9, len(knots)))
+    assert_faithful(estimator, numbers(KNOWN), numbers(KNOWN))
 
 
 def ratios(table):
@@ -203,8 +220,9 @@ LAST_STEPS = {
     "power target": (TransformedTargetRegressor(Ridge(), transformer=pre.PowerTransformer("box-cox")), "amount"),
     "poisson": (linear_model.PoissonRegressor(), "amount"),
     "network": (MLPClassifier((5,), max_iter=5, random_state=0), "grade"),
+    "neighbours": (KNeighborsClassifier(weights="distance"), "grade"),
     "clusters": (KMeans(3, random_state=0), "late"),
-    "outliers": (ensemble.IsolationForest(n_estimators=3, random_state=0), "late"),
+    "outliers": (ensemble.IsolationForest(n_estimators=3, max_features=0.7, contamination=0.1, random_state=0), "late"),
 }
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import onnx
+from onnx import inliner
 
 from onnxloom.converting.arithmetic import codes
 from onnxloom.converting.estimator import as_matrix, call, plain_classes
@@ -97,6 +98,7 @@ def _exported(step: Any, method: str, dtype: DType, width: int) -> onnx.ModelPro
         model = convert_sklearn(step, "step", inputs, target_opset={"": OPSET, ML: 3}, options={id(step): options})
     if dtype == FLOAT64 and any(n.domain == ML and n.op_type != "ArrayFeatureExtractor" for n in model.graph.node):
         raise TypeError("these operators are for float32")
+    model = inliner.inline_local_functions(model) if model.functions else model
     # The nodes are to stand among those of one opset, whatever older one the export claims.
     for entry in model.opset_import:
         entry.version = entry.version if entry.domain else OPSET
@@ -120,7 +122,19 @@ def _readings(model: onnx.ModelProto, dtype: DType, x: Features, want: Tensor) -
 
 def _inlined(writer: Writer, model: onnx.ModelProto, source: str, output: str) -> str:
     prefix = f"{writer.fresh('step')}_"
-    graph = onnx.compose.add_prefix_graph(model.graph, prefix)
+    _add_prefix(graph := model.graph, prefix)
     writer.nodes += [onnx.helper.make_node("Identity", [source], [f"{prefix}X"]), *graph.node]
     writer.constants += graph.initializer
     return prefix + output
+
+
+def _add_prefix(graph: onnx.GraphProto, prefix: str) -> None:
+    """onnx's own function misses the outer values that a nested body reads."""
+    for named in (*graph.input, *graph.output, *graph.initializer, *graph.value_info, *graph.node):
+        named.name = named.name and prefix + named.name
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [name and prefix + name for name in names]
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                _add_prefix(attribute.g, prefix)

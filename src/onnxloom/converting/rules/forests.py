@@ -13,9 +13,10 @@ from onnxloom.converting.rules.category_statistics import catboost_features
 from onnxloom.converting.trees.boosters import catboost_dump, catboost_trees, xgboost_objective
 from onnxloom.converting.trees.forest import Forest, Tree
 from onnxloom.converting.trees.libraries import category_codes, is_a, read_forest
+from onnxloom.converting.trees.scikit import isolating
 from onnxloom.converting.trees.thresholds import float32_thresholds
 from onnxloom.converting.trees.writing import forest_scores
-from onnxloom.converting.writer import FLOAT32, FLOAT64, Matrix, side_by_side
+from onnxloom.converting.writer import FLOAT32, FLOAT64, INT64, Matrix, elementwise, side_by_side
 from onnxloom.values import Tensor
 
 # Some thousand steps of float64, which is more than a logarithm or a product of matrices loses.
@@ -44,6 +45,17 @@ def trees(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix
         return scores.argmax().astype(FLOAT32)
     is_one_of_two = method == "predict_proba" and scores.width == 1 and len(step.classes_) == 2
     return side_by_side([1 - scores, scores]) if is_one_of_two else scores
+
+
+@rule(PREDICTORS, "IsolationForest")
+def isolation(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix:
+    if method == "predict":
+        return 1 - (conversion.answer(step, "decision_function", x) < 0).astype(INT64) * 2
+    forest = isolating(step)
+    trees = [replace(tree, threshold=float32_thresholds(tree.threshold, True)) for tree in forest.trees]
+    # The offset is the score of a row of the fit, which float32 would put on either side of it.
+    lengths = forest_scores(x.numbers(FLOAT32), replace(forest, trees=trees), needs_digits=True)
+    return -elementwise("Pow", 2, -lengths) - (float(step.offset_) - _SLACK)
 
 
 def prepared(step: Any, x: Features) -> tuple[Forest, Matrix]:

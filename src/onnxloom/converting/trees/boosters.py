@@ -121,14 +121,24 @@ def xgboost_forest(estimator: Any, sparse: bool) -> Forest:
     if wrapped and "best_iteration" in learner["attributes"]:
         count = model["iteration_indptr"][int(learner["attributes"]["best_iteration"]) + 1]
     weights = booster.get("weight_drop") or model.get("weight_drop") or [1.0] * count
-    base = np.array(json.loads(shape["base_score"]), np.float64)
-    base = np.log(base / (1 - base)) if link == "logistic" else np.log(base) if link == "exp" else base
+    base = np.array(json.loads(shape["base_score"]), np.float32)
+    if link in ("logistic", "exp"):
+        base = -np.log(1 / base - 1, dtype=np.float64) if link == "logistic" else np.log(base, dtype=np.float64)
     targets = max(int(shape["num_class"]), int(shape["num_target"]))
     missing = getattr(estimator, "missing", None)
     blank = 0.0 if sparse else None if missing is None or np.isnan(missing) else float(missing)
     trees = [_xgboost_tree(tree, weight) for tree, weight in zip(model["trees"][:count], weights, strict=False)]
     firsts = model["tree_info"][:count]
-    return Forest(trees, firsts, base + np.zeros(targets), link, rounds=True, blank=blank, codes=_in_sets(trees))
+    return Forest(
+        trees,
+        firsts,
+        base + np.zeros(targets),
+        link,
+        rounds=True,
+        blank=blank,
+        codes=_in_sets(trees),
+        adds_in_float32=True,
+    )
 
 
 def xgboost_objective(booster: Any) -> str:

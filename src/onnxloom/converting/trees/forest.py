@@ -59,6 +59,7 @@ class Forest:
     blank: float | None = None
     other_blanks: Mapping[int, float] = field(default_factory=dict)
     codes: Collection[int] = ()
+    adds_in_float32: bool = False
     steepness: float = 1.0
     slopes: Sequence[int] = ()
 

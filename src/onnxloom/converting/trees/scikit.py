@@ -1,5 +1,6 @@
 """scikit-learn's trees, forests and boosters."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,23 @@ def boosted(estimator: Any) -> Forest:
     trees = [_tree(member.tree_, member.tree_.value[:, 0] * rate) for member in estimator.estimators_.ravel()]
     targets = [number % len(base) for number in range(len(trees))]
     return Forest(trees, targets, factor * base, _link(estimator, len(base)), rounds=True, steepness=factor)
+
+
+def isolating(estimator: Any) -> Forest:
+    """The sum is the mean length of the paths, over that of an ordinary point."""
+    lengths = zip(estimator._decision_path_lengths, estimator._average_path_length_per_tree, strict=True)
+    usual, trees = len(estimator.estimators_) * _usual_path(estimator._max_samples), []
+    for member, features, (depths, below) in zip(
+        estimator.estimators_, estimator.estimators_features_, lengths, strict=True
+    ):
+        tree = _tree(member.tree_, (depths + below - 1)[:, None] / usual)
+        is_subset = len(features) < estimator.n_features_in_
+        trees.append(replace(tree, feature=features[tree.feature.clip(0)]) if is_subset else tree)
+    return Forest(trees, [0] * len(trees), np.zeros(1), "identity", rounds=True)
+
+
+def _usual_path(rows: int) -> float:
+    return 1.0 if rows <= 2 else 2 * (np.log(rows - 1) + np.euler_gamma) - 2 * (rows - 1) / rows
 
 
 def histogram_boosted(estimator: Any) -> Forest:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from onnxloom.converting.arithmetic import log1p, truncated
 from onnxloom.converting.trees.forest import Forest, Link
 from onnxloom.converting.trees.nodes import tree_node
-from onnxloom.converting.writer import FLOAT32, FLOAT64, Matrix, side_by_side, where
+from onnxloom.converting.writer import FLOAT32, FLOAT64, Matrix, elementwise, side_by_side, where
 from onnxloom.values import STRING, Tensor
 
 _LINKS: dict[Link, Callable[[Matrix], Matrix]] = {
@@ -22,12 +23,15 @@ _LINKS: dict[Link, Callable[[Matrix], Matrix]] = {
     "mean_and_variance": lambda x: side_by_side([x.take([0]), (x.take([1]) * 2).op("Exp")]),
 }
 _FLOAT32_BITS = 24
+_TREES_PER_NODE = 32
 
 
 def forest_scores(x: Matrix, forest: Forest, needs_digits: bool = False) -> Matrix:
-    """In float32, as ONNX's trees give them, or with `needs_digits` in float64."""
+    """In float32, as ONNX's trees give them, or with `needs_digits` to the library's last digit."""
     if forest.slopes:
         return _LINKS[forest.link](_linear_sums(x, forest))
+    if needs_digits and forest.adds_in_float32 and forest.trees[0].values.shape[1] == 1:
+        return _float32_link(_running_sums(x, forest), forest.link)
     return _LINKS[forest.link]((_precise_sums if needs_digits else _sums)(x, forest))
 
 
@@ -73,6 +77,31 @@ def _precise_sums(x: Matrix, forest: Forest) -> Matrix:
     firsts = [2 * first for first in forest.first_targets]
     both = _sums(x, replace(forest, trees=trees, first_targets=firsts, base=np.zeros(count))).astype(FLOAT64)
     return (both.take(range(0, count, 2)) + both.take(range(1, count, 2)) + forest.base).inexact()
+
+
+def _running_sums(x: Matrix, forest: Forest) -> Matrix:
+    """Each tree is a target of its own, and they are added one by one, so that the sums round as XGBoost's do."""
+    totals: list[Any] = forest.base.tolist()
+    for start in range(0, len(forest.trees), _TREES_PER_NODE):
+        trees = forest.trees[start : start + _TREES_PER_NODE]
+        leaves = _sums(x, replace(forest, trees=trees, first_targets=[*range(len(trees))], base=np.zeros(len(trees))))
+        for number, target in enumerate(forest.first_targets[start : start + len(trees)]):
+            totals[target] = leaves.take([number]) + totals[target]
+    return side_by_side(totals)
+
+
+def _float32_link(sums: Matrix, link: Link) -> Matrix:
+    """C's float32 exponential is all but always the rounded float64 one, which a runtime's own is not."""
+
+    def exp(x: Matrix) -> Matrix:
+        return x.astype(FLOAT64).op("Exp").astype(FLOAT32)
+
+    if link == "logistic":
+        return elementwise("Div", 1, exp(-sums) + 1)
+    if link == "softmax":
+        shares = exp(sums - sums.op("ReduceMax", sums.writer.constant([1], np.int64), width=1))
+        return shares / shares.astype(FLOAT64).row_sums().astype(FLOAT32)
+    return exp(sums) if link == "exp" else _LINKS[link](sums)
 
 
 def _linear_sums(x: Matrix, forest: Forest) -> Matrix:
