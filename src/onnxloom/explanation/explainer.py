@@ -15,6 +15,7 @@ from onnxloom.explanation.coalitions import by_mixtures
 from onnxloom.explanation.columns import Batch, Columns
 from onnxloom.explanation.exact import Exact
 from onnxloom.explanation.holding import Method, mixes_rows, row_by_row
+from onnxloom.explanation.leaves import with_leaves_looked_up
 from onnxloom.explanation.reading import sized_by_values, without_unread
 from onnxloom.explanation.result import Explanation
 from onnxloom.explanation.running import Feeds, Runner
@@ -81,6 +82,8 @@ class Explainer:
         self._feeds, self._given_names = without_unread(graph, batch.feeds), batch.names
         self._samples, self._seed = samples, seed
         interpreted, sample = Runner(plain, operators, threads, "numpy"), take_rows(self._feeds, slice(_TRIAL_ROWS))
+        if (looked_up := with_leaves_looked_up(interpreted, self.output, sample)) is not plain:
+            interpreted = Runner(looked_up, operators, threads, "numpy")
         self._target = find_target(interpreted, self.output, labels.get(self.output, ()), sample)
         self._model = interpreted.on(engine)
         if not sized_by_values(graph):

@@ -1,6 +1,6 @@
-"""Finds the numbers that are explained: a model's output, or the scores before its logistic or softmax."""
+"""Finds the numbers that are explained: a model's output, or the scores before its link."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,6 +24,12 @@ _MOVED_ROWS = 4
 _WITH_TRANSFORM = (*TREE_OPERATORS, "LinearClassifier", "LinearRegressor", "SVMClassifier")
 # What exporters put after the last logistic or softmax, besides moves. Whether it changes the numbers is tried.
 _AFTER_LINK = ("Normalizer", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "ReduceSum")
+# Links other than a classifier's: the scale before each, its sign, and a test that the output follows from it.
+_CURVES: dict[str, tuple[str, int, Callable[[Tensor, Tensor], bool]]] = {
+    "EXP": ("log", 1, lambda z, scores: np.allclose(np.exp(z), scores, 1e-4, 0, equal_nan=True)),
+    # An isolation forest's score is an offset less 2 to the power of minus the path's length.
+    "ISOLATION": ("path-length", -1, lambda z, scores: bool(np.ptp(scores + np.exp2(z)) < 1e-5)),
+}
 
 
 class Target(NamedTuple):
@@ -98,6 +104,11 @@ def find_target(runner: Runner, output: str, labels: Labels, sample: Feeds) -> T
     kept = slice(1, None) if is_classifier and width == 2 else slice(None)
     for name, transform in links:
         z = found[name].astype(np.float64)
+        if transform in _CURVES:
+            scale, sign, undoes = _CURVES[transform]
+            if z.shape == scores.shape and not is_classifier and undoes(z, scores):
+                return Target(name, sign * np.eye(width), names, scale, False)
+            continue
         mixing = np.eye(z.shape[1])[:, kept if z.shape[1] == width else slice(None)]
         linked = TRANSFORMS[transform](z) @ mixing
         if linked.shape == scores[:, kept].shape and np.allclose(linked, scores[:, kept], 1e-4, 1e-6):
@@ -125,7 +136,7 @@ def _varied(runner: Runner, names: list[str], sample: Feeds) -> dict[str, Tensor
 
 
 def _links(graph: Graph, output: str) -> Iterator[tuple[str, str]]:
-    """The scores of the one logistic or softmax from which the output follows, if there is such, and which it is."""
+    """The scores of the one link from which the output follows, if there is such, and which it is."""
     varying = {name for name in graph.input_names if name not in graph.initializers}
     for node in graph.nodes:
         varying.update(node.outputs if not varying.isdisjoint(node.reads) and not node.is_op("Shape") else ())
@@ -145,3 +156,7 @@ def _links(graph: Graph, output: str) -> Iterator[tuple[str, str]]:
     # Naive Bayes spells its softmax out.
     elif link.is_op("Exp") and (inner := graph.producers.get(link.inputs[0])) and inner.is_op("Sub", "LogSoftmax"):
         yield from [(inner.inputs[0], "SOFTMAX")] * (inner.inputs[0] in varying)
+    if link.is_op("Exp"):
+        yield link.inputs[0], "EXP"
+    elif link.is_op("Pow") and link.inputs[0] not in varying:
+        yield link.inputs[1], "ISOLATION"

@@ -11,6 +11,8 @@ const link = data.scale !== "log-odds" ? "" : data.outputs.length === 1 ? "LOGIS
 const SCALES = {
   output: { summary: "", total: "Prediction" },
   probability: { summary: ", as a probability", total: "Probability" },
+  log: { summary: ", as a logarithm", total: "Logarithm" },
+  "path-length": { summary: ", as the length of a path", total: "Path length" },
   LOGISTIC: { summary: ", in log-odds", total: "Log-odds" },
   SOFTMAX: { summary: ", as scores before the softmax", total: "Score" },
 };
