@@ -79,6 +79,12 @@ def test_adapters_stay_beside_quantized_matrices(tmp_path, monkeypatch, kind, wh
         assert value.dtype.kind == "f" or np.array_equal(value, initializers(tuned)[name])
 
 
+@pytest.mark.parametrize("kind", ["dynamic", "qdq"])
+def test_a_quantized_last_layer_is_a_head_whose_classes_a_batch_may_lack(tmp_path, kind):
+    fitted = classifier(quantized(kind, tmp_path), weights_to_train="u*", lora_rank=1).partial_fit(X, Y * 0)
+    assert fitted.classes_.tolist() == [0, 1, 2]
+
+
 def test_adapters_with_a_head_on_chosen_matrices_are_resumed(tmp_path):
     (x, y), params = sentences(30, 5), {"head": "mean", "lora_rank": 2, "weights_to_train": "q*"}
     whole = classifier(encoder_model(), **params, max_iter=3).fit(x, y)

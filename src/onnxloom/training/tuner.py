@@ -403,6 +403,6 @@ class Tuner:
             return np.arange(objective.n_columns)
         own = self.outputs.classes if state.classes is None else state.classes
         if own is None and given is None and objective.raw_scores:
-            graph = prepare_model(self._working).graph
+            graph = prepare_model(self.original.model).graph
             check_head(graph, self.outputs.scores, objective.n_columns, len(set(y.ravel().tolist())))
         return choose_classes(own, given, y, objective.n_columns)

@@ -4,14 +4,20 @@ import math
 from collections.abc import Sequence
 
 from onnxloom.errors import quoted
+from onnxloom.gradients.quantized import INTEGER_PRODUCTS
 from onnxloom.graph.model import ML, Graph
 from onnxloom.opset.traits import Trait, data_inputs, has_trait
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.model.flow import downstream
+from onnxloom.training.model.quantized import scale_values
 
 _HEADS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "Conv", "LogSoftmax")
+_QUANTIZED_HEADS = (
+    *(*INTEGER_PRODUCTS, "MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"),
+    *("QLinearMatMul", "QLinearConv", "QGemm"),
+)
 # These leave scores as scores, if no more than one of their inputs comes from the data.
-_AFFINE = ("Add", "Sub", "Mul", "Div", "Neg")
+_AFFINE = ("Add", "Sub", "Mul", "Div", "Neg", "QuantizeLinear", "DequantizeLinear")
 _ADVICE = (
     "Add a head with head='mean' (--head mean), name a value that holds scores with output_name (--output-name), "
     "or fit a classifier on the features that OnnxTransformer gives."
@@ -58,10 +64,11 @@ def check_head(graph: Graph, name: str, n_columns: int, n_labels: int) -> None:
 
 def _ends_in_head(graph: Graph, name: str) -> bool:
     data = downstream(graph.nodes, (name for name in graph.input_names if name not in graph.initializers))
+    data -= scale_values(graph.nodes)
     while node := graph.producers.get(name):
         sources = [name for name in data_inputs(node) if name in data]
         keeps_scores = node.is_op(*_AFFINE) or has_trait(node, Trait.COPIES, Trait.RESHAPES)
         if not (keeps_scores and len(sources) == 1):
-            return node.op_type in _HEADS or (node.domain == ML and node.op_type != "Normalizer")
+            return node.op_type in (*_HEADS, *_QUANTIZED_HEADS) or (node.domain == ML and node.op_type != "Normalizer")
         name = sources[0]
     return False
