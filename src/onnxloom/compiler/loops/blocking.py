@@ -53,12 +53,13 @@ def block_for_cache(nest: Nest, buffers: Sequence[Buffer], tiling: Tiling) -> Ti
     else:
         rows = _BLOCK_ROWS_WITHOUT_WEIGHTS
     has_panels = any(address.panel for address in nest.addresses)
+    is_unrolled = has_panels and terms >= _FEWEST_UNROLLED_TERMS and nest.target.abilities.unrolls_tiles
     return replace(
         tiling,
         precomputed_op=precomputed_op,
         weights_fit_cache=weights_fit_cache,
         row_block=rows // tiling.rows * tiling.rows,
-        unroll=_UNROLL if has_panels and terms >= _FEWEST_UNROLLED_TERMS else 1,
+        unroll=_UNROLL if is_unrolled else 1,
     )
 
 

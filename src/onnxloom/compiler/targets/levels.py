@@ -91,6 +91,7 @@ class Level(NamedTuple):
     vector_bytes: int = 16
     vector_registers: int = 16
     pause: Pause | None = None
+    unrolls_tiles: bool = True
     has_prefetch: bool = False
     has_inline_assembly: bool = False
     vector_constraint: str = ""
@@ -219,6 +220,8 @@ _SIMD128 = Level(
     platforms={"web": Platform("wasm32-unknown-wasi", "wasm32-unknown-wasi", "wasm32-wasi")},
     features=("simd128",),
     pointer_bytes=4,
+    # The engine assigns the registers, and spills those of an unrolled tile.
+    unrolls_tiles=False,
     dot_product=DotProduct(np.int16, "llvm.wasm.dot"),
     table_lookup=TableLookup(LookupMethod.SHUFFLE_BYTES, "llvm.wasm.swizzle", {_FLOAT32: 16}, 64),
 )
