@@ -1,5 +1,7 @@
 """A stream answers as ordinary runs do when their presents are fed back, and keeps its caches in place."""
 
+import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -267,3 +269,16 @@ def test_a_binding_notices_other_memory_and_a_buffer_that_is_full():
     with pytest.raises(FeedError, match="its memory is for"):
         run(step_feeds([1], 3))
     assert_same(buffers, plain.past, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("kind", ["concat", "grouped", "sliding", "scatter"])
+def test_a_copy_of_a_stream_goes_its_own_way(kind, copied):
+    first, plain = copied(session_of(kind, "numpy").stream()), oracle(kind)
+    follow(first, plain, STEPS[:1])
+    second, other = copied(first), PlainLoop(plain.session, plain.past)
+    for step in STEPS[1:3]:
+        follow(first, plain, [step])
+        follow(second, other, [step], rows=slice(1, 2))
+    with pytest.raises(TypeError, match="Pickle its `state`"):
+        pickle.dumps(first)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -61,6 +61,20 @@ class Stream:
         """A copy of what the next run would be fed, by input. Feeding it to any stream goes on from here."""
         with self._lock:
             return copy.deepcopy(self._model_inputs())
+
+    def __copy__(self) -> "Stream":
+        """It goes on from here by itself. Runs write into the buffers, so two streams can never share them."""
+        twin = Stream(self._layout, self._step_for)
+        with self._lock:
+            if self._kept:
+                twin._kept = self._loaded({}, {})
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Stream":
+        return copy.copy(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A stream cannot be pickled. Pickle its `state`, and feed that to a new stream's first run.")
 
     def _model_inputs(self) -> dict[str, Value]:
         kept, layout = self._kept, self._layout
