@@ -282,3 +282,20 @@ def test_a_copy_of_a_stream_goes_its_own_way(kind, copied):
         follow(second, other, [step], rows=slice(1, 2))
     with pytest.raises(TypeError, match="Pickle its `state`"):
         pickle.dumps(first)
+
+
+@pytest.mark.parametrize("name", ["S", "R"])
+def test_caches_that_grow_apart_are_kept_or_refused(name):
+    model = parse(f"""g (float[1, S] x, float[1, {name}] y, float[1, P] past_x, float[1, Q] past_y)
+        => (float[1, T] present_x, float[1, U] present_y) {{
+        present_x = Concat<axis=1>(past_x, x) present_y = Concat<axis=1>(past_y, y)
+    }}""")
+    stream, x, y = InferenceSession(model, engine="numpy").stream(), normal(1, 2), normal(1, 3)
+    stream.run(["present_y"], {"x": x, "y": x})
+    if name == "S":
+        with pytest.raises(FeedError, match="'past_x' would have 4 tokens and 'past_y' 5"):
+            stream.run(["present_y"], {"x": x, "y": y})
+        assert_same(stream.state["past_y"], x)
+    else:
+        stream.run(["present_y"], {"x": x, "y": y})
+        assert_same(stream.state["past_y"], np.hstack([x, y]))

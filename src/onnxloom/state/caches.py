@@ -46,7 +46,8 @@ class CacheGroup:
     """Caches that always hold equally many tokens. A run writes at most `count` new ones.
 
     If they can grow, the number held is the first size of the empty input `held`, and the next one is the output
-    `length`. Otherwise they fill their buffers. The values `probes` tell, before a run, where it will write.
+    `length`, for all or for each. Otherwise they fill their buffers. The values `probes` tell, before a run, where it
+    will write.
     """
 
     count: Size
@@ -57,6 +58,17 @@ class CacheGroup:
 
     def writes(self, held: int, count: int, probed: Mapping[str, Tensor]) -> Writes:
         raise NotImplementedError
+
+    def next_length(self, lengths: Tensor) -> int:
+        """A model may give one name to sizes that differ, and only a run shows that."""
+        first, *others = lengths.ravel().tolist()
+        for cache, length in zip(self.caches[1:], others, strict=False):
+            if length != first:
+                raise FeedError(
+                    f"{quoted(self.caches[0].past)} would have {first:,} tokens and {quoted(cache.past)} {length:,},"
+                    " though the model declares that they grow alike. Give the inputs' axes different names."
+                )
+        return first
 
 
 class ConcatGroup(CacheGroup):

@@ -57,7 +57,7 @@ def lay_out(graph: Graph, pairs: Mapping[str, str], own: OwnOperators, last_only
         maker.add(node, sorted(updates, key=lambda update: update.place))
     updates_of = {update.past: update for updates in found.values() for update in updates}
     first = {past: first_value(graph, past, pairs[past], updates_of.get(past), facts, sizes) for past in pairs}
-    groups = tuple(maker.groups.values())
+    groups = maker.finish()
     cached = {cache.past for group in groups for cache in group.caches}
     plain = {past: present for past, present in pairs.items() if past not in cached}
     inputs = (*(info for info in graph.inputs if info.name not in cached), *maker.inputs)
@@ -96,6 +96,7 @@ class _GroupMaker:
         self.rewriter = Rewriter(graph)
         self.groups: dict[object, CacheGroup] = {}
         self.inputs: list[ValueInfo] = []
+        self._lengths: dict[CacheGroup, list[str]] = {}
         self._graph, self._facts, self._sizes, self._builder = graph, facts, sizes, self.rewriter.builder
 
     def add(self, node: Node, updates: Sequence[Update]) -> None:
@@ -107,6 +108,11 @@ class _GroupMaker:
             self._add_concat(node, *updates)
         elif node.is_op("TensorScatter") and len(updates) == 1:
             self._add_scatter(node, *updates)
+
+    def finish(self) -> tuple[CacheGroup, ...]:
+        for group, lengths in self._lengths.items():
+            group.length = self._builder.op("Concat", *lengths, axis=0)
+        return tuple(self.groups.values())
 
     def _add_concat(self, node: Node, update: Update) -> None:
         builder, axis = self._builder, self._axis(node, update)
@@ -122,7 +128,7 @@ class _GroupMaker:
         updated = builder.op("Squeeze", builder.op("TensorScatter", *batches, held, axis=axis + 1), front)
         length = builder.op("Add", held, builder.op("Shape", new, start=axis, end=axis + 1))
         self.rewriter.give(self.rewriter.prefix(updated, length, axis), update, node.outputs[0])
-        group.length = group.length or length
+        self._lengths.setdefault(group, []).append(length)
         group.caches.append(Cache(update.past, buffer, updated, axis))
 
     def _add_attention(self, node: Node, updates: Sequence[Update]) -> None:

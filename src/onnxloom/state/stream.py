@@ -104,7 +104,7 @@ class Stream:
             following = kept | {name: results[output] for name, output in layout.plain.items()}
             for group in layout.groups:
                 if group.held and group.length:
-                    following[group.held] = _counter(results[group.length].item())
+                    following[group.held] = _counter(group.next_length(results[group.length]))
         except BaseException:
             for places, tokens in saved:
                 places[...] = tokens
