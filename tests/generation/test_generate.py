@@ -1,6 +1,7 @@
 """`generate` writes what a loop of ordinary runs would, and the command does so in words."""
 
 import json
+import pickle
 from collections import Counter
 from functools import cache
 
@@ -214,3 +215,13 @@ def test_the_command_names_what_is_wrong_with_a_folder(folder, name, text, messa
         (folder / name).write_text(text)
     result = CliRunner().invoke(build_app(), ["generate", str(folder), "w22"])
     assert result.exit_code == 1 and message in " ".join(result.stderr.split())
+
+
+def test_the_end_tokens_outlast_a_change_of_directory_and_a_pickle(folder, monkeypatch):
+    want = greedy("grouped", PROMPT, 8)
+    write(folder / "config.json", {"eos_token_id": want[5]})
+    monkeypatch.chdir(folder)
+    session = InferenceSession("model.onnx", engine="numpy")
+    monkeypatch.chdir(folder.parent)
+    for own in (session, pickle.loads(pickle.dumps(session))):
+        assert list(generate(own, PROMPT, 8)) == want[: want.index(want[5])]

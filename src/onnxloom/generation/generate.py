@@ -39,7 +39,9 @@ def generate(
     ends = None if stop is None else _checked_stop(stop)
     if not isinstance(model, InferenceSession):
         model = InferenceSession(model_in(model) if isinstance(model, str | os.PathLike) else model)
-    folder = folder_of(model._model_path) if model._model_path else None
+    # The cache's path outlasts a change of directory, and a pickle.
+    path = model._cache.model_path or model._model_path
+    folder = folder_of(path) if path else None
     if ends is None:
         ends = frozenset(end_tokens(folder) if folder else ())
     decoder = Decoder(model)

@@ -195,8 +195,10 @@ class InferenceSession(CompatibleSession):
         options = {key: state[key] for key in ("engine", "threads", "zipmap", "operators")}
         model = from_portable(*state["model"])
         # By default the cache is written only where the model's file is there too.
-        source = Source(model, Cache(*state.get("cache", [None]))) if state["engine"] == "compiled" else model
+        cache = Cache(*state.get("cache", [None]))
+        source = Source(model, cache) if state["engine"] == "compiled" else model
         InferenceSession.__init__(self, source, matmul_precision=state.get("matmul_precision", "highest"), **options)
+        self._cache = cache
 
     def _run_every_node(self, feeds: Mapping[str, Value], observer: Observer) -> dict[str, Value]:
         """Each runs alone, on NumPy, and the unneeded ones too. Gives the values that no node reads."""
