@@ -225,3 +225,27 @@ def test_the_end_tokens_outlast_a_change_of_directory_and_a_pickle(folder, monke
     monkeypatch.chdir(folder.parent)
     for own in (session, pickle.loads(pickle.dumps(session))):
         assert list(generate(own, PROMPT, 8)) == want[: want.index(want[5])]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "written", "pieces"),
+    [
+        ("a\n", "😀é a".encode(), ["😀", "é", " ", "a"]),
+        ("a\n", b"\xe2 a", ["\ufffd ", "a"]),
+        ("a", "€".encode() + b"\xf0a", ["€", "\ufffda"]),
+        ("a\ufffd", b"aa", ["a", "a"]),
+        ("a", "a\ufffd".encode(), ["a", "\ufffd"]),
+    ],
+)
+def test_characters_that_come_byte_by_byte(tmp_path, prompt, written, pieces):
+    words = {f"<0x{byte:02X}>": byte for byte in range(256) if byte not in b"a "} | {"a": ord("a"), " ": ord(" ")}
+    tokenizer = Tokenizer(models.BPE(words, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    coder = TextCoder(tmp_path)
+    assert list(coder.decode(coder.encode(prompt), written)) == pieces
+
+
+def test_a_prompt_in_another_encoding_is_refused(folder):
+    with pytest.raises(onnxloom.OnnxLoomError, match="bytes that are not text"):
+        TextCoder(folder).encode(b"caf\xe9".decode(errors="surrogateescape"))

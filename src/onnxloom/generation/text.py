@@ -11,7 +11,6 @@ from uuid import uuid4
 import jinja2.ext
 import jinja2.sandbox
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from onnxloom.errors import ModelError, OnnxLoomError, quoted, sentence
 from onnxloom.generation.folder import settings_in
@@ -34,6 +33,8 @@ class TextCoder:
 
     def encode(self, text: str, system: str | None = None, *, chat: bool = True) -> list[int]:
         """As a user's turn if `chat` is set and there is a template, or else as text to be continued."""
+        if re.search(r"[\ud800-\udfff]", text + (system or "")):
+            raise OnnxLoomError("The prompt has bytes that are not text in this system's encoding.")
         if (template := self._template() if chat else None) is None:
             if system is not None:
                 raise OnnxLoomError("A system message needs a chat template, and none is in use.")
@@ -55,10 +56,20 @@ class TextCoder:
 
     def decode(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """Each piece as soon as its characters are whole. The prompt decides whether the first begins with a space."""
-        stream: Any = DecodeStream(prompt, skip_special_tokens=True)
+        # The library's DecodeStream raises on a stray byte, and repeats a prompt that ends in U+FFFD.
+        before, pending = prompt, list[int]()
         for token in tokens:
-            if piece := stream.step(self._tokenizer, token):
+            pending.append(token)
+            if (piece := self._text_after(before, pending)) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
                 yield piece
+                before, pending = pending, []
+        if piece := self._text_after(before, pending):
+            yield piece
+
+    def _text_after(self, before: list[int], tokens: list[int]) -> str:
+        known, text = self._tokenizer.decode(before), self._tokenizer.decode(before + tokens)
+        # One stray byte spoils all the byte tokens next to it, and some of those may have been given out.
+        return text[len(known) :] if text.startswith(known) else self._tokenizer.decode(tokens)
 
     def _template(self) -> str | None:
         if (path := self._folder / "chat_template.jinja").is_file():
