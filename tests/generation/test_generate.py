@@ -249,3 +249,11 @@ def test_characters_that_come_byte_by_byte(tmp_path, prompt, written, pieces):
 def test_a_prompt_in_another_encoding_is_refused(folder):
     with pytest.raises(onnxloom.OnnxLoomError, match="bytes that are not text"):
         TextCoder(folder).encode(b"caf\xe9".decode(errors="surrogateescape"))
+
+
+def test_the_command_ends_at_the_tokenizers_end_token_in_a_folder_with_no_configuration(folder):
+    tokens = greedy("grouped", [0, 7], 8)
+    write(folder / "tokenizer_config.json", {"eos_token": WORDS[tokens[5]]})
+    result = CliRunner().invoke(build_app(), ["generate", str(folder), "w7", "--max-new-tokens=8"])
+    want = "".join(WORDS[token] for token in tokens[: tokens.index(tokens[5])] if token)
+    assert (result.exit_code, result.stdout) == (0, want.replace("▁", " ").replace("\x1b", r"\x1b") + "\n")

@@ -13,7 +13,7 @@ import jinja2.sandbox
 from tokenizers import Tokenizer
 
 from onnxloom.errors import ModelError, OnnxLoomError, quoted, sentence
-from onnxloom.generation.folder import settings_in
+from onnxloom.generation.folder import end_tokens, settings_in
 
 
 class TextCoder:
@@ -30,6 +30,17 @@ class TextCoder:
         self._tokenizer.no_padding()
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._settings = settings_in(folder, "special_tokens_map.json") | settings_in(folder, "tokenizer_config.json")
+        self._named = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in self._settings.items()
+            if name.endswith("_token") and token is not None
+        }
+
+    def end_tokens(self) -> list[int]:
+        """The model's, and the tokenizer's own: a model that was tuned to chat may declare only its base's."""
+        word = self._named.get("eos_token")
+        own = self._tokenizer.token_to_id(word) if isinstance(word, str) else None
+        return end_tokens(self._folder) + ([] if own is None else [own])
 
     def encode(self, text: str, system: str | None = None, *, chat: bool = True) -> list[int]:
         """As a user's turn if `chat` is set and there is a template, or else as text to be continued."""
@@ -86,13 +97,9 @@ class TextCoder:
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
-        special = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in self._settings.items()
-            if name.endswith("_token") and token is not None
-        }
         try:
-            return environment.from_string(template).render(messages=messages, add_generation_prompt=True, **special)
+            compiled = environment.from_string(template)
+            return compiled.render(messages=messages, add_generation_prompt=True, **self._named)
         except Exception as error:
             raise ModelError(f"The chat template in {quoted(self._folder)} failed: {sentence(error)}") from None
 
