@@ -62,7 +62,7 @@ class Stream:
         with self._lock:
             return copy.deepcopy(self._model_inputs())
 
-    def __copy__(self) -> "Stream":
+    def __copy__(self) -> Stream:
         """It goes on from here by itself. Runs write into the buffers, so two streams can never share them."""
         twin = Stream(self._layout, self._step_for)
         with self._lock:
@@ -70,7 +70,7 @@ class Stream:
                 twin._kept = self._loaded({}, {})
         return twin
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "Stream":
+    def __deepcopy__(self, memo: dict[int, object]) -> Stream:
         return copy.copy(self)
 
     def __reduce__(self) -> NoReturn:

@@ -45,7 +45,14 @@ def command(
     ids = coder.encode(sys.stdin.read() if prompt == "-" else prompt, system, chat=chat)
     session = onnxloom.InferenceSession(model, threads=threads, matmul_precision=matmul_precision)
     tokens = onnxloom.generate(
-        session, ids, max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=coder.end_tokens()
+        session,
+        ids,
+        max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=coder.end_tokens(),
     )
     try:
         for piece in coder.decode(ids, tokens):
