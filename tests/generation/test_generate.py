@@ -257,3 +257,12 @@ def test_the_command_ends_at_the_tokenizers_end_token_in_a_folder_with_no_config
     result = CliRunner().invoke(build_app(), ["generate", str(folder), "w7", "--max-new-tokens=8"])
     want = "".join(WORDS[token] for token in tokens[: tokens.index(tokens[5])] if token)
     assert (result.exit_code, result.stdout) == (0, want.replace("▁", " ").replace("\x1b", r"\x1b") + "\n")
+
+
+def test_the_command_escapes_what_its_output_cannot_encode(folder):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    result = CliRunner(charset="cp1252").invoke(build_app(), ["generate", str(folder), "w7", "--max-new-tokens=3"])
+    want = "".join(WORDS[token] for token in greedy("grouped", [0, 1, 7, 3], 3) if token)
+    assert (result.exit_code, result.stdout) == (0, ascii(want)[1:-1] + "\n")

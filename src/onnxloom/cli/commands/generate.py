@@ -2,8 +2,9 @@
 
 import re
 import sys
+from io import TextIOWrapper
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -54,6 +55,8 @@ def command(
         seed=seed,
         stop=coder.end_tokens(),
     )
+    # On Windows, a file or a pipe has an encoding that lacks most characters.
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         for piece in coder.decode(ids, tokens):
             print(_CONTROLS.sub(lambda found: printable(found[0]), piece), end="", flush=True)
