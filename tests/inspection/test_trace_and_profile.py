@@ -171,3 +171,16 @@ def test_the_page_gives_a_node_the_time_of_all_its_steps():
     profile = record_profile(lambda observer: plan.run([np.ones(1, np.float32)], observer), 1, OwnNodes(graph, graph))
     assert (len(profile.nodes), profile.operators[0].calls) == (2, 1)
     assert re.search(r'"Profile":{"text":"[^"]*, 100.0%"', onnxloom.to_html(model, profile=profile))
+
+
+def test_a_loop_around_a_loop_is_one_call_and_no_more_than_the_whole(engine):
+    model = parse("""g (float[1] x, int64 n) => (float[1] y) {
+        y = Loop(n, "", x) <body = outer (int64 i, bool c, float[1] s) => (bool c, float[1] t) {
+            u = Loop(n, "", s) <body = inner (int64 j, bool d, float[1] v) => (bool d, float[1] w) { w = Add(v, v) }>
+            t = Abs(u)
+        }>
+    }""")
+    profile = onnxloom.InferenceSession(model, engine=engine).profile({"x": [1], "n": np.array(7)}, runs=1)
+    (outer,) = (cost for cost in profile.nodes if cost.node == "y")
+    assert outer.calls == 1 and outer.total_seconds == pytest.approx(profile.seconds)
+    assert [cost.calls for cost in profile.operators if cost.operator == "Loop"] == [8]

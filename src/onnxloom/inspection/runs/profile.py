@@ -189,7 +189,10 @@ class _Timer:
         entered, met = perf_counter(), self._met[-1]
         key = (self._path, tuple(map(first_output, step.nodes)), step.label)
         cost = self._costs.get(key) or self._costs.setdefault(key, self._cost_of(step))
-        self._running.append(running := _Running(cost, (id(cost) not in met, cost.places not in met), entered))
+        # What a loop does for itself in each turn is part of its own call.
+        is_call = all(outer.cost.places != cost.places for outer in self._running)
+        is_new = (is_call and id(cost) not in met, is_call and cost.places not in met)
+        self._running.append(running := _Running(cost, is_new, entered))
         met.update((id(cost), cost.places))
         running.started = perf_counter()
 
@@ -201,11 +204,12 @@ class _Timer:
         by_operator = self.operators.setdefault(operator, Cost(operator=operator))
         # A Loop inside a Loop is already part of that operator's total.
         in_its_kind = any(outer.cost.operator == operator for outer in self._running)
-        for cost, is_new in zip((running.cost, by_operator), running.is_new, strict=True):
+        is_counted = (any(outer.cost is running.cost for outer in self._running), in_its_kind)
+        for cost, is_new, is_in_total in zip((running.cost, by_operator), running.is_new, is_counted, strict=True):
             cost.calls += is_new
             cost.own_seconds += own_seconds
             cost.own_bytes += own_bytes
-            if cost is running.cost or not in_its_kind:
+            if not is_in_total:
                 cost.total_seconds += total_seconds
                 cost.total_bytes += total_bytes
         if len(self.events) < _MOST_EVENTS or not self._running:
