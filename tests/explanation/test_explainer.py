@@ -181,6 +181,11 @@ def test_explainers_of_format_1_open_and_those_of_a_newer_one_are_refused(explai
         Explainer.__new__(Explainer).__setstate__(explainer.__getstate__() | {"format": 3})
 
 
+def test_a_softmax_of_format_1_has_its_link_for_the_page():
+    old = pickle.loads((CASES.parent / "fixtures" / "softmax_explainer_format_1.pickle").read_bytes())
+    assert page_data(old(np.ones((1, 3), np.float32)).to_html())["link"] == "SOFTMAX"
+
+
 def test_shap_draws_a_waterfall():
     import matplotlib.pyplot as plt
     import shap

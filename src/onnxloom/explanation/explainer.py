@@ -19,7 +19,7 @@ from onnxloom.explanation.leaves import with_leaves_looked_up
 from onnxloom.explanation.reading import sized_by_values, without_unread
 from onnxloom.explanation.result import Explanation
 from onnxloom.explanation.running import Feeds, Runner
-from onnxloom.explanation.target import choose_output, find_target, with_plain_outputs
+from onnxloom.explanation.target import choose_output, find_target, with_link, with_plain_outputs
 from onnxloom.explanation.terms import NotAdditiveError
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.opset.prepare import prepare_model
@@ -178,13 +178,15 @@ class Explainer:
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It held the background's whole table, and no model to hold the values to."""
+    """It held the background's whole table, and neither a model to hold the values to nor the target's link."""
     batch, values, base = state.pop("_background"), state["_method"], state.pop("_base")
     runner = values._runner
     model = Runner(with_plain_outputs(state["_columns"].model), runner.operators, runner.threads, runner.engine)
     method = Method(values, base, np.ptp(state["_target"].of(model, batch.feeds), axis=0))
     added = {"_feeds": batch.feeds, "_given_names": batch.names, "_samples": None, "_seed": 0, "_model": model}
-    return state | added | {"_method": method}
+    return (
+        state | added | {"_method": method, "_target": with_link(state["_target"], model.model.graph, state["output"])}
+    )
 
 
 @contextmanager

@@ -118,6 +118,11 @@ def find_target(runner: Runner, output: str, labels: Labels, sample: Feeds) -> T
     return Target(output, np.eye(width)[:, kept], names[kept], scale, is_classifier)
 
 
+def with_link(target: Target, graph: Graph, output: str) -> Target:
+    links = {transform for name, transform in _links(graph, output) if name == target.name}
+    return target._replace(link=links.pop()) if target.scale == "log-odds" and len(links) == 1 else target
+
+
 def _varied(runner: Runner, names: list[str], sample: Feeds) -> dict[str, Tensor]:
     """The values for `sample`. One answer for all its rows would fit too many links, so then rows are added."""
     found = runner.matrices(names, sample)
