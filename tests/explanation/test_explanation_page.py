@@ -1,5 +1,7 @@
 """The page of an explanation in Chromium, under real key presses and clicks."""
 
+import uuid
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -113,3 +115,37 @@ def test_rows_go_by_their_index(browser, explainer):
     assert '"ids":["shop","level_1"]' in explainer(ROWS.set_axis(two_levels)).to_html()
     with pytest.raises(OnnxLoomError, match="`of` is '9'"):
         explainer(ROWS).to_html(of=9)
+
+
+@pytest.mark.parametrize(
+    ("ids", "shown"),
+    [
+        (pd.date_range("2024-01-01", periods=6), "2024-01-04"),
+        (pd.period_range("2024-01", periods=6, freq="M"), "2024-04"),
+        (pd.to_timedelta(range(6), "D"), "3 days"),
+        (pd.Index([uuid.UUID(int=n) for n in range(6)]), "00000000-0000-0000-0000-000000000003"),
+        (pd.Index([None, *range(2**60 + 1, 2**60 + 6)], dtype="Int64"), str(2**60 + 3)),
+    ],
+)
+def test_ids_read_as_pandas_shows_them(browser, explainer, ids, shown):
+    for rows, keep in ((ROWS[:6].set_axis(ids.rename("id")), ()), (ROWS[:6].assign(id=ids), "id")):
+        browser.open(explainer(rows, keep=keep).to_html())
+        assert (browser.find(shown), chosen(browser, "row"), charted(browser)[0]) == ("1 of 1", f"id {shown}", 3)
+
+
+def test_an_id_is_found_without_its_midnight_or_its_decimal_zero_and_with_the_others(browser, command_page):
+    rows = ROWS[:6].assign(day=[f"2024-01-0{n + 1} 00:00:00.000" for n in range(6)], id=np.arange(70.0, 76))
+    browser.open(command_page(rows, "--keep", "day,id"))
+    for typed, row in (("2024-01-02", 1), ("72", 2), ("id 73", 3), ("2024-01-05 74", 4)):
+        assert (browser.find(typed), charted(browser)[0]) == ("1 of 1", row)
+    browser.open(command_page(ROWS[:3].assign(id=["a", "1.0", "1"]), "--keep", "id"))
+    assert (browser.find("1"), chosen(browser, "row")) == ("1 of 2", "id 1")
+
+
+def test_rows_of_several_files_go_by_their_file(browser, command_page, tmp_path):
+    ROWS[50:].to_csv(other := tmp_path / "more rows.csv", index=False)
+    browser.open(command_page(ROWS[:10], str(other)))
+    assert (browser.find("3"), chosen(browser, "row"), charted(browser)[0]) == ("1 of 2", "row 3 of rows.csv", 3)
+    browser.press("Enter")
+    assert (chosen(browser, "row"), charted(browser)[0]) == (f"row 3 of {other}", 53)
+    assert (browser.find("row 4 of more rows.csv"), charted(browser)[0]) == ("1 of 1", 54)

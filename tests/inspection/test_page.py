@@ -465,3 +465,21 @@ def test_modules_never_make_an_edge_run_backwards():
         names = ["/".join(random.choice(list("abc"), random.integers(1, 4))) for _ in range(25)]
         members = [ModuleMember(at, name, random.integers(-1, at, 2).tolist()) for at, name in enumerate(names)]
         assert sorted(check(by_module(members))) == list(range(25))
+
+
+def test_findings_go_by_a_pandas_index(browser):
+    model, x, _ = scaled_tree()
+    frame = pd.DataFrame(x, index=pd.Index(range(len(x), 0, -1), name="client"))
+    precision = onnxloom.check_precision(model, frame, columns=list(frame))
+    scaler = StandardScaler().fit(x)
+    exported = to_onnx(scaler, x[:1].astype(np.float32), target_opset=18)
+    scaler.mean_ += 1
+    pages = (
+        onnxloom.to_html(model, precision=precision),
+        onnxloom.to_html(exported, verification=onnxloom.verify(exported, scaler, frame)),
+    )
+    row = precision.rows[-1]
+    for page in pages:
+        assert browser.open(page).find(f"{len(x) - row}").startswith("1 of")
+        assert browser.texts("tr.chosen td")[:2] == [str(row), str(len(x) - row)]
+    assert browser.can_see(".flagged", f"differs in {len(x)} rows")

@@ -88,12 +88,8 @@ class Explanation:
 
         It opens on the class or target `of`, as in `reasons`. Rows go by their `keep` columns and a pandas index.
         """
-        page, frame, ids = Page(title, rows, of, "to_html(rows={})"), self._batch.frame, {}
-        if frame is not None:
-            ids = {frame.names[position]: frame.column(position) for position in self._batch.kept}
-            # An index with no name is often just what a split of the rows has left.
-            ids |= {name or "index": cells for name, cells in frame.index().items() if name or not ids}
-        page.add(self, ids)
+        page, frame = Page(title, rows, of, "to_html(rows={})"), self._batch.frame
+        page.add(self, {} if frame is None else frame.ids(self._batch.kept))
         return page.html()
 
 

@@ -70,6 +70,15 @@ def read_fed(model: Model, path: str, columns: ColumnOptions, *, with_kept: bool
     return Fed(feeds, _cells(file_rows(path, columns.keep, **csv_options)) if columns.keep and with_kept else {}, names)
 
 
+def with_index(kept: Kept, frame: Any) -> Kept:
+    """The `kept` columns of `frame`, and its index if the rows go by that."""
+    from onnxloom.tables.reading.frames import frame_of
+
+    table = frame_of(frame)
+    ids = table.ids(map(table.names.index, kept))
+    return {name: kept[name] if name in kept else cells.to_pylist() for name, cells in ids.items()}
+
+
 def _note_names(names: dict[str, Sequence[str]], rows: Rows) -> None:
     names |= {info.name: [rows.binding.names[at] for at in positions] for info, positions in rows.binding.inputs}
 

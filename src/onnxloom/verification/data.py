@@ -55,6 +55,10 @@ class Data(ABC):
     def kept(self, rows: Tensor) -> dict[str, list[Any]]:
         return {}
 
+    def ids(self) -> dict[str, list[Any]]:
+        """What each row goes by in the report's table."""
+        return {}
+
     def is_float32(self) -> bool:
         """Whether a float32 input loses nothing of these rows."""
         numbers = (vector for vector in self.vectors() if vector.dtype.kind in "fiu")
@@ -149,6 +153,9 @@ class FrameData(Data):
 
     def kept(self, rows: Tensor) -> dict[str, list[Any]]:
         return {str(name): series.iloc[rows].tolist() for name, series in self.rest.items()}
+
+    def ids(self) -> dict[str, list[Any]]:
+        return {name: cells.to_pylist() for name, cells in frame_of(self.rest).ids(range(self.rest.shape[1])).items()}
 
     def feeds(self, inputs: Sequence[ValueInfo]) -> dict[str, Value]:
         """As `score` feeds the table. Text, which a numeric input cannot take at all, goes by its codes."""

@@ -92,7 +92,7 @@ class Verification(Report):
     def _blamed(self) -> Iterator[tuple[Place, str]]:
         # What an exporter left out has no node.
         for cause in () if self._trial.breakage else self.causes:
-            words = f"{cause.kind} in {counted(len(cause.rows), 'row')}"
+            words = f"{'differs' if cause.kind == 'unknown' else cause.kind} in {counted(len(cause.rows), 'row')}"
             yield from ((Place(name), words) for name in blamed_values(self._trial, cause._span))
 
     def _blocks(self, rows: int | None) -> Iterator[Block]:
@@ -124,7 +124,7 @@ class Verification(Report):
     def _table(self, most: int | None) -> Table:
         """The flipped rows first, and then the largest differences."""
         order = np.lexsort((-self.gaps[self.rows], ~np.isin(self.rows, self.flipped)))
-        lines, kept = [], list(self._trial.data.kept(self.rows[:0]))
+        lines, kept = [], self._trial.data.ids()
         heading, names = self._score_names()
         for entry in self._differences(self.rows[order][:most]):
             want, got = entry["estimator"], entry["file"]
@@ -136,9 +136,8 @@ class Verification(Report):
             kinds = ", ".join(entry["kinds"])
             named = [names[column]] if names else []
             difference = number(float(apart[column]), 3) if len(apart) else ""
-            lines.append(
-                [str(entry["row"]), *map(str, entry["keep"].values()), *named, *scores, difference, labels, kinds]
-            )
+            ids = ["" if cells[entry["row"]] is None else str(cells[entry["row"]]) for cells in kept.values()]
+            lines.append([str(entry["row"]), *ids, *named, *scores, difference, labels, kinds])
         headers = [">Row", *kept, *[heading] * bool(names), ">Estimator", ">File", ">Difference", "Label", "Cause"]
         return Table(headers, lines, len(self.rows) - len(lines), kept=range(1, len(kept) + 1), of_rows=True)
 

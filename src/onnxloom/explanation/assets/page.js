@@ -180,7 +180,7 @@ if (data.count) {
     const named = row.ids.map((id, at) => `${data.ids[at]} ${id}`).join(", ");
     const label = named || `row ${row.number}${row.file ? ` of ${row.file}` : ""}`;
     Object.assign(row, searchableRow(row.number, data.ids, row.ids), { place, label });
-    if (row.file) row.names.push(label);
+    if (row.file) row.names.push(label, `row ${row.number} of ${row.file.split(/[\\/]/).at(-1)}`);
     byId("row").add(new Option(label, place));
   });
   on(byId("output"), "change", ({ target }) => choose({ output: target.value ? Number(target.value) : null }, "output"));

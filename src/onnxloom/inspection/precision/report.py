@@ -76,7 +76,7 @@ class GrowthFinding(Finding):
 class PrecisionReport(Report):
     """`rows` are the rows whose result depends on float32 rounding, and `findings` say why.
 
-    `kept` has the columns that were set aside, such as an id, for every row.
+    `kept` has the columns that were set aside, such as an id, and a pandas index, for every row.
     """
 
     findings: list[Finding]

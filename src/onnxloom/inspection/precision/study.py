@@ -18,7 +18,7 @@ from onnxloom.forests.table import Mode, TreeTable
 from onnxloom.graph.builder import Names
 from onnxloom.graph.load import ModelSource
 from onnxloom.graph.model import Model, Node, ValueInfo
-from onnxloom.inspection.feeding import ColumnOptions, fed, is_frame
+from onnxloom.inspection.feeding import ColumnOptions, fed, is_frame, with_index
 from onnxloom.inspection.precision.close_splits import Features, Route, Routes
 from onnxloom.inspection.precision.feature_names import FeatureNames
 from onnxloom.inspection.precision.report import Finding, GrowthFinding, PrecisionReport, SplitFinding
@@ -52,8 +52,8 @@ def check_precision(
     """The rows whose result float32 rounding changes, each with its cause. Feed float64 data if you have it.
 
     A row counts if it could take another side of a tree's split and get another result, or if rounding moves an
-    output by more than `tolerance` of its size. A data frame is read as `score` reads it, and its `keep` columns name
-    the rows in the report.
+    output by more than `tolerance` of its size. A data frame is read as `score` reads it, and its `keep` columns and
+    pandas index name the rows in the report.
     """
     if not tolerance >= 0:
         raise OnnxLoomError(f"The tolerance must be zero or more, not {tolerance}.")
@@ -62,8 +62,9 @@ def check_precision(
     for node in (node for inner in graph.walk() for node in inner.nodes if node.is_op(*RANDOM_OPERATORS)):
         raise ModelError(f"The {node} draws random numbers, which hide what rounding does. Extract a part without it.")
     # Read for float64 inputs, a frame keeps the digits that float32 would lose.
-    feeds, kept, names = fed(widened(prepared) if is_frame(feeds) else prepared, feeds, ColumnOptions(keep, columns))
-    study = _PrecisionStudy(replace(prepared, graph=graph), feeds, names)
+    given = fed(widened(prepared) if is_frame(feeds) else prepared, feeds, ColumnOptions(keep, columns))
+    kept = with_index(given.kept, feeds) if is_frame(feeds) else given.kept
+    study = _PrecisionStudy(replace(prepared, graph=graph), given.feeds, given.names)
     findings = [*study.split_findings(), *study.growth_findings(tolerance)] if study.n_rows else []
     return PrecisionReport(sorted(findings, key=lambda finding: finding.row), study.n_rows, tolerance, kept)
 

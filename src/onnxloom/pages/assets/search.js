@@ -8,7 +8,7 @@ const [AS_TYPED, WHOLE, LAST_PART, WITHIN] = [0, 1, 2, 3];
 const plainly = (text) => text.normalize("NFKC").replace(/\p{Cf}/gu, "").replace(/\s+/g, " ").trim().toLowerCase();
 
 function rankOf(item, typed, query) {
-  item.plainNames ??= item.names.map(plainly);
+  item.plainNames ??= [...item.names, ...item.shortNames ?? []].map(plainly);
   if (item.names.includes(typed)) return AS_TYPED;
   if (item.plainNames.includes(query) || item.alias === query) return WHOLE;
   if (!item.isRow && item.plainNames.some((name) => name.endsWith(`/${query}`))) return LAST_PART;
@@ -17,9 +17,15 @@ function rankOf(item, typed, query) {
 
 // A row goes by its ids, alone or after their columns' names, or else by its position. "row 5" finds any row.
 function searchableRow(position, columns, ids) {
-  const named = ids.map((id, at) => `${columns[at]} ${id}`);
-  return { isRow: true, names: ids.length ? [...ids, ...named, named.join(", ")] : [`${position}`], alias: `row ${position}` };
+  const [names, shortNames] = [ids, ids.map(shortId)].map((texts) => {
+    const named = texts.map((id, at) => `${columns[at]} ${id}`);
+    return [...texts, ...named, ...(ids.length > 1 ? [texts.join(" "), texts.join(", "), named.join(", ")] : [])];
+  });
+  return { isRow: true, names: ids.length ? names : [`${position}`], shortNames, alias: `row ${position}` };
 }
+
+// Dates are often stored as times, and whole numbers as floats.
+const shortId = (id) => id.replace(/[ T]00:00:00(\.0+)?(Z|[+-]\d\d:?\d\d)?$/, "").replace(/(?<=^-?\d+|:\d\d)\.0+$/, "");
 
 function reportMatches() {
   const { matches, at, absence } = search;

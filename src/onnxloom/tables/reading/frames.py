@@ -34,9 +34,9 @@ class Frame(ABC):
         """The `kept` columns of these `count` rows, and then an empty one, so that the rows stay in any case."""
         return frame_of(self.joined(kept, pa.table({"": pa.nulls(count)})))
 
-    def index(self) -> dict[str, pa.Array | pa.ChunkedArray]:
-        """The levels of an index that says more than the rows' positions, by their names. A lone one may have none."""
-        return {}
+    def ids(self, kept: Iterable[int]) -> dict[str, pa.Array | pa.ChunkedArray]:
+        """What the rows go by in a report: the `kept` columns, and an index that says more than their positions."""
+        return {self.names[position]: self.column(position) for position in kept}
 
     def place(self, row: int) -> str:
         return f"row {row} (counting from 0)"
@@ -98,14 +98,15 @@ class PandasFrame(Frame):
         parts = [self.native.iloc[:, list(kept)].reset_index(drop=True), results.to_pandas()]
         return sys.modules["pandas"].concat(parts if kept else parts[1:], axis=1).set_axis(self.native.index)
 
-    def index(self) -> dict[str, pa.Array | pa.ChunkedArray]:
-        index = self.native.index
-        if index.names == [None] and index.equals(sys.modules["pandas"].RangeIndex(len(index))):
-            return {}
-        is_multiple = is_instance(index, "pandas", "MultiIndex")
-        levels = PandasFrame(index.to_frame(index=False, name=list(range(index.nlevels)) if is_multiple else 0))
-        unnamed = [f"level_{at}" for at in range(index.nlevels)] if index.nlevels > 1 else [""]
-        return {unnamed[at] if name is None else str(name): levels.column(at) for at, name in enumerate(index.names)}
+    def ids(self, kept: Iterable[int]) -> dict[str, pa.Array | pa.ChunkedArray]:
+        index, found = self.native.index, {self.names[position]: self.native.iloc[:, position] for position in kept}
+        if index.names != [None]:
+            for at, name in enumerate(index.names):
+                found.setdefault(f"level_{at}" if name is None else str(name), index.get_level_values(at))
+        # An index with no name is often just what a split of the rows has left.
+        elif not found and not index.equals(sys.modules["pandas"].RangeIndex(len(index))):
+            found["index"] = index.to_flat_index()
+        return {name: _as_pandas_shows(cells) for name, cells in found.items()}
 
     def place(self, row: int) -> str:
         (label,) = self.native.index[row : row + 1].tolist()
@@ -172,6 +173,13 @@ class RecordsFrame(Frame):
 
 def _is_vector(cell: object) -> bool:
     return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
+
+
+def _as_pandas_shows(cells: Any) -> pa.Array:
+    """Arrow's own text for a date has a time of day, and for a period, a duration or a UUID it is what it stores."""
+    shown = cells.astype(str) if cells.dtype.kind in "Mmf" else cells
+    pairs = zip(shown.tolist(), cells.isna(), strict=True)
+    return pa.array([None if gap else str(cell) for cell, gap in pairs], pa.string())
 
 
 def _array_of(cells: list[Any]) -> pa.Array:
