@@ -47,7 +47,7 @@ class Shortcut:
         try:
             inputs = self._pick(feeds)
             if self._is_checked or (self._is_native and not self._has_text and self.has_noted(inputs)):
-                return self.owned(self._run(inputs), inputs)
+                return self._run(inputs) if self._is_fresh else owned(self._run(inputs), inputs)
         except (AssumptionError, KeyError):
             pass
         return None

@@ -54,29 +54,32 @@ def compute_sizes(target: Target) -> Writer:
             writer.store(writer.integer(guard), state, abi.GUARD)
             writer.ret(abi.BAD_SIZES)
 
+    def result_of(code: int, first: Value, second: Value) -> Value:
+        if code == abi.NUMBER:
+            return first
+        if code == abi.GIVEN:
+            return writer.load(writer.load(state, POINTER, abi.GIVENS), INT64, first)
+        a = writer.load(frame, INT64, first)
+        if code == abi.REQUIRE:
+            refuse(a.binary("eq", 0), second)
+            return first
+        b = writer.load(frame, INT64, second)
+        if code in (abi.ADD, abi.MULTIPLY):
+            value, overflows = writer.checked("sadd" if code == abi.ADD else "smul", a, b)
+            refuse(overflows)
+            return value
+        if code == abi.QUOTIENT:
+            refuse(b.binary("eq", 0) | a.binary("eq", -(2**63)))
+            return _floor_divide(a, b)
+        if code in (abi.LEAST, abi.MOST):
+            return a.intrinsic("smin" if code == abi.LEAST else "smax", b)
+        if code == abi.EITHER:
+            return a.binary("ne", 0).select(a, b)
+        return a.binary("le" if code == abi.AT_MOST else "eq", b).cast(INT64)
+
     with writer.loop(start, stop, abi.SIZE_WORDS) as at:
         operation, place, first, second = (writer.load(tape, INT64, at + word) for word in range(abi.SIZE_WORDS))
-        result = writer.variable(first)
-        with writer.when(operation.binary("eq", abi.GIVEN)):
-            result.set(writer.load(writer.load(state, POINTER, abi.GIVENS), INT64, first))
-        with writer.when(operation.binary("eq", abi.REQUIRE)):
-            refuse(writer.load(frame, INT64, first).binary("eq", 0), second)
-        for code in (abi.ADD, abi.MULTIPLY, abi.LEAST, abi.MOST, abi.AT_MOST, abi.EQUAL, abi.EITHER, abi.QUOTIENT):
-            with writer.when(operation.binary("eq", code)):
-                a, b = writer.load(frame, INT64, first), writer.load(frame, INT64, second)
-                if code in (abi.ADD, abi.MULTIPLY):
-                    value, overflows = writer.checked("sadd" if code == abi.ADD else "smul", a, b)
-                    refuse(overflows)
-                elif code == abi.QUOTIENT:
-                    refuse(b.binary("eq", 0) | a.binary("eq", -(2**63)))
-                    value = _floor_divide(a, b)
-                elif code in (abi.LEAST, abi.MOST):
-                    value = a.intrinsic("smin" if code == abi.LEAST else "smax", b)
-                elif code == abi.EITHER:
-                    value = a.binary("ne", 0).select(a, b)
-                else:
-                    value = a.binary("le" if code == abi.AT_MOST else "eq", b).cast(INT64)
-                result.set(value)
-        writer.store(result.get(), frame, place)
+        for code in writer.switch(operation, range(abi.QUOTIENT + 1)):
+            writer.store(result_of(code, first, second), frame, place)
     writer.ret(abi.DONE)
     return writer

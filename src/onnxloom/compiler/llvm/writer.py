@@ -249,6 +249,19 @@ class Writer:
         self._scopes.pop()
         self._lines += [f"br label %{end}", f"{end}:"]
 
+    def switch(self, number: Value, cases: Sequence[int]) -> Iterator[int]:
+        """What is written while it gives a case runs if `number` is that one."""
+        labels, end = {case: self._fresh("case") for case in cases}, self._fresh("end")
+        table = " ".join(f"{self.constant(case, number.dtype)}, label %{label}" for case, label in labels.items())
+        self._lines.append(f"switch {number}, label %{end} [{table}]")
+        for case, label in labels.items():
+            self._lines.append(f"{label}:")
+            self._scopes.append(_BlockScope(None, {}))
+            yield case
+            self._scopes.pop()
+            self._lines.append(f"br label %{end}")
+        self._lines.append(f"{end}:")
+
     @contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
         with self.when(condition()), self._do_while(condition):
