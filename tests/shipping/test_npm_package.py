@@ -77,6 +77,17 @@ def test_branches_loops_and_sizes_from_data(tmp_path):
     check_in_node(model, [{"count": np.array(n), "x": normal(size)} for n, size in [(5, 2), (0, 4), (40, 7)]], tmp_path)
 
 
+def test_the_widest_numbers_survive_in_a_tape(tmp_path):
+    text = """g (float[N] x) => (float[?] y, int64[1] far) {
+        size = Shape(x) far = Sub(size, large) start = Add(far, nearly) y = Slice(x, start, end, zero, back)
+    }"""
+    numbers = {"large": 2**52, "nearly": 2**52 - 2, "end": -(2**63), "zero": 0, "back": -1}
+    model = parse(text, **{name: np.int64([number]) for name, number in numbers.items()})
+    installed_package(model, tmp_path)
+    ((y, far),) = answers_in_node(tmp_path, [{"x": np.float32([1, 2, 3, 4])}])
+    assert (y.tolist(), far.tolist()) == ([3, 2, 1], [4 - 2**52])
+
+
 def test_each_session_and_run_draws_anew(tmp_path):
     installed_package(parse("g (float[N] x) => (y) { y = RandomNormalLike(x) }"), tmp_path)
     draws = [answers_in_node(tmp_path, [{"x": normal(1)}] * 2) for _ in range(2)]

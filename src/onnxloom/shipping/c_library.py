@@ -17,7 +17,7 @@ from onnxloom.kernels.ml.maps import zipmap_keys
 from onnxloom.limits import MAX_TENSOR_BYTES
 from onnxloom.shapes.result import OnnxKind
 from onnxloom.shipping.c_columns import column_lines, column_tables
-from onnxloom.shipping.c_tables import Tables, braces, c_string, c_tensor
+from onnxloom.shipping.c_tables import Tables, braces, c_string, c_tensor, packed_words
 from onnxloom.shipping.cargo import Cargo
 from onnxloom.shipping.linker import c_source, link_library
 from onnxloom.values import STRING, DType, dtype_name
@@ -150,11 +150,13 @@ def _tables(cargo: Cargo) -> Iterator[str]:
     shapes = "; ".join(f"{name!r} as {shape_text(shape)}" for name, (_, shape) in types.items())
     words = {"INPUTS": tables.array("Port", inputs), "OUTPUTS": tables.array("Port", outputs)}
     words["PROGRAMS"] = tables.array("HostProgram", programs)
+    words["PACKED_TAPES"] = tables.array("uint8_t", packed_words(tables.tape_words))
     words["ITEM_BYTES"] = tables.array("int", (f"[{code_of(dtype)}] = {dtype.itemsize}" for dtype in _DTYPES))
     words |= {"TARGET": c_string(cargo.target), "SHAPES": c_string(shapes[:300])}
     numbered = {f"ABI_{name}": value for name, value in vars(abi).items() if type(value) is int}
     numbered |= {f"ENTRY_{name.upper()}": place for place, name in enumerate(abi.ENTRIES)}
     numbered |= {"N_SLOTS": tables.n_slots + 1, "N_PROGRAMS": len(programs), "MOST_ELEMENTS": MAX_TENSOR_BYTES}
+    numbered["N_TAPE_WORDS"] = len(tables.tape_words)
     numbered["N_SYMBOLS"] = sum(len(shape) for _, shape in types.values())
     yield from tables.lines
     yield from (f"#define {name} {value}" for name, value in (words | numbered).items())

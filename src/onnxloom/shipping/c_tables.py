@@ -1,6 +1,6 @@
 """Writes an executable's programs as the constants that `c/tables.h` describes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from onnxloom.executable import format
 from onnxloom.executable.format import HostProgram, HostStep, PooledArray
@@ -26,11 +26,22 @@ def c_tensor(dtype: DType | None, shape: Sequence[object] | None, data: str = "0
     return braces((0 if dtype is None else code_of(dtype), -1 if shape is None else len(sizes), braces(sizes), data))
 
 
+def packed_words(words: Iterable[int]) -> Iterator[int]:
+    """The bytes of int64s in zigzag LEB128, where a number near zero takes one or two."""
+    for word in words:
+        rest = (word << 1) ^ (word >> 63)
+        while rest >= 0x80:
+            yield rest & 0x7F | 0x80
+            rest >>= 7
+        yield rest
+
+
 class Tables:
     def __init__(self, stem: str = "table") -> None:
         self._stem = stem
         self.lines = list[str]()
         self.n_slots = 0
+        self.tape_words = list[int]()
 
     def array(self, element: str, items: Iterable[object]) -> str:
         self.lines.append(f"static {element} const {self._stem}{len(self.lines)}[] = {braces(items)};")
@@ -67,11 +78,12 @@ class Tables:
         match action:
             case format.NativeCall():
                 failures = (index_failure(blamed(section.nodes)) for section in action.sections)
-                tape = self.array("int64_t", (f"(int64_t){word % 2**64}u" for word in action.tape.tolist()))
+                tape_start = len(self.tape_words)
+                self.tape_words += action.tape.tolist()
                 types = self.array("int", map(code_of, action.output_dtypes))
                 late = self.array("LateOutput", map(braces, action.late))
                 guards = self.array("Requirement", (braces((c_string(t), int(guess))) for t, guess in action.guards))
-                return ["REGION", f".tape = {tape}", types, late, guards, self.strings(failures)]
+                return ["REGION", f".tape_start = {tape_start}", types, late, guards, self.strings(failures)]
             case format.TextCodes(words=words):
                 # No C string holds a zero.
                 listed = (pair for pair in enumerate(words.tolist()) if "\0" not in pair[1])

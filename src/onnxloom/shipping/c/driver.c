@@ -27,6 +27,7 @@ typedef struct NAMED(context) {
     uint64_t seed;
     const char *missing;
     char message[512];
+    int64_t tapes[N_TAPE_WORDS + 1];
 } Context;
 
 __attribute__((format(printf, 3, 4))) static Status fail(Context *context, Status status, const char *format, ...) {
@@ -81,6 +82,8 @@ static const Tensor *input_of(Context *context, const HostStep *step, int positi
     return &context->values[step->inputs.slots[position]];
 }
 
+static const int64_t *tape_of(Context *context, const HostStep *step) { return context->tapes + step->tape_start; }
+
 static Status refuse_sizes(Context *context, const HostStep *step, int64_t guard) {
     context->may_be_guess = guard < 0 || step->guards[guard].may_be_guess;
     return fail(context, CONSTANT(BAD_INPUT), "The model cannot run on these sizes: it needs %s. It takes %s.",
@@ -89,7 +92,7 @@ static Status refuse_sizes(Context *context, const HostStep *step, int64_t guard
 
 /* Binds the inputs and the early outputs, in an arena that is large enough. */
 static Status prepare(Context *context, const HostStep *step, const int64_t *givens) {
-    const int64_t *tape = step->tape;
+    const int64_t *tape = tape_of(context, step);
     uint64_t size = (ABI_FRAME + tape[ABI_N_REGISTERS]) * sizeof(int64_t);
     int64_t *state, *port;
     if (size < context->heap_bytes) size = context->heap_bytes;
@@ -155,7 +158,7 @@ static void call_team(Context *context, const HostStep *step, int64_t *state) {
             offer(context->workers[i], ENTRY_ASSIST, state);
         } else if ((i + 1) * block < rows && reserve(context, arena, REGISTER(state, ARENA_BYTES)) == OK) {
             /* Not the words that a worker may be changing by now. */
-            size_t frame_bytes = step->tape[ABI_N_REGISTERS] * sizeof *state;
+            size_t frame_bytes = tape_of(context, step)[ABI_N_REGISTERS] * sizeof *state;
             memcpy(arena->start, state, ABI_NEXT_ROW * sizeof *state);
             memcpy(arena->start + ABI_FRAME * sizeof *state, state + ABI_FRAME, frame_bytes);
             offer(context->workers[i], ENTRY_RUN, (int64_t *)arena->start);
@@ -189,8 +192,9 @@ static Status run_region(Context *context, const HostStep *step) {
     TRY(prepare(context, step, givens));
     int64_t *state = (int64_t *)context->arena.start, *frame = state + ABI_FRAME;
     TRY(finish(context, step, state));
-    for (int i = step->tape[ABI_N_OUTPUTS]; i < step->outputs.count; i++) {
-        const LateOutput *late = &step->late[i - step->tape[ABI_N_OUTPUTS]];
+    int n_early = tape_of(context, step)[ABI_N_OUTPUTS];
+    for (int i = n_early; i < step->outputs.count; i++) {
+        const LateOutput *late = &step->late[i - n_early];
         uintptr_t address = frame[late->base] + frame[late->offset];
         Tensor x = {step->output_types[i], frame[late->rank], {0}, (void *)address};
         memcpy(x.shape, frame + late->sizes_end - x.rank, x.rank * sizeof *x.shape);
@@ -335,9 +339,24 @@ __attribute__((import_module("host"), import_name("seed"))) uint64_t fresh_seed(
 static uint64_t fresh_seed(void) { return (uint64_t)time(NULL) << 32 ^ (uint64_t)clock() << 16; }
 #endif
 
+/* Undoes `packed_words`. As int64s, the tapes would be most of the code that a page downloads for a network. */
+static void unpack_tapes(int64_t *words) {
+    const uint8_t *next = PACKED_TAPES;
+    for (int i = 0; i < N_TAPE_WORDS; i++) {
+        uint64_t zigzag = 0;
+        int shift = 0;
+        do {
+            zigzag |= (uint64_t)(*next & 0x7f) << shift;
+            shift += 7;
+        } while (*next++ & 0x80);
+        words[i] = (int64_t)((zigzag >> 1) ^ -(zigzag & 1));
+    }
+}
+
 Context *NAMED(open)(void) {
     Context *context = calloc(1, sizeof *context);
     if (!context) return NULL;
+    unpack_tapes(context->tapes);
     context->missing = missing_feature();
     context->seed = fresh_seed() ^ (uintptr_t)context;
     return context;

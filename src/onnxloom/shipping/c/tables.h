@@ -22,8 +22,8 @@ typedef struct { int base, offset, rank, sizes_end; } LateOutput;
 typedef struct {
     Action action;
     Slots inputs, outputs;
-    /* Of a region. `failures` has a message for each section. */
-    const int64_t *tape;
+    /* Of a region. Its tape starts at this word of a context's tapes. `failures` has a message for each section. */
+    int tape_start;
     const int *output_types;
     const LateOutput *late;
     const Requirement *guards;
