@@ -72,6 +72,17 @@ def test_a_depthwise_convolution(tmp_path):
     check_in_node(parse(text, w=normal(16, 1, 3, 3)), [{"x": normal(1, 16, 20, 20)}], tmp_path)
 
 
+@pytest.mark.parametrize("zero", [np.uint8(3), np.int8(-5), np.uint16(0), np.int16(7)])
+def test_quantizing_rounds_ties_to_even_and_saturates(zero, tmp_path):
+    model = parse("g (float[N] x) => (y) { y = QuantizeLinear(x, step, zero) }", step=np.float32(1), zero=zero)
+    halves = np.float32([*np.arange(-9, 9), -65531, 65529, 131067]) / 2
+    x = np.concatenate([halves, np.nextafter(halves, np.inf), np.nextafter(halves, -np.inf), np.float32([-1e30, 1e30])])
+    installed_package(model, tmp_path)
+    ((y,),) = answers_in_node(tmp_path, [{"x": x}])
+    limits = np.iinfo(zero.dtype)
+    np.testing.assert_array_equal(y, np.clip(np.rint(x) + zero, limits.min, limits.max))
+
+
 def test_branches_loops_and_sizes_from_data(tmp_path):
     model = parse(BRANCH_IN_LOOP, zero=np.float32(0), three=normal(3))
     check_in_node(model, [{"count": np.array(n), "x": normal(size)} for n, size in [(5, 2), (0, 4), (40, 7)]], tmp_path)

@@ -6,12 +6,13 @@ from functools import partial
 import numpy as np
 
 from onnxloom.compiler.llvm import functions, powers, trigonometry
-from onnxloom.compiler.llvm.values import FLOAT32, INT16, INT32, Value, type_suffix
+from onnxloom.compiler.llvm.values import FLOAT32, INT16, INT32, Value
 from onnxloom.compiler.targets.instructions import (
     add_byte_products,
     add_dot_products,
     add_int16_products,
     from_float16,
+    nearest_integer,
     pairs_may_saturate,
     to_float16,
 )
@@ -69,9 +70,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     # A third argument is not 0 where the quick form may saturate.
     "byte_dot": lambda data, weights, *risk: add_byte_products(0, data, weights, may_saturate=bool(risk)),
     "may_saturate": pairs_may_saturate,
-    "nearest": lambda x: x.writer.call(
-        f"llvm.lrint.{type_suffix(INT32, x.lanes)}.{type_suffix(x.dtype, x.lanes)}", [x], INT32, x.lanes
-    ),
+    "nearest": nearest_integer,
     # A float that is known to be an int32.
     "whole": lambda x: x.cast(INT32),
     # An int16's two bytes as the two int16s of an int32.

@@ -17,6 +17,7 @@ from onnxloom.compiler.llvm.values import (
     concatenate,
     matched,
     type_name,
+    type_suffix,
 )
 from onnxloom.compiler.llvm.writer import Writer
 from onnxloom.compiler.targets.levels import DotProduct
@@ -25,6 +26,8 @@ from onnxloom.values import DType
 
 # Two int16 ones in an int32.
 _BOTH_HALVES = 0x00010001
+# The float32s around this one are consecutive integers, and so are their bits.
+_ROUNDER = np.float32(1.5 * 2**23)
 
 
 def pause(writer: Writer) -> None:
@@ -157,6 +160,15 @@ def _by_registers(function: Callable[..., Value], *words: Value) -> Value:
     lanes = words[0].writer.target.vector_bytes // 4
     starts = range(0, words[0].lanes, lanes)
     return concatenate([function(*(word.part(start, lanes) for word in words)) for start in starts])
+
+
+def nearest_integer(x: Value) -> Value:
+    """The int32 nearest to a float32 of at most 2**22 in magnitude. Ties go to the even one."""
+    if x.writer.target.abilities.rounds_to_integers:
+        name = f"llvm.lrint.{type_suffix(INT32, x.lanes)}.{type_suffix(FLOAT32, x.lanes)}"
+        return x.writer.call(name, [x], INT32, x.lanes)
+    # Without the instruction, LLVM would call the C library for each lane.
+    return (x + float(_ROUNDER)).bits_as(INT32) - int(_ROUNDER.view(INT32))
 
 
 def from_float16(bits: Value) -> Value:

@@ -96,6 +96,7 @@ class Level(NamedTuple):
     has_inline_assembly: bool = False
     vector_constraint: str = ""
     converts_float16: bool = False
+    rounds_to_integers: bool = False
     dot_product: DotProduct = DotProduct(np.int16)
     int16_dot_product: DotProduct | None = None
     pair_sum: PairSum | None = None
@@ -134,6 +135,7 @@ _SSE2 = Level(
     has_prefetch=True,
     has_inline_assembly=True,
     vector_constraint="v",
+    rounds_to_integers=True,
     dot_product=DotProduct(np.int16, "llvm.x86.sse2.pmadd.wd"),
     int16_dot_product=DotProduct(np.int16, "llvm.x86.sse2.pmadd.wd"),
 )
@@ -207,6 +209,7 @@ _NEON = Level(
     has_inline_assembly=True,
     vector_constraint="w",
     converts_float16=True,
+    rounds_to_integers=True,
     table_lookup=TableLookup(LookupMethod.SHUFFLE_BYTES, "llvm.aarch64.neon.tbl{registers}.v16i8", {_FLOAT32: 16}, 128),
 )
 _NEON_DOT_PRODUCT = _NEON._replace(
