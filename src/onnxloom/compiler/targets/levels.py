@@ -223,7 +223,9 @@ _SIMD128 = Level(
     platforms={"web": Platform("wasm32-unknown-wasi", "wasm32-unknown-wasi", "wasm32-wasi")},
     features=("simd128",),
     pointer_bytes=4,
-    # The engine assigns the registers, and spills those of an unrolled tile.
+    # The engine assigns the registers. V8 loads all of a term's operands before it multiplies, so it spills a tile
+    # that is unrolled, or that counts on all sixteen.
+    vector_registers=11,
     unrolls_tiles=False,
     dot_product=DotProduct(np.int16, "llvm.wasm.dot"),
     table_lookup=TableLookup(LookupMethod.SHUFFLE_BYTES, "llvm.wasm.swizzle", {_FLOAT32: 16}, 64),
