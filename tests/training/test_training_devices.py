@@ -57,7 +57,7 @@ def test_with_no_gpu_fit_says_so(monkeypatch):
         raise RuntimeError("cudaErrorInsufficientDriver")
 
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(TrainingError, match=r"needs a GPU.*onnxloom\[cuda\]"):
+    with pytest.raises(TrainingError, match=r"needs a GPU.*not installed.*onnxloom\[cuda12\].*onnxloom\[cuda13\]"):
         regressor(device="cuda").fit(*regression_data())
     stand_in(monkeypatch, no_driver)
     with pytest.raises(TrainingError, match=r"no GPU 'cuda:0'.*InsufficientDriver"):
@@ -65,6 +65,14 @@ def test_with_no_gpu_fit_says_so(monkeypatch):
     stand_in(monkeypatch, lambda: 1)
     with pytest.raises(TrainingError, match="no GPU 'cuda:1': CUDA finds 1"):
         regressor(device="cuda:1").fit(*regression_data())
+
+
+def test_a_cupy_for_another_version_of_cuda_is_not_called_missing(monkeypatch, tmp_path):
+    (tmp_path / "cupy.py").write_text("raise ImportError('libcudart.so.12: cannot open shared object file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    with pytest.raises(TrainingError, match=r"CuPy does not load \(libcudart.so.12.*onnxloom\[cuda13\]"):
+        regressor(device="cuda").fit(*regression_data())
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,6 @@ _EXTRAS = {
     "PIL": "images",
     "matplotlib": "plot",
     "graphviz": "plot",
-    "cupy": "cuda",
     "tokenizers": "generate",
     "jinja2": "generate",
 }

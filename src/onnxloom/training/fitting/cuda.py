@@ -29,9 +29,11 @@ class Cuda:
     def __init__(self, index: int) -> None:
         try:
             import cupy
-        except ImportError:
+        except ImportError as error:
+            problem = "is not installed" if error.name == "cupy" else f"does not load ({str(error).strip()})"
             raise TrainingError(
-                "device='cuda' needs a GPU and CuPy, and CuPy is not installed: pip install 'onnxloom[cuda]'. "
+                f"device='cuda' needs a GPU and CuPy, and CuPy {problem}. Install the one for your version of CUDA, "
+                "and no other: pip install 'onnxloom[cuda12]' or pip install 'onnxloom[cuda13]'. "
                 "Use device='cpu' to train without a GPU."
             ) from None
         try:
