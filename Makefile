@@ -1,4 +1,5 @@
 PYTHON ?= python3
+CUDA ?= 13
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 LIBRARIES := .venv/libraries
@@ -10,7 +11,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # With no cached bytecode, each process that a test starts would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-targets test-windows test-downloads test-libraries lint bench
+.PHONY: demo test test-targets test-windows test-downloads test-libraries test-gpu lint bench
 
 demo: .venv/installed
 	$(BIN)/onnxloom run examples/wine.onnx examples/wine.csv --keep id
@@ -33,6 +34,12 @@ test-downloads: .venv/installed-test
 # Libraries that use onnxruntime, on it and on onnxloom. They pin packages that the tests need, so they live apart.
 test-libraries: $(LIBRARIES)/installed
 	$(LIBRARIES)/bin/python scripts/libraries $(TASKS)
+
+# The tests that take a GPU, on a real one, and a step's time beside PyTorch's. For CUDA 12: make test-gpu CUDA=12
+test-gpu: .venv/installed-test .venv/installed-cuda$(CUDA)
+	$(INSTALL) torch
+	$(BIN)/pytest -q --real-gpu tests/training
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .

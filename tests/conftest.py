@@ -14,13 +14,39 @@ for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="run only the tests that take a GPU, on CuPy itself")
+
+
+def pytest_configure(config):
+    if config.getoption("--real-gpu"):
+        from onnxloom.training.errors import TrainingError
+        from onnxloom.training.fitting.cuda import Cuda
+
+        try:
+            Cuda(0)
+        except TrainingError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--real-gpu"):
+        items[:] = [item for item in items if "gpu" in item.fixturenames]
     items.sort(key=lambda item: item.get_closest_marker("long") is None)
 
 
 @pytest.fixture(params=["compiled", "numpy"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """Makes `device="cuda"` work: on a stand-in for CuPy, or with --real-gpu on CuPy itself."""
+    from support.cupy_stand_in import stand_in
+
+    if not request.config.getoption("--real-gpu"):
+        stand_in(monkeypatch)
 
 
 @pytest.fixture

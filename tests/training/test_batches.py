@@ -8,7 +8,6 @@ import pytest
 from onnxloom.estimators import OnnxClassifier, TrainingError
 from onnxloom.training.data import streaming
 from onnxloom.training.fitting.stepper import Stepper
-from support.cupy_stand_in import stand_in
 from support.training import (
     assert_same_weights,
     class_data,
@@ -32,8 +31,7 @@ class Loader:
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_batches_take_the_steps_that_their_array_does(monkeypatch, device):
-    stand_in(monkeypatch, lambda: 1)
+def test_batches_take_the_steps_that_their_array_does(gpu, device):
     weights = np.r_[np.zeros(8), np.arange(88.0)]
     params = {
         "shuffle": False,

@@ -10,7 +10,6 @@ from onnxruntime import quantization
 
 import onnxloom
 from onnxloom.estimators import TrainingError, list_weights
-from support.cupy_stand_in import stand_in
 from support.models import parse, run, run_onnxruntime
 from support.training import classifier, encoder_model, initializers, normal, sentences, without_floats
 
@@ -68,8 +67,7 @@ def test_adapters_are_merged_into_float_weights(first):
 
 @pytest.mark.parametrize("where", [{"engine": "compiled"}, {"device": "cuda"}])
 @pytest.mark.parametrize("kind", ["4 bits", "dynamic", "qdq"])
-def test_adapters_stay_beside_quantized_matrices(tmp_path, monkeypatch, kind, where):
-    stand_in(monkeypatch, lambda: 1)
+def test_adapters_stay_beside_quantized_matrices(tmp_path, gpu, kind, where):
     fitted = classifier(model := quantized(kind, tmp_path), **LORA, **where).fit(X, Y)
     assert len(fitted.trained_coef_) == 4 and all(value.any() for value in fitted.trained_coef_.values())
     assert fitted.score(X, Y) > 0.85
@@ -144,8 +142,7 @@ def test_the_gradient_of_an_integer_product_is_that_of_its_floats(integer, real,
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_tied_embedding_and_its_copy_are_one_weight(monkeypatch, device):
-    stand_in(monkeypatch, lambda: 1)
+def test_a_tied_embedding_and_its_copy_are_one_weight(gpu, device):
     stored = encoder_model("y = MatMul(states, val_93)", "float[N,T,20] y", val_93=normal(20, 6).T)
     computed = encoder_model("t = Transpose(words)  y = MatMul(states, t)", "float[N,T,20] y")
     assert {w.name: w.alias for w in list_weights(stored) if len(w.shape) == 2 and 20 in w.shape} == {"words": "val_93"}

@@ -7,7 +7,6 @@ import onnx
 import pytest
 
 from onnxloom.estimators import OnnxClassifier, TrainingError
-from support.cupy_stand_in import stand_in
 from support.models import parse, run, run_onnxruntime
 from support.native import check_native
 from support.training import assert_same_weights, classifier, encoder_model, initializers, normal, regressor, sentences
@@ -66,8 +65,7 @@ def test_the_head_is_fitted_before_the_layers_under_it_move():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_defaults_improve_on_the_head_and_the_file_gives_labels(monkeypatch, device):
-    stand_in(monkeypatch, lambda: 1)
+def test_the_defaults_improve_on_the_head_and_the_file_gives_labels(gpu, device):
     x, odd = sentences(200, 5)
     y = np.array(["even", "odd"])[odd]
     fitted = OnnxClassifier(ENCODER, head="first", max_iter=6, random_state=0, engine="numpy", device=device).fit(x, y)

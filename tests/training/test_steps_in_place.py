@@ -5,7 +5,6 @@ import pytest
 
 from onnxloom.estimators import DivergenceError, TrainingError
 from onnxloom.training.fitting import stepper
-from support.cupy_stand_in import stand_in
 from support.training import classifier, encoder_model, normal, regression_data, regressor, sentences
 
 ENDING = "first = Gather<axis=1>(states, zero)  y = MatMul(first, last)"
@@ -33,8 +32,7 @@ def assert_close(first, second):
 
 @pytest.mark.parametrize("optimizer", ["sgd", "momentum", "nesterov", "adam", "adamw"])
 @pytest.mark.parametrize("more", [{}, {"penalty": "l2"}, {"learning_rate": "auto"}, {"device": "cuda"}])
-def test_steps_in_place_on_an_embeddings_rows_are_the_dense_steps(monkeypatch, optimizer, more):
-    stand_in(monkeypatch, lambda: 1)
+def test_steps_in_place_on_an_embeddings_rows_are_the_dense_steps(monkeypatch, optimizer, more, gpu):
     dense = trained(optimizer=optimizer, **more)
     monkeypatch.setattr(stepper, "_LARGEST_SCANNED", 0)
     assert_close(dense, trained(optimizer=optimizer, **more))
@@ -84,7 +82,6 @@ def test_the_best_weights_and_given_states_are_not_overwritten(monkeypatch):
     np.testing.assert_equal(state, fitted.get_state())
 
 
-def test_a_step_on_a_gpu_is_not_profiled(monkeypatch):
-    stand_in(monkeypatch, lambda: 1)
+def test_a_step_on_a_gpu_is_not_profiled(gpu):
     with pytest.raises(TrainingError, match="on the CPU"):
         trained(device="cuda").profile_step(*BATCHES[0])

@@ -8,7 +8,6 @@ from scipy.special import log_softmax
 
 from onnxloom.estimators import OnnxClassifier, TrainingError
 from onnxloom.training.loss import vocabulary
-from support.cupy_stand_in import stand_in
 from support.models import parse, run
 from support.training import classifier, encoder_model, normal, regressor, sentences
 
@@ -28,16 +27,14 @@ def mean_loss(logits, y, weights=None):
 
 
 @pytest.mark.parametrize("where", [{}, {"engine": "compiled"}, {"device": "cuda"}])
-def test_the_loss_is_the_mean_over_the_labelled_tokens(monkeypatch, where):
-    stand_in(monkeypatch, lambda: 1)
+def test_the_loss_is_the_mean_over_the_labelled_tokens(gpu, where):
     estimator = classifier(TAGGER, learning_rate=1e-30, **where)
     for x, y in (tagged(5, 4), tagged(3, 7)):
         assert estimator.partial_fit(x, y).loss_curve_[-1] == pytest.approx(mean_loss(run(TAGGER, x)[0], y), rel=1e-5)
 
 
 @pytest.mark.parametrize("where", [{"engine": "compiled"}, {"device": "cuda"}])
-def test_a_vocabulary_in_blocks_takes_the_same_steps(monkeypatch, where):
-    stand_in(monkeypatch, lambda: 1)
+def test_a_vocabulary_in_blocks_takes_the_same_steps(monkeypatch, where, gpu):
     model = encoder_model(
         "z = MatMul(states, last)  y = Add(b, z)", "float[N,T,19] y", last=normal(6, 19), b=normal(19)
     )

@@ -13,7 +13,6 @@ from onnxloom.estimators import OnnxClassifier, OnnxRegressor, OverfittingWarnin
 from onnxloom.training.data.samples import Checked
 from onnxloom.training.fitting import rate
 from onnxloom.training.fitting.stepper import Stepper
-from support.cupy_stand_in import stand_in
 from support.models import parse, run
 from support.training import (
     assert_same_weights,
@@ -107,12 +106,11 @@ def test_the_rate_suits_each_optimizer(optimizer):
     assert default(optimizer=optimizer, max_iter=60).fit(X, Y).score(X, Y) > 0.99
 
 
-def test_a_classifier_learns_on_each_engine_and_on_a_gpu(engine, monkeypatch):
+def test_a_classifier_learns_on_each_engine_and_on_a_gpu(engine, gpu):
     x, y = class_data()
     estimator = OnnxClassifier(softmax_model(), max_iter=10, random_state=0, engine=engine)
     curve = estimator.fit(x, y).loss_curve_
     assert estimator.score(x, y) > 0.9
-    stand_in(monkeypatch)
     np.testing.assert_allclose(estimator.set_params(device="cuda").fit(x, y).loss_curve_, curve, rtol=1e-2)
 
 

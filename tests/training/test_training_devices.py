@@ -34,10 +34,7 @@ def assert_runs_as_on_the_cpu(model, feeds):
     assert_same([device.get(result) for result in results], run(model, feeds), rtol=1e-4, atol=1e-5)
 
 
-def test_on_a_real_gpu():
-    cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
-    if not cupy.cuda.is_available():
-        pytest.skip("there is no GPU")
+def test_a_network_trains_as_on_the_cpu(gpu):
     assert_trains_as_on_the_cpu("cuda")
 
 
@@ -98,22 +95,19 @@ def test_the_stand_in_refuses_what_cupy_refuses(misuse):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.name}-{case.opset}-")
-def test_each_gradient_rule_runs_on_the_device(case, monkeypatch):
+def test_each_gradient_rule_runs_on_the_device(case, gpu):
     """A step restates many operators as simpler ones, and the loss on a holdout runs them as they are."""
-    stand_in(monkeypatch)
     model, feeds, wrt = case.build(np.float32)
     assert_runs_as_on_the_cpu(model, feeds)
     assert_runs_as_on_the_cpu(*differentiated(model, feeds, wrt)[:2])
 
 
-def test_long_and_single_tap_pooling_windows(monkeypatch):
-    stand_in(monkeypatch)
+def test_long_and_single_tap_pooling_windows(gpu):
     text = "g (float[2,2,3,20] x) => (y, i) { y, i = MaxPool <kernel_shape = [1, 17]> (x) }"
     assert_runs_as_on_the_cpu(parse(text), {"x": normal(2, 2, 3, 20)})
 
 
-def test_a_loop_stacks_a_state_that_starts_on_the_host(monkeypatch):
-    stand_in(monkeypatch)
+def test_a_loop_stacks_a_state_that_starts_on_the_host(gpu):
     text = """g (float[2] x) => (y, stack) { zero = ConstantOfShape(two)
         y, stack = Loop(turns, "", zero) <body = b (int64 i, bool c, float[2] s) => (bool d, float[2] t, float[2] o) {
             d = Identity(c)\n t = Add(s, x)\n o = Identity(s) }> }"""
@@ -126,13 +120,12 @@ CLASSIFIERS = "forest_multiclass lgbm_multiclass_strings logreg_binary_zipmap nu
 
 
 @pytest.mark.parametrize("name", [*NETWORKS.split(), *CLASSIFIERS.split()])
-def test_an_export_trains_as_on_the_cpu(name, monkeypatch):
-    stand_in(monkeypatch)
+def test_an_export_trains_as_on_the_cpu(name, gpu):
     model, feeds = load_case(name)
     make, y = classifier if name in CLASSIFIERS.split() else regressor, run(model, feeds)[0][::-1]
     y = y.reshape(-1) if make is classifier else y
     params = {"max_iter": 2, "batch_size": len(y), "optimizer": "momentum", "anchor": 0.1}
-    cpu, gpu = (make(model, device=device, **params).fit(feeds, y, None, feeds, y) for device in ("cpu", "cuda"))
-    np.testing.assert_allclose(gpu.validation_loss_curve_, cpu.validation_loss_curve_, rtol=1e-5)
+    cpu, cuda = (make(model, device=device, **params).fit(feeds, y, None, feeds, y) for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(cuda.validation_loss_curve_, cpu.validation_loss_curve_, rtol=1e-5)
     for weight, value in cpu.trained_coef_.items():
-        np.testing.assert_allclose(gpu.trained_coef_[weight], value, atol=1e-6)
+        np.testing.assert_allclose(cuda.trained_coef_[weight], value, atol=1e-6)
