@@ -102,3 +102,24 @@ def test_partial_fit_takes_classes_that_its_first_batch_lacks():
 def test_what_cannot_take_a_head_is_refused(params, y, message):
     with pytest.raises(TrainingError, match=message):
         classifier(ENCODER, **params).fit(X, y)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"head": "mean"}, "pooling 'first', and this one has 'mean'"),
+        ({"output_name": "mixed"}, "value 'states', and this one has 'mixed'"),
+        ({"loss": "squared_error"}, "link 'Exp', and this one has None"),
+    ],
+)
+def test_a_head_is_not_put_where_it_was_not_fitted(tmp_path, other, message):
+    x, odd = sentences(30, 5)
+    params = {"head": "first", "loss": "poisson", "max_iter": 1}
+    fitted = regressor(ENCODER, **params, checkpoint=tmp_path / "run").fit(x, odd + 1.0)
+    expected = fitted.predict(x)
+    with pytest.raises(TrainingError, match=message):
+        regressor(ENCODER, **params | other).load_checkpoint(tmp_path / "run")
+    with pytest.raises(TrainingError, match=message):
+        fitted.set_params(**other).partial_fit(x, odd + 1.0)
+    np.testing.assert_array_equal(fitted.predict(x), expected)
+    np.testing.assert_array_equal(regressor(ENCODER, **params).load_checkpoint(tmp_path / "run").predict(x), expected)

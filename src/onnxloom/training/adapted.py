@@ -57,10 +57,22 @@ class Adaptation:
         if bool(state.new_head) != bool(self.encoder):
             had = "a new head, and head is None" if state.new_head else f"no new head, and head is {settings.head!r}"
             raise TrainingError(f"The earlier training had {had}.")
+        layout = self.head_layout(multilabel=state.multilabel)
+        for key, earlier in state.head_layout.items():
+            if earlier != layout.get(key):
+                raise TrainingError(
+                    f"The earlier training's head had the {key} {earlier!r}, and this one has {layout.get(key)!r}. "
+                    "Give the same head, output_name and loss."
+                )
         if state.lora_scale != self.lora_scale:
             had = f"a lora_alpha of {state.lora_scale:g} times its lora_rank" if state.lora_scale else "no lora_rank"
             raise TrainingError(f"The earlier training had {had}. Give the same lora_rank and lora_alpha.")
         return self._trainable(self._headed(state), state)
+
+    def head_layout(self, *, multilabel: bool) -> dict[str, str | None]:
+        if self.encoder is None:
+            return {}
+        return self.encoder.layout(head_link(self._settings, classifier=self._classifier, multilabel=multilabel))
 
     def chosen(self, trainable: Trainable, roles: dict[str, Role]) -> dict[str, Role]:
         """The weights to train."""

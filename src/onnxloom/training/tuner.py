@@ -160,6 +160,7 @@ class Tuner:
         if self._notice and start is None:
             warn(self._notice)
         state.multilabel, state.raw_scores = objective.task == "multilabel", objective.raw_scores
+        state.head_layout = self.adaptation.head_layout(multilabel=state.multilabel)
         state.class_axis, state.flat_target = objective.class_axis, first.y is None or first.y.ndim == 1
         if self._classifier and first.y is None:
             state.classes, state.raw_scores = self._own_loss_classes(first.rows)

@@ -57,6 +57,8 @@ class TrainingState:
     class_axis: int | None = None
     # The "weight" and "bias" of a new head, as they were fitted before anything else moved.
     new_head: dict[str, Tensor] = field(default_factory=dict)
+    # What that head was fitted under: its "pooling", the "value" that it pools, and the "link" that follows it.
+    head_layout: dict[str, str | None] = field(default_factory=dict)
     # lora_alpha / lora_rank, if the weights are adapters.
     lora_scale: float | None = None
 

@@ -66,6 +66,10 @@ class Encoder:
         names = Names(self._model.graph)
         self.weight_names = names.fresh("new_head.weight"), names.fresh("new_head.bias")
 
+    def layout(self, link: str | None) -> dict[str, str | None]:
+        """What gives a head's weights their meaning."""
+        return {"pooling": self._pooling, "value": self._value, "link": link}
+
     def pooled(self) -> Model:
         """Gives the features."""
         builder = self._builder()
