@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from onnxloom.errors import RunError
 from onnxloom.estimators import DivergenceError, TrainingError
 from onnxloom.training.fitting import stepper
 from support.training import classifier, encoder_model, normal, regression_data, regressor, sentences
@@ -85,3 +86,32 @@ def test_the_best_weights_and_given_states_are_not_overwritten(monkeypatch):
 def test_a_step_on_a_gpu_is_not_profiled(gpu):
     with pytest.raises(TrainingError, match="on the CPU"):
         trained(device="cuda").profile_step(*BATCHES[0])
+
+
+def test_a_fit_that_fails_on_one_sample_leaves_the_earlier_fit(in_place):
+    x, y = sentences(40, 5)
+    fitted = classifier(MODEL, batch_size=8, shuffle=False).fit(x, y)
+    before = fitted.get_state()
+    x["input_ids"][30, 0] = 20
+    with pytest.raises(RunError, match="index 20"):
+        fitted.fit(x, y)
+    np.testing.assert_equal(fitted.get_state(), before)
+
+
+def test_a_loader_that_fails_leaves_the_best_weights(in_place):
+    x, y = regression_data()
+
+    class Loader:
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            if self.passes > 12:
+                raise OSError("The disk is gone.")
+            yield x, y
+
+    failed = regressor(early_stopping=True, learning_rate=0.3, max_iter=50)
+    with pytest.raises(OSError, match="disk"):
+        failed.fit(Loader(), X_val=x, y_val=y / 4)
+    assert 0 < failed.best_epoch_ < failed.n_iter_
+    assert np.mean((failed.predict(x) - y / 4) ** 2) / 2 == pytest.approx(min(failed.validation_loss_curve_), rel=1e-4)

@@ -228,7 +228,7 @@ class TrainableEstimator(OnnxEstimator):
             seed = None if start else self._seed()
             tuner.fit(samples, validation, start=start, mode=mode, seed=seed, classes=classes, warn=warn)
         finally:
-            if tuner.state is before or tuner.state is None:
+            if tuner.state is before or tuner.state is None or (not going_on and self._failed_early(tuner.state)):
                 self._set_features(*features)
             else:
                 tuner.state.n_features, tuner.state.feature_names = self._features()
@@ -236,6 +236,11 @@ class TrainableEstimator(OnnxEstimator):
         if self.stop_reason_ == "interrupted":
             warnings.warn(f"Training was interrupted after {self.n_iter_} epochs; the weights are kept.", stacklevel=3)
         return self
+
+    def _failed_early(self, state: TrainingState) -> bool:
+        """Whether an error ended a new fit before its first step or, if it would replace a fit, in its first epoch."""
+        has_progress = state.loss_curve if self.__sklearn_is_fitted__() else state.step
+        return state.stop_reason is None and not has_progress
 
     def _all_checked(self, given: Samples | Batches, tuner: Tuner, *, reset: bool) -> Samples | Batches:
         if isinstance(given, Samples):

@@ -75,8 +75,8 @@ class Loop:
                         self._enter(self._weights(), len(state.loss_curve) + 1)
             finally:
                 self._store()
-        if settings.early_stopping and state.best_weights:
-            state.weights = {name: value.copy() for name, value in state.best_weights.items()}
+                if settings.early_stopping and state.best_weights and state.stop_reason != "diverged":
+                    state.weights = {name: value.copy() for name, value in state.best_weights.items()}
 
     def dry_step(self) -> StepRun:
         """A step on the first batch. The state stays as it is."""
@@ -102,11 +102,12 @@ class Loop:
     def _keep_if_best(self, loss: float, weights: list[Tensor], epoch: int) -> None:
         state = self._state
         if loss < (np.inf if state.best_loss is None else state.best_loss):
-            state.best_loss = loss
             if self._settings.early_stopping:
                 copies = (self._stepper.device.get(weight).copy() for weight in weights)
                 state.best_weights = dict(zip(state.weights, copies, strict=True))
                 state.best_epoch = epoch
+            # Last, so that Ctrl-C during the copy does not leave a best loss whose weights are gone.
+            state.best_loss = loss
 
     def _run_epochs(self, last_epoch: int, may_stop: bool) -> None:
         state, settings, first = self._state, self._settings, len(self._state.loss_curve)
