@@ -115,3 +115,16 @@ def test_labels_that_do_not_fit_are_refused():
             classifier(TAGGER).fit(x, labels)
     with pytest.raises(TrainingError, match=r"need \[5, 6\]"):
         classifier(TAGGER).partial_fit(x, y).partial_fit(x, y[:, 1:])
+
+
+def test_an_epochs_loss_is_the_mean_over_its_labelled_tokens():
+    x, y = tagged(22, 6)
+    y[:4] = y[4:8, 1:] = -100
+    fitted = classifier(TAGGER, learning_rate=1e-30, batch_size=4, shuffle=False, max_iter=1).fit(x, y)
+    assert fitted.loss_curve_ == [pytest.approx(mean_loss(run(TAGGER, x)[0], y), rel=1e-5)]
+
+
+def test_the_holdout_is_drawn_from_the_samples_that_have_a_label():
+    x, y = tagged(400, 4)
+    y[30:] = -100
+    assert classifier(TAGGER, early_stopping="auto", max_iter=1).fit(x, y).holdout_["samples"] == 3

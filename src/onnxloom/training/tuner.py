@@ -296,6 +296,7 @@ class Tuner:
 
     def _split(self, data: Checked, seed: int) -> tuple[Checked, Checked | None]:
         settings = self.settings
+        data = data.labelled() if self._classifier else data
         by_class = self._classifier and data.y is not None and data.y.size == len(data.y)
         if settings.early_stopping == "auto":
             return data.split_if_enough(settings.validation_fraction, seed, by_class=by_class)

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import ColumnNames, Rows
+from onnxloom.training.data.targets import are_counted
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import Tensor
 
@@ -53,6 +54,13 @@ class Checked:
         if not is_held.any():
             is_held[order[:held]] = True
         return self.rows_at(np.flatnonzero(~is_held)), self.rows_at(np.flatnonzero(is_held))
+
+    def labelled(self) -> "Checked":
+        """Without the samples whose tokens all lack a label, unless no other is left."""
+        if self.y is None:
+            return self
+        has_label = are_counted(self.y).reshape(len(self.y), -1).any(axis=1)
+        return self.rows_at(np.flatnonzero(has_label)) if has_label.any() and not has_label.all() else self
 
     def split_if_enough(self, fraction: float, seed: int, *, by_class: bool) -> tuple["Checked", "Checked | None"]:
         """Samples of weight 0 can judge nothing, so they are left out first."""

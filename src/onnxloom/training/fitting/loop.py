@@ -136,17 +136,21 @@ class Loop:
             batch = self._batch_for(size)
             (losses, part_norms), done = np.empty((2, -(-size // batch))), 0
             scalars = self._scalars(len(losses))
+            # What each step's loss is a mean over: its samples, or its tokens that have a label.
+            terms = np.minimum(batch, size - batch * np.arange(len(losses)))
             for batches in self._stretches(size, batch, rng):
                 these = slice(done, done + len(batches))
                 figures = self._take_steps(examples, batches, [values[these] for values in scalars])
                 losses[these], part_norms[these], done = figures[:, 0], figures[:, -1], these.stop
+                if self._stepper.objective.class_axis:
+                    terms[these] = self._stepper.objective.count_labels(examples, batches)
                 report(min(1, (state.step - first) / self._steps_an_epoch))
-            total += float(losses[:-1].sum() * batch + losses[-1] * (size - batch * (len(losses) - 1)))
-            count += size
+            total += float((losses * terms).sum())
+            count += int(terms.sum())
             norms += part_norms.tolist()
         if self._settings.has_automatic_rate:
             follow_gradients(state, np.array(norms))
-        return total / count
+        return total / max(1, count)
 
     def _take_steps(self, examples: Rows, batches: Tensor, scalars: list[Tensor]) -> Tensor:
         started = time.perf_counter()

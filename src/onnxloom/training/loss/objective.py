@@ -154,6 +154,10 @@ class Objective:
         """What the loss of a batch is a mean over: its samples, or its tokens that have a label."""
         return int((examples[self._target] >= 0).sum()) if self.class_axis else count_rows(examples)
 
+    def count_labels(self, examples: Rows, batches: Tensor) -> Tensor:
+        """The tokens that have a label, for each row of `batches`, which index `examples`."""
+        return (examples[self._target][batches] >= 0).reshape(len(batches), -1).sum(axis=1)
+
     def count_scores(self, examples: Rows) -> int:
         """Those of one sample."""
         return self.n_columns * (examples[self._target][0].size if self.class_axis else 1)
