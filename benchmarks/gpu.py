@@ -9,13 +9,13 @@ A turn is a whole fit, with the weights' way to the device and back. The median 
 import argparse
 import importlib.util
 import statistics
-import time
 import warnings
 
 import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
+from benchmarks.training import timed
 from onnxloom.estimators import OnnxClassifier, OverfittingWarning
 
 BATCH, BATCHES, CLASSES, TURNS, RATE = 256, 10, 10, 3, 1e-4
@@ -62,12 +62,6 @@ def pytorch_turn(matrices, x, y, epochs, device):
         return total / len(batches)
 
     return turn
-
-
-def timed(turn):
-    started = time.perf_counter()
-    loss = turn()
-    return time.perf_counter() - started, loss
 
 
 def main():
