@@ -128,3 +128,4 @@ def test_the_holdout_is_drawn_from_the_samples_that_have_a_label():
     x, y = tagged(400, 4)
     y[30:] = -100
     assert classifier(TAGGER, early_stopping="auto", max_iter=1).fit(x, y).holdout_["samples"] == 3
+    assert classifier(TAGGER, early_stopping="auto", max_iter=1).fit([(x, y)]).holdout_["samples"] == 3

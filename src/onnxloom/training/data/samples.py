@@ -55,11 +55,15 @@ class Checked:
             is_held[order[:held]] = True
         return self.rows_at(np.flatnonzero(~is_held)), self.rows_at(np.flatnonzero(is_held))
 
-    def labelled(self) -> "Checked":
-        """Without the samples whose tokens all lack a label, unless no other is left."""
+    def have_labels(self) -> Tensor:
+        """False for each sample whose tokens all lack a label."""
         if self.y is None:
-            return self
-        has_label = are_counted(self.y).reshape(len(self.y), -1).any(axis=1)
+            return np.ones(count_rows(self.rows), bool)
+        return np.asarray(are_counted(self.y).any(axis=tuple(range(1, self.y.ndim))))
+
+    def labelled(self) -> "Checked":
+        """The samples that have a label, if any has."""
+        has_label = self.have_labels()
         return self.rows_at(np.flatnonzero(has_label)) if has_label.any() and not has_label.all() else self
 
     def split_if_enough(self, fraction: float, seed: int, *, by_class: bool) -> tuple["Checked", "Checked | None"]:

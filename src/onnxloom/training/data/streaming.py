@@ -123,6 +123,11 @@ class Stream:
         return Dataset(parts, tally), held, np.concatenate(held_keys)
 
     def _keys(self, number: int, part: Checked) -> Tensor:
+        """A sample with no label can judge nothing, so it has the highest key."""
+        keys = self._drawn_keys(number, part)
+        return np.where(part.have_labels(), keys, ~np.uint64(0)) if self._classifier else keys
+
+    def _drawn_keys(self, number: int, part: Checked) -> Tensor:
         count = count_rows(part.rows)
         if self._batches.is_ordered:
             return _mixed(_mixed(np.arange(count, dtype=np.uint64) + np.uint64(number << 32)) + np.uint64(self._seed))
