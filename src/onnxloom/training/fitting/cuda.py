@@ -22,7 +22,7 @@ from onnxloom.values import Tensor, Value, ValueType, is_float, type_of
 # Inputs that kernels read as Python numbers, besides those that can only be int64.
 _SETTINGS = frozenset(("starts", "ends", "axes", "steps", "axis", "roi", "scales", "ratio", "training_mode", "cond"))
 # Their kernels keep tables on the host, or need what CuPy lacks. So do those of ai.onnx.ml.
-_ON_HOST = frozenset(("CDist", "DynamicQuantizeLinear", "GridSample", "LogCumSumExp"))
+_ON_HOST = frozenset(("CDist", "DynamicQuantizeLinear", "GridSample", "Inverse", "LogCumSumExp"))
 
 
 class Cuda:
@@ -104,10 +104,14 @@ class _DevicePlanner(Planner):
             return call._replace(kernel=partial(self._on_host, call.kernel))
         kernel = call.kernel if self.function_for(node) else self._function_body(node)
         moves = [self.get if _is_setting(node, at) else self.put for at in range(len(node.inputs))]
+        combines = _scatter_reduction(node) != "none"
 
         def run(*values: Value) -> Any:
             if not any(map(_is_on_device, values)):
                 return call.kernel(*values)
+            # CuPy's scatters combine only some types of integers.
+            if combines and isinstance(dtype := getattr(values[0], "dtype", None), np.dtype) and not is_float(dtype):
+                return self._on_host(call.kernel, *values)[0]
             return kernel(*(_moved(move, value) for move, value in zip(moves, values, strict=True)))
 
         return call._replace(kernel=run)
@@ -161,8 +165,11 @@ def _moved(move: Callable[[Tensor], Tensor], value: Value) -> Value:
 
 
 def _needs_host(node: Node) -> bool:
-    multiplies = node.is_op("ScatterElements", "ScatterND") and attribute_value(node, "reduction", "none") == "mul"
-    return multiplies or node.domain in (ML, PRIVATE) or node.op_type in _ON_HOST
+    return _scatter_reduction(node) == "mul" or node.domain in (ML, PRIVATE) or node.op_type in _ON_HOST
+
+
+def _scatter_reduction(node: Node) -> str:
+    return attribute_value(node, "reduction", "none") if node.is_op("ScatterElements", "ScatterND") else "none"
 
 
 def _is_setting(node: Node, position: int) -> bool:
