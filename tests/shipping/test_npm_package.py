@@ -155,6 +155,17 @@ def test_errors_name_their_cause_and_the_session_goes_on(layer):
     in_node(layer, FEEDS + script)
 
 
+def test_a_division_by_zero_is_named(tmp_path):
+    installed_package(parse("g (int32[N] a, int32[N] b) => (y) { y = Div(a, b) }"), tmp_path)
+    script = """
+        const session = await InferenceSession.create();
+        const run = (b) => session.run({ a: new Tensor("int32", [7]), b: new Tensor("int32", [b]) });
+        await assert.rejects(run(0), { name: "RunError", message: /Div .* an integer is divided by zero/ });
+        answer([...(await run(2)).y.data]);
+    """
+    assert in_node(tmp_path, script) == [3]
+
+
 def test_only_the_outputs_asked_for_are_computed(layer):
     script = """
         const session = await InferenceSession.create();

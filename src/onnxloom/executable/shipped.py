@@ -105,7 +105,8 @@ def blamed(nodes: Sequence[NodeLike]) -> NodeLike:
 
 
 def index_failure(node: NodeLike) -> str:
-    cause = "a category is unknown" if node.op_type == "OneHotEncoder" else "an index or size is out of range"
+    causes = {"OneHotEncoder": "a category is unknown"} | dict.fromkeys(("Div", "Mod"), "an integer is divided by zero")
+    cause = causes.get(node.op_type, "an index or size is out of range")
     return f"{node} failed: {cause}."
 
 
