@@ -30,6 +30,7 @@ CELLS = [
     *(("count", cell, "does not fit int32") for cell in (2.5, 2**31, "1e10")),
     *(("city", cell, code) for cell, code in [("Oslo", 0), ("Rome", -1), ("", -1), (12, 1), (12.0, 1)]),
     *(("city", cell, 2) for cell in (None, NAN)),
+    *(("city", cell, 3) for cell in (40123456789, 40123456789.0, "40123456789")),
     ("term", "long", "is not a number"),
     ("rate %", 1e39, "is too large for float32"),
     ("count", None, "is missing, and int32 has no NaN"),
@@ -53,7 +54,8 @@ answer({ rows: result.rows, error: result.error?.message, heard });
 def loans():
     model = parse("""g (float[N, 3] X, int32[N, 1] count, string[N, 1] city) => (x, n, c) {
         x = Identity(X) n = Identity(count)
-        c = ai.onnx.ml.LabelEncoder <keys_strings = ["Oslo", "12", "nan"], values_int64s = [0, 1, 2]> (city)
+        c = ai.onnx.ml.LabelEncoder <
+            keys_strings = ["Oslo", "12", "40123456789", "nan"], values_int64s = [0, 1, 3, 2]> (city)
     }""")
     columns = [
         StoredColumn("term", (12, 36, 60)),
@@ -176,8 +178,19 @@ def test_unnamed_columns_fixed_batches_and_class_labels(kind, tmp_path):
     expected = onnxloom.score(model, [{"X": row} for row in rows])
     assert expected[1] == {"label": 3, "probability_3": 4, "probability_8": 3}
     assert score([{"X": row} for row in rows]) == score([{"f0": a, "f1": b} for a, b in rows]) == expected
+    backwards = [{"X_1": b, "X_0": a} for a, b in rows]
+    assert score(backwards) == onnxloom.score(model, backwards) == expected
     with pytest.warns(UserWarning, match="by position: 'b', 'a'"):
         assert score([{"b": b, "a": a} for b, a in rows]) == expected
     for record, message in [({"X": [1, 2, 3]}, "Rows of 3 values"), (dict.fromkeys("abc", 1), "takes 2 columns")]:
         with pytest.raises(RefusedError, match=message):
+            score([record])
+
+
+@pytest.mark.parametrize("kind", [NPM])
+def test_keys_whose_order_javascript_loses_are_refused(kind, tmp_path):
+    score = host_for(kind, parse("g (float[N, 2] X) => (y) { y = Identity(X) }"), tmp_path)
+    assert score([{"0": 5, "1": 6}, {"1": 6, "0": 5}]) == [{"y_0": 5, "y_1": 6}] * 2
+    for record in ({"age": 5, "2020": 6}, {"2021": 5, "2020": 6}):
+        with pytest.raises(RefusedError, match="does not keep the order of keys such as '2020'"):
             score([record])

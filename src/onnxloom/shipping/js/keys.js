@@ -62,6 +62,15 @@ function checkInOrder(input, keys) {
   if (!keys.length || (keys.length > 1 && width && width !== keys.length)) {
     throw new FeedError(`The input '${input.name}' takes ${width || "some"} columns, and gets ${keys.length}: ${listed(keys)}.`);
   }
+  // An object lists the keys that are whole numbers first, and sorted, in whatever order they were written.
+  const moved = keys.filter((key) => /^(0|[1-9]\d*)$/.test(key));
+  const arePlaces = [0, 1].some((first) => keys.every((key, place) => key === String(first + place)));
+  if (keys.length > 1 && moved.length && !arePlaces) {
+    throw new FeedError(
+      `The input '${input.name}' takes its columns by position, and JavaScript does not keep the order of keys such as ` +
+        `'${moved[0]}'. Give the values as an array, under the key '${input.name}'.`,
+    );
+  }
   const parts = keys.map((key) => /^(.*?)(\d+)$/s.exec(key));
   const areNumbered = parts.every((part, n) => part && part[1] === parts[0][1] && (!n || +part[2] >= +parts[n - 1][2]));
   if (keys.length > 1 && !areNumbered) {

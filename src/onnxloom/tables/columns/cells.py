@@ -88,10 +88,18 @@ def _text(column: pa.Array) -> Tensor:
         # As Python spelled them when the model was fitted.
         column = pc.if_else(column, "True", "False")
     elif pa.types.is_floating(column.type):
-        column = pc.if_else(pc.is_nan(column), None, column)
+        column = _spelled(pc.if_else(pc.is_nan(column), None, column))
     if not is_text(column.type):
         column = _converted(column, lambda part: part.cast(pa.large_string()), "is not text")
     return column.fill_null("").to_numpy(zero_copy_only=False)
+
+
+def _spelled(floats: pa.Array) -> pa.Array:
+    """pandas holds whole numbers with gaps as floats, and Arrow would write a code of eleven digits as 1.2e+10."""
+    wide = floats.cast(pa.float64())
+    is_whole = pc.and_(pc.equal(pc.floor(wide), wide), pc.less_equal(pc.abs(wide), 2.0**53))
+    digits = pc.if_else(is_whole, wide, None).cast(pa.int64()).cast(pa.large_string())
+    return pc.coalesce(digits, floats.cast(pa.large_string()))
 
 
 def _numbers(column: pa.Array, dtype: DType, decimal: str) -> pa.Array:

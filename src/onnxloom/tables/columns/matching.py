@@ -219,7 +219,7 @@ def _by_name(
         whole = offered if width == 1 or (several and width is None) else offered.intersection(lists)
         if (position := only_fit(info.name, whole)) is not None:
             found[info.name] = (position,)
-        elif several and width and width <= len(offered):
+        elif width and (several or width > 1) and width <= len(offered):
             parts = [only_fit(f"{info.name}_{part}", offered) for part in range(width)]
             if None not in parts:
                 found[info.name] = tuple(part for part in parts if part is not None)
