@@ -15,6 +15,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from typer.testing import CliRunner
 from xgboost import XGBClassifier
@@ -128,6 +129,13 @@ def test_a_step_that_cannot_be_converted_is_refused_by_name(step, said):
     estimator = make_pipeline(front, Ridge()).fit(KNOWN, KNOWN["amount"])
     with pytest.raises(ModelError, match=said):
         onnxloom.convert(estimator, KNOWN)
+
+
+def test_ties_that_the_rows_of_the_fit_hide_are_refused():
+    rng = np.random.default_rng(0)
+    rows = np.unique(rng.integers(0, 200, (400, 3)), axis=0).astype(float)
+    with pytest.raises(ModelError, match=r"KNeighborsRegressor.* rows that mix .* equally near"):
+        onnxloom.convert(KNeighborsRegressor(weights="distance").fit(rows, rng.normal(size=len(rows))), rows)
 
 
 def test_a_converter_that_is_registered_with_skl2onnx_is_used():

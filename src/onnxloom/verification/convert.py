@@ -6,8 +6,9 @@ import numpy as np
 import onnx
 import scipy.sparse
 
-from onnxloom.converting.estimator import METHODS, as_matrix, call, checked_steps
+from onnxloom.converting.estimator import METHODS, as_matrix, call, checked_steps, parts_within
 from onnxloom.converting.model import Table, write_model
+from onnxloom.converting.trees.libraries import is_a
 from onnxloom.errors import ModelError, quoted
 from onnxloom.reports import counted, number
 from onnxloom.tables.columns.matching import ColumnNames
@@ -15,7 +16,7 @@ from onnxloom.values import Tensor
 from onnxloom.verification.answers import gaps, refusal
 from onnxloom.verification.data import Data
 from onnxloom.verification.export import Export
-from onnxloom.verification.made_up import findings_of, probes
+from onnxloom.verification.made_up import findings_of, mixed, probes
 from onnxloom.verification.objectives import record_of
 from onnxloom.verification.seams import unlike
 from onnxloom.verification.training_record import store_record
@@ -56,6 +57,9 @@ def convert(
         for found in findings_of(probe):
             why = f"if the column {quoted(found.column)} held {found.value} ({found.kind})"
             raise _refusal(estimator, whole, probe.trial.data, probe.differing, why)
+    if (other := mixed(trial)) and len(rows := other.differing):
+        why = f"on {len(rows):,} of {counted(len(other.data), 'row')} that mix the table's cells"
+        raise _refusal(estimator, whole, other.data, rows, why)
     return proto
 
 
@@ -74,4 +78,6 @@ def _refusal(estimator: Any, whole: Table, data: Data, rows: Tensor, why: str) -
             if unlike(got, as_matrix(checkpoint.features.sample)[:, places]).any():
                 step = checkpoint.step
                 break
-    return ModelError(f"Cannot convert {step}, because the file would differ from the estimator {why}.")
+    has_ties = any(is_a(part, "sklearn", "KNeighborsMixin", "KNNImputer") for part in parts_within(estimator))
+    hint = " Among neighbours that are equally near, scikit-learn's choice follows no rule." if has_ties else ""
+    return ModelError(f"Cannot convert {step}, because the file would differ from the estimator {why}.{hint}")

@@ -18,6 +18,7 @@ _ROWS_PER_COLUMN = 24
 _MOST_COLUMNS = 128
 # Each row is stored whole, however few of its cells are changed.
 _MOST_CELLS = 1 << 23
+_MIXED_ROWS = 2000
 _NEW_CATEGORY = "never seen before"
 
 
@@ -77,6 +78,21 @@ def probes(trial: Trial, thresholds: bool = True) -> Iterator[Probe]:
     yield from _tried("unseen number", base, {n: _beyond(cells) for n, cells in numbers.items()})
     if thresholds:
         yield from _tried("threshold", base, _on_thresholds(base, [n for n in numbers if numbers[n].dtype.kind == "f"]))
+
+
+def mixed(trial: Trial) -> Trial | None:
+    """New rows, with each cell from another row of the table. None if the estimator refuses them.
+
+    The rows of the fit can hide a fault: each is its own nearest neighbour, for one.
+    """
+    rng, width = np.random.default_rng(0), int(np.prod(trial.data.native.shape[1:]))
+    rows = rng.integers(len(trial.data), size=max(1, min(_MIXED_ROWS, _MOST_CELLS // width)))
+    result = replace(trial, data=trial.data.take(rows).changed(lambda _, cells: rng.permutation(cells)))
+    try:
+        with np.errstate(all="ignore"):
+            return result if len(result.want.scores) else None
+    except Exception:
+        return None
 
 
 def _tried(kind: str, base: Trial, values: Mapping[int, Sequence[Any]]) -> Iterator[Probe]:
