@@ -199,6 +199,18 @@ def test_the_command_takes_a_pickle_or_a_boosters_own_file(name, tmp_path, recwa
     np.testing.assert_allclose(got, estimator.predict_proba(table), atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", [bool, str])
+def test_the_command_tells_catboosts_booleans_from_their_words(kind, tmp_path):
+    table = KNOWN[["miles", "late"]].astype({"late": kind})
+    estimator = CatBoostClassifier(cat_features=["late"], **CAT).fit(table, KNOWN["band"])
+    model, rows, output = (str(tmp_path / name) for name in ("model.cbm", "rows.csv", "model.onnx"))
+    estimator.save_model(model)
+    table.to_csv(rows, index=False)
+    result = CliRunner().invoke(build_app(), ["convert", model, rows, "-o", output])
+    assert result.exit_code == 0, result.output
+    np.testing.assert_allclose(probabilities(onnx.load(output), table), estimator.predict_proba(table), atol=1e-6)
+
+
 def test_the_command_unpickles_only_what_is_named_as_a_pickle(tmp_path):
     joblib.dump(Ridge().fit(KNOWN[["miles"]], KNOWN["amount"]), tmp_path / "model.txt")
     result = CliRunner().invoke(

@@ -54,7 +54,19 @@ def read_table(estimator: Any, path: str, keep: ColumnNames | None, columns: Col
         frame[name] = series.astype("category") if name in categories else series
     if len(frame) < len(names):
         raise FeedError("Two columns of the table have the same name.")
-    return pandas.DataFrame(frame)
+    table = pandas.DataFrame(frame)
+    return _with_truths(estimator, table) if is_a(estimator, "catboost", "CatBoost") else table
+
+
+def _with_truths(catboost: Any, table: Any) -> Any:
+    """CatBoost knows a boolean category as 0 or 1. A column of True and False is one, unless it knows those words."""
+    for name in table.columns[catboost.get_cat_feature_indices()]:
+        words = table[name].astype(str).str.lower()
+        if words.isin(["true", "false"]).all():
+            tables = (table, table.assign(**{name: "neither"}))
+            if np.array_equal(*(catboost.predict(each, "RawFormulaVal") for each in tables)):
+                table[name] = words == "true"
+    return table
 
 
 def _named(name: str, dtype: Any, columns: Sequence[str]) -> NamedInput:
