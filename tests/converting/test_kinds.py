@@ -1,6 +1,7 @@
 """Each kind of step, held to its estimator."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from catboost import CatBoostClassifier, CatBoostRanker, CatBoostRegressor
 from lightgbm import LGBMClassifier, LGBMRanker, LGBMRegressor
@@ -12,7 +13,7 @@ from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
-from sklearn.impute import SimpleImputer
+from sklearn.impute import KNNImputer, SimpleImputer
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, TunedThresholdClassifierCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputRegressor
@@ -23,6 +24,7 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import SVC, SVR, LinearSVC
 from xgboost import XGBClassifier, XGBRanker, XGBRegressor
 
+import onnxloom
 from support.converting import KNOWN, NUMBERS, UNSEEN, WORDS, assert_faithful
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -136,6 +138,7 @@ NUMERIC_STEPS = {
     "splines": imputed(
         make_union(*(pre.SplineTransformer(extrapolation=e) for e in ("constant", "linear", "periodic")))
     ),
+    "straight splines": imputed(pre.SplineTransformer(degree=1, extrapolation="linear")),
     "gaps in splines": pre.SplineTransformer(
         degree=2, extrapolation="continue", include_bias=False, handle_missing="zeros"
     ),
@@ -148,6 +151,24 @@ NUMERIC_STEPS = {
 @pytest.mark.parametrize("name", NUMERIC_STEPS)
 def test_steps_for_numbers(name):
     check(NUMERIC_STEPS[name], numbers, "band")
+
+
+def test_a_spline_is_exactly_zero_at_its_last_knot():
+    """After a sparse step, XGBoost takes a zero for a gap, and 1e-17 for a number."""
+    rows = np.random.default_rng(0).gamma(2, 9, (50, 8))
+    step = pre.SplineTransformer(degree=1).fit(rows)
+    (got,) = onnxloom.InferenceSession(onnxloom.convert(step, rows)).run(None, {"X": rows})
+    np.testing.assert_array_equal(got == 0, step.transform(rows) == 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"), [({}, 0.3), ({"weights": "distance", "add_indicator": True}, [0, 0, 0.3, 0.3])]
+)
+def test_gaps_are_filled_from_the_nearest_rows(options, shares):
+    rng = np.random.default_rng(0)
+    cells = pd.DataFrame(rng.normal(size=(300, 4)), columns=list("abcd")).mask(rng.random((300, 4)) < shares)
+    cells.iloc[-1] = np.nan
+    assert_faithful(KNNImputer(**options).fit(cells[:150]), cells[:150], cells[150:])
 
 
 ENCODERS = {

@@ -27,7 +27,7 @@ def drawn(rng):
         "passthrough",
         pre.FunctionTransformer(pick(np.log1p, np.sqrt, np.square)),
         pre.QuantileTransformer(n_quantiles=pick(7, 100), output_distribution=pick("uniform", "normal")),
-        pre.SplineTransformer(degree=pick(2, 3), extrapolation=pick("constant", "linear")),
+        pre.SplineTransformer(degree=pick(1, 2, 3), extrapolation=pick("constant", "linear")),
         pre.KBinsDiscretizer(strategy="uniform", encode=pick("ordinal", "onehot-dense")),
     )
     scaler = pick("passthrough", pre.StandardScaler(), pre.MinMaxScaler(), pre.RobustScaler(), pre.MaxAbsScaler())

@@ -10,6 +10,7 @@ from scipy.interpolate import CubicSpline
 
 from onnxloom.converting.arithmetic import clip, expm1, interpolated, log1p, piecewise, ranks
 from onnxloom.converting.conversion import INVERSES, TRANSFORMERS, Conversion, rule
+from onnxloom.converting.estimator import as_matrix, call
 from onnxloom.converting.features import Features
 from onnxloom.converting.writer import FLOAT64, Matrix, side_by_side, where
 from onnxloom.values import Tensor
@@ -65,23 +66,45 @@ def quantiles_inverse(conversion: Conversion, step: Any, x: Features) -> Matrix:
 
 @rule(TRANSFORMERS, "SplineTransformer")
 def splines(conversion: Conversion, step: Any, x: Features) -> Matrix:
-    def basis(cells: Matrix, spline: Any) -> Matrix:
+    def basis(cells: Matrix, place: int) -> Matrix:
+        spline = step.bsplines_[place]
         knots = np.unique(spline.t[spline.k : len(spline.t) - spline.k])
-        low, span, origins = knots[0], knots[-1] - knots[0], np.r_[knots[0], knots[:-1], knots[-1]]
+        low, span = knots[0], knots[-1] - knots[0]
         if step.extrapolation == "periodic" and span:
             cells = cells - ((cells - low) / span).op("Floor") * span
-        powers = range(spline.k, -1, -1)
-        taylor = np.array([spline(origins, nu=power) / math.factorial(power) for power in powers])
-        beyond = {"constant": 1, "linear": 2}.get(step.extrapolation, len(taylor))
-        taylor[:-beyond, [0, -1]] = 0
-        if step.extrapolation == "error":
-            taylor[:, [0, -1]] = np.nan
-        # The last knot itself belongs to the piece before it.
-        breaks = np.r_[knots[:-1], np.nextafter(knots[-1], np.inf)]
-        result = piecewise(cells, breaks, origins, taylor if step.include_bias else taylor[:, :, :-1])
+        # The last knot is a piece of its own. The piece before it would miss its zeros, which sparse output leaves out.
+        breaks, origins = np.r_[knots, np.nextafter(knots[-1], np.inf)], np.r_[low, knots, knots[-1]]
+        if step.extrapolation == "linear" and spline.k <= 1:
+            taylor = _lines_of(step, place, origins)
+        else:
+            taylor = _polynomials_of(step, spline, origins)
+        result = piecewise(cells, breaks, origins, taylor)
         return where(cells.op("IsNaN"), 0, result) if getattr(step, "handle_missing", "") == "zeros" else result
 
-    return _each(x.numbers(FLOAT64), basis, step.bsplines_).inexact().astype(x.dtype)
+    return _each(x.numbers(FLOAT64), basis, range(len(step.bsplines_))).inexact().astype(x.dtype)
+
+
+def _polynomials_of(step: Any, spline: Any, origins: Tensor) -> Tensor:
+    """The coefficients for `piecewise`, whose first and last pieces lie beyond the knots."""
+    taylor = np.array([spline(origins, nu=power) / math.factorial(power) for power in range(spline.k, -1, -1)])
+    beyond = {"constant": 1, "linear": 2}.get(step.extrapolation, len(taylor))
+    taylor[:-beyond, [0, -1]] = 0
+    if step.extrapolation == "error":
+        taylor[:, [0, -1]] = np.nan
+    return taylor if step.include_bias else taylor[:, :, :-1]
+
+
+def _lines_of(step: Any, place: int, origins: Tensor) -> Tensor:
+    """The same, asked of the step: after its first column it extends such splines from knots further inside."""
+    count, reach = len(step.bsplines_), origins[-1] - origins[0] or 1.0
+
+    def at(cells: Tensor) -> Tensor:
+        rows = np.repeat(cells[:, None], count, axis=1)
+        return np.hsplit(as_matrix(call(step, "transform", rows)), count)[place]
+
+    steps = np.r_[-reach, np.diff(origins[1:-1]) / 2, reach, reach]
+    values = at(origins)
+    return np.array([(at(origins + steps) - values) / steps[:, None], values])
 
 
 @rule(TRANSFORMERS, "KBinsDiscretizer")

@@ -1,4 +1,4 @@
-"""Nearest neighbours, whose weights skl2onnx gets wrong."""
+"""Nearest neighbours, whose weights and gaps skl2onnx gets wrong."""
 
 from typing import Any
 
@@ -6,9 +6,11 @@ import numpy as np
 from onnx import helper
 
 from onnxloom.converting import delegated
-from onnxloom.converting.conversion import PREDICTORS, Conversion, rule
+from onnxloom.converting.arithmetic import clip, looked_up
+from onnxloom.converting.conversion import PREDICTORS, TRANSFORMERS, Conversion, rule
 from onnxloom.converting.estimator import as_matrix, is_classifier
-from onnxloom.converting.features import Features
+from onnxloom.converting.features import Column, Features, columns_of, is_gap
+from onnxloom.converting.rules.scalers import indicator
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.writer import FLOAT64, INT64, Matrix, where
 
@@ -25,8 +27,7 @@ def neighbours(conversion: Conversion, step: Any, x: Features, method: str) -> M
     targets = np.eye(len(step.classes_))[step._y] if is_classifier(step) else as_matrix(step._y).astype(FLOAT64)
     centre, count = points.mean(0), step.n_neighbors
     nearness = (rows - centre) @ (2 * (points - centre).T) - ((points - centre) ** 2).sum(1)
-    unused, nearest = writer.fresh("nearness"), writer.fresh("nearest")
-    writer.nodes.append(helper.make_node("TopK", [nearness.name, writer.constant([count], INT64)], [unused, nearest]))
+    nearest = _largest(nearness, count)[1].name
 
     def of_nearest(table: np.ndarray) -> Matrix:
         """[rows, neighbours, columns]."""
@@ -35,7 +36,48 @@ def neighbours(conversion: Conversion, step: Any, x: Features, method: str) -> M
     # The distances to the chosen few are taken again as differences, so that a row of the fit is at exactly 0.
     apart = of_nearest(points) - rows.op("Unsqueeze", writer.constant([1], INT64))
     distances = (apart * apart).op("ReduceSum", writer.constant([2], INT64), width=count, keepdims=0).op("Sqrt")
-    hits = distances.equals(0).astype(FLOAT64)
-    weights = where(hits.row_sums() > 0, hits, distances**-1)
+    weights = _weights(distances)
     weighted = of_nearest(targets) * weights.op("Unsqueeze", writer.constant([2], INT64), width=1)
     return weighted.op("ReduceSum", writer.constant([1], INT64), keepdims=0) / weights.row_sums()
+
+
+@rule(TRANSFORMERS, "KNNImputer")
+def imputer(conversion: Conversion, step: Any, x: Features) -> list[Column]:
+    if step.metric != "nan_euclidean" or step.weights not in ("uniform", "distance") or not is_gap(step.missing_values):
+        raise UnreadableError("it has a metric, weights or a mark for gaps of its own")
+    rows, points, known = x.numbers(FLOAT64), step._fit_X.astype(FLOAT64), ~step._mask_fit_X
+    means = np.where(known, points, 0).sum(0) / np.maximum(known.sum(0), 1)
+    nearness, filled = -_mean_squares(rows - means, points - means), []
+    for place, donors in enumerate(map(np.flatnonzero, known.T)):
+        cells = rows.take([place])
+        if len(donors):
+            near, nearest = _largest(nearness.take(donors), min(step.n_neighbors, len(donors)))
+            weights = _weights((-near).op("Sqrt")) if step.weights == "distance" else (near > -np.inf).astype(FLOAT64)
+            total = weights.row_sums()
+            mean = (looked_up(points[donors, place], nearest) * weights).row_sums() / total
+            filled.append(where(cells.op("IsNaN"), where(total > 0, mean, means[place]), cells).astype(x.dtype))
+        elif step.keep_empty_features:
+            filled.append((cells > np.inf).astype(x.dtype))
+    return columns_of(*filled) + (indicator(conversion, step.indicator_, x) if step.add_indicator else [])
+
+
+def _mean_squares(rows: Matrix, points: np.ndarray) -> Matrix:
+    """Of each row's differences from each point, in the columns that both have. It is infinite if there are none."""
+    present, known = rows.op("IsNaN").op("Not").astype(FLOAT64), ~np.isnan(points.T)
+    rows, columns = where(rows.op("IsNaN"), 0, rows), np.nan_to_num(points.T)
+    squares, shared = (rows * rows) @ known - rows @ (2 * columns) + present @ columns**2, present @ known
+    return where(shared > 0, clip(squares, 0, None) / shared, np.inf)
+
+
+def _largest(x: Matrix, count: int) -> tuple[Matrix, Matrix]:
+    """Each row's largest cells, and their places."""
+    writer = x.writer
+    values, places = writer.fresh("nearness"), writer.fresh("nearest")
+    writer.nodes.append(helper.make_node("TopK", [x.name, writer.constant([count], INT64)], [values, places]))
+    return Matrix(writer, values, x.dtype, count), Matrix(writer, places, INT64, count)
+
+
+def _weights(distances: Matrix) -> Matrix:
+    """Neighbours at no distance share all the weight."""
+    hits = distances.equals(0).astype(FLOAT64)
+    return where(hits.row_sums() > 0, hits, distances**-1)
