@@ -211,6 +211,14 @@ def test_the_command_tells_catboosts_booleans_from_their_words(kind, tmp_path):
     np.testing.assert_allclose(probabilities(onnx.load(output), table), estimator.predict_proba(table), atol=1e-6)
 
 
+def test_the_command_names_a_cell_that_a_booster_cannot_take(tmp_path):
+    model, rows, output = (str(tmp_path / name) for name in ("model.txt", "rows.csv", "model.onnx"))
+    LGBMClassifier(**LIGHT).fit(CATEGORIES, KNOWN["late"]).booster_.save_model(model)
+    CATEGORIES.assign(miles="(12)").to_csv(rows, index=False)
+    result = CliRunner().invoke(build_app(), ["convert", model, rows, "-o", output])
+    assert result.exit_code == 1 and "column 'miles': '(12)' is not a number" in result.output
+
+
 def test_the_command_unpickles_only_what_is_named_as_a_pickle(tmp_path):
     joblib.dump(Ridge().fit(KNOWN[["miles"]], KNOWN["amount"]), tmp_path / "model.txt")
     result = CliRunner().invoke(

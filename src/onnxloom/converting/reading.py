@@ -36,12 +36,20 @@ def read_table(estimator: Any, path: str, keep: ColumnNames | None, columns: Col
     def read(inputs: Sequence[ValueInfo]) -> list[Rows]:
         return all_rows(Request.of(inputs, keep, columns), path, CsvOptions(**options))
 
-    names = feature_names(checked_steps(estimator)[0].estimator) or ()
+    step = checked_steps(estimator)[0].estimator
+    names = feature_names(step) or ()
+    # A booster knows all its categories, so a cell of another column that is no number is an error in that row.
+    knows_all = bool(names) and (
+        is_a(step, "lightgbm", "LGBMModel", "Booster") or is_a(step, "xgboost", "XGBModel", "Booster")
+    )
     first = read([_named("table", STRING, names)])
     places = first[0].binding.inputs[0][1]
     in_file = [first[0].binding.names[place] for place in places]
     names, (texts, categories, whole_texts) = names or in_file, _known_kinds(estimator)
-    is_numeric = [name not in texts and _holds_numbers(first, place) for name, place in zip(names, places, strict=True)]
+    is_numeric = [
+        name not in texts and ((knows_all and name not in categories) or _holds_numbers(first, place))
+        for name, place in zip(names, places, strict=True)
+    ]
     inputs = [
         _named(f"input {number}", _FLOAT64 if numeric else STRING, [name])
         for number, (name, numeric) in enumerate(zip(in_file, is_numeric, strict=True))
