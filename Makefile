@@ -11,13 +11,17 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # With no cached bytecode, each process that a test starts would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-targets test-windows test-downloads test-libraries test-gpu lint bench
+.PHONY: demo test test-thorough test-targets test-windows test-downloads test-libraries test-gpu lint bench
 
 demo: .venv/installed
 	$(BIN)/onnxloom run examples/wine.onnx examples/wine.csv --keep id
 
 test: demo .venv/installed-test
-	$(PYTEST) -m 'not download and not elsewhere'
+	$(PYTEST) -m 'not download and not elsewhere and not thorough'
+
+# The long lists of cases, such as ONNX's own.
+test-thorough: .venv/installed-test
+	$(PYTEST) -m thorough
 
 # Wheels and C libraries for other systems and processors, and npm packages.
 test-targets: .venv/installed-test

@@ -23,11 +23,12 @@ ON_NUMPY = (
     ".*because it has a seed",
     ".*because it has no native form for (float[48]|u?int[24])",
     ".*because the length of a list of sizes or positions is not constant",
+    ".*'AffineGrid_.*because only a run shows the type or rank",
 )
 X = np.float32([[1, -2]])
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.filterwarnings(*(f"ignore:{message}:RuntimeWarning" for message in ON_NUMPY))
 def test_onnx_node_cases_pass_on_both_engines():
     from onnx.backend.test import BackendTest

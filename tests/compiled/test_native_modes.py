@@ -250,6 +250,7 @@ def test_packed_weights_that_are_fed_or_out_of_order(bits, constants):
     check_node("MatMulNBits", *inputs, constants=constants, peer=False, **options)
 
 
+@pytest.mark.elsewhere
 @pytest.mark.parametrize("target", ["linux-avx512", "linux-neon", "windows-baseline"])
 def test_other_targets_have_code_for_the_functions_and_routines(target, tmp_path):
     model = parse(

@@ -226,8 +226,11 @@ def test_high_convolutions(operator, weights, sizes):
 @pytest.mark.parametrize("name", LEVELS)
 def test_every_level_multiplies_with_its_own_instruction(name):
     level = LEVELS[name]
-    options = {"stage": "assembly", "target": f"linux-{name}"}
-    for_bytes = {"baseline": "pmaddwd", "neon": "fmla", "dotprod": "sdot"}.get(name, "vpmaddubsw")
+    is_web = name in ("simd128", "relaxed")
+    options = {"stage": "assembly", "target": f"{'web' if is_web else 'linux'}-{name}"}
+    for_floats = "f32x4.mul" if is_web else "fmla"
+    for_bytes = {"baseline": "pmaddwd", "dotprod": "sdot"}.get(name, "vpmaddubsw")
+    for_bytes = for_floats if is_web or name == "neon" else for_bytes
     assert ("vpdpbusd" if "vnni" in name else for_bytes) in onnxloom.to_text(block_model(64, 32, rows=1), **options)
-    for_int16 = "fmla" if level.int16_dot_product is None else "vpdpwssd" if "vnni" in name else "pmaddwd"
+    for_int16 = for_floats if level.int16_dot_product is None else "vpdpwssd" if "vnni" in name else "pmaddwd"
     assert for_int16 in onnxloom.to_text(dense_model(64, 48, rows=1), matmul_precision="high", **options)

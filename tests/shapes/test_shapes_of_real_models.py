@@ -8,7 +8,9 @@ import pytest
 from onnx import defs
 
 import onnxloom
+from onnxloom.graph.builder import make_node
 from onnxloom.kernels.registry import kernel
+from onnxloom.opset.functions import composites
 from onnxloom.shapes.registry import rule
 from support.cases import case_folders, data_sets, feeds_of
 
@@ -44,6 +46,8 @@ def test_exports_are_nearly_all_exact_and_never_wrong():
 
 def test_every_kernel_has_a_rule_or_a_function_body():
     def has_body(domain, op_type, version):
+        if composites.find(make_node(op_type, [], [], version, domain)):
+            return True
         schemas = (s for s in defs.get_all_schemas_with_history() if (s.domain, s.name) == (domain, op_type))
         return all(s.has_function or s.has_context_dependent_function for s in schemas) and defs.has(op_type, domain)
 
