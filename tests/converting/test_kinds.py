@@ -155,8 +155,8 @@ def test_steps_for_numbers(name):
 
 def test_a_spline_is_exactly_zero_at_its_last_knot():
     """After a sparse step, XGBoost takes a zero for a gap, and 1e-17 for a number."""
-    rows = np.random.default_rng(0).gamma(2, 9, (50, 8))
-    step = pre.SplineTransformer(degree=1).fit(rows)
+    rows = np.random.default_rng(0).gamma(2, 9, (50, 12))
+    step = make_union(*(pre.SplineTransformer(degree=degree) for degree in (1, 2, 3))).fit(rows)
     (got,) = onnxloom.InferenceSession(onnxloom.convert(step, rows)).run(None, {"X": rows})
     np.testing.assert_array_equal(got == 0, step.transform(rows) == 0)
 
