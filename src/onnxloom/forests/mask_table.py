@@ -34,7 +34,8 @@ def make_mask_table(splits: Splits, branches: Tensor, mask_bytes: int) -> MaskTa
     is_used[branches] = True
     in_sets, sets = [branch for branch in splits.sets if is_used[branch]], dict[tuple[int, ...], int]()
     set_numbers = [sets.setdefault((splits.column[branch], *splits.sets[branch]), len(sets)) for branch in in_sets]
-    nan_high = np.unique(splits.column[is_used & (splits.column & 1 == 1)])
+    # A plain `np.unique` would import numpy.ma, which takes as long as compiling a kernel.
+    nan_high = np.flatnonzero(np.bincount(splits.column[is_used & (splits.column & 1 == 1)]))
     is_used[in_sets] = False
     plain = np.flatnonzero(is_used)
     column, set_sizes = splits.column[plain], np.array([2 * len(members) for _, *members in sets], np.int64)

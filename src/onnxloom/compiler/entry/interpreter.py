@@ -1,7 +1,7 @@
 """The native loop that makes a tape's kernel calls, so that Python makes one call however many kernels there are."""
 
 from onnxloom.compiler.entry.sizing import add_up_arguments
-from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, Value
+from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, UINT64, Value
 from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.routines.convention import GO_ON, JUMP
 from onnxloom.compiler.targets.instructions import pause
@@ -36,10 +36,11 @@ def run(target: Target) -> Writer:
             is_skipped = writer.load(state, INT64, writer.load(call, INT64, abi.SKIPPED) + FRAME).cast(BOOL)
             with writer.when(is_wanted & ~is_skipped):
                 status, cycles, is_whole = _call_slice(writer, state, call)
-                with writer.when(status < 0):
-                    writer.store(position, state, abi.POSITION)
-                    writer.ret(-status)
-                with writer.when(status > JUMP):
+                # One test serves the usual case: as an unsigned number, a negative status is large too.
+                with writer.when(status.cast(UINT64) > JUMP):
+                    with writer.when(status < 0):
+                        writer.store(position, state, abi.POSITION)
+                        writer.ret(-status)
                     writer.store(writer.load(call, INT64, abi.SECTION), leader, abi.GUARD)
                     writer.store(writer.integer(abi.BAD_INDEX), leader, abi.STATUS)
                     writer.atomic_add(leader, abi.IS_OVER, 1)

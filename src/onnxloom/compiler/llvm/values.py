@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnxloom.compiler.llvm.writer import Writer
 
 BOOL, UINT8, INT8 = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int8)
+UINT64 = np.dtype(np.uint64)
 INT16, INT32, INT64 = np.dtype(np.int16), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # No tensor of objects reaches native code, so that dtype is free to stand for pointers.

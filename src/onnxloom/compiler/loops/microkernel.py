@@ -8,10 +8,8 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from onnxloom.compiler.formulas import product, typical
-from onnxloom.compiler.llvm.values import BOOL, FLOAT32, INT64, Value
+from onnxloom.compiler.llvm.values import BOOL, FLOAT32, INT64, UINT64, Value
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import ROW, Point
 from onnxloom.compiler.loops.reduction import ReductionWriter
@@ -20,7 +18,6 @@ from onnxloom.dims import exact_quotient
 
 # A row's position on each of the axes that rows run along.
 RowPosition: TypeAlias = dict[int, Integer]
-_UINT64 = np.dtype(np.uint64)
 
 
 class Prefetch(NamedTuple):
@@ -55,8 +52,8 @@ class Microkernel(ReductionWriter):
         row_axes = self.tiling.row_axes
         position = {ROW: number} if self.tiling.collapsed_axes else {}
         for axis in reversed(row_axes[1:]):
-            dividend = self.writer.integer(number).cast(_UINT64)
-            size = self.writer.integer(self.size(axis)).cast(_UINT64)
+            dividend = self.writer.integer(number).cast(UINT64)
+            size = self.writer.integer(self.size(axis)).cast(UINT64)
             number = (dividend / size).cast(INT64)
             position[axis] = dividend.binary("rem", size).cast(INT64)
         return {row_axes[0]: number, **position} if row_axes else position

@@ -18,6 +18,7 @@ from onnxloom.compiler.formulas import (
     index_value,
     literal,
 )
+from onnxloom.compiler.llvm.values import UINT64
 from onnxloom.compiler.lowering.builder import Builder, Operand, is_native
 from onnxloom.compiler.lowering.casts import cast_to, native_type
 from onnxloom.compiler.lowering.elementwise import FLOAT64
@@ -32,7 +33,6 @@ from onnxloom.graph.model import Node
 from onnxloom.opset.randomness import is_seeded
 from onnxloom.values import DType, dtype_name, is_float
 
-_UINT64 = np.dtype(np.uint64)
 # The published constants of SplitMix64: its step, and the shift and factor of each round.
 _STEP = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
@@ -63,12 +63,12 @@ def _drawn(
         dtype = like.dtype if like is not None and code is None else dtype_of(code or 0)
     expect(is_native(dtype) and is_float(dtype), f"it has no native form for {dtype_name(dtype)}")
     sizes = shape if like is None else like.shape
-    seed = run_seed().at(()).cast(_UINT64)
+    seed = run_seed().at(()).cast(UINT64)
     for turn in builder.turns:
-        seed = _hashed(seed + index_value(turn).cast(_UINT64) * _STEP)
+        seed = _hashed(seed + index_value(turn).cast(UINT64) * _STEP)
 
     def element(at: Position) -> Expr:
-        state = seed + index_value(flat_index(at, dense_strides(sizes)) * 2).cast(_UINT64) * _STEP
+        state = seed + index_value(flat_index(at, dense_strides(sizes)) * 2).cast(UINT64) * _STEP
         return draw(_hashed(state), _hashed(state + _STEP), dtype)
 
     return cast_to(within_limit(builder.compute(sizes, element)), dtype)
