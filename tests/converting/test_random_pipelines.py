@@ -13,7 +13,12 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from xgboost import XGBClassifier, XGBRegressor
 
-from support.converting import NUMBERS, WORDS, assert_faithful, table
+import onnxloom
+from onnxloom.tables.feeds import required_inputs, table_feeds
+from onnxloom.tables.sessions import parts_of
+from support.converting import KNOWN, NUMBERS, UNSEEN, WORDS, assert_faithful, table
+from support.models import assert_same
+from support.shipped import shipped_package
 
 SEEDS = range(int(os.environ.get("ONNXLOOM_RANDOM_PIPELINES", "8")))
 
@@ -66,3 +71,14 @@ def test_a_random_pipeline_gives_its_estimators_answers(seed):
     )
     pipeline.fit(known[NUMBERS + WORDS], known[target])
     assert_faithful(pipeline, known[NUMBERS + WORDS], unseen[NUMBERS + WORDS])
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_pipeline_ships_as_a_wheel(seed, tmp_path):
+    pipeline, target, _ = drawn(np.random.default_rng(seed))
+    model = onnxloom.convert(pipeline.fit(KNOWN[NUMBERS + WORDS], KNOWN[target]), KNOWN[NUMBERS + WORDS])
+    session = onnxloom.InferenceSession(model)
+    feeds = table_feeds(required_inputs(parts_of(session).model), UNSEEN[NUMBERS + WORDS])
+    assert_same(shipped_package(model, tmp_path).InferenceSession().run(None, feeds), session.run(None, feeds))
