@@ -54,21 +54,20 @@ def rows() -> None:
 
 
 def nodes() -> None:
-    print("| Nodes in a chain | Load, s | Load and first answer, s |\n|--:|--:|--:|")
+    print("| Nodes in a chain | Load and first answer, s |\n|--:|--:|")
     for count in (2_000, 20_000):
         steps = "\n".join(f"v{i + 1} = {f'Tanh(v{i})' if i % 2 else f'Add(v{i}, c)'}" for i in range(count))
         model = parsed(f"chain (float[N, 8] v0) => (float[N, 8] v{count}) {{ {steps} }}", c=normal(1, 8))
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ONNXLOOM_CACHE_DIR=cache):
-            loaded, answered = _first_answer(model)
-        print(f"| {count:,} | {loaded:.2f} | {answered:.2f} |")
+            answered = _first_answer(model)
+        print(f"| {count:,} | {answered:.2f} |")
 
 
-def _first_answer(model: onnx.ModelProto) -> tuple[float, float]:
+def _first_answer(model: onnx.ModelProto) -> float:
     start = time.perf_counter()
     session = onnxloom.InferenceSession(model)
-    loaded = time.perf_counter()
     session.run(None, {"v0": normal(1, 4, 8)})
-    return loaded - start, time.perf_counter() - start
+    return time.perf_counter() - start
 
 
 def main() -> None:
