@@ -10,7 +10,7 @@ import pytest
 import onnxloom
 from onnxloom.compat import background
 from onnxloom.compiler.llvm import objects
-from onnxloom.executable import arenas, cores, launch, workers
+from onnxloom.executable import abi, arenas, cores, launch, workers
 from onnxloom.executable.session import thread_count
 from support.models import assert_same, parse
 from support.native import check_native, normal
@@ -78,6 +78,23 @@ def test_a_run_goes_on_with_the_threads_that_can_start(monkeypatch, pool, rows, 
     room = 9
     session.run(None, feeds)
     assert len(pool._workers) == 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "threads", "block"), [(32, 2, 8), (30, 3, 10), (2, 2, 1), (3, 2, 3), (4, 8, 4), (9, 8, 9)]
+)
+def test_heavy_rows_keep_every_thread_busy(monkeypatch, pool, rows, threads, block):
+    model = parse("g (float[N, T, 512] x) => (y) { p = MatMul(x, w) y = MatMul(p, w) }", w=normal(512, 512))
+    feeds, blocks, run_parallel = {"x": normal(rows, 40, 512)}, [], pool.run_parallel
+
+    def spy(entries, entry, leader, *rest):
+        blocks.append(leader[abi.FRAME + abi.BLOCK_ROWS])
+        run_parallel(entries, entry, leader, *rest)
+
+    monkeypatch.setattr(pool, "run_parallel", spy)
+    got, want = (onnxloom.InferenceSession(model, threads=count).run(None, feeds) for count in (threads, 1))
+    assert_same(got, want, 0, 0)
+    assert blocks == [block]
 
 
 def test_run_async_answers_once_when_no_thread_can_start(monkeypatch):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 from itertools import accumulate, takewhile
 
-from onnxloom.compiler.encoding.blocks import block_rows, strip_symbols
+from onnxloom.compiler.encoding.blocks import RowCosts, block_rows, strip_symbols
 from onnxloom.compiler.encoding.calls import CallEncoder
 from onnxloom.compiler.encoding.constants import Constants
 from onnxloom.compiler.encoding.memory import Memory
@@ -125,14 +125,16 @@ class _RegionEncoder:
         slots = self.memory.slot_sizes().values()
         row_bytes = self._sum(max(map(self.memory.per_row, own), key=typical, default=0) for own in slots)
         constants = {buffer: buffer.array for call in calls for buffer in call.buffers}
-        block = block_rows(
-            rows.at_least(1),
-            row_bytes.at_least(1),
-            (sizes.register(abi.WORK) // rows.at_least(1)).at_least(1),
-            sizes.threads,
-            sum(array.nbytes for array in constants.values() if array is not None),
-            max((kernel.best_rows for kernel in kernels), default=1),
+        serial = sum(typical(call.work) for call in calls if not call.divisible)
+        costs = RowCosts(
+            rows=rows.at_least(1),
+            row_bytes=row_bytes.at_least(1),
+            row_work=(sizes.register(abi.WORK) // rows.at_least(1)).at_least(1),
+            constant_bytes=sum(array.nbytes for array in constants.values() if array is not None),
+            best_rows=max((kernel.best_rows for kernel in kernels), default=1),
+            divisible_calls=len(calls) if 20 * serial < sum(typical(call.work) for call in calls) else None,
         )
+        block = block_rows(costs)
         for register, value in ((abi.ALL_ROWS, rows), (abi.BLOCK_ROWS, block), (abi.ROWS, block.at_most(rows))):
             sizes.assign(register, value)
         sizes.begin_blocks({region.row_symbol: abi.ROWS})
