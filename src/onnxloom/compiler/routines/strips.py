@@ -1,31 +1,80 @@
 """Calls a tiled group's kernels for one strip after another."""
 
+from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
-from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, Value
+from onnxloom.compiler.formulas import Buffer
+from onnxloom.compiler.kernels import THREADS, Pointer
+from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, UINT8, Value
 from onnxloom.compiler.llvm.writer import Code, Writer
 from onnxloom.compiler.routines.convention import GO_ON, argument, new_kernel
 from onnxloom.compiler.targets.target import Target
+from onnxloom.dims import Size, symbol
+from onnxloom.executable.arenas import CACHE_LINE
 
 # A kernel has a pointer or a size for each of its operations at most, and for each of its strides.
-MOST_ARGUMENTS = 256
-_HEAD, _CALL_HEAD, _ARGUMENT_WORDS = 7, 4, 7
+_MOST_ARGUMENTS = 256
 # Columns are skipped in whole rounds of any vectorized sum, so that a strip's height changes no bit of an answer.
 _COLUMN_STEP = 64
 
 
+class StripGrid(NamedTuple):
+    """The rows are cut into strips of `height`, at each position on two outer cuts. A triangle has `columns`."""
+
+    rows: Size
+    height: Size
+    first_count: Size = 1
+    second_count: Size = 1
+    columns: Size = 0
+    diagonal: Size = 0
+
+
+class StripArgument(NamedTuple):
+    """A value in the first strip, and what it gains elsewhere."""
+
+    first: Pointer | Size
+    on_first_cut: Size = 0
+    on_second_cut: Size = 0
+    with_row: Size = 0
+    with_skipped_column: Size = 0
+    in_last_strip: Size = 0
+    with_thread: Size = 0
+
+
+class StripCall(NamedTuple):
+    """One that `moves` depends on the rows. The others prepare what all rows share, as a copy of the keys does."""
+
+    kernel: Code
+    arguments: list[StripArgument]
+    skipped: Size = 0
+    moves: bool = True
+
+
+_HEAD, _CALL_HEAD, _ARGUMENT_WORDS = len(StripGrid._fields) + 1, 4, len(StripArgument._fields)
+
+
+def strip_words(grid: StripGrid, calls: list[StripCall]) -> Iterator[Pointer | Size | Code]:
+    """The arguments of `run_strips`."""
+    yield from (*grid, len(calls))
+    for call in calls:
+        assert len(call.arguments) <= _MOST_ARGUMENTS
+        yield from (call.kernel, len(call.arguments), call.skipped, int(call.moves))
+        for item in call.arguments:
+            yield from item
+
+
+def for_each_thread(nbytes: Size) -> Buffer:
+    """Scratch memory, in which no two threads share a cache line."""
+    lines = (nbytes + (CACHE_LINE - 1)) // CACHE_LINE
+    return Buffer(UINT8, (symbol(THREADS), lines * CACHE_LINE), dense=True)
+
+
 @cache
 def run_strips(target: Target) -> Code:
-    """Takes the counts of two outer cuts, the rows, those of a strip, the number of calls, and the columns and the
-    diagonal of a triangle, or zeros.
-
-    A call is its kernel, its number of arguments, whether it is skipped, and whether it depends on the rows. Each of
-    its arguments is a first value and what that gains: with a position on each outer cut, with a row, with a
-    skipped column, in the last strip, and with the number of the thread.
-    """
     writer = new_kernel(target)
     _, functions, task, n_tasks, thread = writer.parameters
-    first_count, second_count, rows, height, n_calls, columns, diagonal = (
+    rows, height, first_count, second_count, columns, diagonal, n_calls = (
         argument(writer, number) for number in range(_HEAD)
     )
     per_outer = (rows + height - 1) / height
@@ -54,7 +103,7 @@ def run_strips(target: Target) -> Code:
 
 
 def _arguments(writer: Writer, start: Value, count: Value, factors: tuple[Value, ...]) -> Value:
-    words = writer.scratch(INT64, MOST_ARGUMENTS)
+    words = writer.scratch(INT64, _MOST_ARGUMENTS)
     with writer.loop(0, count) as number:
         value, *gains = (argument(writer, start + number * _ARGUMENT_WORDS + word) for word in range(_ARGUMENT_WORDS))
         writer.store(sum((gain * factor for gain, factor in zip(gains, factors, strict=True)), value), words, number)

@@ -1,15 +1,20 @@
 """Schedules an extern call. Where its region cannot run in blocks of rows, the call does so by itself."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from onnxloom.compiler.formulas import Buffer, product, typical
-from onnxloom.compiler.kernels import THREADS, Kernel, KernelCall, Pointer
-from onnxloom.compiler.llvm.values import UINT8
-from onnxloom.compiler.routines.strips import run_strips
+from onnxloom.compiler.kernels import Kernel, KernelCall, Pointer
+from onnxloom.compiler.routines.strips import (
+    StripArgument,
+    StripCall,
+    StripGrid,
+    for_each_thread,
+    run_strips,
+    strip_words,
+)
 from onnxloom.compiler.statements import ExternCall
 from onnxloom.compiler.targets.target import Target
-from onnxloom.dims import Size, symbol, symbols_of
-from onnxloom.executable.arenas import CACHE_LINE
+from onnxloom.dims import Size, symbols_of
 
 # In cycles. A block should take much longer than a call does.
 _LEAST_BLOCK_WORK = 20_000
@@ -55,25 +60,15 @@ def _in_blocks(extern: ExternCall, rows: Size, target: Target) -> KernelCall:
     """The blocks are the strips of a group that has this one call. Each thread gets its own scratch memory."""
     best_work = max(extern.best_rows * typical(extern.work), 1)
     height = extern.best_rows * max(_LEAST_BLOCK_WORK // best_work, 1)
-    scratch = {buffer: _for_each_thread(buffer) for buffer in extern.targets if _row_bytes(buffer, rows) is None}
-
-    def words(first: Pointer | Size, row: Size = 0, last: Size = 0, thread: Size = 0) -> Iterator[Pointer | Size]:
-        yield from (first, 0, 0, row, 0, last, thread)
-
-    arguments = list(words(height, last=(rows - 1) % height + 1 - height))
+    scratch = {own: for_each_thread(own.nbytes) for own in extern.targets if _row_bytes(own, rows) is None}
+    arguments = [StripArgument(height, in_last_strip=(rows - 1) % height + 1 - height)]
     for given in extern.arguments[1:]:
         if not isinstance(given, Buffer):
-            arguments += words(given)
+            arguments.append(StripArgument(given))
         elif given in scratch:
-            arguments += words(Pointer(scratch[given]), thread=scratch[given].shape[1])
+            arguments.append(StripArgument(Pointer(scratch[given]), with_thread=scratch[given].shape[1]))
         else:
-            arguments += words(Pointer(given), row=_row_bytes(given, rows) or 0)
-    strips = 1, 1, rows, height, 1, 0, 0
-    call = extern.kernel, len(extern.arguments), 0, 1
+            arguments.append(StripArgument(Pointer(given), with_row=_row_bytes(given, rows) or 0))
+    words = tuple(strip_words(StripGrid(rows, height), [StripCall(extern.kernel, arguments)]))
     written = tuple(scratch.get(buffer, buffer) for buffer in extern.targets)
-    return KernelCall(run_strips(target), (*strips, *call, *arguments), written, rows * extern.work, divisible=True)
-
-
-def _for_each_thread(buffer: Buffer) -> Buffer:
-    lines = (buffer.nbytes + (CACHE_LINE - 1)) // CACHE_LINE
-    return Buffer(UINT8, (symbol(THREADS), lines * CACHE_LINE), dense=True)
+    return KernelCall(run_strips(target), words, written, rows * extern.work, divisible=True)

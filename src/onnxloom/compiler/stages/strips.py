@@ -1,6 +1,6 @@
 """Schedules a tiled group for one strip, and makes the one call that runs it on all of them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from onnxloom.compiler.formulas import (
@@ -15,11 +15,17 @@ from onnxloom.compiler.formulas import (
     product,
     typical,
 )
-from onnxloom.compiler.kernels import THREADS, Height, Kernel, KernelCall, Pointer, Strips, last_of
-from onnxloom.compiler.llvm.values import UINT8
+from onnxloom.compiler.kernels import Height, Kernel, KernelCall, Pointer, Strips, last_of
 from onnxloom.compiler.llvm.writer import Code
 from onnxloom.compiler.loops.calls import calls_of
-from onnxloom.compiler.routines.strips import MOST_ARGUMENTS, run_strips
+from onnxloom.compiler.routines.strips import (
+    StripArgument,
+    StripCall,
+    StripGrid,
+    for_each_thread,
+    run_strips,
+    strip_words,
+)
 from onnxloom.compiler.stages.slots import assign_slots
 from onnxloom.compiler.stages.tile import MOST_OUTER_CUTS, reshaped_axes
 from onnxloom.compiler.stages.triangles import stopping_early, triangle_of
@@ -27,7 +33,6 @@ from onnxloom.compiler.statements import Tiled, Write
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Size, maximum, minimum, substitute, symbol, symbols_of
 from onnxloom.dims.algebra import is_never_one
-from onnxloom.executable.arenas import CACHE_LINE
 
 # Whole vectors and whole tiles of any common size.
 TILED_ROWS = 24
@@ -55,16 +60,16 @@ def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: 
         if nest is last and group.attends and len(own) == 1 and own[0].skipped == 0 and not is_never_one(rows):
             own = _or_for_one_query(own[0], calls_of(strip, target, row_symbol, nest, is_cold=True), rows)
         calls += own
-    assert all(len(call.arguments) <= MOST_ARGUMENTS for call in calls)
     encoder = _Encoder(name, rows, calls, {buffer for call in calls for buffer in call.written} - {last.target})
-    head = *counts, *[1] * (MOST_OUTER_CUTS - len(counts)), rows, symbol(name), len(calls)
-    head += (0, 0) if triangle is None else (triangle.shape[-1], triangle.diagonal or 0)
-    words = (word for call in calls for word in encoder.words(call))
+    grid = StripGrid(rows, symbol(name), *counts)
+    if triangle is not None:
+        grid = grid._replace(columns=triangle.shape[-1], diagonal=triangle.diagonal or 0)
+    words = tuple(strip_words(grid, [*map(encoder.strip_call, calls)]))
     # The heaviest call stands for them all, which keeps the formula short.
     heaviest = max((call.work for call in calls), key=typical)
     times = round(sum(typical(call.work) for call in calls) / max(typical(heaviest), 1))
     work = substitute(heaviest, {name: rows, SKIPPED: 0}) * times * product(counts)
-    call = KernelCall(run_strips(target), (*head, *words), (last.target, *encoder.slots), work, divisible=True)
+    call = KernelCall(run_strips(target), words, (last.target, *encoder.slots), work, divisible=True)
     return Kernel(group.nodes, "tiled", last.target, (call,), Strips(name, height, tuple(calls)), after=group.after)
 
 
@@ -113,38 +118,37 @@ class _InStrip(Substitution):
 
 
 class _Encoder:
-    """Writes the words of `run_strips`. Each thread has a copy of the memory that holds what is `passed` on."""
+    """Makes the calls of `run_strips`. Each thread has a copy of the memory that holds what is `passed` on."""
 
     def __init__(self, height: str, rows: Size, calls: list[KernelCall], passed: set[Buffer]) -> None:
         self._height, self._rows = height, rows
         used = [[buffer for buffer in call.buffers if buffer in passed] for call in calls]
         lasting = [buffer for call, own in zip(calls, used, strict=True) if not self._moves(call) for buffer in own]
         slot_of, sizes = assign_slots([lasting, *used, lasting], (), ())
-        lines = ((maximum(*own) + (CACHE_LINE - 1)) // CACHE_LINE for own in sizes)
-        self.slots = [Buffer(UINT8, (symbol(THREADS), count * CACHE_LINE), dense=True) for count in lines]
+        self.slots = [for_each_thread(maximum(*own)) for own in sizes]
         self._slot_of = {buffer: self.slots[number] for buffer, number in slot_of.items()}
 
     def _moves(self, call: KernelCall) -> bool:
-        """Otherwise it prepares what all rows share, as a copy of the keys does."""
         sizes = (_size_of(item) for item in call.arguments)
         return not symbols_of(*sizes).isdisjoint((self._height, _STARTS[-1], SKIPPED))
 
-    def words(self, call: KernelCall) -> Iterator[Pointer | Size | Code]:
+    def strip_call(self, call: KernelCall) -> StripCall:
         # How many rows there are in all picks the kernel, so that a strip's height changes no bit.
         skipped = substitute(call.skipped, {self._height: self._rows, SKIPPED: 0})
-        yield from (call.kernel, len(call.arguments), skipped, int(self._moves(call)))
-        for item in call.arguments:
-            size, unit = _size_of(item), item.buffer.dtype.itemsize if isinstance(item, Pointer) else 1
-            first = substitute(size, dict.fromkeys(_VARYING, 0))
-            steps = (substitute(size, {name: int(name == own) for name in _VARYING}) - first for own in _VARYING)
-            slot = self._slot_of.get(item.buffer) if isinstance(item, Pointer) else None
-            if isinstance(item, Pointer):
-                yield Pointer(item.buffer, first) if slot is None else Pointer(slot, first * unit)
-            else:
-                yield first
-            yield from (step * unit for step in steps)
-            yield (substitute(first, {self._height: symbol(last_of(self._height))}) - first) * unit
-            yield 0 if slot is None else slot.shape[1]
+        return StripCall(call.kernel, [*map(self._argument, call.arguments)], skipped, self._moves(call))
+
+    def _argument(self, item: Pointer | Size | Code) -> StripArgument:
+        size = _size_of(item)
+        unit = item.buffer.dtype.itemsize if isinstance(item, Pointer) else 1
+        first = substitute(size, dict.fromkeys(_VARYING, 0))
+        ends = [substitute(size, {name: int(name == own) for name in _VARYING}) for own in _VARYING]
+        ends.append(substitute(first, {self._height: symbol(last_of(self._height))}))
+        gains = [(end - first) * unit for end in ends]
+        if not isinstance(item, Pointer):
+            return StripArgument(first, *gains)
+        if (slot := self._slot_of.get(item.buffer)) is None:
+            return StripArgument(Pointer(item.buffer, first), *gains)
+        return StripArgument(Pointer(slot, first * unit), *gains)._replace(with_thread=slot.shape[1])
 
 
 def _size_of(argument: Pointer | Size | Code) -> Size:
