@@ -24,9 +24,13 @@ _RECENT = ("Attention", "RotaryEmbedding")
 
 
 class Tape:
-    """Nodes at one opset. No name is used twice among the tapes of a graph and its subgraphs."""
+    """Nodes at one opset. No name is used twice among the tapes of a graph and its subgraphs.
 
-    def __init__(self, opset: int, names: Names, facts: Facts) -> None:
+    One that `is_for_compiler` is never saved, so gradient rules may write private operators on it.
+    """
+
+    def __init__(self, opset: int, names: Names, facts: Facts, *, is_for_compiler: bool = False) -> None:
+        self.is_for_compiler = is_for_compiler
         self.opset = opset
         self.names = names
         self.facts = facts

@@ -265,6 +265,12 @@ def identity_matrix(size: Var, like: Var) -> Var:
     return positions.unsqueeze(1).equals(positions).cast_like(like)
 
 
+def add_at(values: Var, positions: Var, length: Var) -> Var:
+    """A vector of `length` zeros, with each of `values` added at its position."""
+    zeros = values.like(0).op("Expand", length.unsqueeze(0))
+    return zeros.op("ScatterElements", positions.reshape(-1), values.reshape(-1), reduction="add")
+
+
 def zeros_like(x: Var) -> Var:
     return x.tape.map_sequences(zeros_like, x) if x.is_sequence else x.like(0).expand_like(x)
 

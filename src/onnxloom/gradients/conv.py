@@ -3,21 +3,32 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from onnxloom.composites.sliding import Sliding, fit, spatial_sizes
 from onnxloom.composites.values import Var, identity_matrix
-from onnxloom.gradients.registry import Gradients, rule
-from onnxloom.gradients.sliding import Sliding, fit, spatial_sizes
+from onnxloom.gradients.registry import Gradients, SweepStep, rule, rules
+from onnxloom.graph.model import PRIVATE
+from onnxloom.opset.binding import keywords_for
 
 
 def _by_bias(g: Var) -> Var:
     return g.sum([0, *range(2, g.rank)])
 
 
-@rule("Conv")
-def conv(g: Var, y: Var, x: Var, w: Var, bias: Var | None = None, **attributes: Any) -> Gradients:
+def conv(g: Var, y: Var, x: Var, w: Var, **attributes: Any) -> Gradients:
     sliding = Sliding(w, **attributes)
-    reach, sizes = sliding.reach(y), spatial_sizes(x)
-    front = sliding.front(reach - sizes)
-    return fit(sliding.spread(g), -front, sizes), sliding.by_filters(fit(x, front, reach), g), _by_bias(g)
+    front = sliding.front(sliding.reach(y) - spatial_sizes(x))
+    return sliding.by_input(x, front, g), sliding.by_filters(x, front, g), _by_bias(g)
+
+
+@rules("Conv")
+def conv_step(step: SweepStep) -> Gradients:
+    (x, w, *bias), (y,) = step.inputs, step.outputs
+    attributes = keywords_for(conv, step.node)
+    if step.tape.is_for_compiler and w.dtype == np.float32:
+        step.tape.replace(step.node, [x.op("TrainedConv", w, *bias, **attributes, domain=PRIVATE)])
+    return conv(step.seed(), y, x, w, **attributes)
 
 
 @rule("ConvTranspose")
@@ -35,8 +46,7 @@ def conv_transpose(
     sliding = Sliding(w, **attributes)
     reach = sliding.reach(x)
     front = sliding.front(reach + (output_padding or 0) - spatial_sizes(y), derived=bool(output_shape))
-    padded = fit(g, front, reach)
-    return sliding.collect(padded), sliding.by_filters(padded, x), _by_bias(g)
+    return sliding.collect(fit(g, front, reach)), sliding.by_filters(g, front, x), _by_bias(g)
 
 
 @rule("Col2Im")

@@ -43,12 +43,12 @@ def _as_names(names: Sequence[str] | str, role: str) -> list[str]:
     return items
 
 
-def differentiate(model: Model, wrt: Sequence[str], of: Sequence[str] | None) -> Model:
-    """`gradient` for a prepared model."""
+def differentiate(model: Model, wrt: Sequence[str], of: Sequence[str] | None, *, for_compiler: bool = False) -> Model:
+    """`gradient` for a prepared model. The result `for_compiler` may hold private operators."""
     model = raised_model(model)
     wanted_names = {f"{name}_grad" for name in (*wrt, *(of or model.graph.output_names))}
     graph = _without_names(with_unique_names(model.graph), wanted_names.difference(wrt, of or ()))
-    tape = tape_of(graph, model.opsets[""], wrt)
+    tape = tape_of(graph, model.opsets[""], wrt, for_compiler=for_compiler)
     if of is None:
         of = [output.name for output in tape.vars(dict.fromkeys(graph.output_names)) if _can_vary(output)]
     _check_names(graph, tape, wrt, of)
@@ -64,9 +64,9 @@ def differentiate(model: Model, wrt: Sequence[str], of: Sequence[str] | None) ->
     return replace(model, graph=replace(result, initializers={**graph.initializers, **result.initializers}))
 
 
-def tape_of(graph: Graph, opset: int, variables: Iterable[str] = ()) -> Tape:
+def tape_of(graph: Graph, opset: int, variables: Iterable[str] = (), *, for_compiler: bool = False) -> Tape:
     """A tape that holds the nodes of `graph`, in which no name is used twice."""
-    tape = Tape(opset, Names(graph), Facts(graph, variables))
+    tape = Tape(opset, Names(graph), Facts(graph, variables), is_for_compiler=for_compiler)
     tape.nodes += graph.nodes
     return tape
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnxloom.composites.values import Var, arange
+from onnxloom.composites.values import Var, add_at, arange
 from onnxloom.gradients.registry import Gradients, SweepStep
 
 
@@ -21,9 +21,3 @@ def trace_elements(step: SweepStep, data: Sequence[int] = (0,)) -> Gradients:
     for position, piece in zip(data, pieces, strict=True):
         gradients[position] = piece.reshape_like(inputs[position])
     return gradients
-
-
-def add_at(values: Var, positions: Var, length: Var) -> Var:
-    """A vector of `length` zeros, with each of `values` added at its position."""
-    zeros = values.like(0).op("Expand", length.unsqueeze(0))
-    return zeros.op("ScatterElements", positions.reshape(-1), values.reshape(-1), reduction="add")

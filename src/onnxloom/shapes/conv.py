@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxloom.dims import Size
+from onnxloom.graph.model import PRIVATE
 from onnxloom.opset.windows import Window, make_windows, per_axis
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.layout import dims_of, known, require_shape, require_size, window_counts
@@ -27,6 +28,7 @@ def _operands(
 
 
 @rule("Conv")
+@rule("TrainedConv", domain=PRIVATE)
 def conv(
     x: ShapeResult, w: ShapeResult, bias: ShapeResult | None = None, *, group: int, context: Context, **geometry: Any
 ) -> ShapeResult:
@@ -36,6 +38,16 @@ def conv(
     require_shape(context, bias, filters)
     dtype = w.dtype if x.dtype is None else x.dtype
     return ShapeResult.tensor(dtype, (batch, filters, *window_counts(context, windows, sizes)))
+
+
+@rule("ConvInputGradient", "MaxPoolGradient", domain=PRIVATE)
+def input_gradient(_g: ShapeResult, _other: ShapeResult, x: ShapeResult) -> ShapeResult:
+    return x.without_contents()
+
+
+@rule("ConvFilterGradient", domain=PRIVATE)
+def filter_gradient(_g: ShapeResult, w: ShapeResult, _x: ShapeResult) -> ShapeResult:
+    return w.without_contents()
 
 
 @rule("ConvInteger")

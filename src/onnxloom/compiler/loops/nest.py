@@ -171,10 +171,12 @@ def axis_groups(nest: Nest, buffers: Sequence[Buffer]) -> list[list[int]]:
     data = [address for address in nest.addresses if address.buffer != NO_BUFFER]
     data = [address for address in data if buffers[address.buffer].array is None]
 
-    def total_stride(axis: int) -> int:
-        return sum(abs(typical(address.strides[axis])) for address in data)
+    def least_stride(axis: int) -> tuple[int, int]:
+        """Where two operands are contiguous along different axes, the longer one is the inner."""
+        strides = [abs(typical(address.strides[axis])) for address in data if address.strides[axis] != 0]
+        return min(strides, default=0), -typical(nest.sizes[axis]) if len(strides) > 1 else 0
 
-    reduced = sorted(nest.reduced_axes, key=total_stride, reverse=True)
+    reduced = sorted(nest.reduced_axes, key=least_stride, reverse=True)
     return [*_collapsible_groups(nest, nest.outer_axes), *_collapsible_groups(nest, reduced)]
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from onnxloom.compiler.formulas import Buffer, typical
 from onnxloom.compiler.lowering.builder import Builder, Operand, buffer_filled_by
-from onnxloom.compiler.lowering.padding import stored_in_order
+from onnxloom.compiler.lowering.padding import padded_in_order, stored_in_order
 from onnxloom.compiler.routines.channels import Layout
 from onnxloom.dims import Size
 
@@ -21,6 +23,18 @@ def lies_in_planes(x: Operand) -> bool:
     return planes is not None and (planes.dense or (x.rank > 2 and typical(x.shape[1]) < _FEWEST_INTERLEAVED))
 
 
+def interleaved(x: Operand, pads: Sequence[tuple[Size, Size]] = ()) -> Buffer:
+    """Dense memory that holds the images with their channels innermost, and with `pads` of zeros around them."""
+    return x.builder.shared(_interleaved, x, *(pads if any(pair != (0, 0) for pair in pads) else ()))
+
+
+def _interleaved(x: Operand, *pads: tuple[Size, Size]) -> Buffer:
+    zero = x.builder.constant(np.zeros((), x.dtype))
+    around = [(0, 0), (0, 0), *(pads or [(0, 0)] * (x.rank - 2))]
+    buffer: Buffer = padded_in_order(x, around, zero, (0, *range(2, x.rank), 1)).value.detail.buffer
+    return buffer
+
+
 def stored_for_blocks(x: Operand, depth: Size, *, reads_all: bool = False) -> tuple[Buffer, Layout]:
     """The channels are read in groups of `depth`.
 
@@ -29,9 +43,9 @@ def stored_for_blocks(x: Operand, depth: Size, *, reads_all: bool = False) -> tu
     builder = x.builder
     order = (0, *range(2, x.rank), 1)
     lanes = builder.target.vector_bytes // max(x.dtype.itemsize, 4)
-    interleaved = buffer_filled_by(x.transposed(order))
+    as_pixels = buffer_filled_by(x.transposed(order))
     if isinstance(depth, int) and depth >= lanes and (reads_all or not lies_in_planes(x)):
-        if interleaved is None:
+        if as_pixels is None:
             stored = stored_in_order(x, order).value.detail.buffer
         else:
             stored = builder.dense(x.transposed(order))

@@ -1,6 +1,6 @@
 """MaxPool, AveragePool and LpPool."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,7 @@ from onnxloom.opset.windows import Window
 _NO_PIXEL = np.iinfo(INT64).max
 
 
-def _pool_windows(kernel: Sequence[Size], geometry: dict[str, Any]) -> tuple[Window, ...]:
+def pool_windows(kernel: Sequence[Size], geometry: dict[str, Any]) -> tuple[Window, ...]:
     return windows_of(kernel, 1, geometry | {"pools": True})
 
 
@@ -42,7 +42,7 @@ def _taps_within_reach(x: Operand, windows: Sequence[Window]) -> list[Size]:
 def _pooled(kind: str, x: Operand, windows: Sequence[Window], divisors: Operand | None = None) -> Operand:
     if _suits_the_routine(x, windows):
         return _pooled_in_planes(kind, x, windows, divisors)
-    source, counts = slid_over(x, windows, neutral(kind, x.dtype))
+    source, counts = x.builder.shared(slid_over, x, tuple(windows), neutral(kind, x.dtype))
     kernel = _taps_within_reach(x, windows)
     y = x.builder.compute(
         (*x.shape[:2], *counts),
@@ -77,7 +77,7 @@ def _pooled_in_planes(kind: str, x: Operand, windows: Sequence[Window], divisors
 def max_pool(
     x: Operand, *, kernel_shape: Sequence[int], storage_order: int = 0, n_outputs: int, **geometry: Any
 ) -> tuple[Operand, ...]:
-    windows = _pool_windows(kernel_shape, geometry)
+    windows = pool_windows(kernel_shape, geometry)
     y = _pooled("max", x, windows)
     return (y,) if n_outputs == 1 else (y, _indices_of_maxima(x, y, windows, bool(storage_order)))
 
@@ -88,19 +88,28 @@ def _indices_of_maxima(x: Operand, y: Operand, windows: Sequence[Window], column
     sizes = x.shape[2:]
     numbered = builder.compute((1, 1, *sizes), lambda at: index_value(flat_index(at[2:], dense_strides(sizes))))
     (numbers, _) = slid_over(numbered, windows, _NO_PIXEL)
-    (source, _) = slid_over(x, windows, neutral("max", x.dtype))
-
-    def candidate(at: Position, taps: Position) -> Expr:
-        place = [*at[:2], *taps_of(windows, at[2:], taps)]
-        pixel = source.at(place)
-        return pixel.apply("eq", y.at(at)).apply("or", pixel.apply("ne", pixel)).select(numbers.at(place), _NO_PIXEL)
+    firsts = first_maxima(x, y, windows, lambda place, _: numbers.at(place), _NO_PIXEL)
 
     def index(at: Position) -> Expr:
-        first = reduced("min", _taps_within_reach(x, windows), partial(candidate, at))
+        first = firsts.at(at)
         number = _in_column_major(first, sizes) if column_major else first
         return (first < _NO_PIXEL).select(number, -1) + index_value(flat_index(at[:2], dense_strides(x.shape)[:2]))
 
     return builder.compute(y.shape, index)
+
+
+def first_maxima(
+    x: Operand, y: Operand, windows: Sequence[Window], number: Callable[[Position, Position], Expr], none: float
+) -> Operand:
+    """For each window, the least `number(place, taps)` of the padded pixels that are NaN or its maximum in `y`."""
+    (source, _) = x.builder.shared(slid_over, x, tuple(windows), neutral("max", x.dtype))
+
+    def candidate(at: Position, taps: Position) -> Expr:
+        place = [*at[:2], *taps_of(windows, at[2:], taps)]
+        pixel = source.at(place)
+        return pixel.apply("eq", y.at(at)).apply("or", pixel.apply("ne", pixel)).select(number(place, taps), none)
+
+    return x.builder.compute(y.shape, lambda at: reduced("min", _taps_within_reach(x, windows), partial(candidate, at)))
 
 
 def _in_column_major(number: Expr, sizes: Sequence[Size]) -> Expr:
@@ -115,7 +124,7 @@ def _in_column_major(number: Expr, sizes: Sequence[Size]) -> Expr:
 @lowering("AveragePool")
 def average_pool(x: Operand, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **geometry: Any) -> Operand:
     expect_float(x)
-    windows = _pool_windows(kernel_shape, geometry)
+    windows = pool_windows(kernel_shape, geometry)
     counts = list(map(count_of, windows, x.shape[2:]))
     counts_all = count_include_pad and any(window.dilation > 1 for window in windows)
 
@@ -142,4 +151,4 @@ def lp_pool(x: Operand, *, p: float, kernel_shape: Sequence[int] | None, **geome
     expect(p > 0, "its p is not positive")
     order, root = (x.builder.constant(np.array(exponent, x.dtype)) for exponent in (p, 1 / p))
     powers = power(x.map(lambda value: value.apply("abs")), order)
-    return power(_pooled("add", powers, _pool_windows(kernel_shape or x.shape[2:], geometry)), root)
+    return power(_pooled("add", powers, pool_windows(kernel_shape or x.shape[2:], geometry)), root)

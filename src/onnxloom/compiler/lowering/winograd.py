@@ -19,7 +19,7 @@ from onnxloom.opset.windows import Window
 from onnxloom.values import DType, Tensor
 
 # Where the polynomials are evaluated, besides at infinity, for each side of a tile. These keep the rounding small.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _WHOLE_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 # With whole points the result comes out times this, along each axis.
 _GAINS = {2: 2, 4: 8}
@@ -67,7 +67,7 @@ def tile_side(x: Operand, weights: Tensor, windows: Sequence[Window], group: int
 
 
 @cache
-def _bases(side: int, dtype: DType) -> tuple[Tensor, Tensor, Tensor]:
+def bases(side: int, dtype: DType) -> tuple[Tensor, Tensor, Tensor]:
     """For the image, the filter and the result: the transposed Toom-Cook product of polynomials."""
     points = (_POINTS if dtype == FLOAT32 else _WHOLE_POINTS)[side]
 
@@ -133,7 +133,7 @@ def winograd(
 ) -> Operand:
     """Integers come out exact. Floats need their `channel_factors`, which find the tiles that round too much."""
     builder = x.builder
-    (for_image, for_filter, for_result) = _bases(side, x.dtype)
+    (for_image, for_filter, for_result) = bases(side, x.dtype)
     counts = [window.count(size) for window, size in zip(windows, x.shape[2:], strict=True)]
     tiles = [(count + side - 1) // side for count in counts]
     pads = list[tuple[Size, Size]]([(0, 0), (0, 0)])

@@ -37,7 +37,8 @@ def step_model(
     forward = objective.training_model(signature)
     parameters, figures = list(objective.parameters.values()), forward.graph.outputs[0]
     trained = [parameter for parameter in parameters if not parameter.is_statistic]
-    backward = differentiate(forward, [parameter.info.name for parameter in trained], [figures.name])
+    wrt = [parameter.info.name for parameter in trained]
+    backward = differentiate(forward, wrt, [figures.name], for_compiler=settings.device == "cpu")
     graph, n_forward = backward.graph, len(forward.graph.outputs)
     statistics = iter(graph.output_names[1:n_forward])
     builder = builder_beside(graph)
