@@ -1,15 +1,12 @@
 """Graphs at the edges of what the compiler assumes."""
 
-import math
-from types import SimpleNamespace
-
 import numpy as np
 import onnx
 import pytest
 
 import onnxloom
-from onnxloom.compiler.formulas import Buffer
-from onnxloom.compiler.stages import slots as arena
+from onnxloom.compiler.formulas import FLOAT32, Buffer
+from onnxloom.compiler.stages.slots import assign_slots
 from support.models import assert_same, parse, run
 from support.native import check_native, kernels_run, normal
 
@@ -118,13 +115,24 @@ def test_the_last_narrowed_element_of_a_row_leaves_its_neighbour_alone(wide, nar
     check_native(model, {"x": x, "z": x + 60})
 
 
-def test_choosing_a_slot_does_not_look_at_every_free_one(monkeypatch):
-    kept, passing = ([Buffer(np.dtype(np.float32), (4,)) for _ in range(300)] for _ in range(2))
-    looks = []
-    monkeypatch.setattr(arena, "math", SimpleNamespace(log=lambda ratio: looks.append(ratio) or math.log(ratio)))
-    slot_of, sizes = arena.assign_slots([kept, *([buffer] for buffer in passing)], [], ())
-    assert len(sizes) == len({slot_of[buffer] for buffer in kept}) == 300
-    assert len(looks) <= 300
+def test_buffers_that_are_alive_together_share_no_slot():
+    rng = np.random.default_rng(0)
+    for n_calls in (1, 2, 7, 16, 37):
+        spans = {Buffer(FLOAT32, (int(rng.integers(1, 9)),)): sorted(rng.integers(n_calls, size=2)) for _ in range(40)}
+        used = [[buffer for buffer, span in spans.items() if call in span] for call in range(n_calls)]
+        slot_of, sizes = assign_slots(used, [], ())
+        assert all(buffer.nbytes in sizes[slot_of[buffer]] for buffer in spans)
+        for call in range(n_calls):
+            alive = [slot_of[buffer] for buffer, (first, last) in spans.items() if first <= call <= last]
+            assert len(alive) == len(set(alive))
+
+
+def test_small_buffers_that_live_long_keep_no_large_slot():
+    """As in a step of training, where each layer has large scratch memory and leaves a small gradient."""
+    scratch, gradients = ([Buffer(FLOAT32, (size,)) for _ in range(300)] for size in (1000, 1))
+    used = [[buffer] for pair in zip(scratch, gradients, strict=True) for buffer in pair]
+    _, sizes = assign_slots([*used, gradients], [], ())
+    assert sum(map(max, sizes)) <= 4 * (1000 + 300)
 
 
 def test_a_selection_that_comes_out_empty_keeps_its_native_code():
