@@ -51,7 +51,7 @@ lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-test
+bench: .venv/installed-test .venv/installed-bench
 	$(BIN)/python -m benchmarks
 
 .venv/installed: pyproject.toml

@@ -1,14 +1,24 @@
 """Prints the tables of docs/performance.md. Run nothing else meanwhile."""
 
 import argparse
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import browser, chart, explaining, inference, real_networks, scaling, shapes, startup, tables, training
-
-PARTS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (inference, real_networks, scaling, startup, browser, shapes, training, explaining, tables)
-}
+# Each is imported when its turn comes, so that one part needs only its own contenders.
+PARTS = (
+    "inference",
+    "real_networks",
+    "fast_products",
+    "generating",
+    "scaling",
+    "startup",
+    "browser",
+    "shapes",
+    "training",
+    "fine_tuning",
+    "explaining",
+    "tables",
+)
 
 
 def main() -> None:
@@ -18,13 +28,13 @@ def main() -> None:
     )
     parser.add_argument("--chart", type=Path, help="also draw the inference table into this picture")
     options = parser.parse_args()
-    if unknown := set(options.parts) - PARTS.keys():
+    if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
     for name in options.parts or [name for name in PARTS if name != "tables"]:
         print(f"\n## {name}\n", flush=True)
-        rows = PARTS[name].main()
+        rows = import_module(f"benchmarks.{name}").main()
         if name == "inference" and options.chart:
-            chart.draw(rows, options.chart)
+            import_module("benchmarks.chart").draw(rows, options.chart)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 import venv
 from collections.abc import Callable
 from functools import partial
@@ -55,6 +56,12 @@ def exported(repository: str, task: str, path: Path) -> None:
     subprocess.run([*command, path.parent], check=True, capture_output=True)
 
 
+def built(repository: str, path: Path) -> None:
+    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", repository, "-p", "int4", "-e", "cpu"]
+    options = ["-o", path.parent, "-c", FOLDER / "downloads", "--extra_options", "hf_token=false"]
+    subprocess.run([*command, *options], check=True, capture_output=True)
+
+
 def scripted(script: str, name: str, path: Path) -> None:
     subprocess.run([exporters() / "bin" / "python", "-c", script, path_of(name), path], check=True, capture_output=True)
 
@@ -82,6 +89,7 @@ def calibrated(name: str, form: quantization.QuantFormat, path: Path) -> None:
 MAKERS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(downloaded, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "smollm": partial(exported, "HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
+    "smollm_builder": partial(built, "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "resnet50": partial(exported, "microsoft/resnet-50", "image-classification"),
     "ocr_detect": partial(carried, "rapidocr/models/PP-OCRv6_det_small.onnx"),
     "ocr_direction": partial(carried, "rapidocr/models/ch_ppocr_mobile_v2.0_cls_mobile.onnx"),
