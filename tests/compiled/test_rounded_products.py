@@ -152,6 +152,33 @@ def test_rows_of_any_magnitude_keep_their_precision(model):
     assert not answer(compiled, np.zeros_like(x)).any()
 
 
+def test_the_largest_rows_do_not_overflow_before_the_result_does():
+    compiled, plain = sessions(
+        parse("g (float[N, 256] x) => (y) { y = MatMul(x, w) }", w=np.full((256, 48), 1e-3, "f4"))
+    )
+    x = np.full((1, 256), 3e38, np.float32)
+    assert error(answer(compiled, x), answer(plain, x)) < 3e-4
+
+
+@needs_int16
+def test_a_long_sum_keeps_its_bits_and_an_outlier_costs_only_its_block():
+    w = normal(2048, 48)
+    w[5] = 0
+    compiled, plain = sessions(parse("g (float[N, 2048] x) => (y) { y = MatMul(x, w) }", w=w))
+    x = normal(2, 2048)
+    x[1, 5] = 100
+    errors = error(answer(compiled, x), answer(plain, x), axis=1)
+    assert 2e-6 < errors[0] < 1.2e-4
+    assert errors[1] < 3e-4
+
+
+@needs_int16
+def test_a_quiet_part_of_a_signal_keeps_its_precision():
+    compiled, plain = sessions(parse("g (float[1, 32, T] x) => (y) { y = Conv(x, w) }", w=normal(32, 32, 3)))
+    x = normal(1, 32, 40) * np.logspace(-10, 10, 40, dtype=np.float32)
+    assert 2e-6 < error(answer(compiled, x), answer(plain, x), axis=1).max() < 3e-4
+
+
 def test_a_row_that_is_parallel_to_a_column_does_not_overflow():
     w = np.sign(normal(4096, 48))
     w[:, 1], w[:, 2] = 1, np.eye(4096)[7]
@@ -175,6 +202,15 @@ def test_a_predicted_length_is_computed_in_float32():
     assert loops.count("int16_dot(") == 1
 
 
+def test_so_is_what_a_predicted_length_repeats():
+    nodes = "h = Relu(x) p = MatMul(h, w) d = ReduceMax <keepdims = 0> (p) r = Range(zero, d, one) y = MatMul(h, v)"
+    constants = {"w": normal(64, 48), "v": normal(64, 48, seed=1), "zero": np.float32(0), "one": np.float32(1)}
+    model = parse(f"g (float[1, 64] x) => (r, y) {{ {nodes} }}", **constants)
+    assert "int16_dot(" not in onnxloom.to_text(
+        model, stage="loops", target="x86_64-linux-avx2", matmul_precision="high"
+    )
+
+
 def test_rows_are_rounded_once_for_their_block_of_code():
     branch = "then_branch = t () => (p) { p = MatMul(x, w) }, else_branch = e () => (q) { q = Neg(x) }"
     nodes = f"a = If <{branch}> (c) b = MatMul(x, w) d = MatMul(x, v) y = Sum(a, b, d)"
@@ -192,9 +228,11 @@ def test_rows_are_rounded_once_for_their_block_of_code():
 @pytest.mark.parametrize(
     ("operator", "weights", "sizes"),
     [
-        ("Conv <strides = [2, 2], pads = [1, 0, 1, 1]>", (20, 9, 3, 3), (13, 12)),
+        ("Conv <strides = [2, 2], pads = [1, 0, 1, 1]>", (24, 17, 3, 3), (13, 12)),
         ("Conv <strides = [2, 1]>", (50, 33, 1, 1), (9, 12)),
         ("Conv <pads = [1, 1, 1, 1]>", (48, 32, 1, 1), (9, 12)),
+        ("Conv <pads = [1, 1, 1, 1]>", (128, 80, 3, 3), (9, 12)),
+        ("Conv <pads = [2, 0]>", (16, 150, 3), (30,)),
         ('Conv <dilations = [3], auto_pad = "SAME_UPPER">', (16, 16, 5), (70,)),
         ("ConvTranspose <strides = [4], pads = [2, 2]>", (32, 12, 8), (30,)),
         ("ConvTranspose <strides = [2, 2], output_padding = [1, 0]>", (32, 48, 3, 2), (9, 12)),

@@ -66,7 +66,7 @@ def block_for_cache(nest: Nest, buffers: Sequence[Buffer], tiling: Tiling) -> Ti
 def for_one_row(nest: Nest, tiling: Tiling) -> Tiling:
     """Takes several panels side by side. Each result adds the same terms in the same order as in a full tile."""
     # Blocks hide one another's latency, and memory serves one panel quicker than several.
-    most_vectors = _ROW_VECTORS if nest.block_sum is None else 1
+    most_vectors = _ROW_VECTORS if nest.block_sum is None or nest.has_looped_blocks else 1
     vectors = max(most_vectors // tiling.vectors, 1) * tiling.vectors
     return replace(
         tiling, rows=1, vectors=vectors, panel_vectors=tiling.vectors, precomputed_op=None, row_block=0, unroll=1

@@ -50,6 +50,8 @@ class Macrokernel(LoopWriter):
         self._is_panel_ready = writer.variable(writer.constant(0, BOOL))
         self._tiles_done = writer.variable(writer.integer(0))
         self._tiles_per_panel = writer.integer(1)
+        # Looking at a block's rows once spares doing so for each panel.
+        self._may_fall_back = writer.constant(1, BOOL)
 
     def write(self, batch_axes: list[int]) -> None:
         """`batch_axes` are the outer axes that give neither a tile's rows nor its columns."""
@@ -68,6 +70,8 @@ class Macrokernel(LoopWriter):
                 units_per_panel = [n_row_tiles, *map(self.size, inner_axes)]
                 self._tiles_per_panel = self.writer.integer(_PREFETCHING_TILES if inner_axes else n_row_tiles)
                 with tasks.units(n_panels, *units_per_panel):
+                    if self.nest.fallback is not None and not inner_axes:
+                        self._may_fall_back = self._microkernel.needs_fallback(outer, first_row, stop)
                     for start, columns in self._column_tiles(full, remainder):
                         corner = replace(outer, tile_start=start).at(tiling.vector_axis, start)
                         self._is_panel_ready.set(0)
@@ -111,7 +115,8 @@ class Macrokernel(LoopWriter):
             else:
                 rows = self._reduce_checked_rows(point.at_all(row), first, columns, results)
             if self.nest.fallback is not None:
-                self._microkernel.write_fallback(point.at_all(row), rows, columns, results)
+                with writer.when(self._may_fall_back):
+                    self._microkernel.write_fallback(point.at_all(row), rows, columns, results)
             self._write_epilogue(point, row, rows, columns, results)
 
     def _write_epilogue(

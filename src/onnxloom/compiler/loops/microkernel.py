@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 from onnxloom.compiler.formulas import product, typical
-from onnxloom.compiler.llvm.values import BOOL, FLOAT32, INT64, UINT64, Value
+from onnxloom.compiler.llvm.values import BOOL, FLOAT32, INT32, INT64, UINT64, Value
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import ROW, Point
 from onnxloom.compiler.loops.reduction import ReductionWriter
@@ -104,6 +104,9 @@ class Microkernel(ReductionWriter):
         vectors = self._vectors(corner, columns)
         accumulators = [[self.new_accumulator(self.tiling.lanes) for _ in vectors] for _ in positions]
         tile = _RegisterTile(corner, positions, vectors, accumulators)
+        if self.nest.has_looped_blocks:
+            self._sum_looped_blocks(tile, columns, prefetch, target)
+            return
         if self.nest.block_sum is not None:
             self._accumulate_blocks(tile, prefetch)
         elif self.tiling.sliding_load is not None and active_rows is None:
@@ -114,35 +117,52 @@ class Microkernel(ReductionWriter):
             for vector, accumulator in enumerate(row_accumulators):
                 self.writer.store(accumulator.get(), target, (row * self.tiling.vectors + vector) * self.tiling.lanes)
 
+    def needs_fallback(self, point: Point, first_row: Integer, stop: Integer) -> Value:
+        """Whether the nest's `fallback` counts for any of these rows."""
+        assert self.nest.fallback is not None
+        found = self.writer.variable(self.writer.constant(0, BOOL))
+        with self._each_row(point.at_all(self.row_at(first_row)), stop - first_row) as (_, row):
+            found.set(found.get() | self.evaluator.value(self.nest.fallback.args[1], row))
+        return found.get()
+
+    @contextmanager
+    def _each_row(self, corner: Point, rows: Integer) -> Iterator[tuple[Integer, Point]]:
+        """A loop over so many rows from the corner's on. It gives each one's number and point."""
+        writer = self.writer
+        next_row = {axis: writer.variable(writer.integer(index)) for axis, index in self._rows(corner, 1)[0].items()}
+        with writer.loop(0, rows) as number:
+            position: RowPosition = {axis: index.get() for axis, index in next_row.items()}
+            yield number, corner.at_all(position).in_new_block()
+            for axis, index in self.row_after(position).items():
+                next_row[axis].set(index)
+
     def write_fallback(self, corner: Point, rows: Integer, columns: Integer, target: Value) -> None:
         """Replaces what `write` left in `target`, in the rows for which the nest's `fallback` counts."""
         assert self.nest.fallback is not None
         _, condition, term = self.nest.fallback.args
         writer, tiling = self.writer, self.tiling
-        next_row = {axis: writer.variable(writer.integer(index)) for axis, index in self._rows(corner, 1)[0].items()}
-        with writer.loop(0, rows) as number:
-            position: RowPosition = {axis: index.get() for axis, index in next_row.items()}
-            row = corner.at_all(position).in_new_block()
-            with writer.when(self.evaluator.value(condition, row)), writer.loop(0, columns, tiling.lanes) as offset:
-                column = writer.integer(offset + corner.tile_start)
-                in_panel = column.binary("rem", tiling.panel_width)
-                vector = replace(
-                    row.at(tiling.vector_axis, column),
-                    axis=tiling.vector_axis,
-                    lanes=tiling.lanes,
-                    mask=self.lane_mask(columns - offset, tiling.lanes),
-                    tile_start=column - in_panel,
-                    panel_offset=in_panel,
-                )
-                sums = writer.variable(writer.constant(0, FLOAT32).splat(tiling.lanes))
-                with self.plain_loops(self.nest.reduced_axes, vector) as point:
-                    sums.set(sums.get() + self.evaluator.value(term, point))
-                total = sums.get()
-                if self.dtype.kind == "i":
-                    total = (total > 0).cast(self.dtype) - (total < 0).cast(self.dtype)
-                writer.store(total, target, number * (tiling.lanes * tiling.vectors) + offset)
-            for axis, index in self.row_after(position).items():
-                next_row[axis].set(index)
+        with (
+            self._each_row(corner, rows) as (number, row),
+            writer.when(self.evaluator.value(condition, row)),
+            writer.loop(0, columns, tiling.lanes) as offset,
+        ):
+            column = writer.integer(offset + corner.tile_start)
+            in_panel = column.binary("rem", tiling.panel_width)
+            vector = replace(
+                row.at(tiling.vector_axis, column),
+                axis=tiling.vector_axis,
+                lanes=tiling.lanes,
+                mask=self.lane_mask(columns - offset, tiling.lanes),
+                tile_start=column - in_panel,
+                panel_offset=in_panel,
+            )
+            sums = writer.variable(writer.constant(0, FLOAT32).splat(tiling.lanes))
+            with self.plain_loops(self.nest.reduced_axes, vector) as point:
+                sums.set(sums.get() + self.evaluator.value(term, point))
+            total = sums.get()
+            if self.dtype.kind == "i":
+                total = (total > 0).cast(self.dtype) - (total < 0).cast(self.dtype)
+            writer.store(total, target, number * (tiling.lanes * tiling.vectors) + offset)
 
     def _rows(self, corner: Point, rows: int, active_rows: Value | None = None) -> list[RowPosition]:
         found = [{axis: corner.position[axis] for axis in (*self.tiling.row_axes, ROW) if axis in corner.position}]
@@ -253,6 +273,59 @@ class Microkernel(ReductionWriter):
                 writer.store(evaluator.add_block(total, own, point), totals, cell * lanes)
         for cell, accumulator in enumerate(accumulators):
             accumulator.set(writer.load(totals, self.dtype, cell * lanes, lanes))
+
+    def _sum_looped_blocks(
+        self, tile: _RegisterTile, columns: Integer, prefetch: Prefetch | None, totals: Value
+    ) -> None:
+        """A block's integer sums take the registers, and then join the `totals` in memory."""
+        nest, writer, evaluator = self.nest, self.writer, self.evaluator
+        (word_axis,) = nest.block_axes
+        outer_axes = [axis for axis in nest.reduced_axes if axis != word_axis]
+        lanes = self.tiling.lanes
+        zeros = writer.constant(0, self.dtype).splat(lanes)
+        cells = [
+            ((number * self.tiling.vectors + place) * lanes, row, vector)
+            for (number, row), (place, vector) in itertools.product(enumerate(tile.rows), enumerate(tile.vectors))
+        ]
+        for index, _, _ in cells if outer_axes else ():
+            writer.store(zeros, totals, index)
+        prefetched_bytes = writer.variable(writer.integer(0))
+        n_words = self.size(word_axis)
+        unroll = self._unroll_factor(tile, columns, n_words)
+        with self.plain_loops(outer_axes, tile.corner) as block:
+            sums = [writer.variable(writer.constant(0, INT32).splat(lanes)) for _ in cells]
+            with writer.loop(0, n_words, unroll) as word:
+                if prefetch is not None:
+                    writer.prefetch(prefetch.start, BOOL, prefetched_bytes.get())
+                    prefetched_bytes.set(prefetched_bytes.get() + prefetch.step * unroll)
+                for offset in range(unroll):
+                    term = block.at(word_axis, word + offset).in_new_block()
+                    self._add_int16_products(
+                        sums, [self._at_term(vector, term).at_all(row) for _, row, vector in cells]
+                    )
+                    self._prefetch_for_one_row(tile, self.tiling.prefetched_load, term)
+            end = block.at(word_axis, 0).in_new_block()
+            for own, (index, row, vector) in zip(sums, cells, strict=True):
+                total = writer.load(totals, self.dtype, index, lanes) if outer_axes else zeros
+                writer.store(
+                    evaluator.add_block(total, own.get(), self._at_term(vector, end).at_all(row)), totals, index
+                )
+
+    def _add_int16_products(self, sums: Sequence[Variable], points: Sequence[Point]) -> None:
+        """The order is pinned, since a full tile leaves no register to spare.
+
+        Where multiplying and adding are two instructions, taking two of each in a row keeps more ports busy.
+        """
+        instruction = self.nest.target.abilities.int16_dot_product
+        if instruction is None or instruction.accumulates or self.tiling.vectors % 2:
+            for own, point in zip(sums, points, strict=True):
+                own.set(pinned(self.evaluator.add_to_block(own.get(), point), in_order=True))
+            return
+        for first in range(0, len(sums), 2):
+            pair = points[first : first + 2]
+            products = [pinned(self.evaluator.add_to_block(None, point), in_order=True) for point in pair]
+            for own, term in zip(sums[first:], products, strict=False):
+                own.set(pinned(own.get() + term, in_order=True))
 
     def _accumulate_sliding(self, tile: _RegisterTile, load: int) -> None:
         """Loads each vector once for all the rows that need it. Each row still adds its terms in order."""

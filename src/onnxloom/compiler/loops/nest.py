@@ -111,6 +111,12 @@ class Nest:
         return [axis for axis in self.reduced_axes if axis not in self.varying_axes[shift] | self.varying_axes[factor]]
 
     @cached_property
+    def has_looped_blocks(self) -> bool:
+        """Whether each block of the `block_sum` is a plain loop over words of int16s. Other blocks are unrolled."""
+        is_int16 = self.block_sum is not None and self.ops[self.innermost_term].name == "int16_dot"
+        return is_int16 and len(self.block_axes) == 1
+
+    @cached_property
     def saturation_flag(self) -> int | None:
         """The operation that is not 0 for the results whose byte products may saturate."""
         return next((op.args[2] for op in self.ops if op.name == "byte_dot" and len(op.args) > 2), None)

@@ -1,5 +1,6 @@
 """A convolution is a matrix product whose rows are read in place, with no copy of patches."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from onnxloom.compiler.formulas import (
     dense_strides,
     flat_index,
     index_value,
+    product,
     reduced,
     typical,
 )
@@ -20,7 +22,7 @@ from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.channels import lies_in_planes
 from onnxloom.compiler.lowering.dot_products import Multiply
 from onnxloom.compiler.lowering.int16_convolution import int16_convolution
-from onnxloom.compiler.lowering.int16_products import Int16Weights, int16_weights
+from onnxloom.compiler.lowering.int16_products import FILTER_BLOCK, Int16Weights, int16_weights
 from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.registry import (
     along,
@@ -54,8 +56,10 @@ def conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **g
 
 def int16_filters(x: Operand, w: Operand, windows: Sequence[Window], group: int) -> Int16Weights | None:
     """None if the convolution stays float32."""
-    has_depth = isinstance(x.shape[1], int) and x.shape[1] >= _FEWEST_CHANNELS_LAST
-    return int16_weights(x, w) if group == 1 and has_depth and x.rank == len(windows) + 2 else None
+    is_plain = group == 1 and isinstance(x.shape[1], int) and x.rank == len(windows) + 2
+    # The pixels that a stride skips need not be rounded if there is one tap.
+    stride = 1 if product(w.shape[2:]) == 1 else math.prod(window.stride for window in windows)
+    return int16_weights(x, w, share=stride, usual_block=FILTER_BLOCK) if is_plain else None
 
 
 def _mixed_planes(x: Operand, w: Operand) -> Operand:

@@ -1,7 +1,8 @@
 """Products with float weights on int16, for `matmul_precision="high"`.
 
-Each row and each column is scaled to a fixed Euclidean norm, and rounded. By Cauchy-Schwarz no int32 sum can then
-overflow, so nothing is calibrated and no sum is taken in blocks.
+A sum is cut into blocks. Each block of a row is scaled to a fixed Euclidean norm and rounded, and each column is
+scaled so that none of its blocks passes another norm. By Cauchy-Schwarz a block's int32 sum cannot overflow, so
+nothing is calibrated. The blocks are added in float32. The shorter they are, the more bits each element keeps.
 """
 
 import math
@@ -9,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxloom.compiler.formulas import FLOAT32, Expr, Position, dense_strides, flat_index, reduced
+from onnxloom.compiler.formulas import FLOAT32, Expr, Index, Position, dense_strides, flat_index, literal, reduced
 from onnxloom.compiler.llvm.values import FLOAT64, INT16, INT32
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.dot_products import word_at
-from onnxloom.compiler.lowering.padding import padded_in_order
+from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.rounding import (
     FEWEST_COLUMNS,
     as_factor,
@@ -24,46 +25,82 @@ from onnxloom.compiler.lowering.rounding import (
 )
 from onnxloom.values import Tensor
 
-# Of a rounded row. It keeps every finite element short of the end of the range, which stands for infinity.
+# Of a rounded block. It keeps every finite element short of the end of the range, which stands for infinity.
 _ROW_NORM = 32760
 _LARGEST = 32767
-# Shorter sums gain nothing. In longer ones each element would keep too few bits.
-_FEWEST_TERMS, _MOST_TERMS = 32, 1 << 15
+# Ending a block takes as long as so many of its terms. A block is a whole number of turns of an unrolled loop.
+_BLOCK_COST = 4
+_BLOCK_UNIT = 8
+# Shorter sums and shorter blocks gain nothing.
+_FEWEST_TERMS = 32
+_SHORTEST_BLOCK = 16
+# The usual lengths. Convolutional networks amplify an error far less than a decoder does.
+_MATRIX_BLOCK = 64
+FILTER_BLOCK = 128
+# The blocks of a very long sum grow up to this. Beyond it each element would keep too few bits.
+_LONGEST_BLOCK = 1024
 # Rounding an element costs as much as so many of its products gain.
 _FEWEST_USES = 48
-# These keep a step and its inverse normal float32s, and a sum times a column's step finite.
-_LEAST_STEP, _MOST_COLUMN_STEP = 2.0**-125, 2.0**90
+# A row's steps are stored this much smaller, and a column's larger. Then no sum of so many blocks overflows unless
+# the result does.
+_HEADROOM = 2.0**28
+_MOST_BLOCKS = 512
+# The least float32 that is not 0, and the least with all its bits.
+_TINIEST, _LEAST_NORMAL = 2.0**-149, 2.0**-126
 # Weights are rounded in pieces that stay in cache.
 _PIECE = 1 << 16
 
 
 class Int16Weights(NamedTuple):
-    """`words` has a column, pairs along the depth, and any taps of a filter. `steps` has each column's unit."""
+    """`words` has a column, any taps of a filter, a block and a pair in it. `steps` has each column's unit."""
 
     words: Operand
     steps: Operand
 
+    @property
+    def block_length(self) -> int:
+        n_words = self.words.shape[-1]
+        assert isinstance(n_words, int)
+        return 2 * n_words
 
-def int16_weights(x: Operand, w: Operand) -> Int16Weights | None:
-    """For `w` of [columns, depth, ...]. None if its product with `x` stays float32."""
+
+def int16_weights(x: Operand, w: Operand, *, share: int = 1, usual_block: int = _MATRIX_BLOCK) -> Int16Weights | None:
+    """For `w` of [columns, depth, ...]. None if its product with `x` stays float32.
+
+    An element of `x` meets one in `share` of the columns and taps, as under a stride.
+    """
     if not may_use_int16(x.builder) or x.dtype != FLOAT32 or w.dtype != FLOAT32:
         return None
     weights = _stored_weights(w)
-    if weights is None or len(weights) < FEWEST_COLUMNS or not _FEWEST_TERMS <= weights[0].size <= _MOST_TERMS:
+    if weights is None or len(weights) < FEWEST_COLUMNS or weights[0].size < _FEWEST_TERMS:
         return None
     (columns, depth, *taps) = weights.shape
-    if columns * math.prod(taps) < _FEWEST_USES:
+    if columns * math.prod(taps) < _FEWEST_USES * share or depth < _SHORTEST_BLOCK:
         return None
-    parts = np.zeros((columns, *taps, depth + depth % 2), INT16)
+    length = _block_length(depth, max(usual_block, -(-weights[0].size // (_MOST_BLOCKS // 2))))
+    n_blocks = -(-depth // length)
+    if n_blocks * math.prod(taps) > _MOST_BLOCKS or length > _LONGEST_BLOCK:
+        return None
+    parts = np.empty((columns, *taps, n_blocks, length), INT16)
     steps = np.empty(columns, FLOAT32)
     count = max(_PIECE // weights[0].size, 64)
     for first in range(0, columns, count):
-        piece = np.moveaxis(weights[first : first + count], 1, -1).astype(FLOAT32, copy=False)
-        if (found := _rounded_columns(piece.reshape(len(piece), -1))) is None:
+        own = slice(first, first + count)
+        piece = np.zeros((len(steps[own]), *taps, n_blocks * length), FLOAT32)
+        piece[..., :depth] = np.moveaxis(weights[own], 1, -1)
+        if (found := _rounded_columns(piece.reshape(len(piece), -1, length))) is None:
             return None
-        parts[first : first + count, ..., :depth] = found[0].reshape(piece.shape)
-        steps[first : first + count] = found[1]
-    return Int16Weights(x.builder.constant(np.moveaxis(parts.view(INT32), -1, 1)), x.builder.constant(steps))
+        parts[own] = found[0].reshape(parts[own].shape)
+        steps[own] = found[1]
+    return Int16Weights(x.builder.constant(parts.view(INT32)), x.builder.constant(steps))
+
+
+def _block_length(depth: int, longest: int) -> int:
+    """The one that takes the least time, with the zeros that fill the last block."""
+    if depth <= longest:
+        return depth + depth % 2
+    lengths = range(_BLOCK_UNIT, longest + 1, _BLOCK_UNIT)
+    return min(lengths, key=lambda length: -(-depth // length) * (length + _BLOCK_COST))
 
 
 def _stored_weights(w: Operand) -> Tensor | None:
@@ -82,66 +119,85 @@ def _stored_weights(w: Operand) -> Tensor | None:
     return np.lib.stride_tricks.as_strided(elements, w.shape, [stride * size for stride in strides])  # type: ignore[arg-type]
 
 
-def _rounded_columns(columns: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Whole numbers, and each column's step. None if a weight is not finite, or a step would be out of range."""
-    # Rounding lengthens a row by up to half this, and a column by all of it.
-    slack = math.sqrt(columns.shape[1]) + 2
+def _rounded_columns(blocks: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Whole numbers for weights of [column, block, place], and each column's step.
+
+    None if a weight is not finite, or a step would be out of range.
+    """
+    # Rounding lengthens a row's block by up to half this, and a column's by all of it.
+    slack = math.sqrt(blocks.shape[2]) + 2
     norm = (2**31 - 1) / (_ROW_NORM + slack) - slack
-    peaks = np.maximum(columns.max(axis=1), -columns.min(axis=1))
+    peaks = np.maximum(blocks.max(axis=(1, 2)), -blocks.min(axis=(1, 2)))
     with np.errstate(all="ignore"):
-        steps = np.maximum(np.sqrt(np.einsum("ij,ij->i", columns, columns, dtype=FLOAT64)) / norm, peaks / _LARGEST)
-    steps = np.where(peaks == 0, 1, steps).astype(FLOAT32)
-    if not ((steps >= _LEAST_STEP) & (steps <= _MOST_COLUMN_STEP)).all():
+        norms = np.sqrt(np.einsum("ijk,ijk->ij", blocks, blocks, dtype=FLOAT64).max(axis=1))
+        steps = np.where(peaks == 0, 1, np.maximum(norms / norm, peaks / _LARGEST)).astype(FLOAT32)
+        stored_steps = steps * _HEADROOM
+    if not ((steps >= _LEAST_NORMAL) & np.isfinite(stored_steps)).all():
         return None
-    whole = np.rint(columns / steps[:, None])
+    whole = np.rint(blocks / steps[:, None, None])
     # Only a weight of 0 may turn an infinity into NaN.
     vanished = whole == 0
-    whole[vanished] = np.sign(columns[vanished])
-    return whole, steps
+    whole[vanished] = np.sign(blocks[vanished])
+    return whole, stored_steps
 
 
-def squared(x: Expr) -> Expr:
+def rounded_rows(a: Operand, length: int) -> tuple[Operand, Operand]:
+    """The rows as blocks of whole numbers, and each block's step over the headroom. That is finite if the block is."""
+    builder = a.builder
+    (*rows, depth) = a.shape
+    n_blocks = (depth + length - 1) // length
+    x = padded(a, [*[(0, 0)] * len(rows), (0, n_blocks * length - depth)], builder.constant(np.zeros((), FLOAT32)))
+    blocks = x.view((*rows, n_blocks, length), lambda at: [*at[:-2], at[-2] * length + at[-1]])
+
+    def step(at: Position) -> Expr:
+        square = reduced("add", [length], lambda k: _squared(blocks.at([*at, *k])))
+        # A step that has few bits is rounded up. Zeros get an ordinary one, which is quicker to multiply by.
+        found = (square.apply("sqrt") * (1 / _ROW_NORM / _HEADROOM) + _TINIEST).cast(FLOAT32)
+        return square.apply("eq", 0).select(1, found)
+
+    steps = builder.compute(blocks.shape[:-1], step)
+    factors = steps.map(lambda own: as_factor(1 / _HEADROOM / own))
+    return builder.compute(blocks.shape, lambda at: rounded(blocks.at(at), factors.at(at[:-1]), INT16)), steps
+
+
+def _squared(x: Expr) -> Expr:
     """In float64, where no float32's square overflows or vanishes."""
     wide = x.cast(FLOAT64)
     return wide * wide
 
 
-def step_for(squared_norm: Expr) -> Expr:
-    """The unit in which a row of that norm is rounded. It is finite if the row is."""
-    step = (squared_norm.apply("sqrt") * (1 / _ROW_NORM)).cast(FLOAT32)
-    return squared_norm.apply("eq", 0).select(1, step.apply("max", _LEAST_STEP))
-
-
-def int16_term(data: Expr, weights: Expr, step: Expr) -> Expr:
-    """A result whose row has a `step` of infinity is 1 or -1, or 0 if that times the step must be NaN."""
-    is_infinite = step.apply("eq", math.inf)
-    term = data.apply("int16_dot", weights)
+def int16_term(data: Expr, weights: Expr, step: Expr, highest_step: Expr) -> Expr:
+    """The product of two words, in a block with that `step`. `highest_step` is that of all the blocks of its sum."""
+    term = Expr("block_sum", FLOAT32, (data.apply("int16_dot", weights), literal(-0.0, FLOAT32), step))
+    is_infinite = highest_step.apply("eq", math.inf)
     return with_infinities(term, is_infinite, data, INT16, lambda place: part_of(weights, place, INT16))
 
 
-def _rounded_rows(a: Operand) -> tuple[Operand, Operand]:
-    """The rows, padded to whole words, and each one's step."""
-    builder = a.builder
-    depth = a.shape[-1]
-    steps = builder.compute(
-        a.shape[:-1], lambda at: step_for(reduced("add", [depth], lambda k: squared(a.at([*at, *k]))))
-    )
-    factors = steps.map(lambda step: as_factor(1 / step))
-    parts = builder.compute(a.shape, lambda at: rounded(a.at(at), factors.at(at[:-1]), INT16))
-    pads = [*[(0, 0)] * (a.rank - 1), (0, depth % 2)]
-    return padded_in_order(parts, pads, builder.constant(np.zeros((), INT16)), range(a.rank)), steps
+class Int16Rows(NamedTuple):
+    """What `rounded_rows` gives, in dense memory, with each row's `highest` step."""
+
+    parts: Operand
+    steps: Operand
+    highest: Operand
+
+    def times(self, row: Position, weights: Int16Weights, column: Index) -> Expr:
+        def term(k: Position) -> Expr:
+            (block, word) = k
+            data = word_at(self.parts, [*row, block, word * 2])
+            return int16_term(data, weights.words.at([column, *k]), self.steps.at([*row, block]), self.highest.at(row))
+
+        return reduced("add", weights.words.shape[1:], term) * weights.steps.at([column])
+
+
+def int16_rows(a: Operand, length: int) -> Int16Rows:
+    parts, steps = rounded_rows(a, length)
+
+    def highest(at: Position) -> Expr:
+        return reduced("max", steps.shape[-1:], lambda k: steps.at([*at, *k]))
+
+    return Int16Rows(stored_in_order(parts, range(parts.rank)), steps, a.builder.compute(a.shape[:-1], highest))
 
 
 def int16_product(a: Operand, weights: Int16Weights) -> Operand:
-    parts, steps = a.builder.shared(_rounded_rows, a)
-    (columns, n_words) = weights.words.shape
-
-    def element(at: Position) -> Expr:
-        step = steps.at(at[:-1])
-
-        def term(k: Position) -> Expr:
-            return int16_term(word_at(parts, [*at[:-1], k[0] * 2]), weights.words.at([at[-1], *k]), step)
-
-        return reduced("add", [n_words], term).cast(FLOAT32) * weights.steps.at(at[-1:]) * step
-
-    return a.builder.compute((*a.shape[:-1], columns), element)
+    rows = a.builder.shared(int16_rows, a, weights.block_length)
+    return a.builder.compute((*a.shape[:-1], weights.words.shape[0]), lambda at: rows.times(at[:-1], weights, at[-1]))

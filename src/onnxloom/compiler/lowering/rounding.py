@@ -26,14 +26,18 @@ def may_use_int16(builder: Builder) -> bool:
 
 
 def values_deciding_sizes(graph: Graph) -> set[str]:
-    """Those from whose numbers a size is computed, as the length of speech is from predicted durations."""
+    """Those from whose numbers a size is computed, as the length of speech is from predicted durations.
+
+    So too for the other heads on the same features. Their rows are repeated to those lengths, error and all.
+    """
     found = set[str]()
     for node in reversed(graph.nodes):
         if not node.domain and node.op_type in _SIZE_INPUTS:
             found.update(filter(None, node.inputs[_SIZE_INPUTS[node.op_type]]))
         if not found.isdisjoint(node.outputs) and not node.is_op("Shape", "Size"):
             found.update(node.reads)
-    return found
+    features = found.intersection(name for node in graph.nodes for name in node.outputs)
+    return found.union(name for node in graph.nodes if not features.isdisjoint(node.inputs) for name in node.outputs)
 
 
 def as_factor(inverse_step: Expr) -> Expr:

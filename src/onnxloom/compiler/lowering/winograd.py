@@ -6,10 +6,11 @@ from functools import cache
 
 import numpy as np
 
-from onnxloom.compiler.formulas import FLOAT32, Expr, Position, reduced, typical
+from onnxloom.compiler.formulas import FLOAT32, Expr, Position, Shape, flat_index, reduced, typical
 from onnxloom.compiler.llvm.values import INT16, INT32
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.dot_products import dot, word_at
+from onnxloom.compiler.lowering.int16_products import int16_rows, int16_weights
 from onnxloom.compiler.lowering.padding import padded_in_order, stored_in_order
 from onnxloom.compiler.lowering.registry import replaced
 from onnxloom.compiler.lowering.uneven_tiles import measured_pixels, mend_uneven_tiles
@@ -24,6 +25,8 @@ _WHOLE_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 # With whole points the result comes out times this, along each axis.
 _GAINS = {2: 2, 4: 8}
 _FEWEST_CHANNELS = 16
+# The change of basis multiplies the error of int16 by about 5. With fewer filters that would buy little speed.
+_FEWEST_ROUNDED = 128
 # In the time of one product: reading a weight from memory, and one term of a change of basis, in cache and out of it.
 _WEIGHT_COST = 13
 _CACHED_TERM_COST = 4
@@ -124,8 +127,24 @@ def _products(transformed: Operand, filters: Tensor, group: int) -> Operand:
 
         return reduced("add", own.shape[3:], term)
 
-    parts = stored_in_order(builder.compute((*places.shape[:5], group, per_group), element), range(7))
+    shape = (*places.shape[:5], group, per_group)
+    parts = stored_in_order(_rounded_products(places, filters, shape) or builder.compute(shape, element), range(7))
     return builder.reshape(parts, (*places.shape[:5], n_filters)).transposed((2, 3, 0, 4, 1, 5))
+
+
+def _rounded_products(places: Operand, filters: Tensor, shape: Shape) -> Operand | None:
+    """At the precision "high". None if they stay as they are."""
+    builder = places.builder
+    (span, _, n_filters, depth) = filters.shape
+    (group, per_group) = map(typical, shape[5:])
+    columns = builder.constant(filters.reshape(-1, depth))
+    weights = int16_weights(places, columns, share=span * span * group) if per_group >= _FEWEST_ROUNDED else None
+    if weights is None:
+        return None
+    by_group = places.view((*shape[:6], depth), lambda at: [*at[:5], at[5] * depth + at[6]])
+    rows = int16_rows(by_group, weights.block_length)
+    strides = (span * n_filters, n_filters, per_group, 1)
+    return builder.compute(shape, lambda at: rows.times(at[:6], weights, flat_index([*at[:2], *at[5:]], strides)))
 
 
 def winograd(
