@@ -16,6 +16,7 @@ from onnxloom.compiler.stages.schedule import schedule
 from onnxloom.compiler.stages.split_reductions import split_reductions
 from onnxloom.compiler.stages.tile import tile
 from onnxloom.compiler.statements import Allocate, Measure, Tiled, While, Write
+from onnxloom.executable.abi import LEAST_DIVIDED_WORK
 from support.models import parse
 from support.native import normal
 from support.programs import applied, found, operators_of, program_before
@@ -129,6 +130,25 @@ def test_donate_aliases_only_the_outputs_that_were_named():
 def test_schedule_turns_every_nest_into_a_kernel():
     after = applied(schedule, program_before(schedule, LAYER))
     assert not found(after, Write) and [*map(operators_of, found(after, Kernel))] == [["MatMul", "Add", "Relu"]]
+
+
+def four_bit_product():
+    node = "com.microsoft.MatMulNBits <K = 576, N = 576, bits = 4, block_size = 32, accuracy_level = 4> (x, w, s)"
+    weights = {"w": np.ones((576, 18, 16), np.uint8), "s": normal(576 * 18)}
+    after = applied(
+        schedule, program_before(schedule, parse(f"g (float[1, 576] x) => (y) {{ y = {node} }}", **weights))
+    )
+    return found(after, Kernel)[-1].calls[-1]
+
+
+def test_schedule_keeps_the_terms_of_a_block_innermost():
+    nest, _ = four_bit_product().loops
+    assert nest.block_axes == list(nest.reduced_axes)[-len(nest.block_axes) :]
+
+
+def test_schedule_lets_threads_share_the_weights_of_one_row():
+    call = four_bit_product()
+    assert call.divisible and call.work > LEAST_DIVIDED_WORK
 
 
 def test_allocate_shares_slots_between_buffers_that_are_never_alive_together():

@@ -21,6 +21,7 @@ _LARGEST_PRECOMPUTED = 256 << 10
 _BLOCK_BYTES = 192 << 10
 _LEAST_PREFETCHED = 64 << 10
 _FEWEST_BLOCK_ROWS = 192
+_MEMORY_BYTES_A_CYCLE = 5
 # Attention's rows are long, and what they share is not far away.
 _BLOCK_ROWS_WITHOUT_WEIGHTS = 24
 # Fewer instructions count where two threads share a core. Each unrolled term costs time to compile.
@@ -71,6 +72,13 @@ def for_one_row(nest: Nest, tiling: Tiling) -> Tiling:
     return replace(
         tiling, rows=1, vectors=vectors, panel_vectors=tiling.vectors, precomputed_op=None, row_block=0, unroll=1
     )
+
+
+def waiting_cycles(nest: Nest, buffers: Sequence[Buffer], tiling: Tiling) -> int:
+    """For weights that are in no cache. With few rows that is most of the time, and threads can share it."""
+    if tiling.prefetched_load is None:
+        return 0
+    return sum(_packed_weight_bytes(nest, buffers).values()) // _MEMORY_BYTES_A_CYCLE
 
 
 def _packed_weight_bytes(nest: Nest, buffers: Sequence[Buffer]) -> dict[int, int]:

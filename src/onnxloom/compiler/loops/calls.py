@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxloom.compiler.formulas import Buffer, dense_strides, product, typical
 from onnxloom.compiler.kernels import KernelCall, Pointer
-from onnxloom.compiler.loops.blocking import block_for_cache, for_one_row
+from onnxloom.compiler.loops.blocking import block_for_cache, for_one_row, waiting_cycles
 from onnxloom.compiler.loops.cost_model import choose_tiling, choose_untiled
 from onnxloom.compiler.loops.emit import compile_nest
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op, axis_groups, make_nest
@@ -144,7 +144,8 @@ def _pack_operands(nest: Nest, buffers: list[Buffer], tiling: Tiling) -> _Packed
 def _call(nest: Nest, buffers: list[Buffer], tiling: Tiling) -> KernelCall:
     """Offsets, scalars and some sizes become arguments, so that nests which differ in nothing else share a kernel."""
     points = product(nest.sizes)
-    divisible = tiling.cycles >= LEAST_DIVIDED_WORK or bool(symbols_of(points))
+    waiting = waiting_cycles(nest, buffers, tiling)
+    divisible = tiling.cycles + waiting >= LEAST_DIVIDED_WORK or bool(symbols_of(points))
     generic, pointers = _extract_pointers(nest, buffers)
     generic, scalars = _extract_scalars(generic)
     generic, hidden = _extract_fill_sizes(generic)
@@ -152,7 +153,7 @@ def _call(nest: Nest, buffers: list[Buffer], tiling: Tiling) -> KernelCall:
     sizes = (hidden.get(formula, formula) for formula in formulas)
     # A formula has whole coefficients, so the cycles are counted for 64 points.
     cycles_per_64 = max(round(64 * tiling.cycles / max(typical(points), 1)), 1)
-    work = points * cycles_per_64 // 64
+    work = points * cycles_per_64 // 64 + waiting
     return KernelCall(code, (*pointers, *sizes, *scalars), (buffers[0],), work, divisible, loops=(nest, tiling))
 
 

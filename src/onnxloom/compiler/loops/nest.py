@@ -176,6 +176,8 @@ def axis_groups(nest: Nest, buffers: Sequence[Buffer]) -> list[list[int]]:
     """The axes whose loops can be collapsed. The reduced ones follow the memory of the non-constant operands."""
     data = [address for address in nest.addresses if address.buffer != NO_BUFFER]
     data = [address for address in data if buffers[address.buffer].array is None]
+    # An operand with one element for many terms, such as a block's scale, has no say.
+    data = [address for address in data if all(address.strides[axis] != 0 for axis in nest.reduced_axes)] or data
 
     def least_stride(axis: int) -> tuple[int, int]:
         """Where two operands are contiguous along different axes, the longer one is the inner."""
