@@ -14,11 +14,12 @@ from onnxloom.compiler.loops.cost_model import choose_tiling, choose_untiled
 from onnxloom.compiler.loops.emit import compile_nest
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op, axis_groups, make_nest
 from onnxloom.compiler.loops.packing import copy_in_panels, packed_constant
+from onnxloom.compiler.loops.splitting import least_factor
+from onnxloom.compiler.loops.streamed import streamed_tiling
 from onnxloom.compiler.loops.tiling import Tiling, can_repack, is_worth_compacting, is_worth_copying, reuse_axes
 from onnxloom.compiler.statements import Write
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Dim, Size, minimum, symbol, symbols_of
-from onnxloom.dims.dim import terms_of
 from onnxloom.executable.abi import LEAST_DIVIDED_WORK
 
 # On integers these are many times quicker if the second operand is known.
@@ -55,6 +56,15 @@ def calls_of(
     return _calls(nest, buffers, row_symbol, is_image=is_image, is_cold=is_cold)
 
 
+def calls_for_one_query(kernel: Write, target: Target) -> list[KernelCall]:
+    """A second form of the product of attention's weights and values, whose target `calls_of` has laid out."""
+    nest, buffers = make_nest(kernel, target)
+    collapsed = nest.collapsed(axis_groups(nest, buffers))
+    if streamed := streamed_tiling(collapsed, buffers, choose_tiling(collapsed, buffers)):
+        return [_call(collapsed, buffers, streamed)]
+    return list(_calls(nest, buffers, is_cold=True))
+
+
 def _lay_out(kernel: Write, target: Target) -> None:
     """Lays the target out in the loop order that its first writer prefers, with the vectorized axis innermost."""
     nest, buffers = make_nest(kernel, target)
@@ -85,13 +95,18 @@ def _calls(
     for_many = packed.calls(tiling)
     rows = product(nest.sizes[axis] for axis in tiling.row_axes)
     all_rows = rows * product(nest.sizes[axis] for axis in reuse_axes(nest, tiling))
-    may_be_few = tiling.row_axis is not None and not is_image and _least_factor(all_rows) <= _FEW_ROWS
+    may_be_few = tiling.row_axis is not None and not is_image and least_factor(all_rows) <= _FEW_ROWS
     if tiling.prefetched_load is not None and may_be_few:
         for_few = _call(packed.nest, packed.buffers, for_one_row(nest, tiling))
         yield from _chosen_by_rows(all_rows, for_many, [for_few])
     elif packed.copies and _is_transposed(nest, tiling) and isinstance(rows, Dim) and row_symbol not in rows.symbols:
-        untiled = choose_untiled(nest, buffers)
-        yield from _chosen_by_rows(rows, for_many, _pack_operands(nest, buffers, untiled).calls(untiled))
+        if streamed := streamed_tiling(nest, buffers, tiling):
+            # The heads that share a key count as one row, whether or not their loop has joined that of the queries.
+            queries = rows // streamed.row_block if streamed.row_axis in tiling.row_axes else rows
+            yield from _chosen_by_rows(queries, for_many, [_call(nest, buffers, streamed)])
+        else:
+            untiled = choose_untiled(nest, buffers)
+            yield from _chosen_by_rows(rows, for_many, _pack_operands(nest, buffers, untiled).calls(untiled))
     else:
         yield from for_many
 
@@ -102,10 +117,6 @@ def _chosen_by_rows(rows: Size, for_many: list[KernelCall], for_few: list[Kernel
     for calls, skipped in ((for_many, 1 - are_many), (for_few, are_many)):
         if skipped != 1:
             yield from (call._replace(skipped=skipped) for call in calls)
-
-
-def _least_factor(size: Size) -> int:
-    return math.gcd(*(factor for _, factor in terms_of(size)))
 
 
 def _is_transposed(nest: Nest, tiling: Tiling) -> bool:

@@ -11,6 +11,7 @@ from onnxloom.compiler.loops.macrokernel import Macrokernel
 from onnxloom.compiler.loops.nest import Nest
 from onnxloom.compiler.loops.reduction import ReductionWriter
 from onnxloom.compiler.loops.splitting import ceil_div
+from onnxloom.compiler.loops.streamed import StreamedProduct
 from onnxloom.compiler.loops.tasks import ParallelTasks
 from onnxloom.compiler.loops.tiling import Tiling
 from onnxloom.compiler.loops.transpose import write_transposing
@@ -32,7 +33,9 @@ def compile_nest(nest: Nest, tiling: Tiling, divisible: bool) -> tuple[Code, tup
     tasks = ParallelTasks(kernel, divisible=divisible)
     batch_axes = _batch_axes(nest, tiling)
     outlined: list[Writer] = []
-    if tiling.reduction_axis is not None:
+    if tiling.streams > 1:
+        StreamedProduct(evaluator, tasks).write(batch_axes)
+    elif tiling.reduction_axis is not None:
         _write_reductions(ReductionWriter(evaluator), tasks, batch_axes)
     elif nest.reduction is not None:
         macrokernel = Macrokernel(evaluator, tasks)

@@ -28,7 +28,7 @@ from onnxloom.compiler.targets.instructions import (
 from onnxloom.dims import Dim, Size
 
 _LARGEST_SHORT_STRIDE = 1 << 20
-# How far ahead of its reads a single row prefetches its weights.
+# How far ahead of its reads a product of few rows prefetches its matrix.
 _PREFETCH_DISTANCE = 1024
 # In a position, the number of a row along collapsed axes.
 ROW = -1
@@ -237,7 +237,15 @@ class Evaluator:
         return self._panel_row(op, first_term), size
 
     def prefetch(self, number: int, point: Point) -> None:
-        self.writer.prefetch(self._panel_row(self.nest.ops[number], point), BOOL, _PREFETCH_DISTANCE, level=1)
+        """Ahead of a load whose lanes are neighbours."""
+        op = self.nest.ops[number]
+        assert op.address is not None
+        if op.address.panel:
+            start = self._panel_row(op, point)
+        else:
+            base, index, _ = self._locate(op.address, op, point)
+            start = self.writer.element(base, op.dtype, index)
+        self.writer.prefetch(start, BOOL, _PREFETCH_DISTANCE, level=1)
 
     def _load_packed(self, op: Op, point: Point) -> Value:
         """Panels are padded to full tiles, so no lane needs a mask."""

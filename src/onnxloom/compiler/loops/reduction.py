@@ -54,7 +54,12 @@ class ReductionWriter(LoopWriter):
         with writer.loop(0, count) as lane:
             result = point.at(axis, point.position[axis] + lane)
             writer.store(self._partial_results(result), partials, lane * lanes)
-        totals = [writer.load(partials, self.dtype, lane * lanes, lanes) for lane in range(lanes)]
+        return self.folded(partials)
+
+    def folded(self, partials: Value) -> Value:
+        """A vector with a lane for each vector in `partials`, whose own lanes are combined."""
+        lanes = self.tiling.reduction_lanes
+        totals = [self.writer.load(partials, self.dtype, lane * lanes, lanes) for lane in range(lanes)]
         evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
         while len(totals) > 1:
             pairs = zip(totals[::2], totals[1::2], strict=True)

@@ -21,6 +21,9 @@ class Tiling:
     The `collapsed_axes` form one loop with `row_axis`. A `sliding_load` gives neighbouring rows the same vectors at
     different terms, as the pixels of a depthwise convolution do.
 
+    With several `streams`, the rows are few, and the `prefetched_load` is read in so many parts side by side, once for
+    each `row_block` (`loops.streamed`).
+
     With no reduction, the loads that are contiguous along `transposed_axis` are transposed in registers.
 
     `loops.blocking` sets the fields from `precomputed_op` to `unroll`.
@@ -37,6 +40,7 @@ class Tiling:
     collapsed_axes: tuple[int, ...] = ()
     sliding_load: int | None = None
     transposed_axis: int | None = None
+    streams: int = 1
     precomputed_op: int | None = None
     prefetched_load: int | None = None
     weights_fit_cache: bool = False

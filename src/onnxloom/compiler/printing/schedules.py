@@ -33,6 +33,8 @@ def _loop_lines(nest: Nest, tiling: Tiling, names: ProgramNames) -> Iterator[str
     for axis, size in enumerate(nest.sizes):
         word = "for" if axis < nest.n_outer else "reduce"
         yield f"{word} {names.size(size)}{''.join(f', {role}' for role in _roles(axis, tiling))}"
+    if tiling.streams > 1:
+        yield f"an operand read in {tiling.streams} streams"
     if any(address.panel for address in nest.addresses):
         prefetched = "" if tiling.prefetched_load is None else ", prefetched"
         yield f"operands packed in panels of {tiling.panel_width}{prefetched}"

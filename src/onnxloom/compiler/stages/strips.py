@@ -1,6 +1,6 @@
 """Schedules a tiled group for one strip, and makes the one call that runs it on all of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxloom.compiler.formulas import (
@@ -17,7 +17,7 @@ from onnxloom.compiler.formulas import (
 )
 from onnxloom.compiler.kernels import Height, Kernel, KernelCall, Pointer, Strips, last_of
 from onnxloom.compiler.llvm.writer import Code
-from onnxloom.compiler.loops.calls import calls_of
+from onnxloom.compiler.loops.calls import calls_for_one_query, calls_of
 from onnxloom.compiler.routines.strips import (
     StripArgument,
     StripCall,
@@ -58,7 +58,7 @@ def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: 
         strip = strip if triangle is None else stopping_early(strip, nest, group)
         own = list(calls_of(strip, target, row_symbol, nest))
         if nest is last and group.attends and len(own) == 1 and own[0].skipped == 0 and not is_never_one(rows):
-            own = _or_for_one_query(own[0], calls_of(strip, target, row_symbol, nest, is_cold=True), rows)
+            own = _or_for_one_query(own[0], calls_for_one_query(strip, target), rows)
         calls += own
     encoder = _Encoder(name, rows, calls, {buffer for call in calls for buffer in call.written} - {last.target})
     grid = StripGrid(rows, symbol(name), *counts)
@@ -73,8 +73,8 @@ def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: 
     return Kernel(group.nodes, "tiled", last.target, (call,), Strips(name, height, tuple(calls)), after=group.after)
 
 
-def _or_for_one_query(for_many: KernelCall, for_one: Iterable[KernelCall], rows: Size) -> list[KernelCall]:
-    """A tile of one row would go through a decoder's cache once for each few columns. Both give the same bits."""
+def _or_for_one_query(for_many: KernelCall, for_one: list[KernelCall], rows: Size) -> list[KernelCall]:
+    """A tile of one row would go through a decoder's cache once for each head and each few columns."""
     are_many = minimum(rows // 2, 1)
     calls = [for_many._replace(skipped=1 - are_many), *(call._replace(skipped=are_many) for call in for_one)]
     return [call for call in calls if call.skipped != 1]
