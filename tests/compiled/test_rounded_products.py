@@ -272,3 +272,14 @@ def test_every_level_multiplies_with_its_own_instruction(name):
     assert ("vpdpbusd" if "vnni" in name else for_bytes) in onnxloom.to_text(block_model(64, 32, rows=1), **options)
     for_int16 = for_floats if level.int16_dot_product is None else "vpdpwssd" if "vnni" in name else "pmaddwd"
     assert for_int16 in onnxloom.to_text(dense_model(64, 48, rows=1), matmul_precision="high", **options)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_scales_that_fit_16_bits_are_stored_so(level, dtype):
+    node = "y = com.microsoft.MatMulNBits <K = 64, N = 19, block_size = 32, accuracy_level = 4> (x, w, s)"
+    weights = np.random.default_rng(0).integers(0, 256, (19, 2, 16), np.uint8)
+    scales = normal(38).astype(dtype).astype(np.float32)
+    model, x = parse(f"g (float[1, 64] x) => (y) {{ {node} }}", w=weights, s=scales), rounded_to_int8(normal(1, 64), 32)
+    compiled, plain = sessions(model, "highest")
+    assert error(answer(compiled, x), answer(plain, x)) < 5e-5
+    assert f" {np.dtype(dtype).name}[" in onnxloom.to_text(model, stage="lower", target="x86_64-linux-avx2")

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Index, Position, index_value, reduced
@@ -19,13 +20,14 @@ from onnxloom.compiler.lowering.rounding import (
     with_infinities,
 )
 from onnxloom.compiler.targets.instructions import dot_product_dtype, has_pair_sums
+from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType, Tensor
 
 # A block is summed in chunks. So many products of an int8 and 4 bits fit the two int16 halves of a word.
 _LONGEST_CHUNK = 32
 _SHORTEST_BLOCK = 16
-# An int16's range over this is still a float32.
-_LEAST_PEAK = 2.0**-112
+# Its inverse is still a float32.
+_LEAST_STEP = 2.0**-126
 
 
 class Rounding(NamedTuple):
@@ -57,11 +59,12 @@ def rounding_for(
 class _Rows(NamedTuple):
     """`parts` has the axes of the rows, then a block, a chunk and a place in it.
 
-    `peaks` has each block's largest magnitude, `sums` the sum of each chunk times a factor, and `highest` each row's.
+    `steps` has what 1 stands for in each block, `highest` the largest in each row, and `sums` the sum of each chunk
+    times a factor.
     """
 
     parts: Operand
-    peaks: Operand
+    steps: Operand
     sums: Operand
     highest: Operand
 
@@ -73,12 +76,12 @@ def _rounded_rows(a: Operand, n_blocks: int, block_size: int, dtype: DType, sum_
     pads = [*[(0, 0)] * len(rows), (0, n_blocks * block_size - a.shape[-1])]
     x = padded(a, pads, builder.constant(np.zeros((), FLOAT32)))
 
-    def peak(at: Position) -> Expr:
-        found = reduced("max", [block_size], lambda k: x.at([*at[:-1], at[-1] * block_size + k[0]]).apply("abs"))
-        return found.apply("eq", 0).select(1, found.apply("max", _LEAST_PEAK))
+    def step(at: Position) -> Expr:
+        peak = reduced("max", [block_size], lambda k: x.at([*at[:-1], at[-1] * block_size + k[0]]).apply("abs"))
+        return peak.apply("eq", 0).select(1, (peak / int(np.iinfo(dtype).max)).apply("max", _LEAST_STEP))
 
-    peaks = builder.compute((*rows, n_blocks), peak)
-    factors = peaks.map(lambda own: as_factor(int(np.iinfo(dtype).max) / own))
+    steps = builder.compute((*rows, n_blocks), step)
+    factors = steps.map(lambda own: as_factor(1 / own))
 
     def part(at: Position) -> Expr:
         value = x.at([*at[:-3], at[-3] * block_size + at[-2] * chunk + at[-1]])
@@ -90,8 +93,8 @@ def _rounded_rows(a: Operand, n_blocks: int, block_size: int, dtype: DType, sum_
     def chunk_sum(at: Position) -> Expr:
         return reduced("add", [chunk], lambda k: parts.at([*at, *k]).cast(INT32)).cast(FLOAT32) * sum_factor
 
-    highest = builder.compute(rows, lambda at: reduced("max", [n_blocks], lambda k: peaks.at([*at, *k])))
-    return _Rows(parts, peaks, builder.compute(parts.shape[:-1], chunk_sum), highest)
+    highest = builder.compute(rows, lambda at: reduced("max", [n_blocks], lambda k: steps.at([*at, *k])))
+    return _Rows(parts, steps, builder.compute(parts.shape[:-1], chunk_sum), highest)
 
 
 def _packed_words(fields: Tensor, bits: int, part: DType) -> Tensor:
@@ -104,6 +107,17 @@ def _packed_words(fields: Tensor, bits: int, part: DType) -> Tensor:
     for field in range(1, n_fields):
         words |= grouped[..., field, :].astype(unsigned, copy=False) << (bits * field)
     return words.view(INT32)[..., 0]
+
+
+def narrowest_floats(scales: Tensor, target: Target) -> Tensor:
+    """In 16 bits if that loses nothing, as for weights that were trained so. A token then reads a tenth less."""
+    scales = scales.astype(FLOAT32)
+    for dtype in (ml_dtypes.bfloat16, np.float16) if target.abilities.converts_float16 else (ml_dtypes.bfloat16,):
+        with np.errstate(over="ignore", under="ignore"):
+            narrow = scales.astype(dtype)
+        if np.array_equal(narrow.astype(FLOAT32), scales):
+            return narrow
+    return scales
 
 
 def rounded_product(
@@ -122,7 +136,7 @@ def rounded_product(
     )
     are_bytes = np.array_equal(origins, origins.clip(0, 255).round())
     zeros = builder.constant(origins[:1, :1] if is_uniform else origins.astype(UINT8 if are_bytes else FLOAT32))
-    factors = builder.constant(steps.astype(FLOAT32) / np.iinfo(rounding.dtype).max)
+    factors = builder.constant(narrowest_floats(steps, builder.target))
     words = builder.constant(_packed_words(fields, bits, rounding.weight_dtype))
     n_parts = 4 // rounding.dtype.itemsize
     n_fields = 32 // n_parts // bits
@@ -134,16 +148,16 @@ def rounded_product(
         if n_fields > 1:
             weights = weights.apply("shr", index_value(field * bits).cast(INT32)).apply("and", mask)
         data = word_at(rows.parts, [*row, block, chunk, (word * n_fields + field) * n_parts])
-        zero, factor = zeros.at([column, block]).cast(FLOAT32), factors.at([column, block])
-        peak, total = rows.peaks.at([*row, block]), rows.sums.at([*row, block, chunk])
+        zero, factor = zeros.at([column, block]).cast(FLOAT32), factors.at([column, block]).cast(FLOAT32)
+        step, total = rows.steps.at([*row, block]), rows.sums.at([*row, block, chunk])
         shift = total if is_uniform else total * zero
-        block_sum = Expr("block_sum", FLOAT32, (weights.apply(rounding.dot, data), shift, peak * factor))
+        block_sum = Expr("block_sum", FLOAT32, (weights.apply(rounding.dot, data), shift, step * factor))
 
         def weight(place: int) -> Expr:
             return (part_of(weights, place, rounding.weight_dtype) - zero) * factor
 
         return with_infinities(
-            block_sum, rows.highest.at(row).apply("eq", math.inf), data, rounding.dtype, weight, peak
+            block_sum, rows.highest.at(row).apply("eq", math.inf), data, rounding.dtype, weight, step
         )
 
     def element(at: Position) -> Expr:
