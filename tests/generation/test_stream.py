@@ -66,7 +66,8 @@ def test_one_executable_writes_every_cache_in_place(compilations, kind, dtype):
     stream = InferenceSession(model).stream()
     compilations.clear()
     follow(stream, PlainLoop(InferenceSession(model, engine="numpy"), first_past(model)), STEPS, tolerance=2e-2)
-    (program,) = compilations
+    # Where the model computes the lengths, a few nodes that tell them ahead of a run are compiled too.
+    (program,) = (own for own in compilations if "logits" in own.outputs)
     assert len(program.body[-1].aliases) == 4
 
 

@@ -64,7 +64,7 @@ class _ShippedProgram:
         self._inputs = inputs
         self._plans = [(own.executable, own.plan(positions)) for own in loaded]
         executable, plan = self._plans[0]
-        self._shortcut = Shortcut(executable.program, plan, [info.name for info in inputs])
+        self._shortcut = Shortcut(executable, plan, [info.name for info in inputs])
 
     def run(self, feeds: Mapping[str, Value]) -> list[Value]:
         if (results := self._shortcut.run(feeds)) is not None:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from onnxloom.executable import format
-from onnxloom.executable.format import HostProgram
+from onnxloom.executable.format import Executable, HostProgram, Variant
+from onnxloom.executable.load import fits
 from onnxloom.executable.plan import AssumptionError, Plan, picker
 from onnxloom.executable.results import owned
 from onnxloom.values import STRING, Value
@@ -17,18 +18,22 @@ class Shortcut:
 
     Native code checks the arrays that it reads. If it reads them all, any feeds may be tried. Otherwise they must have
     the types of the last ones that were `noted` to pass the checks. So too for a general program, which would
-    otherwise go on taking feeds that have a quicker one.
+    otherwise go on taking feeds that have a quicker one. An input that only shows a size of its own, as the number of
+    tokens in a stream does, is checked here.
     """
 
-    def __init__(self, program: HostProgram, plan: Plan, names: Sequence[str], *, is_general: bool = False) -> None:
+    def __init__(self, executable: Executable, plan: Plan, names: Sequence[str], *, is_general: bool = False) -> None:
+        program = executable.program
         self._run = plan.run
         self._pick = picker(names)
         made = {name for step in plan.steps for name in step.output_names}
         steps = [step for step in program.steps if not made.isdisjoint(step.outputs)]
-        read = (step.inputs[: _n_checked(step)] for step in steps)
+        read = {name for step in steps for name in step.inputs[: _n_checked(step)]}
+        unread = [place for place, name in enumerate(program.inputs) if name not in read]
         # A user's kernel must not run twice, as it would if the long way followed.
         self._is_native = not any(isinstance(step.action, format.Foreign) for step in program.steps)
-        self._is_checked = self._is_native and not is_general and set[str]().union(*read).issuperset(program.inputs)
+        self._is_checked = self._is_native and not is_general and _stand_alone(executable.variant, unread)
+        self._unread, self._pick_unread = tuple(executable.variant[place] for place in unread), picker(unread)
         self._is_fresh = _are_fresh(program, plan.output_names)
         self._types: list[Any] | None = None
         self._has_text = False
@@ -46,7 +51,11 @@ class Shortcut:
         """None leaves the feeds to the long way, which converts them or words their fault."""
         try:
             inputs = self._pick(feeds)
-            if self._is_checked or (self._is_native and not self._has_text and self.has_noted(inputs)):
+            if self._is_checked:
+                is_valid = not self._unread or fits(self._unread, self._pick_unread(inputs))
+            else:
+                is_valid = self._is_native and not self._has_text and self.has_noted(inputs)
+            if is_valid:
                 return self._run(inputs) if self._is_fresh else owned(self._run(inputs), inputs)
         except (AssumptionError, KeyError):
             pass
@@ -58,6 +67,13 @@ class Shortcut:
 
 def _types_of(inputs: Sequence[Value]) -> list[Any]:
     return [type(x) is np.ndarray and (x.dtype, x.shape) for x in inputs]
+
+
+def _stand_alone(variant: Variant, places: Sequence[int]) -> bool:
+    """Whether these inputs are arrays of numbers that share no size with the others."""
+    others = {size for place, x in enumerate(variant) if x and place not in places for size in x[1]}
+    shared = {size for size in others if isinstance(size, str)}
+    return all((x := variant[place]) and x[0] != STRING and shared.isdisjoint(x[1]) for place in places)
 
 
 def _n_checked(step: format.HostStep) -> int:

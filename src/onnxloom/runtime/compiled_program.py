@@ -50,8 +50,8 @@ class CompiledProgram:
             reason = str(error)
         else:
             if last is None or served is not last[0]:
-                program, names = served.loaded.executable.program, [info.name for info in self._inputs]
-                shortcut = Shortcut(program, served.plan(self._positions), names, is_general=served.is_general)
+                executable, names = served.loaded.executable, [info.name for info in self._inputs]
+                shortcut = Shortcut(executable, served.plan(self._positions), names, is_general=served.is_general)
                 self._last = last = served, shortcut
             if served is not fitting:
                 last[1].note(inputs)

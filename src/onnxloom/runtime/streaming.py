@@ -47,4 +47,6 @@ class StreamPrograms:
         written = parsed.program_of(layout.graph, outputs, overridden)
         program = self._maker.fastest(written, (self._key, outputs, sorted(overridden)), donated)
         run = InPlaceProgram(self._recorded(program), outputs, donated).run
-        return Step(outputs, run, probes, parsed.program_of(layout.graph, probes, overridden).run)
+        probing = parsed.program_of(layout.graph, probes, overridden)
+        probe = self._maker.fastest(probing, (self._key, probes, sorted(overridden)), {}) if probes else probing
+        return Step(outputs, run, probes, probe.run)
