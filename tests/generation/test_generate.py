@@ -266,3 +266,8 @@ def test_the_command_escapes_what_its_output_cannot_encode(folder):
     result = CliRunner(charset="cp1252").invoke(build_app(), ["generate", str(folder), "w7", "--max-new-tokens=3"])
     want = "".join(WORDS[token] for token in greedy("grouped", [0, 1, 7, 3], 3) if token)
     assert (result.exit_code, result.stdout) == (0, ascii(want)[1:-1] + "\n")
+
+
+def test_a_decoder_is_compiled_for_its_stream_alone(compilations):
+    list(generate(decoder("attention"), PROMPT, 3))
+    assert len(compilations) == 1

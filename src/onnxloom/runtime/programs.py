@@ -16,6 +16,7 @@ from onnxloom.runtime.compiled import CompiledGraph, Engine
 from onnxloom.runtime.compiled_program import CompiledProgram
 from onnxloom.runtime.source import Source
 from onnxloom.runtime.store import Store
+from onnxloom.state.pairs import usual_pairs
 
 if TYPE_CHECKING:
     from onnxloom.graph.load import ModelSource
@@ -86,7 +87,9 @@ class CompiledPrograms:
         )
         types = [info.type for info in self.signature.needed]
         self._main = CompiledGraph(self._engine, (), types, lambda: model.parsed.simplified(model.parsed.main.graph))
-        self._main.prepare()
+        # A decoder mostly runs in a stream, which has a program of its own.
+        if not usual_pairs(self.signature):
+            self._main.prepare()
 
     @cached_property
     def outputs(self) -> tuple[NodeArg, ...]:
