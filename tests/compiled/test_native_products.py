@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import onnxloom
@@ -234,3 +235,26 @@ def test_every_level_has_code_for_small_weights(name, tmp_path):
 def test_any_number_of_rows_and_columns_from_two_inputs(level):
     model = parse("g (float[N, 20] a, float[M, 20] b) => (y) { t = Transpose(b) p = MatMul(a, t) y = Tanh(p) }")
     check_native(model, *({"a": normal(rows, 20), "b": normal(rows * 7 % 75, 20)} for rows in range(1, 27)))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "body"),
+    [
+        ("[N,301]", (301, 333), "y = MatMul(a, b)"),
+        ("[N,301]", (333, 301), "t = Transpose(b)  y = MatMul(a, t)"),
+        ("[N,2048]", (70, 2048), "y = Gemm<transB=1>(a, b)"),
+    ],
+)
+def test_large_weights_that_are_fed_are_gathered_a_panel_at_a_time(left, right, body):
+    signature = f"(float{left} a, float{list(right)} b) => (float[N,M] y)"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> fed {signature} {{ {body} }}')
+    assert "fed weights gathered" in onnxloom.to_text(model, stage="schedule")
+    feeds = ({"a": normal(rows, int(left[3:-1])), "b": normal(*right)} for rows in (1, 7, 601))
+    check_native(model, *feeds, atol=2e-4, threads=2)
+
+
+def test_a_weights_gradient_sums_over_any_number_of_rows():
+    text = "gradient (float[N,200] x, float[N,210] g) => (float[200,210] y) { y = Gemm<transA=1>(x, g) }"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    feeds = ({"x": normal(rows, 200), "g": normal(rows, 210)} for rows in (0, 1, 13, 700))
+    check_native(model, *feeds, atol=2e-4, threads=2)

@@ -9,14 +9,21 @@ import numpy as np
 
 from onnxloom.compiler.formulas import Buffer, dense_strides, product, typical
 from onnxloom.compiler.kernels import KernelCall, Pointer
-from onnxloom.compiler.loops.blocking import block_for_cache, for_one_row, waiting_cycles
+from onnxloom.compiler.loops.blocking import block_for_cache, for_one_row, waiting_cycles, with_fed_weights
 from onnxloom.compiler.loops.cost_model import choose_tiling, choose_untiled
 from onnxloom.compiler.loops.emit import compile_nest
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op, axis_groups, make_nest
-from onnxloom.compiler.loops.packing import copy_in_panels, packed_constant
+from onnxloom.compiler.loops.packing import copy_along_terms, copy_in_panels, packed_constant
 from onnxloom.compiler.loops.splitting import least_factor
 from onnxloom.compiler.loops.streamed import streamed_tiling
-from onnxloom.compiler.loops.tiling import Tiling, can_repack, is_worth_compacting, is_worth_copying, reuse_axes
+from onnxloom.compiler.loops.tiling import (
+    Tiling,
+    can_repack,
+    is_worth_compacting,
+    is_worth_copying,
+    is_worth_transposing,
+    reuse_axes,
+)
 from onnxloom.compiler.statements import Write
 from onnxloom.compiler.targets.target import Target
 from onnxloom.dims import Dim, Size, minimum, symbol, symbols_of
@@ -86,10 +93,11 @@ def _calls(
 ) -> Iterator[KernelCall]:
     """A product whose rows may be few, as a decoder's are, gets a second kernel for that."""
     nest = nest.collapsed(axis_groups(nest, buffers))
-    tiling = choose_tiling(nest, buffers)
+    tiling = with_fed_weights(nest, buffers, choose_tiling(nest, buffers))
     packed = _pack_operands(nest, buffers, tiling)
     tiling = block_for_cache(packed.nest, packed.buffers, tiling)
-    if is_cold and tiling.rows > 1 and not packed.copies:
+    packs_in_run = bool(packed.copies) or tiling.fed_load is not None
+    if is_cold and tiling.rows > 1 and not packs_in_run:
         yield from packed.calls(for_one_row(nest, tiling))
         return
     for_many = packed.calls(tiling)
@@ -99,8 +107,8 @@ def _calls(
     if tiling.prefetched_load is not None and may_be_few:
         for_few = _call(packed.nest, packed.buffers, for_one_row(nest, tiling))
         yield from _chosen_by_rows(all_rows, for_many, [for_few])
-    elif packed.copies and _is_transposed(nest, tiling) and isinstance(rows, Dim) and row_symbol not in rows.symbols:
-        if streamed := streamed_tiling(nest, buffers, tiling):
+    elif packs_in_run and _is_transposed(nest, tiling) and isinstance(rows, Dim) and row_symbol not in rows.symbols:
+        if packed.copies and (streamed := streamed_tiling(nest, buffers, tiling)):
             # The heads that share a key count as one row, whether or not their loop has joined that of the queries.
             queries = rows // streamed.row_block if streamed.row_axis in tiling.row_axes else rows
             yield from _chosen_by_rows(queries, for_many, [_call(nest, buffers, streamed)])
@@ -127,26 +135,32 @@ def _pack_operands(nest: Nest, buffers: list[Buffer], tiling: Tiling) -> _Packed
     """Constants are packed now, and other operands by calls in each run."""
     copies: list[KernelCall] = []
     ops = list(nest.ops)
+    gathered = [] if tiling.precomputed_op is None else nest.needed_by(tiling.precomputed_op)
     for number, op in enumerate(ops):
-        if op.name != "load" or op.address is None:
+        if op.name != "load" or op.address is None or op in gathered:
             continue
         buffer = buffers[op.address.buffer]
         in_body = op in nest.body
         axis = tiling.reduction_axis if in_body and tiling.reduction_axis is not None else tiling.vector_axis
-        if axis is None or op.address.strides[axis] == 0 or op.dtype.itemsize != buffer.dtype.itemsize:
+        if axis is None or op.dtype.itemsize != buffer.dtype.itemsize:
             continue
         in_panels = in_body and tiling.reduction_axis is None and op not in nest.epilogue
-        if can_repack(op.address, nest, buffers):
+        copying_nests: list[Nest] = []
+        if in_panels and buffer.array is None and is_worth_transposing(op.address, nest, tiling):
+            packed, address, copying_nests = copy_along_terms(buffer, op.address, nest)
+        elif op.address.strides[axis] == 0:
+            continue
+        elif can_repack(op.address, nest, buffers):
             if not in_panels and op.address.strides[axis] == 1:
                 continue
             vectors = tiling.vectors if in_panels else 0
             packed, address = packed_constant(buffer, op.address, nest, axis, tiling.lanes, vectors)
         elif in_panels and (is_worth_copying(op.address, tiling) or is_worth_compacting(op.address, nest, tiling)):
             packed, address, copying_nests = copy_in_panels(buffer, op.address, nest, axis, tiling.panel_width)
-            for copying in copying_nests:
-                copies += _calls(copying, [packed, buffer])
         else:
             continue
+        for copying in copying_nests:
+            copies += _calls(copying, [packed, buffer])
         ops[number] = op._replace(address=address._replace(buffer=len(buffers)))
         buffers = [*buffers, packed]
     return _Packed(copies, replace(nest, ops=tuple(ops)), buffers)

@@ -236,6 +236,13 @@ class Evaluator:
         first_term = replace(corner, axis=self.tiling.vector_axis).at_all(dict.fromkeys(nest.reduced_axes, 0))
         return self._panel_row(op, first_term), size
 
+    def pointer_to(self, number: int, point: Point) -> Value:
+        """To the element that a load takes at a `point` with one lane."""
+        op = self.nest.ops[number]
+        assert op.address is not None
+        base, index, _ = self._locate(op.address, op, point)
+        return self.writer.element(base, op.dtype, index)
+
     def prefetch(self, number: int, point: Point) -> None:
         """Ahead of a load whose lanes are neighbours."""
         op = self.nest.ops[number]

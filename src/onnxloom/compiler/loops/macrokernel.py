@@ -16,6 +16,7 @@ from onnxloom.compiler.loops.tasks import ParallelTasks
 from onnxloom.compiler.loops.tiling import reuse_axes
 from onnxloom.compiler.routines.convention import GO_ON
 from onnxloom.dims import Dim
+from onnxloom.executable.arenas import CACHE_LINE
 
 # A larger tile is outlined, and any with a fallback. Otherwise the constants of the code around it would push its
 # accumulators out of registers.
@@ -269,11 +270,29 @@ class Macrokernel(LoopWriter):
 
     def _prefetch_of_next_panel(self, corner: Point) -> Prefetch | None:
         """Weights that no cache holds would stall the first tile of rows that reads each panel."""
-        tiling, terms = self.tiling, self._terms
+        tiling = self.tiling
+        if tiling.fed_load is not None:
+            return self._prefetch_of_fed(tiling.fed_load, corner)
         if tiling.prefetched_load is None or tiling.weights_fit_cache or tiling.rows == 1:
             return None
-        start, panel_bytes = self.evaluator.panel_of(tiling.prefetched_load, corner)
-        done = self._tiles_done.get()
+        return self._prefetch_after(*self.evaluator.panel_of(tiling.prefetched_load, corner))
+
+    def _prefetch_of_fed(self, load: int, corner: Point) -> Prefetch:
+        itemsize = self.nest.ops[load].dtype.itemsize
+        column_bytes, term_bytes = (stride * itemsize for stride in self._microkernel.fed_strides())
+        start = self.evaluator.pointer_to(load, corner.at(self.nest.n_outer, 0))
+        if column_bytes != itemsize:
+            return self._prefetch_after(start, self._width * column_bytes)
+        # A tile asks for one line in each of its turns, which take several terms. Later tiles fill the gaps.
+        done, unroll, row_bytes = self._tiles_done.get(), self.tiling.unroll, self._width * itemsize
+        self._tiles_done.set(done + 1)
+        line = done / unroll
+        offset = done.binary("rem", unroll) * term_bytes + 2 * row_bytes - 1 - line * CACHE_LINE
+        step = (line < ceil_div(row_bytes, CACHE_LINE)).select(self.writer.integer(term_bytes), 0)
+        return Prefetch(self.writer.element(start, BOOL, offset), step)
+
+    def _prefetch_after(self, start: Value, panel_bytes: int) -> Prefetch:
+        done, terms = self._tiles_done.get(), self._terms
         # The panel is fetched by 1, 2, 4 or 8 tiles.
         halvings = (self._tiles_per_panel > 7).cast(INT64)
         for count in (1, 3):

@@ -13,6 +13,7 @@ from onnxloom.compiler.llvm.values import BOOL, FLOAT32, INT32, INT64, UINT64, V
 from onnxloom.compiler.llvm.writer import Integer, Variable
 from onnxloom.compiler.loops.evaluate import ROW, Point
 from onnxloom.compiler.loops.reduction import ReductionWriter
+from onnxloom.compiler.loops.transpose import transposed
 from onnxloom.compiler.targets.instructions import pinned
 from onnxloom.dims import exact_quotient
 
@@ -73,11 +74,37 @@ class Microkernel(ReductionWriter):
         """Stores the tiling's `precomputed_op` for each term of one tile of columns."""
         assert self.tiling.precomputed_op is not None
         vectors = self._vectors(corner, columns)
+        if self.tiling.fed_load is not None and self.fed_strides()[0] != 1:
+            self._precompute_transposing(vectors, columns, panel)
+            return
         with self.plain_loops(self.nest.reduced_axes, corner) as term:
             for vector in vectors:
                 point = self._at_term(vector, term)
                 value = self.evaluator.value(self.tiling.precomputed_op, point).splat(self.tiling.lanes)
                 self.writer.store(value, panel, self.evaluator.index_in_panel(point))
+
+    def fed_strides(self) -> tuple[int, int]:
+        """Those of the `fed_load`, from column to column and from term to term."""
+        assert self.tiling.fed_load is not None and self.tiling.vector_axis is not None
+        address = self.nest.ops[self.tiling.fed_load].address
+        assert address is not None
+        return typical(address.strides[self.tiling.vector_axis]), typical(address.strides[-1])
+
+    def _precompute_transposing(self, vectors: list[Point], columns: Integer, panel: Value) -> None:
+        """Reads along the terms, a square at a time. The last square may overlap the one before it."""
+        number, axis, lanes = self.tiling.precomputed_op, self.tiling.vector_axis, self.tiling.lanes
+        assert number is not None and axis is not None and isinstance(columns, int)
+        along, terms = self.nest.n_outer, typical(self.nest.sizes[-1])
+        with self.writer.loop(0, terms, lanes) as index:
+            first = self.at_most(index, terms - lanes)
+            for place, vector in enumerate(vectors):
+                start = replace(vector, axis=along, mask=None).at(along, first)
+                # The last column is repeated for those beyond it.
+                offsets = (min(lane, columns - 1 - place * lanes) for lane in range(lanes))
+                sources = (start.at(axis, vector.position[axis] + offset).in_new_block() for offset in offsets)
+                square = transposed([self.evaluator.value(number, source) for source in sources])
+                for term, value in enumerate(square):
+                    self.writer.store(value, panel, self.evaluator.index_in_panel(vector.at(along, first + term)))
 
     def may_saturate(self, corner: Point, rows: int, columns: Integer) -> Value:
         """Whether the nest's `saturation_flag` is set for any result of this tile."""

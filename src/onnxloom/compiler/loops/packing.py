@@ -82,6 +82,19 @@ def copy_in_panels(
     return copy, Address(address.buffer, _strides(nest, order, copy.shape[1:]), panel=product(sizes)), nests
 
 
+def copy_along_terms(buffer: Buffer, address: Address, nest: Nest) -> tuple[Buffer, Address, list[Nest]]:
+    """The same, for a new buffer with the reduced axis innermost."""
+    nest = replace(nest, sizes=tuple(substitute(size, {SKIPPED: 0}) for size in nest.sizes))
+    order = _order(address, nest.reduced_axes[-1])
+    dtype = held_as(buffer.dtype)
+    copy = Buffer(buffer.dtype, tuple(nest.sizes[varying] for varying in order), dense=True)
+    source = Address(1, tuple(address.strides[varying] for varying in order), address.offset)
+    target = Address(0, dense_strides(copy.shape))
+    ops = Op("load", dtype, address=source), Op("store", dtype, (0,), address=target)
+    copying = Nest(nest.target, copy.shape, len(order), ops)
+    return copy, Address(address.buffer, _strides(nest, order, copy.shape)), [copying]
+
+
 def _order(address: Address, innermost: int) -> list[int]:
     return [*(axis for axis, stride in enumerate(address.strides) if stride != 0 and axis != innermost), innermost]
 

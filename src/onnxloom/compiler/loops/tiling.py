@@ -9,6 +9,10 @@ from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest
 
 # A float32 accumulator takes about this many terms.
 LONGEST_BATCH = 256
+# So many bytes of weights fit the second-level cache.
+SMALL_WEIGHTS = 192 << 10
+# Terms so many elements apart compete for a few sets of a cache, and no hardware prefetcher follows them.
+_FAR_APART = 192
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Tiling:
     streams: int = 1
     precomputed_op: int | None = None
     prefetched_load: int | None = None
+    fed_load: int | None = None
     weights_fit_cache: bool = False
     row_block: int = 0
     unroll: int = 1
@@ -103,6 +108,17 @@ def is_worth_compacting(address: Address, nest: Nest, tiling: Tiling) -> bool:
         return False
     term_stride = address.strides[-1]
     columns = nest.sizes[tiling.vector_axis]
-    is_sparse = isinstance(term_stride, int) and isinstance(columns, int) and term_stride > 2 * columns
+    is_sparse = isinstance(term_stride, int) and isinstance(columns, int)
+    is_sparse = is_sparse and typical(term_stride) >= min(2 * typical(columns) + 1, _FAR_APART)
     is_large = min(typical(nest.sizes[tiling.row_axis]), typical(nest.sizes[-1])) >= 128
     return is_sparse and is_large and address.strides[tiling.row_axis] == 0
+
+
+def is_worth_transposing(address: Address, nest: Nest, tiling: Tiling) -> bool:
+    """Whether many panels read this operand of the rows down its columns, as a weight's gradient reads its input."""
+    if tiling.row_axis is None or tiling.vector_axis is None or address.indirect or len(nest.reduced_axes) != 1:
+        return False
+    term_stride = address.strides[-1]
+    is_by_column = address.strides[tiling.row_axis] == 1 and isinstance(term_stride, int) and term_stride >= _FAR_APART
+    is_large = min(typical(nest.sizes[tiling.vector_axis]), typical(nest.sizes[-1])) >= 128
+    return is_by_column and is_large and address.strides[tiling.vector_axis] == 0

@@ -33,7 +33,7 @@ def write_transposing(loops: LoopWriter, tasks: ParallelTasks, batch_axes: list[
                 offset = lane if count == lanes else loops.at_most(count - 1, lane)
                 columns.append(column.at(axis, point.position[axis] + offset).in_new_block())
             for load, block in blocks.items():
-                rows = _transposed([evaluator.value(load, source) for source in columns])
+                rows = transposed([evaluator.value(load, source) for source in columns])
                 for number, vector in enumerate(rows):
                     writer.store(vector, block, number * lanes)
             with writer.loop(0, n_rows) as row_number:
@@ -43,7 +43,7 @@ def write_transposing(loops: LoopWriter, tasks: ParallelTasks, batch_axes: list[
                 evaluator.store([row])
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
+def transposed(rows: list[Value]) -> list[Value]:
     """Swaps the off-diagonal quarters of the square, then those of each quarter, and so on."""
     lanes = len(rows)
     distance = lanes // 2

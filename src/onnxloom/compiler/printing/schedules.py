@@ -38,6 +38,8 @@ def _loop_lines(nest: Nest, tiling: Tiling, names: ProgramNames) -> Iterator[str
     if any(address.panel for address in nest.addresses):
         prefetched = "" if tiling.prefetched_load is None else ", prefetched"
         yield f"operands packed in panels of {tiling.panel_width}{prefetched}"
+    if tiling.fed_load is not None:
+        yield f"fed weights gathered in panels of {tiling.panel_width}, prefetched"
 
 
 def _roles(axis: int, tiling: Tiling) -> Iterator[str]:

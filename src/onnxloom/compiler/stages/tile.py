@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from onnxloom.compiler.formulas import Axis, Buffer, Read, dense_strides, product, typical
+from onnxloom.compiler.loops.tiling import SMALL_WEIGHTS
 from onnxloom.compiler.program import Program, Region
 from onnxloom.compiler.statements import Block, Cut, Statement, Tiled, Write, walk
 from onnxloom.dims import exact_quotient, is_nonnegative, symbols_of
@@ -179,8 +180,15 @@ def _reuse(nest: Write, axis: Axis) -> tuple[bool, int]:
 
 
 def _keeps_weights(nest: Write, axis: Axis) -> bool:
-    """Weights are packed once, for all strips."""
+    """Weights are packed once, for all strips. Each strip would pack anew those that are fed."""
+    if any(_is_fed_matrix(load.buffer) for load in _reduced_loads(nest)):
+        return False
     return not any(load.buffer.array is not None and _depends_on(load, axis) for load in _reduced_loads(nest))
+
+
+def _is_fed_matrix(buffer: Buffer) -> bool:
+    is_fixed = len(buffer.shape) == 2 and isinstance(buffer.nbytes, int)
+    return buffer.array is None and is_fixed and typical(buffer.nbytes) > SMALL_WEIGHTS
 
 
 def _cut_of_load(load: Read, cut: Cut) -> tuple[int, int] | None:
