@@ -42,6 +42,7 @@ def test_a_vocabulary_in_blocks_takes_the_same_steps(monkeypatch, where, gpu):
     y = np.where(y < 0, y, x["input_ids"] + 7)
     whole = classifier(model, **params).fit(x, y)
     monkeypatch.setattr(vocabulary, "_FEWEST_TO_SPLIT", 19)
+    monkeypatch.setattr(vocabulary, "_BLOCK_CLASSES", 4)
     split = classifier(model, **params, **where).fit(x, y)
     (stepper,) = split._tuner._steppers.values()
     assert "z" not in stepper.objective._model.graph.producers

@@ -1,7 +1,9 @@
 """The memory that a run works in."""
 
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -11,6 +13,7 @@ CACHE_LINE = 64
 # Fresh memory costs a page fault for every 4 KB, so this much is kept for later runs.
 _MOST_KEPT_BYTES = 256 << 20
 _SMALLEST_ARENA = 1 << 16
+_SMALLEST_OWN = 16 << 20
 _WORD = np.dtype(np.int64)
 
 # Appending and popping are atomic, so threads need no lock here.
@@ -18,6 +21,17 @@ idle_arenas: list[Tensor] = []
 # The size of each arena that exists, idle or not, by its id; and their sum when it was last taken.
 _sizes: dict[int, int] = {}
 _total_bytes = 0
+_own_arenas = ContextVar[list[Tensor] | None]("own arenas", default=None)
+
+
+@contextmanager
+def arenas_kept_in(own: list[Tensor]) -> Iterator[None]:
+    """For a caller that repeats a large run, as training does. Its arenas wait in `own`, however large they are."""
+    token = _own_arenas.set(own)
+    try:
+        yield
+    finally:
+        _own_arenas.reset(token)
 
 
 def aligned_empty(size: int, dtype: DType) -> Tensor:
@@ -33,14 +47,16 @@ def address_of(array: Tensor) -> int:
 
 def take_arena(size: int = 0) -> Tensor:
     """Int64s that take at least `size` bytes."""
+    own = _own_arenas.get() if size > _SMALLEST_ARENA else None
     try:
-        arena = idle_arenas.pop()
+        arena = (own or idle_arenas).pop()
         if arena.nbytes >= size:
             return arena
     except IndexError:
         pass
-    # With room to grow, or a decoder would need a new one for every token.
-    arena = aligned_empty(max(size + size // 8, _SMALLEST_ARENA) // _WORD.itemsize + 1, _WORD)
+    # With room to grow, or a decoder would need a new one for every token. Pages that no run touches cost nothing.
+    room = size if own is not None and size >= _SMALLEST_OWN else size // 8
+    arena = aligned_empty(max(size + room, _SMALLEST_ARENA) // _WORD.itemsize + 1, _WORD)
     weakref.finalize(arena, _sizes.pop, id(arena), None)
     _sizes[id(arena)] = arena.nbytes
     _count_bytes()
@@ -48,7 +64,10 @@ def take_arena(size: int = 0) -> Tensor:
 
 
 def give_back(arena: Tensor) -> None:
-    if arena.nbytes <= _MOST_KEPT_BYTES:
+    if arena.nbytes >= _SMALLEST_OWN and (own := _own_arenas.get()) is not None:
+        _sizes.pop(id(arena), None)
+        own.append(arena)
+    elif arena.nbytes <= _MOST_KEPT_BYTES:
         idle_arenas.append(arena)
     else:
         _sizes.pop(id(arena), None)

@@ -70,7 +70,12 @@ def _product(step: SweepStep) -> Gradients:
         offset = zero.cast(np.float32)
         return floats - (offset.unsqueeze(*range(1, 1 + added)) if offset.rank == 1 else offset)
 
-    left, right = centred(a, a_zero, min(1, a.rank - 1)), centred(b, b_zero, b.rank - 1 if is_conv else 0)
+    left = centred(a, a_zero, min(1, a.rank - 1))
+    if b.rank == 2 and b_zero and b_zero.rank <= 1:
+        # In this form, stored weights stay bytes until a kernel reads them.
+        right = b.op("DequantizeLinear", b_zero.cast(np.float32) * 0 + 1, b_zero)
+    else:
+        right = centred(b, b_zero, b.rank - 1 if is_conv else 0)
     found = conv(g, y, left, right, **keywords_for(conv, step.node)) if is_conv else matmul(g, y, left, right)
     return found[0], found[1], None, None
 

@@ -146,9 +146,13 @@ def _bytes_of(given: ModelSource | Model) -> Bytes | None:
     return None
 
 
+def _flat(data: bytes | pickle.PickleBuffer) -> bytes | memoryview:
+    return data.raw() if isinstance(data, pickle.PickleBuffer) else data
+
+
 def _digest_of_graph(model: Model) -> str:
     digest = blake3()
-    pickler = pickle.Pickler(SimpleNamespace(write=lambda data: digest.update(bytes(data))), pickle.HIGHEST_PROTOCOL)
+    pickler = pickle.Pickler(SimpleNamespace(write=lambda data: digest.update(_flat(data))), pickle.HIGHEST_PROTOCOL)
     # With no memo, the bytes do not depend on which equal objects are one and the same.
     pickler.fast = True
     pickler.dump(model)

@@ -19,7 +19,7 @@ from onnxloom.opset.schemas import attribute_value
 from onnxloom.passes.purity import OwnOperators
 from onnxloom.state.caches import AttentionGroup, Cache, CacheGroup, ConcatGroup, ScatterGroup
 from onnxloom.state.first_values import FedSizes, FirstValue, first_value
-from onnxloom.state.last_token import with_last_token_only
+from onnxloom.state.one_token import with_last_token_only
 from onnxloom.state.updates import (
     PRESENT_OUTPUTS,
     TOKEN_AXIS,

@@ -199,6 +199,8 @@ class Tuner:
                 self._has_lost_order = found[-1] is not None
         except KeyboardInterrupt:
             state.stop_reason = "interrupted"
+        if mode != "partial":
+            stepper.device.release()
         for problem in filter(None, found):
             warn(problem)
 

@@ -16,6 +16,7 @@ from onnxloom.tables.writing.results import has_rows
 from onnxloom.training.data.rows import Rows, chunks
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.loss.arithmetic import OPSETS
+from onnxloom.training.model.frozen import with_fed_matrices
 from onnxloom.values import Tensor, TensorType, Value
 
 
@@ -27,7 +28,7 @@ def part_for(graph: Graph, outputs: Sequence[str]) -> Graph:
 
 
 class BatchRunner:
-    """Computes some values of a prepared model."""
+    """Computes some values of a prepared model. With `shares_weights`, it makes no packed copy of large matrices."""
 
     def __init__(
         self,
@@ -36,13 +37,14 @@ class BatchRunner:
         engine: str,
         threads: int | None = None,
         operators: Operators | None = None,
+        *,
+        shares_weights: bool = False,
     ) -> None:
         graph = part_for(model.graph, outputs)
         self.inputs, self.outputs = graph.inputs, tuple(outputs)
-        graph = replace(graph, inputs=tuple(map(with_open_rows, graph.inputs)))
-        self._session = InferenceSession(
-            replace(model, graph=graph), engine=engine, threads=threads, operators=operators
-        )
+        model = replace(model, graph=replace(graph, inputs=tuple(map(with_open_rows, graph.inputs))))
+        model, self._weights = with_fed_matrices(model) if shares_weights else (model, {})
+        self._session = InferenceSession(model, engine=engine, threads=threads, operators=operators)
         self._fixed_batch = fixed_rows(self.inputs)
         self._tried = False
 
@@ -60,7 +62,7 @@ class BatchRunner:
         return self._fixed_batch
 
     def run_once(self, rows: Rows) -> list[Value]:
-        return self._session.run(None, {info.name: rows[info.name] for info in self.inputs})
+        return self._session.run(None, {info.name: rows[info.name] for info in self.inputs} | self._weights)
 
     def run(self, rows: Rows) -> list[Tensor]:
         fixed, parts = self.fixed_batch(rows), []

@@ -47,6 +47,9 @@ class Cuda:
     def active(self) -> AbstractContextManager[Any]:
         return self._cupy.cuda.Device(self._index)
 
+    def release(self) -> None:
+        """CuPy's pool keeps it, for all of the process."""
+
     def put(self, array: Tensor) -> Tensor:
         if array.dtype.hasobject:
             raise TrainingError("Text reaches the trained part of the model, and a GPU cannot hold it.")

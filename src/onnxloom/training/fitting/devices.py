@@ -3,16 +3,18 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
+from onnxloom.executable.arenas import arenas_kept_in
 from onnxloom.executable.plan import Observer
 from onnxloom.graph.model import Model
 from onnxloom.graph.save import to_proto
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.step import scanned
+from onnxloom.training.model.frozen import with_fed_matrices
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor, TensorType
 
@@ -27,6 +29,9 @@ _sessions: dict[tuple[bytes, str, int | None], InferenceSession] = {}
 class Device(Protocol):
     def active(self) -> AbstractContextManager[Any]:
         """Everything else is called inside this."""
+
+    def release(self) -> None:
+        """Frees the working memory that it keeps from step to step."""
 
     def put(self, array: Tensor) -> Tensor: ...
 
@@ -44,9 +49,13 @@ class Device(Protocol):
 class Cpu:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._arenas: list[Tensor] = []
 
     def active(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+        return arenas_kept_in(self._arenas)
+
+    def release(self) -> None:
+        self._arenas.clear()
 
     def put(self, array: Tensor) -> Tensor:
         return array
@@ -55,8 +64,10 @@ class Cpu:
         return array
 
     def function(self, model: Model) -> Function:
+        names = model.graph.input_names
+        model, frozen = with_fed_matrices(model)
         session = _session_for(model, self._settings.engine, self._settings.threads)
-        return lambda values: session.run(None, dict(zip(model.graph.input_names, values, strict=True)))
+        return lambda values: session.run(None, dict(zip(names, values, strict=True), **frozen))
 
     def steps(self, step: Model) -> Function:
         return self.function(scanned(step))
@@ -67,18 +78,18 @@ class Cpu:
 
 class InPlaceStep:
     def __init__(self, step: Model, settings: Settings) -> None:
-        graph = step.graph
+        graph, self._inputs = step.graph, step.graph.input_names
         # A session whose inputs all declare a rank would first compile a program that donates nothing.
         *inputs, last = graph.inputs
         assert isinstance(last.type, TensorType)
         graph = replace(graph, inputs=(*inputs, replace(last, type=TensorType(last.type.dtype))))
-        self.session = _session_for(replace(step, graph=graph), settings.engine, settings.threads)
-        self._inputs = graph.input_names
+        step, self._frozen = with_fed_matrices(replace(step, graph=graph))
+        self.session = _session_for(step, settings.engine, settings.threads)
         donated = dict(zip(graph.output_names[:-1], self._inputs, strict=False))
-        self._program = self.session._donating_program(graph.output_names, self._inputs, donated)
+        self._program = self.session._donating_program(graph.output_names, step.graph.input_names, donated)
 
     def __call__(self, values: Sequence[Tensor], observer: Observer | None = None) -> list[Tensor]:
-        return self._program.run(dict(zip(self._inputs, values, strict=True)), observer)
+        return self._program.run(dict(zip(self._inputs, values, strict=True), **self._frozen), observer)
 
 
 class StepRun(NamedTuple):

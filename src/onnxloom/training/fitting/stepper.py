@@ -20,7 +20,7 @@ from onnxloom.values import Tensor
 Stretch: TypeAlias = tuple[Rows, Tensor]
 
 _MOST_CACHED_FUNCTIONS = 16
-# Up to so many trained numbers, a call costs more than a copy of the state, so a Scan takes many steps in each.
+# Up to so many weights, a call costs more than a copy of the state, so a Scan takes many steps in each.
 _LARGEST_SCANNED = 1 << 18
 
 
@@ -28,7 +28,7 @@ class Stepper:
     def __init__(self, objective: Objective, settings: Settings) -> None:
         self.objective, self._settings = objective, settings
         self.device = open_device(settings)
-        self.in_place = sum(p.original.size for p in objective.parameters.values()) > _LARGEST_SCANNED
+        self.in_place = objective.count_weights() > _LARGEST_SCANNED
         self._functions: dict[tuple[object, ...], Function] = {}
         self._scales: Mapping[str, Tensor] = {}
 

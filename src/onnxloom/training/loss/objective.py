@@ -17,7 +17,9 @@ from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.data.samples import Checked
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside, working_dtype
+from onnxloom.training.loss.first_token import with_read_token_only
 from onnxloom.training.loss.front import behind, per_row_values
+from onnxloom.training.loss.gelu import with_whole_gelus
 from onnxloom.training.loss.logits import Logits, are_probabilities, find_log_means, find_logits
 from onnxloom.training.loss.losses import (
     anchor_of,
@@ -32,6 +34,7 @@ from onnxloom.training.loss.network import open_network
 from onnxloom.training.loss.sizes import OpenSizes, Signature
 from onnxloom.training.loss.trees import Projection
 from onnxloom.training.loss.vocabulary import logit_blocks, token_log_loss
+from onnxloom.training.model.frozen import large_matrices
 from onnxloom.training.model.heads import check_one_score_a_class, find_class_axis
 from onnxloom.training.model.modes import in_inference_mode, with_updates
 from onnxloom.training.model.roles import Role
@@ -123,12 +126,13 @@ class Objective:
             (ValueInfo(loss, TensorType(self.dtype, ())), *statistics),
             {name: t for name, t in {**graph.initializers, **builder.initializers}.items() if name not in homes},
         )
-        self._model = replace(network.model, graph=behind(whole, cuts), opsets={**OPSETS, **network.model.opsets})
+        graph_behind = with_whole_gelus(behind(whole, cuts))
+        self._model = replace(network.model, graph=graph_behind, opsets={**OPSETS, **network.model.opsets})
         read = self._model.graph.input_names
         self._passed = [name for name in read if name in graph.input_names]
         computed = [name for name in read if name in cuts]
         options = (settings.engine, settings.threads, network.operators)
-        self._front = BatchRunner(network.model, computed, *options) if computed else None
+        self._front = BatchRunner(network.model, computed, *options, shares_weights=True) if computed else None
 
     def serves(self, rows: Rows) -> bool:
         """Whether its graph fits rows of these shapes."""
@@ -149,6 +153,11 @@ class Objective:
         is_known = self.follows or not self.class_axis or None not in self.sizes.of(self._output)
         if len(y.shape[1:]) != len(wanted) or (is_known and y.shape[1:] != wanted):
             raise TrainingError(f"y has shape {list(y.shape)}, where these samples need {[len(y), *wanted]}.")
+
+    def count_weights(self) -> int:
+        """The trained numbers, and those of the large frozen matrices among them."""
+        weights = (parameter.original for parameter in self.parameters.values())
+        return sum(values.size for values in (*weights, *large_matrices(self._model.graph).values()))
 
     def count_terms(self, examples: Rows) -> int:
         """What the loss of a batch is a mean over: its samples, or its tokens that have a label."""
@@ -201,7 +210,7 @@ class Objective:
 
     def _graph_for(self, signature: Signature) -> Graph:
         weights = (parameter.info for parameter in self.parameters.values())
-        return replace(self._model.graph, inputs=(*weights, *signature))
+        return with_read_token_only(replace(self._model.graph, inputs=(*weights, *signature)))
 
     def _penalties(self, calc: Arithmetic) -> Iterator[str]:
         for parameter in (p for p in self.parameters.values() if not (p.is_bias or p.is_statistic)):

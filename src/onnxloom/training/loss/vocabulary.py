@@ -1,7 +1,6 @@
 """Cross-entropy over a large vocabulary, a block of classes at a time, so that the logits are held only once."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 
 import numpy as np
 
@@ -11,7 +10,9 @@ from onnxloom.opset.traits import Trait, source_of
 from onnxloom.training.loss.arithmetic import Arithmetic
 from onnxloom.training.loss.sizes import OpenSizes
 
-_FEWEST_TO_SPLIT, _BLOCKS = 8192, 8
+_FEWEST_TO_SPLIT, _MOST_BLOCKS = 8192, 32
+# The backward pass sums over a block's classes, and a panel of so many terms fits the cache.
+_BLOCK_CLASSES = 2048
 # A matrix of logits with a row for each token, and the classes of its columns.
 Block = tuple[str, range]
 
@@ -35,7 +36,8 @@ def logit_blocks(
         return calc("Cast", scores, to=code_of(calc.dtype)), range(start, stop)
 
     # Each block's nodes are written when it is asked for. The backward pass then ends one block before the next.
-    return (block(*bounds) for bounds in pairwise(n_classes * part // _BLOCKS for part in range(_BLOCKS + 1)))
+    size = _BLOCK_CLASSES * -(-n_classes // (_BLOCK_CLASSES * _MOST_BLOCKS))
+    return (block(start, min(start + size, n_classes)) for start in range(0, n_classes, size))
 
 
 def token_log_loss(calc: Arithmetic, blocks: Iterable[Block], target: str) -> str:

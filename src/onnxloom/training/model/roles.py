@@ -186,6 +186,8 @@ class _Uses:
 
 def _is_mask(value: Tensor) -> bool:
     """Zeros, and the huge negative numbers that shut positions out of a softmax."""
+    if value.itemsize >= 4 and _MASKED_OUT < value.min() <= value.max() < np.inf:
+        return False
     value = value.astype(np.float64) if value.itemsize < 4 else value
     shut, is_open = value <= _MASKED_OUT, value == 0
     return value.size > 1 and bool(np.isinf(value).any() or (shut.any() and is_open.any() and (shut | is_open).all()))

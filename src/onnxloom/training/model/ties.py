@@ -11,6 +11,9 @@ from onnxloom.training.loss.arithmetic import OPSETS
 from onnxloom.training.model.storage import TRAINABLE_DTYPES
 from onnxloom.values import Tensor
 
+# A block of so many rows is transposed within the cache.
+_COMPARED_ROWS = 256
+
 
 def find_ties(graph: Graph) -> dict[str, str]:
     """For each initializer that a product reads and that is the transpose of an embedding, that embedding."""
@@ -44,6 +47,13 @@ def with_ties(model: Model, ties: Mapping[str, str]) -> Model:
     return replace(model, graph=replace(graph, nodes=(*nodes, *graph.nodes), inputs=inputs, initializers=initializers))
 
 
+def without_repeats(model: Model) -> Model:
+    """Each copy is a view of its embedding, and so takes no memory."""
+    graph = model.graph
+    views = {copy: graph.constant(table).T for copy, table in find_ties(graph).items()}
+    return replace(model, graph=replace(graph, initializers={**graph.initializers, **views})) if views else model
+
+
 def with_copies(weights: Mapping[str, Tensor], ties: Mapping[str, str]) -> dict[str, Tensor]:
     return {copy: weights[table].T for copy, table in ties.items() if table in weights} | dict(weights)
 
@@ -52,4 +62,9 @@ def _is_transpose(matrix: Tensor, rows: Tensor) -> bool:
     if matrix.shape != rows.shape[::-1] or matrix.dtype != rows.dtype or not np.array_equal(matrix[:, -1], rows[-1]):
         return False
     # Two tables of zeros are equal by chance.
-    return bool(rows.min() < rows.max()) and np.array_equal(matrix, rows.T)
+    if not rows.min() < rows.max():
+        return False
+    # By their bits, for a zero has a sign.
+    first, second = (values.view(f"u{values.itemsize}") for values in (matrix.T, rows))
+    starts = range(0, len(rows), _COMPARED_ROWS)
+    return all(np.array_equal(first[at : at + _COMPARED_ROWS], second[at : at + _COMPARED_ROWS]) for at in starts)

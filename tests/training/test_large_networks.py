@@ -1,0 +1,115 @@
+"""What makes the step of a large network lean: frozen matrices are fed, and work that the loss ignores is left out."""
+
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxloom
+from onnxloom.executable import arenas
+from onnxloom.training.loss import objective
+from support.training import classifier, encoder_model, normal, parse, sentences
+
+SQRT_2 = np.float32(np.sqrt(2))
+NUMBERS = {"half": 0.5, "unit": 1, "three": 3, "cubic": 0.044715, "slope": np.sqrt(2 / np.pi), "root": SQRT_2}
+ACTIVATIONS = {
+    "erf": "d = Div(h, root)  f = Erf(d)  g = Add(f, unit)  m = Mul(h, g)  a = Mul(m, half)",
+    "tanh": """m = Mul(h, half)  c = Pow(h, three)  d = Mul(c, cubic)  i = Add(h, d)  j = Mul(slope, i)  f = Tanh(j)
+        g = Add(unit, f)  a = Mul(m, g)""",
+    "no gelu": "d = Div(h, three)  f = Erf(d)  g = Add(f, unit)  m = Mul(h, g)  a = Mul(m, half)",
+    "two sources": "d = Div(h, root)  f = Erf(d)  g = Add(f, unit)  m = Mul(states, g)  a = Mul(m, half)",
+}
+
+
+def step_graph(estimator):
+    (stepper,) = estimator._tuner._steppers.values()
+    return next(iter(stepper._functions.values())).session._parsed.graph
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("place", [0, -1, 1])
+def test_a_step_with_whole_gelus_and_one_token_is_the_plain_step(monkeypatch, activation, place):
+    ending = f"""h = MatMul(states, inner)  {ACTIVATIONS[activation]}  r = Add(a, states)
+        n = LayerNormalization(r, gain)  token = Gather<axis=1>(n, place)  y = MatMul(token, last)"""
+    weights = {"inner": normal(6, 6, seed=2), "gain": normal(6), "last": normal(6, 2), "place": np.array(place)}
+    model = encoder_model(ending, "float[N,2] y", **weights, **{k: np.float32(v) for k, v in NUMBERS.items()})
+    monkeypatch.setattr("onnxloom.training.fitting.stepper._LARGEST_SCANNED", 0)
+
+    def trained():
+        return classifier(model, learning_rate=0.1, optimizer="sgd").partial_fit(*sentences(5, 7))
+
+    lean = trained()
+    monkeypatch.setattr(objective, "with_whole_gelus", lambda graph: graph)
+    monkeypatch.setattr(objective, "with_read_token_only", lambda graph: graph)
+    for name, value in trained().trained_coef_.items():
+        np.testing.assert_allclose(lean.trained_coef_[name], value, atol=1e-5)
+    graph = step_graph(lean)
+    assert any(node.is_op("Gelu") for node in graph.nodes) == (activation in ("erf", "tanh"))
+    assert (graph.producers["mixed"].inputs[0] == "p") == (place == 1)
+
+
+def tied_decoder():
+    text = """decoder (int64[N,T] input_ids) => (float[N,T,1100] logits) {
+        e = Gather(words, input_ids)  h = MatMul(e, inner)  t = Tanh(h)  logits = MatMul(t, copy)
+    }"""
+    words = normal(1100, 256) / 16
+    return parse(text, words=words, inner=normal(256, 256) / 16, copy=np.ascontiguousarray(words.T))
+
+
+def test_lora_reads_the_models_own_copy_of_each_frozen_matrix(compilations):
+    model, ids = tied_decoder(), np.random.default_rng(0).integers(0, 1100, (3, 9))
+    plain, compiled = (
+        classifier(model, lora_rank=2, learning_rate=0.01, engine=engine).partial_fit(ids[:, :-1], ids[:, 1:])
+        for engine in ("numpy", "compiled")
+    )
+    np.testing.assert_allclose(compiled.loss_curve_, plain.loss_curve_, rtol=1e-5)
+    np.testing.assert_allclose(compiled.trained_coef_["inner.lora_B"], plain.trained_coef_["inner.lora_B"], atol=1e-4)
+    stored = compiled._tuner.original.model.graph.initializers
+    (stepper,) = compiled._tuner._steppers.values()
+    (step,) = stepper._functions.values()
+    (fed,) = step._frozen.values()
+    assert np.shares_memory(fed, stored["words"]) and np.shares_memory(stored["copy"], stored["words"])
+    assert max(tensor.size for tensor in step_graph(compiled).initializers.values()) < 1000
+
+
+def test_large_tensors_are_held_once_and_come_back_as_they_were(tmp_path):
+    model = tied_decoder()
+    model.graph.node.append(onnx.helper.make_node("Constant", [], ["spare"], value=model.graph.initializer[0]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(1 << 20), "unused"))
+    onnx.save(model, path := tmp_path / "model.onnx")
+    ids = np.arange(8).reshape(2, 4)
+    for source in (path, model):
+        fitted = classifier(source, learning_rate=1e-30, optimizer="sgd").partial_fit(ids, ids)
+        assert len(fitted._tuner.original.data) < 2000
+        assert fitted.get_trained_onnx() == pickle.loads(pickle.dumps(fitted)).get_trained_onnx() == model
+
+
+def test_a_large_arena_waits_for_its_owners_next_run(monkeypatch):
+    monkeypatch.setattr(arenas, "_SMALLEST_OWN", 1 << 20)
+    monkeypatch.setattr(arenas, "_MOST_KEPT_BYTES", 1 << 20)
+    with arenas.arenas_kept_in(own := []):
+        arenas.give_back(first := arenas.take_arena(2 << 20))
+        assert len(own) == 1 and not any(arena is first for arena in arenas.idle_arenas)
+        assert arenas.take_arena(3 << 20) is first and not own
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("more", ["", ", zeros", ", floats", ", zeros, groups"])
+def test_the_gradient_of_a_product_with_packed_weights_is_by_their_floats(bits, more):
+    rng, depth, each = np.random.default_rng(0), 40, 8 // bits
+    text = f"""product (float[N,T,40] x) => (float[N,T,5] y) {{
+        y = com.microsoft.MatMulNBits<K=40, N=5, bits={bits}, block_size=16>(x, packed, scales{more})
+    }}"""
+    model = parse(
+        text,
+        packed=rng.integers(0, 256, (5, 3, 16 // each), np.uint8),
+        scales=normal(15),
+        zeros=rng.integers(0, 256, 5 * -(-3 // each), np.uint8),
+        floats=normal(15, seed=1),
+        groups=rng.integers(0, 3, depth, np.int32),
+    )
+    (matrix,) = onnxloom.InferenceSession(model, engine="numpy").run(None, {"x": np.eye(depth, dtype=np.float32)[None]})
+    feeds = {"x": normal(2, 3, depth), "y_grad": normal(2, 3, 5)}
+    found = onnxloom.InferenceSession(onnxloom.gradient(model, "x"), engine="numpy").run(["x_grad"], feeds)[0]
+    np.testing.assert_allclose(found, feeds["y_grad"] @ matrix[0].T, rtol=1e-4, atol=1e-3)
