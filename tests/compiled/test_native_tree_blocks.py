@@ -6,6 +6,7 @@ import pytest
 import onnxloom
 from onnxloom.compiler.llvm.link import link
 from onnxloom.compiler.routines.forest import forest_kernel
+from onnxloom.compiler.routines.forest_walk import WalkKind
 from onnxloom.compiler.targets.target import Target
 from onnxloom.forests.block_table import BlockKind, make_block_table
 from onnxloom.forests.splits import make_splits
@@ -138,4 +139,4 @@ def test_twigs_of_each_height(seed, height, most_twigs):
 def test_kernels_link_for_every_processor(target, leaf_bits, dtype):
     dtype = np.dtype(dtype)
     kind = BlockKind(max(target.vector_bytes, 32), False, leaf_bits, 3, 4, 1, True)
-    assert link([forest_kernel(target, dtype, (kind, dtype), (Tally.SUM, 8))], target).imports.keys() <= {"memset"}
+    assert link([forest_kernel(target, dtype, (kind, dtype), WalkKind(Tally.SUM, 8, True))], target).imports.keys() <= {"memset"}

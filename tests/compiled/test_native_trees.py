@@ -39,6 +39,21 @@ def test_the_walk_takes_any_number_of_features(n_features):
     check(forest, forest.rows(41), "trees, walked")
 
 
+@pytest.mark.parametrize(("aggregate", "kernel"), [("SUM", "trees in blocks"), ("MAX", "trees, walked")])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_one_gap_is_found_among_rows_that_have_none(aggregate, kernel, dtype):
+    """Rows with no NaN take a shorter way, where a feature's branches send NaN both ways."""
+    settings = {"op_type": "TreeEnsembleRegressor", "n_features": 5, "modes": ("LEQ",), "missing": 0.5, "dtype": dtype}
+    forest = random_forest(0, size=(5, 40, 0.05), aggregate=aggregate, votes="tree", **settings)
+    x = np.nan_to_num(forest.rows(501))
+    check(forest, x, kernel)
+    compiled, plain = (onnxloom.InferenceSession(forest.model(), engine=engine) for engine in ("compiled", "numpy"))
+    for cell in (*range(5), 1279, 1280, *range(x.size - 5, x.size)):
+        gapped = x.copy()
+        gapped.flat[cell] = np.nan
+        assert_same(compiled.run(None, {"X": gapped}), plain.run(None, {"X": gapped}), 0, 0)
+
+
 def stumps(operands, mode, dtype=np.float32):
     forest = Forest("TreeEnsemble", dtype, 1, 1, "SUM", 0)
     forest.trees = [

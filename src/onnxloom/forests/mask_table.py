@@ -2,7 +2,9 @@
 
 A search ranks a feature's keys among all its thresholds, which gives the mask of each threshold. Any other test is the
 exclusive or of such masks, its terms. Those of a set are its boundaries. Where a feature's branches send NaN both ways,
-the search takes it as high, and a branch that wants it low has the mask of NaN as its second term. Mask 0 is empty.
+the search takes it as high, and a branch that wants it low has the mask of NaN as its second term. If no other test
+needs its first term, the result takes that one's place. Such terms stand last, and a block with no NaN skips them.
+Mask 0 is empty.
 """
 
 from typing import NamedTuple
@@ -19,13 +21,14 @@ FAN_OUT = 1 << LEVEL_BITS
 
 
 class MaskTable(NamedTuple):
-    """`of_branch` has the number of each branch's mask."""
+    """`of_branch` has the number of each branch's mask. Rows with no NaN need only the first `n_plain_terms`."""
 
     searches: Tensor
     bounds: Tensor
     terms: Tensor
     of_branch: Tensor
     n_masks: int
+    n_plain_terms: int
 
 
 def make_mask_table(splits: Splits, branches: Tensor, mask_bytes: int) -> MaskTable:
@@ -50,17 +53,27 @@ def make_mask_table(splits: Splits, branches: Tensor, mask_bytes: int) -> MaskTa
     )
     of_plain, of_nan, set_terms = np.split(numbers + 1, [plain.size, plain.size + below_nan.size])
     firsts, example, turned_number = np.unique(of_plain[turned], return_index=True, return_inverse=True)
-    sources = np.concatenate([np.column_stack([firsts, of_nan[example]]).reshape(-1), set_terms])
-    sizes, first_mixed = np.concatenate([np.full(firsts.size, 2), set_sizes]), 1 + bounds.size
+    pairs = np.column_stack([firsts, of_nan[example]])
+    is_needed = np.zeros(1 + bounds.size, bool)
+    is_needed[np.concatenate([of_plain[~turned], of_nan, set_terms])] = True
+    is_shared = is_needed[firsts]
+    first_set, n_shared = 1 + bounds.size, int(is_shared.sum())
+    of_set = first_set + np.arange(len(sets))
+    of_pair = firsts.copy()
+    of_pair[is_shared] = first_set + len(sets) + np.arange(n_shared)
 
     of_branch = np.zeros(splits.low.size, np.int64)
     of_branch[plain] = of_plain
-    of_branch[plain[turned]] = first_mixed + turned_number
-    of_branch[in_sets] = np.where(set_sizes > 0, first_mixed + firsts.size + np.arange(len(sets)), 0)[set_numbers]
-    terms, outs = np.zeros(sources.size, TERM), np.repeat(first_mixed + np.arange(sizes.size), sizes)
+    of_branch[plain[turned]] = of_pair[turned_number]
+    of_branch[in_sets] = np.where(set_sizes > 0, of_set, 0)[set_numbers]
+    order = np.argsort(~is_shared, kind="stable")
+    sources = np.concatenate([set_terms, pairs[order].reshape(-1)])
+    outs = np.concatenate([np.repeat(of_set, set_sizes), np.repeat(of_pair[order], 2)])
+    terms = np.zeros(sources.size, TERM)
     terms["source"], terms["out"] = sources * mask_bytes, outs * mask_bytes
     terms["is_first"] = np.diff(outs, prepend=0) != 0
-    return MaskTable(*_searches(columns, bounds), terms, of_branch, first_mixed + sizes.size)
+    n_masks = first_set + len(sets) + n_shared
+    return MaskTable(*_searches(columns, bounds), terms, of_branch, n_masks, set_terms.size + 2 * n_shared)
 
 
 def _distinct(columns: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor, Tensor]:

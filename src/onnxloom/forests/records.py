@@ -22,7 +22,9 @@ GROUP = _record(np.uint32, "n_steps", "first_slab", "n_slabs")
 FOREST = _record(
     np.int64,
     *("n_trees", "n_targets", "walk_rows", "walk_items", "first_steps", "n_columns"),
-    *("least_block_rows", "n_searches", "n_terms", "n_masks", "n_groups", "n_slabs"),
+    # The walk of rows that have no NaN.
+    *("plain_walk_rows", "n_plain_columns", "plain_column_mask"),
+    *("least_block_rows", "n_searches", "n_terms", "n_plain_terms", "n_masks", "n_groups", "n_slabs"),
     # Where the tables start.
     *("slots", "columns", "votes", "searches", "bounds", "terms", "groups", "steps", "trees", "twigs", "values"),
 )

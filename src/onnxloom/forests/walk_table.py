@@ -3,6 +3,9 @@
 A slot is two words: a threshold, and `next << shift | column`. A row goes on to slot `next`, or the one after it if
 its key is above the threshold. Column 0 holds the lowest key, so a leaf's slot leads to itself whatever its first
 word is, and that word holds its weight or leads to its votes. Slot 0 is a spare leaf, and the roots follow it.
+
+A feature whose branches send NaN both ways has a second column, whose number is the first's with a higher bit set. The
+two differ only for NaN, so other rows need only the first `n_plain` columns, and drop that bit.
 """
 
 from typing import NamedTuple
@@ -17,12 +20,13 @@ class WalkTable(NamedTuple):
     slots: Tensor
     shift: int
     columns: Tensor
+    n_plain: int
 
 
 def make_walk_table(splits: Splits, payloads: Tensor) -> WalkTable | None:
     """`payloads` has the first word of each leaf. Gives None if the words are too narrow for the forest."""
     column, threshold, low, high = _without_sets(splits)
-    columns, numbers = _numbered(column)
+    columns, numbers, n_plain = _with_twins_apart(*_numbered(column))
     targets = np.concatenate([[-1], splits.roots, np.stack([low, high], axis=1).reshape(-1)])
     room = 8 * threshold.itemsize - 1 - targets.size.bit_length()
     # A column that fills a byte is the quickest to take out.
@@ -37,7 +41,7 @@ def make_walk_table(splits: Splits, payloads: Tensor) -> WalkTable | None:
         first_words[targets],
         np.where(targets < 0, np.arange(targets.size) << shift, links[targets]),
     )
-    return WalkTable(slots, shift, columns)
+    return WalkTable(slots, shift, columns, n_plain)
 
 
 def _numbered(column: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,6 +50,23 @@ def _numbered(column: Tensor) -> tuple[Tensor, Tensor]:
         return np.unique(column, return_inverse=True)
     used = np.bincount(column) > 0
     return np.flatnonzero(used), (np.cumsum(used) - 1)[column]
+
+
+def _with_twins_apart(columns: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The same in the table's order, and how many columns are a feature's first."""
+    seconds = np.flatnonzero(np.diff(columns >> 1, prepend=-1) == 0)
+    if not seconds.size:
+        return columns, numbers, columns.size
+    is_alone = np.ones(columns.size, bool)
+    is_alone[seconds] = is_alone[seconds - 1] = False
+    firsts = np.concatenate([seconds - 1, np.flatnonzero(is_alone)])
+    distance = 1 << firsts.size.bit_length()
+    places = np.empty(columns.size, np.int64)
+    places[firsts] = np.arange(firsts.size)
+    places[seconds] = distance + np.arange(seconds.size)
+    spaced = np.zeros(distance + seconds.size, columns.dtype)
+    spaced[places] = columns
+    return spaced, places[numbers], firsts.size
 
 
 def _without_sets(splits: Splits) -> tuple[Tensor, Tensor, Tensor, Tensor]:

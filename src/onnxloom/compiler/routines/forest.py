@@ -17,14 +17,14 @@ from onnxloom.compiler.routines.convention import GO_ON, new_kernel
 from onnxloom.compiler.routines.forest_blocks import Blocks, block_scratch_bytes
 from onnxloom.compiler.routines.forest_call import ForestCall
 from onnxloom.compiler.routines.forest_row import score_row
-from onnxloom.compiler.routines.forest_walk import WALKERS, ForestWalk, walk_scratch_bytes
+from onnxloom.compiler.routines.forest_walk import WALKERS, ForestWalk, WalkKind, walk_scratch_bytes
 from onnxloom.compiler.targets.lookups import lookup_lanes
 from onnxloom.compiler.targets.target import Target
 from onnxloom.forests.block_table import BlockKind, make_block_table
 from onnxloom.forests.records import joined
 from onnxloom.forests.splits import Splits, make_splits
 from onnxloom.forests.table import TreeTable
-from onnxloom.forests.votes import Tally, Votes, leaf_payloads, votes_by_leaf
+from onnxloom.forests.votes import Votes, leaf_payloads, votes_by_leaf
 from onnxloom.forests.walk_table import make_walk_table
 from onnxloom.values import DType, Tensor
 
@@ -79,9 +79,9 @@ def native_forest(table: TreeTable, dtype: DType, target: Target) -> NativeFores
 
 @cache
 def forest_kernel(
-    target: Target, dtype: DType, blocks: tuple[BlockKind, DType] | None, walk: tuple[Tally, int] | None
+    target: Target, dtype: DType, blocks: tuple[BlockKind, DType] | None, walk: WalkKind | None
 ) -> Code:
-    """`blocks` gives their kind and the type of their values, and `walk` its tally and shift. Either may be absent."""
+    """`blocks` gives their kind and the type of their values, and `walk` its kind. Either may be absent."""
     writer = new_kernel(target)
     call = ForestCall(writer, dtype)
     if blocks and blocks[0].symmetric and blocks[0].slab_targets == 1:
@@ -90,7 +90,7 @@ def forest_kernel(
             writer.ret(GO_ON)
     done = Blocks(call, *blocks).score() if blocks else writer.integer(0)
     if walk:
-        ForestWalk(call, *walk).score_from(done)
+        ForestWalk(call, walk, done).score()
     writer.ret(GO_ON)
     return writer.compile()
 
@@ -133,7 +133,7 @@ def _in_blocks(
     in_vectors = kind.slab_targets > 1 or lookup_lanes(target, FLOAT32, 1 << kind.leaf_bits) > 1
     weight_dtype = FLOAT32 if in_vectors and votes.fit_float32 else FLOAT64
     per_block = made.steps.size * _BLOCK_STEP + made.twigs.size * _TWIG_TEST + table.roots.size * _TRANSPOSITION
-    per_block += (masks.n_masks + masks.terms.size) * _MASK
+    per_block += (masks.n_masks + masks.n_plain_terms) * _MASK
     per_row = masks.searches.size * _SEARCH + (made.values.size >> kind.leaf_bits) * _LOOKUP / min(kind.slab_targets, 4)
     walk_work = _walk_work(table, masks.searches.size) + table.roots.size * votes.weights.size / table.n_leaves
     block_rows = 8 * kind.mask_bytes
@@ -144,6 +144,7 @@ def _in_blocks(
         "least_block_rows": 1 if kind.symmetric else math.ceil(per_block / (walk_work - per_row)),
         "n_searches": masks.searches.size,
         "n_terms": masks.terms.size,
+        "n_plain_terms": masks.n_plain_terms,
         "n_masks": masks.n_masks,
         "searches": masks.searches,
         "bounds": masks.bounds,
@@ -161,27 +162,31 @@ def _in_blocks(
     return _Method(label, fields, scratch_bytes, work, block_rows), (kind, weight_dtype)
 
 
-def _walked(table: TreeTable, splits: Splits, votes: Votes, dtype: DType) -> tuple[_Method, tuple[Tally, int]] | None:
+def _walked(table: TreeTable, splits: Splits, votes: Votes, dtype: DType) -> tuple[_Method, WalkKind] | None:
     """Gives None if the words of `dtype` are too narrow for the forest."""
     tally, payloads, vote_records = leaf_payloads(table, votes, dtype)
     if (walk := make_walk_table(splits, payloads)) is None:
         return None
-    row_bytes = (walk.columns.size + 1) * dtype.itemsize
-    rows = min(max(_WALK_KEY_BYTES // row_bytes, WALKERS), _MOST_WALK_ROWS)
-    items = max(rows, _LEAST_WALK_ITEMS)
+    row_bytes, plain_bytes = ((count + 1) * dtype.itemsize for count in (walk.columns.size, walk.n_plain))
+    rows, plain_rows = (min(max(_WALK_KEY_BYTES // n, WALKERS), _MOST_WALK_ROWS) for n in (row_bytes, plain_bytes))
+    items = max(plain_rows, _LEAST_WALK_ITEMS)
     columns = np.append(walk.columns, [0] * WALKERS).astype(np.uint32)
     fields: dict[str, int | Tensor] = {
         "walk_rows": rows,
         "walk_items": items,
         "first_steps": _first_steps(table),
         "n_columns": walk.columns.size,
+        "plain_walk_rows": plain_rows,
+        "n_plain_columns": walk.n_plain,
+        "plain_column_mask": (1 << walk.n_plain.bit_length()) - 1,
         "columns": columns,
         "slots": walk.slots,
         "votes": vote_records,
     }
-    scratch_bytes = walk_scratch_bytes(rows, row_bytes, items)
-    work = _walk_work(table, walk.columns.size)
-    return _Method("trees, walked", fields, scratch_bytes, work, rows), (tally, walk.shift)
+    scratch_bytes = max(walk_scratch_bytes(rows, row_bytes, items), walk_scratch_bytes(plain_rows, plain_bytes, items))
+    work = _walk_work(table, walk.n_plain)
+    kind = WalkKind(tally, walk.shift, walk.n_plain < walk.columns.size)
+    return _Method("trees, walked", fields, scratch_bytes, work, plain_rows), kind
 
 
 def _walk_work(table: TreeTable, n_columns: int) -> int:

@@ -40,9 +40,11 @@ def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, ro
     """At `keys` is room for a key and a rank of each row."""
     writer = call.writer
     ranks = writer.element(keys, call.dtype, 8 * kind.mask_bytes)
+    n_terms = writer.variable(call.numbers["n_plain_terms"])
     with writer.loop(0, call.numbers["n_searches"]) as number:
         search = Record(call.table("searches"), SEARCH, number)
-        _fill_keys(call, search["column"], first, rows, keys)
+        has_nan = _fill_keys(call, search["column"], first, rows, keys)
+        n_terms.set(has_nan.select(call.numbers["n_terms"], n_terms.get()))
         compared_bytes = search["n_bounds"] * (rows + kind.mask_bytes) * call.dtype.itemsize
         are_few = compared_bytes < rows * (search["n_levels"] + 1) * (_COMPARED_VECTORS * writer.target.vector_bytes)
         with writer.when(are_few):
@@ -54,20 +56,25 @@ def fill_masks(call: ForestCall, kind: BlockKind, masks: Masks, first: Value, ro
     if kind.has_terms:
         terms = call.table("terms")
         mixed = writer.variable(masks.empty)
-        with writer.loop(0, call.numbers["n_terms"]) as number:
+        with writer.loop(0, n_terms.get()) as number:
             term = Record(terms, TERM, number)
             mixed.set((mixed.get() & (term["is_first"] - 1).cast(WORD)) ^ masks[term["source"]])
             masks[term["out"]] = mixed.get()
 
 
-def _fill_keys(call: ForestCall, column: Value, first: Value, rows: Value, keys: Value) -> None:
+def _fill_keys(call: ForestCall, column: Value, first: Value, rows: Value, keys: Value) -> Value:
+    """Gives whether a cell may be NaN. The spare lanes of the last vector can only make that true without need."""
     writer = call.writer
     lanes = call.writer.target.vector_bytes // call.dtype.itemsize
     source = writer.element(call.x, call.dtype, first * call.width + (column >> 1))
     with writer.loop(0, rows) as row:
         writer.store(writer.load(source, call.dtype, call.width * row), keys, row)
+    gaps = writer.variable(writer.constant(0, call.signed_dtype).splat(lanes))
     with writer.loop(0, rows, lanes) as row:
-        writer.store(call.signed_keys(writer.load(keys, call.dtype, row, lanes), column), keys, row)
+        cells = writer.load(keys, call.dtype, row, lanes)
+        gaps.set(gaps.get() | -cells.is_nan().cast(call.signed_dtype))
+        writer.store(call.signed_keys(cells, column), keys, row)
+    return (gaps.get() < 0).any()
 
 
 def _compare(call: ForestCall, search: Record, rows: Value, keys: Value, masks: Masks) -> None:

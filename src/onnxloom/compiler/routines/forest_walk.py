@@ -5,6 +5,7 @@ An item is one row in one tree. Many rows take one tree at a time, which then st
 """
 
 import math
+from typing import NamedTuple
 
 from onnxloom.compiler.llvm.values import FLOAT32, FLOAT64, INT32, INT64, Value
 from onnxloom.compiler.llvm.writer import Integer, Variable
@@ -17,6 +18,16 @@ _LATER_STEPS = 4
 _PREFETCHED_PER_ROW = 256
 _LARGEST_PREFETCH = 512 << 10
 _CACHE_LINE = 64
+# Looking for NaN reads whole rows, which does not pay if the trees use only a few of their cells.
+_MOST_CELLS_PER_COLUMN = 8
+
+
+class WalkKind(NamedTuple):
+    """What the kernel is specialised to. `has_twins` says that some feature has two columns of keys."""
+
+    tally: Tally
+    shift: int
+    has_twins: bool
 
 
 def walk_scratch_bytes(rows: int, row_bytes: int, items: int) -> int:
@@ -24,26 +35,36 @@ def walk_scratch_bytes(rows: int, row_bytes: int, items: int) -> int:
 
 
 class ForestWalk:
-    def __init__(self, call: ForestCall, tally: Tally, shift: int) -> None:
+    def __init__(self, call: ForestCall, kind: WalkKind, first: Value) -> None:
+        """For the rows from `first` on."""
         self.call = call
         self.writer = call.writer
-        self.tally = tally
-        self.shift = shift
+        self.first = first
+        self.tally = kind.tally
+        self.shift = kind.shift
         numbers = call.numbers
         self.slots = call.table("slots")
-        self.row_bytes = (numbers["n_columns"] + 1) * call.dtype.itemsize
+        self.most_rows = numbers["walk_rows"]
+        self.n_columns = numbers["n_columns"]
+        self.column_mask: Integer = (1 << kind.shift) - 1
+        if kind.has_twins:
+            is_plain = self._lacks_nan()
+            self.most_rows = is_plain.select(numbers["plain_walk_rows"], self.most_rows)
+            self.n_columns = is_plain.select(numbers["n_plain_columns"], self.n_columns)
+            self.column_mask = is_plain.select(numbers["plain_column_mask"], self.column_mask)
+        self.row_bytes = (self.n_columns + 1) * call.dtype.itemsize
         # The items that have not arrived; and for each item, its slot and the place of its row's keys.
-        self.walking = shifted(call.scratch, numbers["walk_rows"] * self.row_bytes)
+        self.walking = shifted(call.scratch, self.most_rows * self.row_bytes)
         list_bytes = (numbers["walk_items"] + 2 * WALKERS) * UINT32.itemsize
         self.at = shifted(self.walking, list_bytes)
         self.row_of = shifted(self.walking, 2 * list_bytes)
 
-    def score_from(self, first: Value) -> None:
+    def score(self) -> None:
         call, writer, numbers = self.call, self.writer, self.call.numbers
-        done = writer.variable(first)
+        done = writer.variable(self.first)
         picks = self.tally in (Tally.MIN, Tally.MAX)
         with writer.while_(lambda: done.get() < call.rows):
-            rows = numbers["walk_rows"].intrinsic("smin", call.rows - done.get())
+            rows = self.most_rows.intrinsic("smin", call.rows - done.get())
             n_targets = numbers["n_targets"]
             scores = writer.element(call.scores, FLOAT64, done.get() * n_targets)
             self._fill_keys(done.get(), rows)
@@ -57,16 +78,29 @@ class ForestWalk:
                     writer.store(score.is_nan().select(0, score), scores, cell)
             done.set(done.get() + rows)
 
+    def _lacks_nan(self) -> Value:
+        call, writer = self.call, self.writer
+        lacks = writer.variable(writer.integer(0))
+        with writer.when(call.width < self.n_columns * _MOST_CELLS_PER_COLUMN):
+            start, stop = self.first * call.width, call.rows * call.width
+            rest = stop - ((stop - start) & (WALKERS - 1))
+            gaps = writer.variable(writer.constant(0, call.signed_dtype).splat(WALKERS))
+            with writer.loop(start, rest, WALKERS) as cell:
+                gaps.set(gaps.get() | -writer.load(call.x, call.dtype, cell, WALKERS).is_nan().cast(call.signed_dtype))
+            lacks.set((~(gaps.get() < 0).any()).cast(INT64))
+            with writer.loop(rest, stop) as cell:
+                lacks.set(writer.load(call.x, call.dtype, cell).is_nan().select(0, lacks.get()))
+        return lacks.get() > 0
+
     def _fill_keys(self, first: Value, rows: Value) -> None:
         call, writer = self.call, self.writer
         columns = call.table("columns")
-        n_columns = call.numbers["n_columns"]
         with writer.loop(0, rows) as row:
             source = writer.element(call.x, call.dtype, (first + row) * call.width)
             keys = shifted(call.scratch, self.row_bytes * row)
             writer.store(writer.constant(0, call.key_dtype), keys)
             # A vector's worth may spill over, into the next row or into lists that are not yet in use.
-            with writer.loop(0, n_columns, WALKERS) as number:
+            with writer.loop(0, self.n_columns, WALKERS) as number:
                 column = writer.load(columns, UINT32, number, WALKERS)
                 writer.store(call.keys(writer.load(source, call.dtype, column >> 1, WALKERS), column), keys, number + 1)
 
@@ -147,7 +181,7 @@ class ForestWalk:
                 slot.set((link >> self.shift) + is_above.cast(INT64))
 
     def _column(self, link: Value) -> Value:
-        return link & ((1 << self.shift) - 1)
+        return link & self.column_mask
 
     def _add_weights(self, n_trees: Value, rows: Value, scores: Value) -> None:
         writer = self.writer

@@ -44,7 +44,8 @@ def tree_node(
     attributes: dict[str, Any] = dict(parts)
     if base.any() or shift:
         attributes["base_values"] = (base + shift).tolist()
-    for name in ("nodes_values", f"{kind}_weights", "base_values") if double else ():
+    # The sums are float32 in any case, and leaves of that type are quicker to look up.
+    for name in ("nodes_values", "base_values") if double else ():
         if name in attributes:
             attributes[f"{name}_as_tensor"] = numpy_helper.from_array(np.array(attributes.pop(name), np.float64))
     if labels:

@@ -32,8 +32,15 @@ def boosted(estimator: Any) -> Forest:
     base = estimator._raw_predict_init(np.zeros((1, estimator.n_features_in_), np.float32))[0]
     rate = factor * estimator.learning_rate
     trees = [_tree(member.tree_, member.tree_.value[:, 0] * rate) for member in estimator.estimators_.ravel()]
+    if not _takes_gaps(estimator):
+        # Its trees have a way for NaN all the same. One way for all is quicker to run.
+        trees = [replace(tree, nan_left=np.zeros_like(tree.nan_left)) for tree in trees]
     targets = [number % len(base) for number in range(len(trees))]
     return Forest(trees, targets, factor * base, _link(estimator, len(base)), rounds=True, steepness=factor)
+
+
+def _takes_gaps(estimator: Any) -> bool:
+    return hasattr(estimator, "__sklearn_tags__") and estimator.__sklearn_tags__().input_tags.allow_nan
 
 
 def isolating(estimator: Any) -> Forest:
