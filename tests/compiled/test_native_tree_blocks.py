@@ -139,4 +139,6 @@ def test_twigs_of_each_height(seed, height, most_twigs):
 def test_kernels_link_for_every_processor(target, leaf_bits, dtype):
     dtype = np.dtype(dtype)
     kind = BlockKind(max(target.vector_bytes, 32), False, leaf_bits, 3, 4, 1, True)
-    assert link([forest_kernel(target, dtype, (kind, dtype), WalkKind(Tally.SUM, 8, True))], target).imports.keys() <= {"memset"}
+    assert link([forest_kernel(target, dtype, (kind, dtype), WalkKind(Tally.SUM, 8, True))], target).imports.keys() <= {
+        "memset"
+    }

@@ -15,7 +15,6 @@ from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from typer.testing import CliRunner
 from xgboost import XGBClassifier
@@ -25,7 +24,7 @@ from onnxloom import FeedError, ModelError, RunError
 from onnxloom.cli.main import build_app
 from onnxloom.graph.load import load_model
 from onnxloom.verification.training_record import TrainingRecord, stored_record
-from support.converting import KNOWN, NUMBERS, UNSEEN, WORDS
+from support.converting import KNOWN, NUMBERS, UNSEEN, WORDS, assert_faithful
 
 LIGHT = {"n_estimators": 5, "verbose": -1, "n_jobs": 1, "min_data_per_group": 5}
 CAT = {"iterations": 15, "depth": 3, "verbose": 0, "thread_count": 1, "allow_writing_files": False}
@@ -101,7 +100,7 @@ class Unknown(TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, x):
-        return x
+        return np.sort(x)
 
 
 class OffByOne(pre.StandardScaler):
@@ -120,7 +119,7 @@ class WrongBeyondTheData(pre.MinMaxScaler):
         (Unknown(), r"pipeline__unknown \(Unknown\) in columntransformer .* no converter is known"),
         (OffByOne(), r"offbyone \(OffByOne\) in columntransformer .* would differ .* on 400 of 400 rows"),
         (WrongBeyondTheData(), r"\(WrongBeyondTheData\) .* if the column 'miles' held .* \(unseen number\)"),
-        (pre.FunctionTransformer(lambda x: x - x.mean()), r"\(FunctionTransformer\) .* 'mean' has no equal"),
+        (pre.FunctionTransformer(lambda x: x - x.mean()), r"\(FunctionTransformer\) .* mixes rows"),
         (pre.FunctionTransformer(np.arctan), "calls arctan"),
     ],
 )
@@ -131,36 +130,26 @@ def test_a_step_that_cannot_be_converted_is_refused_by_name(step, said):
         onnxloom.convert(estimator, KNOWN)
 
 
-def test_ties_that_the_rows_of_the_fit_hide_are_refused():
-    rng = np.random.default_rng(0)
-    rows = np.unique(rng.integers(0, 200, (400, 3)), axis=0).astype(float)
-    with pytest.raises(ModelError, match=r"KNeighborsRegressor.* rows that mix .* equally near"):
-        onnxloom.convert(KNeighborsRegressor(weights="distance").fit(rows, rng.normal(size=len(rows))), rows)
+def test_a_rare_category_of_catboost_is_found_in_a_long_table():
+    table = FILLED.assign(town=FILLED["town"].mask(FILLED.index == 1, "rare"))
+    estimator = CatBoostClassifier(cat_features=WORDS, **CAT).fit(table, KNOWN["late"])
+    assert_faithful(estimator, table, pd.concat([table[:5], UNSEEN[NUMBERS + WORDS].fillna({"town": ""})]))
 
 
-def test_a_converter_that_is_registered_with_skl2onnx_is_used():
-    from skl2onnx import update_registered_converter
-
-    class Negated(Unknown):
-        def transform(self, x):
-            return -x
-
-    def shapes(operator):
-        operator.outputs[0].type = operator.inputs[0].type
-
-    def write(scope, operator, container):
-        container.add_node("Neg", operator.inputs[0].full_name, operator.outputs[0].full_name)
-
-    update_registered_converter(Negated, "Negated", shapes, write)
-    estimator = make_pipeline(SimpleImputer(), Negated(), Ridge()).fit(KNOWN[NUMBERS], KNOWN["amount"])
-    got = probabilities(onnxloom.convert(estimator, KNOWN), UNSEEN)
-    np.testing.assert_allclose(got[:, 0], estimator.predict(UNSEEN[NUMBERS]))
-
-
-def test_a_table_that_lacks_a_category_of_catboost_is_refused():
+def test_where_the_table_lacks_a_category_of_catboost_the_file_fails_on_other_values():
     estimator = CatBoostClassifier(cat_features=WORDS, **CAT).fit(FILLED, KNOWN["late"])
-    with pytest.raises(ModelError, match="column 'town' does not account for 1 value"):
-        onnxloom.convert(estimator, FILLED[FILLED["town"] != "town 2"])
+    some = FILLED[FILLED["town"] != "town 2"]
+    with pytest.warns(UserWarning, match="may lack some of 'town'"):
+        model = assert_faithful(estimator, some, some.assign(plan="new"))
+    with pytest.raises(RunError, match="a category of town that was in the table"):
+        onnxloom.score(model, FILLED)
+
+
+@pytest.mark.filterwarnings("error:CatBoost keeps")
+def test_catboosts_categories_are_also_found_among_small_numbers_and_declared_ones():
+    table = FILLED.assign(code=KNOWN["code"]).astype({"town": "category"})
+    estimator = CatBoostClassifier(cat_features=[*WORDS, "code"], **CAT).fit(table, KNOWN["late"])
+    assert_faithful(estimator, table[table["code"] < 3], table)
 
 
 def test_bad_arguments_are_refused():

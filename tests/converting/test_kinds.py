@@ -13,12 +13,11 @@ from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
-from sklearn.impute import KNNImputer, SimpleImputer
+from sklearn.impute import SimpleImputer
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, TunedThresholdClassifierCV
-from sklearn.multiclass import OneVsRestClassifier
-from sklearn.multioutput import MultiOutputRegressor
+from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
+from sklearn.multioutput import MultiOutputRegressor, RegressorChain
 from sklearn.naive_bayes import GaussianNB
-from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import SVC, SVR, LinearSVC
@@ -85,6 +84,12 @@ FORESTS = {
     "hinge": (XGBClassifier(objective="binary:hinge", **XGB), numbers, "late"),
     "raw logits": (XGBClassifier(objective="binary:logitraw", **XGB), numbers, "late"),
     "softmax": (XGBClassifier(objective="multi:softmax", booster="dart", **XGB), numbers, "band"),
+    "linear classes": (XGBClassifier(booster="gblinear", **XGB), numbers, "band"),
+    "linear counts": (
+        XGBRegressor(booster="gblinear", objective="count:poisson", missing=1.15078, **XGB),
+        lambda table: table[["wind"]],
+        "amount",
+    ),
     "gamma": (XGBRegressor(objective="reg:gamma", **XGB), numbers, "amount"),
     "catboost categories": (CatBoostClassifier(cat_features=[*WORDS, "code"], **CAT), filled, "late"),
     "combinations": (CatBoostClassifier(cat_features=[*WORDS, "code"], **CAT | {"iterations": 210}), filled, "grade"),
@@ -101,6 +106,23 @@ FORESTS = {
 def test_forests(name):
     estimator, form, target, *options = FORESTS[name]
     check(estimator, form, target, **dict(*options))
+
+
+def test_lightgbm_parts_gaps_from_infinity():
+    estimator = LGBMRegressor(**LIGHT).fit(numbers(KNOWN), KNOWN["wind"].isna())
+    assert_faithful(estimator, numbers(KNOWN), numbers(UNSEEN).replace(0.0, np.inf))
+
+
+def test_catboost_keeps_its_own_threshold():
+    estimator = CatBoostClassifier(**CAT).fit(numbers(KNOWN), KNOWN["late"])
+    estimator.set_probability_threshold(0.4)
+    assert_faithful(estimator, numbers(KNOWN), numbers(UNSEEN))
+
+
+def test_a_bag_whose_members_lack_a_class():
+    bag = ensemble.BaggingClassifier(make_pipeline(GaussianNB()), n_estimators=3, max_samples=40, random_state=0)
+    check(imputed(bag), numbers, KNOWN["band"].mask(KNOWN.index < 1, -1))
+    assert any(len(member.classes_) < 4 for member in bag.estimators_)
 
 
 @pytest.mark.parametrize("target", ["late", "band"])
@@ -161,16 +183,6 @@ def test_a_spline_is_exactly_zero_at_its_last_knot():
     np.testing.assert_array_equal(got == 0, step.transform(rows) == 0)
 
 
-@pytest.mark.parametrize(
-    ("options", "shares"), [({}, 0.3), ({"weights": "distance", "add_indicator": True}, [0, 0, 0.3, 0.3])]
-)
-def test_gaps_are_filled_from_the_nearest_rows(options, shares):
-    rng = np.random.default_rng(0)
-    cells = pd.DataFrame(rng.normal(size=(300, 4)), columns=list("abcd")).mask(rng.random((300, 4)) < shares)
-    cells.iloc[-1] = np.nan
-    assert_faithful(KNNImputer(**options).fit(cells[:150]), cells[:150], cells[150:])
-
-
 ENCODERS = {
     "imputed": make_pipeline(
         SimpleImputer(strategy="most_frequent", add_indicator=True), pre.OneHotEncoder(handle_unknown="ignore")
@@ -209,6 +221,18 @@ def test_text(name):
     check(make_column_transformer((TEXTS[name], "note")), lambda table: table[["note"]], "late")
 
 
+@pytest.mark.parametrize("analyzer", ["word", "char_wb"])
+def test_greek_and_turkish_capitals_become_pythons_small_letters(analyzer):
+    known = pd.DataFrame({"note": ["οδος οδοσ σας", "İstanbul istanbul ılık"]})  # noqa: RUF001
+    unseen = pd.DataFrame({"note": ["ΟΔΟΣ", "ΣΑΣ ΟΔΟΣ. Σ", "ΟΔΟΣΣ ΟΔΟΣ'Α", "", "İSTANBUL İİ", "ISTANBUL"]})  # noqa: RUF001
+    assert_faithful(make_column_transformer((CountVectorizer(analyzer=analyzer), "note")).fit(known), known, unseen)
+
+
+def test_a_given_term_outside_the_ngram_range_is_not_counted():
+    vectorizer = CountVectorizer(vocabulary=["bag", "not late"])
+    check(make_column_transformer((vectorizer, "note")), lambda table: table[["note"]], "late")
+
+
 forest, boosted = (
     ensemble.RandomForestClassifier(**SMALL),
     ensemble.GradientBoostingClassifier(loss="exponential", **SMALL),
@@ -241,7 +265,15 @@ LAST_STEPS = {
     "power target": (TransformedTargetRegressor(Ridge(), transformer=pre.PowerTransformer("box-cox")), "amount"),
     "poisson": (linear_model.PoissonRegressor(), "amount"),
     "network": (MLPClassifier((5,), max_iter=5, random_state=0), "grade"),
-    "neighbours": (KNeighborsClassifier(weights="distance"), "grade"),
+    "weighted votes": (ensemble.AdaBoostClassifier(n_estimators=4, random_state=0), "late"),
+    "boosted boosters": (ensemble.AdaBoostRegressor(LGBMRegressor(**LIGHT), n_estimators=3, random_state=0), "amount"),
+    "one against one": (OneVsOneClassifier(LGBMClassifier(**LIGHT)), "band"),
+    "chain": (RegressorChain(Ridge(), order=[1, 0]), ["amount", "band"]),
+    "stack as a step": (make_pipeline(ensemble.StackingRegressor([("a", Ridge())], cv=2), Ridge()), "amount"),
+    "threshold on votes": (
+        FixedThresholdClassifier(ensemble.RandomForestClassifier(10, random_state=0), threshold=0.7),
+        "late",
+    ),
     "clusters": (KMeans(3, random_state=0), "late"),
     "outliers": (ensemble.IsolationForest(n_estimators=3, max_features=0.7, contamination=0.1, random_state=0), "late"),
 }

@@ -8,10 +8,13 @@ import numpy as np
 
 from onnxloom.converting import delegated
 from onnxloom.converting.estimator import as_matrix, call, is_classifier, steps_of
+from onnxloom.converting.exports import has_converter
 from onnxloom.converting.features import Column, Features, columns_of
 from onnxloom.converting.trees.forest import UnreadableError
+from onnxloom.converting.trees.libraries import is_users
 from onnxloom.converting.writer import INT64, Matrix, Writer
 from onnxloom.errors import ModelError
+from onnxloom.values import Tensor
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 Rules: TypeAlias = dict[tuple[str, str], Callable[..., Any]]
@@ -36,6 +39,9 @@ def rule(rules: Rules, *classes: str, library: str = "sklearn") -> Callable[[Rul
 
 
 def rule_for(rules: Rules, estimator: Any) -> Callable[..., Any] | None:
+    """None for a class of the user's that has a converter of its own, whatever it derives from."""
+    if is_users(estimator) and has_converter(estimator):
+        return None
     keys = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(estimator).__mro__)
     return next((rules[key] for key in keys if key in rules), None)
 
@@ -48,13 +54,19 @@ class Checkpoint(NamedTuple):
 
 
 class Conversion:
-    """`needs_digits` holds inside a wrapper that would magnify the rounding of its members' scores to float32."""
+    """`needs_digits` holds inside a wrapper that would magnify the rounding of its members' scores to float32.
+
+    `refusals` says which rows the file fails on although the estimator takes them. `margins` has, for each step that
+    picks neighbours, how far each row of the sample is from a tie that would change its answer.
+    """
 
     def __init__(self, writer: Writer) -> None:
         self.writer, self.needs_digits = writer, False
         self.checkpoints: list[Checkpoint] = []
+        self.refusals: list[str] = []
+        self.margins: list[tuple[str, Tensor]] = []
         self._path: list[str] = []
-        self._written: dict[tuple[int, str, Features], Any] = {}
+        self._written: dict[tuple[Any, ...], Any] = {}
 
     def transformed(self, estimator: Any, x: Features, name: str = "") -> Features:
         for step in steps_of(estimator, name):
@@ -73,7 +85,7 @@ class Conversion:
 
     def answer(self, estimator: Any, method: str, x: Features, name: str = "") -> Matrix:
         step, x = steps_of(estimator, name)[-1], self.before_last(estimator, x, name)
-        key = (id(step.estimator), method, x)
+        key = (id(step.estimator), method, x, self.needs_digits)
         if key not in self._written:
             with self.within(str(step)):
                 write = rule_for(PREDICTORS, step.estimator) or delegated.predicted
@@ -82,6 +94,9 @@ class Conversion:
                     self._check(Features(columns_of(found), as_matrix(call(step.estimator, method, x.sample))))
             self._written[key] = self._best_class(step.estimator, x, step.name) if found is None else found
         return self._written[key]
+
+    def has_rule(self, estimator: Any) -> bool:
+        return rule_for(PREDICTORS if hasattr(estimator, "predict") else TRANSFORMERS, estimator) is not None
 
     @contextmanager
     def within(self, step: str) -> Iterator[None]:
@@ -112,7 +127,7 @@ class Conversion:
                     raise UnreadableError("its inverse is not known")
                 # A step with copy=False writes into its input.
                 sample = call(step, method, x.sample.copy() if hasattr(x.sample, "copy") else x.sample)
-                found: Any = write(self, step, x) if write else delegated.predicted(self, step, x, method)
+                found: Any = (write or delegated.transformed)(self, step, x)
                 columns: Sequence[Column] = columns_of(found) if isinstance(found, Matrix) else found
                 if len(columns) != (width := int(np.prod(np.shape(sample)[1:]))):
                     raise UnreadableError(f"it gives {width} columns where {len(columns)} were expected")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from onnxloom.converting.trees.libraries import is_a
+from onnxloom.converting.trees.libraries import is_a, is_gblinear
 from onnxloom.errors import OnnxLoomError
 from onnxloom.values import Tensor
 
@@ -76,7 +76,11 @@ def call(estimator: Any, method: str, data: Any) -> Any:
     with warnings.catch_warnings():
         # Libraries warn of names that an array lacks, which the caller has already matched.
         warnings.simplefilter("ignore")
-        return getattr(estimator, "inplace_predict" if is_a(estimator, "xgboost", "Booster") else method)(data)
+        if not is_a(estimator, "xgboost", "Booster"):
+            return getattr(estimator, method)(data)
+        from xgboost import DMatrix
+
+        return estimator.predict(DMatrix(data)) if is_gblinear(estimator) else estimator.inplace_predict(data)
 
 
 def as_matrix(values: Any) -> Tensor:

@@ -12,7 +12,7 @@ from onnxloom.converting.features import holds_text
 from onnxloom.converting.trees.libraries import categorical_columns, is_a, textual_columns
 from onnxloom.errors import FeedError
 from onnxloom.graph.model import ValueInfo
-from onnxloom.tables.columns.cells import CellError, cast_column, is_text, plain
+from onnxloom.tables.columns.cells import CellError, cast_column, is_text, plain, seconds_since_1970
 from onnxloom.tables.columns.matching import ColumnNames, Request
 from onnxloom.tables.columns.rows import Rows
 from onnxloom.tables.columns.stored import NamedInput, StoredColumn
@@ -59,11 +59,22 @@ def read_table(estimator: Any, path: str, keep: ColumnNames | None, columns: Col
         cells = _numbers(runs, place) if numeric else np.concatenate([rows.cast(place, STRING) for rows in runs])
         series = pandas.Series(cells, dtype=cells.dtype)
         series = series if numeric or name in whole_texts else series.mask(series == "")
+        series = series if numeric or name in texts | categories else _dates_or_text(series)
         frame[name] = series.astype("category") if name in categories else series
     if len(frame) < len(names):
         raise FeedError("Two columns of the table have the same name.")
     table = pandas.DataFrame(frame)
     return _with_truths(estimator, table) if is_a(estimator, "catboost", "CatBoost") else table
+
+
+def _dates_or_text(series: Any) -> Any:
+    import pandas
+
+    try:
+        seconds_since_1970(pa.array(series, pa.string(), from_pandas=True))
+    except CellError:
+        return series
+    return pandas.to_datetime(series, format="ISO8601", errors="coerce")
 
 
 def _with_truths(catboost: Any, table: Any) -> Any:

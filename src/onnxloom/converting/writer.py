@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from onnxloom.graph.element_types import code_of
 from onnxloom.values import DType
 
-BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float32, np.float64))
+BOOL, INT64, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float16, np.float32, np.float64))
 OPSET, ML_OPSET = 21, 4
 _TESTS = ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "IsNaN")
 # Libraries round the results of these differently.

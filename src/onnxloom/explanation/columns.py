@@ -181,7 +181,7 @@ def _table_cells(rows: Rows, positions: Mapping[int, int], others: Callable[[int
     cells = plain(rows.cells(position))
     kind = next(info.type for info, own in rows.binding.inputs if position in own)
     takes_floats = isinstance(kind, TensorType) and kind.dtype is not None and is_float(kind.dtype)
-    if takes_floats and is_text(cells.type) and position not in rows.binding.coded:
+    if takes_floats and is_text(cells.type) and position not in {*rows.binding.coded, *rows.binding.dated}:
         # One odd cell makes a CSV file's numbers arrive as text, which must not change how they are shown.
         return pa.array(rows.cast(position, np.dtype(np.float64)), from_pandas=True)
     return cells
@@ -201,6 +201,8 @@ def _feed_cells(
     if info.name in vectorizers and "=" in str((keys := vectorizers[info.name][1])[places[0]]):
         categories = pa.array([keys[place].partition("=")[2] for place in places])
         return categories.take(pa.array(values.argmax(axis=1), mask=~values.any(axis=1)))
+    if stored_columns(info) and stored_columns(info)[places[0]].is_date:
+        return pa.array((values[:, 0] * 1e6).round(), from_pandas=True).cast(pa.int64()).cast(pa.timestamp("us"))
     if stored_columns(info) and (coded := stored_columns(info)[places[0]].categories):
         known = np.isin(values[:, 0], np.arange(len(coded)))
         return pa.array(coded).take(pa.array(np.where(known, values[:, 0], 0).astype(np.int64), mask=~known))

@@ -30,6 +30,8 @@ def _input(info: ValueInfo, known: Known) -> TableInput:
     if not isinstance(info.type, TensorType) or shape.count(None) > 1:
         raise FeedError(f"The input {quoted(info.name)} is of type {info.type}, which records cannot fill.")
     stored, gaps = stored_columns(info), gap_texts(info)
+    for dated in (column for column in stored if column.is_date):
+        raise FeedError(f"The column {quoted(dated.name)} holds dates. Give `run` their seconds since 1970.")
     width = len(stored) or width_of(info) or 0
     is_described = stored or gaps or width == 1 or any(name == info.name for name, _ in known)
     columns = [Column() for _ in range(width if is_described else 0)]

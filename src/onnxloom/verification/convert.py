@@ -1,13 +1,19 @@
 """`convert`: writes an estimator as a file, and gives it back only if it verifies."""
 
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import onnx
 import scipy.sparse
 
-from onnxloom.converting.estimator import METHODS, as_matrix, call, checked_steps, parts_within
-from onnxloom.converting.model import Table, write_model
+from onnxloom.converting.estimator import METHODS, Step, as_matrix, call, checked_steps, parts_within
+from onnxloom.converting.inputs import Table
+from onnxloom.converting.model import write_model
+from onnxloom.converting.ties import EXACT_TIE, NEAR_TIE
 from onnxloom.converting.trees.libraries import is_a
 from onnxloom.errors import ModelError, quoted
 from onnxloom.reports import counted, number
@@ -16,27 +22,38 @@ from onnxloom.values import Tensor
 from onnxloom.verification.answers import gaps, refusal
 from onnxloom.verification.data import Data
 from onnxloom.verification.export import Export
-from onnxloom.verification.made_up import findings_of, mixed, probes
+from onnxloom.verification.made_up import Probe, findings_of, mixed, probes
 from onnxloom.verification.objectives import record_of
 from onnxloom.verification.seams import unlike
 from onnxloom.verification.training_record import store_record
 from onnxloom.verification.trial import SAMPLE_ROWS, Trial, spread
 from onnxloom.verification.verify import check_tolerances, checked_data
 
+_MIXED_TABLES = 5
+_MARGIN_ROWS = 2000
+_TIES_ADVICE = "If any of those will do, pass allow_ties=True, or --allow-ties to the command."
+
 
 def convert(
-    estimator: Any, table: Any, *, keep: ColumnNames | None = (), atol: float | None = None, rtol: float | None = None
+    estimator: Any,
+    table: Any,
+    *,
+    keep: ColumnNames | None = (),
+    atol: float | None = None,
+    rtol: float | None = None,
+    allow_ties: bool = False,
 ) -> onnx.ModelProto:
     """A standard ONNX model that gives the fitted `estimator`'s answers.
 
     `estimator` is a scikit-learn, LightGBM, XGBoost or CatBoost model or pipeline. `table` is what it was fitted on,
     or rows like it, less the `keep` columns. The model is verified on those rows, and on others with gaps and new
     categories, within `atol` and `rtol` as in `verify`. Raises ModelError, naming the step, if it would differ.
+    With `allow_ties`, it may pick others than scikit-learn does among neighbours that are equally near.
     """
     check_tolerances(atol, rtol)
     steps = checked_steps(estimator)
     data = checked_data(table, keep, steps[0].estimator, takes_maps=False)
-    sample = data.take(spread(len(data))).for_estimator()
+    sample = (data if _needs_every_row(steps) else data.take(spread(len(data)))).for_estimator()
     try:
         method = next(method for method in METHODS if hasattr(steps[-1].estimator, method))
         call(estimator, method, sample.copy())
@@ -47,20 +64,66 @@ def convert(
     proto, conversion = write_model(estimator, whole)
     store_record(proto, record_of(steps[-1].estimator))
     trial = Trial.begin(Export.of(proto), steps, data, atol, rtol)
-    if len(rows := trial.differing):
-        largest = number(float(gaps(trial.got.scores, trial.want.scores).max()), 3)
-        why = f"on {len(rows):,} of {counted(len(data), 'row')}, first on row {rows[0]}, by up to {largest}"
-        raise _refusal(estimator, whole, data, rows, why)
+    if conversion.margins and not allow_ties:
+        _refuse_ties(estimator, whole, trial)
+
+    def check(tried: Trial, rows: Tensor, why: Callable[[Tensor], str]) -> None:
+        if len(rows) and conversion.margins and allow_ties:
+            rows = rows[_margins(estimator, whole, tried.data.take(rows))[1] >= NEAR_TIE]
+        if len(rows):
+            raise _refusal(estimator, whole, tried.data, rows, why(rows))
+
+    check(trial, trial.differing, partial(_on_given_rows, trial))
     # Where a step rounds its last bit otherwise, a value that is made to lie on a threshold may go either way.
     split = (node.input[0] for node in proto.graph.node if node.op_type.startswith("TreeEnsemble"))
     for probe in probes(trial, thresholds=conversion.writer.inexact.isdisjoint(split)):
-        for found in findings_of(probe):
-            why = f"if the column {quoted(found.column)} held {found.value} ({found.kind})"
-            raise _refusal(estimator, whole, probe.trial.data, probe.differing, why)
-    if (other := mixed(trial)) and len(rows := other.differing):
-        why = f"on {len(rows):,} of {counted(len(other.data), 'row')} that mix the table's cells"
-        raise _refusal(estimator, whole, other.data, rows, why)
+        if not (probe.fails and conversion.refusals):
+            check(probe.trial, probe.differing, partial(_on_made_up_rows, probe))
+    if other := mixed(trial):
+        total = counted(len(other.data), "row")
+        check(other, other.differing, lambda rows: f"on {len(rows):,} of {total} that mix the table's cells")
+    for message in dict.fromkeys(conversion.refusals):
+        warnings.warn(message, stacklevel=2)
     return proto
+
+
+def _needs_every_row(steps: Sequence[Step]) -> bool:
+    """CatBoost's categories are spelled in the table alone."""
+    parts = (part for step in steps for part in parts_within(step.estimator))
+    return any(
+        is_a(part, "catboost", "CatBoost") and part.is_fitted() and part.get_cat_feature_indices() for part in parts
+    )
+
+
+def _on_given_rows(trial: Trial, rows: Tensor) -> str:
+    largest = number(float(gaps(trial.got.scores[rows], trial.want.scores[rows]).max()), 3)
+    return f"on {len(rows):,} of {counted(len(trial.data), 'row')}, first on row {rows[0]}, by up to {largest}"
+
+
+def _on_made_up_rows(probe: Probe, rows: Tensor) -> str:
+    found = next(findings_of(probe._replace(differing=rows)))
+    return f"if the column {quoted(found.column)} held {found.value} ({found.kind})"
+
+
+def _refuse_ties(estimator: Any, whole: Table, trial: Trial) -> None:
+    """Ties are looked for as such, since the file would settle about half of them as scikit-learn does."""
+    others = filter(None, (mixed(trial, seed) for seed in range(_MIXED_TABLES)))
+    for tried in chain([trial], others):
+        step, margins = _margins(estimator, whole, tried.data)
+        if count := int((margins < EXACT_TIE).sum()):
+            rows = counted(len(tried.data), "row") + ("" if tried is trial else " that mix the table's cells")
+            raise ModelError(
+                f"Cannot convert {step}, because on {count:,} of {rows} it must choose among neighbours that are "
+                f"equally near, and scikit-learn's choice follows no rule. {_TIES_ADVICE}"
+            )
+
+
+def _margins(estimator: Any, whole: Table, data: Data) -> tuple[str, Tensor]:
+    """How far each row is from a tie among neighbours, and the step that has the closest."""
+    blocks = np.array_split(np.arange(len(data)), -(-len(data) // _MARGIN_ROWS))
+    found = [write_model(estimator, whole._replace(sample=data.take(b).for_estimator()))[1].margins for b in blocks]
+    margins = np.hstack([[own for _, own in block] for block in found])
+    return found[0][margins.min(1).argmin()][0], margins.min(0)
 
 
 def _refusal(estimator: Any, whole: Table, data: Data, rows: Tensor, why: str) -> ModelError:
@@ -71,13 +134,17 @@ def _refusal(estimator: Any, whole: Table, data: Data, rows: Tensor, why: str) -
     step = str(checked_steps(estimator)[-1])
     for checkpoint in conversion.checkpoints:
         columns = checkpoint.features.columns
-        places = [n for n, column in enumerate(columns) if not column.is_text and column.matrix.name in written]
+        places = [
+            n
+            for n, column in enumerate(columns)
+            if not (column.is_text or column.is_time) and column.matrix.name in written
+        ]
         if places:
             values = export.run(list({columns[n].matrix.name for n in places}), data)
             got = np.column_stack([values[columns[n].matrix.name][:, columns[n].place] for n in places])
             if unlike(got, as_matrix(checkpoint.features.sample)[:, places]).any():
                 step = checkpoint.step
                 break
-    has_ties = any(is_a(part, "sklearn", "KNeighborsMixin", "KNNImputer") for part in parts_within(estimator))
-    hint = " Among neighbours that are equally near, scikit-learn's choice follows no rule." if has_ties else ""
+    has_ties = any((margins < NEAR_TIE).any() for _, margins in conversion.margins)
+    hint = f" It has neighbours there that are equally near. {_TIES_ADVICE}" if has_ties else ""
     return ModelError(f"Cannot convert {step}, because the file would differ from the estimator {why}.{hint}")

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import scipy.sparse
 
-from onnxloom.converting.estimator import feature_names
-from onnxloom.converting.trees.libraries import category_codes
+from onnxloom.converting.estimator import call, feature_names
+from onnxloom.converting.trees.libraries import category_codes, is_users
 from onnxloom.errors import FeedError, listed, quoted
 from onnxloom.executable.column_names import NameIndex
 from onnxloom.graph.model import ValueInfo
@@ -22,6 +22,8 @@ from onnxloom.tables.columns.stored import NamedInput, StoredColumn, gap_texts, 
 from onnxloom.tables.reading.frames import frame_of, is_instance
 from onnxloom.tables.reading.records import records_of
 from onnxloom.values import MapType, Tensor, TensorType, Value
+
+_TRIAL_ROWS = 20
 
 # Given a column's number and its cells, gives other cells of the same type, or None to leave them.
 Change: TypeAlias = Callable[[int, Tensor], Tensor | None]
@@ -199,9 +201,20 @@ def data_of(table: Any, keep: Sequence[str], first: Any, takes_maps: bool) -> Da
         native = native.copy(deep=False)
         native.isetitem(number, series.cat.set_categories(categories))
     columns = _columns([index.names[position] for position in used], codes)
-    rank = 0 if names or codes else 1 if hasattr(first, "build_analyzer") else 2
+    rank = 0 if names or codes or _takes_frames(first, native) else 1 if hasattr(first, "build_analyzer") else 2
     order = tuple(np.argsort(used).tolist())
     return FrameData(native.set_axis(names, axis=1) if names else native, columns, order, frame.iloc[:, kept], rank)
+
+
+def _takes_frames(first: Any, frame: Any) -> bool:
+    """A transformer of the user's need not record that it was fitted on one."""
+    if not is_users(first) or not hasattr(first, "transform") or hasattr(first, "build_analyzer"):
+        return False
+    try:
+        call(first, "transform", frame[:_TRIAL_ROWS].copy())
+    except Exception:
+        return False
+    return True
 
 
 def _is_frame(table: Any) -> bool:

@@ -34,13 +34,14 @@ class Finding:
 
 
 class Probe(NamedTuple):
-    """Made-up rows that both sides took. `differing` is all of them where the file fails and the estimator does not."""
+    """Made-up rows. `differing` is all of them where the file `fails`, and the estimator does not."""
 
     kind: str
     trial: Trial
     columns: Tensor
     values: Sequence[Any]
     differing: Tensor
+    fails: bool = False
 
 
 def findings(trial: Trial) -> list[Finding]:
@@ -69,6 +70,7 @@ def probes(trial: Trial, thresholds: bool = True) -> Iterator[Probe]:
     texts = {n: cells for n, cells in chosen.items() if holds_text(cells)}
     numbers = {n: cells for n, cells in chosen.items() if cells.dtype.kind in "fiu" and n not in is_coded}
     gaps = {n: [np.nan] for n, cells in chosen.items() if cells.dtype.kind in "fO"}
+    gaps |= {n: [np.datetime64("NaT")] for n, cells in chosen.items() if cells.dtype.kind == "M"}
     yield from _tried("gap", base, gaps | {n: [gap_in(c)] for n, c in texts.items() if c.dtype.kind == "O"})
     # XGBoost refuses a new category, or now and then takes it for the next one in the alphabet.
     parts = (part for step in trial.steps for part in parts_within(step.estimator))
@@ -80,12 +82,12 @@ def probes(trial: Trial, thresholds: bool = True) -> Iterator[Probe]:
         yield from _tried("threshold", base, _on_thresholds(base, [n for n in numbers if numbers[n].dtype.kind == "f"]))
 
 
-def mixed(trial: Trial) -> Trial | None:
+def mixed(trial: Trial, seed: int = 0) -> Trial | None:
     """New rows, with each cell from another row of the table. None if the estimator refuses them.
 
     The rows of the fit can hide a fault: each is its own nearest neighbour, for one.
     """
-    rng, width = np.random.default_rng(0), int(np.prod(trial.data.native.shape[1:]))
+    rng, width = np.random.default_rng(seed), int(np.prod(trial.data.native.shape[1:]))
     rows = rng.integers(len(trial.data), size=max(1, min(_MIXED_ROWS, _MOST_CELLS // width)))
     result = replace(trial, data=trial.data.take(rows).changed(lambda _, cells: rng.permutation(cells)))
     try:
@@ -120,7 +122,7 @@ def _tried(kind: str, base: Trial, values: Mapping[int, Sequence[Any]]) -> Itera
             for half in (numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]):
                 yield from _tried(kind, base, {number: values[number] for number in half})
         elif is_taken and isinstance(error, OnnxLoomError):
-            yield Probe(kind, trial, columns, cells, np.arange(len(columns)))
+            yield Probe(kind, trial, columns, cells, np.arange(len(columns)), fails=True)
         elif is_taken:
             raise
     else:

@@ -11,6 +11,7 @@ from onnxloom.cli.reports import NewModelPath, write_model
 
 _MODEL = "A .joblib or .pkl file, or the model file of LightGBM, XGBoost or CatBoost."
 _DATA = "The rows that it was fitted on, or others like them: a .csv, .tsv, .parquet or .npy file."
+_TIES = "Accept another choice than scikit-learn's among neighbours that are equally near."
 
 
 def command(
@@ -26,6 +27,7 @@ def command(
     na: Na = None,
     atol: Annotated[float | None, typer.Option(min=0, metavar="X", help="How far a score may be off.")] = None,
     rtol: Annotated[float | None, typer.Option(min=0, metavar="X", help="The same, as a share of it.")] = None,
+    allow_ties: Annotated[bool, typer.Option("--allow-ties", help=_TIES)] = False,
 ) -> None:
     """Convert a fitted estimator to ONNX, and verify the file on a table.
 
@@ -46,4 +48,4 @@ def command(
     estimator = load_estimator(model)
     options = {"encoding": encoding, "separator": separator, "decimal": decimal, "header": header, "na": na}
     table = read_table(estimator, data, keep, columns, **options)
-    write_model(output, load_model(convert(estimator, table, atol=atol, rtol=rtol)))
+    write_model(output, load_model(convert(estimator, table, atol=atol, rtol=rtol, allow_ties=allow_ties)))

@@ -78,9 +78,7 @@ def native_forest(table: TreeTable, dtype: DType, target: Target) -> NativeFores
 
 
 @cache
-def forest_kernel(
-    target: Target, dtype: DType, blocks: tuple[BlockKind, DType] | None, walk: WalkKind | None
-) -> Code:
+def forest_kernel(target: Target, dtype: DType, blocks: tuple[BlockKind, DType] | None, walk: WalkKind | None) -> Code:
     """`blocks` gives their kind and the type of their values, and `walk` its kind. Either may be absent."""
     writer = new_kernel(target)
     call = ForestCall(writer, dtype)

@@ -1,7 +1,8 @@
 """The features that CatBoost makes of categories: a test for one of them, or a statistic of the target.
 
 A statistic is stored by a hash of some categories and tests. The model has only the hashes of the categories, so
-their spelling must come from the table.
+their spelling must come from the table. If the table lacks one, a value that it does not have may be that category or
+a new one, and the file fails on it.
 """
 
 import math
@@ -12,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from onnxloom.converting.arithmetic import codes, looked_up
+from onnxloom.converting.conversion import Conversion
 from onnxloom.converting.features import Features, columns_of, is_gap, joined
 from onnxloom.converting.trees.boosters import catboost_dump
-from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.writer import FLOAT32, INT64, Matrix
 from onnxloom.errors import quoted
-from onnxloom.reports import counted
 from onnxloom.values import Tensor
 
 # Each part turns a hash h into _FACTOR * (h + _FACTOR * part), in 64 bits.
@@ -26,20 +26,17 @@ _EMPTY_BUCKET = -1
 # No category's hash, since those have 32 bits.
 _UNKNOWN = 1 << 40
 _MOST_COMBINATIONS = 20_000_000
+_SPARE_CODES = 100
+_MOST_CODES = 20_000
 
 
-def catboost_features(step: Any, dump: Mapping[str, Any], x: Features) -> Matrix:
+def catboost_features(conversion: Conversion, step: Any, dump: Mapping[str, Any], x: Features) -> Matrix:
     """The columns, with each category's place left 0; then the tests; then the statistics."""
     info = dump["features_info"]
     if not (categorical := info.get("categorical_features")):
         return x.numbers(FLOAT32)
     places = [feature["flat_feature_index"] for feature in categorical]
-    spellings = _hashes(step, x, places)
-    _check_complete(dump, spellings, [str(x.names[place]) if x.names else str(place) for place in places])
-    hashed = [
-        codes(x.columns[place].alone(), list(known), list(known.values()), _UNKNOWN)
-        for place, known in zip(places, spellings, strict=True)
-    ]
+    hashed = _hashed(conversion, step, dump, x, places)
     numeric = {feature["feature_index"]: feature for feature in info.get("float_features", ())}
 
     def part(element: Mapping[str, Any]) -> Matrix:
@@ -71,12 +68,47 @@ def catboost_features(step: Any, dump: Mapping[str, Any], x: Features) -> Matrix
     return joined([*own, *columns_of(*tests, *values)], FLOAT32)
 
 
-def _hashes(step: Any, x: Features, places: list[int]) -> list[dict[Any, int]]:
-    """For each categorical column, the hash of each of its values."""
+def _hashed(conversion: Conversion, step: Any, dump: Mapping[str, Any], x: Features, places: list[int]) -> list[Matrix]:
+    distinct = [_distinct(x.take([place]).sample) for place in places]
+    spellings = _hashes(step, x, places, distinct)
+    if lacking := _incomplete(dump, spellings):
+        guessed = [own | _small_numbers(own) if number in lacking else own for number, own in enumerate(distinct)]
+        spellings = _hashes(step, x, places, guessed)
+        lacking = _incomplete(dump, spellings)
+    hashed = []
+    for number, (place, known) in enumerate(zip(places, spellings, strict=True)):
+        cells, name = x.columns[place].alone(), str(x.names[place]) if x.names else f"column {place}"
+        if number not in lacking:
+            hashed.append(codes(cells, list(known), list(known.values()), _UNKNOWN))
+            continue
+        found = codes(cells, list(known), range(len(known)), len(known))
+        why = f"{found.name}: a category of {name} that was in the table given to convert"
+        hashed.append(looked_up(np.array(list(known.values()), INT64), found, name=why))
+        conversion.refusals.append(
+            f"CatBoost keeps only hashes of its categories, and the table may lack some of {quoted(name)}. The file "
+            "fails on a row with a value that the table does not have there. Convert with a table that has every "
+            "category of the fit, and it takes any value."
+        )
+    return hashed
+
+
+def _distinct(column: Any) -> set[Any]:
+    """With the categories that a pandas column declares, and no row has."""
+    declared = [value for kind in getattr(column, "dtypes", ()) if kind == "category" for value in kind.categories]
+    return {cell for cell in (*np.asarray(column, object).ravel().tolist(), *declared) if not is_gap(cell)}
+
+
+def _small_numbers(values: set[Any]) -> set[Any]:
+    """What a column of codes is likely to hold as well."""
+    if any(isinstance(value, str | bool) for value in values):
+        return set()
+    return set(range(-1, min(2 * int(max(values, default=0)) + _SPARE_CODES, _MOST_CODES)))
+
+
+def _hashes(step: Any, x: Features, places: list[int], distinct: list[set[Any]]) -> list[dict[Any, int]]:
+    """For each categorical column, the hash of each of its `distinct` values."""
     from catboost import Pool
 
-    cells = np.asarray(x.sample, object)[:, places]
-    distinct = [{cell for cell in column.tolist() if not is_gap(cell)} for column in cells.T]
     spelled = [{cell: cell if isinstance(cell, str) else str(int(cell)) for cell in own} for own in distinct]
     texts = sorted({text for own in spelled for text in own.values()})
     rows = np.zeros((len(texts), len(x.columns)), object)
@@ -111,8 +143,8 @@ def _values(statistic: Mapping[str, Any], table: Mapping[str, Any]) -> Tensor:
     return (share + statistic["shift"]) * statistic["scale"]
 
 
-def _check_complete(dump: Mapping[str, Any], spellings: list[dict[Any, int]], names: list[str]) -> None:
-    """The file would take a category that the table lacks for a new one. Each stored hash must so be accounted for."""
+def _incomplete(dump: Mapping[str, Any], spellings: list[dict[Any, int]]) -> set[int]:
+    """The categorical columns that may have a stored hash which no spelling accounts for."""
     info, known = dump["features_info"], [np.array(list(own.values()), INT64) for own in spellings]
 
     def choices(element: Mapping[str, Any]) -> Tensor:
@@ -122,20 +154,19 @@ def _check_complete(dump: Mapping[str, Any], spellings: list[dict[Any, int]], na
     def size(statistic: Mapping[str, Any]) -> int:
         return math.prod(len(choices(element)) for element in statistic["elements"])
 
+    def is_complete(statistic: Mapping[str, Any]) -> bool:
+        if size(statistic) > _MOST_COMBINATIONS:
+            return False
+        keys = np.zeros(1, INT64)
+        for part in map(choices, statistic["elements"]):
+            keys = ((keys[:, None] + part * _FACTOR) * _FACTOR).ravel()
+        return bool(np.isin(_buckets(dump["ctr_data"][statistic["identifier"]])[0], keys).all())
+
+    lacking = set()
     for number, feature in enumerate(info["categorical_features"]):
-        absent = len(np.setdiff1d(feature.get("values", ()), known[number]))
         element = {"cat_feature_index": number, "combination_element": "cat_feature_value"}
         # Any one statistic of a column has all its categories.
         least = min((s for s in info.get("ctrs", ()) if element in s["elements"]), key=size, default=None)
-        if least is not None:
-            if size(least) > _MOST_COMBINATIONS:
-                raise UnreadableError(f"it is not possible to tell if the table has all of {quoted(names[number])}")
-            keys = np.zeros(1, INT64)
-            for part in map(choices, least["elements"]):
-                keys = ((keys[:, None] + part * _FACTOR) * _FACTOR).ravel()
-            absent += len(np.setdiff1d(_buckets(dump["ctr_data"][least["identifier"]])[0], keys))
-        if absent:
-            raise UnreadableError(
-                f"it keeps only hashes of its categories, and the table's column {quoted(names[number])} does not "
-                f"account for {counted(absent, 'value')}. Give a table that has every category that it was fitted on"
-            )
+        if not np.isin(feature.get("values", ()), known[number]).all() or (least and not is_complete(least)):
+            lacking.add(number)
+    return lacking

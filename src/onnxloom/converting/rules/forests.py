@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from onnxloom.converting.arithmetic import codes, looked_up
-from onnxloom.converting.conversion import PREDICTORS, Conversion, rule
+from onnxloom.converting.conversion import PREDICTORS, Conversion, rule, rule_for
 from onnxloom.converting.estimator import is_classifier
-from onnxloom.converting.features import Column, Features, joined
+from onnxloom.converting.features import Column, Features, is_gap, joined
 from onnxloom.converting.rules.category_statistics import catboost_features
-from onnxloom.converting.trees.boosters import catboost_dump, catboost_trees, xgboost_objective
+from onnxloom.converting.trees.boosters import catboost_dump, catboost_trees, xgboost_linear, xgboost_objective
 from onnxloom.converting.trees.forest import Forest, Tree
-from onnxloom.converting.trees.libraries import category_codes, is_a, read_forest
+from onnxloom.converting.trees.libraries import category_codes, is_a, is_gblinear, read_forest
 from onnxloom.converting.trees.scikit import isolating
 from onnxloom.converting.trees.thresholds import float32_thresholds
-from onnxloom.converting.trees.writing import forest_scores
-from onnxloom.converting.writer import FLOAT32, FLOAT64, INT64, Matrix, elementwise, side_by_side
+from onnxloom.converting.trees.writing import forest_scores, linked
+from onnxloom.converting.writer import FLOAT32, FLOAT64, INT64, Matrix, elementwise, side_by_side, where
 from onnxloom.values import Tensor
 
 # Some thousand steps of float64, which is more than a logarithm or a product of matrices loses.
@@ -36,15 +36,41 @@ _SCIKIT = (
 @rule(PREDICTORS, "CatBoost", library="catboost")
 def trees(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
     if method == "predict" and is_classifier(step):
-        return None
-    forest, features = prepared(step, x)
-    if method == "decision_function":
-        return forest_scores(features, replace(forest, link="identity"), conversion.needs_digits) / forest.steepness
-    scores = forest_scores(features, forest, conversion.needs_digits)
+        if (threshold := _own_threshold(step)) is None:
+            return None
+        return (conversion.answer(step, "predict_proba", x).take([1]) > threshold).astype(INT64)
+    scores = _gblinear(step, x) if is_gblinear(step) else _tree_scores(conversion, step, x, method)
     if is_a(step, "xgboost", "Booster") and xgboost_objective(step) == "multi:softmax":
         return scores.argmax().astype(FLOAT32)
     is_one_of_two = method == "predict_proba" and scores.width == 1 and len(step.classes_) == 2
     return side_by_side([1 - scores, scores]) if is_one_of_two else scores
+
+
+def is_plain_forest(step: Any) -> bool:
+    """Whether its trees and their link give all its answers."""
+    return rule_for(PREDICTORS, step) is trees and not is_gblinear(step) and _own_threshold(step) is None
+
+
+def _own_threshold(step: Any) -> float | None:
+    has_one = is_a(step, "catboost", "CatBoostClassifier") and len(step.classes_) == 2
+    return step.get_probability_threshold() if has_one and step.get_probability_threshold() != 0.5 else None
+
+
+def _tree_scores(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix:
+    forest, features = prepared(conversion, step, x)
+    if method == "decision_function":
+        return forest_scores(features, replace(forest, link="identity"), conversion.needs_digits) / forest.steepness
+    return forest_scores(features, forest, conversion.needs_digits)
+
+
+def _gblinear(step: Any, x: Features) -> Matrix:
+    """A missing value adds nothing."""
+    weights, intercepts, link = xgboost_linear(step)
+    cells, mark = x.numbers(FLOAT32), getattr(step, "missing", np.nan)
+    cells = where(cells.op("IsNaN"), 0, cells)
+    if not is_gap(mark):
+        cells = where(cells.equals(float(mark)), 0, cells)
+    return linked(cells.astype(FLOAT64) @ weights + intercepts, link)
 
 
 @rule(PREDICTORS, "IsolationForest")
@@ -58,11 +84,11 @@ def isolation(conversion: Conversion, step: Any, x: Features, method: str) -> Ma
     return -elementwise("Pow", 2, -lengths) - (float(step.offset_) - _SLACK)
 
 
-def prepared(step: Any, x: Features) -> tuple[Forest, Matrix]:
+def prepared(conversion: Conversion, step: Any, x: Features) -> tuple[Forest, Matrix]:
     """The forest with thresholds for the type of the matrix that it is to read."""
     if is_a(step, "catboost", "CatBoost"):
         dump = catboost_dump(step)
-        return catboost_trees(step, dump), catboost_features(step, dump, x)
+        return catboost_trees(step, dump), catboost_features(conversion, step, dump, x)
     forest = read_forest(step, x.is_sparse)
     assert forest is not None
     dtypes = enumerate(getattr(x.sample, "dtypes", ()))

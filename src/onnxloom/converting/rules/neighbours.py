@@ -11,12 +11,14 @@ from onnxloom.converting.conversion import PREDICTORS, TRANSFORMERS, Conversion,
 from onnxloom.converting.estimator import as_matrix, is_classifier
 from onnxloom.converting.features import Column, Features, columns_of, is_gap
 from onnxloom.converting.rules.scalers import indicator
+from onnxloom.converting.ties import imputer_margins, neighbours_margins
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.writer import FLOAT64, INT64, Matrix, where
 
 
 @rule(PREDICTORS, "KNeighborsClassifier", "KNeighborsRegressor")
 def neighbours(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
+    conversion.margins.append((conversion.place, neighbours_margins(step, x.sample)))
     if step.weights != "distance":
         return delegated.predicted(conversion, step, x, method)
     if step.effective_metric_ != "euclidean" or getattr(step, "outputs_2d_", False):
@@ -43,10 +45,15 @@ def neighbours(conversion: Conversion, step: Any, x: Features, method: str) -> M
 
 @rule(TRANSFORMERS, "KNNImputer")
 def imputer(conversion: Conversion, step: Any, x: Features) -> list[Column]:
-    if step.metric != "nan_euclidean" or step.weights not in ("uniform", "distance") or not is_gap(step.missing_values):
-        raise UnreadableError("it has a metric, weights or a mark for gaps of its own")
-    rows, points, known = x.numbers(FLOAT64), step._fit_X.astype(FLOAT64), ~step._mask_fit_X
+    if step.metric != "nan_euclidean" or step.weights not in ("uniform", "distance"):
+        raise UnreadableError("it has a metric or weights of its own")
+    rows, sample, known = x.numbers(FLOAT64), as_matrix(x.sample).astype(FLOAT64), ~step._mask_fit_X
+    points = np.where(known, step._fit_X, np.nan).astype(FLOAT64)
+    if not is_gap(mark := step.missing_values):
+        mark = float(x.dtype.type(mark))
+        rows, sample = where(rows.equals(mark), np.nan, rows), np.where(sample == mark, np.nan, sample)
     means = np.where(known, points, 0).sum(0) / np.maximum(known.sum(0), 1)
+    conversion.margins.append((conversion.place, imputer_margins(step, sample - means, points - means)))
     nearness, filled = -_mean_squares(rows - means, points - means), []
     for place, donors in enumerate(map(np.flatnonzero, known.T)):
         cells = rows.take([place])

@@ -14,7 +14,7 @@ def _centre_and_scale(step: Any, x: Features) -> tuple[Any, Any]:
     """Each is None where the step has none."""
     if hasattr(step, "with_mean"):
         pair = (step.mean_ if step.with_mean else None, step.scale_)
-        centre, scale = (part if part is None or x.is_sparse else part.astype(x.dtype) for part in pair)
+        centre, scale = (part if part is None or x.is_sparse else part.astype(x.precision) for part in pair)
         return centre, scale
     return getattr(step, "center_", None), step.scale_
 
@@ -23,9 +23,9 @@ def _centre_and_scale(step: Any, x: Features) -> tuple[Any, Any]:
 def scaler(conversion: Conversion, step: Any, x: Features) -> Matrix:
     (centre, scale), result = _centre_and_scale(step, x), x.numbers()
     if centre is not None:
-        result = (result - centre).astype(x.dtype)
+        result = x.rounded(result - centre)
     if scale is not None:
-        result = (result * (1 / scale) if x.is_sparse else result / scale).astype(x.dtype)
+        result = x.rounded(result * (1 / scale) if x.is_sparse else result / scale)
     return clip(result, -1, 1) if getattr(step, "clip", False) else result
 
 
@@ -38,7 +38,7 @@ def unscaler(conversion: Conversion, step: Any, x: Features) -> Matrix:
 
 @rule(TRANSFORMERS, "MinMaxScaler")
 def min_max(conversion: Conversion, step: Any, x: Features) -> Matrix:
-    result = ((x.numbers() * step.scale_).astype(x.dtype) + step.min_).astype(x.dtype)
+    result = x.rounded(x.rounded(x.numbers() * step.scale_) + step.min_)
     return clip(result, *map(float, step.feature_range)) if step.clip else result
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from onnxloom.converting.arithmetic import codes, normalized
 from onnxloom.converting.conversion import TRANSFORMERS, Conversion, rule
 from onnxloom.converting.features import Features
+from onnxloom.converting.letter_case import lower_case
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.writer import FLOAT32, FLOAT64, INT64, Matrix, elementwise, where
 from onnxloom.errors import quoted
@@ -39,7 +40,7 @@ def vectorizer(conversion: Conversion, step: Any, x: Features) -> Matrix:
         raise UnreadableError("it does not get one column of text")
     texts = x.columns[0].alone().op("Reshape", conversion.writer.constant([-1], INT64))
     if step.lowercase:
-        texts = texts.op("StringNormalizer", case_change_action="LOWER", is_case_sensitive=1, locale="C.UTF-8")
+        texts = lower_case(texts, set("".join(step.vocabulary_)))
     counts = _words(step, texts) if step.analyzer == "word" else _characters(step, texts)
     counts = ((counts > 0) if step.binary else counts).astype(FLOAT32 if step.dtype == np.float32 else FLOAT64)
     return _weighted(step._tfidf, counts) if hasattr(step, "_tfidf") else counts
@@ -107,7 +108,10 @@ def _counted(step: Any, tokens: Matrix, split: Callable[[str], Sequence[Any]], p
         for parts, column in by_length[length]:
             items += parts
             columns.append(column)
-    lengths = [length for length, terms in by_length.items() if terms]
+    # A vocabulary that was given may have terms of other lengths. char_wb counts a short word whole.
+    least, most = 1 if step.analyzer == "char_wb" else step.ngram_range[0], step.ngram_range[1]
+    if not (lengths := [length for length, terms in by_length.items() if terms and least <= length <= most]):
+        raise UnreadableError("no term of its vocabulary is within its ngram_range")
     options = {"min_gram_length": min(lengths), "max_gram_length": max(lengths), "max_skip_count": 0, pool: items}
     options |= {"mode": "TF", "ngram_counts": starts, "ngram_indexes": columns}
     return tokens.op("TfIdfVectorizer", dtype=FLOAT32, width=len(columns), **options)

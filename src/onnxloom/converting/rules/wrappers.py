@@ -9,9 +9,9 @@ import numpy as np
 import scipy.sparse
 
 from onnxloom.converting.arithmetic import interpolated, looked_up
-from onnxloom.converting.conversion import PREDICTORS, Conversion, rule
+from onnxloom.converting.conversion import PREDICTORS, TRANSFORMERS, Conversion, rule
 from onnxloom.converting.estimator import as_matrix, call
-from onnxloom.converting.features import Features, columns_of
+from onnxloom.converting.features import Column, Features, columns_of
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.writer import FLOAT64, INT64, Matrix, side_by_side, where
 
@@ -37,6 +37,15 @@ def _response(estimator: Any, *methods: str) -> str:
 
 def _named_members(step: Any) -> Iterator[tuple[str, Any]]:
     return ((name, member) for name, member in step.named_estimators_.items() if not isinstance(member, str))
+
+
+def _as_array(x: Features) -> Features:
+    """For members that were fitted on arrays."""
+    return Features(x.columns, x.sample.tocsr() if scipy.sparse.issparse(x.sample) else np.asarray(x.sample))
+
+
+def _votes(conversion: Conversion, member: Any, x: Features) -> Matrix:
+    return conversion.answer(member, "predict", x).equals(np.arange(len(member.classes_))).astype(FLOAT64)
 
 
 def _check_classes(member: Any, step: Any) -> None:
@@ -88,8 +97,6 @@ def vote(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix 
     voting = getattr(step, "voting", None)
     if voting == "soft" and method == "predict":
         return None
-    if method == "transform":
-        raise UnreadableError("it is used as a transformer")
     parts = [conversion.answer(member, method, x, name) for name, member in _named_members(step)]
     if voting == "hard":
         parts = [part.equals(np.arange(len(step.classes_))) for part in parts]
@@ -101,14 +108,17 @@ def vote(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix 
 def stack(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
     if method == "predict" and hasattr(step.final_estimator_, "predict_proba"):
         return None
+    return conversion.answer(step.final_estimator_, method, conversion.transformed(step, x), "final_estimator")
+
+
+@rule(TRANSFORMERS, "StackingClassifier", "StackingRegressor")
+def stacked(conversion: Conversion, step: Any, x: Features) -> list[Column]:
     parts = []
     for (name, member), response in zip(_named_members(step), step.stack_method_, strict=True):
         with conversion.with_digits():
             part = conversion.answer(member, response, x, name)
         parts.append(part.take([1]) if response == "predict_proba" and len(step.classes_) == 2 else part)
-    columns = [*columns_of(*parts), *(x.columns if step.passthrough else ())]
-    stacked = Features(columns, call(step, "transform", x.sample))
-    return conversion.answer(step.final_estimator_, method, stacked, "final_estimator")
+    return [*columns_of(*parts), *(x.columns if step.passthrough else ())]
 
 
 @rule(PREDICTORS, "BaggingClassifier", "BaggingRegressor")
@@ -116,18 +126,30 @@ def bag(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix |
     classifies = hasattr(step, "classes_")
     if classifies and method == "predict":
         return None
-    # The members were fitted on arrays.
-    x = Features(x.columns, x.sample.tocsr() if scipy.sparse.issparse(x.sample) else np.asarray(x.sample))
-    parts = []
+    x, parts = _as_array(x), []
     for member, places in zip(step.estimators_, step.estimators_features_, strict=True):
-        if classifies:
-            _check_classes(member, step)
         if hasattr(member, method):
-            part = conversion.answer(member, method, x.take(places))
+            part = conversion.answer(member, method, x.take(places)).astype(FLOAT64)
         else:
-            part = conversion.answer(member, "predict", x.take(places)).equals(np.arange(len(step.classes_)))
-        parts.append(part.astype(FLOAT64))
+            part = _votes(conversion, member, x.take(places))
+        if method == "predict_proba" and len(member.classes_) < len(step.classes_):
+            # Its draw of the rows lacked a class.
+            part = part @ np.eye(len(step.classes_))[member.classes_]
+        parts.append(part)
     return _mean(parts)
+
+
+@rule(PREDICTORS, "AdaBoostClassifier")
+def weighted_votes(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
+    if method == "predict":
+        return None
+    x, rivals = _as_array(x), len(step.classes_) - 1
+    votes = [_votes(conversion, member, x) for member in step.estimators_]
+    shares = _mean(votes, step.estimator_weights_[: len(votes)])
+    decision = shares - (1 - shares) / rivals
+    if method == "predict_proba":
+        return (decision / rivals).op("Softmax", axis=1)
+    return decision.take([1]) * 2 if rivals == 1 else decision
 
 
 @rule(PREDICTORS, "OneVsRestClassifier")
@@ -146,6 +168,18 @@ def each_target(conversion: Conversion, step: Any, x: Features, method: str) -> 
     return side_by_side([conversion.answer(member, method, x) for member in step.estimators_])
 
 
+@rule(PREDICTORS, "RegressorChain")
+def chained_targets(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix:
+    sample, parts = as_matrix(x.sample).astype(FLOAT64), list[Matrix]()
+    if x.is_sparse:
+        raise UnreadableError("it gets a sparse array")
+    for member in step.estimators_:
+        with conversion.with_digits():
+            parts.append(conversion.answer(member, method, Features([*x.columns, *columns_of(*parts)], sample)))
+        sample = np.column_stack([sample, call(member, method, sample)])
+    return side_by_side([parts[place] for place in np.argsort(step.order_)])
+
+
 @rule(PREDICTORS, "TransformedTargetRegressor")
 def transformed_target(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix:
     raw = conversion.answer(step.regressor_, method, x, "regressor")
@@ -156,8 +190,13 @@ def transformed_target(conversion: Conversion, step: Any, x: Features, method: s
 @rule(PREDICTORS, "FixedThresholdClassifier", "TunedThresholdClassifierCV")
 def thresholded(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix:
     member = getattr(step, "estimator_", step.estimator)
+
+    def answer(method: str) -> Matrix:
+        with conversion.with_digits():
+            return conversion.answer(member, method, x)
+
     if method != "predict":
-        return conversion.answer(member, method, x)
+        return answer(method)
     response = step.response_method
     response = _response(member, "predict_proba", "decision_function") if response == "auto" else response
     if hasattr(step, "best_threshold_"):
@@ -166,6 +205,7 @@ def thresholded(conversion: Conversion, step: Any, x: Features, method: str) -> 
         threshold, label = step.threshold, step.pos_label
         threshold = (0.5 if response == "predict_proba" else 0) if threshold == "auto" else threshold
     positive = 1 if label is None else step.classes_.tolist().index(label)
-    scores = conversion.answer(member, response, x).astype(FLOAT64)
+    scores = answer(response)
     score = scores.take([positive]) if scores.width == 2 else scores if positive else -scores
-    return looked_up(np.array([1 - positive, positive]), (score >= float(threshold)).astype(INT64))
+    # A forest's share of votes is often the threshold itself.
+    return looked_up(np.array([1 - positive, positive]), (score >= float(threshold) - _TINY).astype(INT64))

@@ -12,7 +12,9 @@ import pyarrow as pa
 
 from onnxloom.converting.trees.forest import Branch, Forest, Link, Members, Tree, UnreadableError, flattened
 from onnxloom.errors import quoted
+from onnxloom.values import Tensor
 
+_LIGHTGBM_LARGEST = 1e300
 _LIGHTGBM_LINKS: dict[str, Link] = {
     **dict.fromkeys(("regression", "regression_l1", "huber", "fair", "quantile", "mape"), "identity"),
     **dict.fromkeys(("lambdarank", "rank_xendcg", "custom"), "identity"),
@@ -69,6 +71,8 @@ def lightgbm_forest(estimator: Any) -> Forest:
         children = node["left_child"], node["right_child"]
         if node["decision_type"] == "==":
             return Branch(feature, 0.0, False, children, Members(np.array(str(threshold).split("||"), float), True))
+        # The dump clamps infinity, which is the threshold that parts the gaps from all numbers.
+        threshold = np.inf if threshold >= _LIGHTGBM_LARGEST else threshold
         # A feature that had no gaps in training takes NaN for zero.
         nan_left = threshold >= 0 if node["missing_type"] == "None" else node["default_left"]
         return Branch(feature, threshold, nan_left, children, has_blank=node["missing_type"] == "Zero")
@@ -109,22 +113,15 @@ def xgboost_forest(estimator: Any, sparse: bool) -> Forest:
     """In a `sparse` input, XGBoost takes each zero that is not stored for a missing value."""
     wrapped = hasattr(estimator, "get_booster")
     learner = json.loads(_xgboost_booster(estimator).save_raw("json"))["learner"]
-    booster, objective, shape = (
-        learner["gradient_booster"],
-        learner["objective"]["name"],
-        learner["learner_model_param"],
-    )
+    booster = learner["gradient_booster"]
     model = booster.get("gbtree", booster)["model"]
-    if objective not in _XGBOOST_LINKS or "trees" not in model:
-        raise UnreadableError(f"it is a {booster['name']} model with the objective {objective}")
-    count, link = len(model["trees"]), _XGBOOST_LINKS[objective]
+    if "trees" not in model:
+        raise UnreadableError(f"it is a {booster['name']} model, which has no trees")
+    count = len(model["trees"])
+    base, link = _xgboost_base_and_link(learner)
     if wrapped and "best_iteration" in learner["attributes"]:
         count = model["iteration_indptr"][int(learner["attributes"]["best_iteration"]) + 1]
     weights = booster.get("weight_drop") or model.get("weight_drop") or [1.0] * count
-    base = np.array(json.loads(shape["base_score"]), np.float32)
-    if link in ("logistic", "exp"):
-        base = -np.log(1 / base - 1, dtype=np.float64) if link == "logistic" else np.log(base, dtype=np.float64)
-    targets = max(int(shape["num_class"]), int(shape["num_target"]))
     missing = getattr(estimator, "missing", None)
     blank = 0.0 if sparse else None if missing is None or np.isnan(missing) else float(missing)
     trees = [_xgboost_tree(tree, weight) for tree, weight in zip(model["trees"][:count], weights, strict=False)]
@@ -132,13 +129,39 @@ def xgboost_forest(estimator: Any, sparse: bool) -> Forest:
     return Forest(
         trees,
         firsts,
-        base + np.zeros(targets),
+        base,
         link,
         rounds=True,
         blank=blank,
         codes=_in_sets(trees),
         adds_in_float32=True,
     )
+
+
+def xgboost_linear(estimator: Any) -> tuple[Tensor, Tensor, Link]:
+    """Of a gblinear model: the weights as [features, targets], the intercepts and the link."""
+    learner = json.loads(_xgboost_booster(estimator).save_raw("json"))["learner"]
+    base, link = _xgboost_base_and_link(learner)
+    weights = np.array(learner["gradient_booster"]["model"]["weights"], np.float32).reshape(-1, len(base))
+    # It starts every target from the first one's base.
+    return weights[:-1], base[0] + weights[-1].astype(np.float64), link
+
+
+def xgboost_is_linear(estimator: Any) -> bool:
+    return bool(
+        json.loads(_xgboost_booster(estimator).save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
+    )
+
+
+def _xgboost_base_and_link(learner: Mapping[str, Any]) -> tuple[Tensor, Link]:
+    objective, shape = learner["objective"]["name"], learner["learner_model_param"]
+    if objective not in _XGBOOST_LINKS:
+        raise UnreadableError(f"its objective is {objective}")
+    link = _XGBOOST_LINKS[objective]
+    base = np.array(json.loads(shape["base_score"]), np.float32)
+    if link in ("logistic", "exp"):
+        base = -np.log(1 / base - 1, dtype=np.float64) if link == "logistic" else np.log(base, dtype=np.float64)
+    return base + np.zeros(max(int(shape["num_class"]), int(shape["num_target"]))), link
 
 
 def xgboost_objective(booster: Any) -> str:

@@ -6,10 +6,20 @@ from typing import Any
 from onnxloom.converting.trees import boosters, scikit
 from onnxloom.converting.trees.forest import Forest
 
+_LIBRARIES = ("sklearn", "lightgbm", "xgboost", "catboost")
+
 
 def is_a(estimator: Any, library: str, *classes: str) -> bool:
     kinds = type(estimator).__mro__
     return any(kind.__module__.partition(".")[0] == library and kind.__name__ in classes for kind in kinds)
+
+
+def is_users(step: Any) -> bool:
+    return type(step).__module__.partition(".")[0] not in _LIBRARIES
+
+
+def is_gblinear(estimator: Any) -> bool:
+    return is_a(estimator, "xgboost", "XGBModel", "Booster") and boosters.xgboost_is_linear(estimator)
 
 
 def rounds_its_input(estimator: Any) -> bool:

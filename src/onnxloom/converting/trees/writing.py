@@ -35,6 +35,10 @@ def forest_scores(x: Matrix, forest: Forest, needs_digits: bool = False) -> Matr
     return _LINKS[forest.link]((_precise_sums if needs_digits else _sums)(x, forest))
 
 
+def linked(sums: Matrix, link: Link) -> Matrix:
+    return _LINKS[link](sums)
+
+
 def fits_classifier(forest: Forest, classes: int) -> bool:
     """Whether one TreeEnsembleClassifier gives its labels and probabilities."""
     is_plain = forest.link in ("identity", "logistic", "softmax") and not forest.slopes

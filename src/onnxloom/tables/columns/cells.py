@@ -61,6 +61,22 @@ def cast_column(column: pa.Array | pa.ChunkedArray, dtype: DType, decimal: str =
     return _whole_numbers(numbers, dtype)
 
 
+def seconds_since_1970(column: pa.Array) -> pa.Array:
+    """Of dates and times with no zone. Text must be in ISO 8601's order, since 01/02/2024 is ambiguous."""
+    kind = column.type
+    if is_text(kind):
+        text = pc.utf8_trim_whitespace(column)
+        text = pc.if_else(pc.is_in(text, value_set=pa.array([*MISSING_MARKS, "NaT"])), None, text)
+        reason = "is not a date like 2024-01-31 or 2024-01-31 14:30:00, with no time zone"
+        column = _converted(text, lambda part: part.cast(pa.timestamp("us")), reason)
+    elif not (pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and kind.tz is None)):
+        is_gap = column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+        _refuse(~is_gap, f"is of type {kind}, not a date with no time zone")
+        return pa.nulls(len(column), pa.float64())
+    microseconds = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+    return pc.divide(microseconds.cast(pa.float64(), safe=False), 1e6)
+
+
 def without_marks(column: pa.Array, marks: Sequence[str], decimal: str) -> pa.Array:
     """`column` with null for each of the `marks`. One that is a number also stands for its other spellings."""
     numbers = []

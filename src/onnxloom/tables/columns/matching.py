@@ -62,6 +62,12 @@ class Binding:
         return {position: column for position, column in pairs if column.categories is not None}
 
     @cached_property
+    def dated(self) -> frozenset[int]:
+        """The columns whose dates are fed as seconds."""
+        pairs = (pair for info, positions in self.inputs for pair in zip(positions, stored_columns(info), strict=False))
+        return frozenset(position for position, column in pairs if column.is_date)
+
+    @cached_property
     def order_notice(self) -> str | None:
         names = [self.names[p] for info, positions in self.inputs if info.name == self.in_order for p in positions]
         if len(names) < 2 or are_numbered(names):

@@ -10,7 +10,15 @@ import pyarrow.compute as pc
 
 from onnxloom.errors import FeedError, quoted
 from onnxloom.graph.model import ValueInfo
-from onnxloom.tables.columns.cells import CellError, cast_column, is_list, is_text, plain, without_marks
+from onnxloom.tables.columns.cells import (
+    CellError,
+    cast_column,
+    is_list,
+    is_text,
+    plain,
+    seconds_since_1970,
+    without_marks,
+)
 from onnxloom.tables.columns.matching import Binding, row_shape, width_of
 from onnxloom.tables.columns.stored import StoredColumn, gap_texts
 from onnxloom.values import STRING, DType, MapType, Tensor, TensorType, Value
@@ -118,6 +126,8 @@ class Rows:
     def _cast(self, position: int, column: pa.Array | pa.ChunkedArray, dtype: DType) -> Tensor:
         if is_list(column.type):
             return _cast_lists(column, dtype)
+        if dtype != STRING and position in self.binding.dated:
+            column = seconds_since_1970(plain(column))
         if dtype != STRING and position in self.binding.coded:
             column = _codes(column, self.binding.coded[position], self.decimal)
         return cast_column(column, dtype, self.decimal)

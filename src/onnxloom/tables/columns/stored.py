@@ -17,10 +17,14 @@ METADATA_KEY = "onnxloom.columns"
 
 @dataclass(frozen=True)
 class StoredColumn:
-    """A column with `categories` is fed as the position of its value among them, and as NaN if it has none."""
+    """A column with `categories` is fed as the position of its value among them, and as NaN if it has none.
+
+    One that `is_date` is fed as the seconds since 1970.
+    """
 
     name: str
     categories: tuple[Category, ...] | None = None
+    is_date: bool = False
 
     @cached_property
     def codes(self) -> dict[Category, int]:
@@ -71,6 +75,8 @@ def store_columns(proto: onnx.ModelProto, columns: Mapping[str, Sequence[StoredC
     """Writes the columns of each input into the metadata, in place of any earlier ones."""
 
     def entry(column: StoredColumn) -> dict[str, Any]:
+        if column.is_date:
+            return {"name": column.name, "date": True}
         return {"name": column.name} | ({} if column.categories is None else {"categories": column.categories})
 
     text = json.dumps({name: list(map(entry, listed)) for name, listed in columns.items()}, ensure_ascii=False)
@@ -83,7 +89,7 @@ def _column(entry: Mapping[str, Any]) -> StoredColumn:
     if not isinstance(name, str):
         raise TypeError(f"the name {quoted(name)} is not text")
     if categories is None:
-        return StoredColumn(name)
+        return StoredColumn(name, is_date=entry.get("date") is True)
     kinds = set(map(type, categories))
     if not isinstance(categories, list) or not (kinds <= {str} or kinds <= {int, float, bool}):
         raise TypeError(f"the categories of {quoted(name)} are neither a list of texts nor one of numbers")

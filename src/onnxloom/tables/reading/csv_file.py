@@ -62,6 +62,7 @@ class CsvFile:
             note = "" if layout.has_header else " has no header, so its columns go by number"
             raise FeedError(f"{self._label}{note}: {error}") from None
         numeric = [p for info, ps in self.binding.inputs if getattr(info.type, "dtype", None) != STRING for p in ps]
+        numeric = [p for p in numeric if p not in self.binding.dated]
         self._numeric = [p for p in numeric if p not in self.binding.coded or not self.binding.coded[p].is_text]
         self._decimal = options.decimal or layout.decimal_mark(self._numeric)
 
@@ -211,7 +212,7 @@ class CsvFile:
 
 def _float_columns(binding: Binding) -> set[int]:
     """Those whose text is wanted for nothing else."""
-    others = {*binding.kept, *binding.coded}
+    others = {*binding.kept, *binding.coded, *binding.dated}
     for info, positions in binding.inputs:
         dtype = info.type.dtype if isinstance(info.type, TensorType) else None
         others.update(() if dtype is not None and is_float(dtype) else positions)

@@ -33,7 +33,7 @@ class RecordFeeder:
         for info, positions in binding.inputs:
             dtype, shape = info.type.dtype if isinstance(info.type, TensorType) else None, row_shape(info)
             sizes = tuple(len(positions) if size is None else size for size in shape)
-            if dtype is None or dtype.kind not in "fiO" or math.prod(sizes) != len(positions):
+            if dtype is None or dtype.kind not in "fiO" or binding.dated or math.prod(sizes) != len(positions):
                 self._inputs = None
                 return
             kinds = _TEXTS if dtype == STRING else _NUMBERS if dtype.kind == "f" else _WHOLE
