@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 from lightgbm import LGBMRegressor
 from skl2onnx import to_onnx
-from sklearn.ensemble import IsolationForest, RandomForestClassifier
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.ensemble import (
+    HistGradientBoostingRegressor,
+    IsolationForest,
+    RandomForestClassifier,
+    RandomForestRegressor,
+)
+from sklearn.multioutput import MultiOutputRegressor
 
 import onnxloom
 from support.shapley import brute_force
@@ -36,3 +43,17 @@ def test_a_forest_with_two_sets_of_classes():
     forest = RandomForestClassifier(3, random_state=0).fit(X, np.c_[Y > 0, Y > 1].astype(int))
     model = to_onnx(forest, X[:1], options={"zipmap": False})
     assert_exact(model, "output", lambda rows: np.hstack(forest.predict_proba(rows)))
+
+
+def test_a_target_that_was_fitted_as_its_log1p():
+    forest = RandomForestRegressor(3, max_depth=3, random_state=0)
+    estimator = TransformedTargetRegressor(forest, func=np.log1p, inverse_func=np.expm1).fit(
+        X, np.exp(Y / 2, dtype=float)
+    )
+    assert_exact(onnxloom.convert(estimator, X), "log1p", lambda rows: np.log1p(estimator.predict(rows)))
+
+
+def test_several_targets_with_a_log_link_each():
+    booster = HistGradientBoostingRegressor(loss="poisson", max_iter=3)
+    estimator = MultiOutputRegressor(booster).fit(X, np.exp(X[:, :2] * X[:, 1:3]))
+    assert_exact(onnxloom.convert(estimator, X), "log", lambda rows: np.log(estimator.predict(rows)))

@@ -18,7 +18,7 @@ from onnxloom.values import Tensor
 class Explanation:
     """`values` is [rows, features], or [rows, features, outputs] for several classes or targets.
 
-    `scale` is "log-odds", "log", "path-length", "probability" or "output".
+    `scale` is "log-odds", "log", "log1p", "path-length", "probability" or "output".
     `method` is "tree", "linear", "enumerated" or "sampled", and only
     the last has `standard_errors` other than 0. `output_names` are the classes or targets of the model's `output`.
     """

@@ -13,6 +13,7 @@ from onnxloom.graph.builder import GraphBuilder, Names, make_attribute
 from onnxloom.graph.model import ML, Graph, Model, Node
 from onnxloom.kernels.ml.scores import TRANSFORMS, read_transform
 from onnxloom.kernels.ml.trees import tree_head
+from onnxloom.opset.schemas import attribute_value
 from onnxloom.opset.traits import Trait, data_inputs, has_trait
 from onnxloom.passes.zipmap import strip_zipmaps
 from onnxloom.tables.batches import joined_runs, take_rows
@@ -27,6 +28,7 @@ _AFTER_LINK = ("Normalizer", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "ReduceSu
 # Links other than a classifier's: the scale before each, its sign, and a test that the output follows from it.
 _CURVES: dict[str, tuple[str, int, Callable[[Tensor, Tensor], bool]]] = {
     "EXP": ("log", 1, lambda z, scores: np.allclose(np.exp(z), scores, 1e-4, 0, equal_nan=True)),
+    "EXPM1": ("log1p", 1, lambda z, scores: np.allclose(np.expm1(z), scores, 1e-4, 1e-6, equal_nan=True)),
     # An isolation forest's score is an offset less 2 to the power of minus the path's length.
     "ISOLATION": ("path-length", -1, lambda z, scores: bool(np.ptp(scores + np.exp2(z)) < 1e-5)),
 }
@@ -60,6 +62,11 @@ def with_plain_outputs(model: Model) -> Model:
     for node in graph.nodes:
         if node.is_op(*_WITH_TRANSFORM, domain=ML) and read_transform(node) in ("LOGISTIC", "SOFTMAX"):
             _add_apart(builder, node)
+        elif node.is_op("Concat") and all(link and link.is_op("Exp") for link in map(graph.producers.get, node.inputs)):
+            # Several targets, each with a log link of its own.
+            logarithms = (graph.producers[name].inputs[0] for name in node.inputs)
+            joined = builder.op("Concat", *logarithms, axis=attribute_value(node, "axis"))
+            builder.alias(builder.op("Exp", joined), node.outputs[0])
         else:
             builder.nodes.append(node)
     graph = replace(graph, nodes=tuple(builder.nodes), initializers={**graph.initializers, **builder.initializers})
@@ -149,7 +156,9 @@ def _links(graph: Graph, output: str) -> Iterator[tuple[str, str]]:
     for node in reversed(graph.nodes):
         if reached := waiting.intersection(node.outputs):
             waiting -= reached
-            if node.op_type in _AFTER_LINK or has_trait(node, Trait.COPIES, Trait.MOVES):
+            if exp := _exp_of_expm1(graph, node):
+                waiting.add(exp.outputs[0])
+            elif node.op_type in _AFTER_LINK or has_trait(node, Trait.COPIES, Trait.MOVES):
                 waiting |= varying.intersection(data_inputs(node))
             else:
                 ends |= reached
@@ -163,5 +172,20 @@ def _links(graph: Graph, output: str) -> Iterator[tuple[str, str]]:
         yield from [(inner.inputs[0], "SOFTMAX")] * (inner.inputs[0] in varying)
     if link.is_op("Exp"):
         yield link.inputs[0], "EXP"
+        yield link.inputs[0], "EXPM1"
     elif link.is_op("Pow") and link.inputs[0] not in varying:
         yield link.inputs[1], "ISOLATION"
+
+
+def _exp_of_expm1(graph: Graph, node: Node) -> Node | None:
+    """For `where(abs(z) < small, a series, exp(z) - 1)`."""
+
+    def behind(name: str, outer: str, inner: str) -> Node | None:
+        first = graph.producers.get(name)
+        second = graph.producers.get(first.inputs[0]) if first and first.is_op(outer) else None
+        return second if second and second.is_op(inner) else None
+
+    if not node.is_op("Where"):
+        return None
+    size, exp = behind(node.inputs[0], "Less", "Abs"), behind(node.inputs[2], "Sub", "Exp")
+    return exp if size and exp and size.inputs == exp.inputs else None

@@ -6,10 +6,13 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from onnxloom.errors import FeedError, OnnxLoomError, quoted
 from onnxloom.runtime.session import InferenceSession
+from onnxloom.tables.columns.categories import known_categories
+from onnxloom.tables.columns.notices import Notices
 from onnxloom.tables.feeds import required_inputs
 from onnxloom.tables.read import array_path, read_feeds
 from onnxloom.tables.reading.arrays import ARRAY_SUFFIXES
@@ -86,10 +89,12 @@ class ScoringJob:
         graph, _, model = parts_of(self.session)
         defaults = [name for name in graph.input_names if name in graph.initializers]
         inputs, names = required_inputs(model), output_names(graph.output_names, self.outputs)
-        feeds = read_feeds(
-            inputs, self.data, keep=self.keep, columns=self.columns, optional=defaults, **asdict(self.options)
-        )
+        notices = Notices()
+        look_at = partial(notices.look_at, known=known_categories(graph, inputs))
+        options = {"keep": self.keep, "columns": self.columns, **asdict(self.options)}
+        feeds = read_feeds(inputs, self.data, optional=defaults, look_at=look_at, **options)
         results = dict(zip(names, self.session.run(names, feeds), strict=True))
+        notices.warn()
         if array_file:
             save_arrays({self.prefix + name: value for name, value in results.items()}, array_file)
         else:

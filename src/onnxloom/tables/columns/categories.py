@@ -17,7 +17,15 @@ Slot: TypeAlias = tuple[str, int]
 Known: TypeAlias = dict[Slot, frozenset[Category]]
 
 _PRINTED_GAPS = ("nan", "None", "<NA>")
-_CATEGORY_ATTRIBUTES = ("cats_strings", "cats_int64s", "keys_strings", "keys_int64s", "keys_floats", "classes_strings")
+_CATEGORY_ATTRIBUTES = (
+    "cats_strings",
+    "cats_int64s",
+    "keys_strings",
+    "keys_int64s",
+    "keys_floats",
+    "keys_tensor",
+    "classes_strings",
+)
 
 
 def known_categories(graph: Graph, inputs: Sequence[ValueInfo]) -> Known:
@@ -62,7 +70,11 @@ def _encoders(graph: Graph, inputs: Sequence[ValueInfo]) -> Iterator[tuple[Slot,
         return
     origins = {info.name: [(info.name, number) for number in range(width_of(info) or 1)] for info in inputs}
     for node in graph.nodes:
-        listed = [item for key in _CATEGORY_ATTRIBUTES if key in node.attributes for item in node.attributes[key].plain]
+        lists = (node.attributes[key].plain for key in _CATEGORY_ATTRIBUTES if key in node.attributes)
+        # A gap is no category.
+        listed = [
+            item for own in lists for item in (own.tolist() if isinstance(own, np.ndarray) else own) if item == item
+        ]
         if listed:
             yield from ((slot, node, listed) for slot in origins.get(node.inputs[0], ()))
         else:
