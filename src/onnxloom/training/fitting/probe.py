@@ -49,8 +49,8 @@ def fit_head(
     if not np.isfinite(features).all():
         raise TrainingError("Input X contains NaN or infinity, or the model makes such features of it.")
     centre, spread = features.mean(axis=0), features.std(axis=0)
-    # A feature that hardly varies is not blown up to the size of the others.
-    spread = np.maximum(spread, np.median(spread[spread > 0]) / 100) if spread.any() else np.ones_like(spread)
+    # A feature that hardly varies, as one behind a Relu may, gets no large weight: it wakes up once the layers move.
+    spread = np.maximum(spread, np.median(spread[spread > 0])) if spread.any() else np.ones_like(spread)
     offset, unit = np.zeros(targets.shape[1]), np.ones(targets.shape[1])
     if link is None:
         offset, unit = targets.mean(axis=0), np.where(targets.std(axis=0) > 0, targets.std(axis=0), 1)
