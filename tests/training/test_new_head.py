@@ -64,6 +64,18 @@ def test_the_head_is_fitted_before_the_layers_under_it_move():
     np.testing.assert_array_equal(run_onnxruntime(several.get_trained_onnx(), {"x": x})[0], several.predict(x))
 
 
+def test_a_feature_that_is_nearly_dead_gets_no_large_weight():
+    x = normal(200, 5)
+    x[:, 4] = 0
+    x[:2, 4] = 0.05
+    model = parse("g (float[N,5] x) => (float[N,5] y) { y = MatMul(x, w) }", w=np.eye(5, dtype=np.float32))
+    y = x[:, 0] + x[:, 1] + 20 * x[:, 4]
+    fitted = regressor(model, head="mean", learning_rate=1e-30, max_iter=1).fit(x, y + normal(200) / 2)
+    weights = fitted.trained_coef_["new_head.weight"].ravel()
+    np.testing.assert_allclose(weights[:2], 1, atol=0.2)
+    assert abs(weights[4]) < 1
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_defaults_improve_on_the_head_and_the_file_gives_labels(gpu, device):
     x, odd = sentences(200, 5)

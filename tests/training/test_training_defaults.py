@@ -177,6 +177,23 @@ def test_a_large_network_stays_under_its_ceiling(monkeypatch):
     assert default(max_iter=1).fit(X, Y).get_state()["rate"] == pytest.approx(1e-4 / np.sqrt(3))
 
 
+@pytest.mark.parametrize(("setback", "cuts"), [(3, 0), (30, 2)])
+def test_a_large_network_may_first_lose_some_of_what_its_new_head_had_fitted(monkeypatch, setback, cuts):
+    monkeypatch.setattr(rate, "_LARGE", 2)
+    rates, take_steps = [], Stepper.take_steps
+
+    def noting_rates(self, state, examples, batches, scalars):
+        rates.append(scalars[0][0])
+        return take_steps(self, state, examples, batches, scalars)
+
+    # The first trial moves nothing. The second adds `setback` times its loss, and the others in proportion to the rate.
+    monkeypatch.setattr(Stepper, "take_steps", noting_rates)
+    monkeypatch.setattr(Stepper, "mean_loss", lambda *_: 1 + setback * rates[-1] / (max(rates) or 1))
+    model = parse("g (float[N,3] x) => (float[N,2] y) { y = MatMul(x, w) }", w=np.ones((3, 2), np.float32))
+    fitted = default(model, head="mean").partial_fit(X, Y)
+    assert fitted.get_state()["rate"] == pytest.approx(rate._CEILING / np.sqrt(8) / 4**cuts)
+
+
 def test_the_rate_warms_up_and_a_spike_in_the_gradient_is_clipped():
     model = parse("g (double[N,1] x) => (double[N,1] y) { y = MatMul(x, w) }", w=np.zeros((1, 1)))
     x = np.ones((4, 1))

@@ -24,6 +24,9 @@ _FEWEST_SAMPLES, _MOST_PROBES, _MOST_PROBES_OF_LARGE = 16, 1024, 64
 # A network with this many numbers in its matrices forgets what it knew at rates that a short trial still rewards.
 # Its rate under Adam has a ceiling, which falls with the root of its size: 4e-5 for MiniLM, and 2e-5 for BERT.
 _LARGE, _CEILING = 10**6, 0.2
+# A new head was fitted to the very samples that judge a trial, and to features that are about to change. So its loss
+# first rises at any rate that would teach the layers something, and a trial may add this many times as much again.
+_SETBACK = 4
 _EPOCHS_ON_PLATEAU, _CUT = 3, 0.5
 _NO_LIMIT, _LEAST_LIMIT, _LIMIT_DECAY = 1e30, 1e-30, 0.99
 
@@ -70,9 +73,12 @@ def choose_rate(
 
     untrained, norms = trial(0)
     has_ceiling = is_large and settings.optimizer.startswith("adam")
-    first = _MARGIN * (_CEILING / math.sqrt(size) if has_ceiling else _FIRST_RATE)
+    margin = _MARGIN
+    if has_ceiling and state.new_head:
+        margin, untrained = 1, untrained + _SETBACK * abs(untrained)
+    first = margin * (_CEILING / math.sqrt(size) if has_ceiling else _FIRST_RATE)
     may_rise = count >= _FEWEST_SAMPLES and not has_ceiling
-    state.rate = _highest_useful(lambda rate: trial(rate)[0], untrained, first, may_rise) / _MARGIN
+    state.rate = _highest_useful(lambda rate: trial(rate)[0], untrained, first, may_rise) / margin
     state.gradient_limit = None
     follow_gradients(state, norms)
 
