@@ -123,8 +123,10 @@ def _filter_tiles(w: Operand, basis: Tensor, width: int) -> Buffer:
     return planes.buffer
 
 
-def convolved_in_tiles(x: Operand, w: Operand, front: Sequence[int], counts: Sequence[Size], side: int) -> Operand:
-    """The first window starts `front` pixels before each axis, and there are `counts` of them."""
+def convolved_in_tiles(
+    x: Operand, w: Operand, front: Sequence[int], counts: Sequence[Size], side: int, *, flips: bool = False
+) -> Operand:
+    """The first of `counts` windows starts `front` pixels before each axis. If it `flips`, the taps run backwards."""
     builder = x.builder
     for_image, for_filter, for_result = bases(side, FLOAT32)
     filters, depth = map(typical, w.shape[:2])
@@ -134,7 +136,7 @@ def convolved_in_tiles(x: Operand, w: Operand, front: Sequence[int], counts: Seq
     width = math.gcd(filters, tile_width(builder.target))
     width = width if width >= _FEWEST_CHANNELS else filters
     pixels = _image_tiles(x, for_image, grid, side, front)
-    weights = _filter_tiles(w, for_filter, width)
+    weights = _filter_tiles(w, for_filter[:, ::-1] if flips else for_filter, width)
 
     def element(at: Position) -> Expr:
         def term(k: Position) -> Expr:

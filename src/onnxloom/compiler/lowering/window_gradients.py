@@ -35,6 +35,8 @@ from onnxloom.dims import Size, is_nonnegative, maximum
 from onnxloom.graph.model import PRIVATE
 from onnxloom.opset.windows import Window
 
+_FEWEST_CHANNELS = 16
+
 
 def _checked_windows(
     g: Operand, w: Operand, x: Operand, group: int, front: Sequence[int], geometry: dict[str, Any]
@@ -167,8 +169,8 @@ def conv_input_gradient(
     per_group, depth = w.shape[0] // group, w.shape[1]
     images, _, *sizes = x.shape
     if not builder.hidden_axes(g, w) and (side := trained_tile_side(x.shape, w, windows, group)):
-        flipped = w.view((depth, per_group, 3, 3), lambda at: [at[1], at[0], at[2] * -1 + 2, at[3] * -1 + 2])
-        return convolved_in_tiles(g, flipped, [2 - before for before in front], sizes, side)
+        behind = [2 - before for before in front]
+        return convolved_in_tiles(g, w.transposed((1, 0, 2, 3)), behind, sizes, side, flips=True)
 
     def element(part: Index, channel: Index, image: Index, total: Callable[..., Expr]) -> Expr:
         def term(k: Position, taps: Position, gradient: Callable[[Index, Index], Expr]) -> Expr:
@@ -248,14 +250,20 @@ def _window_products(
     def offset(image: Index, places: Position, taps: Position) -> Expr:
         return index_value(flat_index([image, *taps_of(windows, places, taps)], strides))
 
+    # Narrow groups are taken several at a time, as if they were one. The products across them are then dropped.
+    together = max(n for n in range(1, max(_FEWEST_CHANNELS // depth, 1) + 1) if group % n == 0)
+    bundles, rows, channels = group // together, together * per_group, together * depth
     # The taps along the last axis may lie end to end.
-    joined = kernel[-1] if group == 1 and windows[-1].dilation == 1 else 1
+    joined = kernel[-1] if bundles == 1 and windows[-1].dilation == 1 else 1
     corners = builder.formula((g.shape[0], *g.shape[2:]), lambda at: offset(at[0], at[1:], origin))
     runs = builder.formula((*kernel[:-1], kernel[-1] // joined), lambda at: offset(Index(), origin, at))
-    patches = Windows(pixels, builder.copy(corners), builder.copy(runs), joined * depth, depth)
-    sums = outer_products(builder, group, Gradients(interleaved(g), per_group, per_group, g.shape[1]), patches)
-    totals = sums.totals(builder, (group, per_group, *kernel, depth))
-    taps = builder.reshape(totals, (g.shape[1], *kernel, depth))
+    patches = Windows(pixels, builder.copy(corners), builder.copy(runs), joined * channels, channels)
+    sums = outer_products(builder, bundles, Gradients(interleaved(g), rows, rows, g.shape[1]), patches)
+    by_group = sums.totals(builder, (bundles, rows, *kernel, channels)).view(
+        (bundles, together, per_group, *kernel, depth),
+        lambda at: [at[0], at[1] * per_group + at[2], *at[3:-1], at[1] * depth + at[-1]],
+    )
+    taps = builder.reshape(by_group, (g.shape[1], *kernel, depth))
     return taps.transposed((0, x.rank - 1, *range(1, x.rank - 1)))
 
 

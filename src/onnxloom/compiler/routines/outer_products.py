@@ -17,6 +17,8 @@ TILE_ROWS = 6
 # A block of results and the two copies fit the second-level cache together.
 MOST_BLOCK_ROWS, MOST_BLOCK_COLUMNS = 132, 160
 _MOST_CHUNK_PIXELS = 200
+# No hardware prefetcher follows short pieces of pixels.
+_PIXELS_AHEAD = 12
 # The distances between the pixels of a copy are odd numbers of cache lines, with room for a last whole vector.
 _ROW_PITCH, _COLUMN_PITCH = 144, 176
 
@@ -86,7 +88,8 @@ def outer_products_kernel(target: Target) -> Code:
             g = writer.element(given.g, FLOAT32, group * given.g_group_stride + top)
             with writer.loop(0, count) as pixel:
                 source = writer.element(g, FLOAT32, (first + pixel) * given.g_pixel_stride)
-                _copy(source, writer.element(copies[0], FLOAT32, pixel * _ROW_PITCH), rows)
+                ahead = writer.element(source, FLOAT32, given.g_pixel_stride * _PIXELS_AHEAD)
+                _copy(source, ahead, writer.element(copies[0], FLOAT32, pixel * _ROW_PITCH), rows)
             _copy_windows(given, copies[1], group, first, count, left, columns)
             with writer.loop(0, columns, tile_width(target)) as column, writer.loop(0, rows, TILE_ROWS) as row:
                 operands = (writer.element(copy, FLOAT32, at) for copy, at in zip(copies, (row, column), strict=True))
@@ -107,17 +110,21 @@ def _copy_windows(
         length = (origin + given.run).intrinsic("smin", left + columns) - begin
         offset = group * given.x_group_stride + writer.load(given.runs, INT64, number) + begin - origin
         with writer.loop(0, count) as pixel:
-            source = writer.element(given.x, FLOAT32, offset + writer.load(given.corners, INT64, first + pixel))
-            _copy(source, writer.element(copy, FLOAT32, begin - left + pixel * _COLUMN_PITCH), length)
+            source, ahead = (
+                writer.element(given.x, FLOAT32, offset + writer.load(given.corners, INT64, own))
+                for own in (first + pixel, (first + pixel + _PIXELS_AHEAD).intrinsic("smin", given.pixels - 1))
+            )
+            _copy(source, ahead, writer.element(copy, FLOAT32, begin - left + pixel * _COLUMN_PITCH), length)
 
 
-def _copy(source: Value, copy: Value, length: Value) -> None:
-    """It fills its last vector up with zeros."""
+def _copy(source: Value, ahead: Value, copy: Value, length: Value) -> None:
+    """It fills its last vector up with zeros, and prefetches as much from `ahead` as it copies."""
     writer = source.writer
     lanes = writer.target.vector_bytes // FLOAT32.itemsize
     rest = length & (lanes - 1)
 
     def move(index: Integer, mask: Value | None = None) -> None:
+        writer.prefetch(ahead, FLOAT32, index)
         writer.store(writer.load(source, FLOAT32, index, lanes, mask), copy, index)
 
     with writer.loop(0, length - rest, lanes) as index:
