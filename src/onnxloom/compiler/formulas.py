@@ -22,8 +22,13 @@ _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 _NEUTRAL = {"sub": 0, "mul": 1, "div": 1}
 # An image of this side is still some pixels wide in the last layers of a network.
 TYPICAL_SYMBOL, _LEAST_QUOTIENT = 224, 7
-# The symbol for the columns of a triangle that a strip of its rows leaves out.
-SKIPPED = "#skipped"
+# The symbols for the columns of a triangle that a strip of its rows leaves out, and for the whole blocks among them.
+SKIPPED, SKIPPED_BLOCKS = "#skipped", "#skipped_blocks"
+NONE_SKIPPED: Mapping[str, Size] = {SKIPPED: 0, SKIPPED_BLOCKS: 0}
+# A strip ends with a block, which is whole rounds of any vectorized sum. So its height changes no bit of an answer.
+COLUMN_BLOCK = 64
+# The `detail` of a "mul" that is the term of a matrix product whose operands may be rounded to int16.
+MAY_ROUND = "may round"
 
 
 class UnsupportedError(Exception):
@@ -140,8 +145,8 @@ class Expr:
 
     Two more stand only for a whole term. A "block_sum" adds up its first argument, an int32, over the last reduced
     axes, along which the other two do not change; that sum plus the second, times the third, is then one term. A
-    "with_fallback" is its first argument, except in the results for which the second holds. Those are sums of the
-    third, a float, of which an integer result keeps the sign.
+    "with_fallback" is its first argument, except in the rows for which the second holds. There it is the third,
+    for all the row's results or for those that a fourth picks.
 
     The other operations are those of `loops.operations`.
     """
@@ -378,7 +383,7 @@ def _guess(size: Size) -> int:
 @lru_cache(maxsize=4096)
 def _guess_of_atom(atom: Atom) -> int:
     if atom.name:
-        return 0 if atom.name == SKIPPED else TYPICAL_SYMBOL
+        return 0 if atom.name in NONE_SKIPPED else TYPICAL_SYMBOL
     first, *others = map(_guess, atom.args)
     if atom.op == "let":
         return first

@@ -107,6 +107,8 @@ def _calls(
     if tiling.prefetched_load is not None and may_be_few:
         for_few = _call(packed.nest, packed.buffers, for_one_row(nest, tiling))
         yield from _chosen_by_rows(all_rows, for_many, [for_few])
+    elif nest.fallback is not None:
+        yield from for_many
     elif packs_in_run and _is_transposed(nest, tiling) and isinstance(rows, Dim) and row_symbol not in rows.symbols:
         if packed.copies and (streamed := streamed_tiling(nest, buffers, tiling)):
             # The heads that share a key count as one row, whether or not their loop has joined that of the queries.

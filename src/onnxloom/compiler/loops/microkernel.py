@@ -40,11 +40,6 @@ class _RegisterTile(NamedTuple):
 class Microkernel(ReductionWriter):
     """A `corner` is the point of a tile's first row and column."""
 
-    @property
-    def _pins_each_term(self) -> bool:
-        """A full tile of these products leaves no register to spare, so LLVM must not move them."""
-        return self.nest.ops[self.nest.term].name == "int16_dot"
-
     def n_rows(self) -> Integer:
         return product(map(self.size, self.tiling.row_axes))  # type: ignore[arg-type, return-value]
 
@@ -166,7 +161,7 @@ class Microkernel(ReductionWriter):
     def write_fallback(self, corner: Point, rows: Integer, columns: Integer, target: Value) -> None:
         """Replaces what `write` left in `target`, in the rows for which the nest's `fallback` counts."""
         assert self.nest.fallback is not None
-        _, condition, term = self.nest.fallback.args
+        _, condition, term, *picks = self.nest.fallback.args
         writer, tiling = self.writer, self.tiling
         with (
             self._each_row(corner, rows) as (number, row),
@@ -186,10 +181,12 @@ class Microkernel(ReductionWriter):
             sums = writer.variable(writer.constant(0, FLOAT32).splat(tiling.lanes))
             with self.plain_loops(self.nest.reduced_axes, vector) as point:
                 sums.set(sums.get() + self.evaluator.value(term, point))
+            index = number * (tiling.lanes * tiling.vectors) + offset
             total = sums.get()
-            if self.dtype.kind == "i":
-                total = (total > 0).cast(self.dtype) - (total < 0).cast(self.dtype)
-            writer.store(total, target, number * (tiling.lanes * tiling.vectors) + offset)
+            for pick in picks:
+                is_picked = self.evaluator.value(pick, vector.in_new_block())
+                total = is_picked.select(total, writer.load(target, self.dtype, index, tiling.lanes))
+            writer.store(total, target, index)
 
     def _rows(self, corner: Point, rows: int, active_rows: Value | None = None) -> list[RowPosition]:
         found = [{axis: corner.position[axis] for axis in (*self.tiling.row_axes, ROW) if axis in corner.position}]
@@ -239,7 +236,7 @@ class Microkernel(ReductionWriter):
                     prefetched_bytes.set(prefetched_bytes.get() + prefetch.step * unroll)
                 for offset in range(unroll):
                     self._add_term(tile, outer.at(axes[-1], index + offset).in_new_block())
-                    if unroll > 1 and self.dtype.kind == "i" and not self._pins_each_term:
+                    if unroll > 1 and self.dtype.kind == "i":
                         for accumulator in accumulators:
                             accumulator.set(pinned(accumulator.get()))
 
@@ -255,8 +252,7 @@ class Microkernel(ReductionWriter):
         for row, accumulators in zip(tile.rows, tile.accumulators, strict=True):
             for vector, accumulator in zip(tile.vectors, accumulators, strict=True):
                 point = self._at_term(vector, term).at_all(row)
-                total = self.evaluator.accumulate(accumulator.get(), point)
-                accumulator.set(pinned(total, in_order=True) if self._pins_each_term else total)
+                accumulator.set(self.evaluator.accumulate(accumulator.get(), point))
         self._prefetch_for_one_row(tile, self.tiling.prefetched_load, term)
 
     def _prefetch_for_one_row(self, tile: _RegisterTile, load: int | None, term: Point) -> None:
@@ -344,13 +340,14 @@ class Microkernel(ReductionWriter):
         Where multiplying and adding are two instructions, taking two of each in a row keeps more ports busy.
         """
         instruction = self.nest.target.abilities.int16_dot_product
-        if instruction is None or instruction.accumulates or self.tiling.vectors % 2:
+        if instruction is None or instruction.accumulates:
             for own, point in zip(sums, points, strict=True):
                 own.set(pinned(self.evaluator.add_to_block(own.get(), point), in_order=True))
             return
-        for first in range(0, len(sums), 2):
-            pair = points[first : first + 2]
-            products = [pinned(self.evaluator.add_to_block(None, point), in_order=True) for point in pair]
+        count = 1 if self.tiling.vectors % 2 else 2
+        for first in range(0, len(sums), count):
+            group = points[first : first + count]
+            products = [pinned(self.evaluator.add_to_block(None, point), in_order=True) for point in group]
             for own, term in zip(sums[first:], products, strict=False):
                 own.set(pinned(own.get() + term, in_order=True))
 

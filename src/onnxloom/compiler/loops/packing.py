@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from onnxloom.compiler.formulas import SKIPPED, Buffer, Shape, dense_strides, product, typical
+from onnxloom.compiler.formulas import NONE_SKIPPED, Buffer, Shape, dense_strides, product, typical
 from onnxloom.compiler.loops.nest import Address, Nest, Op, held_as
 from onnxloom.dims import Size, substitute
 from onnxloom.dims.dim import constant_of
@@ -61,7 +61,7 @@ def copy_in_panels(
 ) -> tuple[Buffer, Address, list[Nest]]:
     """A new buffer like a packed constant, where to find its elements, and the nests that fill it from buffer 1."""
     # All the strips of a triangle share one copy.
-    nest = replace(nest, sizes=tuple(substitute(size, {SKIPPED: 0}) for size in nest.sizes))
+    nest = replace(nest, sizes=tuple(substitute(size, NONE_SKIPPED) for size in nest.sizes))
     order = _order(address, axis)
     dtype = held_as(buffer.dtype)
     *sizes, columns = (nest.sizes[varying] for varying in order)

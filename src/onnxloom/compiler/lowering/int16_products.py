@@ -26,7 +26,7 @@ from onnxloom.compiler.lowering.rounding import (
 from onnxloom.values import Tensor
 
 # Of a rounded block. It keeps every finite element short of the end of the range, which stands for infinity.
-_ROW_NORM = 32760
+ROW_NORM = 32760
 _LARGEST = 32767
 # Ending a block takes as long as so many of its terms. A block is a whole number of turns of an unrolled loop.
 _BLOCK_COST = 4
@@ -46,7 +46,7 @@ _FEWEST_USES = 48
 _HEADROOM = 2.0**28
 _MOST_BLOCKS = 512
 # The least float32 that is not 0, and the least with all its bits.
-_TINIEST, _LEAST_NORMAL = 2.0**-149, 2.0**-126
+_TINIEST, LEAST_NORMAL = 2.0**-149, 2.0**-126
 # Weights are rounded in pieces that stay in cache.
 _PIECE = 1 << 16
 
@@ -119,20 +119,25 @@ def _stored_weights(w: Operand) -> Tensor | None:
     return np.lib.stride_tricks.as_strided(elements, w.shape, [stride * size for stride in strides])  # type: ignore[arg-type]
 
 
+def column_norm(length: int) -> float:
+    """The most for a block of that length, before it is rounded."""
+    # Rounding lengthens a row's block by up to half this, and a column's by all of it.
+    slack = math.sqrt(length) + 2
+    return (2**31 - 1) / (ROW_NORM + slack) - slack
+
+
 def _rounded_columns(blocks: Tensor) -> tuple[Tensor, Tensor] | None:
     """Whole numbers for weights of [column, block, place], and each column's step.
 
     None if a weight is not finite, or a step would be out of range.
     """
-    # Rounding lengthens a row's block by up to half this, and a column's by all of it.
-    slack = math.sqrt(blocks.shape[2]) + 2
-    norm = (2**31 - 1) / (_ROW_NORM + slack) - slack
+    norm = column_norm(blocks.shape[2])
     peaks = np.maximum(blocks.max(axis=(1, 2)), -blocks.min(axis=(1, 2)))
     with np.errstate(all="ignore"):
         norms = np.sqrt(np.einsum("ijk,ijk->ij", blocks, blocks, dtype=FLOAT64).max(axis=1))
         steps = np.where(peaks == 0, 1, np.maximum(norms / norm, peaks / _LARGEST)).astype(FLOAT32)
         stored_steps = steps * _HEADROOM
-    if not ((steps >= _LEAST_NORMAL) & np.isfinite(stored_steps)).all():
+    if not ((steps >= LEAST_NORMAL) & np.isfinite(stored_steps)).all():
         return None
     whole = np.rint(blocks / steps[:, None, None])
     # Only a weight of 0 may turn an infinity into NaN.
@@ -150,9 +155,9 @@ def rounded_rows(a: Operand, length: int) -> tuple[Operand, Operand]:
     blocks = x.view((*rows, n_blocks, length), lambda at: [*at[:-2], at[-2] * length + at[-1]])
 
     def step(at: Position) -> Expr:
-        square = reduced("add", [length], lambda k: _squared(blocks.at([*at, *k])))
+        square = reduced("add", [length], lambda k: squared(blocks.at([*at, *k])))
         # A step that has few bits is rounded up. Zeros get an ordinary one, which is quicker to multiply by.
-        found = (square.apply("sqrt") * (1 / _ROW_NORM / _HEADROOM) + _TINIEST).cast(FLOAT32)
+        found = (square.apply("sqrt") * (1 / ROW_NORM / _HEADROOM) + _TINIEST).cast(FLOAT32)
         return square.apply("eq", 0).select(1, found)
 
     steps = builder.compute(blocks.shape[:-1], step)
@@ -160,15 +165,21 @@ def rounded_rows(a: Operand, length: int) -> tuple[Operand, Operand]:
     return builder.compute(blocks.shape, lambda at: rounded(blocks.at(at), factors.at(at[:-1]), INT16)), steps
 
 
-def _squared(x: Expr) -> Expr:
+def squared(x: Expr) -> Expr:
     """In float64, where no float32's square overflows or vanishes."""
     wide = x.cast(FLOAT64)
     return wide * wide
 
 
+def block_term(first: Expr, second: Expr, step: Expr) -> Expr:
+    """The product of two words. Its block's sum is in units of `step`."""
+    # Adding -0.0 takes no instruction.
+    return Expr("block_sum", FLOAT32, (first.apply("int16_dot", second), literal(-0.0, FLOAT32), step))
+
+
 def int16_term(data: Expr, weights: Expr, step: Expr, highest_step: Expr) -> Expr:
-    """The product of two words, in a block with that `step`. `highest_step` is that of all the blocks of its sum."""
-    term = Expr("block_sum", FLOAT32, (data.apply("int16_dot", weights), literal(-0.0, FLOAT32), step))
+    """`highest_step` is that of all the blocks of its sum."""
+    term = block_term(data, weights, step)
     is_infinite = highest_step.apply("eq", math.inf)
     return with_infinities(term, is_infinite, data, INT16, lambda place: part_of(weights, place, INT16))
 

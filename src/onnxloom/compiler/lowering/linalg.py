@@ -21,6 +21,7 @@ from onnxloom.compiler.lowering.casts import converted
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.int16_products import int16_product, int16_weights
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, expect_shape, lowering, pointwise
+from onnxloom.compiler.lowering.rounding import permitting_int16
 from onnxloom.compiler.routines.determinant import ROW_MARGIN, determinant_kernel
 from onnxloom.compiler.routines.inverse import PANEL, inverse_kernel
 from onnxloom.graph.model import MICROSOFT
@@ -48,7 +49,12 @@ def matmul(a: Operand, b: Operand) -> Operand:
 
     def element(at: Position) -> Expr:
         outer, row, column = at[: len(batch)], at[len(batch) : len(batch) + len(rows)], at[len(batch) + len(rows) :]
-        return reduced("add", [inner], lambda k: a.at([*outer, *row, *k]) * b.at([*outer, *k, *column]))
+
+        def term(k: Position) -> Expr:
+            value = a.at([*outer, *row, *k]) * b.at([*outer, *k, *column])
+            return permitting_int16(builder, value)
+
+        return reduced("add", [inner], term)
 
     return builder.compute((*batch, *rows, *columns), element)
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from onnxloom.compiler.formulas import FLOAT32, Expr
+from onnxloom.compiler.formulas import FLOAT32, MAY_ROUND, Expr, parts_of
 from onnxloom.compiler.llvm.values import INT32
 from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.graph.model import Graph
@@ -23,6 +24,14 @@ def may_use_int16(builder: Builder) -> bool:
     """Without an instruction for it, float32 is quicker."""
     is_allowed = builder.target.matmul_precision == "high" and not builder.decides_size
     return is_allowed and builder.target.abilities.int16_dot_product is not None
+
+
+def permitting_int16(builder: Builder, term: Expr) -> Expr:
+    """Marks the term of a product of two computed tensors. Whether int16 pays is known only once it is tiled."""
+    if term.op != "mul" or term.dtype != FLOAT32 or not may_use_int16(builder):
+        return term
+    has_weights = any(part.op == "read" and part.detail.buffer.array is not None for part in parts_of(term))
+    return term if has_weights else replace(term, detail=MAY_ROUND)
 
 
 def values_deciding_sizes(graph: Graph) -> set[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from onnxloom.compiler.formulas import Buffer
+from onnxloom.compiler.formulas import COLUMN_BLOCK, Buffer
 from onnxloom.compiler.kernels import THREADS, Pointer
 from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, UINT8, Value
 from onnxloom.compiler.llvm.writer import Code, Writer
@@ -15,8 +15,6 @@ from onnxloom.executable.arenas import CACHE_LINE
 
 # A kernel has a pointer or a size for each of its operations at most, and for each of its strides.
 _MOST_ARGUMENTS = 256
-# Columns are skipped in whole rounds of any vectorized sum, so that a strip's height changes no bit of an answer.
-_COLUMN_STEP = 64
 
 
 class StripGrid(NamedTuple):
@@ -38,6 +36,7 @@ class StripArgument(NamedTuple):
     on_second_cut: Size = 0
     with_row: Size = 0
     with_skipped_column: Size = 0
+    with_skipped_block: Size = 0
     in_last_strip: Size = 0
     with_thread: Size = 0
 
@@ -85,9 +84,10 @@ def run_strips(target: Target) -> Code:
         outer = writer.integer(strip) / per_outer
         number = writer.integer(strip).binary("rem", per_outer)
         is_last = (number + 1).binary("eq", per_outer).cast(INT64)
-        reach = ((number + 1) * height + diagonal + (_COLUMN_STEP - 1)) & -_COLUMN_STEP
+        reach = ((number + 1) * height + diagonal + (COLUMN_BLOCK - 1)) & -COLUMN_BLOCK
         unseen = (columns - reach).intrinsic("smax", 0)
-        factors = outer / second_count, outer.binary("rem", second_count), number * height, unseen, is_last, thread
+        starts = outer / second_count, outer.binary("rem", second_count), number * height
+        factors = *starts, unseen, unseen / COLUMN_BLOCK, is_last, thread
         is_fresh = number.binary("eq", 0) | first.binary("eq", strip)
         position = writer.variable(writer.integer(_HEAD))
         with writer.loop(0, n_calls):

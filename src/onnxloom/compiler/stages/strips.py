@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxloom.compiler.formulas import (
-    SKIPPED,
+    NONE_SKIPPED,
     Axis,
     Buffer,
     Index,
@@ -26,6 +26,7 @@ from onnxloom.compiler.routines.strips import (
     run_strips,
     strip_words,
 )
+from onnxloom.compiler.stages.int16_attention import FEWEST_QUERIES, int16_forms_of
 from onnxloom.compiler.stages.slots import assign_slots
 from onnxloom.compiler.stages.tile import MOST_OUTER_CUTS, reshaped_axes
 from onnxloom.compiler.stages.triangles import stopping_early, triangle_of
@@ -38,7 +39,7 @@ from onnxloom.dims.algebra import is_never_one
 TILED_ROWS = 24
 # The first position of a strip on each cut.
 _STARTS = tuple(f"#start{number}" for number in range(MOST_OUTER_CUTS + 1))
-_VARYING = (*_STARTS, SKIPPED)
+_VARYING = (*_STARTS, *NONE_SKIPPED)
 _STRIP_BYTES = 384 << 10
 
 
@@ -53,13 +54,18 @@ def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: 
     name = heights.setdefault(height, f"#strip{len(heights)}")
     buffers = {nest.target: _strip_buffer(group, nest, symbol(name)) for nest in group.nests[:-1]}
     triangle, calls = triangle_of(group), list[KernelCall]()
+    int16_forms = int16_forms_of(group)
     for nest in group.nests:
         strip = _strip_of(group, nest, name, buffers)
         strip = strip if triangle is None else stopping_early(strip, nest, group)
+        form = int16_forms.get(nest)
+        writes = form(strip, strip.axes[nest.axes.index(group.rows[nest].axis)], target) if form else []
+        # These come first, since they need the keys innermost, and a buffer's first writer lays it out.
+        on_int16 = [call for write in writes for call in calls_of(write, target, None)]
         own = list(calls_of(strip, target, row_symbol, nest))
         if nest is last and group.attends and len(own) == 1 and own[0].skipped == 0 and not is_never_one(rows):
             own = _or_for_one_query(own[0], calls_for_one_query(strip, target), rows)
-        calls += own
+        calls += _or_for_many_queries(own, on_int16, rows) if on_int16 else own
     encoder = _Encoder(name, rows, calls, {buffer for call in calls for buffer in call.written} - {last.target})
     grid = StripGrid(rows, symbol(name), *counts)
     if triangle is not None:
@@ -68,7 +74,7 @@ def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: 
     # The heaviest call stands for them all, which keeps the formula short.
     heaviest = max((call.work for call in calls), key=typical)
     times = round(sum(typical(call.work) for call in calls) / max(typical(heaviest), 1))
-    work = substitute(heaviest, {name: rows, SKIPPED: 0}) * times * product(counts)
+    work = substitute(heaviest, {name: rows, **NONE_SKIPPED}) * times * product(counts)
     call = KernelCall(run_strips(target), words, (last.target, *encoder.slots), work, divisible=True)
     return Kernel(group.nodes, "tiled", last.target, (call,), Strips(name, height, tuple(calls)), after=group.after)
 
@@ -78,6 +84,17 @@ def _or_for_one_query(for_many: KernelCall, for_one: list[KernelCall], rows: Siz
     are_many = minimum(rows // 2, 1)
     calls = [for_many._replace(skipped=1 - are_many), *(call._replace(skipped=are_many) for call in for_one)]
     return [call for call in calls if call.skipped != 1]
+
+
+def _or_for_many_queries(on_floats: list[KernelCall], on_int16: list[KernelCall], rows: Size) -> list[KernelCall]:
+    uses_int16 = minimum(rows // FEWEST_QUERIES, 1)
+    choices = (on_floats, uses_int16), (on_int16, 1 - uses_int16)
+    return [
+        call._replace(skipped=maximum(call.skipped, skipped))
+        for calls, skipped in choices
+        if skipped != 1
+        for call in calls
+    ]
 
 
 def _narrowed(group: Tiled, nest: Write, height: Size) -> dict[Axis, Axis]:
@@ -130,11 +147,11 @@ class _Encoder:
 
     def _moves(self, call: KernelCall) -> bool:
         sizes = (_size_of(item) for item in call.arguments)
-        return not symbols_of(*sizes).isdisjoint((self._height, _STARTS[-1], SKIPPED))
+        return not symbols_of(*sizes).isdisjoint((self._height, _STARTS[-1], *NONE_SKIPPED))
 
     def strip_call(self, call: KernelCall) -> StripCall:
         # How many rows there are in all picks the kernel, so that a strip's height changes no bit.
-        skipped = substitute(call.skipped, {self._height: self._rows, SKIPPED: 0})
+        skipped = substitute(call.skipped, {self._height: self._rows, **NONE_SKIPPED})
         return StripCall(call.kernel, [*map(self._argument, call.arguments)], skipped, self._moves(call))
 
     def _argument(self, item: Pointer | Size | Code) -> StripArgument:
