@@ -84,7 +84,7 @@ def copy_in_panels(
 
 def copy_along_terms(buffer: Buffer, address: Address, nest: Nest) -> tuple[Buffer, Address, list[Nest]]:
     """The same, for a new buffer with the reduced axis innermost."""
-    nest = replace(nest, sizes=tuple(substitute(size, {SKIPPED: 0}) for size in nest.sizes))
+    nest = replace(nest, sizes=tuple(substitute(size, NONE_SKIPPED) for size in nest.sizes))
     order = _order(address, nest.reduced_axes[-1])
     dtype = held_as(buffer.dtype)
     copy = Buffer(buffer.dtype, tuple(nest.sizes[varying] for varying in order), dense=True)
