@@ -6,7 +6,7 @@ import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from typer.testing import CliRunner
 
 import onnxloom
@@ -63,3 +63,10 @@ def test_a_new_number_or_word_in_a_converted_pipeline_keeps_the_earlier_result(n
         failed = run(known.assign(**{column: value}))
         assert failed.exit_code == 1 and f"'{column}', 20 rows have a category" in failed.stderr
         assert written() == before
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_number_that_is_clipped_before_its_encoder_is_no_new_category():
+    known = KNOWN[["miles"]]
+    steps = make_pipeline(FunctionTransformer(lambda table: table.clip(upper=2)), OneHotEncoder()).fit(known)
+    assert onnxloom.score(onnxloom.convert(steps, known), known).sum().tolist() == [1, 1, 18]

@@ -12,7 +12,11 @@ import polars as pl
 import pytest
 from lightgbm import LGBMClassifier, LGBMRegressor
 from onnxmltools.convert.common.data_types import FloatTensorType
-from skl2onnx import to_onnx
+from onnxmltools.convert.lightgbm.operator_converters.LightGbm import convert_lightgbm
+from onnxmltools.convert.xgboost.operator_converters.XGBoost import convert_xgboost
+from skl2onnx import to_onnx, update_registered_converter
+from skl2onnx._supported_operators import sklearn_operator_name_map
+from skl2onnx.common.shape_calculator import calculate_linear_classifier_output_shapes
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import PCA
@@ -362,3 +366,31 @@ def test_the_reversed_scores_of_a_binary_svc_are_named_and_mended(scaled):
     labels, scores = onnxruntime.InferenceSession(report.repair().SerializeToString()).run(None, {"X": X[UNSEEN]})
     np.testing.assert_array_equal(labels, estimator.predict(X[UNSEEN]))
     np.testing.assert_allclose(pd.DataFrame(scores)[1], estimator.decision_function(X[UNSEEN]), atol=1e-4)
+
+
+@pytest.fixture
+def boosters_registered(monkeypatch):
+    options = {"nocl": [True, False], "zipmap": [True, False, "columns"]}
+    for kind, write in ((XGBClassifier, convert_xgboost), (LGBMClassifier, convert_lightgbm)):
+        monkeypatch.setitem(sklearn_operator_name_map, kind, kind.__name__)
+        update_registered_converter(
+            kind, kind.__name__, calculate_linear_classifier_output_shapes, write, options=options
+        )
+
+
+@pytest.mark.usefixtures("boosters_registered")
+def test_long_decimals_that_xgboost_splits_at_are_mended_behind_a_scaler():
+    rows = np.round(X.astype(np.float64) * 3) * 1.15078123
+    estimator = make_pipeline(StandardScaler(), XGBClassifier(n_estimators=5, n_jobs=1)).fit(rows[FIT], TWO[FIT])
+    report = verify(to_onnx(estimator, X[:1], target_opset={"": 18, "ai.onnx.ml": 3}), estimator, rows[SEEN])
+    assert not report.ok
+    assert gaps_in_onnxruntime(report.repair(), estimator, rows[UNSEEN])[0].max() < 1e-5
+
+
+@pytest.mark.usefixtures("boosters_registered")
+@pytest.mark.parametrize("method", ["sigmoid", "isotonic"])
+def test_a_calibration_of_the_wrong_scores_is_named(method):
+    estimator = CalibratedClassifierCV(LGBMClassifier(**LIGHT), cv=2, method=method).fit(X[FIT], TWO[FIT])
+    report = verify(to_onnx(estimator, X[:1], target_opset={"": 18, "ai.onnx.ml": 3}), estimator, X[SEEN])
+    assert report.causes[0].kind == "calibration"
+    assert "unknown" not in [cause.kind for cause in report.causes]

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from copy import copy
 from itertools import product
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -55,7 +56,8 @@ def transformed(conversion: "Conversion", step: Any, x: Features) -> Matrix | Se
     if not is_users(step) or base_with_converter(step) is not None:
         return _written(conversion, _best_reading(conversion, step, x, "transform"), x)
     try:
-        return traced(MethodType(inspect.unwrap(type(step).transform), step), {}, x)
+        # On a copy, since it may keep what it is given.
+        return traced(MethodType(inspect.unwrap(type(step).transform), copy(step)), {}, x)
     except UnreadableError as error:
         raise UnreadableError(f"{_NO_CONVERTER}, and {error}. {_ADVICE}") from None
 

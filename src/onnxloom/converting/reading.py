@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from onnxloom.converting.estimator import checked_steps, feature_names, parts_within
 from onnxloom.converting.features import holds_text
-from onnxloom.converting.trees.libraries import categorical_columns, is_a, textual_columns
+from onnxloom.converting.trees.libraries import categorical_columns, is_a, is_users, textual_columns
 from onnxloom.errors import FeedError
 from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.cells import CellError, cast_column, is_text, plain, seconds_since_1970
@@ -54,12 +54,15 @@ def read_table(estimator: Any, path: str, keep: ColumnNames | None, columns: Col
         _named(f"input {number}", _FLOAT64 if numeric else STRING, [name])
         for number, (name, numeric) in enumerate(zip(in_file, is_numeric, strict=True))
     ]
+    # An estimator of scikit-learn that has no names was fitted on an array.
+    may_have_dates = feature_names(step) or is_users(step)
     runs, frame = read(inputs), {}
     for name, place, numeric in zip(names, places, is_numeric, strict=True):
         cells = _numbers(runs, place) if numeric else np.concatenate([rows.cast(place, STRING) for rows in runs])
         series = pandas.Series(cells, dtype=cells.dtype)
         series = series if numeric or name in whole_texts else series.mask(series == "")
-        series = series if numeric or name in texts | categories else _dates_or_text(series)
+        if may_have_dates and not numeric and name not in texts | categories:
+            series = _dates_or_text(series)
         frame[name] = series.astype("category") if name in categories else series
     if len(frame) < len(names):
         raise FeedError("Two columns of the table have the same name.")

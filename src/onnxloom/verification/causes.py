@@ -197,6 +197,7 @@ class _Search:
             yield _Guess("categories", TEXTS["sets"], mends) if lacks_sets else _Guess("trees", TEXTS["trees"], mends)
         yield from _text_guesses()
         yield _Guess("interpolation", TEXTS["steps"], imitations.without_interpolation)
+        yield _Guess("calibration", TEXTS["response"], imitations.with_probabilities_calibrated)
         for power, name in ((0, "uniform"), (2, "squared")):
             yield _Guess("weights", TEXTS[name], partial(imitations.with_other_weights, power))
         yield _Guess("rounding", TEXTS["float64"], partial(_in_float64, clearly_agree))

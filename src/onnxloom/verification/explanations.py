@@ -31,6 +31,8 @@ TEXTS = {
     "agree. Check that the file was exported from this very estimator.",
     "steps": "The file takes the nearest point of an isotonic calibration, where the estimator interpolates. Made to "
     "do the same, the estimator gives the file's answers. onnxloom.convert writes it rightly.",
+    "response": "The file calibrates probabilities, where the estimator calibrates raw scores. Made to do the same, "
+    "the estimator gives the file's answers. onnxloom.convert writes it rightly.",
     "uniform": "The file ignores weights='distance'. With uniform weights, the estimator gives the file's answers.",
     "squared": "The file weights neighbours by the square of their distance. Made to do the same, the estimator gives "
     "the file's answers.",

@@ -40,6 +40,26 @@ def without_interpolation(trial: Trial) -> Tensor:
     return _repeats_the_file(trial, stepped)
 
 
+def with_probabilities_calibrated(trial: Trial) -> Tensor:
+    """In place of the raw scores that the calibration was fitted on. An isotonic one has become steps as well."""
+    last = trial.steps[-1]
+    if not any(hasattr(part, "calibrators") for part in parts_within(last.estimator)):
+        return np.zeros(len(trial.data), bool)
+
+    def scoring_by_probability(member: Any) -> Callable[[Any], Tensor]:
+        def decision_function(rows: Any) -> Tensor:
+            shares = member.predict_proba(rows)
+            return shares[:, 1] if shares.shape[1] == 2 else shares
+
+        return decision_function
+
+    altered = copy.deepcopy(last.estimator)
+    for member in [part.estimator for part in parts_within(altered) if hasattr(part, "calibrators")]:
+        vars(member)["decision_function"] = scoring_by_probability(member)
+    stepped = without_interpolation(replace(trial, steps=[*trial.steps[:-1], Step(last.name, altered)]))
+    return _repeats_the_file(trial, altered) | stepped
+
+
 def with_other_weights(power: int, trial: Trial) -> Tensor:
     if getattr(trial.steps[-1].estimator, "weights", None) != "distance":
         return np.zeros(len(trial.data), bool)

@@ -135,6 +135,7 @@ def xgboost_forest(estimator: Any, sparse: bool) -> Forest:
         blank=blank,
         codes=_in_sets(trees),
         adds_in_float32=True,
+        ties_go_left=False,
     )
 
 

@@ -47,6 +47,7 @@ class Forest:
     `rounds` says that the library makes its input float32. `blank` is a number that stands for a missing value,
     except in the features that have their own in `other_blanks`, where NaN is none. The features in `codes` may be
     fed a category's code with a fraction. `steepness` is what the library's raw scores were multiplied by.
+    Without `ties_go_left`, a threshold lies just below a value of the fit.
 
     With linear leaves, each target is several: an intercept, and a slope for each of the features in `slopes`.
     """
@@ -60,6 +61,7 @@ class Forest:
     other_blanks: Mapping[int, float] = field(default_factory=dict)
     codes: Collection[int] = ()
     adds_in_float32: bool = False
+    ties_go_left: bool = True
     steepness: float = 1.0
     slopes: Sequence[int] = ()
 

@@ -11,11 +11,11 @@ _WRITTEN_DIGITS = 6
 _FAR = 1e30
 
 
-def float32_thresholds(exact: Tensor, inputs_are_float32: bool) -> Tensor:
+def float32_thresholds(exact: Tensor, inputs_are_float32: bool, ties_go_left: bool = True) -> Tensor:
     """For float32 inputs, the largest float32 that is not above each threshold loses nothing.
 
     An input with more digits may lie on either side of its threshold and yet be rounded to the same float32. That
-    float32 goes where it would as a short decimal, if it is one, and otherwise left, as a tie does.
+    float32 goes where it would as a short decimal, if it is one, and otherwise as a tie does.
     """
     with np.errstate(over="ignore"):
         nearest = exact.astype(np.float32)
@@ -23,7 +23,7 @@ def float32_thresholds(exact: Tensor, inputs_are_float32: bool) -> Tensor:
         if not inputs_are_float32:
             distinct, places = np.unique(nearest, return_inverse=True)
             written = np.array([float(f"{value:.{_WRITTEN_DIGITS}g}") for value in distinct.tolist()])[places]
-            above = (written.astype(np.float32) == nearest) & (written > exact)
+            above = np.where(written.astype(np.float32) == nearest, written > exact, not ties_go_left)
     return np.where(above, np.nextafter(nearest, np.float32("-inf")), nearest)
 
 

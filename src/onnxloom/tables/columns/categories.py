@@ -16,6 +16,7 @@ from onnxloom.values import STRING, TensorType
 Slot: TypeAlias = tuple[str, int]
 Known: TypeAlias = dict[Slot, frozenset[Category]]
 
+_ORDERS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _PRINTED_GAPS = ("nan", "None", "<NA>")
 _CATEGORY_ATTRIBUTES = (
     "cats_strings",
@@ -89,6 +90,10 @@ def _moved(graph: Graph, node: Node, origins: dict[str, list[Slot]]) -> dict[str
     slots, output = reached[0], node.outputs[0]
     constants = [graph.constant(name).ravel() for name in node.inputs[1:] if name in graph.initializers]
     along_columns = "axis" in node.attributes and node.attributes["axis"].value in (1, -1)
+    test = graph.producers.get(node.inputs[0])
+    clips = test is not None and test.is_op(*_ORDERS) and not origins.keys().isdisjoint(test.inputs)
+    if node.is_op("Where") and clips:
+        return {}
     fills = node.is_op("Imputer", domain=ML) or (node.is_op("Where") and len(reached) == 1)
     if fills or has_trait(node, Trait.COPIES, Trait.RESHAPES):
         return {output: slots}

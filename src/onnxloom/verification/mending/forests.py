@@ -111,7 +111,9 @@ class ForestMender:
             below = float32_thresholds(exact, True)
             if double:
                 return np.where(rounded, (below.astype(np.float64) + np.nextafter(below, np.float32("inf"))) / 2, exact)
-            return below if self._is_float32 else np.where(rounded, below, float32_thresholds(exact, False))
+            if self._is_float32:
+                return below
+            return np.where(rounded, below, float32_thresholds(exact, False, forest.ties_go_left))
 
         trees = [replace(tree, threshold=thresholds(tree.threshold, tree.feature)) for tree in forest.trees]
         return replace(forest, trees=trees)
