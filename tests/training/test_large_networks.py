@@ -70,7 +70,7 @@ def test_lora_reads_the_models_own_copy_of_each_frozen_matrix(compilations):
     (step,) = stepper._functions.values()
     (fed,) = step._frozen.values()
     assert np.shares_memory(fed, stored["words"]) and np.shares_memory(stored["copy"], stored["words"])
-    assert max(tensor.size for tensor in step_graph(compiled).initializers.values()) < 1000
+    assert max(tensor.size for tensor in step_graph(compiled).initializers.values()) < stored["inner"].size
 
 
 def test_large_tensors_are_held_once_and_come_back_as_they_were(tmp_path):
