@@ -12,6 +12,7 @@ from lightgbm import LGBMRegressor
 from typer.testing import CliRunner
 
 from onnxloom.cli.main import build_app
+from onnxloom.graph.model import ValueInfo
 from onnxloom.tables import read
 from onnxloom.tables.columns.stored import StoredColumn, store_columns
 from onnxloom.training.data import files
@@ -217,6 +218,28 @@ def test_a_large_file_is_read_in_parts_with_a_holdout_and_checkpoints(small_part
     assert train(f"{DEFAULTS} --epochs 2 --checkpoint c").exit_code == 0
     resumed = json.loads(train(f"{DEFAULTS} --epochs 4 --checkpoint c --resume --json").stdout)
     assert resumed["loss_curve"] == whole["loss_curve"]
+
+
+@pytest.mark.parametrize(("save", "order"), [(np.savez, "C"), (np.savez_compressed, "F")])
+def test_a_large_npz_is_read_in_parts_with_rows_from_all_over_it(small_parts, save, order):
+    images, labels = np.arange(600.0).reshape(100, 2, 3), np.repeat(["a", "b"], 50)
+    save("images.npz", x=np.asarray(images, order=order), t=labels)
+    parts = [*read.read_labelled([ValueInfo("x")], "images.npz", ["t"], part_bytes=1000)]
+    assert len(parts) == 6 and all(set(part_labels) == {"a", "b"} for _, (part_labels,) in parts)
+    found = np.concatenate([feeds["x"] for feeds, _ in parts])
+    rows = found[:, 0, 0].argsort()
+    np.testing.assert_array_equal(found[rows], images)
+    np.testing.assert_array_equal(np.concatenate([targets[0] for _, targets in parts])[rows], labels)
+
+    x, y = class_data(200)
+    onnx.save(softmax_model(), "model.onnx")
+    command = "model.onnx data.npz --target t -o tuned.onnx --engine numpy --epochs 2 --json"
+    save("data.npz", x=np.asarray(x, order=order), t=y)
+    holdout = json.loads(train(command).stdout)["holdout"]
+    assert holdout["samples"] == 20 and holdout["loss_after"] < holdout["loss_before"]
+    for targets, cause in ((y[1:], "one entry for each sample"), (y.astype(object), "pickled objects")):
+        save("data.npz", x=x, t=targets)
+        assert cause in " ".join(train(command).output.split())
 
 
 @pytest.mark.parametrize("in_parts", [False, True])

@@ -16,7 +16,7 @@ from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.cells import is_text, plain
 from onnxloom.tables.columns.matching import ColumnNames, Request
 from onnxloom.tables.columns.rows import Rows
-from onnxloom.tables.reading.arrays import holds_arrays, read_arrays
+from onnxloom.tables.reading.arrays import holds_arrays, read_arrays, read_arrays_in_parts
 from onnxloom.tables.reading.csv_layout import CsvOptions
 from onnxloom.tables.reading.sources import DataPath, open_tables, table_paths
 from onnxloom.values import DType, Tensor, Value
@@ -65,16 +65,16 @@ def read_labelled(
     look_at: Callable[[Rows], None] | None = None,
     **csv_options: Any,
 ) -> Iterator[tuple[dict[str, Value], list[Tensor]]]:
-    """The feeds and the targets of a table, in parts of about `part_bytes`, or those of a .npz file in one.
+    """The feeds and the targets of a table or of a .npz file, in parts of about `part_bytes`.
 
     A target has its type in `dtypes`, or is int64 or float64 if every cell of the part is such a number, or else text.
     """
     if arrays := array_path(path):
-        feeds = read_arrays(list(inputs), arrays, targets)
-        if missing := [name for name in targets if name not in feeds]:
-            raise FeedError(f"{quoted(arrays)} holds no array named {quoted(missing[0])} for the target.")
-        values = [feeds.pop(name) for name in targets]
-        yield feeds, values
+        for feeds in read_arrays_in_parts(list(inputs), arrays, targets, part_bytes):
+            if missing := [name for name in targets if name not in feeds]:
+                raise FeedError(f"{quoted(arrays)} holds no array named {quoted(missing[0])} for the target.")
+            values = [feeds.pop(name) for name in targets]
+            yield feeds, values
         return
     request = Request.of(inputs, keep, columns)
     request = replace(request, keep=(*targets, *request.keep))

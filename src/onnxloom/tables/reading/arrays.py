@@ -1,6 +1,7 @@
 """Feeds stored as arrays: .npy, .npz, and the test_data_set folders of ONNX's own tests. Nothing is unpickled."""
 
 import json
+import math
 import re
 import zipfile
 import zlib
@@ -18,6 +19,7 @@ from onnxloom.executable.column_names import NameIndex
 from onnxloom.graph.mapped import files_beside
 from onnxloom.graph.model import ValueInfo
 from onnxloom.graph.tensors import read_tensor
+from onnxloom.tables.reading.array_parts import read_parts
 from onnxloom.values import STRING, MapType, OptionalType, SequenceType, Value
 
 ARRAY_SUFFIXES = (".npy", ".npz")
@@ -31,8 +33,17 @@ def holds_arrays(path: Path) -> bool:
 
 def read_arrays(inputs: Sequence[ValueInfo], path: Path, optional: Collection[str] = ()) -> dict[str, Value]:
     """Arrays named in `optional`, such as inputs that have defaults, are read too if they are there."""
+    (arrays,) = read_arrays_in_parts(inputs, path, optional, math.inf)
+    return arrays
+
+
+def read_arrays_in_parts(
+    inputs: Sequence[ValueInfo], path: Path, optional: Collection[str], part_bytes: float
+) -> Iterator[dict[str, Value]]:
+    """The same. A .npz file of more than `part_bytes` is divided along the first axis."""
     if path.is_dir():
-        return _read_data_set(inputs, path, optional)
+        yield _read_data_set(inputs, path, optional)
+        return
     with _reading(path), path.open("rb") as file:
         if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
             raise ValueError("it is not a NumPy file")
@@ -41,7 +52,14 @@ def read_arrays(inputs: Sequence[ValueInfo], path: Path, optional: Collection[st
         arrays = {"arr_0": stored} if isinstance(stored, np.ndarray) else stored
         found = {name: name for name in optional if name in arrays}
         found |= _keys_for(inputs, [key for key in arrays if key not in found], path)
-        return {name: arrays[key] for name, key in found.items()}
+        members = [] if isinstance(stored, np.ndarray) else stored.zip.infolist()
+        by_key = {member.filename.removesuffix(".npy"): member for member in members}
+        size = sum(by_key[key].file_size for key in found.values() if key in by_key)
+        if size <= part_bytes:
+            yield {name: arrays[key] for name, key in found.items()}
+        else:
+            names = {name: by_key[key].filename for name, key in found.items()}
+            yield from read_parts(stored.zip, names, math.ceil(size / part_bytes))
 
 
 @contextmanager
