@@ -49,6 +49,19 @@ def test_weights_and_optimizer_state_stay_on_the_device(monkeypatch):
     assert restored.predict(class_data()[0]).tolist() == fitted.predict(class_data()[0]).tolist()
 
 
+def test_the_state_stays_on_the_gpu_between_partial_fits(monkeypatch, tmp_path):
+    fetched, _ = stand_in(monkeypatch)
+    on_gpu, on_cpu = (classifier(device=device, learning_rate=0.1) for device in ("cuda", "cpu"))
+    for _ in range(3):
+        losses = [estimator.partial_fit(*class_data()).loss_curve_[-1] for estimator in (on_gpu, on_cpu)]
+    assert losses[0] == pytest.approx(losses[1]) and not any(shape[1:] == (3,) for shape in fetched)
+    on_gpu.save_checkpoint(tmp_path / "state")
+    for restored in (pickle.loads(pickle.dumps(on_gpu)), classifier().load_checkpoint(tmp_path / "state"), on_gpu):
+        np.testing.assert_allclose(restored.predict_proba(class_data()[0]), on_cpu.predict_proba(class_data()[0]), 1e-4)
+    losses = [each.set_params(device="cpu").partial_fit(*class_data()).loss_curve_[-1] for each in (on_gpu, on_cpu)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
 def test_with_no_gpu_fit_says_so(monkeypatch):
     def no_driver():
         raise RuntimeError("cudaErrorInsufficientDriver")

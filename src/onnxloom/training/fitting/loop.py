@@ -10,9 +10,10 @@ from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.parts import Parts
 from onnxloom.training.data.rows import Rows
 from onnxloom.training.errors import DivergenceError, TrainingError
-from onnxloom.training.fitting.devices import StepRun
+from onnxloom.training.fitting.devices import Cpu, StepRun
 from onnxloom.training.fitting.optimizers import SLOTS, step_scalars
 from onnxloom.training.fitting.rate import automatic_scalars, choose_rate, cut_on_plateau, follow_gradients
+from onnxloom.training.fitting.resident import Resident
 from onnxloom.training.fitting.state import TrainingState, write_checkpoint, zeros_for
 from onnxloom.training.fitting.stepper import Stepper
 from onnxloom.training.loss.arithmetic import working_dtype
@@ -74,7 +75,7 @@ class Loop:
                     with suppress(KeyboardInterrupt):
                         self._enter(self._weights(), len(state.loss_curve) + 1)
             finally:
-                self._store()
+                self._store(may_stay=not may_stop)
                 if settings.early_stopping and state.best_weights and state.stop_reason != "diverged":
                     state.weights = {name: value.copy() for name, value in state.best_weights.items()}
 
@@ -240,10 +241,20 @@ class Loop:
             state.step, state.rate = 0, None
         groups = (state.weights, *(state.optimizer[slot] for slot in self._slots))
         dtypes = {name: working_dtype(p.original.dtype) for name, p in self._stepper.objective.parameters.items()}
-        arrays = (np.require(group[name], dtypes[name], ["C", "W"]) for name in state.weights for group in groups)
-        self._arrays = [self._stepper.device.put(array) for array in arrays]
+        device = self._stepper.device
 
-    def _store(self) -> None:
-        state, arrays, stride = self._state, list(map(self._stepper.device.get, self._arrays)), 1 + len(self._slots)
-        state.weights, *slots = (dict(zip(state.weights, arrays[at::stride], strict=True)) for at in range(stride))
+        def on_device(group: Mapping[str, Tensor], name: str) -> Tensor:
+            if isinstance(group, Resident) and group.device is device:
+                return group.arrays[name]
+            return device.put(np.require(group[name], dtypes[name], ["C", "W"]))
+
+        self._arrays = [on_device(group, name) for name in state.weights for group in groups]
+
+    def _store(self, *, may_stay: bool = False) -> None:
+        """With `may_stay`, what is on a GPU is fetched only when it is read."""
+        state, device, stride = self._state, self._stepper.device, 1 + len(self._slots)
+        stays = may_stay and not isinstance(device, Cpu)
+        arrays = self._arrays if stays else list(map(device.get, self._arrays))
+        groups = (dict(zip(state.weights, arrays[at::stride], strict=True)) for at in range(stride))
+        state.weights, *slots = (Resident(device, group) if stays else group for group in groups)
         state.optimizer = dict(zip(self._slots, slots, strict=True))

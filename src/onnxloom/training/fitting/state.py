@@ -23,10 +23,10 @@ _HEADER = "header.json"
 class TrainingState:
     """The fields are the stored keys: never rename one. A new one takes a new format, and a default for older ones."""
 
-    weights: dict[str, Tensor]
+    weights: Mapping[str, Tensor]
     seed: int = 0
     # By slot, then by weight.
-    optimizer: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    optimizer: dict[str, Mapping[str, Tensor]] = field(default_factory=dict)
     step: int = 0
     loss_curve: list[float] = field(default_factory=list)
     validation_loss_curve: list[float] = field(default_factory=list)
@@ -68,7 +68,7 @@ class TrainingState:
             self,
             weights={**self.weights, **weights},
             best_weights={**self.best_weights, **copy.deepcopy(weights)} if self.best_weights else {},
-            optimizer={slot: memory | zeros_for(weights) for slot, memory in self.optimizer.items()},
+            optimizer={slot: {**memory, **zeros_for(weights)} for slot, memory in self.optimizer.items()},
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -117,7 +117,9 @@ def write_checkpoint(state: TrainingState, path: str | os.PathLike[str]) -> None
     """A zip archive of a JSON header and .npy files, which the header names where the state has weights."""
     arrays: dict[str, Tensor] = {}
 
-    def store(value: Tensor) -> dict[str, str]:
+    def store(value: Tensor | Mapping[str, Tensor]) -> dict[str, Any]:
+        if isinstance(value, Mapping):
+            return dict(value)
         arrays[member := f"{len(arrays)}.npy"] = value
         return {"npy": member}
 
