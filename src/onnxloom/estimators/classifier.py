@@ -30,8 +30,11 @@ class OnnxClassifier(ClassifierMixin, TrainableEstimator):  # type: ignore[misc]
     _: KW_ONLY
     class_weight: str | Mapping[Any, float] | None = None
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """One more epoch, on these samples. `classes` labels the columns of a model that has no labels itself."""
+    def partial_fit(self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None) -> Self:
+        """One more epoch, on these samples. `classes` labels the columns of a model that has no labels itself.
+
+        Samples whose tokens' labels are all -100 change nothing.
+        """
         return self._partial_fit(Samples(X, y, sample_weight), classes)
 
     def predict(self, X: Any) -> Tensor:

@@ -22,6 +22,8 @@ from onnxloom.inspection.runs.profile import Profile, record_profile
 from onnxloom.tables.columns.matching import column_names
 from onnxloom.training.data.batches import Batches, samples_or_batches
 from onnxloom.training.data.samples import Samples
+from onnxloom.training.data.tables import TableInputs
+from onnxloom.training.data.targets import are_all_left_out
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.state import TrainingState, read_checkpoint, write_checkpoint
 from onnxloom.training.model.original import Original
@@ -222,6 +224,13 @@ class TrainableEstimator(OnnxEstimator):
         before, features = tuner.state, self._features()
         try:
             samples = self._all_checked(samples, tuner, reset=not going_on)
+            if (
+                mode == "partial"
+                and is_classifier(self)
+                and isinstance(samples, Samples)
+                and are_all_left_out(samples.y)
+            ):
+                return self
             validation = self._all_checked(validation, tuner, reset=False) if validation else None
             # The levels are Tuner.fit, this method, the public one and its caller.
             warn = partial(warnings.warn, stacklevel=4 + (mode == "partial"))
@@ -256,7 +265,14 @@ class TrainableEstimator(OnnxEstimator):
         return given.map(check)
 
     def _checked(self, samples: Samples, tuner: Tuner, *, reset: bool) -> Samples:
-        return samples._replace(x=self._checked_x(samples.x, tuner.x_inputs, reset=reset))
+        samples = samples._replace(x=tuner.collated.with_positions(samples.x))
+        # A model's own loss takes the labels as an input.
+        samples = samples if tuner.settings.own_loss else tuner.collated.with_labels(samples)
+        return samples._replace(x=super()._checked_x(samples.x, tuner.x_inputs, reset=reset))
+
+    def _checked_x(self, X: Any, tables: TableInputs, *, reset: bool) -> Any:
+        """For predictions."""
+        return super()._checked_x(self._tuner.collated.with_positions(X), tables, reset=reset)
 
     def _seed(self) -> int:
         generator = check_random_state(self.random_state)

@@ -87,6 +87,13 @@ def token_shape(update: Update, facts: Facts) -> tuple[Size, ...] | None:
     node = update.node
     if node.is_op("Concat", "TensorScatter"):
         return facts.shape(node.inputs[1])
+    if node.is_op("Attention") or node.is_op("MultiHeadAttention", domain=MICROSOFT):
+        # The past keys are at an even place, and the past values after them.
+        shape = facts.shape(node.inputs[1 + update.place % 2]) or ()
+        heads = attribute_value(node, "num_heads" if node.domain else "kv_num_heads")
+        if len(shape) == 3 and heads:
+            return shape[0], heads, shape[1], shape[2] // heads
+        return shape if len(shape) == 4 else None
     if not node.is_op("GroupQueryAttention", domain=MICROSOFT):
         return None
     heads, tokens = attribute_value(node, "kv_num_heads"), node.inputs[update.place - 2]

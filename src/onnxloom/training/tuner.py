@@ -14,6 +14,7 @@ from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.adapted import Adaptation, Trainable
 from onnxloom.training.data.batches import Batches
+from onnxloom.training.data.collated import Collated
 from onnxloom.training.data.dataset import Dataset
 from onnxloom.training.data.examples import examples_of, weights_by_class
 from onnxloom.training.data.parts import Parts
@@ -39,7 +40,7 @@ from onnxloom.training.loss.logits import are_probabilities, find_logits
 from onnxloom.training.loss.objective import Objective
 from onnxloom.training.loss.recorded import has_log_link, with_recorded_loss
 from onnxloom.training.loss.svm import with_pair_probabilities
-from onnxloom.training.model.decoders import check_no_cache
+from onnxloom.training.model.decoders import check_no_cache, has_cache
 from onnxloom.training.model.heads import check_head
 from onnxloom.training.model.modes import running_statistics
 from onnxloom.training.model.original import Original
@@ -102,6 +103,7 @@ class Tuner:
             needed = part_for(graph, [self.outputs.scores]).input_names
             target = next((info for info in inputs if info.name not in needed), inputs[-1])
             self.x_inputs = TableInputs(model, [info for info in inputs if info is not target], settings.columns)
+        self.collated = Collated(model, self.outputs.scores, has_cache=has_cache(self.original.model))
         self._notice: Warning | None = None
         self._roles: dict[str, Role] = {}
         self._steppers: dict[tuple[object, ...], Stepper] = {}
@@ -388,7 +390,9 @@ class Tuner:
         if start is not self.state:
             with_weights(self._working, start.weights)
         curves = {"loss_curve": [*start.loss_curve], "validation_loss_curve": [*start.validation_loss_curve]}
-        state = replace(start, weights={name: start.weights[name] for name in chosen}, **curves)  # type: ignore[arg-type]
+        # Weights that have stayed on a GPU are in order.
+        weights = start.weights if [*start.weights] == [*chosen] else {name: start.weights[name] for name in chosen}
+        state = replace(start, weights=weights, **curves)  # type: ignore[arg-type]
         if mode == "resume":
             return state
         # New data has its own best loss, and a new fit its own rate.

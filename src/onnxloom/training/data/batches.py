@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.training.data.collated import LABELS
 from onnxloom.training.data.parts import Read
 from onnxloom.training.data.samples import Samples
 from onnxloom.training.errors import TrainingError
@@ -51,6 +52,9 @@ def _holds_batches(x: Any) -> bool:
     if isinstance(x, list | tuple):
         # The rows of an array may be given as lists too.
         first = x[0] if x else None
+        if isinstance(first, Mapping):
+            # So may those of a table, as dicts.
+            return LABELS in first and any(len(getattr(value, "shape", ())) > 1 for value in first.values())
         return isinstance(first, list | tuple) and bool(first) and _is_x(first[0])
     return isinstance(x, Iterable) and not (_is_x(x) or isinstance(x, str | bytes) or hasattr(x, "__array__"))
 
@@ -63,5 +67,7 @@ def _as_samples(batch: Any) -> Samples:
     if _is_x(batch):
         return Samples(batch)
     if not (isinstance(batch, list | tuple) and 1 <= len(batch) <= 3):
-        raise TrainingError(f"Each batch must be (X, y) or (X, y, sample_weight), not {batch!r:.60}.")
+        raise TrainingError(
+            f"Each batch must be (X, y), (X, y, sample_weight) or a dict with labels, not {batch!r:.60}."
+        )
     return Samples(*batch)

@@ -22,6 +22,10 @@ def are_counted(y: Tensor) -> Tensor:
     return y.astype(str) != str(LEFT_OUT)
 
 
+def are_all_left_out(y: Any) -> bool:
+    return isinstance(y, np.ndarray) and y.size > 0 and not are_counted(np.atleast_1d(y)).any()
+
+
 def checked_target(y: Any, count: int) -> Tensor:
     if y is None:
         raise TrainingError("This loss requires y to be passed, but the target y is None.")
