@@ -61,7 +61,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for block in blocks_of(page):
         if block.language.startswith("python"):
             code = compile("\n" * block.line + block.code, page, "exec")
-            if block.language != "python notest":
+            # tests/training/test_training_page.py has the files for a job.
+            if block.language not in ("python notest", "python job"):
                 exec(code, namespace)
         elif block.language in SHELLS:
             for _, line, shown in COMMAND.findall(block.code.replace("\\\n", " ")):
