@@ -51,7 +51,9 @@ def matmul_n_bits(
         with validating():
             origins = zeros.known.array if zeros else None
             blocks = decode_blocks(packed, steps, origins, K, N, bits, block_size, weight_prepacked)
-        rounding = rounding_for(builder, *blocks, bits, allows_int8=accuracy_level == _INT8_LEVEL)
+        # With float zero points or with groups, onnxruntime multiplies in float32 at any level.
+        allows_int8 = accuracy_level == _INT8_LEVEL and groups is None and (zeros is None or zeros.dtype == UINT8)
+        rounding = rounding_for(builder, *blocks, bits, allows_int8=allows_int8)
         y = _stored_product(a, *blocks, K, bits) if rounding is None else rounded_product(a, *blocks, bits, rounding)
     else:
         expect(bits in (2, 4, 8) and min(K, N, block_size) > 0 and not weight_prepacked, "its attributes are invalid")
