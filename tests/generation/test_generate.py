@@ -271,3 +271,10 @@ def test_the_command_escapes_what_its_output_cannot_encode(folder):
 def test_a_decoder_is_compiled_for_its_stream_alone(compilations):
     list(generate(decoder("attention"), PROMPT, 3))
     assert len(compilations) == 1
+
+
+def test_a_token_past_the_vocabulary_is_named(engine):
+    text = "g (int64[1, S] input_ids) => (logits) { e = Gather(words, input_ids) logits = MatMul(e, out) }"
+    session = InferenceSession(parse(text, words=normal(9, 4), out=normal(4, 9)), engine=engine)
+    with pytest.raises(FeedError, match="the token id 9, and the model's vocabulary has the ids 0 to 8"):
+        next(generate(session, [2, 9, 1]))

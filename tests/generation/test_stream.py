@@ -59,7 +59,7 @@ def test_a_stream_answers_as_onnxruntime(kind):
 
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [*((kind, np.float32) for kind in KINDS if kind != "sliding"), ("concat", np.float16), ("grouped", np.float16)],
+    [*((kind, np.float32) for kind in KINDS), *((kind, np.float16) for kind in ("concat", "grouped", "sliding"))],
 )
 def test_one_executable_writes_every_cache_in_place(compilations, kind, dtype):
     model = decoder(kind, dtype)
@@ -222,6 +222,23 @@ def test_what_a_stream_refuses():
     ):
         with pytest.raises(FeedError, match=message):
             call()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_another_batch_is_refused_until_a_reset(kind):
+    stream = session_of(kind, "numpy").stream()
+    follow(stream, plain := oracle(kind), STEPS[:1])
+    with pytest.raises(FeedError, match=r"has the size 1 on axis 0, and these feeds need 2\. .* call reset"):
+        stream.run(None, step_feeds(TOKENS[:, 5:6], 5))
+    follow(stream, plain, STEPS[1:2])
+
+
+def test_another_batch_is_named_for_a_recurrent_state_too(engine):
+    model = parse("g (float[B, 3] x, float[B, 3] h) => (float[B, 3] next) { next = Add(x, h) }")
+    stream = InferenceSession(model, engine=engine).stream({"h": "next"})
+    stream.run(["next"], {"x": normal(2, 3)})
+    with pytest.raises(FeedError, match="'h' has the size 2 on axis 0, and these feeds need 4"):
+        stream.run(["next"], {"x": normal(4, 3)})
 
 
 @pytest.mark.parametrize("kind", ["grouped", "scatter"])

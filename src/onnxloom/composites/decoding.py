@@ -101,6 +101,7 @@ def group_query_attention(
     positions: Var | None = None,
     attention_bias: Var | None = None,
     head_sink: Var | None = None,
+    dropped: Var | None = None,
     *_unsupported: None,
     causal: int,
     do_rotary: int,
@@ -115,7 +116,10 @@ def group_query_attention(
     node: Node,
     is_body: bool = False,
 ) -> Outputs:
-    """The private operator's past has room for the new tokens, and its present differs from that in them alone."""
+    """The private operator's past has room for the new tokens, and its present differs from that in them alone.
+
+    Its sliding cache lacks each sequence's first `dropped` tokens, and evicts none.
+    """
     is_in_place = node.domain == PRIVATE
     if (past_key is None) != (past_value is None):
         raise ValueError("it needs both a past_key and a past_value, or neither")
@@ -126,7 +130,7 @@ def group_query_attention(
     total, ends = total_length.cast(np.int64).reshape(), last_places.cast(np.int64).reshape(q.sizes([0])) + 1
     # Only a first prompt is longer than its sequence, by the padding on its right.
     starts, latest = (ends - k.size(2)).op("Max", 0), total - k.size(2)
-    if is_in_place and past_key:
+    if is_in_place and past_key and not sliding_window_cache:
         latest = latest.op("Min", past_key.size(2) - k.size(2))
     elif not sliding_window_cache:
         latest = latest.op("Min", past_key.size(2) if past_key else 0)
@@ -144,9 +148,13 @@ def group_query_attention(
         q = rotated(q, positions, cos, sin, rotary_interleaved, size)
         positions = positions.op("Slice", [0], k.sizes([2]), [1]) if may_be_empty else positions
         k = rotated(k, positions, cos, sin, rotary_interleaved, size)
-    if sliding_window_cache:
-        if not past_key or not past_value or local_window_size < 0 or k.shape[2] == 0:
-            raise ValueError("a sliding_window_cache needs a local_window_size, a past, and new keys and values")
+    if sliding_window_cache and (not past_key or local_window_size < 0 or k.shape[2] == 0):
+        raise ValueError("a sliding_window_cache needs a local_window_size, a past, and new keys and values")
+    if dropped and past_key:
+        dropped = dropped.reshape(q.sizes([0]))
+        starts, ends = at_most(starts - dropped, past_key.size(2) - k.size(2)), ends - dropped
+        attention_bias = attention_bias and _resident_columns(attention_bias, dropped, past_key.size(2))
+    elif sliding_window_cache and past_key:
         if isinstance(room := past_key.shape[2], int) and room < local_window_size:
             raise ValueError(f"its cache of {room} tokens is smaller than its local_window_size, {local_window_size}")
         before, after = (_evicted(length, past_key.size(2), local_window_size) for length in (starts, ends))
@@ -173,6 +181,6 @@ def group_query_attention(
         is_body=is_body,
     )
     assert y
-    if sliding_window_cache and past_key and past_value:
+    if sliding_window_cache and past_key and past_value and not is_in_place:
         k, v = _slid(k, after - before, past_key), _slid(v, after - before, past_value)
     return merge_heads(y), k, v

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxloom.errors import ModelError, RunError, listed, quoted
+from onnxloom.errors import FeedError, ModelError, RunError, listed, quoted
 from onnxloom.graph.model import MICROSOFT, Graph
 from onnxloom.runtime.session import InferenceSession
 from onnxloom.state.pairs import usual_pairs
@@ -36,7 +36,7 @@ class Decoder:
         if "logits" not in outputs:
             raise ModelError(f"generate needs an output named 'logits', and this model has {listed(outputs)}.")
         self._stream, self._has_past = session._stream(pairs, last_only="logits"), bool(pairs)
-        self._tokens: list[int] = []
+        self._session, self._tokens = session, list[int]()
         self.most_tokens = min(_table_lengths(session._parsed.graph), default=None)
 
     def __len__(self) -> int:
@@ -57,10 +57,23 @@ class Decoder:
             # Text has the same position along each axis of a rotation that also serves images.
             axes = positions.shape[0] if isinstance(positions.shape[0], int) else 3
             made["position_ids"] = np.stack([made["position_ids"]] * axes)
-        (logits,) = self._stream.run(["logits"], {name: made[name] for name in self._inputs})
+        try:
+            (logits,) = self._stream.run(["logits"], {name: made[name] for name in self._inputs})
+        except RunError:
+            self._check_vocabulary(max(tokens))
+            raise
         if not logits.ndim or not logits.size:
             raise RunError(f"The output 'logits' has the shape {quoted(list(logits.shape))}, which holds no scores.")
         return logits.reshape(-1, logits.shape[-1])[-1]
+
+    def _check_vocabulary(self, token: int) -> None:
+        """Only after a failure, since a model may read tokens that it never writes."""
+        shape = next(arg.shape for arg in self._session.get_outputs() if arg.name == "logits")
+        if shape and isinstance(size := shape[-1], int) and token >= size:
+            raise FeedError(
+                f"The prompt has the token id {token}, and the model's vocabulary has the ids 0 to {size - 1}."
+                " Encode the text with the model's own tokenizer."
+            )
 
 
 def _table_lengths(graph: Graph) -> Iterator[int]:

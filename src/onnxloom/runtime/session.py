@@ -134,7 +134,7 @@ class InferenceSession(CompatibleSession):
             if (programs := self._streaming.get(key := (tuple(pairs.items()), last_only))) is None:
                 programs = StreamPrograms(self._maker, pairs, last_only, self._recorded)
                 programs = self._streaming.setdefault(key, programs)
-        return Stream(programs.layout, programs.step_for)
+        return Stream(programs.step_for)
 
     def get_outputs(self) -> list[NodeArg]:
         """With the types and sizes that inference adds to those declared."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,11 +11,13 @@ from onnxloom.dims import Size
 from onnxloom.errors import FeedError, quoted
 from onnxloom.executable.arenas import CACHE_LINE, address_of
 from onnxloom.limits import check_tensor_size
-from onnxloom.values import Tensor
+from onnxloom.values import Tensor, Value
 
 _LEAST_SPARE = 64
 # Buffers share allocations of about this size, for which NumPy asks for huge pages. Those are read a seventh faster.
 _SLAB_BYTES = 16 << 20
+# Places in buffers, each with a copy of what it held.
+Saved: TypeAlias = list[tuple[Tensor, Tensor]]
 
 
 class Cache(NamedTuple):
@@ -47,7 +49,7 @@ class CacheGroup:
 
     If they can grow, the number held is the first size of the empty input `held`, and the next one is the output
     `length`, for all or for each. Otherwise they fill their buffers. The values `probes` tell, before a run, where it
-    will write.
+    will write. What a stream has `kept` is by the inputs of its graph.
     """
 
     count: Size
@@ -59,16 +61,65 @@ class CacheGroup:
     def writes(self, held: int, count: int, probed: Mapping[str, Tensor]) -> Writes:
         raise NotImplementedError
 
-    def next_length(self, lengths: Tensor) -> int:
-        """A model may give one name to sizes that differ, and only a run shows that."""
-        first, *others = lengths.ravel().tolist()
+    def loaded(self, pasts: Mapping[str, Value]) -> dict[str, Value]:
+        """What to keep for these inputs of the model. The buffers are new."""
+        held = self.tokens_in(pasts)
+        kept = {cache.buffer: pasts[cache.past] for cache in self.caches}
+        self._move(kept, held, held)
+        return kept | ({self.held: _counter(held)} if self.held else {})
+
+    def pasts(self, kept: Mapping[str, Value]) -> dict[str, Value]:
+        """The model's inputs, which may be views of the buffers."""
+        held = self._tokens_held(kept)
+        return {cache.past: kept[cache.buffer][cache.places(0, held)] for cache in self.caches}
+
+    def prepare(self, kept: dict[str, Value], count: int, probed: Mapping[str, Tensor]) -> Saved:
+        """Enlarges the buffers if a run needs that. Gives the places held that it may overwrite."""
+        held, room = self._tokens_held(kept), self.room(kept)
+        writes = self.writes(held, count, probed)
+        # The buffers differ only if the last move was interrupted.
+        if self.held and (room != self.room(kept, -1) or max(writes.room, 1) > room):
+            self._move(kept, held, with_spare_room(writes.room))
+        return [] if writes.start >= held else self.saved(kept, writes.start, writes.stop)
+
+    def advanced(
+        self, kept: Mapping[str, Value], probed: Mapping[str, Tensor], results: Mapping[str, Value]
+    ) -> dict[str, Value]:
+        """What a run changes, besides the buffers. A model may give one name to sizes that differ, which it shows."""
+        if not self.held or not self.length:
+            return {}
+        first, *others = results[self.length].ravel().tolist()
         for cache, length in zip(self.caches[1:], others, strict=False):
             if length != first:
                 raise FeedError(
                     f"{quoted(self.caches[0].past)} would have {first:,} tokens and {quoted(cache.past)} {length:,},"
                     " though the model declares that they grow alike. Give the inputs' axes different names."
                 )
-        return first
+        return {self.held: _counter(first)}
+
+    def tokens_in(self, pasts: Mapping[str, Value]) -> int:
+        leader, *others = self.caches
+        held = pasts[leader.past].shape[leader.axis]
+        for cache in others:
+            if (tokens := pasts[cache.past].shape[cache.axis]) != held:
+                raise FeedError(f"{quoted(leader.past)} has {held:,} tokens, and {quoted(cache.past)} {tokens:,}.")
+        return held
+
+    def room(self, kept: Mapping[str, Value], number: int = 0) -> int:
+        return kept[self.caches[number].buffer].shape[self.caches[number].axis]
+
+    def saved(self, kept: Mapping[str, Value], start: int, stop: int) -> Saved:
+        endangered = (kept[cache.buffer][cache.places(start, stop)] for cache in self.caches)
+        return [(places, places.copy()) for places in endangered]
+
+    def _tokens_held(self, kept: Mapping[str, Value]) -> int:
+        return len(kept[self.held]) if self.held else self.room(kept)
+
+    def _move(self, kept: dict[str, Value], held: int, room: int) -> None:
+        """The buffers are replaced one at a time, so that there are never two copies of them all."""
+        for cache, buffer in zip(self.caches, new_buffers(self.caches, kept, room), strict=True):
+            buffer[cache.places(0, held)] = kept[cache.buffer][cache.places(0, held)]
+            kept[cache.buffer] = buffer
 
 
 class ConcatGroup(CacheGroup):
@@ -108,18 +159,18 @@ def with_spare_room(tokens: int) -> int:
     return tokens + max(tokens // 4, _LEAST_SPARE)
 
 
-def move_to_new_buffers(group: CacheGroup, values: dict[str, Tensor], held: int, room: int) -> None:
-    """Each of the group's buffers among `values` is replaced by one that has its `held` tokens, and then zeros.
+def new_buffers(caches: Sequence[Cache], kept: Mapping[str, Value], room: int) -> Iterator[Tensor]:
+    """Zeros like each cache's buffer, with this room. Each is made when it is asked for."""
+    shapes = [cache.with_room(kept[cache.buffer], room) for cache in caches]
+    dtypes = [kept[cache.buffer].dtype for cache in caches]
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
+    for shape, dtype, memory in zip(shapes, dtypes, _zeroed_memory(sizes), strict=True):
+        yield memory.view(dtype).reshape(shape)
 
-    They move one at a time, so that there are never two copies of them all.
-    """
-    caches = group.caches
-    shapes = [cache.with_room(values[cache.buffer], room) for cache in caches]
-    sizes = [math.prod(shape) * values[cache.buffer].itemsize for cache, shape in zip(caches, shapes, strict=True)]
-    for cache, shape, memory in zip(caches, shapes, _zeroed_memory(sizes), strict=True):
-        buffer = memory.view(values[cache.buffer].dtype).reshape(shape)
-        buffer[cache.places(0, held)] = values[cache.buffer][cache.places(0, held)]
-        values[cache.buffer] = buffer
+
+def _counter(tokens: int) -> Tensor:
+    """As a size, the compiler can follow it through the model's arithmetic on shapes."""
+    return np.empty((tokens, 0), np.uint8)
 
 
 def _zeroed_memory(sizes: Sequence[int]) -> Iterator[Tensor]:

@@ -11,11 +11,11 @@ from onnxloom.dims import Dim, Size, evaluate, symbols_of
 from onnxloom.dims.algebra import broadcast_parts
 from onnxloom.errors import FeedError, quoted
 from onnxloom.executable.feeds import checked_feeds
-from onnxloom.graph.model import MICROSOFT, Graph, ValueInfo
+from onnxloom.graph.model import Graph, ValueInfo
 from onnxloom.limits import check_tensor_size
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.passes.prune import prune
-from onnxloom.state.updates import TOKEN_AXIS, Update, token_shape
+from onnxloom.state.updates import TOKEN_AXIS, Update, sliding_window, token_shape
 from onnxloom.values import NO_NAMES, STRING, SequenceType, TensorType, Value
 
 
@@ -68,6 +68,15 @@ class FirstValue(NamedTuple):
         shape = check_tensor_size([evaluate(size, sizes) for size in self.shape], declared.dtype)
         return np.full(shape, "", STRING) if declared.dtype == STRING else np.zeros(shape, declared.dtype)
 
+    def check_batch(self, value: Value, sizes: Mapping[str, int]) -> None:
+        """A later value must agree with the feeds wherever the first one does."""
+        for axis, (size, held) in enumerate(zip(self.shape or (), getattr(value, "shape", ()), strict=False)):
+            if isinstance(size, Dim) and (needed := evaluate(size, sizes)) != held:
+                raise FeedError(
+                    f"The state {quoted(self.info.name)} has the size {held:,} on axis {axis}, and these feeds need"
+                    f" {needed:,}. To change a stream's batch, call reset(), or feed a state for the new one."
+                )
+
 
 def first_value(
     graph: Graph, past: str, present: str, update: Update | None, facts: Facts, fed: FedSizes
@@ -113,8 +122,7 @@ def _first_tokens(update: Update | None, rank: int) -> dict[int, int]:
     node = update.node
     if node.is_op("Concat", "TensorScatter"):
         return {attribute_value(node, "axis", 1) % rank: 0}
-    slides = node.is_op("GroupQueryAttention", domain=MICROSOFT) and attribute_value(node, "sliding_window_cache")
-    return {TOKEN_AXIS: max(attribute_value(node, "local_window_size"), 0) if slides else 0} if rank == 4 else {}
+    return {TOKEN_AXIS: sliding_window(node) or 0} if rank == 4 else {}
 
 
 def _declared_size(graph: Graph, name: str, axis: int) -> int | str | None:

@@ -1,7 +1,9 @@
 """Rewrites a graph for a stream: each cache becomes a buffer with spare room, and nodes see the tokens held."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from onnxloom.passes.purity import OwnOperators
 from onnxloom.state.caches import AttentionGroup, Cache, CacheGroup, ConcatGroup, ScatterGroup
 from onnxloom.state.first_values import FedSizes, FirstValue, first_value
 from onnxloom.state.one_token import with_last_token_only
+from onnxloom.state.sliding import SlidingGroup
 from onnxloom.state.updates import (
     PRESENT_OUTPUTS,
     TOKEN_AXIS,
@@ -27,6 +30,7 @@ from onnxloom.state.updates import (
     Update,
     can_attend_in_place,
     find_updates,
+    sliding_window,
     token_shape,
 )
 from onnxloom.values import TensorType
@@ -35,18 +39,26 @@ from onnxloom.values import TensorType
 class Layout(NamedTuple):
     """`graph` has all the values of the model, under their names. Its outputs are those that are no state.
 
-    `plain` has the pairs that are no cache of a group.
+    `plain` has the pairs that are no cache of a group, and `unchanged` the inputs whose outputs are mere placeholders.
+    The `sliding` pairs are an exception: in `graph` their names stand for whole buffers.
     """
 
     graph: Graph
     groups: tuple[CacheGroup, ...]
     plain: dict[str, str]
+    unchanged: tuple[str, ...]
+    sliding: dict[str, str]
     first: dict[str, FirstValue]
     sizes: FedSizes
 
 
-def lay_out(graph: Graph, pairs: Mapping[str, str], own: OwnOperators, last_only: str | None = None) -> Layout:
-    """The output `last_only`, if it has an axis of tokens, is computed for the last of them alone."""
+def lay_out(
+    graph: Graph, pairs: Mapping[str, str], own: OwnOperators, last_only: str | None, *, is_branch: bool
+) -> Layout:
+    """The output `last_only`, if it has an axis of tokens, is computed for the last of them alone.
+
+    In the branch of a merged decoder that extends the past, an encoder's keys and values have empty presents.
+    """
     facts = Facts(graph)
     sizes = FedSizes(graph, pairs, facts)
     if last_only is not None:
@@ -59,10 +71,13 @@ def lay_out(graph: Graph, pairs: Mapping[str, str], own: OwnOperators, last_only
     first = {past: first_value(graph, past, pairs[past], updates_of.get(past), facts, sizes) for past in pairs}
     groups = maker.finish()
     cached = {cache.past for group in groups for cache in group.caches}
-    plain = {past: present for past, present in pairs.items() if past not in cached}
+    empty = (past for past, present in pairs.items() if 0 in (facts.shape(present) or ()) and past not in cached)
+    unchanged = tuple(empty) if is_branch and found else ()
+    plain = {past: present for past, present in pairs.items() if past not in cached and past not in unchanged}
+    sliding = {cache.past: pairs[cache.past] for own in groups if isinstance(own, SlidingGroup) for cache in own.caches}
     inputs = (*(info for info in graph.inputs if info.name not in cached), *maker.inputs)
     outputs = (info for info in graph.outputs if info.name not in pairs.values())
-    return Layout(maker.rewriter.finish(inputs, outputs), groups, plain, first, sizes)
+    return Layout(maker.rewriter.finish(inputs, outputs), groups, plain, unchanged, sliding, first, sizes)
 
 
 def _with_concats_shown(graph: Graph, pairs: Mapping[str, str], facts: Facts, own: OwnOperators) -> Graph:
@@ -103,7 +118,13 @@ class _GroupMaker:
         if any(self._facts.shape(update.past) is None for update in updates):
             return
         if can_attend_in_place(node, updates):
-            self._add_attention(node, updates)
+            count = self._count([node.inputs[1] or node.inputs[0]], 1)
+            if count is None or any(len(self._shape(update)) != 4 for update in updates):
+                return
+            if (window := sliding_window(node)) is None:
+                self._add_attention(node, updates, count)
+            elif window and all(self._has_one_reader(update) for update in updates):
+                self._add_sliding(node, updates, SlidingGroup(count, node.inputs[5:6], window=window))
         elif node.is_op("Concat") and len(updates) == 1:
             self._add_concat(node, *updates)
         elif node.is_op("TensorScatter") and len(updates) == 1:
@@ -131,10 +152,9 @@ class _GroupMaker:
         self._lengths.setdefault(group, []).append(length)
         group.caches.append(Cache(update.past, buffer, updated, axis))
 
-    def _add_attention(self, node: Node, updates: Sequence[Update]) -> None:
-        builder, count = self._builder, self._count([node.inputs[1] or node.inputs[0]], 1)
-        rooms = {self._room(update, TOKEN_AXIS) for update in updates}
-        if count is None or len(rooms) > 1 or any(len(self._shape(update)) != 4 for update in updates):
+    def _add_attention(self, node: Node, updates: Sequence[Update], count: Size) -> None:
+        builder, rooms = self._builder, {self._room(update, TOKEN_AXIS) for update in updates}
+        if len(rooms) > 1:
             return
         (room,) = rooms
         group = self._group(AttentionGroup(count, node.inputs[5:7]), room, can_grow=room is None)
@@ -147,6 +167,32 @@ class _GroupMaker:
             seen = self.rewriter.prefix(updated, group.length, TOKEN_AXIS) if group.length else updated
             self.rewriter.give(seen, update, name)
             group.caches.append(Cache(update.past, buffer, updated, TOKEN_AXIS))
+
+    def _add_sliding(self, node: Node, updates: Sequence[Update], new: SlidingGroup) -> None:
+        group = self._group(new, (new.window, *(self._room(update, TOKEN_AXIS) for update in updates)), can_grow=False)
+        assert isinstance(group, SlidingGroup)
+        if group is new:
+            group.dropped, group.extent = map(self._builder.names.fresh, ("tokens_dropped", "extent"))
+            declared = self._graph.declared_types[updates[0].past]
+            assert isinstance(declared, TensorType) and declared.shape is not None
+            self.inputs.append(ValueInfo(group.dropped, TensorType(np.dtype(np.int64), declared.shape[:1])))
+        buffers = [self._buffer(update, group, TOKEN_AXIS, group.dropped) for update in updates]
+        made = self.rewriter.attend_in_place(node, buffers, group.dropped)
+        for update, buffer, updated, name in zip(updates, buffers, made, node.outputs[PRESENT_OUTPUTS], strict=True):
+            self.rewriter.give(updated, update, name)
+            group.caches.append(Cache(update.past, buffer, updated, TOKEN_AXIS))
+
+    def _has_one_reader(self, update: Update) -> bool:
+        """Whether only the update reads the past, and only the caller the present, each through one Cast at most."""
+        node, readers = update.node, self._readers
+        read, made = node.inputs[update.place], node.outputs[update.place - 2]
+        if readers[update.past] != 1 or readers[update.present] != 1:
+            return False
+        return readers[read] == readers[made] == 1 and (update.is_widened or (read, made) == update[:2])
+
+    @cached_property
+    def _readers(self) -> Counter[str]:
+        return Counter((*(name for node in self._graph.nodes for name in node.reads), *self._graph.output_names))
 
     def _add_scatter(self, node: Node, update: Update) -> None:
         axis, starts = self._axis(node, update), tuple(filter(None, node.inputs[2:]))
@@ -177,7 +223,7 @@ class _GroupMaker:
         count = sum(shape[axis] for shape in shapes)
         return count if symbols_of(count) <= self._sizes.symbols else None
 
-    def _group(self, new: CacheGroup, room: Size | None = None, *, can_grow: bool) -> CacheGroup:
+    def _group(self, new: CacheGroup, room: object = None, *, can_grow: bool) -> CacheGroup:
         group = self.groups.setdefault((type(new), new.count, new.probes, room), new)
         if group is new and can_grow:
             group.held = self._builder.names.fresh("tokens_held")
@@ -188,8 +234,8 @@ class _GroupMaker:
         assert group.held is not None
         return self._builder.op("Shape", group.held, end=1)
 
-    def _buffer(self, update: Update, group: CacheGroup, axis: int) -> str:
-        """A new input, of which the past is the front."""
+    def _buffer(self, update: Update, group: CacheGroup, axis: int, owner: str | None = None) -> str:
+        """A new input, of which the past is the front. Those whose room changes have it named for their `owner`."""
         name, declared = self._builder.names.fresh(update.past), self._graph.declared_types[update.past]
         assert isinstance(declared, TensorType) and declared.shape is not None
         shape = list(declared.shape)
@@ -197,8 +243,8 @@ class _GroupMaker:
             # Kernels are quicker for knowing a size.
             if other != axis and isinstance(size, int):
                 shape[other] = size
-        if group.held:
-            shape[axis] = f"room_for_{group.held}"
+        if owner := owner or group.held:
+            shape[axis] = f"room_for_{owner}"
         self.inputs.append(ValueInfo(name, replace(declared, shape=tuple(shape))))
         self._builder.alias(self.rewriter.prefix(name, self._held(group), axis) if group.held else name, update.past)
         return name

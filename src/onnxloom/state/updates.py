@@ -19,6 +19,8 @@ from onnxloom.values import STRING, DType, TensorType
 
 # GroupQueryAttention's past key and past value, its present ones, and the axis of their tokens.
 PAST_INPUTS, PRESENT_OUTPUTS, TOKEN_AXIS = slice(3, 5), slice(1, 3), 2
+# Its private twin has this one more.
+_DROPPED_INPUT = 12
 
 
 class Update(NamedTuple):
@@ -103,9 +105,13 @@ def token_shape(update: Update, facts: Facts) -> tuple[Size, ...] | None:
 
 
 def can_attend_in_place(node: Node, updates: Sequence[Update]) -> bool:
-    """A sliding cache moves its tokens, and is no larger than what a query reads anyway."""
-    is_grouped = node.is_op("GroupQueryAttention", domain=MICROSOFT)
-    return is_grouped and len(updates) == 2 and not attribute_value(node, "sliding_window_cache")
+    return node.is_op("GroupQueryAttention", domain=MICROSOFT) and len(updates) == 2
+
+
+def sliding_window(node: Node) -> int | None:
+    """That of a GroupQueryAttention whose cache holds only the last tokens."""
+    slides = node.is_op("GroupQueryAttention", domain=MICROSOFT) and attribute_value(node, "sliding_window_cache")
+    return max(attribute_value(node, "local_window_size"), 0) if slides else None
 
 
 class Rewriter:
@@ -127,10 +133,16 @@ class Rewriter:
     def narrowed(self, tokens: str, update: Update) -> str:
         return self.builder.op("Cast", tokens, to=code_of(update.dtype)) if update.is_widened else tokens
 
-    def attend_in_place(self, node: Node, buffers: Sequence[str]) -> list[str]:
-        """GroupQueryAttention on these buffers of keys and values. Gives their next values."""
+    def attend_in_place(self, node: Node, buffers: Sequence[str], dropped: str = "") -> list[str]:
+        """GroupQueryAttention on these buffers of keys and values. Gives their next values.
+
+        A sliding cache's buffers lack each sequence's first `dropped` tokens.
+        """
         inputs, outputs = list(node.inputs), list(node.outputs)
         inputs[PAST_INPUTS] = buffers
+        if dropped:
+            inputs += [""] * (_DROPPED_INPUT - len(inputs))
+            inputs[_DROPPED_INPUT:] = [dropped]
         outputs[PRESENT_OUTPUTS] = [self.builder.names.fresh(name) for name in outputs[PRESENT_OUTPUTS]]
         made = make_node(node.op_type, inputs, outputs, 1, PRIVATE, node.name)
         self.builder.nodes.append(replace(made, attributes=node.attributes))
@@ -151,7 +163,11 @@ def with_shared_caches(graph: Graph, donated: Mapping[str, str], own: OwnOperato
     The outputs keep their order, but not their names.
     """
     found = find_updates(graph, {past: present for present, past in donated.items()}, own)
-    shared = {node: updates for node, updates in found.items() if can_attend_in_place(node, updates)}
+    shared = {
+        node: updates
+        for node, updates in found.items()
+        if can_attend_in_place(node, updates) and sliding_window(node) is None
+    }
     if not shared:
         return graph
     rewriter, renamed = Rewriter(graph), dict[str, str]()
