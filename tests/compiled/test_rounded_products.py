@@ -283,3 +283,9 @@ def test_scales_that_fit_16_bits_are_stored_so(level, dtype):
     compiled, plain = sessions(model, "highest")
     assert error(answer(compiled, x), answer(plain, x)) < 5e-5
     assert f" {np.dtype(dtype).name}[" in onnxloom.to_text(model, stage="lower", target="x86_64-linux-avx2")
+
+
+def test_float_zero_points_stay_float32_as_in_onnxruntime():
+    model, x = block_model(64, 32, zeros="float"), normal(3, 64)
+    compiled, plain = sessions(model, "highest")
+    assert error(answer(compiled, x), answer(plain, x)) < 1e-6

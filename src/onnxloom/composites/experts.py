@@ -30,12 +30,13 @@ class _Layer(NamedTuple):
     zeros: Var | None = None
     bits: int = 0
     block_size: int = 0
+    accuracy_level: int = 0
 
     def applied(self, x: Var, chosen: Var, count: Any, *, is_body: bool) -> Var:
         self._check(x.shape[2], count)
         inputs = chosen, self.weights.widened(), self.scales and self.scales.cast_like(x), self.zeros
         if is_body:
-            y = x.op("GroupedProduct", *inputs, bits=self.bits, domain=PRIVATE)
+            y = x.op("GroupedProduct", *inputs, bits=self.bits, accuracy_level=self.accuracy_level, domain=PRIVATE)
         else:
             y = grouped_product(x, *inputs, bits=self.bits)
         return y + self.bias.cast_like(x).op("Gather", chosen) if self.bias else y
@@ -64,7 +65,14 @@ class _Layer(NamedTuple):
 
 @composite("GroupedProduct", domain=PRIVATE)
 def grouped_product(
-    x: Var, groups: Var, weights: Var, scales: Var | None = None, zeros: Var | None = None, *, bits: int
+    x: Var,
+    groups: Var,
+    weights: Var,
+    scales: Var | None = None,
+    zeros: Var | None = None,
+    *,
+    bits: int,
+    **_accuracy: int,
 ) -> Var:
     """Each token has several slots, and `groups` picks a matrix for each. `x` has a row for each, or one for all.
 
@@ -191,6 +199,7 @@ def quantized_mixture_of_experts(
     fc3_zeros: Var | None = None,
     shares: Var | None = None,
     *_unsupported: None,
+    accuracy_level: int,
     block_size: int = 0,
     expert_weight_bits: int,
     weights_prepacked: int,
@@ -203,7 +212,7 @@ def quantized_mixture_of_experts(
     def layer(name: str, weights: Var, scales: Var | None, bias: Var | None, zeros: Var | None) -> _Layer:
         if (bits := settings.get(f"{name}_expert_weight_bits", expert_weight_bits)) not in (2, 4, 8):
             raise ValueError(f"experts of {bits} bits are not supported: they must have 2, 4 or 8")
-        return _Layer(name, weights, bias, scales, zeros, bits, max(block_size, 0))
+        return _Layer(name, weights, bias, scales, zeros, bits, max(block_size, 0), accuracy_level)
 
     first, second = (
         layer("fc1", fc1, fc1_scales, fc1_bias, fc1_zeros),

@@ -181,7 +181,7 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
         _ONE,
         {"patterns": _STRING, **dict.fromkeys(("size", "scratch_bytes", "block_rows", "work"), _NEEDED_INT)},
     ),
-    (PRIVATE, "GroupedProduct"): (_between(3, 5), _ONE, {"bits": 0}),
+    (PRIVATE, "GroupedProduct"): (_between(3, 5), _ONE, {"bits": 0, "accuracy_level": 0}),
     (PRIVATE, "LinearRecurrence"): (_between(4, 6), _TWO, {}),
     (PRIVATE, "MaskedSoftmax"): (_between(2, 5), _ONE, {"left": _NEEDED_INT, "right": _NEEDED_INT}),
     (PRIVATE, "Prefix"): (_TWO, _ONE, {"axis": _NEEDED_INT}),

@@ -11,13 +11,10 @@ from onnxloom.compiler.lowering.movement import index_into
 from onnxloom.compiler.lowering.padding import padded
 from onnxloom.compiler.lowering.quantization import dequantized
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_shape, lowering, pointwise, validating
-from onnxloom.compiler.lowering.rounded_blocks import rounded_product, rounding_for
+from onnxloom.compiler.lowering.rounded_blocks import INT8_LEVEL, rounded_product, rounding_for
 from onnxloom.graph.model import MICROSOFT
 from onnxloom.kernels.block_products import decode_blocks
 from onnxloom.values import Tensor
-
-# The `accuracy_level` that lets the activations be rounded to int8.
-_INT8_LEVEL = 4
 
 
 @lowering("MatMulNBits", domain=MICROSOFT)
@@ -52,8 +49,8 @@ def matmul_n_bits(
             origins = zeros.known.array if zeros else None
             blocks = decode_blocks(packed, steps, origins, K, N, bits, block_size, weight_prepacked)
         # With float zero points or with groups, onnxruntime multiplies in float32 at any level.
-        allows_int8 = accuracy_level == _INT8_LEVEL and groups is None and (zeros is None or zeros.dtype == UINT8)
-        rounding = rounding_for(builder, *blocks, bits, allows_int8=allows_int8)
+        allows_int8 = accuracy_level == INT8_LEVEL and groups is None and (zeros is None or zeros.dtype == UINT8)
+        rounding = rounding_for(builder, *blocks[1:], bits, block_size, allows_int8=allows_int8)
         y = _stored_product(a, *blocks, K, bits) if rounding is None else rounded_product(a, *blocks, bits, rounding)
     else:
         expect(bits in (2, 4, 8) and min(K, N, block_size) > 0 and not weight_prepacked, "its attributes are invalid")

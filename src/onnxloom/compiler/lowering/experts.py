@@ -7,12 +7,20 @@ from functools import partial
 
 import numpy as np
 
-from onnxloom.compiler.formulas import FLOAT32, INT64, Buffer, Expr, Position, product, reduced
+from onnxloom.compiler.formulas import FLOAT32, INT64, Buffer, Expr, Position, product, reduced, typical
 from onnxloom.compiler.loops.packing import constant_buffer
 from onnxloom.compiler.lowering.bodies import function_body
 from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.movement import index_into
 from onnxloom.compiler.lowering.registry import LowerBody, expect, expect_float, lowering
+from onnxloom.compiler.lowering.rounded_blocks import (
+    INT8_LEVEL,
+    Rounding,
+    int16_rounding,
+    packed_words,
+    rounded_rows,
+    rounding_for,
+)
 from onnxloom.compiler.routines.grouped_product import (
     PANEL_VECTORS,
     Format,
@@ -20,6 +28,8 @@ from onnxloom.compiler.routines.grouped_product import (
     grouping_kernel,
     panel_width,
 )
+from onnxloom.compiler.routines.rounded_experts import BlockFormat, rounded_experts_kernel, rounded_panel_width
+from onnxloom.dims import Size
 from onnxloom.graph.model import MICROSOFT, PRIVATE, Node
 from onnxloom.kernels.block_products import unpacked
 from onnxloom.kernels.experts import zero_points
@@ -37,6 +47,7 @@ def grouped_product(
     zeros: Operand | None = None,
     *,
     bits: int,
+    accuracy_level: int,
     node: Node,
     lower_body: LowerBody,
 ) -> Operand:
@@ -51,10 +62,18 @@ def grouped_product(
         return _stored_product(x, groups, Format(), _in_panels(matrices, width))
     assert isinstance(depth, int)
     blocks = steps.reshape(*steps.shape[:2], -1)
-    offsets = None
+    origins = None
     if zeros and zeros.known.array is not None:
         origins = np.stack([zero_points(own, bits, steps.shape[1:]) for own in zeros.known.array])
-        offsets = _in_panels(-blocks * origins, width)
+    # As in onnxruntime, only weights with a scale for each block get rounded rows.
+    if accuracy_level == INT8_LEVEL and steps.ndim == 3:
+        centres = np.zeros(()) if origins is None else origins
+        rounding = rounding_for(builder, blocks, centres, bits, depth // blocks.shape[2], allows_int8=True)
+        if rounding and bits == 2:  # For these, int8 would give more error than onnxruntime has.
+            rounding = int16_rounding(builder.target)
+        if rounding:
+            return _rounded_product(x, groups, matrices, blocks, origins, bits, rounding)
+    offsets = None if origins is None else _in_panels(-blocks * origins, width)
     stored = Format(bits, depth // blocks.shape[2] if blocks.shape[2] > 1 else 0, has_offsets=offsets is not None)
     words = _in_panels(matrices, width, lambda rows: _as_words(unpacked(rows, bits, len(rows)), stored, width))
     return _stored_product(x, groups, stored, words, _in_panels(blocks, width), offsets)
@@ -137,15 +156,22 @@ def _as_words(fields: Tensor, stored: Format, width: int) -> Tensor:
     return np.bitwise_or.reduce([vector << number * stored.bits for number, vector in enumerate(vectors)]).T
 
 
-def _stored_product(x: Operand, groups: Operand, stored: Format, weights: Buffer, *tables: Buffer | None) -> Operand:
-    """`tables` are the scales, the offsets and the codebook, as far as the format has them."""
-    builder, (n_groups, columns, _), width = x.builder, weights.shape, panel_width(x.builder.target)
+def _sorted_slots(x: Operand, groups: Operand, n_groups: Size) -> tuple[Buffer, Buffer]:
+    """Where each group's slots start, and each slot with its row of `x`."""
+    builder, n_slots = x.builder, product(groups.shape)
     expect(groups.dtype == INT64 and x.shape[1] in (1, groups.shape[1]), "its groups do not fit its rows")
-    n_slots, n_panels, depth = product(groups.shape), (columns + width - 1) // width, x.shape[2]
     starts, order = builder.new_buffer(INT64, (n_groups + 1,)), builder.new_buffer(INT64, (n_slots, 2))
     # Each call is a single row, so that it is never cut into blocks.
     arguments = (1, n_slots, groups.shape[1] if x.shape[1] == 1 else 1, n_groups, builder.dense(groups), starts, order)
     builder.call("grouping", grouping_kernel(builder.target), arguments, (starts, order), 20 * n_slots + 4 * n_groups)
+    return starts, order
+
+
+def _stored_product(x: Operand, groups: Operand, stored: Format, weights: Buffer, *tables: Buffer | None) -> Operand:
+    """`tables` are the scales, the offsets and the codebook, as far as the format has them."""
+    builder, (n_groups, columns, _), width = x.builder, weights.shape, panel_width(x.builder.target)
+    n_slots, n_panels, depth = product(groups.shape), (columns + width - 1) // width, x.shape[2]
+    starts, order = _sorted_slots(x, groups, n_groups)
     result = builder.new_buffer(FLOAT32, (*groups.shape, n_panels * width))
     constants = [table or 0 for table in (weights, *tables, None, None, None)[:4]]
     builder.call(
@@ -154,6 +180,51 @@ def _stored_product(x: Operand, groups: Operand, stored: Format, weights: Buffer
         (1, n_groups, n_panels, depth, starts, order, builder.dense(x), result, *constants),
         (result,),
         (n_slots + 2) * n_panels * depth * 2,
+        divisible=True,
+    )
+    return builder.whole(result).view((*groups.shape, columns), lambda at: at)
+
+
+def _rounded_product(
+    x: Operand, groups: Operand, matrices: Tensor, steps: Tensor, origins: Tensor | None, bits: int, rounding: Rounding
+) -> Operand:
+    builder, width = x.builder, rounded_panel_width(x.builder.target)
+    (n_groups, columns, n_blocks), depth = steps.shape, matrices.shape[2] * 8 // bits
+    # Where the instruction takes signed bytes, whole ones move down by 128.
+    flipped = 128 if rounding.weight_dtype == np.int8 and bits == 8 else 0
+    middle = (1 << bits - 1) - flipped
+    rows = builder.shared(
+        rounded_rows, x, n_blocks, depth // n_blocks, rounding.dtype, float(-middle) if origins is None else -1.0
+    )
+    n_chunks, chunk = map(typical, rows.parts.shape[-2:])
+    zeros = None if origins is None else (origins.astype(np.int16) - flipped).astype(np.int8 if flipped else np.uint8)
+    row_words = chunk * rounding.dtype.itemsize // 4
+    stored = BlockFormat(bits, rounding.dot, chunk, row_words, n_chunks, None if zeros is None else zeros.dtype)
+
+    def as_words(panel: Tensor) -> Tensor:
+        fields = unpacked(panel, bits, width).reshape(width, n_blocks, -1) ^ flipped
+        return packed_words(fields, bits, rounding.weight_dtype).reshape(width, -1).T
+
+    n_panels = -(-columns // width)
+    slots, result = _sorted_slots(x, groups, n_groups), builder.new_buffer(FLOAT32, (*groups.shape, n_panels * width))
+    data = map(builder.dense, (rows.parts, rows.steps, rows.sums))
+    weights = _in_panels(matrices, width, as_words), _in_panels(steps, width)
+    builder.call(
+        "grouped product",
+        rounded_experts_kernel(builder.target, stored),
+        (
+            1,
+            n_groups,
+            n_panels,
+            n_blocks,
+            *slots,
+            result,
+            *data,
+            *weights,
+            0 if zeros is None else _in_panels(zeros, width),
+        ),
+        (result,),
+        (product(groups.shape) + 4) * (n_panels * depth // 2),
         divisible=True,
     )
     return builder.whole(result).view((*groups.shape, columns), lambda at: at)

@@ -23,6 +23,8 @@ from onnxloom.compiler.targets.instructions import dot_product_dtype, has_pair_s
 from onnxloom.compiler.targets.target import Target
 from onnxloom.values import DType, Tensor
 
+# The `accuracy_level` that lets the activations be rounded to int8.
+INT8_LEVEL = 4
 # A block is summed in chunks. So many products of an int8 and 4 bits fit the two int16 halves of a word.
 _LONGEST_CHUNK = 32
 _SHORTEST_BLOCK = 16
@@ -39,11 +41,10 @@ class Rounding(NamedTuple):
 
 
 def rounding_for(
-    builder: Builder, fields: Tensor, steps: Tensor, origins: Tensor, bits: int, *, allows_int8: bool
+    builder: Builder, steps: Tensor, origins: Tensor, bits: int, block_size: int, *, allows_int8: bool
 ) -> Rounding | None:
     """The quickest that is allowed, or None if that is float32."""
-    target = builder.target
-    (columns, _, block_size) = fields.shape
+    target, columns = builder.target, steps.shape[-2]
     is_regular = block_size == _SHORTEST_BLOCK or block_size % _LONGEST_CHUNK == 0
     if columns < FEWEST_COLUMNS or not is_regular or not (allows_int8 or may_use_int16(builder)):
         return None
@@ -53,10 +54,14 @@ def rounding_for(
         return Rounding(INT8, "dot", dot_product_dtype(target))
     if allows_int8 and has_pair_sums(target) and bits <= 4:
         return Rounding(INT8, "narrow_dot", UINT8)
+    return int16_rounding(target)
+
+
+def int16_rounding(target: Target) -> Rounding | None:
     return Rounding(INT16, "int16_dot", INT16) if target.abilities.int16_dot_product is not None else None
 
 
-class _Rows(NamedTuple):
+class RoundedRows(NamedTuple):
     """`parts` has the axes of the rows, then a block, a chunk and a place in it.
 
     `steps` has what 1 stands for in each block, `highest` the largest in each row, and `sums` the sum of each chunk
@@ -69,7 +74,7 @@ class _Rows(NamedTuple):
     highest: Operand
 
 
-def _rounded_rows(a: Operand, n_blocks: int, block_size: int, dtype: DType, sum_factor: float) -> _Rows:
+def rounded_rows(a: Operand, n_blocks: int, block_size: int, dtype: DType, sum_factor: float) -> RoundedRows:
     builder = a.builder
     rows = a.shape[:-1]
     chunk = min(block_size, _LONGEST_CHUNK)
@@ -94,10 +99,10 @@ def _rounded_rows(a: Operand, n_blocks: int, block_size: int, dtype: DType, sum_
         return reduced("add", [chunk], lambda k: parts.at([*at, *k]).cast(INT32)).cast(FLOAT32) * sum_factor
 
     highest = builder.compute(rows, lambda at: reduced("max", [n_blocks], lambda k: steps.at([*at, *k])))
-    return _Rows(parts, steps, builder.compute(parts.shape[:-1], chunk_sum), highest)
+    return RoundedRows(parts, steps, builder.compute(parts.shape[:-1], chunk_sum), highest)
 
 
-def _packed_words(fields: Tensor, bits: int, part: DType) -> Tensor:
+def packed_words(fields: Tensor, bits: int, part: DType) -> Tensor:
     """As [column, block, chunk, word]. Shifting a word by a field brings the next neighbours into its parts."""
     (columns, n_blocks, block_size) = fields.shape
     n_chunks = max(block_size // _LONGEST_CHUNK, 1)
@@ -132,12 +137,12 @@ def rounded_product(
         origins = origins - 128
     is_uniform = origins.min() == origins.max()
     rows = builder.shared(
-        _rounded_rows, a, n_blocks, block_size, rounding.dtype, -float(origins[0, 0]) if is_uniform else -1.0
+        rounded_rows, a, n_blocks, block_size, rounding.dtype, -float(origins[0, 0]) if is_uniform else -1.0
     )
     are_bytes = np.array_equal(origins, origins.clip(0, 255).round())
     zeros = builder.constant(origins[:1, :1] if is_uniform else origins.astype(UINT8 if are_bytes else FLOAT32))
     factors = builder.constant(narrowest_floats(steps, builder.target))
-    words = builder.constant(_packed_words(fields, bits, rounding.weight_dtype))
+    words = builder.constant(packed_words(fields, bits, rounding.weight_dtype))
     n_parts = 4 // rounding.dtype.itemsize
     n_fields = 32 // n_parts // bits
     mask = int(np.full(n_parts, (1 << bits) - 1, f"u{rounding.dtype.itemsize}").view(INT32)[0])
