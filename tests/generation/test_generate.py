@@ -155,7 +155,7 @@ def test_a_seed_repeats_the_draws():
         ([[1], [2, 3]], {}, "one sequence"),
         ([1.5], {}, "integer token ids"),
         ([-1], {}, "none can be negative"),
-        ([VOCABULARY], {}, "out of bounds"),
+        ([VOCABULARY], {}, "vocabulary has the ids 0 to 22"),
         ([1], {"temperature": np.nan}, "temperature"),
         ([1], {"top_k": 0}, "top_k"),
         ([1], {"top_p": 0}, "top_p"),
