@@ -104,7 +104,11 @@ class CsvFile:
         if len(self._layout.names) == 1 and not self._layout.quotes_text:
             # The parser left `""` as text, to tell it from an empty line.
             column = pc.if_else(pc.equal(column, ""), None, column)
-        return pc.ascii_ltrim(column, " ") if self._layout.padded else column
+        if not self._layout.padded:
+            return column
+        # An empty cell has its space too, and is still a gap.
+        column = pc.ascii_ltrim(column, " ")
+        return pc.if_else(pc.equal(column, ""), None, column)
 
     def _blocks(self) -> Iterator[pa.RecordBatch]:
         layout, floats = self._layout, _float_columns(self.binding)
