@@ -228,11 +228,11 @@ def test_rows_are_rounded_once_for_their_block_of_code():
 @pytest.mark.parametrize(
     ("operator", "weights", "sizes"),
     [
-        ("Conv <strides = [2, 2], pads = [1, 0, 1, 1]>", (24, 17, 3, 3), (13, 12)),
+        ("Conv <strides = [2, 2], pads = [1, 0, 1, 1]>", (30, 17, 3, 3), (13, 12)),
         ("Conv <strides = [2, 1]>", (50, 33, 1, 1), (9, 12)),
         ("Conv <pads = [1, 1, 1, 1]>", (48, 32, 1, 1), (9, 12)),
         ("Conv <pads = [1, 1, 1, 1]>", (128, 80, 3, 3), (9, 12)),
-        ("Conv <pads = [2, 0]>", (16, 150, 3), (30,)),
+        ("Conv <pads = [2, 0]>", (22, 150, 3), (30,)),
         ('Conv <dilations = [3], auto_pad = "SAME_UPPER">', (16, 16, 5), (70,)),
         ("ConvTranspose <strides = [4], pads = [2, 2]>", (32, 12, 8), (30,)),
         ("ConvTranspose <strides = [2, 2], output_padding = [1, 0]>", (32, 48, 3, 2), (9, 12)),

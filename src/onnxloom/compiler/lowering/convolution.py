@@ -22,7 +22,7 @@ from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.channels import lies_in_planes
 from onnxloom.compiler.lowering.dot_products import Multiply
 from onnxloom.compiler.lowering.int16_convolution import int16_convolution
-from onnxloom.compiler.lowering.int16_products import FILTER_BLOCK, Int16Weights, int16_weights
+from onnxloom.compiler.lowering.int16_products import Int16Weights, int16_weights
 from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.registry import (
     along,
@@ -59,7 +59,7 @@ def int16_filters(x: Operand, w: Operand, windows: Sequence[Window], group: int)
     is_plain = group == 1 and isinstance(x.shape[1], int) and x.rank == len(windows) + 2
     # The pixels that a stride skips need not be rounded if there is one tap.
     stride = 1 if product(w.shape[2:]) == 1 else math.prod(window.stride for window in windows)
-    return int16_weights(x, w, share=stride, usual_block=FILTER_BLOCK) if is_plain else None
+    return int16_weights(x, w, share=stride) if is_plain else None
 
 
 def _mixed_planes(x: Operand, w: Operand) -> Operand:

@@ -34,13 +34,12 @@ _BLOCK_UNIT = 8
 # Shorter sums and shorter blocks gain nothing.
 _FEWEST_TERMS = 32
 _SHORTEST_BLOCK = 16
-# The usual lengths. Convolutional networks amplify an error far less than a decoder does.
-_MATRIX_BLOCK = 64
-FILTER_BLOCK = 128
+# The usual length, by the axes of a filter. A decoder amplifies an error the most, and a network on images the least.
+_USUAL_BLOCKS = 64, 128, 256
 # The blocks of a very long sum grow up to this. Beyond it each element would keep too few bits.
 _LONGEST_BLOCK = 1024
-# Rounding an element costs as much as so many of its products gain.
-_FEWEST_USES = 48
+# Rounding an element costs as much as so many of its products gain. With taps it is done out of the cache.
+_FEWEST_USES, _FEWEST_USES_WITH_TAPS = 48, 64
 # A row's steps are stored this much smaller, and a column's larger. Then no sum of so many blocks overflows unless
 # the result does.
 _HEADROOM = 2.0**28
@@ -64,7 +63,7 @@ class Int16Weights(NamedTuple):
         return 2 * n_words
 
 
-def int16_weights(x: Operand, w: Operand, *, share: int = 1, usual_block: int = _MATRIX_BLOCK) -> Int16Weights | None:
+def int16_weights(x: Operand, w: Operand, *, share: int = 1) -> Int16Weights | None:
     """For `w` of [columns, depth, ...]. None if its product with `x` stays float32.
 
     An element of `x` meets one in `share` of the columns and taps, as under a stride.
@@ -75,11 +74,13 @@ def int16_weights(x: Operand, w: Operand, *, share: int = 1, usual_block: int = 
     if weights is None or len(weights) < FEWEST_COLUMNS or weights[0].size < _FEWEST_TERMS:
         return None
     (columns, depth, *taps) = weights.shape
-    if columns * math.prod(taps) < _FEWEST_USES * share or depth < _SHORTEST_BLOCK:
+    n_taps = math.prod(taps)
+    if columns * n_taps < share * (_FEWEST_USES if n_taps == 1 else _FEWEST_USES_WITH_TAPS) or depth < _SHORTEST_BLOCK:
         return None
+    usual_block = _USUAL_BLOCKS[min(len(taps), len(_USUAL_BLOCKS) - 1)]
     length = _block_length(depth, max(usual_block, -(-weights[0].size // (_MOST_BLOCKS // 2))))
     n_blocks = -(-depth // length)
-    if n_blocks * math.prod(taps) > _MOST_BLOCKS or length > _LONGEST_BLOCK:
+    if n_blocks * n_taps > _MOST_BLOCKS or length > _LONGEST_BLOCK:
         return None
     parts = np.empty((columns, *taps, n_blocks, length), INT16)
     steps = np.empty(columns, FLOAT32)
