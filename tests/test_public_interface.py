@@ -174,7 +174,7 @@ def test_a_missing_extra_says_what_to_install(package, extra, arguments, tmp_pat
 def test_messages_name_each_extra_and_no_other():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
-    assert {*re.findall(r"onnxloom\[(\w+)\]", source), *_EXTRAS.values()} == declared.keys() - {"test", "lint"}
+    assert {*re.findall(r"onnxloom\[(\w+)\]", source), *_EXTRAS.values()} == declared.keys() - {"test", "lint", "bench"}
 
 
 def test_the_core_needs_no_extra():
