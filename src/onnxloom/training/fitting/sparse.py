@@ -24,6 +24,13 @@ class Gradient:
         return calc("Gather", values, self.places) if self.places else values
 
 
+def in_order(calc: Arithmetic, gradient: str, shape: tuple[int, ...]) -> Gradient:
+    """Laid out as its weight is. The compiler is otherwise free to store it transposed, at a cost to every slot."""
+    if len(shape) != 2 or 1 in shape:
+        return Gradient(gradient)
+    return Gradient(calc("Reshape", calc("Reshape", gradient, calc.integers([-1])), calc.integers(list(shape))))
+
+
 def by_rows(calc: Arithmetic, graph: Graph, gradient: str, shape: tuple[int, ...]) -> Gradient:
     """`gradient` without its zeros, if `graph` makes it by adding rows to a table of them."""
     node = graph.producers.get(source_of(graph, gradient, Trait.COPIES))

@@ -11,7 +11,7 @@ from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.passes.prune import prune
 from onnxloom.training.fitting.optimizers import SLOTS, update
-from onnxloom.training.fitting.sparse import Gradient, by_rows
+from onnxloom.training.fitting.sparse import Gradient, by_rows, in_order
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside
 from onnxloom.training.loss.objective import Objective
 from onnxloom.training.loss.sizes import Signature
@@ -46,7 +46,7 @@ def step_model(
     scalars = [ValueInfo(builder.names.fresh("scalar"), TensorType(objective.dtype, ())) for _ in range(n_scalars)]
     calcs = [Arithmetic(builder, _dtype_of(parameter.info)) for parameter in trained]
     gradients = [
-        by_rows(calc, graph, name, parameter.original.shape) if in_place else Gradient(name)
+        by_rows(calc, graph, name, parameter.original.shape) if in_place else in_order(calc, name, parameter.original.shape)
         for calc, name, parameter in zip(calcs, graph.output_names[n_forward:], trained, strict=True)
     ]
     calc, is_sound = Arithmetic(builder, objective.dtype), None
