@@ -1,28 +1,34 @@
 """Buffer donation: an output is computed in the memory of an input that its caller has given up.
 
-A cache then gets only its new tokens written, and an optimizer's state needs no second copy.
+A cache then gets only its new tokens written, and an optimizer's state needs no second copy. A loop's next
+state takes the memory of its last in the same way.
 """
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from onnxloom.compiler.formulas import Buffer
+from onnxloom.compiler.formulas import Buffer, Read, Substitution
 from onnxloom.compiler.program import HostCall, Program, Region
 from onnxloom.compiler.statements import (
+    Block,
     ExternCall,
     Guard,
     Statement,
     Tiled,
+    While,
     Write,
     all_reads,
     all_writes,
     defines_symbols,
     walk,
 )
+from onnxloom.dims import symbols_of
 
 
 def donate(program: Program) -> Program:
     """An output that cannot be made in place stays an array of its own."""
+    program = program.map_regions(lambda region: region.map_blocks(_with_states_in_place))
     if not program.donated:
         return program
     # No later step may read either array, nor fail and have the run start again.
@@ -40,6 +46,71 @@ def donate(program: Program) -> Program:
         body=(*program.body[:-1], replace(last, outputs=outputs, aliases=aliases)),
         outputs=tuple(renamed.get(name, name) for name in program.outputs),
     )
+
+
+def _with_states_in_place(block: Block) -> Iterator[Statement]:
+    for statement in block:
+        statement = statement.map_blocks(_with_states_in_place)
+        yield (
+            replace(statement, body=_without_state_copies(statement.body))
+            if isinstance(statement, While)
+            else statement
+        )
+
+
+def _without_state_copies(body: Block) -> Block:
+    """A turn ends by copying each next state into its variable. That is needless if the old one is dead by then."""
+    readers, writers = defaultdict[Buffer, list[int]](list), defaultdict[Buffer, list[int]](list)
+    for number, statement in enumerate(body):
+        for buffer in all_reads(statement):
+            readers[buffer].append(number)
+        for buffer in all_writes(statement):
+            writers[buffer].append(number)
+    places: dict[Buffer, Buffer] = {}
+    dropped = set[Statement]()
+    for number, copy in enumerate(body):
+        if not (isinstance(copy, Write) and copy.target.is_variable and (new := _copied_whole(copy))):
+            continue
+        variable, made = copy.target, writers[new]
+        if new in places or new.is_variable or len(made) != 1 or writers[variable] != [number]:
+            continue
+        writer, is_dead = body[made[0]], max(readers[variable], default=0) <= made[0]
+        are_nests = all(isinstance(body[user], Write) for user in (*made, *readers[new]))
+        if (
+            is_dead
+            and are_nests
+            and isinstance(writer, Write)
+            and writer.whole
+            and _can_overwrite(writer, variable, new)
+        ):
+            places[new] = variable
+            dropped.add(copy)
+    moving = _Moving(places)
+    return tuple(
+        own.rewritten(moving) if isinstance(own, Write) and places.keys() & {own.target, *own.reads()} else own
+        for own in body
+        if own not in dropped
+    )
+
+
+def _copied_whole(write: Write) -> Buffer | None:
+    """The buffer of the same fixed shape and order that it copies."""
+    if write.value.op != "read":
+        return None
+    buffer, indices, is_flat = write.value.detail
+    shape = tuple(axis.size for axis in write.axes)
+    is_alike = buffer.dense and buffer.shape == write.target.shape == shape and not symbols_of(*shape)
+    return buffer if is_alike and indices == write.indices and not is_flat else None
+
+
+class _Moving(Substitution):
+    def __init__(self, places: Mapping[Buffer, Buffer]) -> None:
+        super().__init__({})
+        self._places = places
+
+    def element(self, place: Read) -> Read:
+        place = super().element(place)
+        return place._replace(buffer=self._places.get(place.buffer, place.buffer))
 
 
 def _aliases(region: Region, wanted: Mapping[str, str]) -> dict[Buffer, Buffer]:
