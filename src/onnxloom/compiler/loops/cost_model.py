@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from onnxloom.compiler.formulas import Buffer, typical
 from onnxloom.compiler.loops.nest import Address, Nest, Op
@@ -73,19 +74,30 @@ def interleave_count(ops: Sequence[Op]) -> int:
 
 
 def choose_tiling(nest: Nest, buffers: Sequence[Buffer]) -> Tiling:
-    return min(_CostModel(nest, buffers).candidates(), key=lambda tiling: tiling.cycles)
+    return _cheapest(nest, _repackable(nest, buffers))
+
+
+# The layers of a network repeat a few nests.
+@lru_cache(maxsize=512)
+def _cheapest(nest: Nest, repackable: frozenset[Address]) -> Tiling:
+    return min(_CostModel(nest, repackable).candidates(), key=lambda tiling: tiling.cycles)
+
+
+def _repackable(nest: Nest, buffers: Sequence[Buffer]) -> frozenset[Address]:
+    return frozenset(address for address in nest.addresses if can_repack(address, nest, buffers))
 
 
 def choose_untiled(nest: Nest, buffers: Sequence[Buffer]) -> Tiling:
     """The best that reduces each result on its own."""
-    candidates = (tiling for tiling in _CostModel(nest, buffers).candidates() if tiling.reduction_axis is not None)
+    model = _CostModel(nest, _repackable(nest, buffers))
+    candidates = (tiling for tiling in model.candidates() if tiling.reduction_axis is not None)
     return min(candidates, key=lambda tiling: tiling.cycles)
 
 
 class _CostModel:
-    def __init__(self, nest: Nest, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, nest: Nest, repackable: frozenset[Address]) -> None:
         self.nest = nest
-        self.buffers = buffers
+        self.repackable = repackable
         self.sizes = [typical(size) for size in nest.sizes]
         self.results = math.prod(self.sizes[: nest.n_outer])
         self.terms = math.prod(self.sizes[nest.n_outer :])
@@ -154,7 +166,7 @@ class _CostModel:
             return False
         if any(axis in self.nest.varying_axes[number] for number, _ in address.indirect):
             return True
-        return address.strides[axis] not in (0, 1) and not can_repack(address, self.nest, self.buffers)
+        return address.strides[axis] not in (0, 1) and address not in self.repackable
 
     def _register_tiled(self, axis: int) -> Tiling:
         """The tile that reuses the most loads. Its cycles are those of the reduction alone."""

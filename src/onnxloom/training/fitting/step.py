@@ -46,7 +46,9 @@ def step_model(
     scalars = [ValueInfo(builder.names.fresh("scalar"), TensorType(objective.dtype, ())) for _ in range(n_scalars)]
     calcs = [Arithmetic(builder, _dtype_of(parameter.info)) for parameter in trained]
     gradients = [
-        by_rows(calc, graph, name, parameter.original.shape) if in_place else in_order(calc, name, parameter.original.shape)
+        by_rows(calc, graph, name, parameter.original.shape)
+        if in_place
+        else in_order(calc, name, parameter.original.shape)
         for calc, name, parameter in zip(calcs, graph.output_names[n_forward:], trained, strict=True)
     ]
     calc, is_sound = Arithmetic(builder, objective.dtype), None

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from onnxloom.garbage import fewer_collections
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import Rows, chunks
 from onnxloom.training.errors import TrainingError
@@ -99,5 +100,6 @@ class Stepper:
         if key not in self._functions:
             if len(self._functions) >= _MOST_CACHED_FUNCTIONS:
                 del self._functions[next(reversed(self._functions))]
-            self._functions[key] = make()
+            with fewer_collections():
+                self._functions[key] = make()
         return self._functions[key]
