@@ -168,7 +168,7 @@ def test_a_long_sum_keeps_its_bits_and_an_outlier_costs_only_its_block():
     x = normal(2, 2048)
     x[1, 5] = 100
     errors = error(answer(compiled, x), answer(plain, x), axis=1)
-    assert 2e-6 < errors[0] < 1.2e-4
+    assert 2e-6 < errors[0] < 8e-5
     assert errors[1] < 3e-4
 
 

@@ -35,7 +35,7 @@ _BLOCK_UNIT = 8
 _FEWEST_TERMS = 32
 _SHORTEST_BLOCK = 16
 # The usual length, by the axes of a filter. A decoder amplifies an error the most, and a network on images the least.
-_USUAL_BLOCKS = 64, 128, 256
+_USUAL_BLOCKS = 32, 128, 256
 # The blocks of a very long sum grow up to this. Beyond it each element would keep too few bits.
 _LONGEST_BLOCK = 1024
 # Rounding an element costs as much as so many of its products gain. With taps it is done out of the cache.
@@ -98,7 +98,7 @@ def int16_weights(x: Operand, w: Operand, *, share: int = 1) -> Int16Weights | N
 
 def _block_length(depth: int, longest: int) -> int:
     """The one that takes the least time, with the zeros that fill the last block."""
-    if depth <= longest:
+    if depth <= longest or depth < 2 * _USUAL_BLOCKS[0]:
         return depth + depth % 2
     lengths = range(_BLOCK_UNIT, longest + 1, _BLOCK_UNIT)
     return min(lengths, key=lambda length: -(-depth // length) * (length + _BLOCK_COST))
