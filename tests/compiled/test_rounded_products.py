@@ -179,6 +179,16 @@ def test_a_quiet_part_of_a_signal_keeps_its_precision():
     assert 2e-6 < error(answer(compiled, x), answer(plain, x), axis=1).max() < 3e-4
 
 
+def test_gelu_after_a_rounded_product_keeps_its_ends_exact():
+    bias = np.append(np.linspace(-5, 5, 1001), [-1e30, 1e30, -np.inf, np.inf, np.nan]).astype(np.float32)
+    nodes = "p = MatMul(x, w) q = Add(p, b) e = Erf(q) y = Add(e, one)"
+    model = parse(f"g (float[N, 32] x) => (y) {{ {nodes} }}", w=normal(32, len(bias)), b=bias, one=np.float32(1))
+    got, want = (answer(session, np.zeros((1, 32), np.float32))[0] for session in sessions(model))
+    assert_same(got, want, 0, 2e-5)
+    assert not got[bias < -4].any()
+    assert (got[bias > 4] == 2).all()
+
+
 def test_a_row_that_is_parallel_to_a_column_does_not_overflow():
     w = np.sign(normal(4096, 48))
     w[:, 1], w[:, 2] = 1, np.eye(4096)[7]

@@ -164,14 +164,20 @@ def erf(x: Value) -> Value:
     return (size > _ERF_SEAM).select(multiply_add(-square, square, 1), inner).intrinsic("copysign", x)
 
 
-def erf_plus_one(x: Value) -> Value:
+def erf_plus_one(x: Value, degree: int = 10, end: float = _ERF_END) -> Value:
     """As in GELU. Near zero it needs none of erf's small digits, so one polynomial serves."""
     size = x.intrinsic("fabs")
-    size = (size > _ERF_END).select(_ERF_END, size)
+    size = (size > end).select(end, size)
     # The root is 1 + size * slope. Its square is made without it, since the power would multiply its rounding by 4.
-    slope = polynomial(size, _erfc_root(0, 10)[1:])
+    slope = polynomial(size, _erfc_root(0, degree)[1:])
     square = multiply_add(size * slope, multiply_add(size, slope, 2), 1)
     return multiply_add(-square, square, 1).intrinsic("copysign", x) + 1
+
+
+def rough_erf_plus_one(x: Value) -> Value:
+    """Within 2e-5, for the result of a product on int16, which is off by more."""
+    # That polynomial crosses zero there, so the far ends are still exactly 0 and 2.
+    return erf_plus_one(x, degree=6, end=3.58)
 
 
 def _erf_slope(square: float) -> float:

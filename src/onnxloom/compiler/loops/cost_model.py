@@ -24,6 +24,7 @@ _CYCLES = {
     "tanh": 12,
     "erf": 10,
     "erf_plus_one": 8,
+    "rough_erf_plus_one": 6,
     **dict.fromkeys(("expm1", "sinh", "cosh", "asin", "acos", "atan"), 12),
     **dict.fromkeys(("sin", "cos", "tan", "log1p", "integer_power", "float_remainder"), 18),
     **dict.fromkeys(("asinh", "acosh", "atanh", "fractional_power"), 30),

@@ -205,8 +205,8 @@ def held_as(dtype: DType) -> DType:
     return np.dtype(np.int16) if dtype in HALVES else dtype
 
 
-def _simplified(expr: Expr) -> Expr:
-    """Peephole rewrites of what fusion brings together."""
+def _simplified(expr: Expr, *, is_rounded: bool) -> Expr:
+    """Peephole rewrites of what fusion brings together. A nest that `is_rounded` has a product on int16."""
     if expr.op == "cast" and expr.dtype == INT32 and expr.args[0].op == "narrow":
         return expr.args[0].args[0]
     if expr.op == "cast" and expr.args[0].op == "whole" and expr.dtype == expr.args[0].args[0].dtype:
@@ -214,7 +214,7 @@ def _simplified(expr: Expr) -> Expr:
     if expr.op == "add":
         for first, second in permutations(expr.args):
             if first.op == "erf" and second.number == 1:
-                return Expr("erf_plus_one", expr.dtype, first.args)
+                return Expr("rough_erf_plus_one" if is_rounded else "erf_plus_one", expr.dtype, first.args)
     return expr
 
 
@@ -225,6 +225,7 @@ def make_nest(kernel: Write, target: Target) -> tuple[Nest, list[Buffer]]:
     buffers = {kernel.target: 0}
     ops: dict[Op, int] = {}
     numbers: dict[Expr, int] = {}
+    is_rounded = target.matmul_precision == "high" and any(part.op == "int16_dot" for part in kernel.parts)
 
     def address(buffer: int, index: Index) -> Address:
         indirect = tuple((number(term), factor) for term, factor in index.terms.items() if isinstance(term, Expr))
@@ -250,7 +251,7 @@ def make_nest(kernel: Write, target: Target) -> tuple[Nest, list[Buffer]]:
         return Op(expr.op, held_as(expr.dtype), tuple(map(number, expr.args)), detail)
 
     def number(expr: Expr) -> int:
-        expr = _simplified(expr)
+        expr = _simplified(expr, is_rounded=is_rounded)
         if expr not in numbers:
             op = operation(expr)
             numbers[expr] = ops.setdefault(op, len(ops))

@@ -23,7 +23,7 @@ _NUMBER_TYPES = ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")
 _FUNCTIONS: tuple[Callable[..., Value], ...] = (
     *(functions.exp, functions.exp_nonpositive, functions.expm1, functions.log, functions.log1p, functions.log_add_exp),
     *(functions.sinh, functions.cosh, functions.tanh, functions.asinh, functions.acosh, functions.atanh),
-    *(functions.erf, functions.erf_plus_one),
+    *(functions.erf, functions.erf_plus_one, functions.rough_erf_plus_one),
     *(trigonometry.sin, trigonometry.cos, trigonometry.tan, trigonometry.asin, trigonometry.acos, trigonometry.atan),
     *(powers.power, powers.fractional_power, powers.integer_power, powers.float_remainder),
 )
