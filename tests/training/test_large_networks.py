@@ -7,9 +7,10 @@ import onnx
 import pytest
 
 import onnxloom
+from onnxloom.estimators import TrainingError
 from onnxloom.executable import arenas
 from onnxloom.training.loss import objective
-from support.training import classifier, encoder_model, normal, parse, sentences
+from support.training import classifier, encoder_model, normal, parse, regressor, sentences
 
 SQRT_2 = np.float32(np.sqrt(2))
 NUMBERS = {"half": 0.5, "unit": 1, "three": 3, "cubic": 0.044715, "slope": np.sqrt(2 / np.pi), "root": SQRT_2}
@@ -71,6 +72,20 @@ def test_lora_reads_the_models_own_copy_of_each_frozen_matrix(compilations):
     (fed,) = step._frozen.values()
     assert np.shares_memory(fed, stored["words"]) and np.shares_memory(stored["copy"], stored["words"])
     assert max(tensor.size for tensor in step_graph(compiled).initializers.values()) < stored["inner"].size
+
+
+def test_a_mask_of_infinities_costs_no_forward_pass_of_its_own():
+    text = """masked (int64[N,T] input_ids, bool[N,T] mask) => (float[N,T] y) {
+        e = Gather(words, input_ids)  shut = Where(mask, nothing, hiding)  s = Add(e, shut)  y = Softmax(s)
+    }"""
+    model = parse(text, words=normal(5), nothing=np.float32(0), hiding=np.float32(-np.inf))
+    x = {"input_ids": np.array([[1, 2, 3], [4, 0, 0]]), "mask": np.array([[1, 1, 0], [1, 1, 1]], bool)}
+    fitted = regressor(model, learning_rate=0.1).partial_fit(x, np.eye(2, 3))
+    (stepper,) = fitted._tuner._steppers.values()
+    assert [kind for kind, *_ in stepper._functions] == ["steps"]
+    x["mask"][0] = False
+    with pytest.raises(TrainingError, match="NaN or infinity"):
+        fitted.partial_fit(x, np.eye(2, 3))
 
 
 def test_large_tensors_are_held_once_and_come_back_as_they_were(tmp_path):

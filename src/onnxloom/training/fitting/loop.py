@@ -52,7 +52,7 @@ class Loop:
         self._arrays: list[Tensor] = []
         with stepper.device.active(), np.errstate(all="ignore"):
             self._load()
-            self._check_data([*examples.sample, *(validation.sample if validation else ())])
+            self._check_data([*examples.sample, *(validation.sample if validation else ())], trusts_masks=True)
 
     def run(self, last_epoch: int, original: Mapping[str, Tensor] | None, *, may_stop: bool) -> None:
         """`original` is epoch 0 for early stopping, unless those weights are not to be ended with."""
@@ -214,10 +214,14 @@ class Loop:
             self._store()
             write_checkpoint(state, settings.checkpoint)
 
-    def _check_data(self, parts: list[Rows]) -> None:
-        """Infinities are at home in an attention mask, so only those that spoil the loss are refused."""
+    def _check_data(self, parts: list[Rows], *, trusts_masks: bool = False) -> None:
+        """Infinities are at home in an attention mask, so only those that spoil the loss are refused.
+
+        That takes a forward pass, which a plain mask is spared until a step has failed.
+        """
         for examples in parts:
             floats = (values.reshape(len(values), -1) for values in examples.values() if values.dtype.kind == "f")
+            floats = (values for values in floats if not (trusts_masks and _is_mask(values)))
             suspects = np.flatnonzero(np.any([~np.isfinite(values).all(axis=1) for values in floats], axis=0))
             if suspects.size and not np.isfinite(
                 self._stepper.mean_loss(self._weights(), [take_rows(examples, suspects)])
@@ -258,3 +262,8 @@ class Loop:
         groups = (dict(zip(state.weights, arrays[at::stride], strict=True)) for at in range(stride))
         state.weights, *slots = (Resident(device, group) if stays else group for group in groups)
         state.optimizer = dict(zip(self._slots, slots, strict=True))
+
+
+def _is_mask(values: Tensor) -> bool:
+    """Zeros, and minus infinity."""
+    return bool(values.max(initial=-np.inf) == 0 and ((values == 0) | np.isneginf(values)).all())
