@@ -35,6 +35,11 @@ def check(op_type, x, *others, open_axes=(0,), also=(), constants=(), threads=1,
     return kernels_run(compiled, own)
 
 
+def test_a_strided_convolution():
+    check("Conv", normal(2, 6, 7, 6), normal(10, 3, 3, 2), normal(10), strides=[2, 1], pads=[0, 1, 2, 1], group=2)
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("x", "w", "attributes"),
     [
@@ -53,6 +58,7 @@ def test_convolutions(x, w, attributes):
     check("Conv", normal(*x), normal(*w), normal(w[0]), also=[normal(0, *x[1:])], **attributes)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("group", [1, 8])
 def test_one_program_takes_any_size_of_image(group):
     others = [normal(1, 8, 1, 2), normal(3, 8, 4, 7)]
@@ -60,6 +66,7 @@ def test_one_program_takes_any_size_of_image(group):
     check("Conv", normal(2, 8, 9, 6), w, open_axes=(0, 2, 3), also=others, strides=[2, 2], pads=[1] * 4, group=group)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("side", "pads"), [(2, [0, 1, 3, 0]), (3, [3, 2, 1, 1]), (4, [1, 1, 1, 1])])
 def test_winograd_tiles(side, pads, monkeypatch):
     monkeypatch.setattr(window_gradients, "trained_tile_side", lambda *_: side)
@@ -68,26 +75,29 @@ def test_winograd_tiles(side, pads, monkeypatch):
     assert "native:tile transform" in kernels
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("level", ["wide", "narrow"], indirect=True)
 def test_other_widths_of_vector(level):
     kernels = check("Conv", normal(4, 35, 16, 16), normal(48, 35, 3, 3), open_axes=(), pads=[1] * 4, threads=2)
     assert {"native:tile transform", "native:outer products"} <= set(kernels)
 
 
+@pytest.mark.thorough
 def test_frozen_filters():
     check("Conv", normal(4, 32, 16, 16), normal(32, 32, 3, 3), constants=[1], pads=[1] * 4)
 
 
+@pytest.mark.thorough
 def test_transposed_convolution():
     attributes = {"strides": [2, 2], "pads": [1, 0, 1, 2], "output_padding": [1, 1]}
     check("ConvTranspose", normal(2, 6, 4, 5), normal(6, 5, 3, 2), normal(5), **attributes)
 
 
-@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("op_type", ["MaxPool", pytest.param("AveragePool", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize(
     "attributes",
     [
-        {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]},
+        pytest.param({"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}, marks=pytest.mark.thorough),
         {"kernel_shape": [2, 3], "strides": [3, 2], "dilations": [1, 2], "ceil_mode": 1},
     ],
     ids=["padded", "overhanging"],
