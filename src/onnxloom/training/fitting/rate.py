@@ -73,12 +73,12 @@ def choose_rate(
 
     untrained, norms = trial(0)
     has_ceiling = is_large and settings.optimizer.startswith("adam")
-    margin = _MARGIN
+    margin, bearable = _MARGIN, untrained
     if has_ceiling and state.new_head:
-        margin, untrained = 1, untrained + _SETBACK * abs(untrained)
+        margin, bearable = 1, untrained + _SETBACK * abs(untrained)
     first = margin * (_CEILING / math.sqrt(size) if has_ceiling else _FIRST_RATE)
     may_rise = count >= _FEWEST_SAMPLES and not has_ceiling
-    state.rate = _highest_useful(lambda rate: trial(rate)[0], untrained, first, may_rise) / margin
+    state.rate = _highest_useful(lambda rate: trial(rate)[0], bearable, first, may_rise) / margin
     state.gradient_limit = None
     follow_gradients(state, norms)
 
