@@ -90,8 +90,13 @@ class Sliding:
 
 
 @composite("TrainedConv", domain=PRIVATE)
-def trained_conv(x: Var, w: Var, bias: Var | None = None, **attributes: Any) -> Var:
-    """A Conv inside a step of training. Its rounding may be that of a whole tile of pixels, and not of one window."""
+def trained_conv(
+    x: Var, w: Var, bias: Var | None = None, *, may_tile: int, usual_sizes: Sequence[int] | None, **attributes: Any
+) -> Var:
+    """A Conv inside a step of training. Its rounding may be that of a whole tile of pixels, and not of one window.
+
+    Here and in its gradients, `may_tile` allows that. `usual_sizes` is a guess at the first input's spatial sizes.
+    """
     return x.op("Conv", w, bias, **attributes)
 
 

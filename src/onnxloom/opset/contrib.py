@@ -39,7 +39,8 @@ _TOKENIZER = {
 }
 _FLOATS, _NEEDED_INTS = Absent(AttributeProto.FLOATS), Absent(AttributeProto.INTS, required=True)
 _CONV = {"auto_pad": "NOTSET", "group": 1, **dict.fromkeys(("kernel_shape", "dilations", "strides", "pads"), _INTS)}
-_CONV_GRADIENT = {"group": 1, "front": _NEEDED_INTS, "dilations": _INTS, "strides": _INTS}
+_TILES = {"may_tile": 1, "usual_sizes": _INTS}
+_CONV_GRADIENT = {"group": 1, "front": _NEEDED_INTS, "dilations": _INTS, "strides": _INTS, **_TILES}
 _POOL = {"auto_pad": "NOTSET", "ceil_mode": 0, "kernel_shape": _NEEDED_INTS, "pads": _INTS, "strides": _INTS}
 # A scale of 0 stands for the usual one.
 _ATTENTION = {"num_heads": _NEEDED_INT, "mask_filter_value": -10000.0, "scale": 0.0, "unidirectional": 0}
@@ -187,7 +188,7 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     (PRIVATE, "Prefix"): (_TWO, _ONE, {"axis": _NEEDED_INT}),
     # Its present is its past with the new tokens written, so it can take the past's memory.
     (PRIVATE, "GroupQueryAttention"): (_between(7, 17), _between(3, 4), _GROUP_QUERY),
-    (PRIVATE, "TrainedConv"): (_between(2, 3), _ONE, _CONV),
+    (PRIVATE, "TrainedConv"): (_between(2, 3), _ONE, {**_CONV, **_TILES}),
     (PRIVATE, "ConvInputGradient"): (_between(3, 3), _ONE, _CONV_GRADIENT),
     (PRIVATE, "ConvFilterGradient"): (_between(3, 3), _ONE, _CONV_GRADIENT),
     (PRIVATE, "MaxPoolGradient"): (_between(3, 3), _ONE, {**_POOL, "dilations": _INTS}),

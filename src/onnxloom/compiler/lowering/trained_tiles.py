@@ -1,6 +1,6 @@
 """Winograd's 3 x 3 convolutions for filters that change at every step, and the gradient of those filters.
 
-Unlike those of `winograd.py`, these tiles are not checked for outliers: a step is far noisier than their rounding.
+Unlike those of `winograd.py`, these tiles do not check for outliers. Training looks for those in its data.
 """
 
 import math
@@ -39,14 +39,17 @@ _USUAL_BATCH = 8
 _PIXEL_COST, _WEIGHT_COST = 12, 16
 
 
-def trained_tile_side(y_shape: Sequence[Size], w: Operand, windows: Sequence[Window], group: int) -> int:
+def trained_tile_side(
+    y_shape: Sequence[Size], usual_sizes: Sequence[int] | None, w: Operand, windows: Sequence[Window], group: int
+) -> int:
     """The side of the tiles that cost least for a result of that shape, or 0 if the plain convolution does."""
     is_plain = [(window.kernel, window.stride, window.dilation) for window in windows] == [(3, 1, 1)] * 2
     filters, depth = map(typical, w.shape[:2])
     if not is_plain or group != 1 or min(filters, depth) < _FEWEST_CHANNELS:
         return 0
     images = y_shape[0] if isinstance(y_shape[0], int) else _USUAL_BATCH
-    counts = [typical(size) for size in y_shape[2:]]
+    guesses = usual_sizes or map(typical, y_shape[2:])
+    counts = [size if isinstance(size, int) else guess for size, guess in zip(y_shape[2:], guesses, strict=False)]
 
     def cost(side: int) -> int:
         if not side:

@@ -66,11 +66,22 @@ def _zero(x: Operand) -> Operand:
 
 
 @lowering("TrainedConv", domain=PRIVATE)
-def trained_conv(x: Operand, w: Operand, bias: Operand | None = None, *, group: int, **geometry: Any) -> Operand:
+def trained_conv(
+    x: Operand,
+    w: Operand,
+    bias: Operand | None = None,
+    *,
+    group: int,
+    may_tile: int,
+    usual_sizes: Sequence[int] | None,
+    **geometry: Any,
+) -> Operand:
     windows = windows_of(w.shape[2:], group, geometry)
     counts = [window.count(size) for window, size in zip(windows, x.shape[2:], strict=True)]
-    may_tile = _has_fixed_filters(w) and w.known.array is None and not x.builder.hidden_axes(x, w)
-    side = may_tile and trained_tile_side((x.shape[0], w.shape[0], *counts), w, windows, group)
+    is_trained = _has_fixed_filters(w) and w.known.array is None and not x.builder.hidden_axes(x, w)
+    side = (
+        may_tile and is_trained and trained_tile_side((x.shape[0], w.shape[0], *counts), usual_sizes, w, windows, group)
+    )
     if not side:
         return conv(x, w, bias, group=group, **geometry)
     front = [window.padding(size)[0] for window, size in zip(windows, x.shape[2:], strict=True)]
@@ -161,14 +172,26 @@ def _element_at(source: Operand, window: Position, image: Index, channel: Index)
 
 @lowering("ConvInputGradient", domain=PRIVATE)
 def conv_input_gradient(
-    g: Operand, w: Operand, x: Operand, *, group: int, front: Sequence[int], **geometry: Any
+    g: Operand,
+    w: Operand,
+    x: Operand,
+    *,
+    group: int,
+    front: Sequence[int],
+    may_tile: int,
+    usual_sizes: Sequence[int] | None,
+    **geometry: Any,
 ) -> Operand:
     builder = x.builder
     windows = _checked_windows(g, w, x, group, front, geometry)
     g = _with_channels(g, w.shape[0])
     per_group, depth = w.shape[0] // group, w.shape[1]
     images, _, *sizes = x.shape
-    if not builder.hidden_axes(g, w) and (side := trained_tile_side(x.shape, w, windows, group)):
+    if (
+        may_tile
+        and not builder.hidden_axes(g, w)
+        and (side := trained_tile_side(x.shape, usual_sizes, w, windows, group))
+    ):
         behind = [2 - before for before in front]
         return convolved_in_tiles(g, w.transposed((1, 0, 2, 3)), behind, sizes, side, flips=True)
 
@@ -190,12 +213,20 @@ def conv_input_gradient(
 
 @lowering("ConvFilterGradient", domain=PRIVATE)
 def conv_filter_gradient(
-    g: Operand, w: Operand, x: Operand, *, group: int, front: Sequence[int], **geometry: Any
+    g: Operand,
+    w: Operand,
+    x: Operand,
+    *,
+    group: int,
+    front: Sequence[int],
+    may_tile: int,
+    usual_sizes: Sequence[int] | None,
+    **geometry: Any,
 ) -> Operand:
     expect_unbatched(g, x)
     windows = _checked_windows(g, w, x, group, front, geometry)
     g, x = _with_channels(g, w.shape[0]), _with_channels(x, w.shape[1] * group)
-    if side := trained_tile_side(g.shape, w, windows, group):
+    if may_tile and (side := trained_tile_side(g.shape, usual_sizes, w, windows, group)):
         taps = filter_gradient_in_tiles(g, x, front, side)
     else:
         pads = list(map(_pads_to_reach, windows, x.shape[2:], g.shape[2:]))

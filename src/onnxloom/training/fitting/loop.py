@@ -43,6 +43,8 @@ class Loop:
         self._stepper, self._settings, self._state = stepper, settings, state
         self._examples, self._validation = examples, validation
         self._batch = self._batch_for(max(examples.sizes))
+        stepper.expect_sizes(examples.sample[0], self._batch)
+        stepper.expect_values(examples.sample)
         self._steps_an_epoch = sum(-(-size // self._batch_for(size)) * n for size, n in examples.sizes.items())
         self._slots = SLOTS[settings.optimizer]
         batch_bytes = sum(values[:1].nbytes for values in examples.sample[0].values()) * self._batch
@@ -133,6 +135,7 @@ class Loop:
         rng = np.random.default_rng((state.seed, len(state.loss_curve) + 1)) if self._settings.shuffle else None
         total, count, norms = 0.0, 0, []
         for examples in self._examples.in_order(rng):
+            self._stepper.expect_values([examples])
             size = count_rows(examples)
             batch = self._batch_for(size)
             (losses, part_norms), done = np.empty((2, -(-size // batch))), 0

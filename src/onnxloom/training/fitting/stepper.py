@@ -1,6 +1,6 @@
 """Takes steps and measures losses, with graphs that are made once for all batch sizes and lengths."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -12,10 +12,11 @@ from onnxloom.training.data.rows import Rows, chunks
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.devices import Function, InPlaceStep, StepRun, open_device
 from onnxloom.training.fitting.step import step_model
+from onnxloom.training.fitting.tiles import has_outliers, with_usual_sizes, without_tiles
 from onnxloom.training.loss.objective import Objective
 from onnxloom.training.loss.sizes import Signature
 from onnxloom.training.settings import Settings
-from onnxloom.values import Tensor
+from onnxloom.values import Tensor, TensorType
 
 # Examples, and a matrix with a row of positions in them for each step.
 Stretch: TypeAlias = tuple[Rows, Tensor]
@@ -32,6 +33,18 @@ class Stepper:
         self.in_place = objective.count_weights() > _LARGEST_SCANNED
         self._functions: dict[tuple[object, ...], Function] = {}
         self._scales: Mapping[str, Tensor] = {}
+        self._has_tiles = settings.device == "cpu" and objective.has_convolutions()
+        self._usual: Mapping[str, TensorType] = {}
+        self._has_outliers = False
+
+    def expect_sizes(self, examples: Rows, batch: int) -> None:
+        """Steps that are compiled from now on are quickest on samples of these sizes."""
+        self._usual = {name: TensorType(values.dtype, (batch, *values.shape[1:])) for name, values in examples.items()}
+
+    def expect_values(self, parts: Iterable[Rows]) -> None:
+        """The next steps are on these examples."""
+        if self._has_tiles:
+            self._has_outliers = any(has_outliers(values) for examples in parts for values in examples.values())
 
     def scale_steps(self, scales: Mapping[str, Tensor]) -> None:
         """From now on, each number of these weights steps as if its column were multiplied by its scale."""
@@ -70,9 +83,11 @@ class Stepper:
 
         def make() -> Function:
             model = step_model(self.objective, self._settings, signature, n_scalars, self._scales, in_place=in_place)
+            if self._has_tiles:
+                model = without_tiles(model) if self._has_outliers else with_usual_sizes(model, self._usual)
             return self.device.step_in_place(model) if in_place else self.device.steps(model)
 
-        return self._function("step" if in_place else "steps", signature, make)
+        return self._function(("step" if in_place else "steps", self._has_outliers), signature, make)
 
     def mean_loss(self, weights: Sequence[Tensor], parts: Iterable[Rows]) -> float:
         """The loss in inference mode, with no penalty."""
@@ -95,7 +110,7 @@ class Stepper:
         run = self._function("loss", signature, lambda: self.device.function(self.objective.inference_model(signature)))
         return float(run([*weights, *map(self.device.put, batch.values())])[0])
 
-    def _function(self, kind: str, signature: Signature, make: Callable[[], Function]) -> Function:
+    def _function(self, kind: Hashable, signature: Signature, make: Callable[[], Function]) -> Function:
         key = (kind, *(info.type for info in signature))
         if key not in self._functions:
             if len(self._functions) >= _MOST_CACHED_FUNCTIONS:

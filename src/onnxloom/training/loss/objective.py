@@ -159,6 +159,9 @@ class Objective:
         weights = (parameter.original for parameter in self.parameters.values())
         return sum(values.size for values in (*weights, *large_matrices(self._model.graph).values()))
 
+    def has_convolutions(self) -> bool:
+        return any(node.is_op("Conv", "ConvTranspose") for node in self._model.graph.nodes)
+
     def count_terms(self, examples: Rows) -> int:
         """What the loss of a batch is a mean over: its samples, or its tokens that have a label."""
         return int((examples[self._target] >= 0).sum()) if self.class_axis else count_rows(examples)
