@@ -9,7 +9,10 @@ import pytest
 import onnxloom
 from onnxloom.estimators import TrainingError
 from onnxloom.executable import arenas
+from onnxloom.opset.prepare import prepare_model
+from onnxloom.passes.prune import prune
 from onnxloom.training.loss import objective
+from onnxloom.training.model.frozen import with_fed_matrices
 from support.training import classifier, encoder_model, normal, parse, regressor, sentences
 
 SQRT_2 = np.float32(np.sqrt(2))
@@ -72,6 +75,20 @@ def test_lora_reads_the_models_own_copy_of_each_frozen_matrix(compilations):
     (fed,) = step._frozen.values()
     assert np.shares_memory(fed, stored["words"]) and np.shares_memory(stored["copy"], stored["words"])
     assert max(tensor.size for tensor in step_graph(compiled).initializers.values()) < stored["inner"].size
+
+
+def test_packed_weights_are_unpacked_one_after_another_in_the_backward_pass():
+    product = "com.microsoft.MatMulNBits<K=16, N=16, bits=4, block_size=16>"
+    text = f"""packed (float[N,16] x) => (float[N,16] y) {{
+        a = MatMul(x, w)  n = LayerNormalization(a, gain)  b = {product}(n, first, scales)
+        c = {product}(b, second, scales)  y = Tanh(c)
+    }}"""
+    first, second = np.random.default_rng(0).integers(0, 256, (2, 16, 1, 8), np.uint8)
+    model = parse(text, w=normal(16, 16), gain=normal(16), first=first, second=second, scales=normal(16) / 9)
+    step, feeds = with_fed_matrices(prepare_model(onnxloom.gradient(model, "w")))
+    assert [*feeds] == ["first:fed", "second:fed"]
+    order = [node.op_type for node in prune(step.graph).nodes if node.op_type in ("MatMulNBits", "BitShift", "MatMul")]
+    assert order == ["MatMul", "MatMulNBits", "MatMulNBits", "BitShift", "MatMul", "BitShift", "MatMul", "MatMul"]
 
 
 def test_a_mask_of_infinities_costs_no_forward_pass_of_its_own():

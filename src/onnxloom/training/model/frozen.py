@@ -4,6 +4,7 @@ As constants, they would be packed for the forward pass, again for the backward 
 """
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -34,7 +35,7 @@ def with_fed_matrices(model: Model) -> tuple[Model, dict[str, Tensor]]:
             transposes.append(make_node("Transpose", [source], [name], model.opsets[""]))
     twins = {name: names.fresh(f"{name}:fed") for name in packed}
     feeds |= {twin: graph.constant(name) for name, twin in twins.items()}
-    nodes = (node if _is_block_product(node) else redirect(node, twins) for node in graph.nodes)
+    nodes = (node if _is_block_product(node) else redirect(node, twins) for node in _constants_last(graph))
     inputs = (ValueInfo(name, TensorType(value.dtype, value.shape)) for name, value in feeds.items())
     graph = replace(
         graph,
@@ -72,6 +73,26 @@ def _unpacked_weights(graph: Graph) -> list[str]:
     read = {name for node in graph.nodes if not _is_block_product(node) for name in node.reads}
     weights = dict.fromkeys(node.inputs[1] for node in graph.nodes if _is_block_product(node))
     return [name for name in weights if name in read and name in graph.initializers]
+
+
+def _constants_last(graph: Graph) -> Iterator[Node]:
+    """The nodes, with work on constants put off until it is read, so that few matrices are unpacked at a time."""
+    constants, waiting = set(graph.initializers).difference(graph.input_names), dict[str, Node]()
+
+    def needed_for(names: Iterable[str]) -> Iterator[Node]:
+        for name in names:
+            if (node := waiting.pop(name, None)) is not None:
+                yield from needed_for(node.reads)
+                yield node
+
+    for node in graph.nodes:
+        if len(node.outputs) == 1 and constants.issuperset(node.reads):
+            constants.add(node.outputs[0])
+            waiting[node.outputs[0]] = node
+        else:
+            yield from needed_for(node.reads)
+            yield node
+    yield from needed_for([*waiting])
 
 
 def _is_block_product(node: Node) -> bool:
