@@ -38,7 +38,7 @@ def test_a_fill_value_under_unlabelled_pixels_does_not_reach_their_neighbours():
         np.testing.assert_allclose(compiled.trained_coef_[name], weight, atol=1e-6)
 
 
-@pytest.mark.parametrize(("sizes", "is_tiled"), [((15, 18), True), ((1, 2), False)])
+@pytest.mark.parametrize(("sizes", "is_tiled"), [((15, 18), True), ((2, 2), False)])
 def test_open_sizes_get_the_tiles_that_suit_the_data(sizes, is_tiled):
     x, y = images(*sizes)
     assert takes_tiles(segmenter(engine="compiled").partial_fit(x, y), x, y) == is_tiled
