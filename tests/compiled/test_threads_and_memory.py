@@ -81,7 +81,7 @@ def test_a_run_goes_on_with_the_threads_that_can_start(monkeypatch, pool, rows, 
 
 
 @pytest.mark.parametrize(
-    ("rows", "threads", "block"), [(32, 2, 8), (30, 3, 10), (2, 2, 1), (3, 2, 3), (4, 8, 4), (9, 8, 9)]
+    ("rows", "threads", "block"), [(32, 2, 8), (30, 3, 10), (2, 2, 1), (3, 2, 3), (4, 8, 4), (9, 8, 9), (25, 8, 4)]
 )
 def test_heavy_rows_keep_every_thread_busy(monkeypatch, pool, rows, threads, block):
     model = parse("g (float[N, T, 512] x) => (y) { p = MatMul(x, w) y = MatMul(p, w) }", w=normal(512, 512))

@@ -18,6 +18,8 @@ _LARGE_BLOCK = 512
 _HEAVY_ROW = 100_000
 # Weights past this size are in no core's own cache, so each block reads them from afar.
 _DISTANT_BYTES = 4 << 20
+# One block holds all its rows at once, and so up to this many times the memory of a row for each thread.
+_MOST_ROUNDS_IN_ONE_BLOCK = 3
 
 
 class RowCosts(NamedTuple):
@@ -63,7 +65,8 @@ def _for_heavy_rows(costs: RowCosts, block: Register) -> Register:
         return even
     has_tasks = threads * (costs.divisible_calls * LEAST_DIVIDED_WORK) <= rows * costs.row_work
     # Three rows on two threads would leave a quarter of their time unused. Sharing kernels wastes about a tenth.
-    is_wasteful = rows * 9 <= rows.pieces(threads) * threads * 8
+    rounds = rows.pieces(threads)
+    is_wasteful = (rows * 9 <= rounds * threads * 8) * (rounds <= _MOST_ROUNDS_IN_ONE_BLOCK)
     if costs.constant_bytes > _DISTANT_BYTES:
         # Each thread would read all the weights for its few rows.
         is_wasteful = is_wasteful.otherwise(rows * costs.row_bytes <= number(_LARGEST_BLOCK_BYTES))
