@@ -248,7 +248,7 @@ def test_any_number_of_rows_and_columns_from_two_inputs(level):
 def test_large_weights_that_are_fed_are_gathered_a_panel_at_a_time(left, right, body):
     signature = f"(float{left} a, float{list(right)} b) => (float[N,M] y)"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> fed {signature} {{ {body} }}')
-    assert "fed weights gathered" in onnxloom.to_text(model, stage="schedule")
+    assert "fed weights gathered" in onnxloom.to_text(model, stage="schedule", target="x86_64-linux-avx2")
     feeds = ({"a": normal(rows, int(left[3:-1])), "b": normal(*right)} for rows in (1, 7, 601))
     check_native(model, *feeds, atol=2e-4, threads=2)
 
