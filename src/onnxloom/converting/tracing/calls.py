@@ -5,7 +5,6 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-import pandas
 
 from onnxloom.converting.features import DATE, Column, Features, column_types
 from onnxloom.converting.tracing.table import Traced
@@ -44,6 +43,8 @@ def _in_its_type(column: Column, kind: Any) -> Column:
 
 def _to_datetime(values: Any, *arguments: Any, **options: Any) -> Any:
     if not isinstance(values, Traced):
+        import pandas
+
         return pandas.to_datetime(values, *arguments, **options)
     (column,) = values.cells
     if column.is_text:
@@ -75,6 +76,8 @@ class _Pandas:
     concat = staticmethod(_concat)
 
     def __getattr__(self, name: str) -> Any:
+        import pandas
+
         return getattr(pandas, name)
 
 
@@ -84,6 +87,8 @@ def _with_stand_ins(function: Any) -> Any:
         return MethodType(_with_stand_ins(function.__func__), function.__self__)
     if not isinstance(function, FunctionType):
         return function
+    import pandas
+
     module, names = function.__globals__, dict[str, Any]()
     stand_ins = {id(getattr(pandas, name)): getattr(_Pandas, name) for name in ("DataFrame", "to_datetime", "concat")}
     stand_ins[id(pandas)] = _Pandas()
