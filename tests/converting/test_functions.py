@@ -4,9 +4,12 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+from lightgbm import LGBMRegressor
 from sklearn import preprocessing as pre
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeRegressor
 from typer.testing import CliRunner
@@ -123,3 +126,47 @@ def summaries(table):
 def test_maps_and_sums_along_a_row():
     known, unseen = KNOWN[NUMBERS + WORDS], UNSEEN[NUMBERS + WORDS]
     assert_faithful(pre.FunctionTransformer(summaries).fit(known), known, unseen)
+
+
+def clock(table):
+    angle = 2 * np.pi * table["end"].dt.hour / 24
+    return pd.DataFrame({"sin": np.sin(angle), "cos": np.cos(angle), "miles": np.log(table["miles"])})
+
+
+@pytest.mark.parametrize(
+    "booster", [LGBMRegressor(n_estimators=5, verbose=-1, n_jobs=1), HistGradientBoostingRegressor(max_iter=5)]
+)
+def test_a_booster_may_split_between_sines_that_differ_by_rounding(booster):
+    known = dated(600, 0)
+    estimator = make_pipeline(pre.FunctionTransformer(clock), SimpleImputer(), booster)
+    assert_faithful(estimator.fit(known, known["end"].dt.hour), known, dated(200, 1))
+
+
+def test_sines_of_other_numbers_are_computed():
+    rows = pd.DataFrame({"a": [-3, 0, 0.5, 7, 1440, 1441, 1e9, np.nan]})
+    assert_faithful(pre.FunctionTransformer(lambda x: np.sin(x / 3)).fit(rows), rows[1:2], rows)
+
+
+def test_whole_division_of_decimals():
+    rows = pd.DataFrame({"a": np.r_[np.arange(-30, 30) / 10, np.nan], "b": np.resize([0.1, -0.3, 0, 2], 61)})
+    step = pre.FunctionTransformer(lambda x: x.assign(c=x["a"] // x["b"], d=x["a"] % x["b"], e=x["a"] // 0.1))
+    assert_faithful(step.fit(rows), rows[::3], rows)
+
+
+class Tidied(TransformerMixin, BaseEstimator):
+    def fit(self, table, y=None):
+        self.medians_, self.shares_ = table[["wind", "age"]].median(), table["town"].value_counts(normalize=True)
+        return self
+
+    def transform(self, table):
+        result = table[NUMBERS].fillna(self.medians_).assign(one=1, town=table["town"].map(self.shares_))
+        result[["low", "high"]] = pd.concat([table[NUMBERS].min(axis=1), table[NUMBERS].max(axis=1)], axis=1)
+        result["ratio"] = table["miles"].div(table["wind"].replace(0, np.nan))
+        result["adult"] = table["age"].between(18, 65).fillna(False)
+        result["long"] = table["miles"].where(table["miles"].gt(50), 0)
+        return result.fillna({"town": 0}).astype(float)
+
+
+def test_what_a_fit_keeps_in_series_and_a_frames_usual_methods():
+    known, unseen = KNOWN[NUMBERS + WORDS], UNSEEN[NUMBERS + WORDS]
+    assert_faithful(Tidied().fit(known), known, unseen)

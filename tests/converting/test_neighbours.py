@@ -3,11 +3,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.datasets import load_iris
+from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.impute import KNNImputer
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import onnxloom
 from onnxloom import ModelError
+from onnxloom.graph.load import load_model
+from onnxloom.shipping.training_rows import training_rows_notice
 from support.converting import assert_faithful
 
 RNG = np.random.default_rng(0)
@@ -36,16 +40,36 @@ def test_a_mark_for_gaps():
     assert_faithful(KNNImputer(missing_values=-9, add_indicator=True).fit(cells[:60]), cells[:60], cells[60:])
 
 
-def test_ties_that_the_rows_of_the_fit_hide_are_refused():
-    rows = np.unique(np.random.default_rng(0).integers(0, 200, (400, 3)), axis=0).astype(float)
+@pytest.mark.parametrize("options", [{"p": 1, "weights": "distance"}, {"algorithm": "brute"}, {"p": 3}])
+def test_other_searches_and_metrics(options):
+    assert_faithful(KNeighborsRegressor(**options).fit(POINTS[:60], TARGET), POINTS[:60], POINTS[60:])
+
+
+def test_rare_ties_on_made_up_rows_are_no_reason_to_refuse():
+    flowers, species = load_iris(return_X_y=True, as_frame=True)
+    with pytest.warns(UserWarning, match="equally near, on . of 2,000 rows"):
+        assert_faithful(KNeighborsClassifier().fit(flowers[::2], species[::2]), flowers[::2], flowers[1::2])
+
+
+def test_frequent_ties_that_the_rows_of_the_fit_hide_are_refused():
+    rows = np.unique(np.random.default_rng(0).integers(0, 12, (400, 3)), axis=0).astype(float)
     with pytest.raises(ModelError, match=r"KNeighborsRegressor.* rows that mix .* equally near.* allow_ties"):
         onnxloom.convert(KNeighborsRegressor(weights="distance").fit(rows, rows[:, 0] % 7), rows)
 
 
-def test_a_tie_is_refused_although_both_settle_it_alike():
-    rows = np.array([[0.0], [0.0], [5.0]])
-    with pytest.raises(ModelError, match="equally near"):
-        onnxloom.convert(KNeighborsRegressor(1, algorithm="brute").fit(rows, [1, 2, 3]), rows)
+def test_neighbours_that_only_rounding_parts_are_parted_alike():
+    points = pd.DataFrame({"a": np.arange(0, 60, 2) / 10})
+    rows = pd.DataFrame({"a": np.arange(1, 59, 2) / 10})
+    squares = (rows.to_numpy() - points.to_numpy().T) ** 2
+    rows = rows[np.diff(np.sort(squares)[:, :2]).ravel() > 0]
+    assert len(rows) > 10
+    assert_faithful(KNeighborsRegressor(1).fit(points, np.arange(30)), points, rows)
+
+
+@pytest.mark.parametrize("estimator", [KNeighborsRegressor(), KNNImputer(), GaussianProcessRegressor()], ids=str)
+def test_a_converted_file_is_known_to_hold_the_rows_of_the_fit(estimator):
+    model = onnxloom.convert(estimator.fit(POINTS[:60], TARGET), POINTS[:60])
+    assert "rows of the training data" in training_rows_notice(load_model(model))
 
 
 def test_a_tie_among_equal_targets_does_no_harm():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from onnxloom.converting.writer import FLOAT64, INT64, Matrix, where
+from onnxloom.converting.writer import FLOAT64, INT64, Matrix, elementwise, where
 from onnxloom.graph.model import ML
 from onnxloom.values import STRING, Tensor
 
@@ -32,6 +32,14 @@ def expm1(x: Matrix) -> Matrix:
 
 def truncated(x: Matrix) -> Matrix:
     return where(x < 0, -(-x).op("Floor"), x.op("Floor"))
+
+
+def divided(x: Any, y: Any) -> tuple[Matrix, Matrix]:
+    """As `np.divmod`, which does not round the quotient first: 1 // 0.1 is 9."""
+    quotient, rest = elementwise("Div", x, y), elementwise("Mod", x, y, fmod=1)
+    borrows = rest * y < 0
+    whole = ((-rest + x) / y).op("Round")
+    return where(rest.op("IsNaN"), quotient, where(borrows, whole - 1, whole)), where(borrows, rest + y, rest)
 
 
 def normalized(x: Matrix, norm: str | None) -> Matrix:

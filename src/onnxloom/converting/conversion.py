@@ -64,7 +64,7 @@ class Conversion:
         self.writer, self.needs_digits = writer, False
         self.checkpoints: list[Checkpoint] = []
         self.refusals: list[str] = []
-        self.margins: list[tuple[str, Tensor]] = []
+        self.margins: list[Tensor] = []
         self._path: list[str] = []
         self._written: dict[tuple[Any, ...], Any] = {}
 

@@ -16,6 +16,13 @@ DATE = np.dtype("datetime64[s]")
 DURATION = np.dtype("timedelta64[s]")
 
 
+class Tabulated(NamedTuple):
+    """What NumPy gives for a column where `source`, the one column that it is computed from, holds 0, 1, 2 and so on."""
+
+    source: "Column"
+    values: Tensor
+
+
 class Column(NamedTuple):
     """In text, the graph has "" where the estimator has `gap`. `is_coded` says that a category is fed as its code.
 
@@ -27,6 +34,7 @@ class Column(NamedTuple):
     gap: Any = np.nan
     is_coded: bool = False
     kind: DType | None = None
+    tabulated: Tabulated | None = None
 
     @property
     def is_time(self) -> bool:

@@ -11,8 +11,7 @@ import numpy as np
 from onnxloom.converting.estimator import as_matrix
 from onnxloom.values import Tensor
 
-# As shares of the squared distance: a tie but for float64's rounding, and one that float32's could make.
-EXACT_TIE = 1e-10
+# As a share of the squared distance: what float32's rounding could make a tie of.
 NEAR_TIE = 1e-5
 _MORE_NEIGHBOURS = 16
 _ROWS_AT_ONCE = 256

@@ -125,10 +125,10 @@ class Matrix:
         return elementwise("Equal", self, other)
 
 
-def elementwise(operator: str, *operands: Any) -> Matrix:
+def elementwise(operator: str, *operands: Any, **attributes: Any) -> Matrix:
     writer = next(operand.writer for operand in operands if isinstance(operand, Matrix))
     names, dtype, width = _promoted(writer, operands)
-    return Matrix(writer, writer.node(operator, *names), BOOL if operator in _TESTS else dtype, width)
+    return Matrix(writer, writer.node(operator, *names, **attributes), BOOL if operator in _TESTS else dtype, width)
 
 
 def where(condition: Matrix, chosen: Any, otherwise: Any) -> Matrix:

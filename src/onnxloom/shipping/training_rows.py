@@ -9,7 +9,7 @@ from onnxloom.kernels.ml.svm import decode_svm
 
 
 def training_rows_notice(model: Model) -> str | None:
-    from_sklearn = onnx.ModelProto.FromString(model.annotations).producer_name == "skl2onnx"
+    from_sklearn = onnx.ModelProto.FromString(model.annotations).producer_name in ("skl2onnx", "onnxloom")
     holders = [holder for graph in model.graph.walk() for holder in _holders(graph, from_sklearn)]
     if not holders:
         return None
@@ -30,6 +30,8 @@ def _holders(graph: Graph, from_sklearn: bool) -> Iterator[str]:
                 yield f"the {len(table.vectors):,} support vectors of the {node}"
         elif matrices.intersection(node.inputs) and (_is_distance(node) or (from_sklearn and _is_kernel(node))):
             yield f"those with which the {node} compares each input, as nearest neighbours and Gaussian processes do"
+        elif from_sklearn and node.is_op("TopK"):
+            yield f"those among which the {node} picks the nearest"
         if constants.issuperset(node.reads):
             constants.update(node.outputs)
             if matrices.intersection(node.inputs) or node.is_op("Constant"):
@@ -46,4 +48,4 @@ def _is_distance(node: Node) -> bool:
 def _is_kernel(node: Node) -> bool:
     """A product with the rows looks like any other. skl2onnx stores other weights ready to multiply, and gives a
     Gaussian process's kernel a name. Only an imputer of neighbours has gaps in a constant."""
-    return node.is_op("Transpose", "IsNaN") or (node.is_op("MatMul") and node.name.startswith("kgpd_"))
+    return node.is_op("Transpose", "IsNaN") or (node.is_op("MatMul") and "kgpd_" in node.name)

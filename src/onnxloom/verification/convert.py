@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import scipy.sparse
 from onnxloom.converting.estimator import METHODS, Step, as_matrix, call, checked_steps, parts_within
 from onnxloom.converting.inputs import Table
 from onnxloom.converting.model import write_model
-from onnxloom.converting.ties import EXACT_TIE, NEAR_TIE
+from onnxloom.converting.ties import NEAR_TIE
 from onnxloom.converting.trees.libraries import is_a
 from onnxloom.errors import ModelError, quoted
 from onnxloom.reports import counted, number
@@ -29,7 +28,8 @@ from onnxloom.verification.training_record import store_record
 from onnxloom.verification.trial import SAMPLE_ROWS, Trial, spread
 from onnxloom.verification.verify import check_tolerances, checked_data
 
-_MIXED_TABLES = 5
+# The share of made-up rows on which a tie among neighbours may be settled otherwise than scikit-learn does.
+_RARE_TIES = 0.01
 _MARGIN_ROWS = 2000
 _TIES_ADVICE = "If any of those will do, pass allow_ties=True, or --allow-ties to the command."
 
@@ -64,24 +64,28 @@ def convert(
     proto, conversion = write_model(estimator, whole)
     store_record(proto, record_of(steps[-1].estimator))
     trial = Trial.begin(Export.of(proto), steps, data, atol, rtol)
-    if conversion.margins and not allow_ties:
-        _refuse_ties(estimator, whole, trial)
 
-    def check(tried: Trial, rows: Tensor, why: Callable[[Tensor], str]) -> None:
-        if len(rows) and conversion.margins and allow_ties:
-            rows = rows[_margins(estimator, whole, tried.data.take(rows))[1] >= NEAR_TIE]
+    def check(tried: Trial, rows: Tensor, why: Callable[[Tensor], str], excuses_ties: bool = True) -> None:
+        if len(rows) and conversion.margins and excuses_ties:
+            rows = rows[_margins(estimator, whole, tried.data.take(rows)) >= NEAR_TIE]
         if len(rows):
             raise _refusal(estimator, whole, tried.data, rows, why(rows))
 
-    check(trial, trial.differing, partial(_on_given_rows, trial))
+    check(trial, trial.differing, partial(_on_given_rows, trial), allow_ties)
     # Where a step rounds its last bit otherwise, a value that is made to lie on a threshold may go either way.
     split = (node.input[0] for node in proto.graph.node if node.op_type.startswith("TreeEnsemble"))
     for probe in probes(trial, thresholds=conversion.writer.inexact.isdisjoint(split)):
         if not (probe.fails and conversion.refusals):
             check(probe.trial, probe.differing, partial(_on_made_up_rows, probe))
     if other := mixed(trial):
-        total = counted(len(other.data), "row")
-        check(other, other.differing, lambda rows: f"on {len(rows):,} of {total} that mix the table's cells")
+        rows = other.differing
+        check(other, rows, partial(_on_mixed_rows, other), allow_ties or len(rows) <= _RARE_TIES * len(other.data))
+        if len(rows) and not allow_ties:
+            warnings.warn(
+                "The file picks others than scikit-learn does among neighbours that are equally near, "
+                f"{_on_mixed_rows(other, rows)}. It agrees on all the table's own rows.",
+                stacklevel=2,
+            )
     for message in dict.fromkeys(conversion.refusals):
         warnings.warn(message, stacklevel=2)
     return proto
@@ -105,25 +109,15 @@ def _on_made_up_rows(probe: Probe, rows: Tensor) -> str:
     return f"if the column {quoted(found.column)} held {found.value} ({found.kind})"
 
 
-def _refuse_ties(estimator: Any, whole: Table, trial: Trial) -> None:
-    """Ties are looked for as such, since the file would settle about half of them as scikit-learn does."""
-    others = filter(None, (mixed(trial, seed) for seed in range(_MIXED_TABLES)))
-    for tried in chain([trial], others):
-        step, margins = _margins(estimator, whole, tried.data)
-        if count := int((margins < EXACT_TIE).sum()):
-            rows = counted(len(tried.data), "row") + ("" if tried is trial else " that mix the table's cells")
-            raise ModelError(
-                f"Cannot convert {step}, because on {count:,} of {rows} it must choose among neighbours that are "
-                f"equally near, and scikit-learn's choice follows no rule. {_TIES_ADVICE}"
-            )
+def _on_mixed_rows(trial: Trial, rows: Tensor) -> str:
+    return f"on {len(rows):,} of {counted(len(trial.data), 'row')} that mix the table's cells"
 
 
-def _margins(estimator: Any, whole: Table, data: Data) -> tuple[str, Tensor]:
-    """How far each row is from a tie among neighbours, and the step that has the closest."""
+def _margins(estimator: Any, whole: Table, data: Data) -> Tensor:
+    """How far each row is from a tie among neighbours."""
     blocks = np.array_split(np.arange(len(data)), -(-len(data) // _MARGIN_ROWS))
     found = [write_model(estimator, whole._replace(sample=data.take(b).for_estimator()))[1].margins for b in blocks]
-    margins = np.hstack([[own for _, own in block] for block in found])
-    return found[0][margins.min(1).argmin()][0], margins.min(0)
+    return np.hstack(found).min(0)
 
 
 def _refusal(estimator: Any, whole: Table, data: Data, rows: Tensor, why: str) -> ModelError:
@@ -145,6 +139,6 @@ def _refusal(estimator: Any, whole: Table, data: Data, rows: Tensor, why: str) -
             if unlike(got, as_matrix(checkpoint.features.sample)[:, places]).any():
                 step = checkpoint.step
                 break
-    has_ties = any((margins < NEAR_TIE).any() for _, margins in conversion.margins)
+    has_ties = any((margins < NEAR_TIE).any() for margins in conversion.margins)
     hint = f" It has neighbours there that are equally near. {_TIES_ADVICE}" if has_ties else ""
     return ModelError(f"Cannot convert {step}, because the file would differ from the estimator {why}.{hint}")

@@ -82,12 +82,12 @@ def probes(trial: Trial, thresholds: bool = True) -> Iterator[Probe]:
         yield from _tried("threshold", base, _on_thresholds(base, [n for n in numbers if numbers[n].dtype.kind == "f"]))
 
 
-def mixed(trial: Trial, seed: int = 0) -> Trial | None:
+def mixed(trial: Trial) -> Trial | None:
     """New rows, with each cell from another row of the table. None if the estimator refuses them.
 
     The rows of the fit can hide a fault: each is its own nearest neighbour, for one.
     """
-    rng, width = np.random.default_rng(seed), int(np.prod(trial.data.native.shape[1:]))
+    rng, width = np.random.default_rng(0), int(np.prod(trial.data.native.shape[1:]))
     rows = rng.integers(len(trial.data), size=max(1, min(_MIXED_ROWS, _MOST_CELLS // width)))
     result = replace(trial, data=trial.data.take(rows).changed(lambda _, cells: rng.permutation(cells)))
     try:

@@ -1,5 +1,6 @@
 """Forests and boosters of every library."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -97,16 +98,31 @@ def prepared(conversion: Conversion, step: Any, x: Features) -> tuple[Forest, Ma
     is_narrow = forest.rounds or all(column.matrix.dtype == FLOAT32 for column in columns)
     features = joined(columns, FLOAT32 if is_narrow else FLOAT64)
 
-    # A threshold may be a value of the training data, which must go left although its last bit is another here.
-    slack = np.array([_SLACK * (column.matrix.name in features.writer.inexact) for column in columns])
+    is_inexact = np.array([column.matrix.name in features.writer.inexact for column in columns])
+    # LightGBM's thresholds lie between the values of the fit, and scikit-learn's may be one of them.
+    needs_slack = is_inexact & is_a(step, "sklearn", "BaseHistGradientBoosting")
+    seen = {} if is_narrow else {n: _sorted_cells(x, n) for n in np.flatnonzero(needs_slack).tolist()}
 
     def thresholds(tree: Tree) -> Tensor:
-        if is_narrow:
-            return float32_thresholds(tree.threshold, True)
-        return tree.threshold + slack[tree.feature] * np.abs(np.nan_to_num(tree.threshold))
+        return float32_thresholds(tree.threshold, True) if is_narrow else _with_slack(tree, seen)
 
     adapted = [replace(tree, threshold=thresholds(tree)) for tree in forest.trees]
     return replace(forest, trees=adapted).with_whole(known), features
+
+
+def _sorted_cells(x: Features, place: int) -> Tensor:
+    return np.unique(np.asarray(x.take([place]).sample, FLOAT64))
+
+
+def _with_slack(tree: Tree, seen: Mapping[int, Tensor]) -> Tensor:
+    """A value on a threshold must go left although its last bit is another here. None of those `seen` changes sides."""
+    thresholds = tree.threshold.copy()
+    for feature in seen.keys() & set(tree.feature.tolist()):
+        exact = thresholds[own := tree.feature == feature]
+        raised = exact + _SLACK * np.abs(np.nan_to_num(exact))
+        is_free = np.searchsorted(seen[feature], exact, "right") == np.searchsorted(seen[feature], raised, "right")
+        thresholds[own] = np.where(is_free, raised, exact)
+    return thresholds
 
 
 def _coded(column: Column, categories: list[Any]) -> Column:

@@ -1,5 +1,7 @@
 """Nearest neighbours, whose weights and gaps skl2onnx gets wrong."""
 
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -15,32 +17,48 @@ from onnxloom.converting.ties import imputer_margins, neighbours_margins
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.writer import FLOAT64, INT64, Matrix, where
 
+# Distances that are summed a column at a time take three nodes for each.
+_MOST_COLUMNS = 256
+
 
 @rule(PREDICTORS, "KNeighborsClassifier", "KNeighborsRegressor")
 def neighbours(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
-    conversion.margins.append((conversion.place, neighbours_margins(step, x.sample)))
-    if step.weights != "distance":
+    conversion.margins.append(neighbours_margins(step, x.sample))
+    is_euclidean, is_narrow = step.effective_metric_ == "euclidean", len(x.columns) <= _MOST_COLUMNS
+    if not (is_euclidean or (step.effective_metric_ == "manhattan" and is_narrow)):
+        if step.weights == "distance":
+            raise UnreadableError(f"it weighs its neighbours by their {step.effective_metric_} distance")
         return delegated.predicted(conversion, step, x, method)
-    if step.effective_metric_ != "euclidean" or getattr(step, "outputs_2d_", False):
-        raise UnreadableError("it weighs by a distance that is not Euclidean, or has several sets of classes")
+    if callable(step.weights) or getattr(step, "outputs_2d_", False):
+        raise UnreadableError("it has weights of its own, or several sets of classes")
     if method == "predict" and is_classifier(step):
         return None
     writer, rows, points = conversion.writer, x.numbers(FLOAT64), as_matrix(step._fit_X).astype(FLOAT64)
     targets = np.eye(len(step.classes_))[step._y] if is_classifier(step) else as_matrix(step._y).astype(FLOAT64)
-    centre, count = points.mean(0), step.n_neighbors
-    nearness = (rows - centre) @ (2 * (points - centre).T) - ((points - centre) ** 2).sum(1)
+    size, count = (lambda apart: apart * apart) if is_euclidean else abs, step.n_neighbors
+    if is_euclidean and (step._fit_method == "brute" or not is_narrow):
+        # A centre of whole numbers keeps the distances between whole numbers exact.
+        centre = np.median(points, 0).round()
+        nearness = (rows - centre) @ (2 * (points - centre).T) - ((points - centre) ** 2).sum(1)
+    else:
+        # In scikit-learn's order, so that where rounding parts two neighbours, it parts them alike.
+        nearness = -reduce(add, (size(rows.take([place]) - cells) for place, cells in enumerate(points.T)))
     nearest = _largest(nearness, count)[1].name
 
     def of_nearest(table: np.ndarray) -> Matrix:
         """[rows, neighbours, columns]."""
         return Matrix(writer, writer.node("Gather", writer.constant(table), nearest), FLOAT64, table.shape[1])
 
+    def summed(cube: Matrix, axis: int, width: int = 0) -> Matrix:
+        return cube.op("ReduceSum", writer.constant([axis], INT64), width=width, keepdims=0)
+
+    if step.weights != "distance":
+        return summed(of_nearest(targets), 1) / count
     # The distances to the chosen few are taken again as differences, so that a row of the fit is at exactly 0.
-    apart = of_nearest(points) - rows.op("Unsqueeze", writer.constant([1], INT64))
-    distances = (apart * apart).op("ReduceSum", writer.constant([2], INT64), width=count, keepdims=0).op("Sqrt")
-    weights = _weights(distances)
+    distances = summed(size(of_nearest(points) - rows.op("Unsqueeze", writer.constant([1], INT64))), 2, count)
+    weights = _weights(distances.op("Sqrt") if is_euclidean else distances)
     weighted = of_nearest(targets) * weights.op("Unsqueeze", writer.constant([2], INT64), width=1)
-    return weighted.op("ReduceSum", writer.constant([1], INT64), keepdims=0) / weights.row_sums()
+    return summed(weighted, 1) / weights.row_sums()
 
 
 @rule(TRANSFORMERS, "KNNImputer")
@@ -53,7 +71,7 @@ def imputer(conversion: Conversion, step: Any, x: Features) -> list[Column]:
         mark = float(x.dtype.type(mark))
         rows, sample = where(rows.equals(mark), np.nan, rows), np.where(sample == mark, np.nan, sample)
     means = np.where(known, points, 0).sum(0) / np.maximum(known.sum(0), 1)
-    conversion.margins.append((conversion.place, imputer_margins(step, sample - means, points - means)))
+    conversion.margins.append(imputer_margins(step, sample - means, points - means))
     nearness, filled = -_mean_squares(rows - means, points - means), []
     for place, donors in enumerate(map(np.flatnonzero, known.T)):
         cells = rows.take([place])
@@ -80,7 +98,7 @@ def _largest(x: Matrix, count: int) -> tuple[Matrix, Matrix]:
     """Each row's largest cells, and their places."""
     writer = x.writer
     values, places = writer.fresh("nearness"), writer.fresh("nearest")
-    writer.nodes.append(helper.make_node("TopK", [x.name, writer.constant([count], INT64)], [values, places]))
+    writer.nodes.append(helper.make_node("TopK", [x.name, writer.constant([count], INT64)], [values, places], name=places))
     return Matrix(writer, values, x.dtype, count), Matrix(writer, places, INT64, count)
 
 

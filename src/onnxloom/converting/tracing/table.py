@@ -1,11 +1,12 @@
 """The stand-in for an array, a frame or one of its columns."""
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add, or_
 from typing import Any
 
 import numpy as np
+import pandas
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from onnxloom.converting.arithmetic import clip, codes, looked_up, truncated
@@ -13,7 +14,14 @@ from onnxloom.converting.features import DATE, DURATION, Column, columns_of, is_
 from onnxloom.converting.tracing.dates import Calendar, seconds_of
 from onnxloom.converting.tracing.ufuncs import Cells, applied, typed
 from onnxloom.converting.trees.forest import UnreadableError
-from onnxloom.converting.writer import FLOAT64, Matrix, where
+from onnxloom.converting.writer import BOOL, FLOAT64, Matrix, where
+
+# A frame's methods that are operators by another name.
+_BY_NAME = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
+    **{"subtract": np.subtract, "multiply": np.multiply, "divide": np.divide},
+    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+}
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -47,7 +55,7 @@ class Traced(NDArrayOperatorsMixin):
             return Traced([column for part in arguments[0] for column in part.cells])
         if name == "where":
             return self._holding(where(*map(_operand, arguments)))
-        if name in ("clip", "round", "reshape", "ravel", "copy", "nan_to_num", "sum", "mean"):
+        if name in ("clip", "round", "reshape", "ravel", "copy", "nan_to_num", "sum", "mean", "max", "min"):
             return getattr(self, name)(*arguments[1:], **options)
         raise UnreadableError(f"its function calls {name}, which has no equal in ONNX")
 
@@ -74,12 +82,25 @@ class Traced(NDArrayOperatorsMixin):
             return Times(self.cells[0])
         if name in vars(self).get("columns", ()):
             return self[name]
+        if name in _BY_NAME:
+            return partial(self._operated, _BY_NAME[name])
         raise AttributeError(f"'{name}' has no equal in ONNX")
 
-    def __setitem__(self, name: str, value: "Traced") -> None:
+    def _operated(self, ufunc: np.ufunc, other: Any, axis: Any = None) -> "Traced":
+        """The shape of `other` shows the axis."""
+        return self.__array_ufunc__(ufunc, "__call__", self, other)
+
+    def __setitem__(self, name: str | list[str], value: Any) -> None:
+        if isinstance(name, list):
+            for one, cell in zip(name, value.cells, strict=True):
+                self[one] = Traced([cell])
+            return
         place = self.columns.index(name) if name in self.columns else len(self.columns)
-        (column,) = value.cells
+        (column,) = value.cells if isinstance(value, Traced) else columns_of(self._constant(value))
         self.cells[place : place + 1], self.columns[place : place + 1] = [column], [name]
+
+    def _constant(self, value: float) -> Matrix:
+        return where(_gaps(self.cells[0]), float(value), float(value))
 
     def copy(self, *arguments: Any, **options: Any) -> "Traced":
         return Traced(self.cells, self.columns)
@@ -114,8 +135,7 @@ class Traced(NDArrayOperatorsMixin):
         return self._holding(abs(self.matrix()))
 
     def isna(self) -> "Traced":
-        marks = (cell.alone().equals("") if cell.is_text else seconds_of(cell).op("IsNaN") for cell in self.cells)
-        return Traced(columns_of(*marks), self.columns)
+        return Traced(columns_of(*map(_gaps, self.cells)), self.columns)
 
     def notna(self) -> "Traced":
         return self._holding(applied(np.logical_not, [Cells(self.isna().cells)]))
@@ -125,7 +145,20 @@ class Traced(NDArrayOperatorsMixin):
     def isin(self, values: Iterable[Any]) -> "Traced":
         return reduce(or_, (self.isna() if is_gap(value) else self == value for value in values))
 
+    def between(self, left: Any, right: Any) -> "Traced":
+        return (self >= left) & (self <= right)
+
+    def where(self, cond: "Traced", other: Any = np.nan) -> "Traced":
+        return self._holding(where(cond.matrix(), self.matrix(), _operand(other)))
+
+    def mask(self, cond: "Traced", other: Any = np.nan) -> "Traced":
+        return self.where(~cond, other)
+
+    def replace(self, to_replace: Any, value: Any) -> "Traced":
+        return self.mask(self.isin(np.ravel(to_replace).tolist()), value)
+
     def map(self, numbers: Any) -> "Traced":
+        numbers = _as_dict(numbers)
         if not isinstance(numbers, dict) or any(isinstance(value, str) for value in numbers.values()):
             raise UnreadableError("its function calls map with something other than a dict of numbers")
         (column,) = self.cells
@@ -135,18 +168,30 @@ class Traced(NDArrayOperatorsMixin):
 
     def sum(self, axis: Any = None, keepdims: bool = False) -> "Traced":
         """A frame skips its gaps, and an array does not."""
-        if axis not in (1, -1, "columns"):
-            raise UnreadableError("its function mixes rows")
+        _check_axis(axis)
         numbers = self.astype(FLOAT64).fillna(0) if self.columns else self.astype(FLOAT64)
         return reduce(add, (Traced([cell]) for cell in numbers.cells))
 
     def mean(self, axis: Any = None, keepdims: bool = False) -> "Traced":
         return self.sum(axis) / (self.notna().sum(axis) if self.columns else len(self.cells))
 
+    def _extreme(self, pick: np.ufunc, axis: Any) -> "Traced":
+        _check_axis(axis)
+        parts = [Traced([cell]) for cell in self.astype(FLOAT64).cells]
+        return reduce(lambda a, b: pick(a.fillna(b), b.fillna(a)) if self.columns else pick(a, b), parts)
+
+    def max(self, axis: Any = None, keepdims: bool = False) -> "Traced":
+        return self._extreme(np.maximum, axis)
+
+    def min(self, axis: Any = None, keepdims: bool = False) -> "Traced":
+        return self._extreme(np.minimum, axis)
+
     def fillna(self, value: Any) -> "Traced":
-        pairs = zip(self.isna().cells, self.cells, strict=True)
-        filled = (where(gap.alone(), _operand(value), cell.alone()) for gap, cell in pairs)
-        return Traced(columns_of(*filled), self.columns)
+        """`value` is one for all, or a dict or Series by column."""
+        if not isinstance(value := _as_dict(value), dict):
+            return Traced([_filled(cell, value) for cell in self.cells], self.columns)
+        pairs = zip(self.columns, self.cells, strict=True)
+        return Traced([_filled(cell, value[name]) if name in value else cell for name, cell in pairs], self.columns)
 
     def nan_to_num(self, nan: float = 0.0) -> "Traced":
         filled = self.fillna(nan).matrix()
@@ -156,6 +201,27 @@ class Traced(NDArrayOperatorsMixin):
 
 def _operand(value: Any) -> Any:
     return value.matrix() if isinstance(value, Traced) else np.asarray(value) if np.ndim(value) else value
+
+
+def _as_dict(value: Any) -> Any:
+    return value.to_dict() if isinstance(value, pandas.Series) else value
+
+
+def _check_axis(axis: Any) -> None:
+    if axis not in (1, -1, "columns"):
+        raise UnreadableError("its function mixes rows")
+
+
+def _gaps(column: Column) -> Matrix:
+    return column.alone().equals("") if column.is_text else seconds_of(column).astype(FLOAT64).op("IsNaN")
+
+
+def _filled(column: Column, value: Any) -> Column:
+    if column.matrix.dtype == BOOL:
+        return column
+    if column.is_text and not isinstance(value, str):
+        raise UnreadableError("its function fills the gaps of text with something else")
+    return Column(where(_gaps(column), _operand(value), column.alone()), 0)
 
 
 class Times:

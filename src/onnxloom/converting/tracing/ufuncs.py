@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.converting.arithmetic import expm1, log1p, truncated
+from onnxloom.converting.arithmetic import divided, expm1, log1p, truncated
 from onnxloom.converting.features import Column, columns_of, in_type, joined
+from onnxloom.converting.tracing.cycles import with_table
 from onnxloom.converting.tracing.dates import is_time, time_ufunc
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.writer import BOOL, FLOAT64, Matrix, elementwise, where
@@ -29,8 +30,8 @@ _EXACT: dict[str, Callable[..., Matrix]] = {
     "not_equal": lambda x, y: elementwise("Equal", x, y).op("Not"),
     "maximum": lambda x, y: where(elementwise("Less", x, y), y, where(elementwise("GreaterOrEqual", x, y), x, np.nan)),
     "minimum": lambda x, y: where(elementwise("Less", y, x), y, where(elementwise("GreaterOrEqual", y, x), x, np.nan)),
-    "floor_divide": lambda x, y: elementwise("Div", x, y).op("Floor"),
-    "remainder": lambda x, y: x - elementwise("Div", x, y).op("Floor") * y,
+    "floor_divide": lambda x, y: divided(x, y)[0],
+    "remainder": lambda x, y: divided(x, y)[1],
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (np.pi / 180)),
 }
 # These are computed in float64, and then rounded.
@@ -80,7 +81,11 @@ def applied(ufunc: np.ufunc, operands: Sequence[Any]) -> list[Column]:
         return columns_of(result)
     examples = [np.ones(1, x.kinds.pop()) if isinstance(x, Cells) else x for x in operands]
     with np.errstate(all="ignore"):
-        return typed(result, ufunc(*examples).dtype)
+        cells = typed(result, ufunc(*examples).dtype)
+    if len(own) > 1 or any(np.ndim(x) for x in operands if x is not own[0]):
+        return cells
+    pairs = zip(cells, own[0], strict=True)
+    return [with_table(cell, ufunc, [column if x is own[0] else x for x in operands]) for cell, column in pairs]
 
 
 def typed(x: Matrix, kind: DType) -> list[Column]:
