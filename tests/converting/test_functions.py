@@ -13,6 +13,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeRegressor
 from typer.testing import CliRunner
+from xgboost import XGBRegressor
 
 import onnxloom
 from onnxloom import FeedError, ModelError
@@ -140,6 +141,14 @@ def test_a_booster_may_split_between_sines_that_differ_by_rounding(booster):
     known = dated(600, 0)
     estimator = make_pipeline(pre.FunctionTransformer(clock), SimpleImputer(), booster)
     assert_faithful(estimator.fit(known, known["end"].dt.hour), known, dated(200, 1))
+
+
+@pytest.mark.parametrize("booster", [LGBMRegressor(n_estimators=3, verbose=-1, n_jobs=1), XGBRegressor(n_estimators=3)])
+def test_a_booster_may_split_beside_the_zero_that_a_scaler_makes_of_the_median(booster):
+    rows = pd.DataFrame(np.random.default_rng(0).integers(0, 7, (301, 6))).add_prefix("x").astype(float)
+    curve = pre.QuantileTransformer(n_quantiles=50, output_distribution="normal")
+    estimator = make_pipeline(curve, pre.RobustScaler(), booster).fit(rows, (rows == rows.median()).sum(axis=1))
+    assert_faithful(estimator, rows, rows[::-1])
 
 
 def test_sines_of_other_numbers_are_computed():

@@ -13,6 +13,7 @@ from onnxloom import ModelError
 from onnxloom.graph.load import load_model
 from onnxloom.shipping.training_rows import training_rows_notice
 from support.converting import assert_faithful
+from support.shipped import shipped_package
 
 RNG = np.random.default_rng(0)
 POINTS = pd.DataFrame(RNG.normal(size=(120, 3)), columns=list("abc"))
@@ -45,25 +46,58 @@ def test_other_searches_and_metrics(options):
     assert_faithful(KNeighborsRegressor(**options).fit(POINTS[:60], TARGET), POINTS[:60], POINTS[60:])
 
 
-def test_rare_ties_on_made_up_rows_are_no_reason_to_refuse():
+def ratings(rows, seed, columns=3, levels=5):
+    return pd.DataFrame(np.random.default_rng(seed).integers(0, levels, (rows, columns))).add_prefix("q")
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, int),
+        ({"n_neighbors": 1, "leaf_size": 3}, int),
+        ({"n_neighbors": 8, "p": 1, "weights": "distance"}, np.float32),
+        ({"algorithm": "brute"}, float),
+    ],
+)
+def test_ties_are_settled_as_in_the_estimator(options, dtype):
+    known, unseen = ratings(250, 0).astype(dtype), ratings(300, 1, levels=6).astype(dtype)
+    assert_faithful(KNeighborsRegressor(**options).fit(known, np.arange(250)), known, unseen)
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:The compiled files hold rows")
+def test_a_wheel_settles_ties_too(tmp_path):
+    known, unseen = (ratings(200, seed).to_numpy(float) for seed in (0, 1))
+    estimator = KNeighborsRegressor().fit(known, np.arange(200))
+    session = shipped_package(onnxloom.convert(estimator, known), tmp_path).InferenceSession()
+    np.testing.assert_allclose(session.run(None, {"X": unseen})[0].ravel(), estimator.predict(unseen))
+
+
+def test_iris():
     flowers, species = load_iris(return_X_y=True, as_frame=True)
-    with pytest.warns(UserWarning, match="equally near, on . of 2,000 rows"):
-        assert_faithful(KNeighborsClassifier().fit(flowers[::2], species[::2]), flowers[::2], flowers[1::2])
+    assert_faithful(KNeighborsClassifier().fit(flowers[::2], species[::2]), flowers[::2], flowers[1::2])
 
 
-def test_frequent_ties_that_the_rows_of_the_fit_hide_are_refused():
-    rows = np.unique(np.random.default_rng(0).integers(0, 12, (400, 3)), axis=0).astype(float)
+def ball_tree(rows):
+    """Its order of search is not followed. On a row of the fit, that row has all the weight."""
+    return KNeighborsRegressor(weights="distance", algorithm="ball_tree").fit(rows, np.arange(len(rows)))
+
+
+def test_rare_ties_that_go_another_way_are_a_warning():
+    rows = ratings(400, 0, levels=200).drop_duplicates()
+    with pytest.warns(UserWarning, match=r"equally near, on \d+ of 2,000 rows"):
+        onnxloom.convert(ball_tree(rows), rows)
+
+
+def test_frequent_ones_are_refused_although_the_rows_of_the_fit_hide_them():
+    rows = ratings(400, 0, levels=12).drop_duplicates()
     with pytest.raises(ModelError, match=r"KNeighborsRegressor.* rows that mix .* equally near.* allow_ties"):
-        onnxloom.convert(KNeighborsRegressor(weights="distance").fit(rows, rows[:, 0] % 7), rows)
+        onnxloom.convert(ball_tree(rows), rows)
 
 
 def test_neighbours_that_only_rounding_parts_are_parted_alike():
     points = pd.DataFrame({"a": np.arange(0, 60, 2) / 10})
-    rows = pd.DataFrame({"a": np.arange(1, 59, 2) / 10})
-    squares = (rows.to_numpy() - points.to_numpy().T) ** 2
-    rows = rows[np.diff(np.sort(squares)[:, :2]).ravel() > 0]
-    assert len(rows) > 10
-    assert_faithful(KNeighborsRegressor(1).fit(points, np.arange(30)), points, rows)
+    assert_faithful(KNeighborsRegressor(1).fit(points, np.arange(30)), points, (points + 0.1).round(1))
 
 
 @pytest.mark.parametrize("estimator", [KNeighborsRegressor(), KNNImputer(), GaussianProcessRegressor()], ids=str)

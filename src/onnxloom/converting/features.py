@@ -17,7 +17,7 @@ DURATION = np.dtype("timedelta64[s]")
 
 
 class Tabulated(NamedTuple):
-    """What NumPy gives for a column where `source`, the one column that it is computed from, holds 0, 1, 2 and so on."""
+    """What NumPy gives for a column where `source`, from which alone it is computed, holds 0, 1, 2 and so on."""
 
     source: "Column"
     values: Tensor

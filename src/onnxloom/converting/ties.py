@@ -1,6 +1,6 @@
 """How near a row is to a tie between its last neighbour and the next, where the choice would change the answer.
 
-scikit-learn settles such a tie by the order of its search, which a file cannot follow.
+It tells a difference that comes from a search that the file does not follow from a fault.
 """
 
 import warnings

@@ -31,7 +31,10 @@ from onnxloom.verification.verify import check_tolerances, checked_data
 # The share of made-up rows on which a tie among neighbours may be settled otherwise than scikit-learn does.
 _RARE_TIES = 0.01
 _MARGIN_ROWS = 2000
-_TIES_ADVICE = "If any of those will do, pass allow_ties=True, or --allow-ties to the command."
+_TIES_ADVICE = (
+    "If any of those will do, pass allow_ties=True, or --allow-ties to the command. "
+    'A file does follow the choice of KNeighbors with algorithm="kd_tree".'
+)
 
 
 def convert(

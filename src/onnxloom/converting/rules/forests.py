@@ -1,14 +1,15 @@
 """Forests and boosters of every library."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from onnxloom.converting.arithmetic import codes, looked_up
 from onnxloom.converting.conversion import PREDICTORS, Conversion, rule, rule_for
-from onnxloom.converting.estimator import is_classifier
+from onnxloom.converting.estimator import as_matrix, is_classifier
 from onnxloom.converting.features import Column, Features, is_gap, joined
 from onnxloom.converting.rules.category_statistics import catboost_features
 from onnxloom.converting.trees.boosters import catboost_dump, catboost_trees, xgboost_linear, xgboost_objective
@@ -22,6 +23,8 @@ from onnxloom.values import Tensor
 
 # Some thousand steps of float64, which is more than a logarithm or a product of matrices loses.
 _SLACK = 1e-12
+# A scaler makes exactly 0 of a column's median, and boosters split just beside 0.
+_ZERO, _SLACK_AT_ZERO = 1e-30, 1e-9
 _SCIKIT = (
     "BaseDecisionTree",
     "ForestClassifier",
@@ -98,30 +101,35 @@ def prepared(conversion: Conversion, step: Any, x: Features) -> tuple[Forest, Ma
     is_narrow = forest.rounds or all(column.matrix.dtype == FLOAT32 for column in columns)
     features = joined(columns, FLOAT32 if is_narrow else FLOAT64)
 
-    is_inexact = np.array([column.matrix.name in features.writer.inexact for column in columns])
-    # LightGBM's thresholds lie between the values of the fit, and scikit-learn's may be one of them.
-    needs_slack = is_inexact & is_a(step, "sklearn", "BaseHistGradientBoosting")
-    seen = {} if is_narrow else {n: _sorted_cells(x, n) for n in np.flatnonzero(needs_slack).tolist()}
+    inexact = {place for place, column in enumerate(columns) if column.matrix.name in features.writer.inexact}
+    # LightGBM's thresholds lie between the values of the fit, and float32 hides the last bits of float64.
+    slack = _SLACK * is_a(step, "sklearn", "BaseHistGradientBoosting") * (not is_narrow)
+
+    @cache
+    def seen(place: int) -> Tensor:
+        return np.unique(as_matrix(x.take([place]).sample).astype(FLOAT64))
 
     def thresholds(tree: Tree) -> Tensor:
-        return float32_thresholds(tree.threshold, True) if is_narrow else _with_slack(tree, seen)
+        moved = _with_slack(tree, inexact, slack, seen)
+        return float32_thresholds(moved, True) if is_narrow else moved
 
     adapted = [replace(tree, threshold=thresholds(tree)) for tree in forest.trees]
     return replace(forest, trees=adapted).with_whole(known), features
 
 
-def _sorted_cells(x: Features, place: int) -> Tensor:
-    return np.unique(np.asarray(x.take([place]).sample, FLOAT64))
+def _with_slack(tree: Tree, inexact: set[int], slack: float, seen: Callable[[int], Tensor]) -> Tensor:
+    """A value on a threshold, or a 0 beside one, must keep its side although its last bits are others here.
 
-
-def _with_slack(tree: Tree, seen: Mapping[int, Tensor]) -> Tensor:
-    """A value on a threshold must go left although its last bit is another here. None of those `seen` changes sides."""
-    thresholds = tree.threshold.copy()
-    for feature in seen.keys() & set(tree.feature.tolist()):
-        exact = thresholds[own := tree.feature == feature]
-        raised = exact + _SLACK * np.abs(np.nan_to_num(exact))
-        is_free = np.searchsorted(seen[feature], exact, "right") == np.searchsorted(seen[feature], raised, "right")
-        thresholds[own] = np.where(is_free, raised, exact)
+    A threshold stays where it is if it would pass a value that is `seen` in its column.
+    """
+    exact = tree.threshold
+    is_at_zero, beside_zero = np.abs(exact) < _ZERO, np.where(exact < 0, -_SLACK_AT_ZERO, _SLACK_AT_ZERO)
+    moved = np.where(is_at_zero, beside_zero, exact + slack * np.abs(np.nan_to_num(exact)))
+    thresholds = exact.copy()
+    for feature in inexact.intersection(tree.feature[(tree.left >= 0) & (moved != exact)].tolist()):
+        own = np.flatnonzero(tree.feature == feature)
+        before, after = (np.searchsorted(seen(feature), side[own], "right") for side in (exact, moved))
+        thresholds[own] = np.where(before == after, moved[own], exact[own])
     return thresholds
 
 

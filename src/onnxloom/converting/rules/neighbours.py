@@ -12,6 +12,7 @@ from onnxloom.converting.arithmetic import clip, looked_up
 from onnxloom.converting.conversion import PREDICTORS, TRANSFORMERS, Conversion, rule
 from onnxloom.converting.estimator import as_matrix, is_classifier
 from onnxloom.converting.features import Column, Features, columns_of, is_gap
+from onnxloom.converting.neighbour_search import Size, with_ties_settled
 from onnxloom.converting.rules.scalers import indicator
 from onnxloom.converting.ties import imputer_margins, neighbours_margins
 from onnxloom.converting.trees.forest import UnreadableError
@@ -36,14 +37,7 @@ def neighbours(conversion: Conversion, step: Any, x: Features, method: str) -> M
     writer, rows, points = conversion.writer, x.numbers(FLOAT64), as_matrix(step._fit_X).astype(FLOAT64)
     targets = np.eye(len(step.classes_))[step._y] if is_classifier(step) else as_matrix(step._y).astype(FLOAT64)
     size, count = (lambda apart: apart * apart) if is_euclidean else abs, step.n_neighbors
-    if is_euclidean and (step._fit_method == "brute" or not is_narrow):
-        # A centre of whole numbers keeps the distances between whole numbers exact.
-        centre = np.median(points, 0).round()
-        nearness = (rows - centre) @ (2 * (points - centre).T) - ((points - centre) ** 2).sum(1)
-    else:
-        # In scikit-learn's order, so that where rounding parts two neighbours, it parts them alike.
-        nearness = -reduce(add, (size(rows.take([place]) - cells) for place, cells in enumerate(points.T)))
-    nearest = _largest(nearness, count)[1].name
+    nearest = _nearest(step, size, rows, points).name
 
     def of_nearest(table: np.ndarray) -> Matrix:
         """[rows, neighbours, columns]."""
@@ -59,6 +53,19 @@ def neighbours(conversion: Conversion, step: Any, x: Features, method: str) -> M
     weights = _weights(distances.op("Sqrt") if is_euclidean else distances)
     weighted = of_nearest(targets) * weights.op("Unsqueeze", writer.constant([2], INT64), width=1)
     return summed(weighted, 1) / weights.row_sums()
+
+
+def _nearest(step: Any, size: Size, rows: Matrix, points: np.ndarray) -> Matrix:
+    if step.effective_metric_ == "euclidean" and (step._fit_method == "brute" or rows.width > _MOST_COLUMNS):
+        # Less the row's own square. A centre of whole numbers keeps the distances between whole numbers exact.
+        centre = np.median(points, 0).round()
+        distances = (rows - centre) @ (2 * (centre - points).T) + ((points - centre) ** 2).sum(1)
+    else:
+        # In scikit-learn's order, so that where rounding parts two neighbours, it parts them alike.
+        distances = reduce(add, (size(rows.take([place]) - cells) for place, cells in enumerate(points.T)))
+    if step.n_neighbors == len(points) or step._fit_method == "ball_tree":
+        return _largest(-distances, step.n_neighbors)[1]
+    return with_ties_settled(step._tree, size, rows, distances, _largest(-distances, step.n_neighbors + 1)[1])
 
 
 @rule(TRANSFORMERS, "KNNImputer")
@@ -98,7 +105,9 @@ def _largest(x: Matrix, count: int) -> tuple[Matrix, Matrix]:
     """Each row's largest cells, and their places."""
     writer = x.writer
     values, places = writer.fresh("nearness"), writer.fresh("nearest")
-    writer.nodes.append(helper.make_node("TopK", [x.name, writer.constant([count], INT64)], [values, places], name=places))
+    writer.nodes.append(
+        helper.make_node("TopK", [x.name, writer.constant([count], INT64)], [values, places], name=places)
+    )
     return Matrix(writer, values, x.dtype, count), Matrix(writer, places, INT64, count)
 
 

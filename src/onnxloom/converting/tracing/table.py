@@ -20,7 +20,14 @@ from onnxloom.converting.writer import BOOL, FLOAT64, Matrix, where
 _BY_NAME = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
     **{"subtract": np.subtract, "multiply": np.multiply, "divide": np.divide},
-    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{
+        "eq": np.equal,
+        "ne": np.not_equal,
+        "lt": np.less,
+        "le": np.less_equal,
+        "gt": np.greater,
+        "ge": np.greater_equal,
+    },
 }
 
 
