@@ -1,5 +1,6 @@
 """A stream keeps a sliding cache in place, and shows it as the operator would have it."""
 
+import copy
 from functools import cache
 
 import numpy as np
@@ -79,3 +80,14 @@ def test_a_stream_goes_back_only_as_far_as_it_holds():
     with pytest.raises(FeedError, match="has room for 2 tokens, and its window is 5"):
         stream.run(None, feeds(0, 1) | {name: x[:, :, :2] for name, x in plain.past.items()})
     assert_same(stream.state, plain.past, 1e-4, 1e-4)
+
+
+def test_a_copy_goes_back_as_its_original_does():
+    stream, plain = started("numpy", WINDOW)
+    stream.run(None, feeds(20, 26, 7))
+    twin, state = copy.copy(stream), stream.state
+    with pytest.raises(FeedError, match="after 26 a sliding cache no longer has"):
+        twin.run(None, feeds(15, 16, 7))
+    other = feeds(20, 21, 7) | {"x": X[:, :1]}
+    assert_same(twin.run(None, other), [plain.run(other)], 1e-4, 1e-4)
+    assert_same(stream.state, state, 0, 0)

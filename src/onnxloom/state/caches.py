@@ -73,6 +73,10 @@ class CacheGroup:
         held = self._tokens_held(kept)
         return {cache.past: kept[cache.buffer][cache.places(0, held)] for cache in self.caches}
 
+    def copied(self, kept: Mapping[str, Value]) -> dict[str, Value]:
+        """New buffers with the same tokens."""
+        return self.loaded(self.pasts(kept))
+
     def prepare(self, kept: dict[str, Value], count: int, probed: Mapping[str, Tensor]) -> Saved:
         """Enlarges the buffers if a run needs that. Gives the places held that it may overwrite."""
         held, room = self._tokens_held(kept), self.room(kept)

@@ -45,6 +45,10 @@ class SlidingGroup(CacheGroup):
         moved = self._moved(kept, kept[self.dropped] if lengths is None else self._evicted(lengths, capacity), capacity)
         return {cache.past: moved[cache.buffer] for cache in self.caches}
 
+    def copied(self, kept: Mapping[str, Value]) -> dict[str, Value]:
+        """The model's own caches would not tell the lengths, which a run that goes back needs."""
+        return self._moved(kept, kept[self.dropped], self.room(kept))
+
     def prepare(self, kept: dict[str, Value], count: int, probed: Mapping[str, Tensor]) -> Saved:
         capacity, lengths = kept[self.extent]
         starts = np.maximum(self._ends(probed) - count, 0)

@@ -43,6 +43,13 @@ class _State(NamedTuple):
             values |= group.pasts(self.kept)
         return values
 
+    def copied(self) -> _State:
+        """With buffers of its own. No run writes into the rest."""
+        kept = dict(self.kept)
+        for group in self.layout.groups:
+            kept |= group.copied(self.kept)
+        return _State(self.layout, kept)
+
 
 class Stream:
     """Made by `InferenceSession.stream`. Each state input is fed its output of the last run that succeeded."""
@@ -80,7 +87,7 @@ class Stream:
         """It goes on from here by itself. Runs write into the buffers, so two streams can never share them."""
         twin = Stream(self._step_for)
         with self._lock:
-            twin._state = self._state and self._loaded(self._state.layout, {}, {})
+            twin._state = self._state and self._state.copied()
         return twin
 
     def __deepcopy__(self, memo: dict[int, object]) -> Stream:
