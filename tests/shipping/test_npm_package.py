@@ -72,6 +72,15 @@ def test_a_depthwise_convolution(tmp_path):
     check_in_node(parse(text, w=normal(16, 1, 3, 3)), [{"x": normal(1, 16, 20, 20)}], tmp_path)
 
 
+def test_attention_with_one_query_or_many(tmp_path):
+    text = "g (float[1, 3, S, 34] q, float[1, 1, T, 34] k, float[1, 1, T, 34] v) => (y) { y = Attention(q, k, v) }"
+    all_feeds = [
+        {"q": normal(1, 3, queries, 34), "k": normal(1, 1, keys, 34, seed=1), "v": normal(1, 1, keys, 34, seed=2)}
+        for queries, keys in [(1, 3), (1, 530), (5, 70)]
+    ]
+    check_in_node(parse(text, 24), all_feeds, tmp_path)
+
+
 @pytest.mark.parametrize("zero", [np.uint8(3), np.int8(-5), np.uint16(0), np.int16(7)])
 def test_quantizing_rounds_ties_to_even_and_saturates(zero, tmp_path):
     model = parse("g (float[N] x) => (y) { y = QuantizeLinear(x, step, zero) }", step=np.float32(1), zero=zero)
