@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -49,10 +50,17 @@ def started(engine, capacity, reads_present=False):
     return stream, plain
 
 
-@pytest.mark.parametrize("capacity", [WINDOW, 9])
-def test_sequences_of_two_lengths_slide_past_the_spare_room(capacity, engine):
+@pytest.mark.parametrize(
+    ("capacity", "stops"),
+    [
+        (9, (100, 101, 102, 172, 173, 178)),
+        pytest.param(WINDOW, (*range(100, 176), 178), marks=pytest.mark.thorough),
+        pytest.param(9, (*range(100, 176), 178), marks=pytest.mark.thorough),
+    ],
+)
+def test_sequences_of_two_lengths_slide_past_the_spare_room(capacity, stops, engine):
     stream, plain = started(engine, capacity)
-    for start, stop in ((20, 100), *((n, n + 1) for n in range(100, 175)), (175, 178)):
+    for start, stop in pairwise((20, *stops)):
         assert_same(stream.run(None, feeds(start, stop, 7)), [plain.run(feeds(start, stop, 7))], 1e-4, 1e-4)
     assert_same(stream.state, plain.past, 1e-4, 1e-4)
 
@@ -73,7 +81,7 @@ def test_a_stream_goes_back_only_as_far_as_it_holds():
     stream, plain = started("numpy", WINDOW)
     stream.run(None, feeds(20, 26, 7))
     assert_same(stream.run(None, feeds(20, 21, 7)), [plain.run(feeds(20, 21, 7))], 1e-4, 1e-4)
-    with pytest.raises(FeedError, match="count 15 earlier tokens, and after 21 a sliding cache no longer has"):
+    with pytest.raises(FeedError, match="count 15 earlier tokens, and after 21 a sliding cache cannot go back"):
         stream.run(None, feeds(15, 16, 7))
     with pytest.raises(FeedError, match="count 30 earlier tokens, and the stream has had 21"):
         stream.run(None, feeds(30, 31, 7))
@@ -86,7 +94,7 @@ def test_a_copy_goes_back_as_its_original_does():
     stream, plain = started("numpy", WINDOW)
     stream.run(None, feeds(20, 26, 7))
     twin, state = copy.copy(stream), stream.state
-    with pytest.raises(FeedError, match="after 26 a sliding cache no longer has"):
+    with pytest.raises(FeedError, match="after 26 a sliding cache cannot go back"):
         twin.run(None, feeds(15, 16, 7))
     other = feeds(20, 21, 7) | {"x": X[:, :1]}
     assert_same(twin.run(None, other), [plain.run(other)], 1e-4, 1e-4)

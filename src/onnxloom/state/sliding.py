@@ -90,7 +90,10 @@ class SlidingGroup(CacheGroup):
             if start > length:
                 raise FeedError(f"{counted}, and the stream has had {length:,}.")
             if extra < 0:
-                raise FeedError(f"{counted}, and after {length:,} a sliding cache no longer has the last of those.")
+                raise FeedError(
+                    f"{counted}, and after {length:,} a sliding cache cannot go back so far."
+                    " Call reset() to start again."
+                )
 
     def _moved(self, kept: Mapping[str, Value], dropped: Tensor, room: int) -> dict[str, Value]:
         """New buffers without each sequence's first `dropped` tokens."""
