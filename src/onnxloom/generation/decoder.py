@@ -36,7 +36,8 @@ class Decoder:
         if "logits" not in outputs:
             raise ModelError(f"generate needs an output named 'logits', and this model has {listed(outputs)}.")
         self._stream, self._has_past = session._stream(pairs, last_only="logits"), bool(pairs)
-        self._session, self._tokens = session, list[int]()
+        self._session = session
+        self._tokens: list[int] = []
         self.most_tokens = min(_table_lengths(session._parsed.graph), default=None)
 
     def __len__(self) -> int:

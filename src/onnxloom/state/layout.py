@@ -74,7 +74,8 @@ def lay_out(
     empty = (past for past, present in pairs.items() if 0 in (facts.shape(present) or ()) and past not in cached)
     unchanged = tuple(empty) if is_branch and found else ()
     plain = {past: present for past, present in pairs.items() if past not in cached and past not in unchanged}
-    sliding = {cache.past: pairs[cache.past] for own in groups if isinstance(own, SlidingGroup) for cache in own.caches}
+    sliding_groups = (group for group in groups if isinstance(group, SlidingGroup))
+    sliding = {cache.past: pairs[cache.past] for group in sliding_groups for cache in group.caches}
     inputs = (*(info for info in graph.inputs if info.name not in cached), *maker.inputs)
     outputs = (info for info in graph.outputs if info.name not in pairs.values())
     return Layout(maker.rewriter.finish(inputs, outputs), groups, plain, unchanged, sliding, first, sizes)

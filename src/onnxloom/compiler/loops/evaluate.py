@@ -237,7 +237,7 @@ class Evaluator:
         return self._panel_row(op, first_term), size
 
     def pointer_to(self, number: int, point: Point) -> Value:
-        """To the element that a load takes at a `point` with one lane."""
+        """To the element that a load takes in the first lane of a `point`."""
         op = self.nest.ops[number]
         assert op.address is not None
         base, index, _ = self._locate(op.address, op, point)
@@ -247,11 +247,7 @@ class Evaluator:
         """Ahead of a load whose lanes are neighbours."""
         op = self.nest.ops[number]
         assert op.address is not None
-        if op.address.panel:
-            start = self._panel_row(op, point)
-        else:
-            base, index, _ = self._locate(op.address, op, point)
-            start = self.writer.element(base, op.dtype, index)
+        start = self._panel_row(op, point) if op.address.panel else self.pointer_to(number, point)
         self.writer.prefetch(start, BOOL, _PREFETCH_DISTANCE, level=1)
 
     def _load_packed(self, op: Op, point: Point) -> Value:

@@ -140,6 +140,7 @@ def _rounded(x: Operand) -> tuple[Operand, Operand]:
 
 
 def _highest(kind: str, steps: Operand) -> Operand:
+    """Along the last axis. The `kind` of maximum says whether a NaN counts."""
     return _stored(
         steps.builder, steps.shape[:-1], lambda at: reduced(kind, steps.shape[-1:], lambda k: steps.at([*at, *k]))
     )
@@ -167,12 +168,12 @@ def _scores(strip: Write, query_axis: Axis, target: Target) -> list[Write]:
     def is_infinite(step: Expr) -> Expr:
         return query_step.apply("eq", math.inf).apply("or", step.apply("eq", math.inf))
 
-    in_row = is_infinite(_highest("max_of_numbers", key_steps).at(product.head))
+    row_has_infinity = is_infinite(_highest("max_of_numbers", key_steps).at(product.head))
 
     def term(k: Position) -> Expr:
         on_int16 = block_term(query_words.at([*query, *k]), key_words.at([*key, *k]), query_step * key_step)
         first, second = (queries.at([*query, place]) * keys.at([*key, place]) for place in (k[0], k[0] + width // 2))
-        return Expr("with_fallback", FLOAT32, (on_int16, in_row, first + second, is_infinite(key_step)))
+        return Expr("with_fallback", FLOAT32, (on_int16, row_has_infinity, first + second, is_infinite(key_step)))
 
     return product.replaced_by(reduced("add", [width // 2], term))
 
