@@ -200,6 +200,20 @@ def test_the_command_tells_catboosts_booleans_from_their_words(kind, tmp_path):
     np.testing.assert_allclose(probabilities(onnx.load(output), table), estimator.predict_proba(table), atol=1e-6)
 
 
+@pytest.mark.parametrize("ordered", ["plan", "code"])
+def test_the_command_finds_lightgbms_ordered_categories_if_they_are_text(ordered, tmp_path):
+    table = KNOWN[["miles", ordered, "town"]].astype({ordered: pd.CategoricalDtype(ordered=True), "town": "category"})
+    estimator = LGBMClassifier(**LIGHT).fit(table, KNOWN["band"])
+    model, rows, output = (str(tmp_path / name) for name in ("model.txt", "rows.csv", "model.onnx"))
+    estimator.booster_.save_model(model)
+    table.to_csv(rows, index=False)
+    result = CliRunner().invoke(build_app(), ["convert", model, rows, "-o", output])
+    if ordered == "code":
+        assert result.exit_code == 1 and "which columns had ordered categories" in result.output
+    else:
+        np.testing.assert_allclose(probabilities(onnx.load(output), table), estimator.predict_proba(table), atol=1e-6)
+
+
 def test_the_command_names_a_cell_that_a_booster_cannot_take(tmp_path):
     model, rows, output = (str(tmp_path / name) for name in ("model.txt", "rows.csv", "model.onnx"))
     LGBMClassifier(**LIGHT).fit(CATEGORIES, KNOWN["late"]).booster_.save_model(model)

@@ -179,3 +179,20 @@ class Tidied(TransformerMixin, BaseEstimator):
 def test_what_a_fit_keeps_in_series_and_a_frames_usual_methods():
     known, unseen = KNOWN[NUMBERS + WORDS], UNSEEN[NUMBERS + WORDS]
     assert_faithful(Tidied().fit(known), known, unseen)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.where(x["miles"] > 50, x["late"], x["miles"] < 30),
+        lambda x: np.where(x["miles"] > 50, True, False),
+        lambda x: np.sqrt(np.where(x["late"], 3, 0) / 2),
+        lambda x: x["late"].where(x["miles"] > 50, False).to_numpy(),
+        lambda x: x[["miles", "wind"]].div(x["age"], axis=0).replace([np.inf, -np.inf], np.nan).to_numpy(),
+        lambda x: np.where(x["late"].abs(), x["miles"].round(-1), np.where(x["code"], 1, 2)),
+    ],
+)
+def test_choices_among_booleans_and_whole_numbers(function):
+    step = pre.FunctionTransformer(lambda x: np.column_stack([function(x)]))
+    columns = [*NUMBERS, "late", "code"]
+    assert_faithful(step.fit(KNOWN[columns]), KNOWN[columns], UNSEEN[columns])

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from onnxloom.converting.estimator import checked_steps, feature_names, parts_within
 from onnxloom.converting.features import holds_text
+from onnxloom.converting.trees.boosters import lightgbm_categories
 from onnxloom.converting.trees.libraries import categorical_columns, is_a, is_users, textual_columns
 from onnxloom.errors import FeedError
 from onnxloom.graph.model import ValueInfo
@@ -46,6 +47,10 @@ def read_table(estimator: Any, path: str, keep: ColumnNames | None, columns: Col
     places = first[0].binding.inputs[0][1]
     in_file = [first[0].binding.names[place] for place in places]
     names, (texts, categories, whole_texts) = names or in_file, _known_kinds(estimator)
+    if knows_all and not categories and is_a(step, "lightgbm", "LGBMModel", "Booster"):
+        found = _with_ordered_categories(step, first, places)
+        categories = {names[number] for number in found}
+        texts = {names[number] for number, values in found.items() if holds_text(np.array(values, object))}
     is_numeric = [
         name not in texts and ((knows_all and name not in categories) or _holds_numbers(first, place))
         for name, place in zip(names, places, strict=True)
@@ -68,6 +73,20 @@ def read_table(estimator: Any, path: str, keep: ColumnNames | None, columns: Col
         raise FeedError("Two columns of the table have the same name.")
     table = pandas.DataFrame(frame)
     return _with_truths(estimator, table) if is_a(estimator, "catboost", "CatBoost") else table
+
+
+def _with_ordered_categories(lightgbm: Any, runs: Sequence[Rows], places: Sequence[int]) -> dict[int, list[Any]]:
+    """LightGBM does not keep which columns had ordered categories, so they are taken to be those of text."""
+    lists, declared = lightgbm_categories(lightgbm)
+    if not lists:
+        return {}
+    columns = [number for number, place in enumerate(places) if number in declared or not _holds_numbers(runs, place)]
+    if len(columns) != len(lists):
+        raise FeedError(
+            "LightGBM does not keep which columns had ordered categories, and the table does not show it. "
+            "Call onnxloom.convert with the data frame of the fit."
+        )
+    return dict(zip(columns, lists, strict=True))
 
 
 def _dates_or_text(series: Any) -> Any:

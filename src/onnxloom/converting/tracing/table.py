@@ -15,6 +15,7 @@ from onnxloom.converting.tracing.dates import Calendar, seconds_of
 from onnxloom.converting.tracing.ufuncs import Cells, applied, typed
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.writer import BOOL, FLOAT64, Matrix, where
+from onnxloom.values import STRING
 
 # A frame's methods that are operators by another name.
 _BY_NAME = {
@@ -61,7 +62,7 @@ class Traced(NDArrayOperatorsMixin):
         if name in ("column_stack", "hstack") or (name == "concatenate" and options == {"axis": 1}):
             return Traced([column for part in arguments[0] for column in part.cells])
         if name == "where":
-            return self._holding(where(*map(_operand, arguments)))
+            return self._holding(_chosen(*arguments))
         if name in ("clip", "round", "reshape", "ravel", "copy", "nan_to_num", "sum", "mean", "max", "min"):
             return getattr(self, name)(*arguments[1:], **options)
         raise UnreadableError(f"its function calls {name}, which has no equal in ONNX")
@@ -139,7 +140,7 @@ class Traced(NDArrayOperatorsMixin):
         return self._holding((self.matrix() * 10.0**decimals).op("Round") / 10.0**decimals)
 
     def abs(self) -> "Traced":
-        return self._holding(abs(self.matrix()))
+        return abs(self)
 
     def isna(self) -> "Traced":
         return Traced(columns_of(*map(_gaps, self.cells)), self.columns)
@@ -156,7 +157,7 @@ class Traced(NDArrayOperatorsMixin):
         return (self >= left) & (self <= right)
 
     def where(self, cond: "Traced", other: Any = np.nan) -> "Traced":
-        return self._holding(where(cond.matrix(), self.matrix(), _operand(other)))
+        return self._holding(_chosen(cond, self, other))
 
     def mask(self, cond: "Traced", other: Any = np.nan) -> "Traced":
         return self.where(~cond, other)
@@ -208,6 +209,16 @@ class Traced(NDArrayOperatorsMixin):
 
 def _operand(value: Any) -> Any:
     return value.matrix() if isinstance(value, Traced) else np.asarray(value) if np.ndim(value) else value
+
+
+def _chosen(condition: Traced, *choices: Any) -> Matrix | list[Column]:
+    """As `np.where`. onnxruntime does not choose among booleans, and whole numbers are floats in the graph."""
+    values = list(map(_operand, choices))
+    if any(isinstance(x, str) or (isinstance(x, Matrix) and x.dtype == STRING) for x in values):
+        return where(condition.matrix().astype(BOOL), *values)
+    kind = np.result_type(*(x.dtype if isinstance(x, Matrix) else x for x in values))
+    numbers = (x.astype(FLOAT64) if isinstance(x, Matrix) else np.asarray(x, FLOAT64) for x in values)
+    return typed(where(condition.matrix().astype(BOOL), *numbers), kind)
 
 
 def _as_dict(value: Any) -> Any:

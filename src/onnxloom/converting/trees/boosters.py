@@ -100,12 +100,16 @@ def _lightgbm_leaves(roots: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]
             yield node
 
 
-def lightgbm_codes(estimator: Any, categorical: Sequence[int]) -> dict[int, list[Any]]:
-    """LightGBM keeps the categories of pandas' columns, but not which columns they were if some are ordered."""
+def lightgbm_categories(estimator: Any) -> tuple[list[list[Any]], list[int]]:
+    """The categories of each of pandas' columns, and the places of those that are not ordered. It keeps no others."""
     booster = getattr(estimator, "booster_", estimator)
-    lists = booster.pandas_categorical or []
     declared = booster.params.get("categorical_column") or booster.params.get("categorical_feature") or []
-    columns = next((c for c in (categorical, sorted(declared)) if len(c) == len(lists)), None)
+    return booster.pandas_categorical or [], sorted(declared)
+
+
+def lightgbm_codes(estimator: Any, categorical: Sequence[int]) -> dict[int, list[Any]]:
+    lists, declared = lightgbm_categories(estimator)
+    columns = next((c for c in (categorical, declared) if len(c) == len(lists)), None)
     return {} if columns is None else dict(zip(columns, lists, strict=True))
 
 
