@@ -5,6 +5,7 @@ import pytest
 
 import onnxloom
 from onnxloom.compiler.targets.target import host_target
+from onnxloom.runtime import programs
 from support.models import assert_same, parse
 from support.native import is_native, normal
 
@@ -132,3 +133,10 @@ def test_it_holds_on_every_level(level):
     model = parse(f"g ({signature}) => (y) {{ y = Attention(q, k, v) }}", opset=23)
     feeds = {name: normal(1, 2, 200, 64, seed=seed) for seed, name in enumerate("qkv")}
     assert 1e-5 < worst_row(*answers(sessions_of(model), feeds)) < 6e-4
+
+
+def test_one_query_and_many_on_sse2(monkeypatch):
+    monkeypatch.setattr(programs, "host_target", lambda: host_target()._replace(level="baseline"))
+    sessions = sessions_of(EXPORTED)
+    assert worst_row(*answers(sessions, exported_feeds(1, 133))) < 1e-5
+    assert 1e-5 < worst_row(*answers(sessions, exported_feeds(193, 133))) < 6e-4
