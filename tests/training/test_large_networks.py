@@ -50,7 +50,42 @@ def test_a_step_with_whole_gelus_and_one_token_is_the_plain_step(monkeypatch, ac
         np.testing.assert_allclose(lean.trained_coef_[name], value, atol=1e-5)
     graph = step_graph(lean)
     assert any(node.is_op("Gelu") for node in graph.nodes) == (activation in ("erf", "tanh"))
-    assert (graph.producers["mixed"].inputs[0] == "p") == (place == 1)
+    assert (graph.producers["q"].inputs[0] == "e") == (place == 1)
+
+
+# What becomes of the queries, and of the heads' scores, and whether one query is then enough.
+HEADS = {
+    "plain": ("apart = Reshape(asked, split)", "-1", True),
+    "sizes to copy": ("apart = Reshape(asked, copying)", "3", True),
+    "softmax over queries": ("apart = Reshape(asked, split)", "2", False),
+    "heads before tokens": ("z = Reshape(asked, early)  apart = Transpose<perm=[0,2,1,3]>(z)", "-1", False),
+}
+
+
+@pytest.mark.parametrize("form", HEADS)
+@pytest.mark.parametrize("place", [0, -1])
+def test_the_last_attention_has_only_the_query_of_the_token_that_is_read(monkeypatch, form, place):
+    queries, axis, is_one_enough = HEADS[form]
+    ending = f"""asked = MatMul(states, inner)  rows = Shape<end=2>(asked)  split = Concat<axis=0>(rows, heads)
+        {queries}  qs = Transpose<perm=[0,2,1,3]>(apart)
+        parts = Reshape(states, split)  ks = Transpose<perm=[0,2,3,1]>(parts)  vs = Transpose<perm=[0,2,1,3]>(parts)
+        scores = MatMul(qs, ks)  shares = Softmax<axis={axis}>(scores)  answers = MatMul(shares, vs)
+        back = Transpose<perm=[0,2,1,3]>(answers)  found = Shape<end=2>(back)  joined = Concat<axis=0>(found, rest)
+        merged = Reshape(back, joined)  again = Reshape(states, joined)  r = Add(merged, again)
+        token = Gather<axis=1>(r, place)  y = MatMul(token, last)"""
+    sizes = {"heads": [2, 3], "rest": [6], "copying": [0, 0, -1, 3], "early": [0, 2, -1, 3], "place": place}
+    weights = {"inner": normal(6, 6, seed=2) / 3, "last": normal(6, 2)}
+    model = encoder_model(ending, "float[N,2] y", **weights, **{name: np.array(own) for name, own in sizes.items()})
+    monkeypatch.setattr("onnxloom.training.fitting.stepper._LARGEST_SCANNED", 0)
+
+    def trained(engine):
+        return classifier(model, learning_rate=0.1, optimizer="sgd", engine=engine).partial_fit(*sentences(5, 7))
+
+    lean = trained("compiled" if (form, place) == ("plain", 0) else "numpy")
+    monkeypatch.setattr(objective, "with_read_token_only", lambda graph: graph)
+    for name, value in trained("numpy").trained_coef_.items():
+        np.testing.assert_allclose(lean.trained_coef_[name], value, atol=1e-5)
+    assert (step_graph(lean).producers["asked"].inputs[0] != "states") == is_one_enough
 
 
 def tied_decoder():

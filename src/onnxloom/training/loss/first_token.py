@@ -1,4 +1,4 @@
-"""A head that reads the first token alone, as BERT's and ViT's do, needs the last layer's end for that one only."""
+"""A head that reads the first token alone, as BERT's and ViT's do, needs the last layer's answer to that one only."""
 
 from onnxloom.composites.facts import Facts
 from onnxloom.graph.model import Graph, Node
@@ -30,9 +30,12 @@ def _end_taken(graph: Graph, node: Node) -> int | None:
 
 
 def _is_by_token(graph: Graph, node: Node, facts: Facts) -> bool:
-    if node.is_op("LayerNormalization"):
-        return attribute_value(node, "axis") in (-1, 2) and not any(node.outputs[1:])
+    last = (-1, len(facts.shape(node.outputs[0]) or ()) - 1)
+    if node.is_op("LayerNormalization", "Softmax"):
+        return attribute_value(node, "axis") in last and not any(node.outputs[1:])
     if node.is_op("ReduceMean"):
         axes = constant_value(graph, node.inputs[1]) if any(node.inputs[1:]) else attribute_value(node, "axes")
-        return axes is not None and list(axes) in ([-1], [2])
+        return axes is not None and len(axes) == 1 and axes[0] in last and attribute_value(node, "keepdims") == 1
+    if node.is_op("Transpose") or (node.is_op("Reshape") and len(node.inputs) == 2):
+        return True
     return has_trait(node, Trait.ELEMENTWISE) or node.op_type in _ACTIVATIONS or is_product_by_token(node, facts)
