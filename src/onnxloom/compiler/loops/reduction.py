@@ -1,7 +1,7 @@
 """Writes a reduction's accumulators and loops, and reduces one result at a time in vectors along a reduced axis."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -103,18 +103,26 @@ class ReductionWriter(LoopWriter):
         writer = self.writer
         lanes = accumulators[0].lanes
         sums = writer.scratch(dtype, len(accumulators) * lanes, in_memory=True)
-        for number in range(len(accumulators)):
-            writer.store(writer.constant(0, dtype).splat(lanes), sums, number * lanes)
         end = self.size(axes[depth])
+
+        def if_several() -> AbstractContextManager[None]:
+            """A sum of open length is often one batch, as over a short text. The second sum would leave it as it is."""
+            return writer.when(end > length) if depth == 0 and isinstance(end, Value) else nullcontext()
+
+        with if_several():
+            for number in range(len(accumulators)):
+                writer.store(writer.constant(0, dtype).splat(lanes), sums, number * lanes)
         with self.plain_loops(axes[:depth], point) as outer, writer.loop(0, end, length) as start:
             is_even = isinstance(end, int) and end % length == 0
             yield outer, axes[depth:], start, length if is_even else self.at_most(end - start, length)
+            with if_several():
+                for number, accumulator in enumerate(accumulators):
+                    total = writer.load(sums, dtype, number * lanes, lanes) + accumulator.get().cast(dtype)
+                    writer.store(total, sums, number * lanes)
+                    accumulator.set(0)
+        with if_several():
             for number, accumulator in enumerate(accumulators):
-                total = writer.load(sums, dtype, number * lanes, lanes) + accumulator.get().cast(dtype)
-                writer.store(total, sums, number * lanes)
-                accumulator.set(0)
-        for number, accumulator in enumerate(accumulators):
-            accumulator.set(writer.load(sums, dtype, number * lanes, lanes).cast(self.dtype))
+                accumulator.set(writer.load(sums, dtype, number * lanes, lanes).cast(self.dtype))
 
     def _batch_loop(self, axes: Sequence[int], step: int) -> tuple[int, int]:
         """Which of `axes` is split into batches, and its positions in each. A batch takes all of the later axes."""
