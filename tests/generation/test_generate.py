@@ -278,3 +278,16 @@ def test_a_token_past_the_vocabulary_is_named(engine):
     session = InferenceSession(parse(text, words=normal(9, 4), out=normal(4, 9)), engine=engine)
     with pytest.raises(FeedError, match="the token id 9, and the model's vocabulary has the ids 0 to 8"):
         next(generate(session, [2, 9, 1]))
+
+
+@pytest.mark.parametrize("n_written", [9, 7])
+def test_so_is_one_that_a_quantized_embedding_would_read_as_zeros(n_written):
+    text = """g (int64[1, S] input_ids) => (logits) {
+        e = com.microsoft.GatherBlockQuantized <bits = 8, block_size = 16> (words, input_ids, scales)
+        logits = MatMul(e, out)
+    }"""
+    model = parse(text, words=np.ones((9, 16), np.uint8), scales=normal(9, 1), out=normal(16, n_written))
+    session = InferenceSession(model, engine="numpy")
+    assert len(list(generate(session, [2, 8], 1))) == 1
+    with pytest.raises(FeedError, match="The prompt has the token id 9"):
+        next(generate(session, [2, 9, 1]))

@@ -39,11 +39,14 @@ class Decoder:
         self._session = session
         self._tokens: list[int] = []
         self.most_tokens = min(_table_lengths(session._parsed.graph), default=None)
+        self._quantized_rows = max(_quantized_table_lengths(session._parsed.graph), default=None)
 
     def __len__(self) -> int:
         return len(self._tokens)
 
     def logits_after(self, tokens: Sequence[int]) -> Tensor:
+        if self._quantized_rows is not None and max(tokens) >= self._quantized_rows:
+            self._check_vocabulary(max(tokens))
         held = len(self._tokens) if self._has_past else 0
         self._tokens += tokens
         total = len(self._tokens)
@@ -68,7 +71,7 @@ class Decoder:
         return logits.reshape(-1, logits.shape[-1])[-1]
 
     def _check_vocabulary(self, token: int) -> None:
-        """Only after a failure, since a model may read tokens that it never writes."""
+        """Only for a token that the embedding may lack, since a model may read tokens that it never writes."""
         shape = next(arg.shape for arg in self._session.get_outputs() if arg.name == "logits")
         if shape and isinstance(size := shape[-1], int) and token >= size:
             raise FeedError(
@@ -84,3 +87,10 @@ def _table_lengths(graph: Graph) -> Iterator[int]:
         for name in node.inputs[place : place + 1]:
             if name in graph.initializers and len(shape := graph.initializers[name].shape) == 2:
                 yield shape[0]
+
+
+def _quantized_table_lengths(graph: Graph) -> Iterator[int]:
+    """GatherBlockQuantized gives zeros for a row that it lacks, where Gather would fail."""
+    for node in graph.nodes:
+        if node.is_op("GatherBlockQuantized", domain=MICROSOFT) and (scales := node.inputs[2]) in graph.initializers:
+            yield from graph.initializers[scales].shape[:1]
