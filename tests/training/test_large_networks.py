@@ -2,6 +2,7 @@
 
 import pickle
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -126,6 +127,30 @@ def test_packed_weights_are_unpacked_one_after_another_in_the_backward_pass():
     assert order == ["MatMul", "MatMulNBits", "MatMulNBits", "BitShift", "MatMul", "BitShift", "MatMul", "MatMul"]
 
 
+@pytest.mark.parametrize(("product", "axis"), [("MatMul(t, w)", 0), ("Gemm<transB=1, alpha=0.5>(t, w, bias)", 1)])
+def test_dequantized_blocks_stay_packed_in_the_backward_pass(monkeypatch, product, axis):
+    text = f"""blocks (float[N,40] x) => (float[N,40] y) {{
+        h = MatMul(x, first)  t = Tanh(h)  w = DequantizeLinear<axis={axis}, block_size=16>(codes, scales, zeros)
+        y = {product}
+    }}"""
+    rng, shape = np.random.default_rng(0), (40, 3) if axis else (3, 40)
+    codes, zeros = (rng.integers(-8, 8, size, np.int8).astype(ml_dtypes.int4) for size in ((40, 40), shape))
+    model = parse(text, first=normal(40, 40) / 6, codes=codes, scales=normal(*shape) / 9, zeros=zeros, bias=normal(40))
+    # The packed bytes count towards a step in place, which a Scan would hide from `with_fed_matrices`.
+    monkeypatch.setattr("onnxloom.training.fitting.stepper._LARGEST_SCANNED", 40 * 40)
+
+    def trained():
+        return regressor(model, weights_to_train="first", optimizer="sgd", learning_rate=0.1).partial_fit(x, x)
+
+    x = normal(5, 40)
+    packed = trained()
+    (stepper,) = packed._tuner._steppers.values()
+    (step,) = stepper._functions.values()
+    assert [fed.dtype for fed in step._frozen.values()] == [np.uint8]
+    monkeypatch.setattr(objective, "with_block_products", lambda graph: graph)
+    np.testing.assert_allclose(packed.trained_coef_["first"], trained().trained_coef_["first"], atol=1e-6)
+
+
 def test_a_mask_of_infinities_costs_no_forward_pass_of_its_own():
     text = """masked (int64[N,T] input_ids, bool[N,T] mask) => (float[N,T] y) {
         e = Gather(words, input_ids)  shut = Where(mask, nothing, hiding)  s = Add(e, shut)  y = Softmax(s)
@@ -134,7 +159,7 @@ def test_a_mask_of_infinities_costs_no_forward_pass_of_its_own():
     x = {"input_ids": np.array([[1, 2, 3], [4, 0, 0]]), "mask": np.array([[1, 1, 0], [1, 1, 1]], bool)}
     fitted = regressor(model, learning_rate=0.1).partial_fit(x, np.eye(2, 3))
     (stepper,) = fitted._tuner._steppers.values()
-    assert [kind for kind, *_ in stepper._functions] == ["steps"]
+    assert len(stepper._functions) == 1
     x["mask"][0] = False
     with pytest.raises(TrainingError, match="NaN or infinity"):
         fitted.partial_fit(x, np.eye(2, 3))

@@ -46,9 +46,16 @@ class OnnxClassifier(ClassifierMixin, TrainableEstimator):  # type: ignore[misc]
         predictor = self._predictor()
         return predictor.probabilities(self._rows(X, predictor.tables, reset=False))[..., self._column_order()]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy. If each token or pixel has a label, it is over those whose label is not -100."""
-        if not self._state.class_axis:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The accuracy. If each token or pixel has a label, it is over those whose label is not -100.
+
+        The `labels` of a dict are taken as `fit` takes them.
+        """
+        is_by_token, collated = self._state.class_axis, self._tuner.collated
+        X, y, *_ = collated.with_labels(Samples(collated.with_positions(X), y))
+        if y is None:
+            raise TrainingError("score needs y, or a dict with labels.")
+        if not is_by_token:
             return float(super().score(X, y, sample_weight))
         predicted, labels = self.predict(X), np.asarray(y)
         if labels.shape != predicted.shape:
@@ -70,7 +77,7 @@ class OnnxClassifier(ClassifierMixin, TrainableEstimator):  # type: ignore[misc]
         if samples.y is None or hasattr(samples.y, "toarray"):
             return samples
         y = np.asarray(samples.y)
-        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) and not tuner.has_scores_by_token else y
         assert_all_finite(y, input_name="y")
         # Integers are labels, and scikit-learn would warn that a batch of them has too many distinct ones.
         if y.dtype.kind not in "biu" and (labels := y[are_counted(y)]).size:

@@ -224,12 +224,8 @@ class TrainableEstimator(OnnxEstimator):
         before, features = tuner.state, self._features()
         try:
             samples = self._all_checked(samples, tuner, reset=not going_on)
-            if (
-                mode == "partial"
-                and is_classifier(self)
-                and isinstance(samples, Samples)
-                and are_all_left_out(samples.y)
-            ):
+            labels = samples.y if isinstance(samples, Samples) and is_classifier(self) else None
+            if mode == "partial" and are_all_left_out(labels):
                 return self
             validation = self._all_checked(validation, tuner, reset=False) if validation else None
             # The levels are Tuner.fit, this method, the public one and its caller.

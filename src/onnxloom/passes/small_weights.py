@@ -94,6 +94,20 @@ def with_quantized_products(graph: Graph, own_operators: OwnOperators) -> Graph:
     return replace(graph, nodes=tuple(builder.nodes), initializers={**graph.initializers, **builder.initializers})
 
 
+def with_block_products(graph: Graph) -> Graph:
+    """Only the products with weights in blocks or of 4 bits, whose gradients are those of the nodes they replace."""
+    if not any(node.is_op("DequantizeLinear") for node in graph.nodes):
+        return graph
+    builder = GraphBuilder(_OPSETS, Names(graph))
+    for node in graph.nodes:
+        is_product = node.is_op("MatMul", "Gemm") and not attribute_value(node, "transA")
+        if is_product and (result := _in_blocks(graph, node, builder)):
+            builder.alias(_finished(node, result, builder), node.outputs[0])
+        else:
+            builder.nodes.append(node)
+    return replace(graph, nodes=tuple(builder.nodes), initializers={**graph.initializers, **builder.initializers})
+
+
 def _dividing_nothing(graph: Graph, node: Node, builder: GraphBuilder) -> Node:
     """A QuantizeLinear of an integer product, with its scale moved into the product's factors."""
     source, step, count = graph.producers.get(node.inputs[0]), _constant(graph, node.inputs[1]), len(builder.nodes)

@@ -15,6 +15,7 @@ from onnxloom.training.fitting.state import TrainingState
 from onnxloom.training.model.original import as_served
 from onnxloom.training.model.outputs import Outputs
 from onnxloom.training.model.storage import with_weights
+from onnxloom.training.model.windows import LeastSizes
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor
 
@@ -23,8 +24,9 @@ class Predictor:
     def __init__(self, model: Model, outputs: Outputs, state: TrainingState, settings: Settings) -> None:
         self._state = state
         names = [outputs.scores, *filter(None, [outputs.label])]
-        served = as_served(with_weights(model, state.weights), state)
-        self._runner = BatchRunner(prepare_model(served), names, settings.engine, settings.threads)
+        served = prepare_model(as_served(with_weights(model, state.weights), state))
+        self._least_sizes = LeastSizes(served.graph)
+        self._runner = BatchRunner(served, names, settings.engine, settings.threads)
         self.tables = TableInputs(model, self._runner.inputs, settings.columns)
 
     def values(self, data: Rows) -> Tensor:
@@ -85,7 +87,8 @@ class Predictor:
     def _run(self, data: Rows) -> list[Tensor]:
         rows = rows_from(self._runner.inputs, data)
         results = self._runner.run(rows)
-        floats = [values for values in rows.values() if values.dtype.kind == "f"]
-        if not np.isfinite(results[0]).all() and not all(np.isfinite(values).all() for values in floats):
-            raise TrainingError("Input X contains NaN or infinity, which the model passes on to its output.")
+        if not np.isfinite(results[0]).all():
+            if not all(np.isfinite(values).all() for values in rows.values() if values.dtype.kind == "f"):
+                raise TrainingError("Input X contains NaN or infinity, which the model passes on to its output.")
+            self._least_sizes.check(rows)
         return results

@@ -39,6 +39,7 @@ from onnxloom.training.loss.arithmetic import builder_beside, working_dtype
 from onnxloom.training.loss.logits import are_probabilities, find_logits
 from onnxloom.training.loss.objective import Objective
 from onnxloom.training.loss.recorded import has_log_link, with_recorded_loss
+from onnxloom.training.loss.sizes import are_by_token, inferred_sizes
 from onnxloom.training.loss.svm import with_pair_probabilities
 from onnxloom.training.model.decoders import check_no_cache, has_cache
 from onnxloom.training.model.heads import check_head
@@ -121,6 +122,11 @@ class Tuner:
         if self._predictor is None:
             self._predictor = Predictor(self._working, self.outputs, self.state, self.settings)
         return self._predictor
+
+    @cached_property
+    def has_scores_by_token(self) -> bool:
+        name = self.outputs.scores
+        return are_by_token(inferred_sizes(prepare_model(self._working).graph, [name]).get(name, ())[1:])
 
     def fit(
         self,

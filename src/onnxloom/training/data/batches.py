@@ -54,9 +54,15 @@ def _holds_batches(x: Any) -> bool:
         first = x[0] if x else None
         if isinstance(first, Mapping):
             # So may those of a table, as dicts.
-            return LABELS in first and any(len(getattr(value, "shape", ())) > 1 for value in first.values())
+            return LABELS in first and any(map(_has_rows, first.values()))
         return isinstance(first, list | tuple) and bool(first) and _is_x(first[0])
     return isinstance(x, Iterable) and not (_is_x(x) or isinstance(x, str | bytes) or hasattr(x, "__array__"))
+
+
+def _has_rows(value: Any) -> bool:
+    """A tokenizer gives lists of lists, unless it is asked for arrays."""
+    is_nested = isinstance(value, list) and bool(value) and isinstance(value[0], list)
+    return is_nested or len(getattr(value, "shape", ())) > 1
 
 
 def _is_x(value: Any) -> bool:

@@ -9,8 +9,9 @@ import numpy as np
 from onnxloom.errors import quoted
 from onnxloom.graph.builder import GraphBuilder, make_node
 from onnxloom.graph.element_types import code_of
-from onnxloom.graph.model import Graph, Model, ValueInfo
+from onnxloom.graph.model import MICROSOFT, Graph, Model, ValueInfo
 from onnxloom.passes.prune import prune
+from onnxloom.passes.small_weights import with_block_products
 from onnxloom.tables.batches import count_rows
 from onnxloom.training.data.rows import Rows, spread_rows
 from onnxloom.training.data.runner import BatchRunner
@@ -31,13 +32,14 @@ from onnxloom.training.loss.losses import (
     penalty_of,
 )
 from onnxloom.training.loss.network import open_network
-from onnxloom.training.loss.sizes import OpenSizes, Signature
+from onnxloom.training.loss.sizes import OpenSizes, Signature, are_by_token
 from onnxloom.training.loss.trees import Projection
 from onnxloom.training.loss.vocabulary import logit_blocks, token_log_loss
-from onnxloom.training.model.frozen import large_matrices
+from onnxloom.training.model.frozen import count_frozen
 from onnxloom.training.model.heads import check_one_score_a_class, find_class_axis
 from onnxloom.training.model.modes import in_inference_mode, with_updates
 from onnxloom.training.model.roles import Role
+from onnxloom.training.model.windows import LeastSizes
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor, TensorType
 
@@ -113,6 +115,7 @@ class Objective:
         }
         if settings.power and not find_log_means(graph, output, builder):
             self._check_means(probe.run(spread_rows(rows, _MEAN_ROWS))[0])
+        self._least_sizes = LeastSizes(network.model.graph)
         homes = set(network.homes.values())
         self.sizes = OpenSizes(network.model.graph, homes, has_fixed_batch=bool(self.fixed_batch))
         self._match_targets(data, scores.shape[1:], classifier=classifier)
@@ -127,7 +130,12 @@ class Objective:
             {name: t for name, t in {**graph.initializers, **builder.initializers}.items() if name not in homes},
         )
         graph_behind = with_whole_gelus(behind(whole, cuts))
-        self._model = replace(network.model, graph=graph_behind, opsets={**OPSETS, **network.model.opsets})
+        if settings.device == "cpu":
+            # The gradient of such a product unpacks its weights as it goes. Those of a MatMul would be kept as floats.
+            graph_behind = with_block_products(graph_behind)
+        self._model = replace(
+            network.model, graph=graph_behind, opsets={**OPSETS, MICROSOFT: 1, **network.model.opsets}
+        )
         read = self._model.graph.input_names
         self._passed = [name for name in read if name in graph.input_names]
         computed = [name for name in read if name in cuts]
@@ -147,6 +155,7 @@ class Objective:
                 f"A batch has samples of the shapes {shapes}, unlike the first, and the model's scores for them may "
                 "have another shape. Pad all batches to one shape."
             )
+        self._least_sizes.check(rows)
         if y is None or (self.task != "classify" and not self.follows):
             return
         wanted = rows[self.follows[0]].shape[1:][self.follows[1]] if self.follows else self._labels
@@ -156,8 +165,7 @@ class Objective:
 
     def count_weights(self) -> int:
         """The trained numbers, and those of the large frozen matrices among them."""
-        weights = (parameter.original for parameter in self.parameters.values())
-        return sum(values.size for values in (*weights, *large_matrices(self._model.graph).values()))
+        return sum(parameter.original.size for parameter in self.parameters.values()) + count_frozen(self._model.graph)
 
     def has_convolutions(self) -> bool:
         return any(node.is_op("Conv", "ConvTranspose") for node in self._model.graph.nodes)
@@ -226,7 +234,8 @@ class Objective:
     def _match_targets(self, data: Checked, scores: tuple[int, ...], *, classifier: bool) -> None:
         """Finds what y is to the scores of a sample, which have this shape."""
         labels = () if data.y is None else data.y.shape[1:]
-        known, has_many = self.sizes.of(self._output), math.prod(labels) > 1
+        known = self.sizes.of(self._output)
+        has_many = math.prod(labels) > 1 or (labels == (1,) and are_by_token(known))
         self._rank, self._row_shapes = 1 + len(scores), {name: x.shape[1:] for name, x in data.rows.items()}
         self.class_axis = find_class_axis(self._output, scores, labels, known) if classifier and has_many else None
         self.task = "regress" if not classifier else "multilabel" if has_many and not self.class_axis else "classify"

@@ -31,6 +31,11 @@ def inferred_sizes(graph: Graph, names: Iterable[str]) -> dict[str, Sizes]:
     }
 
 
+def are_by_token(scores: Sizes) -> bool:
+    """Whether a sample's scores have a row for each of any number of tokens, which may be one."""
+    return len(scores) == 2 and scores[0] is None
+
+
 class OpenSizes:
     """The axes of a graph's values that its inputs leave open."""
 

@@ -22,7 +22,7 @@ _VIEWS = ("Transpose", "Slice", "Identity", "Cast")
 
 def with_fed_matrices(model: Model) -> tuple[Model, dict[str, Tensor]]:
     """The model with more inputs, after its own, and their values. No array is copied."""
-    graph, matrices, packed = model.graph, large_matrices(model.graph), _unpacked_weights(model.graph)
+    graph, matrices, packed = model.graph, _large_matrices(model.graph), _unpacked_weights(model.graph)
     if not (matrices or packed):
         return model, {}
     names, feeds, transposes = Names(graph), {}, []
@@ -46,7 +46,13 @@ def with_fed_matrices(model: Model) -> tuple[Model, dict[str, Tensor]]:
     return replace(model, graph=graph), feeds
 
 
-def large_matrices(graph: Graph) -> dict[str, Tensor]:
+def count_frozen(graph: Graph) -> int:
+    """The numbers in the large matrices of floats, and the bytes of the packed ones."""
+    packed = (graph.initializers.get(node.inputs[1]) for node in graph.nodes if _is_block_product(node))
+    return sum(value.size for value in (*_large_matrices(graph).values(), *packed) if isinstance(value, np.ndarray))
+
+
+def _large_matrices(graph: Graph) -> dict[str, Tensor]:
     """The constants of floats that only products and look-ups read."""
     readers = defaultdict[str, list[Node]](list)
     for node in graph.nodes:
