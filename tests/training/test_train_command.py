@@ -230,6 +230,9 @@ def test_a_large_npz_is_read_in_parts_with_rows_from_all_over_it(small_parts, sa
     rows = found[:, 0, 0].argsort()
     np.testing.assert_array_equal(found[rows], images)
     np.testing.assert_array_equal(np.concatenate([targets[0] for _, targets in parts])[rows], labels)
+    save("empty.npz", x=np.empty((100, 0), order=order), t=labels)
+    parts = read.read_labelled([ValueInfo("x")], "empty.npz", ["t"], part_bytes=400)
+    assert [feeds["x"].shape for feeds, _ in parts] == [(50, 0)] * 2
 
     x, y = class_data(200)
     onnx.save(softmax_model(), "model.onnx")
@@ -258,6 +261,27 @@ def test_a_new_head_takes_its_classes_from_the_target():
     write(softmax_model(scale=1), x, y // 2 + 5)
     assert train(f"{DEFAULTS} --head mean --output-name z").exit_code == 0
     assert np.mean(run_onnxruntime(onnx.load("tuned.onnx"), {"x": x})[0] == y // 2 + 5) > 0.8
+
+
+@pytest.mark.parametrize("classes", [None, ["a", " b", "c"]])
+def test_spaces_around_a_label_make_no_new_class(classes):
+    x, y = class_data()
+    labels = np.array(["a", "b", "c"], object)[y]
+    model = parse(ZIPPED.replace('["1", "2", "3"]', json.dumps(classes))) if classes else softmax_model()
+    reports = []
+    for written in (labels, np.where(np.arange(len(y)) % 7, labels, labels + " ")):
+        write(model, x, written)
+        reports.append(json.loads(train(f"{BASIC} --json --quiet --epochs 2").stdout))
+    assert reports[0] == reports[1] and reports[0]["classes"] == (classes or ["a", "b", "c"])
+
+
+def test_a_language_models_labels_are_shifted_as_a_collators():
+    ids = np.arange(120).reshape(30, 4) % 7
+    text = "g (int64[N,T] input_ids) => (float[N,T,7] y) { y = Gather(scores, input_ids) }"
+    onnx.save(parse(text, scores=np.zeros((7, 7), np.float32)), "model.onnx")
+    np.savez("data.npz", input_ids=ids, labels=ids)
+    assert train("model.onnx data.npz --target labels -o tuned.onnx --engine numpy --epochs 3").exit_code == 0
+    assert initializers(onnx.load("tuned.onnx"))["scores"].argmax(axis=1).tolist() == [1, 2, 3, 4, 5, 6, 0]
 
 
 def test_a_label_for_each_token():

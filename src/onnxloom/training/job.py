@@ -13,6 +13,7 @@ from onnxloom.errors import quoted
 from onnxloom.files import check_replaceable
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.tables.batches import take_rows
+from onnxloom.training.data.collated import LABELS
 from onnxloom.training.data.files import DataColumns
 from onnxloom.training.data.rows import rows_from
 from onnxloom.training.data.runner import BatchRunner
@@ -61,7 +62,7 @@ class Job:
         first, data = self.columns.read(reader, self.data)
         held_out = self.columns.read(reader, self.validation)[1] if self.validation else None
         if task == "classify" or (task is None and _looks_like_classes(tuner, first)):
-            label = partial(_with_labels, tuner.outputs.classes)
+            label = partial(self._with_labels, tuner)
             data, held_out = data.map(label), held_out.map(label) if held_out else None
             settings = {**settings, "class_weight": _by_label(settings["class_weight"], label(first).y)}
             tuner = tuner_for(Settings(loss or "log_loss", **settings), classifier=True)
@@ -92,6 +93,13 @@ class Job:
             "holdout": state.holdout,
             "warnings": warned,
         }
+
+    def _with_labels(self, tuner: Tuner, samples: Samples) -> Samples:
+        if samples.y is None:
+            return samples
+        if [*self.columns.targets] == [LABELS]:
+            samples = tuner.collated.with_labels(samples._replace(x={**samples.x, LABELS: samples.y}))
+        return samples._replace(y=_as_labels(samples.y, tuner.outputs.classes))
 
     def _check_destinations(self, checkpoint: Path | None) -> None:
         """Before the work, and not after it."""
@@ -134,7 +142,12 @@ def _number_in(label: str) -> float | str:
     return int(label) if label.isdecimal() else number
 
 
-def _with_labels(classes: Tensor | None, samples: Samples) -> Samples:
-    """A file cannot tell the label "1" from the number."""
-    is_text = classes is not None and classes.dtype == STRING
-    return samples._replace(y=np.asarray(samples.y).astype(str)) if samples.y is not None and is_text else samples
+def _as_labels(y: Tensor, classes: Tensor | None) -> Tensor:
+    """A file cannot tell the label "1" from the number. Spaces around a label make no new class."""
+    own = classes.tolist() if classes is not None and classes.dtype == STRING else []
+    if not own and y.dtype.kind not in "OU":
+        return y
+    texts, positions = np.unique(y.astype(str).ravel(), return_inverse=True)
+    by_text = {label.strip(): label for label in own}
+    labels = [text if text in own else by_text.get(text.strip(), text.strip()) for text in texts.tolist()]
+    return np.array(labels, STRING)[positions].reshape(y.shape)

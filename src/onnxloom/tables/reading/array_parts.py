@@ -50,9 +50,9 @@ class _Unpacked:
         self._file = copy
 
     def rows(self, runs: list[range]) -> Tensor:
-        width = math.prod(self.shape[1:])
+        count, width = sum(map(len, runs)), math.prod(self.shape[1:])
         n_lines, cells = (width, 1) if self._is_by_column else (1, width)
-        values = np.empty((n_lines, sum(map(len, runs)) * cells), self._dtype)
+        values = np.empty((n_lines, count * cells), self._dtype)
         for number, line in enumerate(values):
             done = 0
             for run in runs:
@@ -60,5 +60,5 @@ class _Unpacked:
                 self._file.seek((number * self.shape[0] + run.start * cells) * self._dtype.itemsize)
                 piece[:] = np.frombuffer(self._file.read(piece.nbytes), self._dtype)
         if self._is_by_column:
-            return values.reshape(*self.shape[:0:-1], -1).T
-        return values.reshape(-1, *self.shape[1:])
+            return values.reshape(*self.shape[:0:-1], count).T
+        return values.reshape(count, *self.shape[1:])
