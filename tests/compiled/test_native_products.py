@@ -253,8 +253,24 @@ def test_large_weights_that_are_fed_are_gathered_a_panel_at_a_time(left, right, 
     check_native(model, *feeds, atol=2e-4, threads=2)
 
 
+def test_the_epilogue_of_fed_weights_reads_rows_of_other_tensors():
+    text = """fed (float[N,301] a, float[301,333] b, float[N,333] c, float[333] d) => (float[N,333] y) {
+        p = MatMul(a, b)  q = Add(p, d)  y = Add(q, c)
+    }"""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    fixed = {"b": normal(301, 333), "d": normal(333)}
+    check_native(model, *({"a": normal(rows, 301), "c": normal(rows, 333), **fixed} for rows in (1, 13)), atol=2e-4)
+
+
+def test_the_keys_beyond_the_last_whole_panel_are_transposed_in_registers():
+    text = "scores (float[N,64] q, float[N,64] k) => (float[N,N] y) { y = Gemm<transB=1>(q, k) }"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    assert "for n0%16, vectorized by 8" in onnxloom.to_text(model, stage="schedule", target="x86_64-linux-avx2")
+    check_native(model, *({"q": normal(rows, 64), "k": normal(rows, 64)} for rows in (3, 16, 25, 31)), atol=1e-4)
+
+
 def test_a_weights_gradient_sums_over_any_number_of_rows():
     text = "gradient (float[N,200] x, float[N,210] g) => (float[200,210] y) { y = Gemm<transA=1>(x, g) }"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
-    feeds = ({"x": normal(rows, 200), "g": normal(rows, 210)} for rows in (0, 1, 13, 700))
+    feeds = ({"x": normal(rows, 200), "g": normal(rows, 210)} for rows in (0, 1, 13, 256, 257, 700))
     check_native(model, *feeds, atol=2e-4, threads=2)

@@ -15,7 +15,8 @@ from onnxloom.compiler.loops.tiling import (
     reuse_axes,
     transposed_loads,
 )
-from onnxloom.dims import Dim
+from onnxloom.dims import Dim, Size
+from onnxloom.dims.dim import terms_of
 
 _CYCLES = {
     "exp": 8,
@@ -95,11 +96,19 @@ def choose_untiled(nest: Nest, buffers: Sequence[Buffer]) -> Tiling:
     return min(candidates, key=lambda tiling: tiling.cycles)
 
 
+def _loop_length(size: Size) -> int:
+    """A typical size leaves no remainder, so a loop over one is weighed at its longest."""
+    match terms_of(size):
+        case [([atom], 1)] if atom.op == "%":
+            return max(typical(atom.args[1]) - 1, 1)
+    return typical(size)
+
+
 class _CostModel:
     def __init__(self, nest: Nest, repackable: frozenset[Address]) -> None:
         self.nest = nest
         self.repackable = repackable
-        self.sizes = [typical(size) for size in nest.sizes]
+        self.sizes = [_loop_length(size) for size in nest.sizes]
         self.results = math.prod(self.sizes[: nest.n_outer])
         self.terms = math.prod(self.sizes[nest.n_outer :])
         self.itemsize = _lane_bytes(nest.body or nest.ops)

@@ -111,6 +111,8 @@ class Macrokernel(LoopWriter):
                     self._microkernel.precompute_panel(point, columns, self._panel)
                     self._is_panel_ready.set(1)
             row = self._microkernel.row_at(first)
+            if tiling.fed_load is not None and isinstance(columns, int):
+                self._microkernel.prefetch_epilogue(point.at_all(row), columns)
             if self.nest.saturation_flag is None:
                 rows = self._reduce_rows(point.at_all(row), first, columns, results)
             else:

@@ -16,6 +16,7 @@ from onnxloom.compiler.loops.reduction import ReductionWriter
 from onnxloom.compiler.loops.transpose import transposed
 from onnxloom.compiler.targets.instructions import pinned
 from onnxloom.dims import exact_quotient
+from onnxloom.executable.arenas import CACHE_LINE
 
 # A row's position on each of the axes that rows run along.
 RowPosition: TypeAlias = dict[int, Integer]
@@ -100,6 +101,20 @@ class Microkernel(ReductionWriter):
                 square = transposed([self.evaluator.value(number, source) for source in sources])
                 for term, value in enumerate(square):
                     self.writer.store(value, panel, self.evaluator.index_in_panel(vector.at(along, first + term)))
+
+    def prefetch_epilogue(self, corner: Point, columns: int) -> None:
+        """Asks for the lines that a tile's epilogue will read and write. No hardware follows them from row to row."""
+        nest, axis = self.nest, self.tiling.vector_axis
+        assert axis is not None
+        with self._each_row(corner, self.tiling.rows) as (_, row):
+            for op in nest.epilogue:
+                is_by_row = nest.varies_along(op, self.tiling.row_axis)
+                if op.address is None or op.name == "index" or op.address.indirect or op.address.panel:
+                    continue
+                if is_by_row and op.address.strides[axis] == 1:
+                    start = self.evaluator.pointer_to(nest.ops.index(op), row)
+                    for column in range(0, columns, CACHE_LINE // op.dtype.itemsize):
+                        self.writer.prefetch(start, op.dtype, column)
 
     def may_saturate(self, corner: Point, rows: int, columns: Integer) -> Value:
         """Whether the nest's `saturation_flag` is set for any result of this tile."""
