@@ -269,6 +269,16 @@ def test_the_keys_beyond_the_last_whole_panel_are_transposed_in_registers():
     check_native(model, *({"q": normal(rows, 64), "k": normal(rows, 64)} for rows in (3, 16, 25, 31)), atol=1e-4)
 
 
+def test_a_sum_of_two_batched_products_keeps_its_register_tiles():
+    text = """both (float[N,T,12] a, float[N,12,384] b, float[N,T,12] c, float[N,12,384] d) => (float[N,T,384] y) {
+        p = MatMul(a, b)  q = MatMul(c, d)  y = Add(p, q)
+    }"""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    assert onnxloom.to_text(model, stage="schedule", target="x86_64-linux-avx2").count("tile of 6 rows") == 2
+    rows, columns = normal(2, 2, 9, 12), normal(2, 2, 12, 384)
+    check_native(model, {"a": rows[0], "b": columns[0], "c": rows[1], "d": columns[1]}, atol=1e-5)
+
+
 def test_a_weights_gradient_sums_over_any_number_of_rows():
     text = "gradient (float[N,200] x, float[N,210] g) => (float[200,210] y) { y = Gemm<transA=1>(x, g) }"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')

@@ -109,7 +109,9 @@ class _GroupFinder:
             tried.add(producer.target)
             if producer not in self.taken:
                 group = self._with_producer(producer, group) or group
-        return replace(group, outer=group.outer[:MOST_OUTER_CUTS])
+        # A product of matrices keeps two axes for its register tiles.
+        spare_axes = sum(own.size != 1 for own in last.axes) - 2
+        return replace(group, outer=group.outer[: min(max(spare_axes, 1), MOST_OUTER_CUTS)])
 
     def _with_producer(self, nest: Write, group: Tiled) -> Tiled | None:
         row_cut = self._producer_cut(nest, group.rows)
