@@ -89,6 +89,39 @@ def test_the_last_attention_has_only_the_query_of_the_token_that_is_read(monkeyp
     assert (step_graph(lean).producers["asked"].inputs[0] != "states") == is_one_enough
 
 
+# How keys and values are made, and whether a step with one query can do without them.
+PROJECTIONS = {
+    "biases": ("kp = MatMul(states, wk)  kf = Add(bk, kp)  vp = MatMul(states, wv)  vf = Add(vp, bv)", True),
+    "no biases": ("kf = MatMul(states, wk)  vf = MatMul(states, wv)", True),
+    "residuals": ("kp = MatMul(states, wk)  kf = Add(e, kp)  vp = MatMul(states, wv)  vf = Add(vp, e)", False),
+}
+
+
+@pytest.mark.parametrize("form", PROJECTIONS)
+def test_one_query_meets_the_weights_instead_of_keys_and_values(monkeypatch, form):
+    projections, are_needless = PROJECTIONS[form]
+    ending = f"""{projections}  asked = MatMul(states, inner)
+        qh = Reshape(asked, split)  kh = Reshape(kf, split)  vh = Reshape(vf, split)  qs = Transpose<perm=[0,2,1,3]>(qh)
+        kt = Transpose<perm=[0,2,1,3]>(kh)  ks = Transpose<perm=[0,1,3,2]>(kt)  vs = Transpose<perm=[0,2,1,3]>(vh)
+        scaled = Mul(ks, half)  scores = MatMul(qs, scaled)  shares = Sigmoid(scores)  answers = MatMul(shares, vs)
+        back = Transpose<perm=[0,2,1,3]>(answers)  merged = Reshape(back, joined)
+        token = Gather<axis=1>(merged, place)  y = MatMul(token, last)"""
+    sizes = {"split": np.array([0, 0, 2, 3]), "joined": np.array([0, 0, 6]), "place": np.array(0)}
+    weights = {name: normal(6, 6, seed=seed) / 3 for seed, name in enumerate(("inner", "wk", "wv"), 2)}
+    biases = {"bk": normal(6), "bv": normal(6, seed=1)} if form == "biases" else {}
+    model = encoder_model(ending, "float[N,2] y", last=normal(6, 2), half=np.float32(0.5), **weights, **biases, **sizes)
+    monkeypatch.setattr("onnxloom.training.fitting.stepper._LARGEST_SCANNED", 0)
+
+    def trained(engine):
+        return classifier(model, learning_rate=0.1, optimizer="sgd", engine=engine).partial_fit(*sentences(5, 7))
+
+    lean = trained("compiled" if form == "biases" else "numpy")
+    monkeypatch.setattr(objective, "with_read_token_only", lambda graph: graph)
+    for name, value in trained("numpy").trained_coef_.items():
+        np.testing.assert_allclose(lean.trained_coef_[name], value, atol=1e-5)
+    assert step_graph(lean).producers.keys().isdisjoint(["kf", "vf"]) == are_needless
+
+
 def tied_decoder():
     text = """decoder (int64[N,T] input_ids) => (float[N,T,1100] logits) {
         e = Gather(words, input_ids)  h = MatMul(e, inner)  t = Tanh(h)  logits = MatMul(t, copy)

@@ -5,6 +5,7 @@ from onnxloom.graph.model import Graph, Node
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.opset.traits import Trait, has_trait
 from onnxloom.state.one_token import is_product_by_token, with_one_token
+from onnxloom.training.loss.one_query import without_keys_and_values
 from onnxloom.training.model.outputs import constant_value
 
 _ACTIVATIONS = ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")
@@ -13,13 +14,13 @@ _ACTIVATIONS = ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")
 def with_read_token_only(graph: Graph) -> Graph:
     """The types of its inputs must be known."""
     gathers = [(node, place) for node in graph.nodes if (place := _end_taken(graph, node)) is not None]
-    facts = Facts(graph) if gathers else None
+    whole, facts = graph, Facts(graph) if gathers else None
     for node, place in gathers:
         assert facts is not None
         tokens = node.inputs[0]
         if sum(tokens in other.reads for other in graph.nodes) == 1 and tokens not in graph.output_names:
             graph = with_one_token(graph, tokens, place, facts, lambda by: _is_by_token(graph, by, facts))  # noqa: B023
-    return graph
+    return graph if graph is whole else without_keys_and_values(graph)
 
 
 def _end_taken(graph: Graph, node: Node) -> int | None:
