@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxloom.compiler.formulas import UnsupportedError
 from onnxloom.compiler.lowering.bodies import function_body
-from onnxloom.compiler.lowering.builder import Operand, is_native
+from onnxloom.compiler.lowering.operand import Operand, is_native
 from onnxloom.compiler.lowering.registry import expect, lowering, validating
 from onnxloom.compiler.lowering.rounding import values_deciding_sizes
 from onnxloom.compiler.program import Kind, Program

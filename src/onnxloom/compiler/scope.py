@@ -16,7 +16,8 @@ from onnxloom.compiler.formulas import (
     flat_index,
     index_value,
 )
-from onnxloom.compiler.lowering.builder import Builder, Operand, buffer_filled_by
+from onnxloom.compiler.lowering.builder import Builder
+from onnxloom.compiler.lowering.operand import Operand, buffer_filled_by
 from onnxloom.compiler.lowering.registry import expect
 from onnxloom.compiler.program import HostCall, Kind, Port, Program, Witness
 from onnxloom.dims import Dim, symbol, symbols_of

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from onnxloom.compiler.formulas import INT64
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect, validating
 from onnxloom.compiler.program import Kind
 from onnxloom.compiler.scope import Known, LoweringScope, is_untyped

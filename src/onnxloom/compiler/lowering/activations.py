@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxloom.compiler.formulas import Expr
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import converted
 from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import along, expect, expect_kind, expect_shape, lowering, pointwise
 from onnxloom.compiler.lowering.special import erf
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, index_value, literal, reduced
 from onnxloom.compiler.llvm.values import UINT8
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import cast_to
 from onnxloom.compiler.lowering.linalg import matmul
 from onnxloom.compiler.lowering.movement import index_into
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.padding import padded
 from onnxloom.compiler.lowering.quantization import dequantized
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_shape, lowering, pointwise, validating

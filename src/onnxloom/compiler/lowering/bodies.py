@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxloom.compiler.formulas import UnsupportedError
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import LowerBody, lowering, validating
 from onnxloom.graph.model import MICROSOFT, Graph, Node
 from onnxloom.graph.rewrite import rename, with_unique_names

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnxloom.compiler.formulas import Buffer, Expr
-from onnxloom.compiler.lowering.builder import Builder, OpenBlock, Operand
+from onnxloom.compiler.lowering.builder import Builder, OpenBlock
 from onnxloom.compiler.lowering.measuring import as_number
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import LowerBody, expect, lowering, pointwise, validating
 from onnxloom.compiler.statements import Block, Guard, If, Move, Write
 from onnxloom.dims import ShapeConstraint, Size, symbol, symbols_of

@@ -5,7 +5,7 @@ import onnx
 
 from onnxloom.compiler.formulas import BOOL, FLOAT32, INT64, Expr
 from onnxloom.compiler.llvm.values import FLOAT64, INT16, INT32, UINT8
-from onnxloom.compiler.lowering.builder import Operand, is_native
+from onnxloom.compiler.lowering.operand import Operand, is_native
 from onnxloom.compiler.lowering.registry import expect, lowering, validating
 from onnxloom.graph.element_types import HALVES, dtype_of
 from onnxloom.values import DType, dtype_name

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxloom.compiler.formulas import Buffer, typical
-from onnxloom.compiler.lowering.builder import Builder, Operand, buffer_filled_by
+from onnxloom.compiler.lowering.builder import Builder
+from onnxloom.compiler.lowering.operand import Operand, buffer_filled_by
 from onnxloom.compiler.lowering.padding import padded_in_order, stored_in_order
 from onnxloom.compiler.routines.channels import Layout
 from onnxloom.dims import Size

@@ -18,11 +18,11 @@ from onnxloom.compiler.formulas import (
     reduced,
     typical,
 )
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.channels import lies_in_planes
 from onnxloom.compiler.lowering.dot_products import Multiply
 from onnxloom.compiler.lowering.int16_convolution import int16_convolution
 from onnxloom.compiler.lowering.int16_products import Int16Weights, int16_weights
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.registry import (
     along,

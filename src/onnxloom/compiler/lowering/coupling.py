@@ -1,7 +1,7 @@
 """An SVM's class probabilities, which take a number of iterations that differs from row to row."""
 
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect, lowering
 from onnxloom.compiler.routines.coupling import coupling_kernel
 from onnxloom.graph.model import PRIVATE

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from onnxloom.compiler.formulas import FLOAT32, INT64, Buffer, Expr, Index, Position, index_value, literal, product
 from onnxloom.compiler.llvm.writer import Code
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.channels import new_images, stored_for_blocks
 from onnxloom.compiler.lowering.measuring import only_element, provided
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Measure, expect, expect_float, expect_unbatched, lowering
 from onnxloom.compiler.routines.regions import region_pooling_kernel, sampled_bins_kernel, whole_bins_kernel
 from onnxloom.compiler.routines.suppression import LANES, MOST_BOXES, Box, suppression_kernel

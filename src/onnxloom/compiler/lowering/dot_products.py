@@ -8,7 +8,8 @@ import numpy as np
 
 from onnxloom.compiler.formulas import Expr, Position, literal
 from onnxloom.compiler.llvm.values import INT16, INT32, UINT8
-from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.builder import Builder
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.padding import padded_in_order
 from onnxloom.compiler.lowering.registry import along, pointwise, replaced
 from onnxloom.compiler.targets.instructions import dot_product_dtype, has_pair_sums

@@ -8,7 +8,8 @@ from itertools import combinations
 from typing import NamedTuple, TypeAlias
 
 from onnxloom.compiler.formulas import Expr, Position, product, reduced, typical
-from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.builder import Builder
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect, expect_kind, lowering
 from onnxloom.dims import Size
 

@@ -9,8 +9,8 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxloom.compiler.formulas import BOOL, Expr, literal, product
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.measuring import provided
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import axis_in, expect, expect_float, expect_kind, lowering, pointwise
 
 Binary: TypeAlias = Callable[[Operand, Operand], Operand]

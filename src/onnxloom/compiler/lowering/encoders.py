@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from onnxloom.compiler.formulas import INT64, Expr, Index, literal
-from onnxloom.compiler.lowering.builder import Operand, is_native
 from onnxloom.compiler.lowering.elementwise import is_nan
 from onnxloom.compiler.lowering.movement import gather
+from onnxloom.compiler.lowering.operand import Operand, is_native
 from onnxloom.compiler.lowering.registry import expect, lowering, validating
 from onnxloom.graph.model import ML, Node
 from onnxloom.kernels.ml.encoders import decode_label_encoder

@@ -10,8 +10,8 @@ import numpy as np
 from onnxloom.compiler.formulas import FLOAT32, INT64, Buffer, Expr, Position, product, reduced, typical
 from onnxloom.compiler.loops.packing import constant_buffer
 from onnxloom.compiler.lowering.bodies import function_body
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.movement import index_into
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import LowerBody, expect, expect_float, lowering
 from onnxloom.compiler.lowering.rounded_blocks import (
     INT8_LEVEL,

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from onnxloom.compiler.formulas import Expr, Position, index_value
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import converted, native_type
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.measuring import check, measured, only_element, only_entry, within_limit
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Measure, lowering
 
 

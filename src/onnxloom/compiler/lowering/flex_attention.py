@@ -1,9 +1,9 @@
 """FlexAttention. Its modifiers may read values of the graph around it, which a function body cannot."""
 
 from onnxloom.compiler.formulas import index_value
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import cast_to, native_type, widened
 from onnxloom.compiler.lowering.linalg import matmul
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import LowerBody, expect, expect_shape, lowering
 from onnxloom.compiler.lowering.softmax import softmax
 from onnxloom.dims import maximum

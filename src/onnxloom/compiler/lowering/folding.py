@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxloom.compiler.formulas import INT64, product
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.measuring import entries_in, measured
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import (
     Measure,
     Shapes,

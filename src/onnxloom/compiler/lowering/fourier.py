@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from onnxloom.compiler.formulas import Expr, Position, index_value, product, typical
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.chosen_axes import around_axis, chosen_axes
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.measuring import measured, only_entry, value_of
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Integers, Measure, axis_in, expect, expect_float, expect_shape, lowering
 from onnxloom.compiler.routines.fourier import Transform, fourier_kernel
 from onnxloom.dims import Size, maximum, minimum

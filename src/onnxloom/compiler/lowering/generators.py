@@ -7,7 +7,7 @@ from itertools import accumulate, chain, zip_longest
 import numpy as np
 
 from onnxloom.compiler.formulas import INT64, Expr, Index, Position, index_value
-from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.compiler.lowering.casts import native_type
 from onnxloom.compiler.lowering.chosen_axes import chosen_axes
 from onnxloom.compiler.lowering.elementwise import FLOAT64
@@ -19,6 +19,7 @@ from onnxloom.compiler.lowering.measuring import (
     only_element,
     within_limit,
 )
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import (
     Measure,
     Shapes,

@@ -7,8 +7,8 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, INT64, Expr, Index, Position, product
 from onnxloom.compiler.llvm.values import INT8, INT32
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import bits_as, converted, native_type
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect, expect_shape, lowering, validating
 from onnxloom.kernels.gguf_blocks import DOUBLED_FLOAT4, NONLINEAR_LEVELS, BlockFormat, format_for, unsigned_float8
 from onnxloom.kernels.packing import dequantize_packed

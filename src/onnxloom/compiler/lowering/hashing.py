@@ -3,8 +3,8 @@
 import numpy as np
 
 from onnxloom.compiler.formulas import Expr, literal
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import bits_as
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect, lowering
 from onnxloom.graph.model import MICROSOFT
 from onnxloom.kernels.hashing import FINAL_ROUNDS, STEP, WORD_FACTORS

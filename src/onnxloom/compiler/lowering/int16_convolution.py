@@ -6,9 +6,9 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Index, Position, reduced
 from onnxloom.compiler.llvm.values import INT16
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.dot_products import word_at
 from onnxloom.compiler.lowering.int16_products import Int16Weights, int16_product, int16_term, rounded_rows
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.padding import padded, padded_in_order
 from onnxloom.compiler.lowering.windows import count_of, slid_over, taps_of
 from onnxloom.dims import Size

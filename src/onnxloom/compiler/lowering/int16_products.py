@@ -12,8 +12,8 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Index, Position, dense_strides, flat_index, literal, reduced
 from onnxloom.compiler.llvm.values import FLOAT64, INT16, INT32
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.dot_products import word_at
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.rounding import (
     FEWEST_COLUMNS,

@@ -8,11 +8,11 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, product, reduced
 from onnxloom.compiler.llvm.values import INT16, INT32
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import cast_to
 from onnxloom.compiler.lowering.convolution import biased, convolved, plainly_convolved
 from onnxloom.compiler.lowering.dot_products import Multiply, Words, centred
 from onnxloom.compiler.lowering.linalg import matmul
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.quantization import rounded_into
 from onnxloom.compiler.lowering.registry import along, expect, expect_shape, lowering, pointwise
 from onnxloom.compiler.lowering.windows import slid_over, windows_of

@@ -16,10 +16,10 @@ from onnxloom.compiler.formulas import (
     product,
     reduced,
 )
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import converted
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.int16_products import int16_product, int16_weights
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kind, expect_shape, lowering, pointwise
 from onnxloom.compiler.lowering.rounding import permitting_int16
 from onnxloom.compiler.routines.determinant import ROW_MARGIN, determinant_kernel

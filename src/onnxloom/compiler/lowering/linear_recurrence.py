@@ -1,6 +1,6 @@
 """Linear attention's recurrence, as one call for all tokens."""
 
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import (
     expect,
     expect_float,

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxloom.compiler.formulas import Index, UnsupportedError, index_value
-from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.compiler.lowering.measuring import as_number, measured
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.recurrences import Recurrence, Turn, lower_recurrence
 from onnxloom.compiler.lowering.registry import LowerBody, axis_in, expect, lowering, replaced, validating
 from onnxloom.compiler.statements import Guard

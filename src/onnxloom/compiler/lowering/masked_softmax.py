@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxloom.compiler.formulas import INT64, Expr, Position, index_value
 from onnxloom.compiler.llvm.values import INT32
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.reduce import fold
 from onnxloom.compiler.lowering.registry import expect, expect_float, expect_shape, lowering, pointwise
 from onnxloom.dims import Size, maximum

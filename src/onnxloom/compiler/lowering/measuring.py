@@ -4,7 +4,8 @@ from functools import reduce
 from typing import TypeAlias
 
 from onnxloom.compiler.formulas import INT64, Expr, Index, Shape, UnsupportedError, index_value, literal, product
-from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.builder import Builder
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Integers, Measure, expect, expect_kind, sizes_in
 from onnxloom.dims import Dim, Size, symbols_of
 from onnxloom.limits import MAX_TENSOR_BYTES

@@ -18,7 +18,7 @@ from onnxloom.compiler.formulas import (
     parts_of,
     product,
 )
-from onnxloom.compiler.lowering.builder import Builder, Operand, is_native
+from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.compiler.lowering.measuring import (
     entries_in,
     is_formula_of,
@@ -28,6 +28,7 @@ from onnxloom.compiler.lowering.measuring import (
     provided,
     value_of,
 )
+from onnxloom.compiler.lowering.operand import Operand, is_native
 from onnxloom.compiler.lowering.registry import (
     Integers,
     Measure,

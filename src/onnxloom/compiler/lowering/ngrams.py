@@ -7,7 +7,7 @@ import numpy as np
 from onnxloom.compiler.formulas import literal
 from onnxloom.compiler.llvm.values import FLOAT32, INT64
 from onnxloom.compiler.loops.packing import constant_buffer
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect, lowering, pointwise, validating
 from onnxloom.compiler.lowering.scatter import scatter_elements
 from onnxloom.compiler.routines.ngrams import counting_kernel, hashed, trie_edges

@@ -14,7 +14,8 @@ from onnxloom.compiler.formulas import (
     read,
     reduced,
 )
-from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.builder import Builder
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.routines.outer_products import (
     MOST_BLOCK_COLUMNS,
     MOST_BLOCK_ROWS,

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxloom.compiler.formulas import INT64, Expr, Index, Position, index_value, product
-from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.compiler.lowering.measuring import Entry, entries_in, measured, provided, value_of, within_limit
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Integers, Measure, axes_in, expect, lowering
 from onnxloom.dims import Size, is_nonnegative, maximum, minimum
 

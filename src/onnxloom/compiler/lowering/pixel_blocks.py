@@ -1,7 +1,7 @@
 """DepthToSpace and SpaceToDepth."""
 
 from onnxloom.compiler.formulas import Position
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect, lowering
 
 

@@ -18,8 +18,8 @@ from onnxloom.compiler.formulas import (
     product,
     reduced,
 )
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.channels import lies_in_planes
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.powers import power
 from onnxloom.compiler.lowering.registry import expect, expect_float, lowering, pointwise
 from onnxloom.compiler.lowering.windows import count_of, is_vast, slid_over, taps_of, windows_of, within_reach

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import converted
 from onnxloom.compiler.lowering.elementwise import FLOAT64, binary_lowering
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect_kind, pointwise
 
 # A longer product would be off by more than a few ulp. One of float32 is therefore taken in float64.

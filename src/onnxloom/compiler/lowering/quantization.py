@@ -6,8 +6,8 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, product, quotient
 from onnxloom.compiler.llvm.values import INT32, UINT8
-from onnxloom.compiler.lowering.builder import Operand, is_native
 from onnxloom.compiler.lowering.casts import converted, native_type
+from onnxloom.compiler.lowering.operand import Operand, is_native
 from onnxloom.compiler.lowering.reduce import fold
 from onnxloom.compiler.lowering.registry import along, axis_in, expect, expect_shape, lowering, pointwise, replaced
 from onnxloom.graph.element_types import HALVES

@@ -6,9 +6,9 @@ import numpy as np
 
 from onnxloom.compiler.formulas import INT64, Expr, Index, product
 from onnxloom.compiler.llvm.values import INT32
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.measuring import measured, only_entry
 from onnxloom.compiler.lowering.movement import gather
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Integers, Measure, axis_in, expect_kind, lowering, replaced
 from onnxloom.compiler.routines.ranking import MOST_GROUPS, groups_for, ranking_kernel
 from onnxloom.compiler.routines.sorting import sorted_ranking_kernel, unique_kernel

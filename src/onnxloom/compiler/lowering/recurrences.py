@@ -12,8 +12,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from onnxloom.compiler.formulas import INT64, Buffer, Index, UnsupportedError, read
-from onnxloom.compiler.lowering.builder import Builder, OpenBlock, Operand
+from onnxloom.compiler.lowering.builder import Builder, OpenBlock
 from onnxloom.compiler.lowering.measuring import as_number
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect
 from onnxloom.compiler.statements import Allocate, Move, While
 from onnxloom.dims import ShapeConstraint, Size, maximum, substitute, symbol, symbols_of

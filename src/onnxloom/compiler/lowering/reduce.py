@@ -9,12 +9,12 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, INT64, Expr, Position, index_value, product, reduced
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import converted
 from onnxloom.compiler.lowering.chosen_axes import chosen_axes, without_axes
 from onnxloom.compiler.lowering.elementwise import FLOAT64, is_nan
 from onnxloom.compiler.lowering.measuring import Entry, entries_in, measured
 from onnxloom.compiler.lowering.movement import concat
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import (
     Integers,
     Measure,

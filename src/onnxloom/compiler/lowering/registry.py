@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from onnxloom.compiler.formulas import Expr, Index, Position, Shape, UnsupportedError
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.dims import Size
 from onnxloom.graph.element_types import HALVES
 from onnxloom.graph.model import Graph

@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import reduce
 
 from onnxloom.compiler.formulas import Expr, Index, index_value, product
-from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.compiler.lowering.chosen_axes import chosen_axes, with_new_axes, without_axes
 from onnxloom.compiler.lowering.measuring import Entry, entries_in, is_formula_of, measured, only_entry, value_of
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import (
     Integers,
     Measure,

@@ -22,10 +22,10 @@ from onnxloom.compiler.formulas import (
     reduced,
     typical,
 )
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.channels import lies_in_planes
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.measuring import measured, within_limit
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Measure, Shapes, axes_in, expect, lowering, replaced, result_shape
 from onnxloom.compiler.lowering.resized_axes import CROP, ResizedAxis, resized_axes_of
 from onnxloom.compiler.routines.resampling import repeating_kernel, resampling_kernel

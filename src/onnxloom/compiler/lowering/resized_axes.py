@@ -18,9 +18,9 @@ from onnxloom.compiler.formulas import (
     product,
     typical,
 )
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.measuring import Entry, entries_in, is_formula_of, measured, value_of
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Measure, expect
 from onnxloom.dims import Size
 from onnxloom.opset.resizing import FINEST_EXACT_SCALE

@@ -8,8 +8,9 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Index, Position, index_value, reduced
 from onnxloom.compiler.llvm.values import INT8, INT16, INT32, UINT8
-from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.compiler.lowering.dot_products import word_at
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.rounding import (
     FEWEST_COLUMNS,

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from onnxloom.compiler.formulas import BOOL, INT64, Expr, Position, dense_strides, index_value, product
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.casts import cast_to
 from onnxloom.compiler.lowering.chosen_axes import around_axis, chosen_axes
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.measuring import only_entry
 from onnxloom.compiler.lowering.movement import concat, gather
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Measure, axis_in, expect, expect_kind, lowering
 from onnxloom.compiler.routines.running import running_kernel, true_positions_kernel
 from onnxloom.dims import Size

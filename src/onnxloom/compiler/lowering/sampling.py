@@ -19,10 +19,11 @@ from onnxloom.compiler.formulas import (
     literal,
 )
 from onnxloom.compiler.llvm.values import UINT64
-from onnxloom.compiler.lowering.builder import Builder, Operand, is_native
+from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.compiler.lowering.casts import cast_to, native_type
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.measuring import check, only_element, provided, within_limit
+from onnxloom.compiler.lowering.operand import Operand, is_native
 from onnxloom.compiler.lowering.reduce import fold
 from onnxloom.compiler.lowering.registry import RunSeed, expect, lowering, pointwise, validating
 from onnxloom.compiler.lowering.running import running_totals

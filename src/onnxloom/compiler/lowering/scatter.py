@@ -16,10 +16,10 @@ from onnxloom.compiler.formulas import (
     index_value,
     product,
 )
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import integer_division
 from onnxloom.compiler.lowering.measuring import keeping_checks
 from onnxloom.compiler.lowering.movement import index_into, tuple_pickers
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import (
     axis_in,
     expect,

@@ -3,8 +3,8 @@
 import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect, lowering
 from onnxloom.compiler.routines.shapley import tables_kernel, values_kernel
 from onnxloom.forests.shapley_plan import TABLED_SLOTS, Patterns

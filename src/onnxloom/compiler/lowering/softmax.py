@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from onnxloom.compiler.formulas import Expr
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.reduce import Axes, fold, total
 from onnxloom.compiler.lowering.registry import axis_in, expect_float, lowering, pointwise
 

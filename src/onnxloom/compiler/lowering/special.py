@@ -8,8 +8,8 @@ from functools import cache, reduce
 import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect_float, lowering, pointwise
 from onnxloom.graph.model import PRIVATE
 

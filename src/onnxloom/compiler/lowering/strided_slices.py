@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from onnxloom.compiler.formulas import INT64, Expr, Index, Position, index_value, literal
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.chosen_axes import chosen_axes, count_of
 from onnxloom.compiler.lowering.measuring import Entry, check, measured, value_of
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Measure, expect
 
 # A longer step takes no other elements, and its size could overflow.

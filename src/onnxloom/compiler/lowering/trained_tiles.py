@@ -22,8 +22,9 @@ from onnxloom.compiler.formulas import (
     typical,
 )
 from onnxloom.compiler.loops.packing import constant_buffer
-from onnxloom.compiler.lowering.builder import Builder, Operand
+from onnxloom.compiler.lowering.builder import Builder
 from onnxloom.compiler.lowering.channels import interleaved
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.outer_products import Gradients, Windows, outer_products, spaced
 from onnxloom.compiler.lowering.winograd import bases
 from onnxloom.compiler.routines.outer_products import tile_width

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxloom.compiler.formulas import Expr, Index, Position, dense_strides, flat_index, literal, reduced, typical
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.convolution import biased, channels_last, int16_filters
 from onnxloom.compiler.lowering.folding import folded
 from onnxloom.compiler.lowering.int16_convolution import int16_convolution
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.padding import padded, stored_in_order
 from onnxloom.compiler.lowering.registry import Shapes, expect_float, lowering, result_shape
 from onnxloom.compiler.lowering.rounding import may_use_int16

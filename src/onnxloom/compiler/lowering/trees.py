@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from onnxloom.compiler.formulas import FLOAT32
 from onnxloom.compiler.loops.packing import constant_buffer
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.elementwise import FLOAT64
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import expect, lowering
 from onnxloom.compiler.routines.forest import native_forest
 from onnxloom.forests.table import TREE_OPERATORS, decode_trees

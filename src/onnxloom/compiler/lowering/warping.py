@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from onnxloom.compiler.formulas import INT64, Buffer, Expr, Index, Position, index_value, product
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.channels import new_images, stored_for_blocks
 from onnxloom.compiler.lowering.convolution import biased, convolved
 from onnxloom.compiler.lowering.elementwise import FLOAT64
 from onnxloom.compiler.lowering.measuring import entries_in, measured, within_limit
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.registry import Measure, expect, expect_float, expect_unbatched, lowering
 from onnxloom.compiler.lowering.resize import cubic_weight
 from onnxloom.compiler.lowering.windows import windows_of

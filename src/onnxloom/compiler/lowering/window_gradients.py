@@ -22,9 +22,9 @@ from onnxloom.compiler.formulas import (
     reduced,
     typical,
 )
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.channels import interleaved
 from onnxloom.compiler.lowering.convolution import biased, channels_last, conv
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.outer_products import Gradients, Windows, outer_products
 from onnxloom.compiler.lowering.padding import padded
 from onnxloom.compiler.lowering.pooling import first_maxima, pool_windows

@@ -9,7 +9,7 @@ from onnxloom.compiler.formulas import (
     Index,
     Position,
 )
-from onnxloom.compiler.lowering.builder import Operand
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.padding import padded
 from onnxloom.compiler.lowering.registry import (
     expect,

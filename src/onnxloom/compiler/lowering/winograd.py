@@ -8,9 +8,9 @@ import numpy as np
 
 from onnxloom.compiler.formulas import FLOAT32, Expr, Position, Shape, flat_index, reduced, typical
 from onnxloom.compiler.llvm.values import INT16, INT32
-from onnxloom.compiler.lowering.builder import Operand
 from onnxloom.compiler.lowering.dot_products import dot, word_at
 from onnxloom.compiler.lowering.int16_products import int16_rows, int16_weights
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.padding import padded_in_order, stored_in_order
 from onnxloom.compiler.lowering.registry import replaced
 from onnxloom.compiler.lowering.uneven_tiles import measured_pixels, mend_uneven_tiles

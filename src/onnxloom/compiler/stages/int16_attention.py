@@ -28,8 +28,9 @@ from onnxloom.compiler.formulas import (
     reduced,
 )
 from onnxloom.compiler.llvm.values import INT16, INT32
-from onnxloom.compiler.lowering.builder import Builder, Element, Operand
+from onnxloom.compiler.lowering.builder import Builder, Element
 from onnxloom.compiler.lowering.int16_products import LEAST_NORMAL, ROW_NORM, block_term, column_norm, squared
+from onnxloom.compiler.lowering.operand import Operand
 from onnxloom.compiler.lowering.rounding import as_factor, rounded
 from onnxloom.compiler.statements import Tiled, Write
 from onnxloom.compiler.targets.target import Target
