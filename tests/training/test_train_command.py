@@ -256,6 +256,12 @@ def test_a_column_of_weights(request, in_parts):
     assert report["loss_curve"] == [pytest.approx(np.average(errors**2, weights=range(70)) / 2, rel=1e-5)]
 
 
+def test_a_missing_target_is_called_that():
+    write(softmax_model(), *class_data())
+    result = train(f"{BASIC} --target absent")
+    assert "no column 'absent', which `target` names" in str(result.exception)
+
+
 def test_a_new_head_takes_its_classes_from_the_target():
     x, y = class_data()
     write(softmax_model(scale=1), x, y // 2 + 5)

@@ -77,7 +77,7 @@ def read_labelled(
             yield feeds, values
         return
     request = Request.of(inputs, keep, columns)
-    request = replace(request, keep=(*targets, *request.keep))
+    request = replace(request, targets=tuple(targets))
     for runs, parts in _in_parts(request, path, CsvOptions(**csv_options), part_bytes):
         if look_at:
             for rows in runs:

@@ -19,11 +19,15 @@ _MOST_LISTED = 60
 
 @dataclass(frozen=True)
 class Request:
-    """What is wanted of a table: the model's inputs, the columns to pass through, and those the model may use."""
+    """What is wanted of a table: the model's inputs, the columns to pass through, and those the model may use.
+
+    The `targets` of training are kept too, ahead of the others.
+    """
 
     inputs: tuple[ValueInfo, ...]
     keep: tuple[str, ...] = ()
     columns: tuple[str, ...] | None = None
+    targets: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, inputs: Iterable[ValueInfo], keep: ColumnNames | None, columns: ColumnNames | None) -> "Request":
@@ -40,7 +44,7 @@ class Request:
         unnamed = [info for info in self.inputs if not stored_columns(info)]
         by_name = [info.name for info in unnamed if several or (width_of(info) == 1 and len(info.name) > 1)]
         by_name += [column.name for info in self.inputs for column in stored_columns(info)]
-        return (*self.keep, *(self.columns or by_name))
+        return (*self.targets, *self.keep, *(self.columns or by_name))
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,8 @@ def width_of(info: ValueInfo) -> int | None:
 def bind(request: Request, names: Sequence[str], lists: Collection[int] = (), spare: Collection[int] = ()) -> Binding:
     """`lists` are the columns whose cells are lists. `spare` columns, such as an index, are used only by name."""
     index = NameIndex(names)
-    kept = tuple(dict.fromkeys(_position(index, name, "keep") for name in request.keep))
+    targets = [_position(index, name, "target") for name in request.targets]
+    kept = tuple(dict.fromkeys([*targets, *(_position(index, name, "keep") for name in request.keep)]))
     if request.columns is None:
         offered = list(range(len(names)))
         in_order = [position for position in offered if position not in kept and position not in spare]
