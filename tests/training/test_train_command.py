@@ -259,7 +259,7 @@ def test_a_column_of_weights(request, in_parts):
 def test_a_missing_target_is_called_that():
     write(softmax_model(), *class_data())
     result = train(f"{BASIC} --target absent")
-    assert "no column 'absent', which `target` names" in str(result.exception)
+    assert "no column 'absent', which `target` names" in " ".join(result.output.split())
 
 
 def test_a_new_head_takes_its_classes_from_the_target():

@@ -6,7 +6,6 @@ from operator import add, or_
 from typing import Any
 
 import numpy as np
-import pandas
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from onnxloom.converting.arithmetic import clip, codes, looked_up, truncated
@@ -222,6 +221,8 @@ def _chosen(condition: Traced, *choices: Any) -> Matrix | list[Column]:
 
 
 def _as_dict(value: Any) -> Any:
+    import pandas
+
     return value.to_dict() if isinstance(value, pandas.Series) else value
 
 
