@@ -66,6 +66,26 @@ def test_what_is_no_weight_is_left_out():
     assert [weight.name for weight in list_weights(model) if weight.trained_by_default] == ["b", "w"]
 
 
+def test_rotary_frequencies_and_a_made_up_bias_are_left_out():
+    model = parse(
+        """g (float[N,3] x, int64[N,1] positions) => (float[N,3] y) {
+            places = Cast <to = 1> (positions)
+            angles = MatMul(places, frequencies)
+            turns = Cos(angles)
+            h = MatMul(x, w)
+            turned = Mul(h, turns)
+            scaled = Mul(turned, alpha)
+            waves = Sin(scaled)
+            y = LayerNormalization(waves, gain, Constant_4_output_0)
+        }""",
+        **{name: normal(3) for name in ("alpha", "gain")},
+        frequencies=normal(1, 3),
+        w=normal(3, 3),
+        Constant_4_output_0=np.zeros(3, np.float32),
+    )
+    assert {weight.name for weight in list_weights(model) if weight.trained_by_default} == {"w", "alpha", "gain"}
+
+
 def test_a_projection_in_front_of_a_model_is_preprocessing():
     x, y = regression_data()
     found = list_weights(export(make_pipeline(PCA(2, whiten=True), Ridge()).fit(x, y), x))

@@ -15,7 +15,7 @@ from onnxloom.opset.traits import Trait, has_trait
 from onnxloom.training.model.flow import STATE, downstream, flat_nodes, reaching, upstream
 from onnxloom.training.model.quantized import passes_no_gradient, scale_values
 from onnxloom.training.model.storage import TRAINABLE_ATTRIBUTES, lifted_attributes
-from onnxloom.values import Tensor
+from onnxloom.values import Tensor, TensorType, is_float
 
 
 class Role(Enum):
@@ -55,6 +55,7 @@ _LAYERS: dict[str, tuple[Role, ...]] = {
     "Einsum": (_W,) * 8,
 }
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
+_NORMS = ("InstanceNormalization", "LayerNormalization")
 _SHIFTS = ("Add", "Sub", "Sum")
 _COMBINING = (*_SHIFTS, "Mul", "Div", "Concat")
 _BIAS_ATTRIBUTES = ("intercepts", "rho", "base_values")
@@ -79,13 +80,30 @@ def roles_of(graph: Graph, homes: Mapping[str, str], output: str) -> dict[str, R
     fixed = _fixed_values(graph)
     projections = {home for name, home in homes.items() if _PROJECTION_NAME.search(name)}
     uses = _Uses(nodes, fixed, projections)
+    frequencies = _position_frequencies(graph, nodes)
 
     def role(name: str, home: str) -> Role:
         if home in scales or home in blocked:
             return Role.SCALE if home in scales else Role.BLOCKED
+        if home in frequencies and not _PARAMETER_NAME.search(name):
+            return Role.OTHER
         return uses.role(name, home, graph.constant(home)) if home in reach else Role.UNREACHED
 
     return {name: role(name, home) for name, home in homes.items()}
+
+
+def _position_frequencies(graph: Graph, nodes: list[Node]) -> set[str]:
+    """The vectors that turn positions into angles, as in a rotary embedding. No float of the data comes near them."""
+    dtypes = {info.name: info.type.dtype for info in graph.inputs if isinstance(info.type, TensorType)}
+    floats = {name for name, dtype in dtypes.items() if dtype is None or is_float(dtype)}
+    found = set[str]()
+    for angle in {node.inputs[0] for node in nodes if node.is_op("Sin", "Cos")}:
+        sources = paths.upstream(nodes, [angle])
+        stored = {name: graph.constant(name) for name in sources & graph.initializers.keys()}
+        are_vectors = all(value.size == max(value.shape, default=1) for value in stored.values())
+        if are_vectors and floats.isdisjoint(sources - stored.keys()):
+            found.update(name for name, value in stored.items() if value.size > 1)
+    return found
 
 
 def _is_layout(node: Node) -> bool:
@@ -112,9 +130,9 @@ class _Uses:
         self._after_layer = downstream(nodes, (name for node in layers for name in node.outputs))
         self._before_layer = upstream(nodes, (name for node in layers for name in node.inputs))
         self._bare_products = self._find_bare_products(nodes)
-        # PyTorch writes a group norm as an instance norm with a made-up scale of ones and bias of zeros.
-        norms = (name for node in nodes if node.is_op("InstanceNormalization") for name in node.inputs[1:])
-        self._normalising = upstream(nodes, norms)
+        # Where a norm has no scale or no bias, PyTorch makes up ones or zeros. Its group norm is such an instance norm.
+        norms = (name for node in nodes if node.is_op(*_NORMS) for name in node.inputs[1:])
+        self._normalising = upstream(nodes, filter(None, norms))
         # One number is a weight only in a place made for one, and only if it gets there unchanged.
         self._as_tensor: dict[str, set[Role]] = defaultdict(set)
         self._as_number: dict[str, set[Role]] = defaultdict(set)
