@@ -122,6 +122,23 @@ def test_one_query_meets_the_weights_instead_of_keys_and_values(monkeypatch, for
     assert step_graph(lean).producers.keys().isdisjoint(["kf", "vf"]) == are_needless
 
 
+@pytest.mark.filterwarnings("ignore:The model's 1 quantized matrices")
+def test_one_token_is_not_taken_among_quantized_integers(monkeypatch):
+    ending = """levels, scale, zero = DynamicQuantizeLinear(states)  sums = MatMulInteger(levels, inner, zero)
+        floats = Cast<to=1>(sums)  h = Mul(floats, scale)  token = Gather<axis=1>(h, place)  y = MatMul(token, last)"""
+    weights = {"inner": (2 * normal(6, 6)).astype(np.int8), "last": normal(6, 2) / 9, "place": np.array(0)}
+    model = encoder_model(ending, "float[N,2] y", **weights)
+
+    def trained():
+        return classifier(model, learning_rate=0.1, optimizer="sgd", engine="numpy").partial_fit(*sentences(5, 7))
+
+    lean = trained().trained_coef_
+    monkeypatch.setattr(objective, "with_read_token_only", lambda graph: graph)
+    assert not np.allclose(lean["words"], normal(20, 6))
+    for name, value in trained().trained_coef_.items():
+        np.testing.assert_allclose(lean[name], value, atol=1e-5)
+
+
 def tied_decoder():
     text = """decoder (int64[N,T] input_ids) => (float[N,T,1100] logits) {
         e = Gather(words, input_ids)  h = MatMul(e, inner)  t = Tanh(h)  logits = MatMul(t, copy)

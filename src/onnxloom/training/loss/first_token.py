@@ -31,6 +31,9 @@ def _end_taken(graph: Graph, node: Node) -> int | None:
 
 
 def _is_by_token(graph: Graph, node: Node, facts: Facts) -> bool:
+    dtype = facts.dtype(node.inputs[0]) if node.inputs else None
+    if dtype is None or dtype.kind in "iu":  # A Gather among quantized integers would stop their gradient.
+        return False
     last = (-1, len(facts.shape(node.outputs[0]) or ()) - 1)
     if node.is_op("LayerNormalization", "Softmax"):
         return attribute_value(node, "axis") in last and not any(node.outputs[1:])
