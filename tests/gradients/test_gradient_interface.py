@@ -195,3 +195,12 @@ def test_wrong_names_are_refused(wrt, of, message):
 def test_opsets_before_seven_are_refused():
     with pytest.raises(onnxloom.GradientError, match=r"Add.*opset 7 or later"):
         onnxloom.gradient(on_x("y = Add <broadcast = 1> (x, w)", 6, w=X[0]), ["x"], ["y"])
+
+
+def test_a_guarded_row_that_is_all_masked_has_no_gradient():
+    nodes = "masked = Add (x, mask)  p = Softmax (masked)  lost = IsNaN (p)  y = Where (lost, zero, p)"
+    mask = np.array([[0, 0, -np.inf], [-np.inf] * 3], np.float32)
+    result = onnxloom.gradient(on_x(nodes, mask=mask, zero=np.float32(0)), ["x"], ["y"])
+    share = 1 / (1 + np.exp(X[0, 1] - X[0, 0]))
+    slope = share * (1 - share) * (X[0, 0] - X[0, 1])
+    np.testing.assert_allclose(run(result, {"x": X, "y_grad": X})[1], [[slope, -slope, 0], [0, 0, 0]], atol=1e-6)
