@@ -44,7 +44,7 @@ def check_graph(seed, folder):
             assert_close(package.InferenceSession().run(None, feeds), want)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 60, 20))
+@pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (20, 40))])
 def test_answers_and_errors_are_those_of_the_numpy_engine(first_seed, tmp_path):
     for seed in range(first_seed, first_seed + 20):
         check_graph(seed, tmp_path)

@@ -41,7 +41,7 @@ def check_graph(seed):
     return seen
 
 
-@pytest.mark.parametrize("first_seed", range(0, 120, 40))
+@pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (40, 80))])
 def test_no_shape_is_wrong_and_no_size_that_runs_is_refused(first_seed):
     seen = sum(map(check_graph, range(first_seed, first_seed + 40)), Counter())
     assert seen["empty"] > 20 and seen["failed"] > 20
