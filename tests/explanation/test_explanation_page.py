@@ -1,6 +1,7 @@
 """The page of an explanation in Chromium, under real key presses and clicks."""
 
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -142,8 +143,11 @@ def test_an_id_is_found_without_its_midnight_or_its_decimal_zero_and_with_the_ot
     assert (browser.find("1"), chosen(browser, "row")) == ("1 of 2", "id 1")
 
 
-def test_rows_of_several_files_go_by_their_file(browser, command_page, tmp_path):
-    ROWS[50:].to_csv(other := tmp_path / "more rows.csv", index=False)
+def test_rows_of_several_files_go_by_their_file(browser, command_page):
+    # A relative path, since the search would also find the digits in the temporary folder's name.
+    other = Path("later", "more rows.csv")
+    other.parent.mkdir()
+    ROWS[50:].to_csv(other, index=False)
     browser.open(command_page(ROWS[:10], str(other)))
     assert (browser.find("3"), chosen(browser, "row"), charted(browser)[0]) == ("1 of 2", "row 3 of rows.csv", 3)
     browser.press("Enter")
