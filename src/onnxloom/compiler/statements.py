@@ -112,8 +112,8 @@ class ExternCall(Statement):
     """A call of a routine on dense buffers. Its first argument counts rows, which it treats one by one.
 
     `work` is about the cycles that a row takes, and `best_rows` how many it needs at a time to run at full speed.
-    A `divisible` one does only the parallel task that its call is given. One that can work `in_place` takes the same
-    address for those two buffers. If it `is_idempotent`, a second such call then changes nothing more.
+    A `divisible` one does only the parallel task that its call is given. It can take the same address for each
+    pair of a source and a target that is `in_place`. If it `is_idempotent`, a second such call changes nothing more.
     """
 
     label: str
@@ -123,7 +123,7 @@ class ExternCall(Statement):
     work: Size
     best_rows: int = 1
     divisible: bool = False
-    in_place: tuple[Buffer, Buffer] | None = None
+    in_place: tuple[tuple[Buffer, Buffer], ...] = ()
     is_idempotent: bool = False
 
     def __post_init__(self) -> None:

@@ -1,9 +1,10 @@
-"""The optimizer steps of the training preview domain. Their step sizes are worked out in float64."""
+"""Optimizers' steps. Those of the training preview domain work out their step sizes in float64."""
 
 from collections.abc import Callable, Sequence
 
 from onnxloom.composites.registry import Outputs, composite
 from onnxloom.composites.values import Var, where
+from onnxloom.graph.model import PRIVATE
 from onnxloom.kernels.optimizers import TRAINING
 
 
@@ -74,3 +75,32 @@ def momentum(
         return x - step.cast_like(x) * (gradient + velocity * alpha if mode == "nesterov" else velocity), velocity
 
     return _each(update, tensors, 3)
+
+
+@composite("AdamUpdate", domain=PRIVATE)
+def adam_update(
+    weight: Var,
+    mean: Var,
+    square: Var,
+    gradient: Var,
+    size: Var,
+    decays: Var,
+    share: Var,
+    keep: Var,
+    is_sound: Var,
+    places: Var | None = None,
+) -> Outputs:
+    """The estimators' Adam: the new weight and averages, or unless it `is_sound` the old ones.
+
+    `decays` holds beta_1, 1 - beta_1, beta_2, 1 - beta_2 and epsilon. The gradient counts by its `share`, and `keep`
+    is what decay leaves of the weight. With `places`, row `i` has the gradient `gradient[places[i]]`, whose row 0 is 0.
+    """
+    beta_1, rest_1, beta_2, rest_2, epsilon = (decays.take(number) for number in range(5))
+    gradient = gradient * share
+    if places is not None:
+        gradient = gradient.op("Gather", places)
+    new_mean = mean * beta_1 + gradient * rest_1
+    new_square = square * beta_2 + gradient * gradient * rest_2
+    new_weight = weight * keep - new_mean / (new_square.op("Sqrt") + epsilon) * size
+    pairs = (new_weight, weight), (new_mean, mean), (new_square, square)
+    return [where(is_sound, new, old) for new, old in pairs]

@@ -188,6 +188,7 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     (PRIVATE, "Prefix"): (_TWO, _ONE, {"axis": _NEEDED_INT}),
     # Its present is its past with the new tokens written, so it can take the past's memory.
     (PRIVATE, "GroupQueryAttention"): (_between(7, 17), _between(3, 4), _GROUP_QUERY),
+    (PRIVATE, "AdamUpdate"): (_between(9, 10), _between(3, 3), {}),
     (PRIVATE, "TrainedConv"): (_between(2, 3), _ONE, {**_CONV, **_TILES}),
     (PRIVATE, "ConvInputGradient"): (_between(3, 3), _ONE, _CONV_GRADIENT),
     (PRIVATE, "ConvFilterGradient"): (_between(3, 3), _ONE, _CONV_GRADIENT),

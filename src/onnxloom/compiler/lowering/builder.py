@@ -325,7 +325,7 @@ class Builder:
         *,
         best_rows: int = 1,
         divisible: bool = False,
-        in_place: tuple[Buffer, Buffer] | None = None,
+        in_place: tuple[tuple[Buffer, Buffer], ...] = (),
         is_idempotent: bool = False,
     ) -> None:
         """Calls a routine, as `ExternCall` describes."""

@@ -124,7 +124,7 @@ def _scattered(x: Operand, places: Operand, updates: Operand, reduction: str) ->
         arguments,
         (result,),
         size + 4 * count * width,
-        in_place=(sources[0], result),
+        in_place=((sources[0], result),),
         is_idempotent=reduction == "none",
     )
     return builder.whole(result, hidden)

@@ -75,22 +75,22 @@ def _without_state_copies(body: Block) -> Block:
         if new in places or new.is_variable or len(made) != 1 or writers[variable] != [number]:
             continue
         writer, is_dead = body[made[0]], max(readers[variable], default=0) <= made[0]
-        are_nests = all(isinstance(body[user], Write) for user in (*made, *readers[new]))
-        if (
-            is_dead
-            and are_nests
-            and isinstance(writer, Write)
-            and writer.whole
-            and _can_overwrite(writer, variable, new)
-        ):
+        can_move = all(isinstance(body[user], Write | ExternCall) for user in (*made, *readers[new]))
+        is_whole = isinstance(writer, ExternCall) or (isinstance(writer, Write) and writer.whole)
+        if is_dead and can_move and is_whole and _can_overwrite(writer, variable, new):
             places[new] = variable
             dropped.add(copy)
-    moving = _Moving(places)
-    return tuple(
-        own.rewritten(moving) if isinstance(own, Write) and places.keys() & {own.target, *own.reads()} else own
-        for own in body
-        if own not in dropped
-    )
+    return tuple(_moved(own, places) for own in body if own not in dropped)
+
+
+def _moved(statement: Statement, places: Mapping[Buffer, Buffer]) -> Statement:
+    if places.keys().isdisjoint((*statement.reads(), *statement.writes())):
+        return statement
+    if isinstance(statement, Write):
+        return statement.rewritten(_Moving(places))
+    assert isinstance(statement, ExternCall)
+    arguments = tuple(places.get(own, own) if isinstance(own, Buffer) else own for own in statement.arguments)
+    return replace(statement, arguments=arguments, targets=tuple(places.get(own, own) for own in statement.targets))
 
 
 def _copied_whole(write: Write) -> Buffer | None:
@@ -146,7 +146,7 @@ def _can_overwrite(writer: Statement, given: Buffer, output: Buffer) -> bool:
     if given not in writer.reads():
         return isinstance(writer, Write | Tiled | ExternCall)
     if isinstance(writer, ExternCall):
-        return writer.in_place == (given, output) and writer.arguments.count(given) == 1
+        return (given, output) in writer.in_place and writer.arguments.count(given) == 1
     if isinstance(writer, Tiled):
         *producers, writer = writer.nests
         if any(given in nest.reads() for nest in producers):

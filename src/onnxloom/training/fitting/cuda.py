@@ -168,7 +168,8 @@ def _moved(move: Callable[[Tensor], Tensor], value: Value) -> Value:
 
 
 def _needs_host(node: Node) -> bool:
-    return _scatter_reduction(node) == "mul" or node.domain in (ML, PRIVATE) or node.op_type in _ON_HOST
+    has_own_kernel = node.domain in (ML, PRIVATE) and not node.is_op("AdamUpdate", domain=PRIVATE)
+    return _scatter_reduction(node) == "mul" or has_own_kernel or node.op_type in _ON_HOST
 
 
 def _scatter_reduction(node: Node) -> str:

@@ -1,9 +1,11 @@
 """Optimizers, as nodes that update one weight. What depends only on the step's number is computed in NumPy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from onnxloom.graph.model import PRIVATE
 from onnxloom.training.fitting.sparse import Gradient
 from onnxloom.training.loss.arithmetic import Arithmetic
 from onnxloom.training.settings import Settings
@@ -27,34 +29,44 @@ def step_scalars(settings: Settings, rates: Tensor, steps: Tensor) -> list[Tenso
     return [sizes, 1 - rates * settings.weight_decay] if settings.optimizer == "adamw" else [sizes]
 
 
+class Controls(NamedTuple):
+    """A step's scalars for one weight. `keep` is what decay leaves of it, and `share` what clipping leaves of its
+    gradient. Unless the step `is_sound`, nothing changes. None stands for 1, or for true.
+    """
+
+    size: str
+    keep: str | None
+    share: str | None
+    is_sound: str | None
+
+    def settled(self, calc: Arithmetic, new: str, old: str) -> str:
+        return calc("Where", self.is_sound, new, old) if self.is_sound else new
+
+
 def update(
-    calc: Arithmetic,
-    settings: Settings,
-    weight: str,
-    gradient: Gradient,
-    slots: Sequence[str],
-    scalars: Sequence[str],
-    is_bias: bool,
-    settle: Callable[[str, str], str],
+    calc: Arithmetic, settings: Settings, weight: str, gradient: Gradient, slots: Sequence[str], controls: Controls
 ) -> list[str]:
-    """The new weight, then its new slots. `settle(new, old)` gives the value that a slot takes."""
+    """The new weight, then its new slots."""
     if settings.optimizer in ("adam", "adamw"):
-        squares = calc("Mul", gradient.values, gradient.values)
-        new_slots = []
-        for slot, value, decay in zip(
-            slots, (gradient.values, squares), (settings.beta_1, settings.beta_2), strict=True
-        ):
-            average = calc("Add", calc("Mul", slot, decay), gradient.spread(calc, calc("Mul", value, 1 - decay)))
-            new_slots.append(settle(average, slot))
-        direction = calc("Div", new_slots[0], calc("Add", calc("Sqrt", new_slots[1]), settings.epsilon))
-        if settings.optimizer == "adamw" and not is_bias:
-            weight = calc("Mul", weight, scalars[1])
-    elif settings.optimizer in ("momentum", "nesterov"):
-        whole = gradient.spread(calc, gradient.values)
-        direction = settle(calc("Add", calc("Mul", slots[0], settings.momentum), whole), slots[0])
-        new_slots = [direction]
-        if settings.optimizer == "nesterov":
-            direction = calc("Add", calc("Mul", direction, settings.momentum), whole)
-    else:
-        direction, new_slots = gradient.spread(calc, gradient.values), []
-    return [calc("Sub", weight, calc("Mul", direction, scalars[0])), *new_slots]
+        return _adam(calc, settings, weight, gradient, slots, controls)
+    values = calc("Mul", gradient.values, controls.share) if controls.share else gradient.values
+    direction, new_slots = gradient.spread(calc, values), []
+    if settings.optimizer in ("momentum", "nesterov"):
+        velocity = controls.settled(calc, calc("Add", calc("Mul", slots[0], settings.momentum), direction), slots[0])
+        new_slots = [velocity]
+        looks_ahead = settings.optimizer == "nesterov"
+        direction = calc("Add", calc("Mul", velocity, settings.momentum), direction) if looks_ahead else velocity
+    return [controls.settled(calc, calc("Sub", weight, calc("Mul", direction, controls.size)), weight), *new_slots]
+
+
+def _adam(
+    calc: Arithmetic, settings: Settings, weight: str, gradient: Gradient, slots: Sequence[str], controls: Controls
+) -> list[str]:
+    builder = calc.builder
+    beta_1, beta_2 = settings.beta_1, settings.beta_2
+    decays = builder.constant([beta_1, 1 - beta_1, beta_2, 1 - beta_2, settings.epsilon], calc.dtype)
+    share, keep = (name or builder.constant(1, calc.dtype) for name in (controls.share, controls.keep))
+    is_sound = controls.is_sound or builder.constant(True, np.bool_)
+    inputs = [weight, *slots, gradient.values, controls.size, decays, share, keep, is_sound]
+    places = [gradient.places] if gradient.places else []
+    return list(builder.multi_op("AdamUpdate", 3, *inputs, *places, domain=PRIVATE))

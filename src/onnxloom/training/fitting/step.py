@@ -10,7 +10,7 @@ from onnxloom.graph.builder import GraphBuilder, Names
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.passes.prune import prune
-from onnxloom.training.fitting.optimizers import SLOTS, update
+from onnxloom.training.fitting.optimizers import SLOTS, Controls, update
 from onnxloom.training.fitting.sparse import Gradient, by_rows, in_order
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside
 from onnxloom.training.loss.objective import Objective
@@ -51,20 +51,19 @@ def step_model(
         else in_order(calc, name, parameter.original.shape)
         for calc, name, parameter in zip(calcs, graph.output_names[n_forward:], trained, strict=True)
     ]
-    calc, is_sound = Arithmetic(builder, objective.dtype), None
+    calc = Arithmetic(builder, objective.dtype)
+    share = is_sound = None
     if settings.has_automatic_rate or in_place:
         norm = _norm(calc, gradients, calcs)
         if settings.has_automatic_rate:
-            gradients = _clipped(calc, gradients, calcs, norm, scalars[-1].name)
+            # The gradients are scaled down together, to a norm of at most the limit.
+            share = calc("Div", scalars[-1].name, calc("Max", norm, scalars[-1].name))
         if in_place:
             largest = calc("Add", calc("Abs", figures.name), calc("Mul", norm, scalars[0].name))
             is_sound = calc("Less", largest, np.inf)
             norm = calc("Where", is_sound, norm, np.nan)
         pair = (calc("Reshape", name, calc.integers([1])) for name in (figures.name, norm))
         figures = ValueInfo(calc("Concat", *pair, axis=0), TensorType(objective.dtype, (2,)))
-
-    def settle(new: str, old: str) -> str:
-        return builder.op("Where", is_sound, new, old) if is_sound else new
 
     old: list[ValueInfo] = []
     new: list[ValueInfo] = []
@@ -75,16 +74,18 @@ def step_model(
         if parameter.is_statistic:
             results = [calc("Cast", next(statistics), to=code_of(calc.dtype)), *(calc("Identity", s) for s in slots)]
         else:
-            factors = [calc.cast(scalar.name, objective.dtype) for scalar in scalars]
+            keep = scalars[1].name if settings.optimizer == "adamw" and not parameter.is_bias else None
+            size = calc.cast(scalars[0].name, objective.dtype)
             if name in scales:
                 # Adam divides by the gradient's size, which already undoes one factor of the column's.
-                factors[0] = calc(
-                    "Mul", factors[0], scales[name] ** (1 if settings.optimizer.startswith("adam") else 2)
-                )
-            results = update(calc, settings, info.name, gradients.pop(0), slots, factors, parameter.is_bias, settle)
+                size = calc("Mul", size, scales[name] ** (1 if settings.optimizer.startswith("adam") else 2))
+            keep, own_share = (own and calc.cast(own, objective.dtype) for own in (keep, share))
+            controls = Controls(size, keep, own_share, is_sound)
+            results = update(calc, settings, info.name, gradients.pop(0), slots, controls)
         for projection in parameter.projections:
             results[0] = projection(calc, results[0])
-        results[0] = settle(results[0], info.name)
+        if is_sound and (parameter.is_statistic or parameter.projections):
+            results[0] = calc("Where", is_sound, results[0], info.name)
         old += [info, *(replace(info, name=slot) for slot in slots)]
         new += [replace(info, name=name) for name in results]
     step = replace(
@@ -102,17 +103,6 @@ def _norm(calc: Arithmetic, gradients: Sequence[Gradient], calcs: Sequence[Arith
     pairs = zip(gradients, calcs, strict=True)
     squares = (calc.cast(calc("ReduceSumSquare", gradient.values, keepdims=0), own.dtype) for gradient, own in pairs)
     return calc("Sqrt", calc("Sum", *squares))
-
-
-def _clipped(
-    calc: Arithmetic, gradients: Sequence[Gradient], calcs: Sequence[Arithmetic], norm: str, limit: str
-) -> list[Gradient]:
-    """The gradients, scaled down together to a norm of at most `limit`."""
-    share = calc("Div", limit, calc("Max", norm, limit))
-    return [
-        replace(gradient, values=own("Mul", gradient.values, own.cast(share, calc.dtype)))
-        for gradient, own in zip(gradients, calcs, strict=True)
-    ]
 
 
 def _dtype_of(info: ValueInfo) -> DType:

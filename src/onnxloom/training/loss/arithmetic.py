@@ -6,11 +6,11 @@ import numpy as np
 
 from onnxloom.graph.builder import GraphBuilder, Names
 from onnxloom.graph.element_types import code_of
-from onnxloom.graph.model import Graph
+from onnxloom.graph.model import PRIVATE, Graph
 from onnxloom.values import DType, Tensor
 
 # Each node carries its own version, so these can stand beside a model's nodes of any opset.
-OPSETS = {"": 21}
+OPSETS = {"": 21, PRIVATE: 1}
 
 
 def builder_beside(graph: Graph) -> GraphBuilder:
