@@ -139,13 +139,16 @@ def test_a_state_may_grow():
         ("a2 = Add(a, x)  m = Neg(a2)  b2 = Mul(m, a)", 1),
         ("a2 = MatMul(a, b)  b2 = Add(b, x)", 1),
         ("t = Transpose(a)  a2 = Add(t, x)  b2 = Add(b, x)", 1),
+        ('a2 = ScatterND<reduction="add">(a, rows, x)  b2 = Add(b, a2)', 0),
+        ('a2 = ScatterND<reduction="add">(a, rows, a)  b2 = Add(b, x)', 1),
+        ("a2 = CumSum(a, zero)  b2 = CumSum(x, zero)", 1),
     ],
 )
 def test_a_next_state_takes_the_memory_of_the_last_where_that_is_dead(turn, n_copies):
     text = f"""g (float[9,9] first, float[T,9,9] steps) => (float[9,9] last_a, float[9,9] last_b) {{
         last_a, last_b = Scan<num_scan_inputs=1, body=turn (a, b, x) => (a2, b2) {{ {turn} }}>(first, first, steps)
     }}"""
-    model = parse(text)
+    model = parse(text, rows=np.arange(9)[::-1, None] // 2, zero=np.array(0))
     check_native(model, *({"first": normal(9, 9) / 3, "steps": normal(count, 9, 9) / 3} for count in (0, 1, 3)))
     copies = re.findall(
         r"last_.\[i\d, i\d\] = t\d+\[i\d, i\d\]$", onnxloom.to_text(model, stage="donate"), re.MULTILINE
