@@ -19,7 +19,7 @@ def _moments(x: Var, axes: Iterable[int]) -> tuple[Var, Var, Var]:
     return deviations, mean, (deviations * deviations).reduce("ReduceMean", axes, keep=True)
 
 
-def _standardised(x: Var, axes: Iterable[int], epsilon: float) -> tuple[Var, Var, Var]:
+def standardised(x: Var, axes: Iterable[int], epsilon: float) -> tuple[Var, Var, Var]:
     """Values of zero mean and unit variance, the mean and the inverse of the standard deviation."""
     _, mean, variance = _moments(wide := x.widened(), axes)
     inverse = 1 / (variance + epsilon).op("Sqrt")
@@ -27,7 +27,7 @@ def _standardised(x: Var, axes: Iterable[int], epsilon: float) -> tuple[Var, Var
     return ((wide - mean) * inverse).cast_like(x), mean, inverse
 
 
-def _trailing_axes(x: Var, axis: int) -> range:
+def trailing_axes(x: Var, axis: int) -> range:
     return range(axis, 0 if axis < 0 else x.rank)
 
 
@@ -65,7 +65,7 @@ def batch_normalization(
 
 @composite("InstanceNormalization")
 def instance_normalization(x: Var, scale: Var, bias: Var, *, epsilon: float) -> Var:
-    return _standardised(x, range(2, x.rank), epsilon)[0] * _per_channel(scale, x) + _per_channel(bias, x)
+    return standardised(x, range(2, x.rank), epsilon)[0] * _per_channel(scale, x) + _per_channel(bias, x)
 
 
 @composite("GroupNormalization", since=21)
@@ -73,7 +73,7 @@ def group_normalization(x: Var, scale: Var, bias: Var, *, epsilon: float, num_gr
     if x.rank < 2 or num_groups < 1:
         raise ValueError(f"the channels do not divide into {num_groups} groups")
     groups = x.unsqueeze(2).reshape(0, num_groups, x.sizes([1]) / num_groups, *[0] * (x.rank - 2))
-    y = _standardised(groups, range(2, groups.rank), epsilon)[0].reshape_like(x)
+    y = standardised(groups, range(2, groups.rank), epsilon)[0].reshape_like(x)
     return y * _per_channel(scale, x) + _per_channel(bias, x)
 
 
@@ -81,7 +81,7 @@ def group_normalization(x: Var, scale: Var, bias: Var, *, epsilon: float, num_gr
 def layer_normalization(
     x: Var, scale: Var, bias: Var | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> Outputs:
-    y, *statistics = _standardised(x.widened(), _trailing_axes(x, axis), epsilon)
+    y, *statistics = standardised(x.widened(), trailing_axes(x, axis), epsilon)
     y = (y * scale.widened()).shaped_as(x)
     if bias:
         y = (y + bias.widened()).shaped_as(x)
@@ -91,7 +91,7 @@ def layer_normalization(
 @composite("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(x: Var, scale: Var, *, axis: int, epsilon: float) -> tuple[Var, Var]:
     wide = x.widened()
-    power = (wide * wide).reduce("ReduceMean", _trailing_axes(x, axis), keep=True)
+    power = (wide * wide).reduce("ReduceMean", trailing_axes(x, axis), keep=True)
     inverse = 1 / (power + epsilon).op("Sqrt")
     return (wide * inverse * scale.cast_like(wide)).cast_like(scale), inverse.cast("float32")
 
