@@ -111,7 +111,7 @@ def checked_session(kind, engine):
 
 
 def test_running_out_of_memory_while_the_buffers_grow_loses_nothing(monkeypatch):
-    stream, zeroed_memory = session_of("grouped").stream(), caches._zeroed_memory
+    stream, zeroed_memory = session_of("grouped").stream(), caches.zeroed_memory
     follow(stream, plain := oracle("grouped"), [(0, 5)])
 
     def one_buffer(sizes):
@@ -119,7 +119,7 @@ def test_running_out_of_memory_while_the_buffers_grow_loses_nothing(monkeypatch)
         raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(caches, "_zeroed_memory", one_buffer)
+        patch.setattr(caches, "zeroed_memory", one_buffer)
         stream.run(None, step_feeds(TOKENS[0, 5:90], 5))
     follow(stream, plain, [(5, 6)])
 

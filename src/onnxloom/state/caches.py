@@ -9,13 +9,11 @@ import numpy as np
 
 from onnxloom.dims import Size
 from onnxloom.errors import FeedError, quoted
-from onnxloom.executable.arenas import CACHE_LINE, address_of
+from onnxloom.executable.arenas import zeroed_memory
 from onnxloom.limits import check_tensor_size
 from onnxloom.values import Tensor, Value
 
 _LEAST_SPARE = 64
-# Buffers share allocations of about this size, for which NumPy asks for huge pages. Those are read a seventh faster.
-_SLAB_BYTES = 16 << 20
 # Places in buffers, each with a copy of what it held.
 Saved: TypeAlias = list[tuple[Tensor, Tensor]]
 
@@ -168,23 +166,10 @@ def new_buffers(caches: Sequence[Cache], kept: Mapping[str, Value], room: int) -
     shapes = [cache.with_room(kept[cache.buffer], room) for cache in caches]
     dtypes = [kept[cache.buffer].dtype for cache in caches]
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
-    for shape, dtype, memory in zip(shapes, dtypes, _zeroed_memory(sizes), strict=True):
+    for shape, dtype, memory in zip(shapes, dtypes, zeroed_memory(sizes), strict=True):
         yield memory.view(dtype).reshape(shape)
 
 
 def _counter(tokens: int) -> Tensor:
     """As a size, the compiler can follow it through the model's arithmetic on shapes."""
     return np.empty((tokens, 0), np.uint8)
-
-
-def _zeroed_memory(sizes: Sequence[int]) -> Iterator[Tensor]:
-    """Pieces of these numbers of bytes, each at the start of a cache line."""
-    spans = [-(-size // CACHE_LINE) * CACHE_LINE for size in sizes]
-    free: Tensor = np.zeros(0, np.uint8)
-    for number, size in enumerate(sizes):
-        if spans[number] > len(free):
-            count = -(-_SLAB_BYTES // spans[number])
-            free = np.zeros(sum(spans[number : number + count]) + CACHE_LINE, np.uint8)
-            free = free[-address_of(free) % CACHE_LINE :]
-        yield free[:size]
-        free = free[spans[number] :]

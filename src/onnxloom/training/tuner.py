@@ -33,7 +33,7 @@ from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.devices import StepRun, open_device
 from onnxloom.training.fitting.loop import Loop
 from onnxloom.training.fitting.probe import fit_head, head_link
-from onnxloom.training.fitting.state import TrainingState
+from onnxloom.training.fitting.state import TrainingState, copies_of
 from onnxloom.training.fitting.stepper import Stepper
 from onnxloom.training.loss.arithmetic import builder_beside, working_dtype
 from onnxloom.training.loss.logits import are_probabilities, find_logits
@@ -362,7 +362,8 @@ class Tuner:
 
     def _original_weights(self) -> dict[str, Tensor]:
         stored = stored_floats(self._working)
-        return {name: stored[name].value.astype(working_dtype(stored[name].value.dtype)) for name in self._chosen()}
+        values = {name: stored[name].value for name in self._chosen()}
+        return copies_of({name: np.asarray(value, working_dtype(value.dtype)) for name, value in values.items()})
 
     def _keeps_order(self, may_guess: bool) -> bool:
         return self.settings.monotone == "auto" and (may_guess or self._record.monotone is not None)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import quoted
+from onnxloom.executable.arenas import zeroed_memory
 from onnxloom.files import replacing
 from onnxloom.training.errors import TrainingError
 from onnxloom.values import STRING, Tensor
@@ -101,7 +102,16 @@ class TrainingState:
 
 
 def zeros_for(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: np.zeros(value.shape, value.dtype) for name, value in weights.items()}
+    pairs = zip(weights.items(), zeroed_memory([value.nbytes for value in weights.values()]), strict=True)
+    return {name: memory.view(value.dtype).reshape(value.shape) for (name, value), memory in pairs}
+
+
+def copies_of(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """In the memory that steps are quickest on."""
+    copies = zeros_for(weights)
+    for name, value in weights.items():
+        copies[name][...] = value
+    return copies
 
 
 def _check_format(version: object, subject: str) -> None:

@@ -9,6 +9,7 @@ from onnxloom.gradients.sweep import differentiate
 from onnxloom.graph.builder import GraphBuilder, Names
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import Model, ValueInfo
+from onnxloom.graph.order import ordered
 from onnxloom.passes.prune import prune
 from onnxloom.training.fitting.optimizers import SLOTS, Controls, update
 from onnxloom.training.fitting.sparse import Gradient, by_rows, in_order
@@ -90,13 +91,14 @@ def step_model(
         new += [replace(info, name=name) for name in results]
     step = replace(
         graph,
-        nodes=(*graph.nodes, *builder.nodes),
+        # In place, updates wait for the norm. Each of its terms then comes at once, while its gradient is in cache.
+        nodes=(*builder.nodes, *graph.nodes) if in_place else (*graph.nodes, *builder.nodes),
         inputs=(*old, *signature, *scalars),
         outputs=(*new, figures),
         initializers={**graph.initializers, **builder.initializers},
         name="training step",
     )
-    return replace(backward, graph=prune(step))
+    return replace(backward, graph=prune(ordered(step)))
 
 
 def _norm(calc: Arithmetic, gradients: Sequence[Gradient], calcs: Sequence[Arithmetic]) -> str:
