@@ -24,8 +24,8 @@ NO_GRADIENT = {
     "Maps and optionals have no gradient.": "CastMap DictVectorizer ZipMap Optional OptionalGetElement",
     "It is a step of training, not of a model.": "Adagrad Adam Momentum",
     "It is replaced by standard nodes before the sweep.": "Gradient",
-    "It is private, so a standard model cannot hold it.": """ConvFilterGradient ConvInputGradient ForestShapley
-        GroupedProduct LinearRecurrence MaxPoolGradient TrainedConv
+    "It is private, so a standard model cannot hold it.": """AdamUpdate ConvFilterGradient ConvInputGradient
+        ForestShapley GroupedProduct LinearRecurrence MaxPoolGradient TrainedConv
         GroupQueryAttention MaskedSoftmax PairwiseCoupling Prefix Probit RunSeed TokenNumbers""",
     "It is differentiable, but no rule is written.": "DeformConv MaxRoiPool RoiAlign",
 }
