@@ -26,7 +26,7 @@ NO_GRADIENT = {
     "It is replaced by standard nodes before the sweep.": "Gradient",
     "It is private, so a standard model cannot hold it.": """AdamUpdate ConvFilterGradient ConvInputGradient
         ForestShapley GroupedProduct LinearRecurrence MaxPoolGradient TrainedConv
-        GroupQueryAttention MaskedSoftmax PairwiseCoupling Prefix Probit RunSeed TokenNumbers""",
+        GroupQueryAttention MaskedSoftmax MatMulWithin PairwiseCoupling Prefix Probit RunSeed TokenNumbers""",
     "It is differentiable, but no rule is written.": "DeformConv MaxRoiPool RoiAlign",
 }
 

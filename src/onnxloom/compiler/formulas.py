@@ -148,6 +148,9 @@ class Expr:
     "with_fallback" is its first argument, except in the rows for which the second holds. There it is the third,
     for all the row's results or for those that a fourth picks.
 
+    A "sum_within" is its first argument, a sum over one axis. Where that is NaN, it is summed again from the position
+    that the second gives to that of the third. So attention's hidden keys cost no test while all values are finite.
+
     The other operations are those of `loops.operations`.
     """
 
@@ -275,6 +278,10 @@ def reduced(kind: str, sizes: Iterable[Size], element: Callable[[Position], Expr
     if any(axis.size == 0 for axis in axes):
         return literal(neutral(kind, body.dtype), body.dtype)
     return Expr("reduce", body.dtype, (body,), Reduction(kind, looped)) if looped else body
+
+
+def is_within(position: Expr, first: Expr, last: Expr) -> Expr:
+    return position.apply("ge", first).apply("and", position.apply("le", last))
 
 
 def neutral(kind: str, dtype: DType) -> float:

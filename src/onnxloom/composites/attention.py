@@ -94,16 +94,20 @@ def attention(
     biased, blind = _masked(capped, offset, bias, ends, **window)
     values = groups.shared(values).cast_like(raw)
     sinks = sinks and groups.split(sinks.unsqueeze(0, 2, 3)).cast_like(raw)
-    if is_body and (ends or max(window.values()) >= 0) and not softmax_precision:
-        weights = capped.op("MaskedSoftmax", offset, bias, ends, sinks, domain=PRIVATE, **window)
-        y = (weights @ values).cast_like(query)
+    has_bounds = is_body and (ends or max(window.values()) >= 0)
+    if has_bounds and (not softmax_precision or dtype_of(softmax_precision) == raw.dtype):
+        weights, *bounds = capped.multi_op("MaskedSoftmax", 3, offset, bias, ends, sinks, domain=PRIVATE, **window)
+        y = weights.op("MatMulWithin", values, *bounds, domain=PRIVATE)
     else:
-        weights = _softmax(biased, blind, sinks, softmax_precision)
-        y = (weights @ values).cast_like(query)
-        if blind:
+        unguarded = _softmax(biased, blind, sinks, softmax_precision)
+        weights = where(blind, 0, unguarded).shaped_as(raw) if blind else unguarded
+        if has_bounds:
+            y = weights.op("MatMulWithin", values, *_visible_range(raw, offset, ends, **window), domain=PRIVATE)
+        else:
+            y = unguarded @ values
             # As with weights of zero, an infinite value still gives NaN. Masking the weights would cost a pass.
-            y = (y * where(blind, y.like(0), 1)).shaped_as(y)
-            weights = where(blind, 0, weights).shaped_as(raw)
+            y = (y * where(blind, y.like(0), 1)).shaped_as(y) if blind else y
+    y = y.cast_like(query)
     shown = groups.join((raw, capped, biased, weights)[qk_matmul_output_mode]).cast_like(query)
     return merge_heads(y) if query.rank == 3 else groups.join(y), k, v, shown
 
@@ -139,11 +143,21 @@ def masked_softmax(
     *,
     left: int,
     right: int,
-) -> Var:
-    """Over the keys that `_masked` leaves. Its lowering needs no mask as large as the scores."""
+) -> Outputs:
+    """Over the keys that `_masked` leaves, and their `_visible_range`. Its lowering needs no square mask."""
     biased, blind = _masked(x, offset, bias, ends, left=left, right=right)
     weights = _softmax(biased, blind, sinks, None)
-    return where(blind, 0, weights).shaped_as(x) if blind else weights
+    weights = where(blind, 0, weights).shaped_as(x) if blind else weights
+    return weights, *_visible_range(x, offset, ends, left=left, right=right)
+
+
+def _visible_range(scores: Var, offset: Var, ends: Var | None, *, left: int, right: int) -> tuple[Var, Var]:
+    """The first and the last key that each query's place lets it see, as int32s."""
+    places, count = arange(scores.size(-2)).unsqueeze(1) + offset, scores.size(-1)
+    first = (places - left).op("Clip", 0, count) if left >= 0 else places.like(0)
+    last = (places + right).op("Min", count - 1) if right >= 0 else count - 1
+    last = last.op("Min", ends - 1) if ends else last
+    return first.cast(np.int32), last.op("Max", -1).cast(np.int32)
 
 
 def _masked(

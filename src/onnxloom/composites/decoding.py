@@ -39,7 +39,7 @@ def _updated(past: Var | None, new: Var, starts: Var, total: Var) -> Var:
 def _written(pasts: Sequence[Var], news: Sequence[Var], starts: Var, may_be_empty: bool) -> Iterator[Var]:
     """Each past with each sequence's new tokens from its start. It is a scatter, which native code can do in place.
 
-    The shorter sequences get zeros up to the end of the longest, since a weight of 0 would not hide a NaN there.
+    The shorter sequences get zeros up to the end of the longest, as in a present that is made anew.
     """
     count, room = news[0].size(2), pasts[0].size(2)
     latest = starts.reduce("ReduceMax").op("Max", 0)

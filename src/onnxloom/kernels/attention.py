@@ -1,10 +1,12 @@
 """Scaled dot-product attention, linear attention and rotary position embeddings."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from onnxloom.graph.element_types import dtype_of
+from onnxloom.graph.model import PRIVATE
 from onnxloom.kernels.bodies import Body
 from onnxloom.kernels.operands import check_broadcasts_to, chosen
 from onnxloom.kernels.registry import kernel
@@ -84,18 +86,53 @@ def attention(
         k, v = np.concatenate([past_key, k], axis=2), np.concatenate([past_value, v], axis=2)
     raw = _scores(q, k, v, scale)
     capped = softcap * np.tanh(raw / softcap) if softcap else raw
-    biased = capped if mask is None else capped + _mask_bias(mask, capped)
+    bias = None if mask is None else _mask_bias(mask, capped)
+    biased = capped if bias is None else capped + bias
+    # The masks alone tell whether a query sees no key, whatever its scores are.
+    is_masked = None if bias is None else bias == -np.inf
     past = None if past_key is None else past_key.shape[2]
     visible = _visible(raw.shape, past, lengths, left_window_size, 0 if is_causal else right_window_size)
     if visible is not None:
-        biased = np.where(np.asarray(visible, like=biased), biased, -np.inf)
+        visible = np.asarray(visible, like=biased)
+        biased = np.where(visible, biased, -np.inf)
+        is_masked = ~visible if is_masked is None else is_masked | ~visible
     weights = softmax(biased.astype(_precision(softmax_precision, raw), copy=False), axis=-1)
-    if biased is not capped:  # A query that sees no key gives zeros.
-        weights = np.where((biased == -np.inf).all(-1, keepdims=True), 0, widen(weights))
-    y = _grouped_product(weights.astype(raw.dtype, copy=False), widen(v)).astype(query.dtype, copy=False)
+    if is_masked is not None:
+        weights = np.where(is_masked.all(-1, keepdims=True) if is_masked.ndim else is_masked, 0, widen(weights))
+    y = _weighted_values(weights.astype(raw.dtype, copy=False), widen(v), visible).astype(query.dtype, copy=False)
     results = _merge_heads(y) if query.ndim == 3 else y, k, v
     shown = (raw, capped, biased, weights)[qk_matmul_output_mode]
     return results if n_outputs < 4 else (*results, shown.astype(query.dtype, copy=False))
+
+
+def _weighted_values(weights: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+    if visible is None or np.isfinite(v).all():
+        return _grouped_product(weights, v)
+    return _product_of_visible(weights, v, visible, _grouped_product)
+
+
+@kernel("MatMulWithin", domain=PRIVATE)
+def matmul_within(a: Tensor, b: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    """Each row of `a` has terms only from its `first` to its `last`. Its other elements must be 0."""
+    y = a @ b
+    if not np.isnan(y).any():
+        return y
+    places = np.arange(a.shape[-1], like=a)
+    return _product_of_visible(a, b, (places >= first) & (places <= last), np.matmul)
+
+
+def _product_of_visible(
+    weights: Tensor, v: Tensor, visible: Tensor, product: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """A weight of 0 would not hide a value that is not finite, so those are counted apart. No weight is negative."""
+
+    def reaches(keys: Tensor, values: Tensor) -> Tensor:
+        return product(np.broadcast_to(keys, weights.shape).astype(v.dtype), values.astype(v.dtype)) > 0
+
+    y = product(weights, np.where(np.isfinite(v), v, 0))
+    for infinity in (np.inf, -np.inf):
+        y = np.where(reaches(weights > 0, v == infinity), y + infinity, y)
+    return np.where(reaches(visible, np.isnan(v)) | reaches(visible & (weights == 0), np.isinf(v)), np.nan, y)
 
 
 def _mask_bias(mask: Tensor, scores: Tensor) -> Tensor:

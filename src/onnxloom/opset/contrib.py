@@ -184,7 +184,8 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     ),
     (PRIVATE, "GroupedProduct"): (_between(3, 5), _ONE, {"bits": 0, "accuracy_level": 0}),
     (PRIVATE, "LinearRecurrence"): (_between(4, 6), _TWO, {}),
-    (PRIVATE, "MaskedSoftmax"): (_between(2, 5), _ONE, {"left": _NEEDED_INT, "right": _NEEDED_INT}),
+    (PRIVATE, "MaskedSoftmax"): (_between(2, 5), _between(3, 3), {"left": _NEEDED_INT, "right": _NEEDED_INT}),
+    (PRIVATE, "MatMulWithin"): (_between(4, 4), _ONE, {}),
     (PRIVATE, "Prefix"): (_TWO, _ONE, {"axis": _NEEDED_INT}),
     # Its present is its past with the new tokens written, so it can take the past's memory.
     (PRIVATE, "GroupQueryAttention"): (_between(7, 17), _between(3, 4), _GROUP_QUERY),

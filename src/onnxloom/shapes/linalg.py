@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from onnxloom.dims import Size
-from onnxloom.graph.model import MICROSOFT
+from onnxloom.graph.model import MICROSOFT, PRIVATE
 from onnxloom.shapes.context import Context
 from onnxloom.shapes.registry import rule
 from onnxloom.shapes.result import ShapeResult
@@ -22,7 +22,8 @@ def product_shape(a: Sequence[Size], b: Sequence[Size], context: Context) -> tup
 
 
 @rule("MatMul")
-def matmul(a: ShapeResult, b: ShapeResult, *, context: Context) -> ShapeResult:
+@rule("MatMulWithin", domain=PRIVATE)
+def matmul(a: ShapeResult, b: ShapeResult, *_bounds: ShapeResult, context: Context) -> ShapeResult:
     return (b if a.dtype is None else a).like(product_shape(a.dims, b.dims, context))
 
 

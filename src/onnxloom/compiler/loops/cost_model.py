@@ -35,6 +35,7 @@ _CYCLES = {
     "literal": 0,
     "reduce": 0,
     "only_if": 0,
+    "sum_within": 0,
     "dot": 0.55,
     "int16_dot": 0.55,
     "narrow_dot": 0.55,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxloom.compiler.formulas import dense_strides, typical
 from onnxloom.compiler.llvm.functions import multiply_add
-from onnxloom.compiler.llvm.values import BOOL, INT32, INT64, Value, concatenate
+from onnxloom.compiler.llvm.values import BOOL, FLOAT64, INT32, INT64, Value, concatenate
 from onnxloom.compiler.llvm.writer import Integer, Writer
 from onnxloom.compiler.loops.nest import NO_BUFFER, Address, Nest, Op
 from onnxloom.compiler.loops.operations import OPERATIONS
@@ -104,12 +104,47 @@ class Evaluator:
         result = self.nest.ops[-1].args[0]
         for point, total in zip(points, reduced, strict=False):
             assert self.nest.reduction is not None
-            self.assume(self.nest.reduction, point, total)
+            self.assume(self.nest.reduction, point, self._without_hidden_terms(total, point))
         lanes = points[0].lanes
         joint = points[0] if len(points) == 1 else self._joint_point(points)
         values = self.value(result, joint).splat(lanes * len(points))
         for number, point in enumerate(points):
             self._store(values.part(number * lanes, lanes), point)
+
+    def _without_hidden_terms(self, total: Value, point: Point) -> Value:
+        """`total` as the nest's `sum_within` has it."""
+        if self.nest.sum_within is None:
+            return total
+        is_nan, result = total.binary("ne", total), self.writer.variable(total)
+        with self.writer.when(is_nan.any()):
+            sums = [self._sum_within(part) for part in self._parts_in_panels(point)]
+            result.set(is_nan.select(concatenate(sums).cast(total.dtype), total))
+        return result.get()
+
+    def _parts_in_panels(self, point: Point) -> Iterator[Point]:
+        """An epilogue's point, cut into points at which packed operands can be loaded."""
+        if point.axis is None or not any(address.panel for address in self.nest.addresses):
+            yield point
+            return
+        lanes = math.gcd(point.lanes, self.tiling.panel_width)
+        for offset in range(0, point.lanes, lanes):
+            column = self.writer.integer(point.position[point.axis] + offset)
+            in_panel = column.binary("rem", self.tiling.panel_width)
+            mask = None if point.mask is None else point.mask.part(offset, lanes)
+            part = replace(point, lanes=lanes, mask=mask, tile_start=column - in_panel, panel_offset=in_panel)
+            yield part.at(point.axis, column)
+
+    def _sum_within(self, point: Point) -> Value:
+        assert self.nest.sum_within is not None
+        writer, (axis,) = self.writer, self.nest.reduced_axes
+        point = point.in_new_block()
+        first, last = (self.value(bound, point).cast(INT64) for bound in self.nest.sum_within.args[1:])
+        total = writer.variable(writer.constant(0, FLOAT64).splat(point.lanes))
+        with writer.loop(0, self.size(self.nest.sizes[axis])) as index:
+            term = self.value(self.nest.term, point.at(axis, index).in_new_block()).cast(FLOAT64)
+            counts = first.binary("le", index) & last.binary("ge", index)
+            total.set(counts.splat(point.lanes).select(total.get() + term, total.get()))
+        return total.get()
 
     def _joint_point(self, points: Sequence[Point]) -> Point:
         """A point at which each input of the epilogue is known: as its vectors at all the `points`, concatenated."""
@@ -282,6 +317,8 @@ class Evaluator:
                 return self._load_packed(op, point)
             base, index, lanes = self._locate(op.address, op, point)
             return writer.load(base, op.dtype, index, lanes, point.mask)
+        if op.name == "sum_within":
+            return self.value(op.args[0], point)
         args = [self.value(number, point) for number in op.args]
         if op.name == "cast":
             return args[0].cast(op.dtype)

@@ -89,6 +89,10 @@ class Nest:
         return next((op for op in self.ops if op.name == "with_fallback"), None)
 
     @cached_property
+    def sum_within(self) -> Op | None:
+        return next((op for op in self.ops if op.name == "sum_within"), None)
+
+    @cached_property
     def term(self) -> int:
         """The operation whose values are reduced."""
         assert self.reduction is not None

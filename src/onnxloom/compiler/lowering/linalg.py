@@ -11,6 +11,7 @@ from onnxloom.compiler.formulas import (
     Position,
     as_quotient,
     indices_of,
+    is_within,
     literal,
     parts_of,
     product,
@@ -24,23 +25,25 @@ from onnxloom.compiler.lowering.registry import expect, expect_float, expect_kin
 from onnxloom.compiler.lowering.rounding import permitting_int16
 from onnxloom.compiler.routines.determinant import ROW_MARGIN, determinant_kernel
 from onnxloom.compiler.routines.inverse import PANEL, inverse_kernel
-from onnxloom.graph.model import MICROSOFT
+from onnxloom.graph.model import MICROSOFT, PRIVATE
 
 # The determinant of a matrix up to this size is written out.
 _LARGEST_EXPANDED = 3
 
 
 @lowering("MatMul")
-def matmul(a: Operand, b: Operand) -> Operand:
+@lowering("MatMulWithin", domain=PRIVATE)
+def matmul(a: Operand, b: Operand, *bounds: Operand) -> Operand:
+    """`bounds` are each row's first and last term. Its other elements are 0, and must hide even a NaN."""
     expect(a.rank and b.rank, "an input of it is a scalar")
     expect_kind(a, "fiu")
     # Scaling the result costs less than a scaled copy of an operand. A factor is the same along the summed axis.
     if a.factors and a.rank > 2 and b.rank > 1:
-        return pointwise(Expr.__mul__, matmul(a.factors[0], b), a.factors[1])
+        return pointwise(Expr.__mul__, matmul(a.factors[0], b, *bounds), a.factors[1])
     if b.factors and b.factors[1].rank == 0:
-        return pointwise(Expr.__mul__, matmul(a, b.factors[0]), b.factors[1])
+        return pointwise(Expr.__mul__, matmul(a, b.factors[0], *bounds), b.factors[1])
     if a.rank == b.rank and (repeats := _repeated_batch(b)) and a.shape[repeats[0]] == b.shape[repeats[0]]:
-        return _by_group(a, b, *repeats)
+        return _by_group(a, b, bounds, *repeats)
     if b.rank == 2 and (weights := int16_weights(a, b.transposed((1, 0)))) is not None:
         a.builder.equal(a.shape[-1], b.shape[0])
         return int16_product(a, weights)
@@ -54,9 +57,16 @@ def matmul(a: Operand, b: Operand) -> Operand:
             value = a.at([*outer, *row, *k]) * b.at([*outer, *k, *column])
             return permitting_int16(builder, value)
 
-        return reduced("add", [inner], term)
+        total = reduced("add", [inner], term)
+        return _within(total, *(bound.at([*outer, *row, Index()]) for bound in bounds)) if bounds else total
 
     return builder.compute((*batch, *rows, *columns), element)
+
+
+def _within(total: Expr, first: Expr, last: Expr) -> Expr:
+    if total.op == "reduce":
+        return Expr("sum_within", total.dtype, (total, first, last))
+    return is_within(first.like(0), first, last).select(total, 0)
 
 
 def _repeated_batch(b: Operand) -> tuple[int, int] | None:
@@ -69,10 +79,13 @@ def _repeated_batch(b: Operand) -> tuple[int, int] | None:
     return None
 
 
-def _by_group(a: Operand, b: Operand, place: int, count: int) -> Operand:
+def _by_group(a: Operand, b: Operand, bounds: Sequence[Operand], place: int, count: int) -> Operand:
     """With an axis for the members of a group, which then share their reads of `b`."""
     size = b.shape[place]
-    y = matmul(*(x.builder.reshape(x, (*x.shape[:place], size // count, count, *x.shape[place + 1 :])) for x in (a, b)))
+    operands = a, b, *(bound.view((*a.shape[:-1], 1), lambda at: at) for bound in bounds)
+    y = matmul(
+        *(x.builder.reshape(x, (*x.shape[:place], size // count, count, *x.shape[place + 1 :])) for x in operands)
+    )
     return a.builder.reshape(y, (*y.shape[:place], size, *y.shape[place + 2 :]))
 
 

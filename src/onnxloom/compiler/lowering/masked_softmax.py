@@ -24,14 +24,14 @@ def masked_softmax(
     *,
     left: int,
     right: int,
-) -> Operand:
+) -> tuple[Operand, Operand, Operand]:
     expect_float(x)
     expect(x.rank >= 2 and offsets.dtype == INT64, "it gets no scores, or no offsets")
     builder = x.builder
     keys = [x.rank - 1]
     n_keys = x.shape[-1]
     builder.at_most(n_keys, 2**31 - 1)
-    first, last = _visible_range(x, offsets, ends, left, right)
+    first, last = bounds = _visible_range(x, offsets, ends, left, right)
 
     def hidden_or(value: Expr, at: Position) -> Expr:
         key = index_value(at[-1]).cast(INT32)
@@ -58,7 +58,7 @@ def masked_softmax(
     if sinks is not None:
         totals = pointwise(lambda total, sink, top: total + (sink - top).apply("exp_nonpositive"), totals, sinks, peak)
     inverse = totals.map(lambda total: 1 / total.apply("eq", 0).select(1, total))
-    return replace(pointwise(Expr.__mul__, powers, inverse), factors=(powers, inverse))
+    return replace(pointwise(Expr.__mul__, powers, inverse), factors=(powers, inverse)), *bounds
 
 
 def _visible_range(

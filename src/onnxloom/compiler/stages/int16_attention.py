@@ -22,7 +22,9 @@ from onnxloom.compiler.formulas import (
     Position,
     Replacing,
     Substitution,
+    index_value,
     indices_of,
+    is_within,
     parts_of,
     read,
     reduced,
@@ -62,6 +64,10 @@ def _sum_in(nest: Write) -> Expr | None:
     return next((part for part in nest.parts if part.op == "reduce" and part.args[0].detail == MAY_ROUND), None)
 
 
+def _sum_within(nest: Write) -> Expr | None:
+    return next((part for part in nest.parts if part.op == "sum_within"), None)
+
+
 def _axes_in(value: Expr) -> set[Axis]:
     return {axis for part in parts_of(value) for index in indices_of(part) for axis in index.axes}
 
@@ -80,7 +86,8 @@ class _Product(NamedTuple):
 
     def replaced_by(self, total: Expr) -> list[Write]:
         writes = [item for item in self.left.builder.blocks[0].statements if isinstance(item, Write)]
-        return [*writes, replace(self.strip, value=Replacing(self.total, total).expr(self.strip.value))]
+        old = _sum_within(self.strip) or self.total
+        return [*writes, replace(self.strip, value=Replacing(old, total).expr(self.strip.value))]
 
 
 def _product_in(strip: Write, query_axis: Axis, target: Target) -> _Product | None:
@@ -206,7 +213,11 @@ def _weighted_values(strip: Write, query_axis: Axis, target: Target) -> list[Wri
     is_finite = _highest("max", steps).at(product.row) < math.inf
 
     def in_floats(row: Position, column: Index, key: Index) -> Expr:
-        return weights.at([*row, key]) * values.at([*head_of(row), column, key])
+        term = weights.at([*row, key]) * values.at([*head_of(row), column, key])
+        if (within := _sum_within(strip)) is None:
+            return term
+        first, last = (Operand(builder, weights.axes[:-1], bound).at(row) for bound in within.args[1:])
+        return is_within(index_value(key).cast(INT32), first, last).select(term, 0)
 
     def term(k: Position) -> Expr:
         (block, word) = k
