@@ -43,13 +43,13 @@ RESERVATION_WORDS = 5
 TAPE, FUNCTIONS, GIVENS, WANTED, STATUS, GUARD, LEADER, POSITION, SLICE, TEAM, IS_STEPPING = range(11)
 # The addresses between which memory is free. The caller sets the second.
 HEAP, HEAP_END, NEEDED_BYTES = range(11, 14)
-# On cache lines of their own, the words that threads share in their leader's state.
-NEXT_ROW, IS_OVER, ON_OFFER, FIRST_TASK, N_TASKS, OFFERED, TAKEN, FINISHED = range(16, 24)
-FAULTS, HELPERS, COUNT, SHARED_END = range(24, 28)
-# The COUNT parallel tasks on offer lie in ranges. From CLAIMS on, a word for each counts those that were claimed.
-CLAIMS = 32
-MOST_RANGES = 8
-FRAME = 40
+# On a cache line of their own, the words that threads share in their leader's state.
+NEXT_ROW, IS_OVER, FAULTS, HELPERS, SHARED_END = range(16, 21)
+# Boards offer a call's parallel tasks. Each has two lines to itself, since some processors fetch lines in pairs.
+BOARDS, BOARD_WORDS, MOST_BOARDS = 32, 16, 8
+# A board's range of the call's N_TASKS stops at TASKS_END, and its last UNCLAIMED ones are still to be had.
+UNCLAIMED, UNFINISHED, ON_OFFER, TASKS_END, N_TASKS = range(5)
+FRAME = BOARDS + MOST_BOARDS * BOARD_WORDS
 # The first registers. From FIRST_PORT on, each port has its address and then its shape.
 ZERO, ARENA, ALL_ROWS, BLOCK_ROWS, FIRST_ROW, ROWS, ARENA_BYTES, WORK, FIRST_PORT = range(9)
 

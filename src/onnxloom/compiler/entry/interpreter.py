@@ -1,17 +1,13 @@
 """The native loop that makes a tape's kernel calls, so that Python makes one call however many kernels there are."""
 
+from onnxloom.compiler.entry.sharing import call_kernel, share_slice
 from onnxloom.compiler.entry.sizing import add_up_arguments
 from onnxloom.compiler.llvm.values import BOOL, INT64, POINTER, UINT64, Value
-from onnxloom.compiler.llvm.writer import Integer, Writer
+from onnxloom.compiler.llvm.writer import Writer
 from onnxloom.compiler.routines.convention import GO_ON, JUMP
-from onnxloom.compiler.targets.instructions import pause
 from onnxloom.compiler.targets.target import Target
 from onnxloom.executable import abi
 from onnxloom.executable.abi import FRAME
-
-# A long kernel has several tasks for each thread, so that one on a slower core holds the others up less.
-_TASK_CYCLES = 40_000
-_MOST_TASKS_EACH = 8
 
 
 def run(target: Target) -> Writer:
@@ -81,77 +77,14 @@ def _call_slice(writer: Writer, state: Value, call: Value) -> tuple[Value, Value
     slices = writer.variable(writer.integer(1))
     is_divided = (cycles > abi.LEAST_DIVIDED_WORK) & (writer.load(call, INT64, abi.IS_DIVISIBLE) > 0)
     number = writer.load(state, INT64, abi.SLICE)
-    with writer.when(~is_divided):
-        status.set(_call_kernel(writer, state, call, task=0, n_tasks=1, thread=0))
     with writer.when(is_divided):
-        team = writer.load(state, INT64, abi.TEAM)
         slices.set(cycles / abi.CYCLES_PER_TURN + 1)
-        each = (cycles / (team * _TASK_CYCLES)).intrinsic("smax", 1).intrinsic("smin", _MOST_TASKS_EACH)
-        count = (team > 1).select(team * each, 1)
-        # This thread takes tasks too, so it waits only for those that another has begun.
-        before = writer.load(state, INT64, abi.OFFERED)
-        writer.store(call, state, abi.ON_OFFER)
-        writer.store(number * count, state, abi.FIRST_TASK)
-        writer.store(count, state, abi.COUNT)
-        writer.store(writer.integer(0).splat(abi.MOST_RANGES), state, abi.CLAIMS)
-        writer.store(slices.get() * count, state, abi.N_TASKS)
-        writer.atomic_add(state, abi.OFFERED, count)
-        writer.call("run_tasks", [state, writer.integer(0)])
-        with writer.while_(lambda: writer.atomic_load(state, abi.FINISHED) < before + count):
-            pause(writer)
-        status.set(writer.atomic_load(state, abi.FAULTS))
+    is_shared = is_divided & (writer.load(state, INT64, abi.TEAM) > 1)
+    with writer.when(~is_shared):
+        functions = writer.load(state, POINTER, abi.FUNCTIONS)
+        status.set(call_kernel(state, functions, call, task=number, n_tasks=slices.get(), thread=0))
+    with writer.when(is_shared):
+        status.set(share_slice(state, call, cycles, number, slices.get()))
     is_whole = ~(number + 1 < slices.get())
     writer.store(is_whole.select(0, number + 1), state, abi.SLICE)
     return status.get(), cycles, is_whole
-
-
-def _call_kernel(writer: Writer, state: Value, call: Value, task: Integer, n_tasks: Integer, thread: Integer) -> Value:
-    functions = writer.load(state, POINTER, abi.FUNCTIONS)
-    arguments = writer.element(state, INT64, writer.load(call, INT64, abi.ARGUMENTS) + FRAME)
-    kernel = writer.load(functions, POINTER, writer.load(call, INT64, abi.KERNEL))
-    return writer.call(kernel, [arguments, functions, *map(writer.integer, (task, n_tasks, thread))])
-
-
-def run_tasks(target: Target) -> Writer:
-    """Claims and runs the parallel tasks that are on offer. A ticket is the right to claim one."""
-    writer = Writer(target, "run_tasks", [POINTER, INT64])
-    state, thread = writer.parameters
-    ticket = writer.variable(writer.atomic_load(state, abi.TAKEN))
-    with writer.while_(lambda: ticket.get() < writer.atomic_load(state, abi.OFFERED)):
-        # The offer stands until this task is finished.
-        with writer.when(writer.compare_exchange(state, abi.TAKEN, ticket.get(), ticket.get() + 1)):
-            first, n_tasks = (writer.load(state, INT64, word) for word in (abi.FIRST_TASK, abi.N_TASKS))
-            call = writer.load(state, POINTER, abi.ON_OFFER)
-            status = _call_kernel(writer, state, call, first + _claim(writer, state, thread), n_tasks, thread)
-            writer.atomic_add(state, abi.FAULTS, status)
-            writer.atomic_add(state, abi.FINISHED, 1)
-        ticket.set(writer.atomic_load(state, abi.TAKEN))
-    writer.ret(abi.DONE)
-    return writer
-
-
-def _claim(writer: Writer, state: Value, thread: Value) -> Value:
-    """Takes a task from the thread's own range, whose rows it probably has in cache. Otherwise it steals one."""
-    count, team = (writer.load(state, INT64, word) for word in (abi.COUNT, abi.TEAM))
-    n_ranges = team.intrinsic("smax", 1).intrinsic("smin", abi.MOST_RANGES)
-    tried = writer.variable(thread)
-    task = writer.variable(writer.integer(-1))
-    # There are as many tasks as tickets, so one is left.
-    with writer.while_(lambda: task.get() < 0):
-        own = tried.get().binary("rem", n_ranges)
-        claimed = count * own / n_ranges + writer.atomic_add(state, own + abi.CLAIMS, 1)
-        task.set((claimed < count * (own + 1) / n_ranges).select(claimed, -1))
-        tried.set(tried.get() + 1)
-    return task.get()
-
-
-def assist(target: Target) -> Writer:
-    """Takes tasks of the kernels that another thread runs from the same state, until that run is over."""
-    writer = Writer(target, "assist", [POINTER])
-    (state,) = writer.parameters
-    thread = writer.atomic_add(state, abi.HELPERS, 1) + 1
-    with writer.while_(lambda: writer.atomic_load(state, abi.IS_OVER).binary("eq", 0)):
-        writer.call("run_tasks", [state, thread])
-        pause(writer)
-    writer.ret(abi.DONE)
-    return writer

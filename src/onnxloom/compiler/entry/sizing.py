@@ -10,7 +10,8 @@ def prepare(target: Target) -> Writer:
     """Makes a state whose inputs are filled in ready to run. Gives DONE or BAD_SIZES."""
     writer = Writer(target, "prepare", [POINTER])
     (state,) = writer.parameters
-    for word in (abi.POSITION, abi.SLICE, abi.IS_STEPPING, *range(abi.NEXT_ROW, abi.SHARED_END), abi.FRAME + abi.ZERO):
+    shared = *range(abi.NEXT_ROW, abi.SHARED_END), *range(abi.BOARDS + abi.UNCLAIMED, abi.FRAME, abi.BOARD_WORDS)
+    for word in (abi.POSITION, abi.SLICE, abi.IS_STEPPING, *shared, abi.FRAME + abi.ZERO):
         writer.store(writer.integer(0), state, word)
     writer.store(writer.integer(1), state, abi.TEAM)
     writer.store(state, state, abi.LEADER)

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from onnxloom.compiler.entry import interpreter, mailbox, python_call, sizing
+from onnxloom.compiler.entry import interpreter, mailbox, python_call, sharing, sizing
 from onnxloom.compiler.llvm.writer import Code, compile_together
 from onnxloom.compiler.targets.target import Target
 from onnxloom.executable.abi import ENTRIES
@@ -11,8 +11,8 @@ _WRITERS = (
     sizing.prepare,
     sizing.compute_sizes,
     interpreter.run,
-    interpreter.assist,
-    interpreter.run_tasks,
+    sharing.assist,
+    sharing.run_tasks,
     mailbox.watch,
     mailbox.offer,
     mailbox.withdraw,

@@ -213,6 +213,10 @@ class Writer:
     def atomic_load(self, base: Value, index: int) -> Value:
         return self.assign(f"load atomic i64, {self.element(base, INT64, index)} acquire, align 8", INT64)
 
+    def atomic_store(self, value: Integer, base: Value, index: int) -> None:
+        """A thread that loads it atomically also sees all that was stored before."""
+        self._lines.append(f"store atomic {self.integer(value)}, {self.element(base, INT64, index)} release, align 8")
+
     def compare_exchange(self, base: Value, index: int, old: Integer, new: Integer) -> Value:
         """Whether the int64 still held `old`, and so now holds `new`."""
         operands = f"{self.element(base, INT64, index)}, {self.integer(old)}, {self.integer(new)}"
