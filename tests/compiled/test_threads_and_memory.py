@@ -44,6 +44,14 @@ def run_interrupted(session, feeds, moment):
     return False
 
 
+@pytest.mark.parametrize("threads", [2, 3, abi.MOST_BOARDS + 3])
+def test_a_team_of_any_size_runs_each_task_once(pool, threads):
+    alone, team = (onnxloom.InferenceSession(product(300), threads=count) for count in (1, threads))
+    for seed in range(10):
+        feeds = {"x": normal(300, 200, seed=seed)}
+        assert_same(team.run(None, feeds), alone.run(None, feeds), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("rows", ["N", 2000], ids=["blocks of rows", "shares of kernels"])
 def test_ctrl_c_at_any_moment_loses_no_worker(pool, rows):
     session, feeds = onnxloom.InferenceSession(product(rows), threads=3), {"x": normal(2000, 200)}
