@@ -197,10 +197,34 @@ def test_opsets_before_seven_are_refused():
         onnxloom.gradient(on_x("y = Add <broadcast = 1> (x, w)", 6, w=X[0]), ["x"], ["y"])
 
 
-def test_a_guarded_row_that_is_all_masked_has_no_gradient():
-    nodes = "masked = Add (x, mask)  p = Softmax (masked)  lost = IsNaN (p)  y = Where (lost, zero, p)"
-    mask = np.array([[0, 0, -np.inf], [-np.inf] * 3], np.float32)
-    result = onnxloom.gradient(on_x(nodes, mask=mask, zero=np.float32(0)), ["x"], ["y"])
+GUARD = "lost = IsNaN (p)  y = Where (lost, zero, p)"
+
+
+def masked_gradient(nodes, last_row=(-np.inf,) * 3):
+    mask = np.array([[0, 0, -np.inf], last_row], np.float32)
+    stored = {"mask": mask, "zero": np.float32(0), "padding": np.array([[False], [True]])}
+    result = onnxloom.gradient(on_x(f"masked = Add (x, mask)  {nodes}", **stored), ["x"], ["y"])
+    return run(result, {"x": X, "y_grad": X})[1]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"p = Softmax (masked)  {GUARD}",
+        f"wide = Cast <to = 11> (masked)  shares = Softmax (wide)  p = Cast <to = 1> (shares)  {GUARD}",
+        f"turned = Transpose (masked)  shares = Softmax <axis = 0> (turned)  p = Transpose (shares)  {GUARD}",
+        "p = Softmax (masked)  y = Where (padding, zero, p)",
+        "p = Softmax (masked)  is_number = Equal (p, p)  y = Where (is_number, p, zero)",
+        "logs = LogSoftmax (masked)  kept = Where (padding, zero, logs)  y = Exp (kept)",
+    ],
+)
+def test_a_guarded_row_that_is_all_masked_has_no_gradient(nodes):
     share = 1 / (1 + np.exp(X[0, 1] - X[0, 0]))
     slope = share * (1 - share) * (X[0, 0] - X[0, 1])
-    np.testing.assert_allclose(run(result, {"x": X, "y_grad": X})[1], [[slope, -slope, 0], [0, 0, 0]], atol=1e-6)
+    np.testing.assert_allclose(masked_gradient(nodes), [[slope, -slope, 0], [0, 0, 0]], atol=1e-6)
+
+
+def test_any_other_nan_of_a_softmax_stays_in_the_gradient():
+    assert np.isnan(masked_gradient("y = Softmax (masked)")[1]).all()
+    for row in ([0, np.nan, 0], [0, np.inf, 0], [-np.inf, np.nan, -np.inf]):
+        assert np.isnan(masked_gradient(f"p = Softmax (masked)  {GUARD}", row)[1]).all()
