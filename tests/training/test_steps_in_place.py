@@ -1,5 +1,7 @@
 """One compiled step serves all sizes, and a large model's state is updated where it lies."""
 
+import signal
+
 import numpy as np
 import pytest
 
@@ -115,3 +117,33 @@ def test_a_loader_that_fails_leaves_the_best_weights(in_place):
         failed.fit(Loader(), X_val=x, y_val=y / 4)
     assert 0 < failed.best_epoch_ < failed.n_iter_
     assert np.mean((failed.predict(x) - y / 4) ** 2) / 2 == pytest.approx(min(failed.validation_loss_curve_), rel=1e-4)
+
+
+def test_ctrl_c_waits_for_the_step_to_reach_every_weight(in_place, monkeypatch):
+    x, y = regression_data()
+    params = {"batch_size": len(x), "learning_rate": 0.1}
+    whole, copy, copies = regressor(max_iter=2, **params).fit(x, y), np.copyto, []
+
+    def copy_and_interrupt(place, values):
+        copy(place, values)
+        copies.append(place)
+        # A step writes two weights and four slots.
+        if len(copies) == 7:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(np, "copyto", copy_and_interrupt)
+    with pytest.warns(UserWarning, match="interrupted"):
+        stopped = regressor(**params).fit(x, y)
+    for key in ("weights", "optimizer", "step"):
+        np.testing.assert_equal(stopped.get_state()[key], whole.get_state()[key])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_does_not_wait_for_the_compiler(in_place, monkeypatch):
+    def interrupted(*arguments, **options):
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("The step went on compiling.")
+
+    monkeypatch.setattr(stepper, "step_model", interrupted)
+    with pytest.warns(UserWarning, match="interrupted"):
+        assert regressor().fit(*regression_data()).get_state()["step"] == 0

@@ -23,6 +23,10 @@ RANDOM_OPERATORS = (
 )
 # An attribute that numbers a session's seeded nodes. Unlike a name, it survives the passes and the cache.
 STREAM = "__stream"
+# The published constants of SplitMix64: its step, and the shift and factor of each round.
+HASH_STEP = 0x9E3779B97F4A7C15
+HASH_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+HASH_LAST_SHIFT = 31
 
 # The draws of the attempt that this thread is making, if it is making one.
 _attempted: ContextVar[list[tuple[Stream, int]] | None] = ContextVar("attempted", default=None)

@@ -31,19 +31,14 @@ from onnxloom.compiler.lowering.special import polynomial
 from onnxloom.compiler.routines.sorting import search_kernel
 from onnxloom.graph.element_types import dtype_of
 from onnxloom.graph.model import Node
-from onnxloom.opset.randomness import is_seeded
+from onnxloom.opset.randomness import HASH_LAST_SHIFT, HASH_ROUNDS, HASH_STEP, is_seeded
 from onnxloom.values import DType, dtype_name, is_float
-
-# The published constants of SplitMix64: its step, and the shift and factor of each round.
-_STEP = 0x9E3779B97F4A7C15
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
-_LAST_SHIFT = 31
 
 
 def _hashed(state: Expr) -> Expr:
-    for shift, factor in _ROUNDS:
+    for shift, factor in HASH_ROUNDS:
         state = state.apply("xor", state / 2**shift) * factor
-    return state.apply("xor", state / 2**_LAST_SHIFT)
+    return state.apply("xor", state / 2**HASH_LAST_SHIFT)
 
 
 def _fraction(bits: Expr, n_bits: int, dtype: DType) -> Expr:
@@ -66,11 +61,11 @@ def _drawn(
     sizes = shape if like is None else like.shape
     seed = run_seed().at(()).cast(UINT64)
     for turn in builder.turns:
-        seed = _hashed(seed + index_value(turn).cast(UINT64) * _STEP)
+        seed = _hashed(seed + index_value(turn).cast(UINT64) * HASH_STEP)
 
     def element(at: Position) -> Expr:
-        state = seed + index_value(flat_index(at, dense_strides(sizes)) * 2).cast(UINT64) * _STEP
-        return draw(_hashed(state), _hashed(state + _STEP), dtype)
+        state = seed + index_value(flat_index(at, dense_strides(sizes)) * 2).cast(UINT64) * HASH_STEP
+        return draw(_hashed(state), _hashed(state + HASH_STEP), dtype)
 
     return cast_to(within_limit(builder.compute(sizes, element)), dtype)
 

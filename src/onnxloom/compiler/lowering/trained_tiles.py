@@ -1,6 +1,6 @@
 """Winograd's 3 x 3 convolutions for filters that change at every step, and the gradient of those filters.
 
-Unlike those of `winograd.py`, these tiles do not check for outliers. Training looks for those in its data.
+Unlike those of `winograd.py`, these tiles do not check for outliers. A step of training does that for them.
 """
 
 import math
@@ -40,14 +40,19 @@ _USUAL_BATCH = 8
 _PIXEL_COST, _WEIGHT_COST = 12, 16
 
 
+def suits_tiles(w_shape: Sequence[Size], steps: Sequence[int], group: int) -> bool:
+    """Whether filters of that shape take tiles on large images. `steps` are the strides and the dilations."""
+    is_plain = tuple(w_shape[2:]) == (3, 3) and all(step == 1 for step in steps) and group == 1
+    return is_plain and min(map(typical, w_shape[:2])) >= _FEWEST_CHANNELS
+
+
 def trained_tile_side(
     y_shape: Sequence[Size], usual_sizes: Sequence[int] | None, w: Operand, windows: Sequence[Window], group: int
 ) -> int:
     """The side of the tiles that cost least for a result of that shape, or 0 if the plain convolution does."""
-    is_plain = [(window.kernel, window.stride, window.dilation) for window in windows] == [(3, 1, 1)] * 2
-    filters, depth = map(typical, w.shape[:2])
-    if not is_plain or group != 1 or min(filters, depth) < _FEWEST_CHANNELS:
+    if not suits_tiles(w.shape, [step for window in windows for step in (window.stride, window.dilation)], group):
         return 0
+    filters, depth = map(typical, w.shape[:2])
     images = y_shape[0] if isinstance(y_shape[0], int) else _USUAL_BATCH
     guesses = usual_sizes or map(typical, y_shape[2:])
     counts = [size if isinstance(size, int) else guess for size, guess in zip(y_shape[2:], guesses, strict=False)]

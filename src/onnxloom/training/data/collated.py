@@ -14,6 +14,8 @@ from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.data.samples import Samples
 from onnxloom.training.data.targets import LEFT_OUT
 from onnxloom.training.errors import TrainingError
+from onnxloom.training.model.draws import with_fixed_draws
+from onnxloom.training.model.modes import in_inference_mode
 from onnxloom.values import Tensor
 
 LABELS, _TOKENS, _POSITIONS = "labels", "input_ids", "position_ids"
@@ -100,7 +102,7 @@ class Collated:
 
     def _tried(self, feeds: Mapping[str, Any], highest_token: int) -> _Kind:
         """A model is causal if the scores of the first token stay as they are when all later ones change."""
-        runner = BatchRunner(prepare_model(self._model), [self._scores], "numpy")
+        runner = BatchRunner(with_fixed_draws(in_inference_mode(prepare_model(self._model))), [self._scores], "numpy")
         rows = rows_from(runner.inputs, feeds)
         if _TOKENS not in rows:
             return _Kind.OTHER

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from onnxloom.training.data.parts import Parts
 from onnxloom.training.data.rows import Rows
 from onnxloom.training.errors import DivergenceError, TrainingError
 from onnxloom.training.fitting.devices import Cpu, StepRun
+from onnxloom.training.fitting.interrupts import interrupts_delayed
 from onnxloom.training.fitting.optimizers import SLOTS, step_scalars
 from onnxloom.training.fitting.rate import automatic_scalars, choose_rate, cut_on_plateau, follow_gradients
 from onnxloom.training.fitting.resident import Resident
@@ -44,7 +45,7 @@ class Loop:
         self._examples, self._validation = examples, validation
         self._batch = self._batch_for(max(examples.sizes))
         stepper.expect_sizes(examples.sample[0], self._batch)
-        stepper.expect_values(examples.sample)
+        stepper.has_outliers = state.has_outliers
         self._steps_an_epoch = sum(-(-size // self._batch_for(size)) * n for size, n in examples.sizes.items())
         self._slots = SLOTS[settings.optimizer]
         batch_bytes = sum(values[:1].nbytes for values in examples.sample[0].values()) * self._batch
@@ -135,7 +136,6 @@ class Loop:
         rng = np.random.default_rng((state.seed, len(state.loss_curve) + 1)) if self._settings.shuffle else None
         total, count, norms = 0.0, 0, []
         for examples in self._examples.in_order(rng):
-            self._stepper.expect_values([examples])
             size = count_rows(examples)
             batch = self._batch_for(size)
             (losses, part_norms), done = np.empty((2, -(-size // batch))), 0
@@ -144,7 +144,8 @@ class Loop:
             terms = np.minimum(batch, size - batch * np.arange(len(losses)))
             for batches in self._stretches(size, batch, rng):
                 these = slice(done, done + len(batches))
-                figures = self._take_steps(examples, batches, [values[these] for values in scalars])
+                with interrupts_delayed() if self._stepper.in_place else nullcontext():
+                    figures = self._take_steps(examples, batches, [values[these] for values in scalars])
                 losses[these], part_norms[these], done = figures[:, 0], figures[:, -1], these.stop
                 if self._stepper.objective.class_axis:
                     terms[these] = self._stepper.objective.count_labels(examples, batches)
@@ -158,6 +159,8 @@ class Loop:
 
     def _take_steps(self, examples: Rows, batches: Tensor, scalars: list[Tensor]) -> Tensor:
         started = time.perf_counter()
+        # A trial of the rate may have met outliers that the fit does not.
+        self._stepper.has_outliers = self._state.has_outliers
         arrays, figures = self._stepper.take_steps(self._arrays, examples, batches, scalars)
         # A step in place has checked itself.
         results = [figures] if self._stepper.in_place else [figures[:, 0], *arrays]
@@ -166,6 +169,7 @@ class Loop:
             raise self._diverged()
         self._arrays = arrays
         self._state.step += len(batches)
+        self._state.has_outliers = self._stepper.has_outliers
         if len(batches) == self._stretch and 4 * (time.perf_counter() - started) < _STRETCH_SECONDS:
             self._stretch = min(4 * self._stretch, self._longest_stretch)
         return figures
@@ -184,7 +188,7 @@ class Loop:
             if rates.shape != steps.shape or not (rates >= 0).all():
                 raise TrainingError(f"The schedule {schedule} must give a rate from 0 up for each step.")
             scalars = step_scalars(self._settings, rates, steps)
-        return [values.astype(self._stepper.objective.dtype) for values in scalars]
+        return self._stepper.scalars(scalars, self._state.seed, steps)
 
     def _stretches(self, size: int, batch: int, rng: np.random.Generator | None) -> Iterator[Tensor]:
         """The samples of each step on a part, in matrices with a row for each step."""

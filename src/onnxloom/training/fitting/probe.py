@@ -8,6 +8,7 @@ from onnxloom.training.data.dataset import Dataset
 from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.data.targets import check_amounts, class_indices, number_targets
 from onnxloom.training.errors import TrainingError
+from onnxloom.training.model.draws import with_fixed_draws
 from onnxloom.training.model.modes import in_inference_mode
 from onnxloom.training.model.new_head import Encoder, Head
 from onnxloom.training.settings import Settings
@@ -70,7 +71,7 @@ def _features(
     encoder: Encoder, data: Dataset, settings: Settings, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The features, targets and weights of all samples, or of a random share of many."""
-    model = prepare_model(in_inference_mode(encoder.pooled()))
+    model = with_fixed_draws(prepare_model(in_inference_mode(encoder.pooled())))
     runner = BatchRunner(model, model.graph.output_names, settings.engine, settings.threads)
     found = []
     for part in data.parts:

@@ -63,7 +63,7 @@ def choose_rate(
 
     def trial(rate: float) -> tuple[float, Tensor]:
         scalars = [*step_scalars(settings, np.full(n_steps, rate), steps), np.full(n_steps, _NO_LIMIT)]
-        scalars = [values.astype(stepper.objective.dtype) for values in scalars]
+        scalars = stepper.scalars(scalars, state.seed, steps)
         after, norms, done = [array.copy() for array in arrays], np.empty(n_steps), 0
         for rows, batches in stretches:
             these = slice(done, done + len(batches))

@@ -62,6 +62,8 @@ class TrainingState:
     head_layout: dict[str, str | None] = field(default_factory=dict)
     # lora_alpha / lora_rank, if the weights are adapters.
     lora_scale: float | None = None
+    # Whether a step has met outliers, so that its convolutions and all later ones take no tiles.
+    has_outliers: bool = False
 
     def with_more(self, weights: Mapping[str, Tensor]) -> "TrainingState":
         """With weights that it has not trained so far. Formats 1 and 2 lack the running statistics."""

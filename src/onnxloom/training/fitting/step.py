@@ -13,6 +13,7 @@ from onnxloom.graph.order import ordered
 from onnxloom.passes.prune import prune
 from onnxloom.training.fitting.optimizers import SLOTS, Controls, update
 from onnxloom.training.fitting.sparse import Gradient, by_rows, in_order
+from onnxloom.training.fitting.tiles import with_checked_tiles
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside
 from onnxloom.training.loss.objective import Objective
 from onnxloom.training.loss.sizes import Signature
@@ -28,6 +29,7 @@ def step_model(
     scales: Mapping[str, Tensor],
     *,
     in_place: bool,
+    has_tiles: bool,
 ) -> Model:
     """Takes the state, a batch of examples and the optimizer's scalars; gives the new state and the step's figures.
 
@@ -36,11 +38,11 @@ def step_model(
     A step `in_place` has no old state to go back to, so it changes nothing unless its figures are finite.
     """
     forward = objective.training_model(signature)
-    parameters, figures = list(objective.parameters.values()), forward.graph.outputs[0]
-    trained = [parameter for parameter in parameters if not parameter.is_statistic]
+    trained = [parameter for parameter in objective.parameters.values() if not parameter.is_statistic]
     wrt = [parameter.info.name for parameter in trained]
-    backward = differentiate(forward, wrt, [figures.name], for_compiler=settings.device == "cpu")
-    graph, n_forward = backward.graph, len(forward.graph.outputs)
+    backward = differentiate(forward, wrt, forward.graph.output_names[:1], for_compiler=settings.device == "cpu")
+    graph = (with_checked_tiles(backward) if has_tiles else backward).graph
+    figures, n_forward = graph.outputs[0], len(forward.graph.outputs)
     statistics = iter(graph.output_names[1:n_forward])
     builder = builder_beside(graph)
     builder.initializers[graph.inputs[-1].name] = np.ones((), objective.dtype)

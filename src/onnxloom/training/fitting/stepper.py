@@ -6,15 +6,17 @@ from typing import TypeAlias
 
 import numpy as np
 
+from onnxloom.compiler.lock import compiler_lock
 from onnxloom.garbage import fewer_collections
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import Rows, chunks
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.devices import Function, InPlaceStep, StepRun, open_device
 from onnxloom.training.fitting.step import step_model
-from onnxloom.training.fitting.tiles import has_outliers, with_usual_sizes, without_tiles
+from onnxloom.training.fitting.tiles import with_usual_sizes, without_tiles
 from onnxloom.training.loss.objective import Objective
 from onnxloom.training.loss.sizes import Signature
+from onnxloom.training.model.draws import step_keys
 from onnxloom.training.settings import Settings
 from onnxloom.values import Tensor, TensorType
 
@@ -27,24 +29,26 @@ _LARGEST_SCANNED = 1 << 18
 
 
 class Stepper:
+    """`has_outliers` turns Winograd's tiles off. The first step that meets any sets it."""
+
     def __init__(self, objective: Objective, settings: Settings) -> None:
         self.objective, self._settings = objective, settings
         self.device = open_device(settings)
         self.in_place = objective.count_weights() > _LARGEST_SCANNED
         self._functions: dict[tuple[object, ...], Function] = {}
         self._scales: Mapping[str, Tensor] = {}
-        self._has_tiles = settings.device == "cpu" and objective.has_convolutions()
+        self._has_tiles = settings.device == "cpu" and settings.engine == "compiled" and objective.has_convolutions()
         self._usual: Mapping[str, TensorType] = {}
-        self._has_outliers = False
+        self.has_outliers = False
 
     def expect_sizes(self, examples: Rows, batch: int) -> None:
         """Steps that are compiled from now on are quickest on samples of these sizes."""
         self._usual = {name: TensorType(values.dtype, (batch, *values.shape[1:])) for name, values in examples.items()}
 
-    def expect_values(self, parts: Iterable[Rows]) -> None:
-        """The next steps are on these examples."""
-        if self._has_tiles:
-            self._has_outliers = any(has_outliers(values) for examples in parts for values in examples.values())
+    def scalars(self, of_optimizer: Iterable[Tensor], seed: int, steps: Tensor) -> list[Tensor]:
+        """All that each of `steps` takes besides its batch: the key of any random draws, and the optimizer's own."""
+        keys = [step_keys(seed, steps) for _ in self.objective.key_inputs]
+        return [*keys, *(values.astype(self.objective.dtype) for values in of_optimizer)]
 
     def scale_steps(self, scales: Mapping[str, Tensor]) -> None:
         """From now on, each number of these weights steps as if its column were multiplied by its scale."""
@@ -59,6 +63,23 @@ class Stepper:
 
         With `in_place`, `state` is used up.
         """
+        if not self._has_tiles or self.has_outliers:
+            return self._run_steps(state, examples, batches, scalars)
+        new_state, figures = list(state), []
+        # One by one, so that the step at which tiles end does not depend on how many are taken in a call.
+        for number in range(len(batches)):
+            step = (examples, batches[number : number + 1], [values[number : number + 1] for values in scalars])
+            after, own = self._run_steps(new_state, *step)
+            if not (self.has_outliers or np.isfinite(own[0, 0])):
+                self.has_outliers = True
+                after, own = self._run_steps(after if self.in_place else new_state, *step)
+            new_state = after
+            figures.append(own)
+        return new_state, np.concatenate(figures)
+
+    def _run_steps(
+        self, state: Sequence[Tensor], examples: Rows, batches: Tensor, scalars: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Tensor]:
         run = self._step(examples, batches.shape[1], len(scalars), in_place=self.in_place)
         if not self.in_place:
             data = (values.take(batches, axis=0) for values in examples.values())
@@ -79,15 +100,18 @@ class Stepper:
         return StepRun(partial(step, [*(array.copy() for array in state), *batch.values(), *scalars]), step.session)
 
     def _step(self, examples: Rows, size: int, n_scalars: int, *, in_place: bool) -> Function:
-        signature = self.objective.sizes.signature(examples, size)
+        objective, has_tiles = self.objective, self._has_tiles and not self.has_outliers
+        signature = (*objective.sizes.signature(examples, size), *objective.key_inputs)
+        n_scalars -= len(objective.key_inputs)
 
         def make() -> Function:
-            model = step_model(self.objective, self._settings, signature, n_scalars, self._scales, in_place=in_place)
-            if self._has_tiles:
-                model = without_tiles(model) if self._has_outliers else with_usual_sizes(model, self._usual)
+            model = step_model(
+                objective, self._settings, signature, n_scalars, self._scales, in_place=in_place, has_tiles=has_tiles
+            )
+            model = with_usual_sizes(model, self._usual) if has_tiles else without_tiles(model)
             return self.device.step_in_place(model) if in_place else self.device.steps(model)
 
-        return self._function(("step" if in_place else "steps", self._has_outliers), signature, make)
+        return self._function(("step" if in_place else "steps", has_tiles), signature, make)
 
     def mean_loss(self, weights: Sequence[Tensor], parts: Iterable[Rows]) -> float:
         """The loss in inference mode, with no penalty."""
@@ -115,6 +139,6 @@ class Stepper:
         if key not in self._functions:
             if len(self._functions) >= _MOST_CACHED_FUNCTIONS:
                 del self._functions[next(reversed(self._functions))]
-            with fewer_collections():
+            with compiler_lock, fewer_collections():
                 self._functions[key] = make()
         return self._functions[key]

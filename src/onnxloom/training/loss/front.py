@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from onnxloom.graph.model import Graph, Model, ValueInfo
-from onnxloom.opset.randomness import RANDOM_OPERATORS
 from onnxloom.passes.prune import prune
 from onnxloom.runtime.planner import Operators
 from onnxloom.tables.batches import count_rows, take_rows
 from onnxloom.training.data.rows import Rows
 from onnxloom.training.data.runner import BatchRunner
+from onnxloom.training.model.draws import draws
 from onnxloom.training.model.flow import downstream
-from onnxloom.training.model.modes import is_dropping
 from onnxloom.values import Value
 
 # Dynamic quantization lets the rows of a batch sway one another a little.
@@ -26,13 +25,8 @@ def per_row_values(model: Model, weights: Collection[str], rows: Rows, operators
     It is found by trial on two overlapping batches, which works for any operator, whatever is known of its shapes.
     """
     graph = model.graph
-    draws = [
-        name
-        for node in graph.nodes
-        if is_dropping(node, graph) or node.is_op(*RANDOM_OPERATORS)
-        for name in node.outputs
-    ]
-    frozen = downstream(graph.nodes, graph.input_names) - downstream(graph.nodes, [*weights, *draws])
+    drawn = [name for node in graph.nodes if draws(node, graph) for name in node.outputs]
+    frozen = downstream(graph.nodes, graph.input_names) - downstream(graph.nodes, [*weights, *drawn])
     names = [name for name in graph.producers if name in frozen]
     if not names:
         return set()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxloom.errors import quoted
-from onnxloom.graph.builder import GraphBuilder, make_node
+from onnxloom.graph.builder import GraphBuilder, Names, make_node
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.model import MICROSOFT, Graph, Model, ValueInfo
 from onnxloom.passes.prune import prune
@@ -35,6 +35,7 @@ from onnxloom.training.loss.network import open_network
 from onnxloom.training.loss.sizes import OpenSizes, Signature, are_by_token
 from onnxloom.training.loss.trees import Projection
 from onnxloom.training.loss.vocabulary import logit_blocks, token_log_loss
+from onnxloom.training.model.draws import KEY_TYPE, has_draws, with_fixed_draws, with_keyed_draws
 from onnxloom.training.model.frozen import count_frozen
 from onnxloom.training.model.heads import check_one_score_a_class, find_class_axis
 from onnxloom.training.model.modes import in_inference_mode, with_updates
@@ -136,6 +137,8 @@ class Objective:
         self._model = replace(
             network.model, graph=graph_behind, opsets={**OPSETS, MICROSOFT: 1, **network.model.opsets}
         )
+        # The last input of a step's signature, if the model draws random numbers.
+        self.key_inputs = (ValueInfo(Names(graph_behind).fresh("key"), KEY_TYPE),) if has_draws(graph_behind) else ()
         read = self._model.graph.input_names
         self._passed = [name for name in read if name in graph.input_names]
         computed = [name for name in read if name in cuts]
@@ -203,11 +206,13 @@ class Objective:
         """Takes the weights, then a batch of examples, and gives the mean loss of the model as it will be served."""
         graph = self._graph_for(signature)
         model = in_inference_mode(replace(self._model, graph=replace(graph, outputs=graph.outputs[:1])))
-        return replace(model, graph=prune(model.graph))
+        return with_fixed_draws(replace(model, graph=prune(model.graph)))
 
     def training_model(self, signature: Signature) -> Model:
         """Takes the same, and gives the mean loss with its penalties, and then each new running statistic."""
         graph = self._graph_for(signature)
+        for key in self.key_inputs:
+            graph = with_keyed_draws(graph, key.name)
         if self._settings.penalty or self._settings.anchor:
             calc = Arithmetic(builder_beside(graph), self.dtype)
             total = calc("Sum", graph.outputs[0].name, *self._penalties(calc))
