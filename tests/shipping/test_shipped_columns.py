@@ -1,6 +1,7 @@
 """A shipped model scores records as `onnxloom.score` does. One table of cases tests every host."""
 
 import ctypes
+import datetime
 import json
 import math
 import warnings
@@ -143,6 +144,25 @@ def test_each_cell_in_c(tmp_path):
         results = dict(zip(USUAL, np.column_stack(model.run([floats, counts, texts]))[1], strict=True))
         np.testing.assert_equal(results[column], expected, f"{column}: {cell!r}")
         put("city", None)
+
+
+@pytest.mark.parametrize("kind", ["tables", "wheel", NPM])
+def test_dates_are_fed_as_seconds(kind, tmp_path):
+    model = parse("g (double[N, 1] day) => (seconds) { seconds = Identity(day) }")
+    store_columns(model, {"day": [StoredColumn("day", is_date=True)]})
+    score = host_for(kind, model, tmp_path)
+    cells = {"1970-01-02": 86400, " 1969-12-31 23:59 ": -60, "2024-02-29T01:00:01.25": 1709168401.25}
+    cells |= {"1970-01-01 02": 7200, None: NAN, "": NAN, "NaT": NAN}
+    refused = ["01/02/2024", "2023-02-29", "2024-01", "2024-01-02 24:00", "2024-01-02T10:00:00Z", 20240102]
+    if kind != "npm":
+        cells |= {datetime.date(1970, 1, 3): 172800, datetime.datetime(1970, 1, 1, 0, 1): 60}
+        cells |= {np.datetime64("1970-01-01T00:00:05"): 5}
+        refused.append(datetime.datetime(2024, 1, 2, tzinfo=datetime.UTC))
+    for cell, seconds in cells.items():
+        np.testing.assert_equal(float(score([{"day": cell}])[0]["seconds"]), seconds, repr(cell))
+    for cell in refused:
+        with pytest.raises(RefusedError, match=r"column 'day': .* not a date"):
+            score([{"day": cell}])
 
 
 def test_keys_are_matched_by_name(score):

@@ -1,5 +1,6 @@
 """One cell of a record as an element of a feed, by the rules in docs/tables.md. `shipping/js/cells.js` is its twin."""
 
+import datetime
 import math
 import numbers
 import re
@@ -16,6 +17,8 @@ MISSING_MARKS = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "<NA>",
 GROUPED_NUMBER = "^[-+]?\\d{1,3}(([,' \xa0\u202f]\\d{3})+\\.\\d+|([ \xa0\u202f]\\d{3})+)$"
 _INTEGER = re.compile(r"([-+]?\d+)(\.0*)?", re.ASCII)
 _FLOAT = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)", re.ASCII | re.IGNORECASE)
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,6})?)?)?)?", re.ASCII)
+NOT_A_DATE = "is not a date like 2024-01-31 or 2024-01-31 14:30:00, with no time zone"
 _TRUTH = {"false": 0, "true": 1}
 
 
@@ -67,6 +70,21 @@ def _parsed(text: str) -> int | float:
     whole = _INTEGER.fullmatch(text)
     # No integer type has more digits, and a float would round those of an int64.
     return int(whole[1]) if whole and len(whole[1]) <= len(str(-(2**64))) else float(text)
+
+
+def as_seconds(cell: Any) -> float:
+    """Of a date, since 1970. NaN for a gap."""
+    if isinstance(cell, str):
+        cell = None if cell.strip() in (*MISSING_MARKS, "NaT") else cell.strip()
+    if is_gap(cell):
+        return math.nan
+    is_date = isinstance(cell, datetime.date | np.datetime64) and getattr(cell, "tzinfo", None) is None
+    if not (is_date or (isinstance(cell, str) and _DATE.fullmatch(cell))):
+        raise BadCellError(NOT_A_DATE)
+    try:
+        return float((np.datetime64(cell, "us") - np.datetime64(0, "us")) / np.timedelta64(1, "s"))
+    except ValueError:
+        raise BadCellError(NOT_A_DATE) from None
 
 
 def fitted(number: int | float, dtype: DType) -> int | float:

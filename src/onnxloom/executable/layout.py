@@ -6,13 +6,14 @@ from typing import TypedDict
 class Column(TypedDict, total=False):
     """One with `categories` is fed as the place of its value among them. `known` has those of an encoder in the model.
 
-    `gap` is what a gap is fed as in an input of text.
+    `gap` is what a gap is fed as in an input of text. A `date` is fed as the seconds since 1970.
     """
 
     name: str
     categories: list[str | float]
     known: list[str | float]
     gap: str
+    date: bool
 
 
 class TableInput(TypedDict):

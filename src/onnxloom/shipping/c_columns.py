@@ -36,6 +36,8 @@ def column_lines(cargo: Cargo) -> list[str]:
             shown = [c_string(item) if isinstance(item, str) else f"{item:.15g}" for item in categories[:_MOST_SHOWN]]
             more = ", ..." if len(categories) > _MOST_SHOWN else ""
             line += f", fed as the place of its value among {', '.join(shown)}{more}"
+        if column.get("date"):
+            line += ", a date as the seconds since 1970"
         lines.append(line)
     return lines
 

@@ -30,8 +30,6 @@ def _input(info: ValueInfo, known: Known) -> TableInput:
     if not isinstance(info.type, TensorType) or shape.count(None) > 1:
         raise FeedError(f"The input {quoted(info.name)} is of type {info.type}, which records cannot fill.")
     stored, gaps = stored_columns(info), gap_texts(info)
-    for dated in (column for column in stored if column.is_date):
-        raise FeedError(f"The column {quoted(dated.name)} holds dates. Give `run` their seconds since 1970.")
     width = len(stored) or width_of(info) or 0
     is_described = stored or gaps or width == 1 or any(name == info.name for name, _ in known)
     columns = [Column() for _ in range(width if is_described else 0)]
@@ -42,6 +40,8 @@ def _input(info: ValueInfo, known: Known) -> TableInput:
             column["categories"] = [item if isinstance(item, str) else float(item) for item in categories]
         elif (info.name, number) in known:
             column["known"] = sorted(known[info.name, number], key=str)
+        if stored and stored[number].is_date:
+            column["date"] = True
         if any(gaps[number : number + 1]):
             column["gap"] = gaps[number]
     return TableInput(name=info.name, type=dtype_name(info.type.dtype), row_shape=[*shape], columns=columns)

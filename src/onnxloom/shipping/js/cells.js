@@ -6,6 +6,7 @@ import { ARRAYS } from "./tensor.js";
 const GROUPED = new RegExp(GROUPED_NUMBER);
 const INTEGER = /^([-+]?\d+)(\.0*)?$/;
 const FLOAT = /^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$/i;
+const DATE = /^(\d{4}-\d\d-\d\d)(?:[T ](\d\d)(?::(\d\d)(?::(\d\d)(?:\.(\d{1,6}))?)?)?)?$/;
 
 /** The message finishes the sentence "The cell ...". */
 export class BadCellError extends Error {}
@@ -38,6 +39,20 @@ function parsed(cell) {
   const number = Number(text.replace(/inf.*/i, "Infinity"));
   const whole = INTEGER.exec(text);
   return whole && !Number.isSafeInteger(number) ? BigInt(whole[1]) : number;
+}
+
+/** Of a date, since 1970, and NaN for a gap. It must be text, as a Date does not say whose clock is meant. */
+export function asSeconds(cell) {
+  const text = typeof cell === "string" ? cell.trim() : undefined;
+  if (isGap(cell) || text === "NaT" || MISSING_MARKS.includes(text)) return NaN;
+  const [, day, hour = "00", minute = "00", second = "00", fraction = ""] = DATE.exec(text ?? "") ?? [];
+  const spelled = `${day}T${hour}:${minute}:${second}.000Z`;
+  const time = new Date(spelled);
+  // The 30th of February would become a day in March.
+  if (time.toJSON() !== spelled) {
+    throw new BadCellError("is not a date in text like 2024-01-31 or 2024-01-31 14:30:00, with no time zone");
+  }
+  return (time.getTime() * 1000 + Number(fraction.padEnd(6, "0"))) / 1e6;
 }
 
 /** The number as an element of the type's array, if that can hold it. */

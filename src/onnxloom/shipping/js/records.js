@@ -1,6 +1,6 @@
 // A session's `score`: records to feeds, and outputs to records.
 
-import { BadCellError, asNumber, asText, fitted, isGap } from "./cells.js";
+import { BadCellError, asNumber, asSeconds, asText, fitted, isGap } from "./cells.js";
 import { FeedError, RunError, listed } from "./errors.js";
 import { keysByInput } from "./keys.js";
 import { layout } from "./layout.js";
@@ -59,13 +59,13 @@ function itemsOf(cell) {
 }
 
 /** Converts the cells of one column, and adds to `unseen` those that are no category of the model's. */
-function converter({ categories, known, gap = "" }, type, unseen) {
+function converter({ categories, known, gap = "", date }, type, unseen) {
   const isCoded = categories && type !== "string";
   const isText = type === "string" || (isCoded && typeof categories[0] === "string");
   const codes = new Map((categories ?? known ?? []).map((category, code) => [category, code]));
   return (cell) => {
     if (isText && isGap(cell)) return type === "string" ? gap : fitted(NaN, type);
-    const value = isText ? asText(cell) : asNumber(cell);
+    const value = isText ? asText(cell) : (date ? asSeconds : asNumber)(cell);
     const category = isText ? value : Number(value);
     // An encoder holds fractions as float32.
     const isKnown = codes.has(category) || (!isText && codes.has(Math.fround(category)));

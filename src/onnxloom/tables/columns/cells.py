@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnxloom.executable.cells import GROUPED_NUMBER, MISSING_MARKS
+from onnxloom.executable.cells import GROUPED_NUMBER, MISSING_MARKS, NOT_A_DATE
 from onnxloom.values import STRING, DType, Tensor, dtype_name, is_float
 
 _PLAIN_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
@@ -67,8 +67,7 @@ def seconds_since_1970(column: pa.Array) -> pa.Array:
     if is_text(kind):
         text = pc.utf8_trim_whitespace(column)
         text = pc.if_else(pc.is_in(text, value_set=pa.array([*MISSING_MARKS, "NaT"])), None, text)
-        reason = "is not a date like 2024-01-31 or 2024-01-31 14:30:00, with no time zone"
-        column = _converted(text, lambda part: part.cast(pa.timestamp("us")), reason)
+        column = _converted(text, lambda part: part.cast(pa.timestamp("us")), NOT_A_DATE)
     elif not (pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and kind.tz is None)):
         is_gap = column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         _refuse(~is_gap, f"is of type {kind}, not a date with no time zone")
