@@ -1,8 +1,9 @@
 """Python's `str.lower`. onnxruntime goes letter by letter, and differs for two capitals, so those are replaced."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
-from onnx import TensorProto, helper
+from onnx import GraphProto, TensorProto, helper
 
 from onnxloom.converting.writer import BOOL, INT64, Matrix, Writer, elementwise, where
 from onnxloom.graph.element_types import code_of
@@ -12,18 +13,19 @@ _SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}"
 _FINAL_SIGMA = "\N{GREEK SMALL LETTER FINAL SIGMA}"
 _INNER_SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
 _DOTTED_I = "\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}"
-_TURKISH = "\N{LATIN SMALL LETTER DOTLESS I}\N{LATIN SMALL LETTER G WITH BREVE}\N{COMBINING DOT ABOVE}"
 # The letters that have a case, and what Unicode skips in looking for one beside a sigma.
 _CASED = r"[\p{Lu}\p{Ll}\p{Lt}]"
 _SKIPPED = r"[\p{Mn}\p{Me}\p{Cf}\p{Lm}\p{Sk}'.:\x{b7}\x{387}\x{2018}\x{2019}]*"
 
+# From the text before a letter and the text after it.
+Replacement = Callable[[Matrix, Matrix], Matrix | str]
+
 
 def lower_case(texts: Matrix, letters: Collection[str]) -> Matrix:
-    """`texts` is a vector. The two capitals cost a loop each, so `letters` must show a language that has them."""
+    """`texts` is a vector. Which small sigma it gets matters only if one is among the `letters` that are looked for."""
     if _FINAL_SIGMA in letters or _INNER_SIGMA in letters:
         texts = _replaced(texts, _SIGMA, _small_sigma)
-    if any(letter in letters for letter in _TURKISH):
-        texts = _replaced(texts, _DOTTED_I, lambda before, after: _DOTTED_I.lower())
+    texts = _replaced(texts, _DOTTED_I, lambda before, after: _DOTTED_I.lower())
     return texts.op("StringNormalizer", case_change_action="LOWER", is_case_sensitive=1, locale="C.UTF-8")
 
 
@@ -33,7 +35,24 @@ def _small_sigma(before: Matrix, after: Matrix) -> Matrix:
     return where(elementwise("And", follows_letter, precedes_letter.op("Not")), _FINAL_SIGMA, _INNER_SIGMA)
 
 
-def _replaced(texts: Matrix, letter: str, replacement: Callable[[Matrix, Matrix], Matrix | str]) -> Matrix:
+def _replaced(texts: Matrix, letter: str, replacement: Replacement) -> Matrix:
+    """Most batches lack the letter, and are spared the loop."""
+
+    def branch(write: Callable[[Matrix], Matrix]) -> GraphProto:
+        writer = Writer(texts.writer.fresh("branch"), ())
+        result = helper.make_tensor_value_info(write(replace(texts, writer=writer)).name, TensorProto.STRING, [None])
+        return helper.make_graph(writer.nodes, "branch", [], [result], writer.constants)
+
+    has_letter = texts.op("RegexFullMatch", dtype=BOOL, pattern=f"(?s).*{letter}.*")
+    return (has_letter.astype(INT64).op("ReduceSum", keepdims=0) > 0).op(
+        "If",
+        dtype=STRING,
+        then_branch=branch(lambda own: _replaced_in_turns(own, letter, replacement)),
+        else_branch=branch(lambda own: own.op("Identity")),
+    )
+
+
+def _replaced_in_turns(texts: Matrix, letter: str, replacement: Replacement) -> Matrix:
     """Each turn moves a text's part up to the next `letter`. One more at its end makes that there always is one."""
     outer = texts.writer
     inner = Writer(outer.fresh("lower"), ())

@@ -40,7 +40,7 @@ def vectorizer(conversion: Conversion, step: Any, x: Features) -> Matrix:
         raise UnreadableError("it does not get one column of text")
     texts = x.columns[0].alone().op("Reshape", conversion.writer.constant([-1], INT64))
     if step.lowercase:
-        texts = lower_case(texts, set("".join(step.vocabulary_)))
+        texts = lower_case(texts, set("".join([*step.vocabulary_, *(step.get_stop_words() or ())])))
     counts = _words(step, texts) if step.analyzer == "word" else _characters(step, texts)
     counts = ((counts > 0) if step.binary else counts).astype(FLOAT32 if step.dtype == np.float32 else FLOAT64)
     return _weighted(step._tfidf, counts) if hasattr(step, "_tfidf") else counts
