@@ -22,6 +22,7 @@ from xgboost import XGBClassifier
 import onnxloom
 from onnxloom import FeedError, ModelError, RunError
 from onnxloom.cli.main import build_app
+from onnxloom.converting.rules import category_statistics
 from onnxloom.graph.load import load_model
 from onnxloom.verification.training_record import TrainingRecord, stored_record
 from support.converting import KNOWN, NUMBERS, UNSEEN, WORDS, assert_faithful
@@ -136,16 +137,15 @@ def test_a_rare_category_of_catboost_is_found_in_a_long_table():
     assert_faithful(estimator, table, pd.concat([table[:5], UNSEEN[NUMBERS + WORDS].fillna({"town": ""})]))
 
 
-def test_where_the_table_lacks_a_category_of_catboost_the_file_fails_on_other_values():
+@pytest.mark.parametrize("most_combinations", [0, 1000])
+def test_a_table_that_lacks_a_category_of_catboost_is_refused(monkeypatch, most_combinations):
+    monkeypatch.setattr(category_statistics, "_MOST_COMBINATIONS", most_combinations)
     estimator = CatBoostClassifier(cat_features=WORDS, **CAT).fit(FILLED, KNOWN["late"])
-    some = FILLED[FILLED["town"] != "town 2"]
-    with pytest.warns(UserWarning, match="may lack some of 'town'"):
-        model = assert_faithful(estimator, some, some.assign(plan="new"))
-    with pytest.raises(RunError, match="a category of town that was in the table"):
-        onnxloom.score(model, FILLED)
+    with pytest.raises(ModelError, match=r"CatBoostClassifier.* lacks categories .* in 'town'\."):
+        onnxloom.convert(estimator, FILLED[FILLED["town"] != "town 2"])
+    assert_faithful(estimator, FILLED, FILLED.assign(plan="new"))
 
 
-@pytest.mark.filterwarnings("error:CatBoost keeps")
 def test_catboosts_categories_are_also_found_among_small_numbers_and_declared_ones():
     table = FILLED.assign(code=KNOWN["code"]).astype({"town": "category"})
     estimator = CatBoostClassifier(cat_features=[*WORDS, "code"], **CAT).fit(table, KNOWN["late"])

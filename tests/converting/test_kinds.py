@@ -11,9 +11,10 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cluster import KMeans
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
-from sklearn.impute import SimpleImputer
+from sklearn.impute import IterativeImputer, SimpleImputer
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, TunedThresholdClassifierCV
 from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
 from sklearn.multioutput import MultiOutputRegressor, RegressorChain
@@ -226,6 +227,40 @@ def test_greek_and_turkish_capitals_become_pythons_small_letters(analyzer):
     known = pd.DataFrame({"note": ["οδος οδοσ σας", "İstanbul istanbul ılık"]})  # noqa: RUF001
     unseen = pd.DataFrame({"note": ["ΟΔΟΣ", "ΣΑΣ ΟΔΟΣ. Σ", "ΟΔΟΣΣ ΟΔΟΣ'Α", "", "İSTANBUL İİ", "ISTANBUL"]})  # noqa: RUF001
     assert_faithful(make_column_transformer((CountVectorizer(analyzer=analyzer), "note")).fit(known), known, unseen)
+
+
+def test_a_dotted_capital_is_no_plain_i_in_an_english_vocabulary():
+    known, unseen = (
+        pd.DataFrame({"note": ["istanbul", "stanbul"]}),
+        pd.DataFrame({"note": ["İstanbul", "Istanbul", ""]}),
+    )
+    assert_faithful(make_column_transformer((CountVectorizer(), "note")).fit(known), known, unseen)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_first_of_two_classes_with_equal_votes_wins(classes):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(1040, 2)), columns=["a", "b"])
+    estimator = ensemble.ExtraTreesClassifier(random_state=0).fit(rows[:40], rng.integers(classes, size=40))
+    assert (np.diff(np.sort(estimator.predict_proba(rows))[:, -2:]) == 0).sum() > 3
+    assert_faithful(estimator, rows[:40], rows)
+
+
+@pytest.mark.parametrize("step", [pre.Binarizer(), pre.KBinsDiscretizer(3)], ids=str)
+def test_a_gap_that_a_step_refuses_does_not_pass_for_a_number(step):
+    known = KNOWN[["miles"]]
+    model = onnxloom.convert(step.fit(known), known)
+    assert onnxloom.score(model, known[:2] * np.nan).isna().all(axis=None)
+
+
+@pytest.mark.filterwarnings("ignore:.*Early stopping", "ignore:Skipping features")
+@pytest.mark.parametrize(
+    "options", [{"add_indicator": True}, {"keep_empty_features": True, "n_nearest_features": 2, "max_value": 12}]
+)
+def test_gaps_are_filled_by_regressions_in_turn(options):
+    known, unseen = (table.assign(empty=np.nan)[["empty", "code", *NUMBERS]] for table in (KNOWN, UNSEEN))
+    imputer = IterativeImputer(max_iter=3, tol=0, random_state=0, **options).fit(known)
+    assert_faithful(imputer, known, unseen.assign(miles=unseen["miles"].mask(unseen.index < 50)))
 
 
 def test_a_given_term_outside_the_ngram_range_is_not_counted():

@@ -3,10 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_iris, load_wine
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.impute import KNNImputer
-from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor, KNeighborsTransformer, LocalOutlierFactor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import onnxloom
 from onnxloom import ModelError
@@ -41,7 +43,7 @@ def test_a_mark_for_gaps():
     assert_faithful(KNNImputer(missing_values=-9, add_indicator=True).fit(cells[:60]), cells[:60], cells[60:])
 
 
-@pytest.mark.parametrize("options", [{"p": 1, "weights": "distance"}, {"algorithm": "brute"}, {"p": 3}])
+@pytest.mark.parametrize("options", [{"p": 1, "weights": "distance"}, {"algorithm": "brute"}, {"p": 1.5}])
 def test_other_searches_and_metrics(options):
     assert_faithful(KNeighborsRegressor(**options).fit(POINTS[:60], TARGET), POINTS[:60], POINTS[60:])
 
@@ -57,11 +59,25 @@ def ratings(rows, seed, columns=3, levels=5):
         ({"n_neighbors": 1, "leaf_size": 3}, int),
         ({"n_neighbors": 8, "p": 1, "weights": "distance"}, np.float32),
         ({"algorithm": "brute"}, float),
+        ({"algorithm": "brute", "p": 1, "n_neighbors": 2}, np.float32),
+        ({"algorithm": "ball_tree", "leaf_size": 5}, int),
+        ({"algorithm": "ball_tree", "leaf_size": 5, "metric": "chebyshev", "weights": "distance"}, int),
+        ({"p": np.inf, "leaf_size": 5}, int),
+        ({"p": 3, "weights": "distance"}, int),
+        ({"p": 1, "metric_params": {"w": [0.3, 1, 2]}, "weights": "distance"}, int),
     ],
 )
 def test_ties_are_settled_as_in_the_estimator(options, dtype):
     known, unseen = ratings(250, 0).astype(dtype), ratings(300, 1, levels=6).astype(dtype)
     assert_faithful(KNeighborsRegressor(**options).fit(known, np.arange(250)), known, unseen)
+
+
+def test_a_ball_that_rounding_puts_too_far_off_is_skipped_alike():
+    known, unseen = ratings(250, 3, 2, 14) / 10, ratings(600, 1, 2, 16) / 10
+    estimator = KNeighborsRegressor(4, algorithm="ball_tree", p=1, leaf_size=5).fit(known, np.arange(250))
+    exact = np.sort(np.abs(unseen.to_numpy()[:, None] - known.to_numpy()).sum(2))[:, :4]
+    assert (estimator.kneighbors(unseen)[0] > exact).any()
+    assert_faithful(estimator, known, unseen)
 
 
 @pytest.mark.thorough
@@ -78,21 +94,65 @@ def test_iris():
     assert_faithful(KNeighborsClassifier().fit(flowers[::2], species[::2]), flowers[::2], flowers[1::2])
 
 
-def ball_tree(rows):
-    """Its order of search is not followed. On a row of the fit, that row has all the weight."""
-    return KNeighborsRegressor(weights="distance", algorithm="ball_tree").fit(rows, np.arange(len(rows)))
+@pytest.mark.parametrize(
+    ("options", "rows", "why"),
+    [
+        ({"algorithm": "brute"}, ratings(100, 0), "depends on the processor"),
+        ({"algorithm": "brute"}, ratings(300, 0) * 1.0, "depends on its threads"),
+        ({"algorithm": "brute"}, ratings(100, 0) / 10, "depends on how it rounds"),
+        ({"p": 1.5}, ratings(100, 0), "depends on how it rounds"),
+    ],
+)
+def test_a_tie_that_scikit_learn_settles_by_the_machine_is_refused(options, rows, why):
+    with pytest.raises(ModelError, match=f"KNeighborsRegressor.* equally near on .*{why}.* allow_ties"):
+        onnxloom.convert(KNeighborsRegressor(**options).fit(rows, np.arange(len(rows))), rows)
 
 
-def test_rare_ties_that_go_another_way_are_a_warning():
+def test_rare_ties_are_refused_although_the_rows_of_the_fit_hide_them():
     rows = ratings(400, 0, levels=200).drop_duplicates()
-    with pytest.warns(UserWarning, match=r"equally near, on \d+ of 2,000 rows"):
-        onnxloom.convert(ball_tree(rows), rows)
+    # On a row of the fit, that row has all the weight.
+    estimator = KNeighborsRegressor(weights="distance", algorithm="brute").fit(rows, np.arange(len(rows)))
+    with pytest.raises(ModelError, match=r"equally near (if the column|on \d+ of 2,000 rows that mix)"):
+        onnxloom.convert(estimator, rows)
 
 
-def test_frequent_ones_are_refused_although_the_rows_of_the_fit_hide_them():
-    rows = ratings(400, 0, levels=12).drop_duplicates()
-    with pytest.raises(ModelError, match=r"KNeighborsRegressor.* rows that mix .* equally near.* allow_ties"):
-        onnxloom.convert(ball_tree(rows), rows)
+def test_a_tie_is_refused_even_if_the_estimator_picks_as_the_file_does():
+    rows = pd.DataFrame({"a": [0.0, 0.0, 0.0], "b": [1, 2, np.nan]})
+    imputer = KNNImputer(n_neighbors=1).fit(rows)
+    with pytest.raises(ModelError, match=r"KNNImputer.* equally near on 1 of 3 rows, first on row 2\. .* processor"):
+        onnxloom.convert(imputer, rows)
+
+
+def test_several_donors_at_no_distance_are_a_tie_if_distance_weighs_them():
+    rows = pd.DataFrame({"a": [0.1, 0.1, 0.1, 0.7], "b": [1.3, 2.9, np.nan, 4]})
+    with pytest.raises(ModelError, match="equally near on 1 of 4 rows"):
+        onnxloom.convert(KNNImputer(weights="distance").fit(rows), rows)
+
+
+@pytest.mark.parametrize("step", [LocalOutlierFactor(5, novelty=True), KNeighborsTransformer()], ids=str)
+def test_other_steps_that_pick_neighbours_convert_unless_they_meet_a_tie(step):
+    assert_faithful(step.fit(POINTS[:60]), POINTS[:60], POINTS[60:])
+    rows = ratings(60, 0)
+    with pytest.raises(ModelError, match=r"equally near .* only in KNeighborsClassifier"):
+        onnxloom.convert(step.fit(rows), rows)
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "distance"}, {"weights": "distance", "p": np.inf}])
+def test_a_row_with_a_gap_has_no_neighbours(options):
+    model = onnxloom.convert(KNeighborsRegressor(**options).fit(POINTS[:60], TARGET), POINTS[:60])
+    assert onnxloom.score(model, POINTS[:2].assign(b=np.nan))["prediction"].isna().all()
+
+
+def test_a_long_tie_among_equal_targets_is_not_refused():
+    rows = pd.DataFrame({"a": np.repeat([10, 100], 40)})
+    assert_faithful(KNeighborsClassifier(algorithm="brute").fit(rows, rows["a"]), rows, rows + 1)
+
+
+def test_a_real_table_with_gaps_converts():
+    wines, cultivar = load_wine(return_X_y=True, as_frame=True)
+    wines = wines.iloc[:, -6:].mask(np.random.default_rng(0).random((178, 6)) < 0.02)
+    pipeline = make_pipeline(StandardScaler(), KNNImputer(), KNeighborsClassifier(algorithm="brute"))
+    assert_faithful(pipeline.fit(wines[::2], cultivar[::2]), wines[::2], wines[1::2])
 
 
 def test_neighbours_that_only_rounding_parts_are_parted_alike():

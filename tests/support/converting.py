@@ -52,14 +52,7 @@ def assert_faithful(estimator, known, unseen):
         for name, got in zip(names, runtime.run(None, feeds), strict=True):
             want = wanted[name].toarray() if hasattr(wanted[name], "toarray") else np.asarray(wanted[name])
             if name == "label":
-                clear = _has_no_tie(wanted.get("probabilities"), len(got))
-                assert got[clear].tolist() == want.reshape(got.shape)[clear].tolist()
+                assert got.tolist() == want.reshape(got.shape).tolist()
             else:
                 np.testing.assert_allclose(got, want.reshape(got.shape).astype(float), rtol=2e-5, atol=2e-5)
     return model
-
-
-def _has_no_tie(probabilities, rows):
-    if probabilities is None:
-        return np.ones(rows, bool)
-    return np.diff(np.sort(probabilities)[:, -2:]).ravel() > 1e-5

@@ -20,6 +20,11 @@ def clip(x: Matrix, low: Any, high: Any) -> Matrix:
     return x if high is None else where(x > high, high, x)
 
 
+def unless_gap(cells: Matrix, result: Matrix) -> Matrix:
+    """For a step that refuses NaN, and whose `result` would hide it."""
+    return where(cells.op("IsNaN"), np.nan, result)
+
+
 def log1p(x: Matrix) -> Matrix:
     rounded = x + 1
     lost = x - (rounded - 1)

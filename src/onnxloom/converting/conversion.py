@@ -10,11 +10,11 @@ from onnxloom.converting import delegated
 from onnxloom.converting.estimator import as_matrix, call, is_classifier, steps_of
 from onnxloom.converting.exports import has_converter
 from onnxloom.converting.features import Column, Features, columns_of
+from onnxloom.converting.ties import Ties
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.trees.libraries import is_users
 from onnxloom.converting.writer import INT64, Matrix, Writer
 from onnxloom.errors import ModelError
-from onnxloom.values import Tensor
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 Rules: TypeAlias = dict[tuple[str, str], Callable[..., Any]]
@@ -56,15 +56,15 @@ class Checkpoint(NamedTuple):
 class Conversion:
     """`needs_digits` holds inside a wrapper that would magnify the rounding of its members' scores to float32.
 
-    `refusals` says which rows the file fails on although the estimator takes them. `margins` has, for each step that
-    picks neighbours, how far each row of the sample is from a tie that would change its answer.
+    `lacks` says what the sample would have to hold for the file to be right on other rows too. `ties` has an entry
+    for each step that picks neighbours.
     """
 
     def __init__(self, writer: Writer) -> None:
         self.writer, self.needs_digits = writer, False
         self.checkpoints: list[Checkpoint] = []
-        self.refusals: list[str] = []
-        self.margins: list[Tensor] = []
+        self.lacks: list[str] = []
+        self.ties: list[Ties] = []
         self._path: list[str] = []
         self._written: dict[tuple[Any, ...], Any] = {}
 

@@ -12,10 +12,11 @@ from onnxloom.converting.estimator import Step, as_matrix, call, is_classifier, 
 from onnxloom.converting.features import Features
 from onnxloom.converting.inputs import Table, read_inputs, stored, with_dates
 from onnxloom.converting.rules import forests
+from onnxloom.converting.ties import Ties
 from onnxloom.converting.tracing.calls import TextIsDatesError
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.trees.libraries import is_a
-from onnxloom.converting.trees.writing import fits_classifier, forest_classes
+from onnxloom.converting.trees.writing import counts_votes, fits_classifier, forest_classes, most_voted
 from onnxloom.converting.writer import INT64, ML_OPSET, OPSET, Matrix, Writer
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.load import load_model
@@ -49,6 +50,20 @@ def write_model(estimator: Any, table: Table) -> tuple[onnx.ModelProto, Conversi
     if table.columns:
         store_columns(proto, {matrix.name: stored(table, features, places) for matrix, places in inputs.items()})
     return proto, conversion
+
+
+def ties_in(estimator: Any, table: Table, count: int) -> list[Ties]:
+    """The sample's, in the first `count` steps that pick neighbours. What follows those is not written."""
+    conversion, steps = Conversion(Writer("_", ())), steps_of(estimator)
+    inputs, x = read_inputs(conversion.writer, steps[0].estimator, table)
+    try:
+        for step in steps[:-1]:
+            x = conversion.transformed(step.estimator, x, step.name)
+            if len(conversion.ties) >= count:
+                return conversion.ties
+    except TextIsDatesError as error:
+        return ties_in(estimator, with_dates(table, inputs.get(error.matrix)), count)
+    return write_model(estimator, table)[1].ties
 
 
 def _model(graph: onnx.GraphProto) -> onnx.ModelProto:
@@ -101,7 +116,10 @@ def _classified(conversion: Conversion, last: Step, x: Features) -> dict[str, Ma
                 last.estimator, "sklearn", "ForestClassifier", "BaseDecisionTree"
             )
             if fits_classifier(forest, len(classes)) and not is_raw:
-                return dict(zip(("label", "probabilities"), forest_classes(features, forest, classes), strict=True))
+                labels, probabilities = forest_classes(features, forest, classes)
+                if counts_votes(forest):
+                    labels = looked_up(classes, most_voted(probabilities, forest))
+                return {"label": labels, "probabilities": probabilities}
     scores = _scores(conversion, last, x)
     places = conversion.answer(last.estimator, "predict", x, last.name)
     return {"label": looked_up(classes, places) if has_one_label else places, **scores}

@@ -1,67 +1,94 @@
 """Picks among equally near neighbours as scikit-learn does.
 
-Its search keeps the nearest points so far in a heap. A k-d tree meets them in an order that depends on the row, and
+Its search keeps the nearest points so far in a heap. A tree meets them in an order that depends on the row, and
 brute force in the order of the fit. Which of the tied points is left at the end depends on the heap's whole history, so
 the graph replays that for the rows that have a tie.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import add
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from onnx import helper
 
 from onnxloom.converting.arithmetic import clip
+from onnxloom.converting.distances import Metric
+from onnxloom.converting.trees.libraries import is_a
 from onnxloom.converting.writer import BOOL, FLOAT64, INT64, Matrix, elementwise, where
 from onnxloom.graph.element_types import code_of
 
-Size = Callable[[Matrix], Matrix]
+# As a share of a distance, more than the rounding of a ball's own distance.
+_BALL_ROUNDING = 1e-9
 
 
-def with_ties_settled(tree: Any, size: Size, rows: Matrix, distances: Matrix, nearest: Matrix) -> Matrix:
-    """`nearest` has the places of one neighbour more than is wanted.
-
-    `tree` is None for brute force. A distance is the sum of each difference's `size`.
-    """
-    writer, count = rows.writer, nearest.width - 1
-    last = _at(distances, nearest.take([count - 1, count]))
-    is_tied = last.take([0]).equals(last.take([1]))
+def with_ties_settled(tree: Any, metric: Metric, rows: Matrix, distances: Matrix, nearest: Matrix) -> Matrix:
+    """`nearest` has the places of one neighbour more than is wanted. `tree` is None for brute force."""
+    writer, count, has_balls = rows.writer, nearest.width - 1, is_a(tree, "sklearn", "BallTree")
+    last, following = (_at(distances, nearest.take([place])) for place in (count - 1, count))
+    is_tied = last >= (following - abs(following) * _BALL_ROUNDING if has_balls else following)
     tied = is_tied.op("NonZero", dtype=INT64).op("Gather", writer.constant(0, INT64), axis=0)
     rows, distances = (x.op("Gather", tied.name, axis=0) for x in (rows, distances))
     if tree is None:
-        order = distances.take([0]) * 0.0 + np.arange(distances.width, dtype=FLOAT64)
+        kept = _kept(distances, distances.take([0]) * 0.0 + np.arange(distances.width, dtype=FLOAT64), count)
     else:
-        order = _order_of_visits(tree, size, rows)
-    kept = _kept(distances, order, count)
+        visits = _Visits(tree, metric, rows)
+        kept = _kept(distances, visits.order, count, visits.skipped if has_balls and visits.levels else None)
     places = tied.op("Unsqueeze", writer.constant([1], INT64))
     return nearest.take(range(count)).op("ScatterND", places.name, kept.name)
 
 
-def _order_of_visits(tree: Any, size: Size, rows: Matrix) -> Matrix:
-    """For each point, a number that is larger the later the search meets it. The nearer child's box comes first."""
-    _, points, nodes, (lows, highs) = tree.get_arrays()
-    # The tree is complete. Node n has the children 2n + 1 and 2n + 2, and the last level is the leaves.
-    leaves = np.arange(len(nodes) // 2, len(nodes))
-    cells = (rows.take([place]) for place in range(rows.width))
-    sides = zip(cells, lows.T, highs.T, strict=True)
-    boxes = reduce(add, (size(clip(low - cell, 0, None) + clip(cell - high, 0, None)) for cell, low, high in sides))
-    ranks, ancestors, span = boxes.take(leaves) * 0.0, leaves, float(len(points))
-    while ancestors[0]:
-        is_left = ancestors % 2 == 1
-        own, sibling = boxes.take(ancestors), boxes.take(np.where(is_left, ancestors + 1, ancestors - 1))
-        ranks = ranks + where(own.equals(sibling), ~is_left * span, where(own > sibling, span, 0.0))
-        ancestors, span = (ancestors - 1) // 2, span * 2
-    stored = np.argsort(points)
-    return ranks.take(np.searchsorted(nodes["idx_end"][leaves], stored, "right")) + stored.astype(FLOAT64)
+class _Visits:
+    """`order` has a number for each point that is larger the later the search meets it. The nearer child comes first.
+
+    `levels` go up from the leaves. Each has its nodes' span in that order, and the distance of each leaf's ancestor.
+    """
+
+    def __init__(self, tree: Any, metric: Metric, rows: Matrix) -> None:
+        _, points, nodes, bounds = tree.get_arrays()
+        # The tree is complete. Node n has the children 2n + 1 and 2n + 2, and the last level is the leaves.
+        leaves, least = np.arange(len(nodes) // 2, len(nodes)), _least_distances(metric, rows, nodes, bounds)
+        ranks, ancestors, span = least.take(leaves) * 0.0, leaves, float(len(points))
+        self.levels: list[tuple[float, Matrix]] = []
+        while ancestors[0]:
+            is_left = ancestors % 2 == 1
+            own, sibling = least.take(ancestors), least.take(np.where(is_left, ancestors + 1, ancestors - 1))
+            ranks = ranks + where(own.equals(sibling), ~is_left * span, where(own > sibling, span, 0.0))
+            self.levels.append((span, own))
+            ancestors, span = (ancestors - 1) // 2, span * 2
+        stored = np.argsort(points)
+        self._ranks, self._leaf_of = ranks, np.searchsorted(nodes["idx_end"][leaves], stored, "right")
+        self.order = ranks.take(self._leaf_of) + stored.astype(FLOAT64)
+
+    def skipped(self, visited: Matrix, furthest: Matrix) -> Matrix:
+        """The points of the nodes that are yet to be entered, and are further off than all in the heap.
+
+        Rounding can put a ball further off than a point in it.
+        """
+        marks = (
+            elementwise("And", own > furthest, self._ranks >= ((visited / span).op("Floor") + 1) * span)
+            for span, own in self.levels
+        )
+        return reduce(partial(elementwise, "Or"), marks).take(self._leaf_of)
 
 
-def _kept(distances: Matrix, order: Matrix, count: int) -> Matrix:
+def _least_distances(metric: Metric, rows: Matrix, nodes: np.ndarray, bounds: np.ndarray) -> Matrix:
+    """Reduced, to each node. A ball tree's bounds are its centres, and a k-d tree's the two corners of its boxes."""
+    if len(bounds) == 1:
+        return metric.raised(clip(metric.root(metric.reduced_to(rows, bounds[0])) - nodes["radius"], 0, None))
+    sides = zip((rows.take([place]) for place in range(rows.width)), bounds[0].T, bounds[1].T, strict=True)
+    return metric.reduced(clip(low - cell, 0, None) + clip(cell - high, 0, None) for cell, low, high in sides)
+
+
+def _kept(
+    distances: Matrix, order: Matrix, count: int, skipped: Callable[[Matrix, Matrix], Matrix] | None = None
+) -> Matrix:
     """The places of the points that end in the heap. Each turn goes on to the next point that gets in."""
 
     def turn(visited: Matrix, heap: Matrix, places: Matrix) -> tuple[Matrix, list[Matrix]]:
         gets_in = elementwise("And", distances < heap.take([0]), order > visited)
+        if skipped:
+            gets_in = elementwise("And", gets_in, skipped(visited, heap.take([0])).op("Not"))
         waiting = where(gets_in, order, np.inf)
         place = waiting.op("ArgMin", dtype=INT64, width=1, axis=1)
         visited = _at(waiting, place)

@@ -1,6 +1,5 @@
 """`convert`: writes an estimator as a file, and gives it back only if it verifies."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,8 +10,8 @@ import scipy.sparse
 
 from onnxloom.converting.estimator import METHODS, Step, as_matrix, call, checked_steps, parts_within
 from onnxloom.converting.inputs import Table
-from onnxloom.converting.model import write_model
-from onnxloom.converting.ties import NEAR_TIE
+from onnxloom.converting.model import ties_in, write_model
+from onnxloom.converting.ties import Ties
 from onnxloom.converting.trees.libraries import is_a
 from onnxloom.errors import ModelError, quoted
 from onnxloom.reports import counted, number
@@ -28,13 +27,11 @@ from onnxloom.verification.training_record import store_record
 from onnxloom.verification.trial import SAMPLE_ROWS, Trial, spread
 from onnxloom.verification.verify import check_tolerances, checked_data
 
-# The share of made-up rows on which a tie among neighbours may be settled otherwise than scikit-learn does.
-_RARE_TIES = 0.01
-_MARGIN_ROWS = 2000
-_TIES_ADVICE = (
-    "If any of those will do, pass allow_ties=True, or --allow-ties to the command. "
-    'A file does follow the choice of KNeighbors with algorithm="kd_tree".'
+_ROWS_AT_ONCE = 4000
+_NEAR_TIES = (
+    "It has neighbours there that are equally near but for rounding, as is rarer in float64 and scaled columns."
 )
+_ALLOW_TIES = "If any of the tied neighbours will do, pass allow_ties=True, or --allow-ties to the command."
 
 
 def convert(
@@ -65,32 +62,38 @@ def convert(
     is_numeric = scipy.sparse.issparse(sample) or (isinstance(sample, np.ndarray) and sample.dtype.kind in "fiub")
     whole = Table(sample, [] if is_numeric else data.vectors(), data.columns)
     proto, conversion = write_model(estimator, whole)
+    if conversion.lacks:
+        raise ModelError(conversion.lacks[0])
     store_record(proto, record_of(steps[-1].estimator))
     trial = Trial.begin(Export.of(proto), steps, data, atol, rtol)
 
-    def check(tried: Trial, rows: Tensor, why: Callable[[Tensor], str], excuses_ties: bool = True) -> None:
-        if len(rows) and conversion.margins and excuses_ties:
-            rows = rows[_margins(estimator, whole, tried.data.take(rows)) >= NEAR_TIE]
+    def check(tried: Trial, rows: Tensor, where: Callable[[Tensor], str]) -> None:
+        """`rows` are those that differ."""
+        ties_of = partial(_ties, estimator, whole, len(conversion.ties))
+        if allow_ties and len(rows) and conversion.ties:
+            rows = rows[~np.any([ties.near for ties in ties_of(tried.data.take(rows))], 0)]
+        elif not allow_ties and any(ties.why for ties in conversion.ties):
+            # Even if the estimator has picked as the file does, here and now.
+            for ties in ties_of(tried.data):
+                if len(tied := np.flatnonzero(ties.unsettled)):
+                    raise ModelError(
+                        f"Cannot convert {ties.step}, because its answer hangs on the choice among neighbours that "
+                        f"are equally near {where(tied)}. {ties.why}. {_ALLOW_TIES}"
+                    )
         if len(rows):
-            raise _refusal(estimator, whole, tried.data, rows, why(rows))
+            raise _refusal(estimator, whole, tried.data, rows, where(rows) + _by_how_much(tried, rows))
 
-    check(trial, trial.differing, partial(_on_given_rows, trial), allow_ties)
+    check(trial, trial.differing, partial(_on_given_rows, trial))
     # Where a step rounds its last bit otherwise, a value that is made to lie on a threshold may go either way.
     split = (node.input[0] for node in proto.graph.node if node.op_type.startswith("TreeEnsemble"))
     for probe in probes(trial, thresholds=conversion.writer.inexact.isdisjoint(split)):
-        if not (probe.fails and conversion.refusals):
-            check(probe.trial, probe.differing, partial(_on_made_up_rows, probe))
-    if other := mixed(trial):
-        rows = other.differing
-        check(other, rows, partial(_on_mixed_rows, other), allow_ties or len(rows) <= _RARE_TIES * len(other.data))
-        if len(rows) and not allow_ties:
-            warnings.warn(
-                "The file picks others than scikit-learn does among neighbours that are equally near, "
-                f"{_on_mixed_rows(other, rows)}. It agrees on all the table's own rows.",
-                stacklevel=2,
+        if probe.fails:
+            raise _refusal(
+                estimator, whole, probe.trial.data, probe.differing, _on_made_up_rows(probe, probe.differing)
             )
-    for message in dict.fromkeys(conversion.refusals):
-        warnings.warn(message, stacklevel=2)
+        check(probe.trial, probe.differing, partial(_on_made_up_rows, probe))
+    if other := mixed(trial):
+        check(other, other.differing, partial(_on_mixed_rows, other))
     return proto
 
 
@@ -102,9 +105,12 @@ def _needs_every_row(steps: Sequence[Step]) -> bool:
     )
 
 
+def _by_how_much(trial: Trial, rows: Tensor) -> str:
+    return f", by up to {number(float(gaps(trial.got.scores[rows], trial.want.scores[rows]).max()), 3)}"
+
+
 def _on_given_rows(trial: Trial, rows: Tensor) -> str:
-    largest = number(float(gaps(trial.got.scores[rows], trial.want.scores[rows]).max()), 3)
-    return f"on {len(rows):,} of {counted(len(trial.data), 'row')}, first on row {rows[0]}, by up to {largest}"
+    return f"on {len(rows):,} of {counted(len(trial.data), 'row')}, first on row {rows[0]}"
 
 
 def _on_made_up_rows(probe: Probe, rows: Tensor) -> str:
@@ -116,11 +122,13 @@ def _on_mixed_rows(trial: Trial, rows: Tensor) -> str:
     return f"on {len(rows):,} of {counted(len(trial.data), 'row')} that mix the table's cells"
 
 
-def _margins(estimator: Any, whole: Table, data: Data) -> Tensor:
-    """How far each row is from a tie among neighbours."""
-    blocks = np.array_split(np.arange(len(data)), -(-len(data) // _MARGIN_ROWS))
-    found = [write_model(estimator, whole._replace(sample=data.take(b).for_estimator()))[1].margins for b in blocks]
-    return np.hstack(found).min(0)
+def _ties(estimator: Any, whole: Table, count: int, data: Data) -> list[Ties]:
+    blocks = np.array_split(np.arange(len(data)), -(-len(data) // _ROWS_AT_ONCE))
+    found = [ties_in(estimator, whole._replace(sample=data.take(b).for_estimator()), count) for b in blocks]
+    return [
+        parts[0]._replace(near=np.hstack([p.near for p in parts]), unsettled=np.hstack([p.unsettled for p in parts]))
+        for parts in zip(*found, strict=True)
+    ]
 
 
 def _refusal(estimator: Any, whole: Table, data: Data, rows: Tensor, why: str) -> ModelError:
@@ -142,6 +150,6 @@ def _refusal(estimator: Any, whole: Table, data: Data, rows: Tensor, why: str) -
             if unlike(got, as_matrix(checkpoint.features.sample)[:, places]).any():
                 step = checkpoint.step
                 break
-    has_ties = any((margins < NEAR_TIE).any() for margins in conversion.margins)
-    hint = f" It has neighbours there that are equally near. {_TIES_ADVICE}" if has_ties else ""
+    has_ties = any(ties.near.any() for ties in conversion.ties)
+    hint = f" {_NEAR_TIES} {_ALLOW_TIES}" if has_ties else ""
     return ModelError(f"Cannot convert {step}, because the file would differ from the estimator {why}.{hint}")

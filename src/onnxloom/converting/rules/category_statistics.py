@@ -2,7 +2,7 @@
 
 A statistic is stored by a hash of some categories and tests. The model has only the hashes of the categories, so
 their spelling must come from the table. If the table lacks one, a value that it does not have may be that category or
-a new one, and the file fails on it.
+a new one, so the model is refused.
 """
 
 import math
@@ -71,25 +71,22 @@ def catboost_features(conversion: Conversion, step: Any, dump: Mapping[str, Any]
 def _hashed(conversion: Conversion, step: Any, dump: Mapping[str, Any], x: Features, places: list[int]) -> list[Matrix]:
     distinct = [_distinct(x.take([place]).sample) for place in places]
     spellings = _hashes(step, x, places, distinct)
-    if lacking := _incomplete(dump, spellings):
+    cells = [np.asarray(x.take([place]).sample, object).ravel() for place in places]
+    if lacking := _incomplete(dump, spellings, cells):
         guessed = [own | _small_numbers(own) if number in lacking else own for number, own in enumerate(distinct)]
         spellings = _hashes(step, x, places, guessed)
-        lacking = _incomplete(dump, spellings)
-    hashed = []
-    for number, (place, known) in enumerate(zip(places, spellings, strict=True)):
-        cells, name = x.columns[place].alone(), str(x.names[place]) if x.names else f"column {place}"
-        if number not in lacking:
-            hashed.append(codes(cells, list(known), list(known.values()), _UNKNOWN))
-            continue
-        found = codes(cells, list(known), range(len(known)), len(known))
-        why = f"{found.name}: a category of {name} that was in the table given to convert"
-        hashed.append(looked_up(np.array(list(known.values()), INT64), found, name=why))
-        conversion.refusals.append(
-            f"CatBoost keeps only hashes of its categories, and the table may lack some of {quoted(name)}. The file "
-            "fails on a row with a value that the table does not have there. Convert with a table that has every "
-            "category of the fit, and it takes any value."
+        lacking = _incomplete(dump, spellings, cells)
+    if lacking:
+        names = [quoted(str(x.names[places[n]])) if x.names else f"column {places[n]}" for n in sorted(lacking)]
+        conversion.lacks.append(
+            f"Cannot convert {conversion.place}, because the table lacks categories that it was fitted on, in "
+            f"{' or '.join(names)}. CatBoost keeps only their hashes, so a file could not tell them from new ones. "
+            "Convert with the table of the fit, or with one that has a row for each of its categories."
         )
-    return hashed
+    return [
+        codes(x.columns[place].alone(), list(known), list(known.values()), _UNKNOWN)
+        for place, known in zip(places, spellings, strict=True)
+    ]
 
 
 def _distinct(column: Any) -> set[Any]:
@@ -143,7 +140,7 @@ def _values(statistic: Mapping[str, Any], table: Mapping[str, Any]) -> Tensor:
     return (share + statistic["shift"]) * statistic["scale"]
 
 
-def _incomplete(dump: Mapping[str, Any], spellings: list[dict[Any, int]]) -> set[int]:
+def _incomplete(dump: Mapping[str, Any], spellings: list[dict[Any, int]], cells: list[Tensor]) -> set[int]:
     """The categorical columns that may have a stored hash which no spelling accounts for."""
     info, known = dump["features_info"], [np.array(list(own.values()), INT64) for own in spellings]
 
@@ -155,11 +152,16 @@ def _incomplete(dump: Mapping[str, Any], spellings: list[dict[Any, int]]) -> set
         return math.prod(len(choices(element)) for element in statistic["elements"])
 
     def is_complete(statistic: Mapping[str, Any]) -> bool:
-        if size(statistic) > _MOST_COMBINATIONS:
-            return False
-        keys = np.zeros(1, INT64)
-        for part in map(choices, statistic["elements"]):
-            keys = ((keys[:, None] + part * _FACTOR) * _FACTOR).ravel()
+        # Of too many combinations, only those in the table's rows are tried. The rows of the fit have all.
+        by_row = size(statistic) > _MOST_COMBINATIONS
+        keys = np.zeros((1, len(cells[0]) if by_row else 1), INT64)
+        for element in statistic["elements"]:
+            if by_row and element["combination_element"] == "cat_feature_value":
+                number = element["cat_feature_index"]
+                part = np.array([[spellings[number].get(cell, _UNKNOWN) for cell in cells[number]]], INT64)
+            else:
+                part = choices(element)[:, None]
+            keys = ((keys[:, None] + part * _FACTOR) * _FACTOR).reshape(-1, keys.shape[1])
         return bool(np.isin(_buckets(dump["ctr_data"][statistic["identifier"]])[0], keys).all())
 
     lacking = set()

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 from scipy.interpolate import CubicSpline
 
-from onnxloom.converting.arithmetic import clip, expm1, interpolated, log1p, piecewise, ranks
+from onnxloom.converting.arithmetic import clip, expm1, interpolated, log1p, piecewise, ranks, unless_gap
 from onnxloom.converting.conversion import INVERSES, TRANSFORMERS, Conversion, rule
 from onnxloom.converting.estimator import as_matrix, call
 from onnxloom.converting.features import Features
@@ -113,7 +113,8 @@ def bins(conversion: Conversion, step: Any, x: Features) -> Matrix:
 
     def binned(cells: Matrix, edges: Tensor) -> Matrix:
         number = ranks(cells, edges[1:-1])
-        return (number if step.encode == "ordinal" else number.equals(np.arange(len(edges) - 1))).astype(numbers.dtype)
+        encoded = number if step.encode == "ordinal" else number.equals(np.arange(len(edges) - 1))
+        return unless_gap(cells, encoded.astype(numbers.dtype))
 
     return _each(numbers, binned, step.bin_edges_)
 

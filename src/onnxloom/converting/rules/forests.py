@@ -15,9 +15,9 @@ from onnxloom.converting.rules.category_statistics import catboost_features
 from onnxloom.converting.trees.boosters import catboost_dump, catboost_trees, xgboost_linear, xgboost_objective
 from onnxloom.converting.trees.forest import Forest, Tree
 from onnxloom.converting.trees.libraries import category_codes, is_a, is_gblinear, read_forest
-from onnxloom.converting.trees.scikit import isolating
+from onnxloom.converting.trees.scikit import averaged, isolating
 from onnxloom.converting.trees.thresholds import float32_thresholds
-from onnxloom.converting.trees.writing import forest_scores, linked
+from onnxloom.converting.trees.writing import counts_votes, forest_scores, linked, most_voted
 from onnxloom.converting.writer import FLOAT32, FLOAT64, INT64, Matrix, elementwise, side_by_side, where
 from onnxloom.values import Tensor
 
@@ -40,6 +40,8 @@ _SCIKIT = (
 @rule(PREDICTORS, "CatBoost", library="catboost")
 def trees(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
     if method == "predict" and is_classifier(step):
+        if is_a(step, "sklearn", "ForestClassifier") and counts_votes(forest := averaged(step)):
+            return most_voted(conversion.answer(step, "predict_proba", x), forest)
         if (threshold := _own_threshold(step)) is None:
             return None
         return (conversion.answer(step, "predict_proba", x).take([1]) > threshold).astype(INT64)

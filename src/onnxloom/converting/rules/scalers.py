@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxloom.converting.arithmetic import clip, normalized
+from onnxloom.converting.arithmetic import clip, normalized, unless_gap
 from onnxloom.converting.conversion import INVERSES, TRANSFORMERS, Conversion, rule
-from onnxloom.converting.features import Column, Features, columns_of, is_gap
-from onnxloom.converting.writer import Matrix, side_by_side, where
+from onnxloom.converting.features import Column, Features, columns_of, is_gap, joined
+from onnxloom.converting.trees.forest import UnreadableError
+from onnxloom.converting.trees.libraries import is_a
+from onnxloom.converting.writer import FLOAT64, Matrix, side_by_side, where
 
 
 def _centre_and_scale(step: Any, x: Features) -> tuple[Any, Any]:
@@ -54,7 +56,8 @@ def normalizer(conversion: Conversion, step: Any, x: Features) -> Matrix:
 
 @rule(TRANSFORMERS, "Binarizer")
 def binarizer(conversion: Conversion, step: Any, x: Features) -> Matrix:
-    return (x.numbers() > step.threshold).astype(x.dtype)
+    numbers = x.numbers()
+    return unless_gap(numbers, (numbers > step.threshold).astype(x.dtype))
 
 
 @rule(TRANSFORMERS, "SimpleImputer")
@@ -67,6 +70,30 @@ def imputer(conversion: Conversion, step: Any, x: Features) -> list[Column]:
         numbers = x.numbers().take(kept)
         values = fills[kept].astype(getattr(step, "_fill_dtype", fills.dtype)).astype(x.dtype)
         columns = columns_of(where(_missing(numbers, step.missing_values), values, numbers))
+    return columns + (indicator(conversion, step.indicator_, x) if step.add_indicator else [])
+
+
+@rule(TRANSFORMERS, "IterativeImputer")
+def iterative_imputer(conversion: Conversion, step: Any, x: Features) -> list[Column]:
+    """From a first fill, each regression of the fit in turn fills its column's gaps anew."""
+    if step.sample_posterior:
+        raise UnreadableError("it draws its values at random")
+    is_empty = step._is_empty_feature
+    kept = np.flatnonzero(~is_empty | step.keep_empty_features)
+    gaps = _missing(x.numbers().take(kept), step.missing_values)
+    columns = imputer(conversion, step.initial_imputer_, x)
+    for place, others, member in step.imputation_sequence_:
+        if not is_a(member, "sklearn", "LinearModel"):
+            raise UnreadableError(f"its estimator is a {type(member).__name__}, and only a linear one is written")
+        if is_empty[kept[place]]:
+            continue
+        guess = joined([columns[other] for other in others], FLOAT64) @ member.coef_.reshape(-1, 1) + member.intercept_
+        low, high = (
+            float(limit[place]) if np.isfinite(limit[place]) else None for limit in (step._min_value, step._max_value)
+        )
+        columns[place] = Column(
+            where(gaps.take([place]), clip(guess, low, high).astype(x.dtype), columns[place].alone()), 0
+        )
     return columns + (indicator(conversion, step.indicator_, x) if step.add_indicator else [])
 
 

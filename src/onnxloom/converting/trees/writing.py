@@ -24,6 +24,7 @@ _LINKS: dict[Link, Callable[[Matrix], Matrix]] = {
 }
 _FLOAT32_BITS = 24
 _TREES_PER_NODE = 32
+_PURE_LEAVES = 0.9
 
 
 def forest_scores(x: Matrix, forest: Forest, needs_digits: bool = False) -> Matrix:
@@ -52,6 +53,21 @@ def forest_classes(x: Matrix, forest: Forest, classes: Tensor) -> tuple[Matrix, 
     outputs = writer.fresh("label"), writer.fresh("probabilities")
     writer.nodes.append(tree_node(forest, features.name, outputs, labels, x.dtype == FLOAT64))
     return Matrix(writer, outputs[0], classes.dtype, 1), Matrix(writer, outputs[1], FLOAT32, len(classes))
+
+
+def counts_votes(forest: Forest) -> bool:
+    """Whether nearly all of its leaves are of one class, so that two classes often tie exactly."""
+    if forest.link != "identity" or len(forest.trees) == 1:
+        return False
+    votes = np.vstack([tree.values[tree.left < 0] for tree in forest.trees]) * len(forest.trees)
+    return bool(np.isclose(votes, votes.round()).all(1).mean() > _PURE_LEAVES)
+
+
+def most_voted(probabilities: Matrix, forest: Forest) -> Matrix:
+    """The first of the classes that tie. A runtime that adds in float32 parts them by half a step for each tree."""
+    count = len(forest.trees)
+    best = probabilities.op("ReduceMax", probabilities.writer.constant([1], np.int64), width=1)
+    return elementwise("Min", probabilities, best - min(count * 2.0**-_FLOAT32_BITS, 0.5 / count)).argmax()
 
 
 def _whole_codes(x: Matrix, forest: Forest) -> Matrix:
