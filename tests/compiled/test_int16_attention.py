@@ -95,6 +95,28 @@ def test_an_answer_depends_on_no_other_row_and_on_no_masked_token(exported):
     assert_same(exported[0].run(None, alone)[0], got[:1], 0, 0)
 
 
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_padding_changes_no_bit_of_an_encoders_answer(precision):
+    text = """g (float[N, 2, T, 64] x, float[N, 1, 1, T] mask) => (y) {
+        t = Transpose <perm = [0, 1, 3, 2]> (x)
+        raw = MatMul(x, t)
+        masked = Add(raw, mask)
+        p = Softmax(masked)
+        mixed = MatMul(p, x)
+        y = MatMul(mixed, w)
+    }"""
+    session = onnxloom.InferenceSession(parse(text, w=normal(64, 64)), matmul_precision=precision)
+    x = normal(1, 2, 340, 64) / 4
+
+    def answer(length, padded):
+        mask = np.where(np.arange(padded) < length, 0, -np.inf).astype(np.float32).reshape(1, 1, 1, -1)
+        return session.run(None, {"x": x[:, :, :padded], "mask": mask})[0][:, :, :length]
+
+    for length in (3, 27, 59, 191, 300):
+        for padded in (length + 1, length + 38, 340):
+            assert_same(answer(length, padded), answer(length, length), 0, 0)
+
+
 @pytest.mark.parametrize(("of_queries", "of_values"), [(1e-18, 1e-25), (1e18, 1e36), (0, 1)])
 def test_any_magnitude_keeps_its_precision(exported, of_queries, of_values):
     feeds = exported_feeds(200, 150)

@@ -161,11 +161,16 @@ class ReductionWriter(LoopWriter):
             for point, _ in self.vector_loops(outer, axis, start + unrolled, remainder):
                 before = accumulators[0].get()
                 after = self.evaluator.accumulate(before, point)
-                accumulators[0].set(after if point.mask is None else point.mask.select(after, before))
-        total = accumulators[0].get()
-        for accumulator in accumulators[1:]:
-            total = self._combine(total, accumulator.get())
-        return total
+                after = after if point.mask is None else point.mask.select(after, before)
+                # They take turns as in a whole step, so that zeros of padding after these terms would change no bit.
+                rotated = [*(accumulator.get() for accumulator in accumulators[1:]), after]
+                for accumulator, value in zip(accumulators, rotated, strict=True):
+                    accumulator.set(value)
+        totals = [accumulator.get() for accumulator in accumulators]
+        # Joining opposite ones gives the same however far they have rotated.
+        while (half := len(totals) // 2) > 0:
+            totals = [*map(self._combine, totals[:half], totals[half:])]
+        return totals[0]
 
     def _horizontal(self, vector: Value) -> Value:
         while vector.lanes > 1:

@@ -55,9 +55,21 @@ def int16_forms_of(group: Tiled) -> dict[Write, Int16Form]:
     """For the product of queries and keys, and that of weights and values, if the group has those two."""
     products = [nest for nest in group.nests if _sum_in(nest) is not None]
     # A plain matrix's rows are a batch, whose size must not pick the form.
-    if len(products) != 2 or len(products[0].axes) <= 2:
+    if len(products) != 2 or len(products[0].axes) <= 2 or _may_be_padded(products[0]):
         return {}
     return {products[0]: _scores, products[1]: _weighted_values}
+
+
+def _may_be_padded(scores: Write) -> bool:
+    """Whether they are those of a masked text of any length with itself, as an encoder's are.
+
+    The length picks the form and ends the blocks, so a text's answer would depend on the longest in its batch.
+    """
+    queries, keys = scores.axes[-2:]
+    if isinstance(keys.size, int) or queries.size != keys.size:
+        return False
+    epilogue = parts_of(scores.value, into_reductions=False)
+    return any(part.op == "read" and keys in _axes_in(part) for part in epilogue)
 
 
 def _sum_in(nest: Write) -> Expr | None:
