@@ -25,8 +25,8 @@ NO_GRADIENT = {
     "It is a step of training, not of a model.": "Adagrad Adam Momentum",
     "It is replaced by standard nodes before the sweep.": "Gradient",
     "It is private, so a standard model cannot hold it.": """AdamUpdate ConvFilterGradient ConvInputGradient
-        ForestShapley GroupedProduct LinearRecurrence MaxPoolGradient TrainedConv
-        GroupQueryAttention MaskedSoftmax MatMulWithin PairwiseCoupling Prefix Probit RunSeed TokenNumbers""",
+        ForestShapley GroupedProduct GroupQueryAttention LinearRecurrence MaskedAttention MaskedSoftmax MatMulWithin
+        MaxPoolGradient PairwiseCoupling Prefix Probit RunSeed TokenNumbers TrainedConv""",
     "It is differentiable, but no rule is written.": "DeformConv MaxRoiPool RoiAlign",
 }
 

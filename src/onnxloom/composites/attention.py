@@ -133,6 +133,13 @@ def _mask_bias(mask: Var, k: Var, scores: Var) -> Var:
     return bias.pad(bias.tape.vector(0, (k.sizes([2]) - bias.sizes([-1])).op("Max", 0)), [-1], -math.inf)
 
 
+@composite("MaskedAttention", domain=PRIVATE)
+def masked_attention(q: Var, k: Var, v: Var, mask: Var, *, scale: float, zero_nan: int) -> Var:
+    """The nodes that exporters write. `k` is transposed."""
+    weights = (q @ k * scale + mask).op("Softmax")
+    return (where(weights.op("IsNaN"), 0, weights) if zero_nan else weights).cast_like(v) @ v
+
+
 @composite("MaskedSoftmax", domain=PRIVATE)
 def masked_softmax(
     x: Var,

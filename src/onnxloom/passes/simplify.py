@@ -7,6 +7,7 @@ from onnxloom.graph.rewrite import with_unique_names
 from onnxloom.opset.schemas import newest_opsets
 from onnxloom.passes.fold import fold_constants, fold_shapes
 from onnxloom.passes.hoist import hoist_invariants
+from onnxloom.passes.masked_attention import with_masked_attention
 from onnxloom.passes.prune import prune
 from onnxloom.passes.purity import OwnOperators
 from onnxloom.passes.repeats import merge_repeats
@@ -29,7 +30,9 @@ def simplify(
         graph = fold_constants(prune(fold_shapes(graph, own_operators)), own_operators)
     graph = hoist_invariants(graph, own_operators)
     graph = merge_repeats(graph, opsets.get("", newest_opsets()[""]), own_operators)
-    return prune(number_tokens(graph, own_operators) if for_compiler else graph)
+    if for_compiler:
+        graph = with_masked_attention(number_tokens(graph, own_operators), own_operators)
+    return prune(graph)
 
 
 def _with_weights_prepared(graph: Graph, own_operators: OwnOperators) -> Graph:

@@ -42,7 +42,7 @@ def matmul(a: Operand, b: Operand, *bounds: Operand) -> Operand:
         return pointwise(Expr.__mul__, matmul(a.factors[0], b, *bounds), a.factors[1])
     if b.factors and b.factors[1].rank == 0:
         return pointwise(Expr.__mul__, matmul(a, b.factors[0], *bounds), b.factors[1])
-    if a.rank == b.rank and (repeats := _repeated_batch(b)) and a.shape[repeats[0]] == b.shape[repeats[0]]:
+    if a.rank == b.rank and (repeats := repeated_batch(b)) and a.shape[repeats[0]] == b.shape[repeats[0]]:
         return _by_group(a, b, bounds, *repeats)
     if b.rank == 2 and (weights := int16_weights(a, b.transposed((1, 0)))) is not None:
         a.builder.equal(a.shape[-1], b.shape[0])
@@ -69,7 +69,7 @@ def _within(total: Expr, first: Expr, last: Expr) -> Expr:
     return is_within(first.like(0), first, last).select(total, 0)
 
 
-def _repeated_batch(b: Operand) -> tuple[int, int] | None:
+def repeated_batch(b: Operand) -> tuple[int, int] | None:
     """A batch axis along which each matrix stands several times in a row, and how many."""
     terms = (term for part in parts_of(b.value) for index in indices_of(part) for term in index.terms)
     for index, count in filter(None, map(as_quotient, terms)):
@@ -79,13 +79,16 @@ def _repeated_batch(b: Operand) -> tuple[int, int] | None:
     return None
 
 
+def in_groups(x: Operand, place: int, count: int) -> Operand:
+    """With an axis for the `count` members of each group along the axis at `place`."""
+    return x.builder.reshape(x, (*x.shape[:place], x.shape[place] // count, count, *x.shape[place + 1 :]))
+
+
 def _by_group(a: Operand, b: Operand, bounds: Sequence[Operand], place: int, count: int) -> Operand:
-    """With an axis for the members of a group, which then share their reads of `b`."""
+    """The members of a group share their reads of `b`."""
     size = b.shape[place]
     operands = a, b, *(bound.view((*a.shape[:-1], 1), lambda at: at) for bound in bounds)
-    y = matmul(
-        *(x.builder.reshape(x, (*x.shape[:place], size // count, count, *x.shape[place + 1 :])) for x in operands)
-    )
+    y = matmul(*(in_groups(x, place, count) for x in operands))
     return a.builder.reshape(y, (*y.shape[:place], size, *y.shape[place + 2 :]))
 
 

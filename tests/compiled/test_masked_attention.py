@@ -1,0 +1,71 @@
+"""A decoder's attention as exporters spell it out, with a mask that the model computes."""
+
+import numpy as np
+import pytest
+
+import onnxloom
+from onnxloom.compiler.formulas import SKIPPED
+from onnxloom.dims import symbols_of
+from support.models import assert_same, parse
+from support.native import check_native, kernels_of, normal
+
+pytestmark = [pytest.mark.filterwarnings("ignore:invalid value"), pytest.mark.filterwarnings("ignore:overflow")]
+LOWEST = np.finfo(np.float32).min
+GUARD = "bad = IsNaN(p) weights = Where(bad, nothing, p)"
+CAUSAL = """first = Shape<start=2, end=3>(past) start = Squeeze(first) count = Shape<start=2, end=3>(keys)
+    end = Squeeze(count) rows = Range(start, end, unit) places = Range(zero, end, unit) row = Unsqueeze(rows, one)
+    causal = LessOrEqual(places, row) seen = And(causal, flags) mask = Where(seen, nothing, hiding)"""
+
+
+def decoder(masking, mask_input, weights, hiding=-np.inf):
+    """Two heads share each key and value."""
+    repeated = "@5 = Unsqueeze(@s, two) @e = Expand(@5, twice) @r = Reshape(@e, heads)"
+    text = f"""g (float[B, 4, Q, 16] q, float[B, 2, Q, 16] k, float[B, 2, Q, 16] v, float[B, 2, P, 16] past,
+        {mask_input}) => (y) {{
+        keys = Concat<axis=2>(past, k) values = Concat<axis=2>(past, v)
+        {repeated.replace("@", "key")} {repeated.replace("@", "value")} {masking}
+        t = Transpose<perm=[0, 1, 3, 2]>(keyr) raw = MatMul(q, t) scaled = Div(raw, four) logits = Add(scaled, mask)
+        p = Softmax<axis=-1>(logits) {weights} y = MatMul(weights, valuer)
+    }}"""
+    numbers = {"nothing": np.float32(0), "hiding": np.float32(hiding), "four": np.float32(4)}
+    sizes = {"zero": 0, "unit": 1, "one": [1], "two": [2], "twice": [1, 1, 2, 1, 1], "heads": [0, 4, -1, 16]}
+    return parse(text, **numbers, **sizes)
+
+
+def tokens(count, n_past, batch=1):
+    shapes = {"q": (4, count), "k": (2, count), "v": (2, count), "past": (2, n_past)}
+    return {name: normal(batch, *shape, 16, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+
+
+@pytest.mark.parametrize(("weights", "hiding"), [(GUARD, -np.inf), ("weights = Cast<to=1>(p)", LOWEST)])
+def test_keys_ahead_are_skipped_only_where_that_changes_no_answer(compilations, weights, hiding):
+    model = decoder(CAUSAL, "bool[B, 1, 1, T] flags", weights, hiding)
+
+    def feeds(count, n_past, padding=0, **spoilt):
+        made = tokens(count, n_past, batch=2) | {"flags": np.ones((2, 1, 1, n_past + count), bool)}
+        made["flags"][1, ..., :padding] = False
+        for name, number in spoilt.items():
+            made[name][1, 1, -1, 3] = number
+        return made
+
+    unusual = [feeds(200, 0, **{name: number}) for name in "qkv" for number in (np.nan, -np.inf)]
+    check_native(model, feeds(300, 70), feeds(1, 70), feeds(5, 0), feeds(200, 0, padding=9), *unusual)
+    (attention,) = (kernel for kernel in kernels_of(compilations[0]) if kernel.strips)
+    assert sum(any(SKIPPED in symbols_of(size) for size in call.loops[0].sizes) for call in attention.strips.calls) >= 4
+    assert not any(kernel.nodes[-1].is_op("LessOrEqual", "And", "Where") for kernel in kernels_of(compilations[0]))
+
+
+def test_a_mask_that_is_fed_may_show_any_key():
+    model, causal = decoder("", "float[1, 1, Q, T] mask", GUARD), np.triu(np.full((200, 230), -np.inf, np.float32), 31)
+    masks = [causal.copy() for _ in range(3)]
+    masks[1][0, -1], masks[2][3, 200] = 0, np.nan
+    all_feeds = [tokens(200, 30) | {"mask": mask[None, None]} for mask in (*masks, np.maximum(causal, -3))]
+    session = check_native(model, *all_feeds)
+    shared = onnxloom.InferenceSession(model, threads=3)
+    assert_same(shared.run(None, all_feeds[0]), session.run(None, all_feeds[0]), 0, 0)
+
+
+def test_a_mask_of_another_rank_is_added_as_it_is():
+    mask = normal(3, 5)
+    mask[1] = -np.inf
+    check_native(decoder("", "float[Q, T] mask", GUARD), tokens(3, 2) | {"mask": mask})
