@@ -79,11 +79,69 @@ def test_rotary_frequencies_and_a_made_up_bias_are_left_out():
             y = LayerNormalization(waves, gain, Constant_4_output_0)
         }""",
         **{name: normal(3) for name in ("alpha", "gain")},
-        frequencies=normal(1, 3),
+        frequencies=np.float32([[1, 0.05, 0.002]]),
         w=normal(3, 3),
         Constant_4_output_0=np.zeros(3, np.float32),
     )
     assert {weight.name for weight in list_weights(model) if weight.trained_by_default} == {"w", "alpha", "gain"}
+
+
+ROTARY = 10000 ** -(np.arange(16) / 16)
+# Llama 3 and YaRN slow the low frequencies down, and blend those in between.
+STRETCHED = ROTARY / np.interp(np.arange(16), [4, 9], [1, 8])
+ROTATED = (
+    "h = MatMul(x, w)  both = Concat <axis = 1> (waves, waves)  wide = Concat <axis = 1> (h, h)  t = Mul(wide, both)"
+)
+FEATURES = "h = MatMul(x, w)  t = Concat <axis = 1> (h, waves)"
+
+
+@pytest.mark.parametrize("product", ["Mul", "MatMul"])
+@pytest.mark.parametrize(
+    ("values", "use", "is_trained"),
+    [
+        (ROTARY, FEATURES, False),
+        (np.repeat(1 / ROTARY[::2], 2), FEATURES, False),
+        (2 * np.pi / np.tile([24, 7, 365, 12], 4), FEATURES, False),
+        (STRETCHED, ROTATED, False),
+        (np.where(np.arange(16) < 4, ROTARY, 0), ROTATED, False),
+        (normal(16), FEATURES, True),
+        (np.abs(normal(16)), ROTATED, True),
+        (ROTARY * (1 + normal(16) / 20), FEATURES, True),
+    ],
+)
+def test_frequencies_are_trained_unless_they_follow_a_formula(product, values, use, is_trained):
+    model = parse(
+        f"""g (float[N,3] x, int64[N,1] times) => (float[N,1] y) {{
+            places = Cast <to = 1> (times)  turns = {product}(places, omega)  angles = Add(turns, phi)
+            waves = Sin(angles)  {use}  y = MatMul(t, last)
+        }}""",
+        omega=values[None].astype(np.float32),
+        phi=np.zeros(16, np.float32),
+        w=normal(3, 16),
+        last=normal(32, 1),
+    )
+    trained = {weight.name for weight in list_weights(model) if weight.trained_by_default}
+    assert trained == {"w", "last"} | ({"omega", "phi"} if is_trained else set())
+
+
+WAVES = np.hstack([wave(np.arange(40)[:, None] * ROTARY[::4]) for wave in (np.sin, np.cos)])
+
+
+@pytest.mark.parametrize(
+    ("table", "is_trained"),
+    [
+        (WAVES, False),
+        (WAVES[:9].astype(np.float16), False),
+        (WAVES + normal(40, 8) / 50, True),
+        (np.zeros((40, 8)), True),
+        (np.ones((40, 8)), True),
+        (np.eye(40, 8), True),
+    ],
+)
+def test_a_table_of_positions_is_trained_unless_it_is_sinusoidal(table, is_trained):
+    text = "g (int64[N] places) => (float[N,1] y) { code = Gather(table, places)  y = MatMul(code, w) }"
+    model = parse(text, table=table.astype(np.float32), w=normal(8, 1))
+    assert (roles(model)["table"] == "weight") == is_trained
 
 
 def test_a_projection_in_front_of_a_model_is_preprocessing():

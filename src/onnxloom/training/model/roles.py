@@ -13,9 +13,10 @@ from onnxloom.graph.model import Graph, Node
 from onnxloom.graph.rewrite import with_unique_names
 from onnxloom.opset.traits import Trait, has_trait
 from onnxloom.training.model.flow import STATE, downstream, flat_nodes, reaching, upstream
+from onnxloom.training.model.positions import frequencies, is_sinusoid_table
 from onnxloom.training.model.quantized import passes_no_gradient, scale_values
 from onnxloom.training.model.storage import TRAINABLE_ATTRIBUTES, lifted_attributes
-from onnxloom.values import Tensor, TensorType, is_float
+from onnxloom.values import Tensor
 
 
 class Role(Enum):
@@ -80,30 +81,23 @@ def roles_of(graph: Graph, homes: Mapping[str, str], output: str) -> dict[str, R
     fixed = _fixed_values(graph)
     projections = {home for name, home in homes.items() if _PROJECTION_NAME.search(name)}
     uses = _Uses(nodes, fixed, projections)
-    frequencies = _position_frequencies(graph, nodes)
+    of_formula, learned = frequencies(graph, nodes, fixed)
+    shifts = {name for node in nodes if node.is_op(*_SHIFTS) for name in node.inputs}
 
     def role(name: str, home: str) -> Role:
         if home in scales or home in blocked:
             return Role.SCALE if home in scales else Role.BLOCKED
-        if home in frequencies and not _PARAMETER_NAME.search(name):
+        if home not in reach:
+            return Role.UNREACHED
+        value = graph.constant(home)
+        if home in of_formula and not _PARAMETER_NAME.search(name):
             return Role.OTHER
-        return uses.role(name, home, graph.constant(home)) if home in reach else Role.UNREACHED
+        found = uses.role(name, home, value)
+        if found is Role.PREPROCESSING and home in learned and not _UNNAMED.search(name):
+            return Role.BIAS if home in shifts else Role.WEIGHT
+        return Role.OTHER if found.is_trained and is_sinusoid_table(value) else found
 
     return {name: role(name, home) for name, home in homes.items()}
-
-
-def _position_frequencies(graph: Graph, nodes: list[Node]) -> set[str]:
-    """The vectors that turn positions into angles, as in a rotary embedding. No float of the data comes near them."""
-    dtypes = {info.name: info.type.dtype for info in graph.inputs if isinstance(info.type, TensorType)}
-    floats = {name for name, dtype in dtypes.items() if dtype is None or is_float(dtype)}
-    found = set[str]()
-    for angle in {node.inputs[0] for node in nodes if node.is_op("Sin", "Cos")}:
-        sources = paths.upstream(nodes, [angle])
-        stored = {name: graph.constant(name) for name in sources & graph.initializers.keys()}
-        are_vectors = all(value.size == max(value.shape, default=1) for value in stored.values())
-        if are_vectors and floats.isdisjoint(sources - stored.keys()):
-            found.update(name for name, value in stored.items() if value.size > 1)
-    return found
 
 
 def _is_layout(node: Node) -> bool:
