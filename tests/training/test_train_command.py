@@ -15,7 +15,10 @@ from onnxloom.cli.main import build_app
 from onnxloom.graph.model import ValueInfo
 from onnxloom.tables import read
 from onnxloom.tables.columns.stored import StoredColumn, store_columns
+from onnxloom.tables.reading import csv_file
 from onnxloom.training.data import files
+from onnxloom.training.data.parts import Parts
+from onnxloom.training.data.samples import Checked
 from onnxloom.training.fitting.stepper import Stepper
 from onnxloom.verification.training_record import TrainingRecord, store_record
 from support.models import parse, run_onnxruntime
@@ -204,6 +207,7 @@ def test_a_table_is_taken_by_the_columns_that_the_model_stores():
 @pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(read, "_BATCH_ROWS", 16)
+    monkeypatch.setattr(csv_file, "_BLOCK_BYTES", 512)
     monkeypatch.setattr(files, "_PART_BYTES", 300)
 
 
@@ -218,6 +222,25 @@ def test_a_large_file_is_read_in_parts_with_a_holdout_and_checkpoints(small_part
     assert train(f"{DEFAULTS} --epochs 2 --checkpoint c").exit_code == 0
     resumed = json.loads(train(f"{DEFAULTS} --epochs 4 --checkpoint c --resume --json").stdout)
     assert resumed["loss_curve"] == whole["loss_curve"]
+
+
+def test_each_part_of_a_large_table_that_is_sorted_by_its_target_has_every_class(small_parts, monkeypatch):
+    x, y = class_data(300)
+    x, y = x[y.argsort()], np.sort(y)
+    write(softmax_model(), x, y)
+    parts, in_order = [], Parts.in_order
+
+    def recording(self, rng):
+        found = [*in_order(self, rng)]
+        parts.extend(part for part in found if rng is not None and isinstance(part, Checked))
+        return iter(found)
+
+    monkeypatch.setattr(Parts, "in_order", recording)
+    assert train(f"{DEFAULTS} --epochs 1 --no-early-stopping").exit_code == 0
+    assert len(parts) > 5 and all(set(part.y.tolist()) == {0, 1, 2} for part in parts)
+    rows, labels = np.concatenate([part.rows["x"] for part in parts]), np.concatenate([part.y for part in parts])
+    np.testing.assert_allclose(np.sort(rows[:, 0]), np.sort(x[:, 0]), rtol=1e-6)
+    np.testing.assert_array_equal(rows.argmax(axis=1), labels)
 
 
 @pytest.mark.parametrize(("save", "order"), [(np.savez, "C"), (np.savez_compressed, "F")])

@@ -144,6 +144,33 @@ def test_a_table_of_positions_is_trained_unless_it_is_sinusoidal(table, is_train
     assert (roles(model)["table"] == "weight") == is_trained
 
 
+def test_a_run_of_format_2_goes_on_with_the_weights_that_its_default_chose():
+    text = "g (int64[N] places) => (float[N,1] y) { code = Gather(table, places)  y = MatMul(code, w) }"
+    model, x = parse(text, table=WAVES.astype(np.float32), w=normal(8, 1)), np.arange(40)
+    state = regressor(model, weights_to_train=["table", "w"]).fit(x, x / 40).get_state()
+    going_on = regressor(model).set_state(state | {"format": 2}).partial_fit(x, x / 40)
+    assert not np.array_equal(going_on.trained_coef_["table"], state["weights"]["table"])
+
+
+def test_the_weights_of_fused_operators_are_trained():
+    shapes = {"words": (9, 4), "places": (5, 4), "qkv": (4, 12), "qkv_b": (12,), "last": (4, 1)}
+    shapes |= dict.fromkeys(("g1", "b1", "g2", "b2", "b3", "b4", "g3"), (4,))
+    model = parse(
+        """g (int32[N,5] ids) => (float[N,5,1] y) {
+            e, lengths = com.microsoft.EmbedLayerNormalization(ids, , words, places, , g1, b1)
+            a = com.microsoft.Attention <num_heads = 2> (e, qkv, qkv_b)
+            n = com.microsoft.SkipLayerNormalization(a, e, g2, b2, b3)
+            h = com.microsoft.BiasGelu(n, b4)
+            r = com.microsoft.SkipSimplifiedLayerNormalization(h, n, g3)
+            y = MatMul(r, last)
+        }""",
+        **{name: normal(*shape, seed=number) for number, (name, shape) in enumerate(shapes.items())},
+    )
+    ids = np.arange(20, dtype=np.int32).reshape(4, 5) % 9
+    fitted, before = regressor(model).fit(ids, normal(4, 5)), initializers(model)
+    assert {name for name, value in fitted.trained_coef_.items() if (value != before[name]).any()} == set(shapes)
+
+
 def test_a_projection_in_front_of_a_model_is_preprocessing():
     x, y = regression_data()
     found = list_weights(export(make_pipeline(PCA(2, whiten=True), Ridge()).fit(x, y), x))

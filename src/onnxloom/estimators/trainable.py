@@ -264,7 +264,7 @@ class TrainableEstimator(OnnxEstimator):
         samples = samples._replace(x=tuner.collated.with_positions(samples.x))
         # A model's own loss takes the labels as an input.
         samples = samples if tuner.settings.own_loss else tuner.collated.with_labels(samples)
-        return samples._replace(x=super()._checked_x(samples.x, tuner.x_inputs, reset=reset))
+        return samples._replace(x=super()._checked_x(samples.x, tuner.reading.x_inputs, reset=reset))
 
     def _checked_x(self, X: Any, tables: TableInputs, *, reset: bool) -> Any:
         """For predictions."""

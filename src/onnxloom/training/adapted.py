@@ -26,11 +26,15 @@ from onnxloom.values import Tensor
 
 @dataclass(frozen=True)
 class Trainable:
-    """`adapters` are the layers that have them, and `aliases` other names for weights."""
+    """`adapters` are the layers that have them, and `aliases` other names for weights.
+
+    `earlier` are the weights of a run that began in format 1 or 2, when the default chose others.
+    """
 
     model: Model
     adapters: list[Linear]
     aliases: dict[str, str]
+    earlier: tuple[str, ...] = ()
 
 
 class Adaptation:
@@ -67,7 +71,8 @@ class Adaptation:
         if state.lora_scale != self.lora_scale:
             had = f"a lora_alpha of {state.lora_scale:g} times its lora_rank" if state.lora_scale else "no lora_rank"
             raise TrainingError(f"The earlier training had {had}. Give the same lora_rank and lora_alpha.")
-        return self._trainable(self._headed(state), state)
+        trainable = self._trainable(self._headed(state), state)
+        return replace(trainable, earlier=tuple(state.weights)) if state.fixed_defaults else trainable
 
     def head_layout(self, *, multilabel: bool) -> dict[str, str | None]:
         if self.encoder is None:
@@ -77,6 +82,8 @@ class Adaptation:
     def chosen(self, trainable: Trainable, roles: dict[str, Role]) -> dict[str, Role]:
         """The weights to train."""
         head = dict(zip(self.encoder.weight_names, (Role.WEIGHT, Role.BIAS), strict=True)) if self.encoder else {}
+        if trainable.earlier and self._settings.weights_to_train is None:
+            return {name: roles[name] for name in trainable.earlier if name in roles}
         if self.lora_scale is None:
             names = choose_weights(roles, self._settings.weights_to_train, trainable.aliases)
             return {name: roles[name] for name in names} | head

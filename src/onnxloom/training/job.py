@@ -58,8 +58,8 @@ class Job:
             return Tuner(model, asked, classifier=classifier)
 
         tuner = tuner_for(Settings(loss, **settings), classifier=False)
-        reader = (tuner.x_inputs if self.columns.targets else tuner.all_inputs).reader()
-        first, data = self.columns.read(reader, self.data)
+        reader = (tuner.reading.x_inputs if self.columns.targets else tuner.reading.all_inputs).reader()
+        first, data = self.columns.read(reader, self.data, mixes=True)
         held_out = self.columns.read(reader, self.validation)[1] if self.validation else None
         if task == "classify" or (task is None and _looks_like_classes(tuner, first)):
             label = partial(self._with_labels, tuner)

@@ -2,7 +2,7 @@
 
 import secrets
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,21 +11,19 @@ import numpy as np
 
 from onnxloom.errors import listed, quoted
 from onnxloom.opset.prepare import prepare_model
-from onnxloom.tables.batches import count_rows, take_rows
+from onnxloom.tables.batches import take_rows
 from onnxloom.training.adapted import Adaptation, Trainable
+from onnxloom.training.chosen import ChosenWeights
 from onnxloom.training.data.batches import Batches
 from onnxloom.training.data.collated import Collated
 from onnxloom.training.data.dataset import Dataset
 from onnxloom.training.data.examples import examples_of, weights_by_class
 from onnxloom.training.data.parts import Parts
-from onnxloom.training.data.rows import ColumnNames, Rows, rows_from, rows_in
-from onnxloom.training.data.runner import BatchRunner, part_for
+from onnxloom.training.data.reading import SampleReader
+from onnxloom.training.data.rows import ColumnNames, Rows
+from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.data.samples import Checked, Samples
-from onnxloom.training.data.streaming import Stream
-from onnxloom.training.data.tables import TableInputs, TableReader, is_table
 from onnxloom.training.data.targets import (
-    checked_sample_weight,
-    checked_target,
     choose_classes,
     distinct_labels,
 )
@@ -33,27 +31,24 @@ from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.devices import StepRun, open_device
 from onnxloom.training.fitting.loop import Loop
 from onnxloom.training.fitting.probe import fit_head, head_link
-from onnxloom.training.fitting.state import TrainingState, copies_of
+from onnxloom.training.fitting.state import TrainingState
 from onnxloom.training.fitting.stepper import Stepper
-from onnxloom.training.loss.arithmetic import builder_beside, working_dtype
+from onnxloom.training.loss.arithmetic import builder_beside
 from onnxloom.training.loss.logits import are_probabilities, find_logits
 from onnxloom.training.loss.objective import Objective
 from onnxloom.training.loss.recorded import has_log_link, with_recorded_loss
 from onnxloom.training.loss.sizes import are_by_token, inferred_sizes
 from onnxloom.training.loss.svm import with_pair_probabilities
-from onnxloom.training.model.decoders import check_no_cache, has_cache
+from onnxloom.training.model.decoders import has_cache
 from onnxloom.training.model.heads import check_head
-from onnxloom.training.model.modes import running_statistics
 from onnxloom.training.model.original import Original
 from onnxloom.training.model.outputs import Outputs, find_outputs
-from onnxloom.training.model.roles import Role
-from onnxloom.training.model.storage import stored_floats, with_weights
+from onnxloom.training.model.storage import with_weights
 from onnxloom.training.monotone.guard import MonotoneGuard
 from onnxloom.training.predict import Predictor
 from onnxloom.training.reports.holdout import score_on
 from onnxloom.training.reports.overfitting import original_kept, overfitted, unchecked_fit
 from onnxloom.training.settings import LOSSES, Settings
-from onnxloom.training.weights import left_frozen, weight_roles
 from onnxloom.values import Tensor
 from onnxloom.verification.training_record import TrainingRecord, stored_record
 
@@ -96,17 +91,9 @@ class Tuner:
         self.settings = with_recorded_loss(settings, self._record if is_recorded else TrainingRecord())
         is_open = is_recorded and settings.loss is None and self._record.objective is None
         self._seems_poisson = is_open and has_log_link(graph, self._goal)
-        inputs = part_for(graph, [self._goal]).inputs
-        # What a table feeds: all the inputs, or those of X. A model's own loss takes y as the input that predictions
-        # do without, or its last.
-        self.all_inputs = self.x_inputs = TableInputs(model, inputs, settings.columns)
-        if settings.own_loss and len(inputs) > 1:
-            needed = part_for(graph, [self.outputs.scores]).input_names
-            target = next((info for info in inputs if info.name not in needed), inputs[-1])
-            self.x_inputs = TableInputs(model, [info for info in inputs if info is not target], settings.columns)
+        self.reading = SampleReader(model, graph, self._goal, self.outputs.scores, settings, classifier=classifier)
         self.collated = Collated(model, self.outputs.scores, has_cache=has_cache(self.original.model))
-        self._notice: Warning | None = None
-        self._roles: dict[str, Role] = {}
+        self._weights: ChosenWeights | None = None
         self._steppers: dict[tuple[object, ...], Stepper] = {}
         self._predictor: Predictor | None = None
 
@@ -148,8 +135,10 @@ class Tuner:
             self._open(self.adaptation.of_state(start))
         self._check_settings(mode)
         seed = start.seed if start else secrets.randbits(32) if seed is None else seed
-        readers = {True: self.all_inputs.reader(), False: self.x_inputs.reader()}
-        data, held_out, names = self._datasets(samples, validation, readers, seed, warn if mode != "partial" else None)
+        readers = {True: self.reading.all_inputs.reader(), False: self.reading.x_inputs.reader()}
+        data, held_out, names = self.reading.datasets(
+            samples, validation, readers, seed, warn if mode != "partial" else None
+        )
         for notice in (notice for reader in readers.values() for notice in reader.notices.messages()):
             warn(UserWarning(notice))
         first = data.parts.sample[0]
@@ -163,10 +152,12 @@ class Tuner:
         new_head = start.new_head if start else self._fit_head(data, labels, classes, seed)
         stepper = self._stepper(first, names, may_guess)
         objective = stepper.objective
-        state = self._first_state(start, seed, mode)
+        state = self._chosen().first_state(start, seed, mode)
+        if start is not None and start is not self.state:
+            with_weights(self._working, start.weights)
         state.new_head, state.lora_scale = new_head, self.adaptation.lora_scale
-        if self._notice and start is None:
-            warn(self._notice)
+        if start is None and (unused := self._chosen().notice):
+            warn(unused)
         state.multilabel, state.raw_scores = objective.task == "multilabel", objective.raw_scores
         state.head_layout = self.adaptation.head_layout(multilabel=state.multilabel)
         state.class_axis, state.flat_target = objective.class_axis, first.y is None or first.y.ndim == 1
@@ -192,7 +183,7 @@ class Tuner:
         self.state, self._predictor, state.holdout = state, None, None
         state.inference_mode = True
         # A model that is to be made monotone must not come back as it was.
-        original = self._original_weights() if settings.early_stopping and self._guard.original_complies else None
+        original = self._chosen().originals() if settings.early_stopping and self._guard.original_complies else None
         loop.run(len(state.loss_curve) + more, original, may_stop=mode != "partial")
         try:
             found: list[Warning | None] = []
@@ -215,8 +206,8 @@ class Tuner:
     def dry_step(self, samples: Samples) -> StepRun:
         """A step on the first batch of `samples`. It trains nothing."""
         assert self.state is not None
-        reader = (self.all_inputs if samples.y is None else self.x_inputs).reader()
-        data, state = self._checked(samples, reader), replace(self.state, rate=self.state.rate or 0.0)
+        reader = self.reading.reader_for(samples)
+        data, state = self.reading.checked(samples, reader), replace(self.state, rate=self.state.rate or 0.0)
         stepper = self._stepper(data, reader.names, self.settings.has_automatic_rate)
         whole = Dataset.in_memory([data], classifier=self._classifier)
         examples = examples_of(whole, stepper.objective, self.settings, self._single_classes(state), None)
@@ -237,45 +228,6 @@ class Tuner:
             )
         if self._classifier and settings.is_for_amounts:
             raise TrainingError(f"The loss {quoted(settings.loss)} is for counts and amounts, and not for classes.")
-
-    def _datasets(
-        self,
-        samples: Samples | Batches,
-        validation: Samples | Batches | None,
-        readers: Mapping[bool, TableReader],
-        seed: int,
-        warn: Callable[[Warning], None] | None,
-    ) -> tuple[Dataset, Dataset | None, ColumnNames]:
-        """Those to train on, the holdout, and the names of their columns. Without `warn`, nothing is split off.
-
-        `readers` are by whether y is missing.
-        """
-        settings, classifier = self.settings, self._classifier
-        names: dict[str, Sequence[str]] = {}
-
-        def check(batch: Samples, is_first_pass: bool = True) -> Checked:
-            if not is_first_pass:
-                # Its notices have been counted.
-                return self._checked(batch, (self.all_inputs if batch.y is None else self.x_inputs).reader())
-            checked = self._checked(batch, reader := readers[batch.y is None])
-            names.update({**(batch.names or reader.names), **names})
-            return checked
-
-        def whole(given: Samples | Batches) -> Dataset:
-            if isinstance(given, Batches):
-                return Stream(given, check, seed, classifier=classifier).whole()
-            return Dataset.in_memory([check(given)], classifier=classifier)
-
-        if validation or not (warn and settings.early_stopping):
-            return whole(samples), whole(validation) if validation else None, names
-        if isinstance(samples, Batches):
-            stream = Stream(samples, check, seed, classifier=classifier)
-            return *stream.split(
-                settings.validation_fraction, warn if settings.early_stopping == "auto" else None
-            ), names
-        data, held = self._split(check(samples), seed)
-        held_out = Dataset.in_memory([held], classifier=classifier) if held else None
-        return Dataset.in_memory([data], classifier=classifier), held_out, names
 
     def _fit_head(self, data: Dataset, labels: Tensor, given: Any, seed: int) -> dict[str, Tensor]:
         """Puts it on the model, if one is asked for, and gives its weights."""
@@ -304,66 +256,26 @@ class Tuner:
         """The classes, if each target is one of them."""
         return None if state.multilabel or self.settings.own_loss else state.classes
 
-    def _split(self, data: Checked, seed: int) -> tuple[Checked, Checked | None]:
-        settings = self.settings
-        data = data.labelled() if self._classifier else data
-        by_class = self._classifier and data.y is not None and data.y.size == len(data.y)
-        if settings.early_stopping == "auto":
-            return data.split_if_enough(settings.validation_fraction, seed, by_class=by_class)
-        return data.split(settings.validation_fraction, seed)
-
     def _holdout(
         self, stepper: Stepper, state: TrainingState, held_out: Dataset, examples: Parts[Rows]
     ) -> dict[str, Any]:
         figures: dict[str, Any] = {"samples": held_out.parts.count}
         figures["metric"] = None if self.settings.own_loss else "accuracy" if self._classifier else "r2"
-        for when, weights in (("before", self._original_weights()), ("after", state.weights)):
+        for when, weights in (("before", self._chosen().originals()), ("after", state.weights)):
             figures[f"loss_{when}"] = stepper.loss_of(weights.values(), examples)
             figures[f"score_{when}"] = score_on(
                 held_out.parts, self._working, self.outputs, replace(state, weights=weights), self.settings
             )
         return figures
 
-    def _checked(self, samples: Samples, reader: TableReader) -> Checked:
-        check_no_cache(samples.x, self.all_inputs.inputs)
-        rows = self._own_loss_rows(samples, reader) if self.settings.own_loss else rows_in(reader, samples.x)
-        y = None if self.settings.own_loss else checked_target(samples.y, count_rows(rows))
-        return Checked(rows, y, checked_sample_weight(samples.weight, count_rows(rows)))
-
-    def _own_loss_rows(self, samples: Samples, reader: TableReader) -> Rows:
-        """y feeds the one input that X does not."""
-        inputs = self.all_inputs.inputs
-        are_feeds = isinstance(samples.x, Mapping) and not is_table(samples.x, reader.inputs)
-        rows = samples.x if are_feeds else rows_in(reader, samples.x)
-        missing = [] if samples.y is None else [info.name for info in inputs if info.name not in rows]
-        return rows_from(inputs, {**rows, **dict.fromkeys(missing[-1:], samples.y)})
-
-    def _chosen(self) -> dict[str, Role]:
-        """The weights to train, and the running statistics to learn."""
-        if not self._roles:
-            roles = weight_roles(self._working, self._goal)
-            chosen = self.adaptation.chosen(self._trainable, roles)
-            is_default = self.settings.weights_to_train is None and not self.settings.lora_rank
-            self._notice = left_frozen(self._working.graph, roles) if is_default else None
-            if chosen.keys() <= set(self._statistics):
-                raise TrainingError("Running statistics are learnt while weights are trained. Choose a weight too.")
-            chosen |= dict.fromkeys(self._statistics, Role.STATISTIC)
-            # The step takes its weights in the model's order.
-            self._roles = {name: chosen[name] for name in roles if name in chosen}
-        return self._roles
-
-    @cached_property
-    def _statistics(self) -> list[str]:
-        return running_statistics(self._working, self._goal)
+    def _chosen(self) -> ChosenWeights:
+        if self._weights is None:
+            self._weights = ChosenWeights(self._working, self._goal, self.adaptation, self._trainable, self.settings)
+        return self._weights
 
     @cached_property
     def _guard(self) -> MonotoneGuard:
-        return MonotoneGuard(self._working, self._chosen(), self.outputs.scores)
-
-    def _original_weights(self) -> dict[str, Tensor]:
-        stored = stored_floats(self._working)
-        values = {name: stored[name].value for name in self._chosen()}
-        return copies_of({name: np.asarray(value, working_dtype(value.dtype)) for name, value in values.items()})
+        return MonotoneGuard(self._working, self._chosen().roles, self.outputs.scores)
 
     def _keeps_order(self, may_guess: bool) -> bool:
         return self.settings.monotone == "auto" and (may_guess or self._record.monotone is not None)
@@ -378,33 +290,16 @@ class Tuner:
             elif monotone is not None and monotone != "auto":
                 constraints = self._guard.projections(monotone, rows, names)
             objective = Objective(
-                self._working, self._chosen(), self._goal, self.settings, data, constraints, classifier=self._classifier
+                self._working,
+                self._chosen().roles,
+                self._goal,
+                self.settings,
+                data,
+                constraints,
+                classifier=self._classifier,
             )
             self._steppers = {key: Stepper(objective, self.settings)}
         return self._steppers[key]
-
-    def _first_state(self, start: TrainingState | None, seed: int, mode: str) -> TrainingState:
-        chosen = self._chosen()
-        if start is None:
-            return TrainingState(self._original_weights(), seed)
-        if missing := [name for name in self._statistics if name not in start.weights]:
-            start = start.with_more({name: self._original_weights()[name] for name in missing})
-        if start.weights.keys() != chosen.keys():
-            raise TrainingError(
-                f"The earlier training was of {listed(start.weights)}, and this one is of {listed(chosen)}. "
-                "To train other weights, start a new fit on the tuned model."
-            )
-        if start is not self.state:
-            with_weights(self._working, start.weights)
-        curves = {"loss_curve": [*start.loss_curve], "validation_loss_curve": [*start.validation_loss_curve]}
-        # Weights that have stayed on a GPU are in order.
-        weights = start.weights if [*start.weights] == [*chosen] else {name: start.weights[name] for name in chosen}
-        state = replace(start, weights=weights, **curves)  # type: ignore[arg-type]
-        if mode == "resume":
-            return state
-        # New data has its own best loss, and a new fit its own rate.
-        rate = state.rate if mode == "partial" else None
-        return replace(state, best_loss=None, best_weights={}, best_epoch=None, stale_epochs=0, rate=rate)
 
     def _own_loss_classes(self, rows: Rows) -> tuple[Tensor, bool]:
         """The classes and whether the scores are logits, where the loss says nothing of either."""

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import quoted
-from onnxloom.tables.read import read_labelled
+from onnxloom.tables.read import array_path, read_labelled
 from onnxloom.training.data.batches import Batches
+from onnxloom.training.data.mixing import MixedParts, Part
 from onnxloom.training.data.samples import Samples
 from onnxloom.training.data.tables import TableReader
 from onnxloom.training.errors import TrainingError
@@ -25,14 +26,17 @@ class DataColumns:
     weight: str | None
     reading: Mapping[str, Any]
 
-    def read(self, reader: TableReader, path: str) -> tuple[Samples, Samples | Batches]:
-        """The first part, and all. This reads the file to its end, so that a bad cell is found before any training."""
+    def read(self, reader: TableReader, path: str, *, mixes: bool = False) -> tuple[Samples, Samples | Batches]:
+        """The first part, and all. This reads the file to its end, so that a bad cell is found before any training.
+
+        With `mixes`, each part has rows from all over the file, which may be sorted by its target.
+        """
         names = list(dict.fromkeys(self.targets))
         if self.weight in names:
             raise TrainingError(f"{quoted(self.weight)} cannot be both the target and the weight of each sample.")
         names += [self.weight] if self.weight else []
 
-        def parts(**options: Any) -> Iterator[tuple[dict[str, Value], list[Tensor]]]:
+        def parts(**options: Any) -> Iterator[Part]:
             return read_labelled(reader.inputs, path, names, part_bytes=_PART_BYTES, **self.reading, **options)
 
         def samples(feeds: dict[str, Value], columns: list[Tensor]) -> Samples:
@@ -46,8 +50,10 @@ class DataColumns:
             return samples(*first), samples(*first)
         # A column that is text or fractions in one part is so in all.
         common = [np.result_type(column.dtype, *others) for column, *others in zip(first[1], *dtypes, strict=True)]
+        # The parts of a .npz file come mixed.
+        mixed = MixedParts(parts(dtypes=common), 1 + len(dtypes)) if mixes and not array_path(path) else None
 
         def read(rng: np.random.Generator | None) -> Iterator[tuple[int, Samples]]:
-            return enumerate(samples(*part) for part in parts(dtypes=common))
+            return enumerate(samples(*part) for part in mixed or parts(dtypes=common))
 
         return next(read(None))[1], Batches(read, is_ordered=True, are_steps=False)

@@ -52,6 +52,12 @@ _LAYERS: dict[str, tuple[Role, ...]] = {
     **dict.fromkeys(("RNN", "GRU", "LSTM"), (_O, _W, _W, _B, _O, _O, _O, _W)),
     **dict.fromkeys(("Gather", "GatherND", "GatherElements"), (_W,)),
     "BatchNormalization": (_O, _W, _B, _S, _S),
+    "SkipLayerNormalization": (_O, _O, _W, _B, _B),
+    "SkipSimplifiedLayerNormalization": (_O, _O, _W, _B),
+    "EmbedLayerNormalization": (_O, _O, _W, _W, _W, _W, _B),
+    **dict.fromkeys(("BiasGelu", "FastGelu"), (_O, _B)),
+    "Attention": (_O, _W, _B),
+    "MultiHeadAttention": (_O, _O, _O, _B),
     "DeformConv": (_O, _W, _O, _B),
     "Einsum": (_W,) * 8,
 }
