@@ -15,6 +15,7 @@ from onnxloom.forests.records import SEARCH, TERM
 WORD = np.dtype(np.uint64)
 # So many vectors of keys are compared in the time that one key takes for a level of a search, or for its mark.
 _COMPARED_VECTORS = 3
+_ROOT_VECTORS = 4
 
 
 class Masks:
@@ -96,12 +97,19 @@ def _rank(call: ForestCall, search: Record, rows: Value, keys: Value, ranks: Val
     writer = call.writer
     signed = call.signed_dtype
     bounds = call.table("bounds")
-    start = writer.variable(search["first_bound"])
     n_levels = search["n_levels"]
     n_bounds = search["n_bounds"]
-    with writer.loop(0, rows, FAN_OUT) as row:
-        writer.store(writer.constant(0, UINT32).splat(FAN_OUT), ranks, row)
-    with writer.loop(0, n_levels) as depth:
+    root = writer.element(bounds, signed, search["first_bound"])
+    # All rows meet the same bounds at the root, so there the lanes are rows.
+    lanes = _ROOT_VECTORS * writer.target.vector_bytes // signed.itemsize
+    with writer.loop(0, rows, lanes) as row:
+        own = writer.load(keys, signed, row, lanes)
+        below = writer.variable(writer.constant(0, signed).splat(lanes))
+        with writer.loop(0, n_bounds >> ((n_levels - 1) * LEVEL_BITS)) as number:
+            below.set(below.get() + (own > writer.load(root, signed, number)).cast(signed))
+        writer.store(below.get().cast(UINT32), ranks, row)
+    start = writer.variable(search["first_bound"] + FAN_OUT)
+    with writer.loop(1, n_levels) as depth:
         level = writer.element(bounds, signed, start.get())
         with writer.loop(0, rows) as row:
             passed = unsigned_at(ranks, row) * FAN_OUT
