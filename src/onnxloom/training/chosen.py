@@ -6,7 +6,7 @@ from onnxloom.errors import listed
 from onnxloom.graph.model import Model
 from onnxloom.training.adapted import Adaptation, Trainable
 from onnxloom.training.errors import TrainingError
-from onnxloom.training.fitting.state import TrainingState
+from onnxloom.training.fitting.state import TrainingState, copies_of
 from onnxloom.training.loss.arithmetic import working_dtype
 from onnxloom.training.model.modes import running_statistics
 from onnxloom.training.model.roles import Role
@@ -37,7 +37,8 @@ class ChosenWeights:
 
     def originals(self) -> dict[str, Tensor]:
         stored = stored_floats(self._model)
-        return {name: stored[name].value.astype(working_dtype(stored[name].value.dtype)) for name in self.roles}
+        values = {name: stored[name].value for name in self.roles}
+        return copies_of({name: value.astype(working_dtype(value.dtype), copy=False) for name, value in values.items()})
 
     def first_state(self, start: TrainingState | None, seed: int, mode: str) -> TrainingState:
         chosen = self.roles
