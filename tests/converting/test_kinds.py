@@ -250,7 +250,7 @@ def test_the_first_of_two_classes_with_equal_votes_wins(classes):
 def test_a_gap_that_a_step_refuses_does_not_pass_for_a_number(step):
     known = KNOWN[["miles"]]
     model = onnxloom.convert(step.fit(known), known)
-    assert onnxloom.score(model, known[:2] * np.nan).isna().all(axis=None)
+    assert np.isnan(onnxloom.InferenceSession(model).run(None, {"X": np.full((2, 1), np.nan)})).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*Early stopping", "ignore:Skipping features")

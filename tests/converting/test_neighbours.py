@@ -140,7 +140,7 @@ def test_other_steps_that_pick_neighbours_convert_unless_they_meet_a_tie(step):
 @pytest.mark.parametrize("options", [{}, {"weights": "distance"}, {"weights": "distance", "p": np.inf}])
 def test_a_row_with_a_gap_has_no_neighbours(options):
     model = onnxloom.convert(KNeighborsRegressor(**options).fit(POINTS[:60], TARGET), POINTS[:60])
-    assert onnxloom.score(model, POINTS[:2].assign(b=np.nan))["prediction"].isna().all()
+    assert np.isnan(onnxloom.InferenceSession(model).run(None, {"X": POINTS[:2].assign(b=np.nan).to_numpy()})).all()
 
 
 def test_a_long_tie_among_equal_targets_is_not_refused():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import onnxloom
-from onnxloom.tables.columns.stored import StoredColumn, store_columns
+from onnxloom.tables.columns.stored import StoredColumn, store_columns, store_gapless
 from support.models import parse
 from support.shipped import CModel, shipped_package
 from support.web import NODE, in_node, installed_package
@@ -163,6 +163,28 @@ def test_dates_are_fed_as_seconds(kind, tmp_path):
     for cell in refused:
         with pytest.raises(RefusedError, match=r"column 'day': .* not a date"):
             score([{"day": cell}])
+
+
+def gapless_loans():
+    model = loans()
+    store_gapless(model, {"X": [2], "city": [0]})
+    return model
+
+
+@pytest.mark.parametrize("kind", ["tables", "wheel", NPM])
+def test_a_column_that_takes_no_gaps(kind, tmp_path):
+    score = host_for(kind, gapless_loans(), tmp_path)
+    assert len(score([USUAL | {"term": None, "city": ""}])) == 1
+    for column, cell in [("rate %", None), ("rate %", NAN), ("rate %", "NA"), ("city", None), ("city", NAN)]:
+        with pytest.raises(RefusedError, match=f"row 1 .*column '{column}': .* is a gap"):
+            score([USUAL, USUAL | {column: cell}])
+
+
+def test_a_column_that_takes_no_gaps_in_c(tmp_path):
+    library, row = CModel(gapless_loans(), tmp_path).library, np.zeros(3, np.float32)
+    library.m_column_at.restype = ctypes.POINTER(ctypes.c_char_p)
+    arguments = (row.ctypes, ctypes.c_int64(0), ctypes.c_double(NAN))
+    assert [bool(library.m_set_number(library.m_column_at(n), *arguments)) for n in range(3)] == [False, False, True]
 
 
 def test_keys_are_matched_by_name(score):

@@ -57,7 +57,7 @@ class Conversion:
     """`needs_digits` holds inside a wrapper that would magnify the rounding of its members' scores to float32.
 
     `lacks` says what the sample would have to hold for the file to be right on other rows too. `ties` has an entry
-    for each step that picks neighbours.
+    for each step that picks neighbours. `inputs` has the places in the table of each input's columns.
     """
 
     def __init__(self, writer: Writer) -> None:
@@ -65,6 +65,7 @@ class Conversion:
         self.checkpoints: list[Checkpoint] = []
         self.lacks: list[str] = []
         self.ties: list[Ties] = []
+        self.inputs: dict[str, list[int]] = {}
         self._path: list[str] = []
         self._written: dict[tuple[Any, ...], Any] = {}
 

@@ -45,6 +45,7 @@ def write_model(estimator: Any, table: Table) -> tuple[onnx.ModelProto, Conversi
         outputs.append(_declared(name, matrix, is_vector))
     read = {name for node in writer.nodes for name in node.input}
     inputs = {matrix: places for matrix, places in inputs.items() if matrix.name in read or not table.columns}
+    conversion.inputs = {matrix.name: places for matrix, places in inputs.items()}
     declared = [_declared(matrix.name, matrix) for matrix in inputs]
     proto = _model(helper.make_graph(writer.nodes, type(estimator).__name__, declared, outputs, writer.constants))
     if table.columns:

@@ -6,7 +6,8 @@ from typing import TypedDict
 class Column(TypedDict, total=False):
     """One with `categories` is fed as the place of its value among them. `known` has those of an encoder in the model.
 
-    `gap` is what a gap is fed as in an input of text. A `date` is fed as the seconds since 1970.
+    `gap` is what a gap is fed as in an input of text. A `date` is fed as the seconds since 1970. One that is
+    `gapless` takes no gap.
     """
 
     name: str
@@ -14,6 +15,7 @@ class Column(TypedDict, total=False):
     known: list[str | float]
     gap: str
     date: bool
+    gapless: bool
 
 
 class TableInput(TypedDict):

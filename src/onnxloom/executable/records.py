@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import FeedError, RunError, listed, quoted
-from onnxloom.executable.cells import BadCellError, as_number, as_seconds, as_text, fitted, is_gap
+from onnxloom.executable.cells import NO_GAPS, BadCellError, as_number, as_seconds, as_text, fitted, is_gap
 from onnxloom.executable.layout import Column, Layout, TableInput, TableOutput
 from onnxloom.executable.record_columns import keys_by_input
 from onnxloom.executable.record_keys import Records
@@ -87,9 +87,12 @@ class _Converter:
         self._codes = {category: code for code, category in enumerate(categories)}
         self._is_text = dtype == STRING or (self._is_coded and any(isinstance(item, str) for item in categories))
         self._as_number = as_seconds if column.get("date") else as_number
+        self._is_gapless = column.get("gapless", False)
         self.unseen: dict[str | float, None] = {}
 
     def element(self, cell: Any) -> str | float:
+        if self._is_gapless and is_gap(cell if self._is_text else self._as_number(cell)):
+            raise BadCellError(NO_GAPS)
         if self._is_text and is_gap(cell):
             return self._gap if self._dtype == STRING else fitted(math.nan, self._dtype)
         value = as_text(cell) if self._is_text else self._as_number(cell)

@@ -38,6 +38,8 @@ def column_lines(cargo: Cargo) -> list[str]:
             line += f", fed as the place of its value among {', '.join(shown)}{more}"
         if column.get("date"):
             line += ", a date as the seconds since 1970"
+        if column.get("gapless"):
+            line += ", with no gaps"
         lines.append(line)
     return lines
 
@@ -61,6 +63,8 @@ def column_tables(cargo: Cargo) -> list[str]:
                 f".numbers = {tables.array('double', numbers)}" if numbers else f".texts = {tables.strings(categories)}"
             )
             fields += [len(categories), listed]
+        if column.get("gapless"):
+            fields.append(".gapless = 1")
         entries.append(braces(fields))
     columns = tables.array("NAMED(column)", entries)
     return ["#include <math.h>", *tables.lines, f"#define COLUMNS {columns}"]

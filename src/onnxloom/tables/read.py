@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from onnxloom.errors import FeedError, quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.cells import is_text, plain
+from onnxloom.tables.columns.gaps import refuse_gaps
 from onnxloom.tables.columns.matching import ColumnNames, Request
 from onnxloom.tables.columns.rows import Rows
 from onnxloom.tables.reading.arrays import holds_arrays, read_arrays, read_arrays_in_parts
@@ -48,7 +49,11 @@ def read_feeds(
     if arrays := array_path(path):
         if keep or columns:
             raise FeedError(f"{quoted(arrays)} holds arrays, so it has no columns for --keep or --columns to name.")
-        return read_arrays(list(inputs), arrays, optional)
+        infos = list(inputs)
+        feeds = read_arrays(infos, arrays, optional)
+        for info in infos:
+            refuse_gaps(info, feeds[info.name])
+        return feeds
     request = Request.of(inputs, keep, columns)
     return _feeds(all_rows(request, path, CsvOptions(**csv_options)), look_at)
 

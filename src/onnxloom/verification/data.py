@@ -49,6 +49,10 @@ class Data(ABC):
     def changed(self, change: Change) -> Self: ...
 
     @abstractmethod
+    def with_gaps(self, columns: Sequence[int]) -> Self:
+        """In all rows of those columns. Whole numbers become floats for it."""
+
+    @abstractmethod
     def feeds(self, inputs: Sequence[ValueInfo]) -> dict[str, Value]: ...
 
     def for_estimator(self) -> Any:
@@ -90,6 +94,15 @@ class ArrayData(Data):
         for number, vector in enumerate(dense.T):
             if (cells := change(number, vector)) is not None:
                 dense[:, number] = cells
+        return self._from_dense(dense)
+
+    def with_gaps(self, columns: Sequence[int]) -> Self:
+        kind = self.native.dtype.kind
+        dense = self._dense().astype(self.native.dtype if kind == "f" else np.float64 if kind in "iub" else object)
+        dense[:, list(columns)] = np.nan
+        return self._from_dense(dense)
+
+    def _from_dense(self, dense: Tensor) -> Self:
         sparse = scipy.sparse.issparse(self.native)
         return replace(self, native=type(self.native)(dense) if sparse else dense.reshape(self.native.shape))
 
@@ -146,6 +159,14 @@ class FrameData(Data):
                 if series.dtype == "category":
                     series = series.cat.add_categories(column[~column.isin(series.cat.categories)].dropna().unique())
                 frame.isetitem(number, column.astype(series.dtype))
+        return replace(self, native=frame)
+
+    def with_gaps(self, columns: Sequence[int]) -> Self:
+        frame = self.native.copy()
+        for number in columns:
+            series = frame.iloc[:, number]
+            dtype = np.float64 if series.dtype.kind in "iub" else series.dtype
+            frame.isetitem(number, type(series)(np.nan, index=frame.index, dtype=dtype))
         return replace(self, native=frame)
 
     def for_estimator(self) -> Any:

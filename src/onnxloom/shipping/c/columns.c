@@ -35,7 +35,7 @@ static Status store(const Column *column, void *data, int64_t row, double value)
 }
 
 Status NAMED(set_text)(const Column *column, void *data, int64_t row, const char *value) {
-    if (!column || !data || row < 0) return CONSTANT(BAD_INPUT);
+    if (!column || !data || row < 0 || (!value && column->gapless)) return CONSTANT(BAD_INPUT);
     if (column->type == CONSTANT(STRING)) {
         ((const char **)data)[row * column->width + column->index] = value ? value : column->gap;
         return OK;

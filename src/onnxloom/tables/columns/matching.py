@@ -9,7 +9,7 @@ from typing import TypeAlias
 from onnxloom.errors import FeedError, ModelError, listed, quoted
 from onnxloom.executable.column_names import NUMBERED, NameIndex, are_numbered
 from onnxloom.graph.model import ValueInfo
-from onnxloom.tables.columns.stored import StoredColumn, stored_columns
+from onnxloom.tables.columns.stored import StoredColumn, gapless_places, stored_columns
 from onnxloom.values import STRING, MapType, OptionalType, TensorType
 
 # One column's name, or several. pandas also names columns by numbers.
@@ -70,6 +70,12 @@ class Binding:
         """The columns whose dates are fed as seconds."""
         pairs = (pair for info, positions in self.inputs for pair in zip(positions, stored_columns(info), strict=False))
         return frozenset(position for position, column in pairs if column.is_date)
+
+    @cached_property
+    def gapless(self) -> frozenset[int]:
+        """The columns that take no gap. Not those of lists, whose places in the input are not known here."""
+        whole = ((info, positions) for info, positions in self.inputs if len(positions) == width_of(info))
+        return frozenset(p for info, positions in whole for n, p in enumerate(positions) if n in gapless_places(info))
 
     @cached_property
     def order_notice(self) -> str | None:

@@ -1,7 +1,8 @@
 """The column names and category codes that a model keeps in its metadata."""
 
 import json
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -13,6 +14,8 @@ from onnxloom.graph.model import Model, ValueInfo
 
 Category: TypeAlias = str | int | float
 METADATA_KEY = "onnxloom.columns"
+# Apart from the names, which a model that was fitted on an array lacks.
+GAPLESS_KEY = "onnxloom.gapless"
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,10 @@ class StoredColumn:
 
 @dataclass(frozen=True, slots=True)
 class NamedInput(ValueInfo):
-    """An input whose columns the model names."""
+    """An input whose columns the model names or describes. `gapless` has the places of those that take no gap."""
 
     columns: tuple[StoredColumn, ...] = ()
+    gapless: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,18 +61,28 @@ def stored_columns(info: ValueInfo) -> tuple[StoredColumn, ...]:
     return info.columns if isinstance(info, NamedInput) else ()
 
 
+def gapless_places(info: ValueInfo) -> frozenset[int]:
+    return info.gapless if isinstance(info, NamedInput) else frozenset()
+
+
 def named_inputs(model: Model) -> tuple[ValueInfo, ...]:
     """The graph's inputs, each with the columns that the metadata gives it."""
     entries = onnx.ModelProto.FromString(model.annotations).metadata_props
-    text = next((entry.value for entry in entries if entry.key == METADATA_KEY), "{}")
-    try:
-        stored = {name: tuple(map(_column, columns)) for name, columns in json.loads(text).items()}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise ModelError(f"The model's metadata {quoted(METADATA_KEY)} is damaged: {sentence(error)}") from None
-    return tuple(
-        NamedInput(info.name, info.type, info.annotations, stored[info.name]) if stored.get(info.name) else info
-        for info in model.graph.inputs
-    )
+
+    def lists(key: str, read: Callable[[Any], Any]) -> dict[str, tuple[Any, ...]]:
+        text = next((entry.value for entry in entries if entry.key == key), "{}")
+        try:
+            return {name: tuple(map(read, items)) for name, items in json.loads(text).items()}
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ModelError(f"The model's metadata {quoted(key)} is damaged: {sentence(error)}") from None
+
+    stored, gapless = lists(METADATA_KEY, _column), lists(GAPLESS_KEY, operator.index)
+
+    def named(info: ValueInfo) -> ValueInfo:
+        columns, places = stored.get(info.name, ()), frozenset(gapless.get(info.name, ()))
+        return NamedInput(info.name, info.type, info.annotations, columns, places) if columns or places else info
+
+    return tuple(map(named, model.graph.inputs))
 
 
 def store_columns(proto: onnx.ModelProto, columns: Mapping[str, Sequence[StoredColumn]]) -> None:
@@ -79,9 +93,18 @@ def store_columns(proto: onnx.ModelProto, columns: Mapping[str, Sequence[StoredC
             return {"name": column.name, "date": True}
         return {"name": column.name} | ({} if column.categories is None else {"categories": column.categories})
 
-    text = json.dumps({name: list(map(entry, listed)) for name, listed in columns.items()}, ensure_ascii=False)
+    _store(proto, METADATA_KEY, {name: list(map(entry, listed)) for name, listed in columns.items()})
+
+
+def store_gapless(proto: onnx.ModelProto, places: Mapping[str, Sequence[int]]) -> None:
+    """`places` has, for each input, those of its columns that take no gap."""
+    if found := {name: list(own) for name, own in places.items() if own}:
+        _store(proto, GAPLESS_KEY, found)
+
+
+def _store(proto: onnx.ModelProto, key: str, value: Any) -> None:
     others = {entry.key: entry.value for entry in proto.metadata_props}
-    onnx.helper.set_model_props(proto, others | {METADATA_KEY: text})
+    onnx.helper.set_model_props(proto, others | {key: json.dumps(value, ensure_ascii=False)})
 
 
 def _column(entry: Mapping[str, Any]) -> StoredColumn:

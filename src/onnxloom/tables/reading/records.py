@@ -29,6 +29,7 @@ class RecordFeeder:
     """Makes the feeds for records that have the `keys` of `binding`."""
 
     def __init__(self, binding: Binding, keys: Sequence[Any]) -> None:
+        self._gapless = [keys[position] for position in binding.gapless]
         self._inputs: list[tuple[Any, ...]] | None = []
         for info, positions in binding.inputs:
             dtype, shape = info.type.dtype if isinstance(info.type, TensorType) else None, row_shape(info)
@@ -60,7 +61,8 @@ class RecordFeeder:
                     feeds[name] = np.array(cells, dtype).reshape(shape)
         except (KeyError, TypeError, OverflowError, FloatingPointError):
             return None
-        return feeds
+        cells = [record.get(key) for record in records for key in self._gapless]
+        return None if any(cell is None or cell != cell for cell in cells) else feeds
 
 
 def _is_scalar(value: object) -> bool:
