@@ -10,18 +10,21 @@ from sklearn import preprocessing as pre
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cluster import KMeans
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
-from sklearn.decomposition import PCA
+from sklearn.decomposition import PCA, FactorAnalysis, FastICA, KernelPCA
+from sklearn.dummy import DummyClassifier
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import IterativeImputer, SimpleImputer
+from sklearn.kernel_approximation import Nystroem, RBFSampler
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, TunedThresholdClassifierCV
 from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
 from sklearn.multioutput import MultiOutputRegressor, RegressorChain
 from sklearn.naive_bayes import GaussianNB
-from sklearn.neural_network import MLPClassifier
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline, make_union
-from sklearn.svm import SVC, SVR, LinearSVC
+from sklearn.svm import SVC, SVR, LinearSVC, NuSVC, OneClassSVM
 from xgboost import XGBClassifier, XGBRanker, XGBRegressor
 
 import onnxloom
@@ -229,6 +232,14 @@ def test_greek_and_turkish_capitals_become_pythons_small_letters(analyzer):
     assert_faithful(make_column_transformer((CountVectorizer(analyzer=analyzer), "note")).fit(known), known, unseen)
 
 
+@pytest.mark.parametrize("method", ["unicode", "ascii"])
+def test_accents_are_stripped(method):
+    known = pd.DataFrame({"note": ["Café naïve \N{LATIN SMALL LIGATURE FI}n", "Straße 한국 x² ok"]})
+    unseen = pd.DataFrame({"note": ["", "CAFE\N{COMBINING ACUTE ACCENT} fin", "ß", "straße\n한국 x2 òk", "plain cafe"]})
+    step = make_column_transformer((CountVectorizer(strip_accents=method), "note")).fit(known)
+    assert onnxloom.score(assert_faithful(step, known, unseen), {"note": ""})["features_0"] == 0
+
+
 def test_a_dotted_capital_is_no_plain_i_in_an_english_vocabulary():
     known, unseen = (
         pd.DataFrame({"note": ["istanbul", "stanbul"]}),
@@ -309,6 +320,35 @@ LAST_STEPS = {
         FixedThresholdClassifier(ensemble.RandomForestClassifier(10, random_state=0), threshold=0.7),
         "late",
     ),
+    "support vectors": (SVC(C=7, probability=True, random_state=0), "grade"),
+    "support vectors of two classes": (SVC(kernel="poly", probability=True, random_state=0), "late"),
+    "broken ties": (NuSVC(nu=0.2, kernel="sigmoid", break_ties=True), "band"),
+    "pairs of classes": (SVC(kernel="linear", decision_function_shape="ovo"), "grade"),
+    "support of one class": (OneClassSVM(), "late"),
+    "kernel ridge": (KernelRidge(kernel="rbf"), ["amount", "band"]),
+    "kernel features": (
+        make_pipeline(
+            make_union(
+                Nystroem(n_components=5, random_state=0),
+                RBFSampler(random_state=0),
+                KernelPCA(2, kernel="poly", random_state=0),
+            ),
+            Ridge(),
+        ),
+        "amount",
+    ),
+    "factors": (make_pipeline(make_union(FastICA(2, random_state=0), FactorAnalysis(2)), Ridge()), "amount"),
+    "probabilities that tie at 1": (linear_model.SGDClassifier(loss="modified_huber", random_state=0), "grade"),
+    "svms against the rest": (OneVsRestClassifier(SVC(probability=True, random_state=0)), "band"),
+    "soft vote of forests": (
+        ensemble.VotingClassifier(
+            [(name, ensemble.ExtraTreesClassifier(10, random_state=len(name))) for name in ("a", "bb")], voting="soft"
+        ),
+        "band",
+    ),
+    "network of labels": (MLPClassifier((5,), max_iter=5, random_state=0), TWO_TARGETS),
+    "poisson network": (MLPRegressor(loss="poisson", hidden_layer_sizes=(5,), max_iter=5, random_state=0), "amount"),
+    "prior": (DummyClassifier(), "grade"),
     "clusters": (KMeans(3, random_state=0), "late"),
     "outliers": (ensemble.IsolationForest(n_estimators=3, max_features=0.7, contamination=0.1, random_state=0), "late"),
 }

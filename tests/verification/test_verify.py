@@ -40,6 +40,7 @@ from xgboost import XGBClassifier
 import onnxloom
 from onnxloom import FeedError, OnnxLoomError
 from onnxloom.converting.trees.thresholds import before_scaling, float32_thresholds
+from onnxloom.verification.answers import Answers, Pairing
 
 RNG = np.random.default_rng(0)
 X = np.column_stack([RNG.integers(0, 6, 900), RNG.normal(size=(900, 3))]).astype(np.float32)
@@ -394,3 +395,9 @@ def test_a_calibration_of_the_wrong_scores_is_named(method):
     report = verify(to_onnx(estimator, X[:1], target_opset={"": 18, "ai.onnx.ml": 3}), estimator, X[SEEN])
     assert report.causes[0].kind == "calibration"
     assert "unknown" not in [cause.kind for cause in report.causes]
+
+
+def test_another_label_where_both_sides_tie_exactly_is_a_difference():
+    pairing, scores = Pairing("p", "predict_proba", 2, "label", atol=1e-4), np.full((2, 2), 0.5)
+    want, rounded = Answers(scores, np.array([[1], [1]])), scores + np.array([[0, 0], [1e-7, 0]])
+    assert pairing.differ(Answers(rounded, np.array([[0], [0]])), want).tolist() == [True, False]

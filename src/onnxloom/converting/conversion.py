@@ -96,6 +96,12 @@ class Conversion:
             self._written[key] = self._best_class(step.estimator, x, step.name) if found is None else found
         return self._written[key]
 
+    def once(self, key: tuple[Any, ...], write: Callable[[], Matrix]) -> Matrix:
+        """For a value that several of a step's methods need."""
+        if key not in self._written:
+            self._written[key] = write()
+        return self._written[key]
+
     def has_rule(self, estimator: Any) -> bool:
         return rule_for(PREDICTORS if hasattr(estimator, "predict") else TRANSFORMERS, estimator) is not None
 

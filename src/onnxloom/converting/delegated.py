@@ -25,8 +25,6 @@ from onnxloom.values import STRING, DType, Tensor
 if TYPE_CHECKING:
     from onnxloom.converting.conversion import Conversion
 
-# These vote, so their label need not be the class with the best score.
-_VOTERS = ("BaseSVC", "OneVsOneClassifier")
 _CLOSE = 1e-6
 _NO_CONVERTER = "no converter is known for its class"
 _ADVICE = "Register one with skl2onnx.update_registered_converter"
@@ -66,7 +64,8 @@ def predicted(conversion: "Conversion", step: Any, x: Features, method: str) -> 
     if method != "predict" or not hasattr(step, "classes_"):
         return _written(conversion, _best_reading(conversion, step, x, method), x)
     has_scores = hasattr(step, "predict_proba") or hasattr(step, "decision_function")
-    if has_scores and not is_users(step) and not is_a(step, "sklearn", *_VOTERS):
+    # One against one is a vote, whose label need not be the class with the best score.
+    if has_scores and not is_users(step) and not is_a(step, "sklearn", "OneVsOneClassifier"):
         return None
     best = _best_reading(conversion, step, x, method)
     if has_scores and best.error and is_users(step):

@@ -17,7 +17,7 @@ from onnxloom.converting.tracing.calls import TextIsDatesError
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.trees.libraries import is_a
 from onnxloom.converting.trees.writing import counts_votes, fits_classifier, forest_classes, most_voted
-from onnxloom.converting.writer import INT64, ML_OPSET, OPSET, Matrix, Writer
+from onnxloom.converting.writer import FLOAT64, INT64, ML_OPSET, OPSET, Matrix, Writer
 from onnxloom.graph.element_types import code_of
 from onnxloom.graph.load import load_model
 from onnxloom.graph.model import MICROSOFT, ML
@@ -101,7 +101,9 @@ def _scores(conversion: Conversion, last: Step, x: Features) -> dict[str, Matrix
     methods = [method for method in _SCORES if hasattr(last.estimator, method)]
     if not methods or (methods[0] == "transform" and is_classifier(last.estimator)):
         return {}
-    return {_SCORES[methods[0]]: conversion.answer(last.estimator, methods[0], x, last.name)}
+    scores = conversion.answer(last.estimator, methods[0], x, last.name)
+    # Only floats are verified as scores.
+    return {_SCORES[methods[0]]: scores if scores.dtype.kind == "f" else scores.astype(FLOAT64)}
 
 
 def _classified(conversion: Conversion, last: Step, x: Features) -> dict[str, Matrix]:

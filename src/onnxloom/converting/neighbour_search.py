@@ -5,18 +5,17 @@ brute force in the order of the fit. Which of the tied points is left at the end
 the graph replays that for the rows that have a tie.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from onnxloom.converting.arithmetic import clip
 from onnxloom.converting.distances import Metric
+from onnxloom.converting.loops import while_any
 from onnxloom.converting.trees.libraries import is_a
-from onnxloom.converting.writer import BOOL, FLOAT64, INT64, Matrix, elementwise, where
-from onnxloom.graph.element_types import code_of
+from onnxloom.converting.writer import FLOAT64, INT64, Matrix, elementwise, where
 
 # As a share of a distance, more than the rounding of a ball's own distance.
 _BALL_ROUNDING = 1e-9
@@ -101,7 +100,7 @@ def _kept(
     # Each entry has two children, and those beyond the heap never rise.
     heap = zeros + np.where(np.arange(2 * count + 1) < count, np.inf, -np.inf)
     start = [zeros - 1, heap, (heap > np.inf).astype(INT64)]
-    return _while_any(zeros.equals(0), start, turn)[2].take(range(count))
+    return while_any(zeros.equals(0), start, turn)[2].take(range(count))
 
 
 def _with_new_root(heap: Matrix, places: Matrix, distance: Matrix, place: Matrix, count: int) -> list[Matrix]:
@@ -121,32 +120,3 @@ def _with_new_root(heap: Matrix, places: Matrix, distance: Matrix, place: Matrix
 
 def _at(x: Matrix, places: Matrix) -> Matrix:
     return x.op("GatherElements", places.name, width=places.width, axis=1)
-
-
-def _while_any(
-    first: Matrix, start: Sequence[Matrix], turn: Callable[..., tuple[Matrix, list[Matrix]]]
-) -> list[Matrix]:
-    """A Loop over the state that begins as `start`. `first`, and then each `turn`, marks the rows that go on."""
-    writer = first.writer
-
-    def any_of(marks: Matrix) -> str:
-        return (marks.astype(INT64).op("ReduceSum", keepdims=0) > 0).name
-
-    def like_start(word: str) -> list[Matrix]:
-        return [Matrix(writer, writer.fresh(word), x.dtype, x.width) for x in start]
-
-    def declared(flag: str, state: Sequence[Matrix]) -> list[Any]:
-        matrices = (helper.make_tensor_value_info(x.name, code_of(x.dtype), [None, x.width]) for x in state)
-        return [helper.make_tensor_value_info(flag, code_of(BOOL), []), *matrices]
-
-    begins, outside, before, after = any_of(first), len(writer.nodes), like_start("before"), like_start("after")
-    goes_on, state = turn(*before)
-    outputs = declared(any_of(goes_on), state)
-    number = helper.make_tensor_value_info(writer.fresh("turn"), code_of(INT64), [])
-    body = helper.make_graph(
-        writer.nodes[outside:], "turn", [number, *declared(writer.fresh("going"), before)], outputs
-    )
-    writer.nodes[outside:] = [
-        helper.make_node("Loop", ["", begins, *(x.name for x in start)], [x.name for x in after], body=body)
-    ]
-    return after

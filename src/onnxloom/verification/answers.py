@@ -71,10 +71,17 @@ class Pairing:
         return np.asarray(~close.all(1))
 
     def differ(self, got: Answers, want: Answers) -> Tensor:
-        """Which rows are apart, or have another label although no two classes tie."""
-        best = np.sort(want.scores, axis=1)[:, -2:]
-        tied = best[:, 1] - best[:, 0] <= np.max(self.atol) if best.shape[1] == 2 else np.zeros(len(best), bool)
-        return self.apart(got, want) | (flips(got, want) & ~tied)
+        """Which rows are apart, or have another label although rounding cannot have changed the best class."""
+        lead = _lead(want.scores)
+        # Where both have an exact tie, another label comes of another rule for ties.
+        by_rounding = (lead <= np.max(self.atol)) & ((lead != 0) | (_lead(got.scores) != 0))
+        return self.apart(got, want) | (flips(got, want) & ~by_rounding)
+
+
+def _lead(scores: Tensor) -> Tensor:
+    """Of each row's best score over the next."""
+    best = np.sort(scores, axis=1)[:, -2:]
+    return best[:, 1] - best[:, 0] if best.shape[1] == 2 else np.full(len(best), np.inf)
 
 
 def flips(got: Answers, want: Answers) -> Tensor:

@@ -6,10 +6,24 @@ from onnxloom.converting.rules import (
     encoders,
     forests,
     functions,
+    kernels,
+    linear,
     neighbours,
     scalers,
     text,
     wrappers,
 )
 
-__all__ = ["composition", "curves", "encoders", "forests", "functions", "neighbours", "scalers", "text", "wrappers"]
+__all__ = [
+    "composition",
+    "curves",
+    "encoders",
+    "forests",
+    "functions",
+    "kernels",
+    "linear",
+    "neighbours",
+    "scalers",
+    "text",
+    "wrappers",
+]

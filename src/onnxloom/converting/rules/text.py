@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.converting.accents import without_accents
 from onnxloom.converting.arithmetic import codes, normalized
 from onnxloom.converting.conversion import TRANSFORMERS, Conversion, rule
 from onnxloom.converting.features import Features
@@ -31,9 +32,11 @@ _PAD = ""
 
 @rule(TRANSFORMERS, "CountVectorizer")
 def vectorizer(conversion: Conversion, step: Any, x: Features) -> Matrix:
-    for option in ("preprocessor", "tokenizer", "strip_accents"):
+    for option in ("preprocessor", "tokenizer"):
         if getattr(step, option) is not None:
             raise UnreadableError(f"ONNX has no operator for its {option}")
+    if callable(step.strip_accents):
+        raise UnreadableError("ONNX has no operator for its strip_accents")
     if callable(step.analyzer) or step.input != "content":
         raise UnreadableError("ONNX has no operator for its analyzer or its kind of input")
     if len(x.columns) != 1 or not x.columns[0].is_text:
@@ -41,6 +44,8 @@ def vectorizer(conversion: Conversion, step: Any, x: Features) -> Matrix:
     texts = x.columns[0].alone().op("Reshape", conversion.writer.constant([-1], INT64))
     if step.lowercase:
         texts = lower_case(texts, set("".join([*step.vocabulary_, *(step.get_stop_words() or ())])))
+    if step.strip_accents:
+        texts = without_accents(texts, step)
     counts = _words(step, texts) if step.analyzer == "word" else _characters(step, texts)
     counts = ((counts > 0) if step.binary else counts).astype(FLOAT32 if step.dtype == np.float32 else FLOAT64)
     return _weighted(step._tfidf, counts) if hasattr(step, "_tfidf") else counts

@@ -10,13 +10,16 @@ import scipy.sparse
 
 from onnxloom.converting.arithmetic import interpolated, looked_up
 from onnxloom.converting.conversion import PREDICTORS, TRANSFORMERS, Conversion, rule
-from onnxloom.converting.estimator import as_matrix, call
+from onnxloom.converting.estimator import as_matrix, call, steps_of
 from onnxloom.converting.features import Column, Features, columns_of
 from onnxloom.converting.trees.forest import UnreadableError
+from onnxloom.converting.trees.libraries import is_a
 from onnxloom.converting.writer import FLOAT64, INT64, Matrix, side_by_side, where
 
 # What scikit-learn adds to a probability before it takes the logarithm for a temperature.
 _TINY = 1e-12
+# What a forest's probability may lose when it is summed in float32.
+_FLOAT32_SUM = 1e-5
 
 
 def _mean(parts: Sequence[Matrix], weights: Any = None) -> Matrix:
@@ -96,7 +99,10 @@ def _calibrated_member(conversion: Conversion, step: Any, member: Any, x: Featur
 def vote(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
     voting = getattr(step, "voting", None)
     if voting == "soft" and method == "predict":
-        return None
+        if not any(_voters(member) for _, member in _named_members(step)):
+            return None
+        shares = [_exact_shares(conversion, member, x, name) for name, member in _named_members(step)]
+        return _mean(shares, step._weights_not_none).argmax()
     parts = [conversion.answer(member, method, x, name) for name, member in _named_members(step)]
     if voting == "hard":
         parts = [part.equals(np.arange(len(step.classes_))) for part in parts]
@@ -104,10 +110,23 @@ def vote(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix 
     return mean.argmax() if voting == "hard" else mean
 
 
+def _voters(member: Any) -> int:
+    """The trees of a forest whose probabilities are shares of them, or else 0."""
+    last = steps_of(member)[-1].estimator
+    return len(last.estimators_) if is_a(last, "sklearn", "ForestClassifier") else 0
+
+
+def _exact_shares(conversion: Conversion, member: Any, x: Features, name: str) -> Matrix:
+    """The votes of forests often tie, and then scikit-learn's own rounding of their shares decides."""
+    shares = conversion.answer(member, "predict_proba", x, name).astype(FLOAT64)
+    if not (count := _voters(member)):
+        return shares
+    whole = (shares * count).op("Round") / count
+    return where(abs(shares - whole) < _FLOAT32_SUM, whole, shares)
+
+
 @rule(PREDICTORS, "StackingClassifier", "StackingRegressor")
 def stack(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
-    if method == "predict" and hasattr(step.final_estimator_, "predict_proba"):
-        return None
     return conversion.answer(step.final_estimator_, method, conversion.transformed(step, x), "final_estimator")
 
 
@@ -154,10 +173,13 @@ def weighted_votes(conversion: Conversion, step: Any, x: Features, method: str) 
 
 @rule(PREDICTORS, "OneVsRestClassifier")
 def one_against_rest(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
-    if method == "predict":
-        return None
-    parts = [conversion.answer(member, method, x) for member in step.estimators_]
+    response = _response(step.estimators_[0], "decision_function", "predict_proba") if method == "predict" else method
+    parts = [conversion.answer(member, response, x) for member in step.estimators_]
     scores = side_by_side([part.take([part.width - 1]).astype(FLOAT64) for part in parts])
+    if method == "predict" and (step.multilabel_ or scores.width == 1):
+        return (scores > (0.5 if response == "predict_proba" else 0)).astype(INT64)
+    if method == "predict":
+        return scores.argmax()
     if method != "predict_proba" or step.multilabel_:
         return scores
     return _both(scores) if scores.width == 1 else scores / where(scores.row_sums().equals(0), 1, scores.row_sums())
