@@ -54,6 +54,25 @@ def test_a_step_with_whole_gelus_and_one_token_is_the_plain_step(monkeypatch, ac
     assert (graph.producers["q"].inputs[0] == "e") == (place == 1)
 
 
+@pytest.mark.parametrize("reads_mask", [False, True])
+def test_one_token_is_taken_ahead_of_a_dropout_in_training_mode(monkeypatch, reads_mask):
+    result = "Where(mask, dropped, states)" if reads_mask else "Add(dropped, states)"
+    ending = f"""h = MatMul(states, inner)  dropped, mask = Dropout(h, ratio, training)  r = {result}
+        token = Gather<axis=1>(r, place)  y = MatMul(token, last)"""
+    settings = {"ratio": np.float32(0), "training": np.array(True), "place": np.array(0)}
+    model = encoder_model(ending, "float[N,2] y", inner=normal(6, 6, seed=2), last=normal(6, 2), **settings)
+    monkeypatch.setattr("onnxloom.training.fitting.stepper._LARGEST_SCANNED", 0)
+
+    def trained():
+        return classifier(model, learning_rate=0.1, optimizer="sgd").partial_fit(*sentences(5, 7))
+
+    lean = trained()
+    monkeypatch.setattr(objective, "with_read_token_only", lambda graph: graph)
+    for name, value in trained().trained_coef_.items():
+        np.testing.assert_allclose(lean.trained_coef_[name], value, atol=1e-5)
+    assert (step_graph(lean).producers["q"].inputs[0] == "e") == reads_mask
+
+
 # What becomes of the queries, and of the heads' scores, and whether one query is then enough.
 HEADS = {
     "plain": ("apart = Reshape(asked, split)", "-1", True),

@@ -8,6 +8,7 @@ import pytest
 from onnxloom.errors import RunError
 from onnxloom.estimators import DivergenceError, TrainingError
 from onnxloom.training.fitting import stepper
+from support.models import parse
 from support.training import classifier, encoder_model, normal, regression_data, regressor, sentences
 
 ENDING = "first = Gather<axis=1>(states, zero)  y = MatMul(first, last)"
@@ -53,6 +54,19 @@ def test_one_native_program_takes_every_batch_and_donates_the_whole_state(in_pla
     np.testing.assert_equal(compiled.get_state(), before)
     compiled.partial_fit(*sentences(2, 13))
     assert len(compilations) == count and compiled._state.weights["words"] is table
+
+
+@pytest.mark.parametrize("largest_scanned", [0, 1000])
+@pytest.mark.parametrize("where", [{"engine": "compiled"}, {"device": "cuda"}])
+def test_an_embeddings_row_of_padding_stays_zero(monkeypatch, largest_scanned, where, gpu):
+    monkeypatch.setattr(stepper, "_LARGEST_SCANNED", largest_scanned)
+    text = """bag (int64[N,T] ids) => (float[N,2] y) {
+        e = Gather(words, ids)  total = ReduceSum<keepdims=0>(e, one)  y = MatMul(total, last) }"""
+    words, ids = normal(5, 3) * (np.arange(5) != 1)[:, None], np.array([[2, 3, 1], [4, 1, 1]])
+    fitted = classifier(parse(text, words=words, one=np.array([1]), last=normal(3, 2)), **where)
+    fitted.partial_fit(ids, [0, 1]).partial_fit(np.array([[0, 2, 3], [3, 4, 4]]), [0, 1])
+    assert (fitted.trained_coef_["words"] != words).any(axis=1).tolist() == [True, False, True, True, True]
+    np.testing.assert_allclose(fitted.predict_proba(ids[1:]), fitted.predict_proba(ids[1:, :1]), rtol=1e-6)
 
 
 def test_no_gradient_of_the_size_of_an_embedding_is_made(in_place):

@@ -33,11 +33,16 @@ def test_the_loss_is_the_mean_over_the_labelled_tokens(gpu, where):
         assert estimator.partial_fit(x, y).loss_curve_[-1] == pytest.approx(mean_loss(run(TAGGER, x)[0], y), rel=1e-5)
 
 
-@pytest.mark.parametrize("where", [{"engine": "compiled"}, {"device": "cuda"}])
-def test_a_vocabulary_in_blocks_takes_the_same_steps(monkeypatch, where, gpu):
-    model = encoder_model(
-        "z = MatMul(states, last)  y = Add(b, z)", "float[N,T,19] y", last=normal(6, 19), b=normal(19)
-    )
+@pytest.mark.parametrize(
+    ("where", "ending"),
+    [
+        ({"engine": "compiled"}, "y = Add(b, z)"),
+        ({"device": "cuda"}, "y = Add(b, z)"),
+        ({}, "a = Add(z, b)  cap = Constant<value_float=3.0>()  d = Div(a, cap)  t = Tanh(d)  y = Mul(cap, t)"),
+    ],
+)
+def test_a_vocabulary_in_blocks_takes_the_same_steps(monkeypatch, where, ending, gpu):
+    model = encoder_model(f"z = MatMul(states, last)  {ending}", "float[N,T,19] y", last=normal(6, 19), b=normal(19))
     (x, y), params = tagged(5, 6), {"optimizer": "sgd", "learning_rate": 0.1}
     y = np.where(y < 0, y, x["input_ids"] + 7)
     whole = classifier(model, **params).fit(x, y)
@@ -81,6 +86,20 @@ def test_a_segmenter_has_its_classes_first(channels, ending):
     fitted = classifier(parse(text, w=normal(channels, 4, 1, 1) / 9), learning_rate=0.1, max_iter=40).fit(x, given)
     assert (fitted.predict(x) == y).mean() > 0.9
     assert fitted.predict_proba(x[:, :, :3]).shape == (8, 3, 4, max(2, channels))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "y = ConvTranspose<strides=[2,2]>(x, w)",
+        'z = Conv(x, w)  twice = Constant<value_floats=[1.0,1.0,4.0,4.0]>()  y = Resize(z, "", twice)',
+    ],
+)
+def test_a_segmenter_that_ends_by_enlarging_may_have_classes_that_y_lacks(ending):
+    model = parse(f"g (float[N,8,2,2] x) => (float[N,8,4,4] y) {{ {ending} }}", w=normal(8, 8, 2, 2))
+    x, y = normal(3, 8, 2, 2), (normal(3, 4, 4) > 0).astype(int)
+    want = mean_loss(np.moveaxis(run(model, {"x": x})[0], 1, -1), y)
+    assert classifier(model).partial_fit(x, y).loss_curve_ == [pytest.approx(want, rel=1e-5)]
 
 
 def test_a_regressor_takes_a_number_for_each_token():

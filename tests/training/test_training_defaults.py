@@ -236,7 +236,13 @@ def fit_encoder(ending, y):
 
 
 @pytest.mark.parametrize(
-    "ending", ["y = Identity(states)", POOLED + "y = Identity(pooled)", POOLED + "h = Gemm(pooled, w, b)\n y = Tanh(h)"]
+    "ending",
+    [
+        "y = Identity(states)",
+        POOLED + "y = Identity(pooled)",
+        POOLED + "h = Gemm(pooled, w, b)  y = Tanh(h)",
+        POOLED + "h = Gemm(pooled, w, b)  y = Add(h, pooled)",
+    ],
 )
 @pytest.mark.parametrize("labels", [np.arange(4), np.array(list("abcd"))])
 def test_an_encoder_with_no_head_is_refused(ending, labels):
@@ -244,6 +250,16 @@ def test_an_encoder_with_no_head_is_refused(ending, labels):
         fit_encoder(ending, np.tile(labels, 10))
 
 
-@pytest.mark.parametrize("ending", ["h = MatMul(pooled, w)\n y = Add(b, h)", "y = Softmax(pooled)"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "h = MatMul(pooled, w)  y = Add(b, h)",
+        "y = Softmax(pooled)",
+        "h = MatMul(pooled, w)  cap = Constant<value_float=30.0>()  d = Div(h, cap)  t = Tanh(d)  y = Mul(t, cap)",
+        "h = MatMul(pooled, w)  other = Gemm(pooled, w, b)  y = Mean(h, other)",
+        "h = MatMul(states, w)  y = ReduceMean<keepdims=0>(h, one)",
+        "h = MatMul(pooled, w)  shut = Less(pooled, b)  y = Where(shut, b, h)",
+    ],
+)
 def test_a_head_may_have_classes_that_y_lacks(ending):
     assert len(fit_encoder(POOLED + ending, np.arange(40) % 4).classes_) == 16

@@ -313,3 +313,9 @@ def test_half_precision_weights_are_trained_in_single_precision_and_stored_as_th
     assert fitted.score(x, y) > 0.99
     assert fitted.trained_coef_["w"].dtype == np.float32
     assert initializers(fitted.get_trained_onnx())["w"].dtype == np.float16
+
+
+@pytest.mark.parametrize(("stored", "role"), [([0, -100, -100], "mask"), ([0, -150, -300], "bias")])
+def test_the_mask_of_swins_windows_is_left_out(stored, role):
+    text = "g (float[N,3] x) => (float[N,3] y) { h = MatMul(x, w)  z = Add(h, stored)  y = Softmax(z) }"
+    assert roles(parse(text, w=normal(3, 3), stored=np.float32(stored)))["stored"] == role

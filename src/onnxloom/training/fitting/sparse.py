@@ -23,6 +23,12 @@ class Gradient:
         """What was computed from `self.values`, in the weight's shape. The compiler fuses this into its one reader."""
         return calc("Gather", values, self.places) if self.places else values
 
+    def without_row(self, calc: Arithmetic, row: int, width: int) -> "Gradient":
+        """With zeros for that row of a matrix."""
+        index = calc.integers(np.array([[row]]))
+        place = calc("Gather", self.places, index) if self.places else index
+        return Gradient(calc("ScatterND", self.values, place, np.zeros((1, width))), self.places)
+
 
 def in_order(calc: Arithmetic, gradient: str, shape: tuple[int, ...]) -> Gradient:
     """Laid out as its weight is. The compiler is otherwise free to store it transposed, at a cost to every slot."""

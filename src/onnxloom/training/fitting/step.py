@@ -8,14 +8,14 @@ import numpy as np
 from onnxloom.gradients.sweep import differentiate
 from onnxloom.graph.builder import GraphBuilder, Names
 from onnxloom.graph.element_types import code_of
-from onnxloom.graph.model import Model, ValueInfo
+from onnxloom.graph.model import Graph, Model, ValueInfo
 from onnxloom.graph.order import ordered
 from onnxloom.passes.prune import prune
 from onnxloom.training.fitting.optimizers import SLOTS, Controls, update
 from onnxloom.training.fitting.sparse import Gradient, by_rows, in_order
 from onnxloom.training.fitting.tiles import with_checked_tiles
 from onnxloom.training.loss.arithmetic import OPSETS, Arithmetic, builder_beside
-from onnxloom.training.loss.objective import Objective
+from onnxloom.training.loss.objective import Objective, Parameter
 from onnxloom.training.loss.sizes import Signature
 from onnxloom.training.settings import Settings
 from onnxloom.values import DType, Tensor, TensorType
@@ -49,9 +49,7 @@ def step_model(
     scalars = [ValueInfo(builder.names.fresh("scalar"), TensorType(objective.dtype, ())) for _ in range(n_scalars)]
     calcs = [Arithmetic(builder, _dtype_of(parameter.info)) for parameter in trained]
     gradients = [
-        by_rows(calc, graph, name, parameter.original.shape)
-        if in_place
-        else in_order(calc, name, parameter.original.shape)
+        _gradient(calc, graph, name, parameter, in_place=in_place)
         for calc, name, parameter in zip(calcs, graph.output_names[n_forward:], trained, strict=True)
     ]
     calc = Arithmetic(builder, objective.dtype)
@@ -101,6 +99,12 @@ def step_model(
         name="training step",
     )
     return replace(backward, graph=prune(ordered(step)))
+
+
+def _gradient(calc: Arithmetic, graph: Graph, name: str, parameter: Parameter, *, in_place: bool) -> Gradient:
+    shape, row = parameter.original.shape, parameter.padding_row
+    gradient = by_rows(calc, graph, name, shape) if in_place else in_order(calc, name, shape)
+    return gradient if row is None else gradient.without_row(calc, row, shape[1])
 
 
 def _norm(calc: Arithmetic, gradients: Sequence[Gradient], calcs: Sequence[Arithmetic]) -> str:

@@ -37,6 +37,9 @@ def _is_by_token(graph: Graph, node: Node, facts: Facts) -> bool:
     last = (-1, len(facts.shape(node.outputs[0]) or ()) - 1)
     if node.is_op("LayerNormalization", "Softmax"):
         return attribute_value(node, "axis") in last and not any(node.outputs[1:])
+    if node.is_op("Dropout"):
+        masks = set(node.outputs[1:]) - {""}
+        return all(masks.isdisjoint(other.reads) for other in graph.nodes)
     if node.is_op("ReduceMean"):
         axes = constant_value(graph, node.inputs[1]) if any(node.inputs[1:]) else attribute_value(node, "axes")
         return axes is not None and len(axes) == 1 and axes[0] in last and attribute_value(node, "keepdims") == 1

@@ -39,6 +39,7 @@ from onnxloom.training.model.draws import KEY_TYPE, has_draws, with_fixed_draws,
 from onnxloom.training.model.frozen import count_frozen
 from onnxloom.training.model.heads import check_one_score_a_class, find_class_axis
 from onnxloom.training.model.modes import in_inference_mode, with_updates
+from onnxloom.training.model.padding import padding_row
 from onnxloom.training.model.roles import Role
 from onnxloom.training.model.windows import LeastSizes
 from onnxloom.training.settings import Settings
@@ -52,13 +53,14 @@ _MEAN_ROWS = 64
 class Parameter:
     """A trained weight. `info` is its input of the loss graph, and `projections` follow each update, in order.
 
-    A running statistic has no gradient: the forward pass gives its next value.
+    A running statistic has no gradient: the forward pass gives its next value. Nor has a `padding_row`.
     """
 
     info: ValueInfo
     original: Tensor
     is_bias: bool
     is_statistic: bool
+    padding_row: int | None
     projections: tuple[Projection, ...]
 
 
@@ -110,6 +112,7 @@ class Objective:
                 graph.constant(home),
                 roles[name] is Role.BIAS,
                 home in updates,
+                padding_row(graph, home),
                 tuple(filter(None, (network.projections.get(home), constraints.get(name)))),
             )
             for name, home in network.homes.items()

@@ -11,13 +11,17 @@ from onnxloom.training.errors import TrainingError
 from onnxloom.training.model.flow import downstream
 from onnxloom.training.model.quantized import scale_values
 
-_HEADS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "Conv", "LogSoftmax")
+_HEADS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "Conv", "ConvTranspose", "LogSoftmax")
 _QUANTIZED_HEADS = (
     *(*INTEGER_PRODUCTS, "MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"),
     *("QLinearMatMul", "QLinearConv", "QGemm"),
 )
 # These leave scores as scores, if no more than one of their inputs comes from the data.
-_AFFINE = ("Add", "Sub", "Mul", "Div", "Neg", "QuantizeLinear", "DequantizeLinear")
+_SCALINGS = ("Mul", "Div", "Neg", "QuantizeLinear", "DequantizeLinear")
+# These do so whatever the number.
+_SUMS = ("Add", "Sub", "Sum", "Mean")
+# These spread or pool the scores that are their first input, as a segmenter's last step does.
+_RESAMPLINGS = ("Resize", "Upsample", "GlobalAveragePool", "AveragePool", "ReduceMean", "ReduceSum")
 _ADVICE = (
     "Add a head with head='mean' (--head mean), name a value that holds scores with output_name (--output-name), "
     "or fit a classifier on the features that OnnxTransformer gives."
@@ -63,12 +67,25 @@ def check_head(graph: Graph, name: str, n_columns: int, n_labels: int) -> None:
 
 
 def _ends_in_head(graph: Graph, name: str) -> bool:
+    """Whether each way back from the value leads to a linear layer."""
     data = downstream(graph.nodes, (name for name in graph.input_names if name not in graph.initializers))
     data -= scale_values(graph.nodes)
-    while node := graph.producers.get(name):
-        sources = [name for name in data_inputs(node) if name in data]
-        keeps_scores = node.is_op(*_AFFINE) or has_trait(node, Trait.COPIES, Trait.RESHAPES)
-        if not (keeps_scores and len(sources) == 1):
-            return node.op_type in (*_HEADS, *_QUANTIZED_HEADS) or (node.domain == ML and node.op_type != "Normalizer")
-        name = sources[0]
-    return False
+    # The values that must be scores, and those among them that are scaled afterwards.
+    wanted, scaled = {name}, set[str]()
+    for node in reversed(graph.nodes):
+        if wanted.isdisjoint(node.outputs):
+            continue
+        wanted.difference_update(node.outputs)
+        if node.op_type in (*_HEADS, *_QUANTIZED_HEADS) or (node.domain == ML and node.op_type != "Normalizer"):
+            continue
+        sources = data.intersection(node.inputs[:1] if node.is_op(*_RESAMPLINGS) else data_inputs(node))
+        is_scaling = node.is_op(*_SCALINGS) and len(sources) == 1
+        # A scaled Tanh caps a language model's logits. A bare one ends BERT's pooler.
+        is_cap = node.is_op("Tanh") and node.outputs[0] in scaled
+        passes_on = node.is_op(*_SUMS, *_RESAMPLINGS) or has_trait(node, Trait.COPIES, Trait.MOVES)
+        if not (sources and (is_scaling or is_cap or passes_on)):
+            return False
+        wanted |= sources
+        if is_scaling:
+            scaled |= sources
+    return not wanted

@@ -70,7 +70,8 @@ _BIAS_ATTRIBUTES = ("intercepts", "rho", "base_values")
 _PARAMETER_NAME = re.compile(r"(^|[._])(weight|bias|gamma|beta|pos_embed\w*|cls_token)$")
 _PROJECTION_NAME = re.compile(r"transform_matrix\d*$")
 _UNNAMED = re.compile(r"Constant|^val_\d+$")
-_MASKED_OUT = -1e4
+# Swin's masks hold the first, and those of other models no more than the second.
+_MASKED_OUT, _FAR_OUT = -100, -1e4
 
 
 def roles_of(graph: Graph, homes: Mapping[str, str], output: str) -> dict[str, Role]:
@@ -208,4 +209,6 @@ def _is_mask(value: Tensor) -> bool:
         return False
     value = value.astype(np.float64) if value.itemsize < 4 else value
     shut, is_open = value <= _MASKED_OUT, value == 0
-    return value.size > 1 and bool(np.isinf(value).any() or (shut.any() and is_open.any() and (shut | is_open).all()))
+    # A forest's leaves may be zeros and large losses too, but those differ.
+    is_shut = shut.any() and (value[shut].max() <= _FAR_OUT or value[shut].min() == value[shut].max())
+    return value.size > 1 and bool(np.isinf(value).any() or (is_shut and is_open.any() and (shut | is_open).all()))
