@@ -13,6 +13,7 @@ from onnxloom.training.fitting.state import TrainingState
 from onnxloom.training.model.decoders import with_empty_cache
 from onnxloom.training.model.flow import upstream
 from onnxloom.training.model.lora import Linear, first_adapters, linear_layers, merged_matrix, with_adapters
+from onnxloom.training.model.merged import separated
 from onnxloom.training.model.naming import layer_names
 from onnxloom.training.model.new_head import Encoder, Head
 from onnxloom.training.model.original import Original
@@ -40,7 +41,9 @@ class Trainable:
 class Adaptation:
     def __init__(self, original: Original, settings: Settings, *, classifier: bool) -> None:
         self._original, self._settings, self._classifier = original, settings, classifier
-        self.encoder = Encoder(original.model, settings.output_name, settings.head) if settings.head else None
+        # Adapters leave the model's own weights as they are.
+        self._separated = original if settings.lora_rank else _separated(original)
+        self.encoder = Encoder(self._separated.model, settings.output_name, settings.head) if settings.head else None
         self.lora_scale = (
             (settings.lora_alpha or settings.lora_rank) / settings.lora_rank if settings.lora_rank else None
         )
@@ -49,7 +52,7 @@ class Adaptation:
         """Its inputs are those of the fit. A head's size comes from y, so it has none yet."""
         if self.encoder:
             return Trainable(with_empty_cache(self.encoder.pooled()), [], {})
-        return self._trainable(self._original.model, None)
+        return self._trainable(self._separated.model, None)
 
     def with_head(self, head: Head) -> Trainable:
         assert self.encoder
@@ -97,7 +100,10 @@ class Adaptation:
 
     def exported(self, state: TrainingState, other: Original | None = None) -> tuple[Original, TrainingState]:
         """A file, and a state whose weights are ready to go into it. Adapters that cannot be merged are in the file."""
-        target = other or (Original(self._headed(state), None) if self.encoder else self._original)
+        if other is None:
+            target = Original(self._headed(state), None) if self.encoder else self._file_of(state)
+        else:
+            target = other if self._file_of(state) is self._original else _separated(other)
         graph, weights = (
             target.model.graph,
             with_copies(state.weights, find_ties(target.model.graph) if _has_ties(state) else {}),
@@ -111,9 +117,13 @@ class Adaptation:
                 target = Original(with_adapters(target.model, beside, weights, state.lora_scale), None)
         return target, replace(state, weights=weights)
 
+    def _file_of(self, state: TrainingState) -> Original:
+        """A run that began in format 1 or 2 took merged parameters for one."""
+        return self._original if state.fixed_defaults else self._separated
+
     def _headed(self, state: TrainingState) -> Model:
         if self.encoder is None:
-            return self._original.model
+            return self._file_of(state).model
         link = head_link(self._settings, classifier=self._classifier, multilabel=state.multilabel)
         head = Head(state.new_head["weight"], state.new_head["bias"], link, None if state.multilabel else state.classes)
         return self.encoder.with_head(head, classifier=self._classifier)
@@ -159,6 +169,11 @@ class Adaptation:
                 "Gemm, MatMulInteger or MatMulNBits reads. Name one with weights_to_train, or leave lora_rank out."
             )
         return layers[:-1]
+
+
+def _separated(original: Original) -> Original:
+    model = separated(original.model)
+    return original if model is original.model else Original(model, None)
 
 
 def _has_ties(state: TrainingState) -> bool:

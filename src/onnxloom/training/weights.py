@@ -10,6 +10,7 @@ from onnxloom.graph.mapped import spooled
 from onnxloom.graph.model import Graph, Model
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.errors import TrainingError
+from onnxloom.training.model.merged import separated
 from onnxloom.training.model.naming import layer_names
 from onnxloom.training.model.outputs import find_outputs
 from onnxloom.training.model.quantized import quantized_weights
@@ -38,7 +39,7 @@ class Weight:
 
 def list_weights(model: ModelSource, output_name: str | None = None) -> list[Weight]:
     """Every candidate for training, with the reason why it is or is not trained by default."""
-    loaded = load_model(model, mapper=spooled)
+    loaded = separated(load_model(model, mapper=spooled))
     ties = find_ties(loaded.graph)
     aliases = weight_aliases(loaded.graph, ties)
     loaded = with_ties(loaded, ties)

@@ -27,7 +27,7 @@ def layer_names(graph: Graph) -> dict[str, str]:
         if node.op_type in _LAYERS and (stored := stored_source(graph, node.inputs[1])):
             biases = [*node.inputs[2:3], *_added_to(node.outputs[0], readers)]
             by_bias = (name.removesuffix(".bias") for name in biases if name.endswith(".bias"))
-            if (layer := next(by_bias, None) or _scope(node)) and not stored.endswith(".weight"):
+            if (layer := next(by_bias, None) or module_of(node)) and not stored.endswith(".weight"):
                 found.setdefault(stored, f"{layer}.weight")
     return found
 
@@ -45,13 +45,17 @@ def _added_to(name: str, readers: dict[str, list[Node]]) -> Iterator[str]:
             yield from node.inputs
 
 
-def _scope(node: Node) -> str | None:
+def exporter_note(node: Node, key: str) -> str | None:
+    entries = onnx.NodeProto.FromString(node.annotations).metadata_props
+    return next((entry.value for entry in entries if entry.key == key), None)
+
+
+def module_of(node: Node) -> str | None:
     """PyTorch's exporter notes each node's modules, and its older one writes them into the node's name."""
-    for entry in onnx.NodeProto.FromString(node.annotations).metadata_props:
-        if entry.key == _SCOPES:
-            with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
-                # The last scope is the operator's own.
-                return str(ast.literal_eval(entry.value)[-2]) or None
+    if scopes := exporter_note(node, _SCOPES):
+        with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+            # The last scope is the operator's own.
+            return str(ast.literal_eval(scopes)[-2]) or None
     modules: list[str] = []
     for part in node.name.strip("/").split("/")[:-1]:
         # An item of a list repeats the list's name, as in /layer1/layer1.0/conv1/Conv.

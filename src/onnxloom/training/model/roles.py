@@ -62,7 +62,7 @@ _LAYERS: dict[str, tuple[Role, ...]] = {
     "Einsum": (_W,) * 8,
 }
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
-_NORMS = ("InstanceNormalization", "LayerNormalization")
+_NORMS = ("BatchNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization")
 _SHIFTS = ("Add", "Sub", "Sum")
 _COMBINING = (*_SHIFTS, "Mul", "Div", "Concat")
 _BIAS_ATTRIBUTES = ("intercepts", "rho", "base_values")
@@ -132,7 +132,7 @@ class _Uses:
         self._before_layer = upstream(nodes, (name for node in layers for name in node.inputs))
         self._bare_products = self._find_bare_products(nodes)
         # Where a norm has no scale or no bias, PyTorch makes up ones or zeros. Its group norm is such an instance norm.
-        norms = (name for node in nodes if node.is_op(*_NORMS) for name in node.inputs[1:])
+        norms = (name for node in nodes if node.is_op(*_NORMS) for name in node.inputs[1:3])
         self._normalising = upstream(nodes, filter(None, norms))
         # One number is a weight only in a place made for one, and only if it gets there unchanged.
         self._as_tensor: dict[str, set[Role]] = defaultdict(set)
