@@ -14,14 +14,15 @@ from sklearn.decomposition import PCA, FactorAnalysis, FastICA, KernelPCA
 from sklearn.dummy import DummyClassifier
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
-from sklearn.feature_selection import SelectKBest
+from sklearn.feature_selection import RFE, SelectKBest
 from sklearn.impute import IterativeImputer, SimpleImputer
 from sklearn.kernel_approximation import Nystroem, RBFSampler
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, TunedThresholdClassifierCV
 from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
-from sklearn.multioutput import MultiOutputRegressor, RegressorChain
+from sklearn.multioutput import ClassifierChain, MultiOutputClassifier, MultiOutputRegressor, RegressorChain
 from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import SVC, SVR, LinearSVC, NuSVC, OneClassSVM
@@ -348,6 +349,12 @@ LAST_STEPS = {
     ),
     "network of labels": (MLPClassifier((5,), max_iter=5, random_state=0), TWO_TARGETS),
     "poisson network": (MLPRegressor(loss="poisson", hidden_layer_sizes=(5,), max_iter=5, random_state=0), "amount"),
+    "each label": (MultiOutputClassifier(XGBClassifier(**XGB)), TWO_TARGETS),
+    "chain of labels": (ClassifierChain(Logistic(), order=[1, 0]), TWO_TARGETS),
+    "chain of probabilities": (ClassifierChain(Logistic(), chain_method="predict_proba"), TWO_TARGETS),
+    "forest of labels": (ensemble.RandomForestClassifier(10, random_state=0), TWO_TARGETS),
+    "neighbours of labels": (KNeighborsClassifier(4, algorithm="kd_tree"), TWO_TARGETS),
+    "elimination": (RFE(Logistic(), n_features_to_select=9), "grade"),
     "prior": (DummyClassifier(), "grade"),
     "clusters": (KMeans(3, random_state=0), "late"),
     "outliers": (ensemble.IsolationForest(n_estimators=3, max_features=0.7, contamination=0.1, random_state=0), "late"),

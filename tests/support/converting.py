@@ -48,6 +48,8 @@ def assert_faithful(estimator, known, unseen):
     methods["scores"] = "decision_function" if hasattr(estimator, "decision_function") else "transform"
     names = [output.name for output in model.graph.output]
     wanted = {name: getattr(estimator, methods[name])(unseen) for name in names}
+    if isinstance(wanted.get("probabilities"), list):
+        wanted["probabilities"] = np.array(wanted["probabilities"])[:, :, 1].T
     for runtime in (session, onnxruntime.InferenceSession(model.SerializeToString())):
         for name, got in zip(names, runtime.run(None, feeds), strict=True):
             want = wanted[name].toarray() if hasattr(wanted[name], "toarray") else np.asarray(wanted[name])

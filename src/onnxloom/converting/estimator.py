@@ -77,7 +77,9 @@ def call(estimator: Any, method: str, data: Any) -> Any:
         # Libraries warn of names that an array lacks, which the caller has already matched.
         warnings.simplefilter("ignore")
         if not is_a(estimator, "xgboost", "Booster"):
-            return getattr(estimator, method)(data)
+            answer = getattr(estimator, method)(data)
+            is_by_label = method == "predict_proba" and isinstance(answer, list) and has_labels(estimator)
+            return np.column_stack([pair[:, 1] for pair in answer]) if is_by_label else answer
         from xgboost import DMatrix
 
         return estimator.predict(DMatrix(data)) if is_gblinear(estimator) else estimator.inplace_predict(data)
@@ -103,6 +105,12 @@ def is_classifier(estimator: Any) -> bool:
     """CatBoost's regressors have a list of classes too, which is empty."""
     classes = getattr(estimator, "classes_", None)
     return classes is not None and len(classes) > 0
+
+
+def has_labels(classifier: Any) -> bool:
+    """Whether it has several sets of classes, and each is 0 and 1. Each then has one probability, as in XGBoost."""
+    classes = getattr(classifier, "classes_", None)
+    return isinstance(classes, list) and all(np.array_equal(own, [0, 1]) for own in classes)
 
 
 def plain_classes(classifier: Any) -> Tensor:

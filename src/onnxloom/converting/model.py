@@ -8,7 +8,7 @@ from onnx import helper
 
 from onnxloom.converting.arithmetic import looked_up
 from onnxloom.converting.conversion import Conversion
-from onnxloom.converting.estimator import Step, as_matrix, call, is_classifier, plain_classes, steps_of
+from onnxloom.converting.estimator import Step, as_matrix, call, has_labels, is_classifier, plain_classes, steps_of
 from onnxloom.converting.features import Features
 from onnxloom.converting.inputs import Table, read_inputs, stored, with_dates
 from onnxloom.converting.rules import forests
@@ -107,9 +107,12 @@ def _scores(conversion: Conversion, last: Step, x: Features) -> dict[str, Matrix
 
 
 def _classified(conversion: Conversion, last: Step, x: Features) -> dict[str, Matrix]:
+    if has_labels(last.estimator):
+        labels = conversion.answer(last.estimator, "predict", x, last.name)
+        return {"label": labels, **_scores(conversion, last, x)}
     with conversion.within(str(last)):
         if isinstance(last.estimator.classes_, list):
-            raise UnreadableError("it has several sets of classes")
+            raise UnreadableError("it has several sets of classes, and not all are 0 and 1")
         classes = plain_classes(last.estimator)
         has_one_label = as_matrix(call(last.estimator, "predict", x.sample)).shape[1] == 1
         if has_one_label and forests.is_plain_forest(last.estimator):

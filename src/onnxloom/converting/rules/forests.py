@@ -41,7 +41,11 @@ _SCIKIT = (
 def trees(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix | None:
     if method == "predict" and is_classifier(step):
         if is_a(step, "sklearn", "ForestClassifier") and counts_votes(forest := averaged(step)):
-            return most_voted(conversion.answer(step, "predict_proba", x), forest)
+            shares = conversion.answer(step, "predict_proba", x)
+            if step.n_outputs_ == 1:
+                return most_voted(shares, forest)
+            labels = (shares.take([place]) for place in range(shares.width))
+            return side_by_side([most_voted(side_by_side([1 - share, share]), forest) for share in labels])
         if (threshold := _own_threshold(step)) is None:
             return None
         return (conversion.answer(step, "predict_proba", x).take([1]) > threshold).astype(INT64)

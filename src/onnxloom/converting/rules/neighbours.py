@@ -11,7 +11,7 @@ from onnxloom.converting import delegated
 from onnxloom.converting.arithmetic import clip, looked_up, unless_gap
 from onnxloom.converting.conversion import PREDICTORS, TRANSFORMERS, Conversion, rule
 from onnxloom.converting.distances import Metric, metric_of
-from onnxloom.converting.estimator import as_matrix, is_classifier
+from onnxloom.converting.estimator import as_matrix, has_labels, is_classifier
 from onnxloom.converting.features import Column, Features, column_types, columns_of, is_gap
 from onnxloom.converting.neighbour_search import with_ties_settled
 from onnxloom.converting.rules.scalers import indicator
@@ -43,12 +43,13 @@ def neighbours(conversion: Conversion, step: Any, x: Features, method: str) -> M
         if step.weights == "distance":
             raise UnreadableError(f"it weighs its neighbours by their {step.effective_metric_} distance")
         return delegated.predicted(conversion, step, x, method)
-    if callable(step.weights) or getattr(step, "outputs_2d_", False):
-        raise UnreadableError("it has weights of its own, or several sets of classes")
+    if callable(step.weights):
+        raise UnreadableError("it has weights of its own")
     if method == "predict" and is_classifier(step):
         return None
     writer, rows, points = conversion.writer, x.numbers(FLOAT64), as_matrix(step._fit_X).astype(FLOAT64)
-    targets = np.eye(len(step.classes_))[step._y] if is_classifier(step) else as_matrix(step._y).astype(FLOAT64)
+    has_one_class = is_classifier(step) and not has_labels(step)
+    targets = np.eye(len(step.classes_))[step._y] if has_one_class else as_matrix(step._y).astype(FLOAT64)
     count, nearest = step.n_neighbors, _nearest(step, metric, rows, points).name
 
     def of_nearest(table: np.ndarray) -> Matrix:

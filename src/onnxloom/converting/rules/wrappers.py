@@ -185,21 +185,33 @@ def one_against_rest(conversion: Conversion, step: Any, x: Features, method: str
     return _both(scores) if scores.width == 1 else scores / where(scores.row_sums().equals(0), 1, scores.row_sums())
 
 
-@rule(PREDICTORS, "MultiOutputRegressor")
+def _of_target(conversion: Conversion, member: Any, method: str, x: Features) -> Matrix:
+    """Of a label's two probabilities, the second."""
+    answer = conversion.answer(member, method, x)
+    return answer.take([answer.width - 1])
+
+
+@rule(PREDICTORS, "MultiOutputRegressor", "MultiOutputClassifier")
 def each_target(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix:
-    return side_by_side([conversion.answer(member, method, x) for member in step.estimators_])
+    return side_by_side([_of_target(conversion, member, method, x) for member in step.estimators_])
 
 
-@rule(PREDICTORS, "RegressorChain")
+@rule(PREDICTORS, "RegressorChain", "ClassifierChain")
 def chained_targets(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix:
-    sample, parts = as_matrix(x.sample).astype(FLOAT64), list[Matrix]()
-    if x.is_sparse:
-        raise UnreadableError("it gets a sparse array")
+    x, link, parts = _as_array(x), getattr(step, "chain_method_", "predict"), []
     for member in step.estimators_:
         with conversion.with_digits():
-            parts.append(conversion.answer(member, method, Features([*x.columns, *columns_of(*parts)], sample)))
-        sample = np.column_stack([sample, call(member, method, sample)])
+            parts.append(_of_target(conversion, member, method, x))
+            passed_on = _of_target(conversion, member, link, x).astype(FLOAT64)
+        cells = [x.sample, as_matrix(call(member, link, x.sample))[:, -1:].astype(FLOAT64)]
+        sample = scipy.sparse.hstack(cells, "csr") if x.is_sparse else np.hstack(cells)
+        x = Features([*x.columns, *columns_of(passed_on)], sample)
     return side_by_side([parts[place] for place in np.argsort(step.order_)])
+
+
+@rule(PREDICTORS, "RFE")
+def after_elimination(conversion: Conversion, step: Any, x: Features, method: str) -> Matrix:
+    return conversion.answer(step.estimator_, method, conversion.transformed(step, x))
 
 
 @rule(PREDICTORS, "TransformedTargetRegressor")

@@ -12,14 +12,14 @@ from onnxloom.values import Tensor
 def averaged(estimator: Any) -> Forest:
     members = getattr(estimator, "estimators_", [estimator])
     classifies = hasattr(estimator, "classes_")
-    if classifies and estimator.n_outputs_ > 1:
+    if classifies and estimator.n_outputs_ > 1 and any(count != 2 for count in estimator.n_classes_):
         raise UnreadableError("it has several sets of classes")
 
     def values(tree: Any) -> Tensor:
         if not classifies:
             return tree.value[:, :, 0]
-        shares = tree.value[:, 0] / tree.value[:, 0].sum(1, keepdims=True)
-        return shares[:, 1:] if shares.shape[1] == 2 else shares
+        shares = tree.value / tree.value.sum(2, keepdims=True)
+        return shares[:, :, 1] if shares.shape[2] == 2 else shares[:, 0]
 
     trees = [_tree(member.tree_, values(member.tree_) / len(members)) for member in members]
     return Forest(trees, [0] * len(trees), np.zeros(trees[0].values.shape[1]), "identity", rounds=True)
