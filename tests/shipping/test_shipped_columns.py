@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import onnxloom
-from onnxloom.tables.columns.stored import StoredColumn, store_columns, store_gapless
+from onnxloom.tables.columns.stored import Refused, StoredColumn, store_columns, store_refused
 from support.models import parse
 from support.shipped import CModel, shipped_package
 from support.web import NODE, in_node, installed_package
@@ -167,7 +167,7 @@ def test_dates_are_fed_as_seconds(kind, tmp_path):
 
 def gapless_loans():
     model = loans()
-    store_gapless(model, {"X": [2], "city": [0]})
+    store_refused(model, {"X": Refused(frozenset({2}), frozenset({2})), "city": Refused(frozenset({0}))})
     return model
 
 
@@ -178,13 +178,17 @@ def test_a_column_that_takes_no_gaps(kind, tmp_path):
     for column, cell in [("rate %", None), ("rate %", NAN), ("rate %", "NA"), ("city", None), ("city", NAN)]:
         with pytest.raises(RefusedError, match=f"row 1 .*column '{column}': .* is a gap"):
             score([USUAL, USUAL | {column: cell}])
+    for cell in ["-inf"] if kind == "npm" else ["-inf", math.inf]:
+        with pytest.raises(RefusedError, match=r"row 0 .*column 'rate %': .* is an infinity"):
+            score([USUAL | {"rate %": cell}])
 
 
 def test_a_column_that_takes_no_gaps_in_c(tmp_path):
     library, row = CModel(gapless_loans(), tmp_path).library, np.zeros(3, np.float32)
     library.m_column_at.restype = ctypes.POINTER(ctypes.c_char_p)
-    arguments = (row.ctypes, ctypes.c_int64(0), ctypes.c_double(NAN))
-    assert [bool(library.m_set_number(library.m_column_at(n), *arguments)) for n in range(3)] == [False, False, True]
+    for cell in (NAN, math.inf):
+        arguments = (row.ctypes, ctypes.c_int64(0), ctypes.c_double(cell))
+        assert [n for n in (0, 2) if library.m_set_number(library.m_column_at(n), *arguments)] == [2]
 
 
 def test_keys_are_matched_by_name(score):

@@ -19,7 +19,8 @@ _INTEGER = re.compile(r"([-+]?\d+)(\.0*)?", re.ASCII)
 _FLOAT = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)", re.ASCII | re.IGNORECASE)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,6})?)?)?)?", re.ASCII)
 NOT_A_DATE = "is not a date like 2024-01-31 or 2024-01-31 14:30:00, with no time zone"
-NO_GAPS = "is a gap, and the estimator that this model was converted from takes none in that column"
+_NOT_TAKEN = "and the estimator that this model was converted from takes none in that column"
+NO_GAPS, NO_INFINITY = f"is a gap, {_NOT_TAKEN}", f"is an infinity, {_NOT_TAKEN}"
 _TRUTH = {"false": 0, "true": 1}
 
 

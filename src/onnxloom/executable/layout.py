@@ -7,7 +7,7 @@ class Column(TypedDict, total=False):
     """One with `categories` is fed as the place of its value among them. `known` has those of an encoder in the model.
 
     `gap` is what a gap is fed as in an input of text. A `date` is fed as the seconds since 1970. One that is
-    `gapless` takes no gap.
+    `gapless` takes no gap, and a `finite` one no infinity.
     """
 
     name: str
@@ -16,6 +16,7 @@ class Column(TypedDict, total=False):
     gap: str
     date: bool
     gapless: bool
+    finite: bool
 
 
 class TableInput(TypedDict):

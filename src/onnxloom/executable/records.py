@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxloom.errors import FeedError, RunError, listed, quoted
-from onnxloom.executable.cells import NO_GAPS, BadCellError, as_number, as_seconds, as_text, fitted, is_gap
+from onnxloom.executable.cells import NO_GAPS, NO_INFINITY, BadCellError, as_number, as_seconds, as_text, fitted, is_gap
 from onnxloom.executable.layout import Column, Layout, TableInput, TableOutput
 from onnxloom.executable.record_columns import keys_by_input
 from onnxloom.executable.record_keys import Records
@@ -87,7 +87,7 @@ class _Converter:
         self._codes = {category: code for code, category in enumerate(categories)}
         self._is_text = dtype == STRING or (self._is_coded and any(isinstance(item, str) for item in categories))
         self._as_number = as_seconds if column.get("date") else as_number
-        self._is_gapless = column.get("gapless", False)
+        self._is_gapless, self._is_finite = column.get("gapless", False), column.get("finite", False)
         self.unseen: dict[str | float, None] = {}
 
     def element(self, cell: Any) -> str | float:
@@ -96,6 +96,8 @@ class _Converter:
         if self._is_text and is_gap(cell):
             return self._gap if self._dtype == STRING else fitted(math.nan, self._dtype)
         value = as_text(cell) if self._is_text else self._as_number(cell)
+        if self._is_finite and value in (math.inf, -math.inf):
+            raise BadCellError(NO_INFINITY)
         if self._codes and value not in self._codes and self._is_new(value):
             self.unseen[value] = None
         if self._is_coded:

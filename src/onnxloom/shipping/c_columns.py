@@ -63,8 +63,7 @@ def column_tables(cargo: Cargo) -> list[str]:
                 f".numbers = {tables.array('double', numbers)}" if numbers else f".texts = {tables.strings(categories)}"
             )
             fields += [len(categories), listed]
-        if column.get("gapless"):
-            fields.append(".gapless = 1")
+        fields += [f".{flag} = 1" for flag in ("gapless", "finite") if column.get(flag)]
         entries.append(braces(fields))
     columns = tables.array("NAMED(column)", entries)
     return ["#include <math.h>", *tables.lines, f"#define COLUMNS {columns}"]

@@ -6,7 +6,7 @@ from onnxloom.graph.model import Model, ValueInfo
 from onnxloom.tables.batches import fixed_rows
 from onnxloom.tables.columns.categories import Known, known_categories
 from onnxloom.tables.columns.matching import Request, row_shape, width_of
-from onnxloom.tables.columns.stored import gap_texts, gapless_places, stored_columns
+from onnxloom.tables.columns.stored import gap_texts, refused_in, stored_columns
 from onnxloom.tables.feeds import required_inputs
 from onnxloom.tables.writing.labels import class_labels
 from onnxloom.values import TensorType, dtype_name
@@ -31,7 +31,7 @@ def _input(info: ValueInfo, known: Known) -> TableInput:
         raise FeedError(f"The input {quoted(info.name)} is of type {info.type}, which records cannot fill.")
     stored, gaps = stored_columns(info), gap_texts(info)
     width = len(stored) or width_of(info) or 0
-    is_described = stored or gaps or gapless_places(info) or width == 1 or any(name == info.name for name, _ in known)
+    is_described = stored or gaps or any(refused_in(info)) or width == 1 or any(name == info.name for name, _ in known)
     columns = [Column() for _ in range(width if is_described else 0)]
     for number, column in enumerate(columns):
         if stored or width == 1:
@@ -42,8 +42,10 @@ def _input(info: ValueInfo, known: Known) -> TableInput:
             column["known"] = sorted(known[info.name, number], key=str)
         if stored and stored[number].is_date:
             column["date"] = True
-        if number in gapless_places(info):
+        if number in refused_in(info).gap:
             column["gapless"] = True
+        if number in refused_in(info).infinity:
+            column["finite"] = True
         if any(gaps[number : number + 1]):
             column["gap"] = gaps[number]
     return TableInput(name=info.name, type=dtype_name(info.type.dtype), row_shape=[*shape], columns=columns)

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from onnxloom.errors import FeedError, quoted
 from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.cells import is_text, plain
-from onnxloom.tables.columns.gaps import refuse_gaps
 from onnxloom.tables.columns.matching import ColumnNames, Request
+from onnxloom.tables.columns.refused import check_cells
 from onnxloom.tables.columns.rows import Rows
 from onnxloom.tables.reading.arrays import holds_arrays, read_arrays, read_arrays_in_parts
 from onnxloom.tables.reading.csv_layout import CsvOptions
@@ -52,7 +52,7 @@ def read_feeds(
         infos = list(inputs)
         feeds = read_arrays(infos, arrays, optional)
         for info in infos:
-            refuse_gaps(info, feeds[info.name])
+            check_cells(info, feeds[info.name])
         return feeds
     request = Request.of(inputs, keep, columns)
     return _feeds(all_rows(request, path, CsvOptions(**csv_options)), look_at)

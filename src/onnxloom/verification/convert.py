@@ -16,14 +16,14 @@ from onnxloom.converting.trees.libraries import is_a
 from onnxloom.errors import ModelError, quoted
 from onnxloom.reports import counted, number
 from onnxloom.tables.columns.matching import ColumnNames
-from onnxloom.tables.columns.stored import store_gapless
+from onnxloom.tables.columns.stored import store_refused
 from onnxloom.values import Tensor
 from onnxloom.verification.answers import gaps, refusal
 from onnxloom.verification.data import Data
 from onnxloom.verification.export import Export
 from onnxloom.verification.made_up import Probe, findings_of, mixed, probes
 from onnxloom.verification.objectives import record_of
-from onnxloom.verification.refused_gaps import gapless_inputs
+from onnxloom.verification.refused_cells import refused_cells
 from onnxloom.verification.seams import unlike
 from onnxloom.verification.training_record import store_record
 from onnxloom.verification.trial import SAMPLE_ROWS, Trial, spread
@@ -96,7 +96,7 @@ def convert(
         check(probe.trial, probe.differing, partial(_on_made_up_rows, probe))
     if other := mixed(trial):
         check(other, other.differing, partial(_on_mixed_rows, other))
-    store_gapless(proto, gapless_inputs(estimator, method, data, conversion.inputs))
+    store_refused(proto, refused_cells(estimator, method, data, conversion.inputs))
     return proto
 
 

@@ -49,8 +49,8 @@ class Data(ABC):
     def changed(self, change: Change) -> Self: ...
 
     @abstractmethod
-    def with_gaps(self, columns: Sequence[int]) -> Self:
-        """In all rows of those columns. Whole numbers become floats for it."""
+    def filled(self, columns: Sequence[int], cell: float) -> Self:
+        """With the `cell` in all rows of those columns. Whole numbers become floats for it."""
 
     @abstractmethod
     def feeds(self, inputs: Sequence[ValueInfo]) -> dict[str, Value]: ...
@@ -96,10 +96,10 @@ class ArrayData(Data):
                 dense[:, number] = cells
         return self._from_dense(dense)
 
-    def with_gaps(self, columns: Sequence[int]) -> Self:
+    def filled(self, columns: Sequence[int], cell: float) -> Self:
         kind = self.native.dtype.kind
         dense = self._dense().astype(self.native.dtype if kind == "f" else np.float64 if kind in "iub" else object)
-        dense[:, list(columns)] = np.nan
+        dense[:, list(columns)] = cell
         return self._from_dense(dense)
 
     def _from_dense(self, dense: Tensor) -> Self:
@@ -161,12 +161,12 @@ class FrameData(Data):
                 frame.isetitem(number, column.astype(series.dtype))
         return replace(self, native=frame)
 
-    def with_gaps(self, columns: Sequence[int]) -> Self:
+    def filled(self, columns: Sequence[int], cell: float) -> Self:
         frame = self.native.copy()
         for number in columns:
             series = frame.iloc[:, number]
             dtype = np.float64 if series.dtype.kind in "iub" else series.dtype
-            frame.isetitem(number, type(series)(np.nan, index=frame.index, dtype=dtype))
+            frame.isetitem(number, type(series)(cell, index=frame.index, dtype=dtype))
         return replace(self, native=frame)
 
     def for_estimator(self) -> Any:

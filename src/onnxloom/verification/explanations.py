@@ -38,6 +38,6 @@ TEXTS = {
     "the file's answers.",
     "sign": "The file's scores are the estimator's with the opposite sign. An SVC of two classes and no probabilities "
     "is exported so: its labels are right, but its scores rank the rows in reverse.",
-    "labels": "The scores agree, but the file picks another label from them than predict does.",
+    "labels": "The file picks another label than predict does, and no score that was compared differs.",
     "unknown": "This is the first step to differ on these rows. No cause that was tried explains it.",
 }

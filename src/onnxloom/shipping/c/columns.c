@@ -48,7 +48,7 @@ Status NAMED(set_text)(const Column *column, void *data, int64_t row, const char
 
 Status NAMED(set_number)(const Column *column, void *data, int64_t row, double value) {
     if (isnan(value)) return NAMED(set_text)(column, data, row, NULL);
-    if (!column || !data || row < 0 || column->texts) return CONSTANT(BAD_INPUT);
+    if (!column || !data || row < 0 || column->texts || (column->finite && isinf(value))) return CONSTANT(BAD_INPUT);
     if (!column->numbers) return store(column, data, row, value);
     for (int code = 0; code < column->n_categories; code++)
         if (column->numbers[code] == value) return store(column, data, row, code);

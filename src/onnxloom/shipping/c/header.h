@@ -62,7 +62,7 @@ typedef struct {
     const char *const *texts;
     const double *numbers;
     const char *gap;
-    int gapless;
+    int gapless, finite;
 } ${prefix}_column;
 
 typedef struct ${prefix}_context ${prefix}_context;
@@ -74,8 +74,8 @@ ${PREFIX}_API const ${prefix}_column *${prefix}_column_at(int position);
 
 /* These put a table's own value into a row of `data`, which is that of the column's input. A category becomes its code,
  * or NaN if it is unknown. NULL and NaN are gaps. Text is not copied, so it must last until the run.
- * They give BAD_INPUT for text in the place of a number or the reverse, for a number that the type cannot hold, and for
- * a gap in a column that is `gapless`. */
+ * They give BAD_INPUT for text in the place of a number or the reverse, for a number that the type cannot hold, for
+ * a gap in a column that is `gapless`, and for an infinity in one that is `finite`. */
 ${PREFIX}_API ${prefix}_status ${prefix}_set_number(const ${prefix}_column *column, void *data, int64_t row, double value);
 ${PREFIX}_API ${prefix}_status ${prefix}_set_text(const ${prefix}_column *column, void *data, int64_t row, const char *value);
 

@@ -8,7 +8,7 @@ import { Tensor } from "./tensor.js";
 
 const BATCH_ROWS = 1000;
 const MOST_SHOWN = 5;
-const NO_GAPS = "is a gap, and the estimator that this model was converted from takes none in that column";
+const NOT_TAKEN = "and the estimator that this model was converted from takes none in that column";
 
 export async function scored(records, run) {
   if (layout.refusal) throw new FeedError(layout.refusal);
@@ -60,16 +60,17 @@ function itemsOf(cell) {
 }
 
 /** Converts the cells of one column, and adds to `unseen` those that are no category of the model's. */
-function converter({ categories, known, gap = "", date, gapless }, type, unseen) {
+function converter({ categories, known, gap = "", date, gapless, finite }, type, unseen) {
   const isCoded = categories && type !== "string";
   const isText = type === "string" || (isCoded && typeof categories[0] === "string");
   const codes = new Map((categories ?? known ?? []).map((category, code) => [category, code]));
   const numberOf = date ? asSeconds : asNumber;
   return (cell) => {
-    if (gapless && isGap(isText ? cell : numberOf(cell))) throw new BadCellError(NO_GAPS);
+    if (gapless && isGap(isText ? cell : numberOf(cell))) throw new BadCellError(`is a gap, ${NOT_TAKEN}`);
     if (isText && isGap(cell)) return type === "string" ? gap : fitted(NaN, type);
     const value = isText ? asText(cell) : numberOf(cell);
     const category = isText ? value : Number(value);
+    if (finite && Math.abs(category) === Infinity) throw new BadCellError(`is an infinity, ${NOT_TAKEN}`);
     // An encoder holds fractions as float32.
     const isKnown = codes.has(category) || (!isText && codes.has(Math.fround(category)));
     if (codes.size && !isKnown && !isGap(category) && category !== "") unseen.add(value);

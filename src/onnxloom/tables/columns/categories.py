@@ -9,7 +9,7 @@ import numpy as np
 from onnxloom.graph.model import ML, Graph, Node, ValueInfo
 from onnxloom.opset.traits import Trait, data_inputs, has_trait
 from onnxloom.tables.columns.matching import width_of
-from onnxloom.tables.columns.stored import Category, TextInput, gapless_places, stored_columns
+from onnxloom.tables.columns.stored import Category, TextInput, refused_in, stored_columns
 from onnxloom.values import STRING, TensorType
 
 # An input's name, and the number of one of its columns.
@@ -60,7 +60,7 @@ def with_gap_texts(graph: Graph, inputs: Sequence[ValueInfo]) -> tuple[ValueInfo
         if not any(word for (name, _), word in words.items() if name == info.name):
             return info
         own = tuple(words.get((info.name, number), "") for number in range(width_of(info) or 1))
-        return TextInput(info.name, info.type, info.annotations, stored_columns(info), gapless_places(info), own)
+        return TextInput(info.name, info.type, info.annotations, stored_columns(info), refused_in(info), own)
 
     return tuple(map(marked, inputs))
 

@@ -70,7 +70,7 @@ def seconds_since_1970(column: pa.Array) -> pa.Array:
         column = _converted(text, lambda part: part.cast(pa.timestamp("us")), NOT_A_DATE)
     elif not (pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and kind.tz is None)):
         is_gap = column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-        _refuse(~is_gap, f"is of type {kind}, not a date with no time zone")
+        refuse(~is_gap, f"is of type {kind}, not a date with no time zone")
         return pa.nulls(len(column), pa.float64())
     microseconds = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
     return pc.divide(microseconds.cast(pa.float64(), safe=False), 1e6)
@@ -157,7 +157,7 @@ def _parsed(text: pa.Array, dtype: DType, decimal: str) -> pa.Array:
             raise CellError(error.row, f"is not a number with a decimal {mark} and no thousands mark") from None
         raise
     if exact != pa.float64():
-        _refuse(np.abs(numbers.to_numpy(zero_copy_only=False)) >= _LARGEST_EXACT_INTEGER, "is too large to be exact")
+        refuse(np.abs(numbers.to_numpy(zero_copy_only=False)) >= _LARGEST_EXACT_INTEGER, "is too large to be exact")
     return numbers
 
 
@@ -188,16 +188,16 @@ def _converted(column: pa.Array, convert: Callable[[pa.Array], pa.Array], reason
 def _whole_numbers(numbers: pa.Array, dtype: DType) -> Tensor:
     name = dtype_name(dtype)
     missing = numbers.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-    _refuse(missing, f"is missing, and {name} has no NaN")
+    refuse(missing, f"is missing, and {name} has no NaN")
     values = numbers.to_numpy(zero_copy_only=False)
     if values.dtype == dtype:
         return values
     with np.errstate(invalid="ignore"):
         cast = values.astype(dtype)
-    _refuse(cast != values, "is neither true nor false" if dtype.kind == "b" else f"does not fit {name}")
+    refuse(cast != values, "is neither true nor false" if dtype.kind == "b" else f"does not fit {name}")
     return cast
 
 
-def _refuse(faulty: Tensor, reason: str) -> None:
+def refuse(faulty: Tensor, reason: str) -> None:
     if faulty.any():
         raise CellError(int(faulty.argmax()), reason)

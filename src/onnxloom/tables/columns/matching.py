@@ -9,7 +9,7 @@ from typing import TypeAlias
 from onnxloom.errors import FeedError, ModelError, listed, quoted
 from onnxloom.executable.column_names import NUMBERED, NameIndex, are_numbered
 from onnxloom.graph.model import ValueInfo
-from onnxloom.tables.columns.stored import StoredColumn, gapless_places, stored_columns
+from onnxloom.tables.columns.stored import Refused, StoredColumn, refused_in, stored_columns
 from onnxloom.values import STRING, MapType, OptionalType, TensorType
 
 # One column's name, or several. pandas also names columns by numbers.
@@ -72,10 +72,14 @@ class Binding:
         return frozenset(position for position, column in pairs if column.is_date)
 
     @cached_property
-    def gapless(self) -> frozenset[int]:
-        """The columns that take no gap. Not those of lists, whose places in the input are not known here."""
-        whole = ((info, positions) for info, positions in self.inputs if len(positions) == width_of(info))
-        return frozenset(p for info, positions in whole for n, p in enumerate(positions) if n in gapless_places(info))
+    def refused(self) -> Refused:
+        """By the columns' positions. Not for those of lists, whose places in the input are not known here."""
+        gapless, finite = set[int](), set[int]()
+        for info, positions in self.inputs:
+            if len(positions) == width_of(info):
+                gapless.update(p for place, p in enumerate(positions) if place in refused_in(info).gap)
+                finite.update(p for place, p in enumerate(positions) if place in refused_in(info).infinity)
+        return Refused(frozenset(gapless), frozenset(finite))
 
     @cached_property
     def order_notice(self) -> str | None:

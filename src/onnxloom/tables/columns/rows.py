@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from onnxloom.errors import FeedError, quoted
-from onnxloom.executable.cells import NO_GAPS
+from onnxloom.executable.cells import NO_GAPS, NO_INFINITY
 from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.cells import (
     CellError,
@@ -17,11 +17,12 @@ from onnxloom.tables.columns.cells import (
     is_list,
     is_text,
     plain,
+    refuse,
     seconds_since_1970,
     without_marks,
 )
-from onnxloom.tables.columns.gaps import refuse_gaps
 from onnxloom.tables.columns.matching import Binding, row_shape, width_of
+from onnxloom.tables.columns.refused import check_cells
 from onnxloom.tables.columns.stored import StoredColumn, gap_texts
 from onnxloom.values import STRING, DType, MapType, Tensor, TensorType, Value
 
@@ -133,10 +134,11 @@ class Rows:
         if dtype != STRING and position in self.binding.coded:
             column = _codes(column, self.binding.coded[position], self.decimal)
         values = cast_column(column, dtype, self.decimal)
-        if position in self.binding.gapless:
+        if position in self.binding.refused.gap:
             gaps = np.asarray(plain(column).is_null(nan_is_null=True)) if dtype == STRING else np.isnan(values)
-            if gaps.any():
-                raise CellError(int(gaps.argmax()), NO_GAPS)
+            refuse(gaps, NO_GAPS)
+        if position in self.binding.refused.infinity and dtype != STRING:
+            refuse(np.isinf(values), NO_INFINITY)
         return values
 
     def _fault(self, position: int, column: pa.Array | pa.ChunkedArray, error: CellError) -> str:
@@ -155,7 +157,7 @@ class Rows:
                 parts[number] = np.where(gaps.to_numpy(zero_copy_only=False), text, parts[number])
         if any(part.ndim > 1 for part in parts) or len(parts) == 1:
             matrix = np.column_stack(parts)
-            refuse_gaps(info, matrix, self.where)
+            check_cells(info, matrix, self.where)
         else:
             # Stacked as rows and then turned, which is kinder to the cache than filling columns.
             matrix = np.ascontiguousarray(np.array(parts).T)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 
@@ -15,7 +15,7 @@ from onnxloom.graph.model import Model, ValueInfo
 Category: TypeAlias = str | int | float
 METADATA_KEY = "onnxloom.columns"
 # Apart from the names, which a model that was fitted on an array lacks.
-GAPLESS_KEY = "onnxloom.gapless"
+REFUSED_KEY = "onnxloom.refused"
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,22 @@ class StoredColumn:
         return any(isinstance(category, str) for category in self.categories or ())
 
 
+class Refused(NamedTuple):
+    """The places of an input's columns that take no such cell."""
+
+    gap: frozenset[int] = frozenset()
+    infinity: frozenset[int] = frozenset()
+
+
+_NOTHING = Refused()
+
+
 @dataclass(frozen=True, slots=True)
 class NamedInput(ValueInfo):
-    """An input whose columns the model names or describes. `gapless` has the places of those that take no gap."""
+    """An input whose columns the model names or describes."""
 
     columns: tuple[StoredColumn, ...] = ()
-    gapless: frozenset[int] = frozenset()
+    refused: Refused = _NOTHING
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,26 +71,27 @@ def stored_columns(info: ValueInfo) -> tuple[StoredColumn, ...]:
     return info.columns if isinstance(info, NamedInput) else ()
 
 
-def gapless_places(info: ValueInfo) -> frozenset[int]:
-    return info.gapless if isinstance(info, NamedInput) else frozenset()
+def refused_in(info: ValueInfo) -> Refused:
+    return info.refused if isinstance(info, NamedInput) else _NOTHING
 
 
 def named_inputs(model: Model) -> tuple[ValueInfo, ...]:
     """The graph's inputs, each with the columns that the metadata gives it."""
     entries = onnx.ModelProto.FromString(model.annotations).metadata_props
 
-    def lists(key: str, read: Callable[[Any], Any]) -> dict[str, tuple[Any, ...]]:
+    def by_input(key: str, read: Callable[[Any], Any]) -> dict[str, Any]:
         text = next((entry.value for entry in entries if entry.key == key), "{}")
         try:
-            return {name: tuple(map(read, items)) for name, items in json.loads(text).items()}
+            return {name: read(value) for name, value in json.loads(text).items()}
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ModelError(f"The model's metadata {quoted(key)} is damaged: {sentence(error)}") from None
 
-    stored, gapless = lists(METADATA_KEY, _column), lists(GAPLESS_KEY, operator.index)
+    stored = by_input(METADATA_KEY, lambda columns: tuple(map(_column, columns)))
+    refusals = by_input(REFUSED_KEY, _refused)
 
     def named(info: ValueInfo) -> ValueInfo:
-        columns, places = stored.get(info.name, ()), frozenset(gapless.get(info.name, ()))
-        return NamedInput(info.name, info.type, info.annotations, columns, places) if columns or places else info
+        columns, refused = stored.get(info.name, ()), refusals.get(info.name, _NOTHING)
+        return NamedInput(info.name, info.type, info.annotations, columns, refused) if columns or any(refused) else info
 
     return tuple(map(named, model.graph.inputs))
 
@@ -96,15 +107,21 @@ def store_columns(proto: onnx.ModelProto, columns: Mapping[str, Sequence[StoredC
     _store(proto, METADATA_KEY, {name: list(map(entry, listed)) for name, listed in columns.items()})
 
 
-def store_gapless(proto: onnx.ModelProto, places: Mapping[str, Sequence[int]]) -> None:
-    """`places` has, for each input, those of its columns that take no gap."""
-    if found := {name: list(own) for name, own in places.items() if own}:
-        _store(proto, GAPLESS_KEY, found)
+def store_refused(proto: onnx.ModelProto, refusals: Mapping[str, Refused]) -> None:
+    def entry(refused: Refused) -> dict[str, list[int]]:
+        return {kind: sorted(places) for kind, places in refused._asdict().items() if places}
+
+    if entries := {name: entry(refused) for name, refused in refusals.items() if any(refused)}:
+        _store(proto, REFUSED_KEY, entries)
 
 
 def _store(proto: onnx.ModelProto, key: str, value: Any) -> None:
     others = {entry.key: entry.value for entry in proto.metadata_props}
     onnx.helper.set_model_props(proto, others | {key: json.dumps(value, ensure_ascii=False)})
+
+
+def _refused(entry: Mapping[str, Any]) -> Refused:
+    return Refused(*(frozenset(map(operator.index, entry.get(kind, ()))) for kind in Refused._fields))
 
 
 def _column(entry: Mapping[str, Any]) -> StoredColumn:

@@ -14,6 +14,7 @@ from onnxloom.values import STRING, TensorType, Value
 _WHOLE = frozenset({int, bool, np.int64, np.int32})
 _NUMBERS = _WHOLE | {float, type(None), np.float64, np.float32}
 _TEXTS = frozenset({str})
+_INFINITIES = frozenset({math.inf, -math.inf})
 PLAIN = _NUMBERS | _TEXTS
 
 
@@ -29,7 +30,7 @@ class RecordFeeder:
     """Makes the feeds for records that have the `keys` of `binding`."""
 
     def __init__(self, binding: Binding, keys: Sequence[Any]) -> None:
-        self._gapless = [keys[position] for position in binding.gapless]
+        self._gapless, self._finite = ([keys[position] for position in own] for own in binding.refused)
         self._inputs: list[tuple[Any, ...]] | None = []
         for info, positions in binding.inputs:
             dtype, shape = info.type.dtype if isinstance(info.type, TensorType) else None, row_shape(info)
@@ -61,8 +62,11 @@ class RecordFeeder:
                     feeds[name] = np.array(cells, dtype).reshape(shape)
         except (KeyError, TypeError, OverflowError, FloatingPointError):
             return None
-        cells = [record.get(key) for record in records for key in self._gapless]
-        return None if any(cell is None or cell != cell for cell in cells) else feeds
+        return None if (self._gapless or self._finite) and any(map(self._has_refused_cell, records)) else feeds
+
+    def _has_refused_cell(self, record: Mapping[Any, Any]) -> bool:
+        has_gap = any(cell is None or cell != cell for cell in map(record.get, self._gapless))
+        return has_gap or not _INFINITIES.isdisjoint(map(record.get, self._finite))
 
 
 def _is_scalar(value: object) -> bool:

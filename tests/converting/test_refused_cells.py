@@ -1,4 +1,4 @@
-"""A gap that the estimator refuses is refused by the file's users too."""
+"""A gap or an infinity that the estimator refuses is refused by the file's users too."""
 
 import json
 
@@ -28,7 +28,8 @@ WHOLE = KNOWN[["miles", "code"]]
 
 
 def gapless(model):
-    return json.loads({entry.key: entry.value for entry in model.metadata_props}.get("onnxloom.gapless", "{}"))
+    stored = json.loads({entry.key: entry.value for entry in model.metadata_props}.get("onnxloom.refused", "{}"))
+    return {name: entry["gap"] for name, entry in stored.items() if "gap" in entry}
 
 
 @pytest.mark.parametrize(
@@ -36,10 +37,11 @@ def gapless(model):
 )
 def test_the_row_and_the_column_are_named(estimator):
     model = onnxloom.convert(estimator.fit(WHOLE, KNOWN["late"]), WHOLE)
-    rows = WHOLE[:3].assign(code=[1, 2, None])
-    for table in (rows, rows.to_dict("records")):
-        with pytest.raises(FeedError, match=r"row 2 .*column 'code': .* is a gap"):
-            onnxloom.score(model, table)
+    for cell, kind in [(None, "a gap"), (np.inf, "an infinity")]:
+        rows = WHOLE[:3].assign(code=[1, 2, cell])
+        for table in (rows, rows.to_dict("records")):
+            with pytest.raises(FeedError, match=f"row 2 .*column 'code': .* is {kind}"):
+                onnxloom.score(model, table)
 
 
 def test_only_the_columns_that_refuse_are_marked():
