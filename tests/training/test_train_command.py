@@ -1,6 +1,8 @@
 """`onnxloom train`."""
 
+import errno
 import json
+import pickle
 import re
 import signal
 
@@ -17,6 +19,7 @@ from onnxloom.tables import read
 from onnxloom.tables.columns.stored import StoredColumn, store_columns
 from onnxloom.tables.reading import csv_file
 from onnxloom.training.data import files
+from onnxloom.training.data.mixing import MixedParts
 from onnxloom.training.data.parts import Parts
 from onnxloom.training.data.samples import Checked
 from onnxloom.training.fitting.stepper import Stepper
@@ -222,6 +225,21 @@ def test_a_large_file_is_read_in_parts_with_a_holdout_and_checkpoints(small_part
     assert train(f"{DEFAULTS} --epochs 2 --checkpoint c").exit_code == 0
     resumed = json.loads(train(f"{DEFAULTS} --epochs 4 --checkpoint c --resume --json").stdout)
     assert resumed["loss_curve"] == whole["loss_curve"]
+
+
+def test_parts_of_a_few_wide_rows_stay_as_small_when_they_are_mixed():
+    parts = (({"x": np.full((2, 3), number)}, [np.zeros(2)]) for number in range(9))
+    assert [len(feeds["x"]) for feeds, _ in MixedParts(parts, 9)] == [2] * 9
+
+
+def test_a_full_temporary_folder_is_named(small_parts, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write(softmax_model(), *class_data(200))
+    monkeypatch.setattr(pickle, "dump", no_room)
+    result = train(DEFAULTS)
+    assert result.exit_code and "temporary folder: No space left on device" in result.stderr
 
 
 def test_each_part_of_a_large_table_that_is_sorted_by_its_target_has_every_class(small_parts, monkeypatch):

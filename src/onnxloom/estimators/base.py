@@ -86,7 +86,7 @@ class OnnxEstimator(BaseEstimator):  # type: ignore[misc]
     def _checked_x(self, X: Any, tables: TableInputs, *, reset: bool) -> Any:
         """Applies scikit-learn's checks to what goes by position. The model's inputs judge the rest."""
         inputs, as_table = tables.inputs, is_table(X, tables.inputs)
-        if len(inputs) == 1 and _takes_numbers(inputs[0]) and not (as_table or isinstance(X, Mapping)):
+        if len(inputs) == 1 and _takes_numbers(inputs[0]) and not (as_table or isinstance(X, Mapping) or _is_plain(X)):
             X = check_array(
                 X, accept_sparse=True, ensure_all_finite=False, allow_nd=True, estimator=self, input_name="X"
             )
@@ -106,6 +106,11 @@ class OnnxEstimator(BaseEstimator):  # type: ignore[misc]
             self.__dict__.pop(attribute, None)
             if value is not None:
                 setattr(self, attribute, value)
+
+
+def _is_plain(X: Any) -> bool:
+    """Whether check_array would return it as it is, which takes longer than a small network's step."""
+    return type(X) is np.ndarray and X.ndim > 1 and X.size > 0 and X.dtype.kind in "fiu"
 
 
 def _takes_numbers(info: ValueInfo) -> bool:

@@ -23,10 +23,7 @@ from onnxloom.training.data.reading import SampleReader
 from onnxloom.training.data.rows import ColumnNames, Rows
 from onnxloom.training.data.runner import BatchRunner
 from onnxloom.training.data.samples import Checked, Samples
-from onnxloom.training.data.targets import (
-    choose_classes,
-    distinct_labels,
-)
+from onnxloom.training.data.targets import choose_classes, distinct_labels
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.fitting.devices import StepRun, open_device
 from onnxloom.training.fitting.loop import Loop
@@ -165,8 +162,7 @@ class Tuner:
             state.classes, state.raw_scores = self._own_loss_classes(first.rows)
         elif self._classifier:
             state.classes = self._classes(state, classes, labels, objective)
-        settings = replace(self.settings, early_stopping=bool(self.settings.early_stopping and held_out))
-        known = self._single_classes(state)
+        settings, known = self.settings, self._single_classes(state)
         # The holdout takes them too, so that early stopping watches the loss that is trained.
         by_class = weights_by_class(settings.class_weight, data, known)
         examples = examples_of(data, objective, settings, known, by_class)
@@ -183,7 +179,8 @@ class Tuner:
         self.state, self._predictor, state.holdout = state, None, None
         state.inference_mode = True
         # A model that is to be made monotone must not come back as it was.
-        original = self._chosen().originals() if settings.early_stopping and self._guard.original_complies else None
+        may_end_as_it_was = settings.early_stopping and held_out and self._guard.original_complies
+        original = self._chosen().originals() if may_end_as_it_was else None
         loop.run(len(state.loss_curve) + more, original, may_stop=mode != "partial")
         try:
             found: list[Warning | None] = []

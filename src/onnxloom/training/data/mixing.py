@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnxloom.training.errors import TrainingError
 from onnxloom.values import Tensor, Value
 
 # The feeds, and the columns of the targets.
@@ -18,20 +19,32 @@ class MixedParts:
     """They wait in a temporary file with no name, which only this object reads. `count` is that of `parts`."""
 
     def __init__(self, parts: Iterable[Part], count: int) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
         # Where the pieces of each part start. Rows of other shapes cannot be joined, so they go into other parts.
         self._starts: dict[tuple[object, ...], list[int]] = {}
+        try:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            # What a full disk left in the buffer would fail again.
+            weakref.finalize(self, self._file.raw.close)
+            self._deal(parts, count)
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot mix the table's rows in the temporary folder: {error.strerror}. TMPDIR chooses another."
+            ) from None
+
+    def _deal(self, parts: Iterable[Part], count: int) -> None:
         # A fixed seed, so that a resumed fit gets the same parts.
-        rng = np.random.default_rng(0)
+        rng, dealt = np.random.default_rng(0), 0
         for feeds, targets in parts:
             shapes = [getattr(values, "shape", ())[1:] for values in feeds.values()]
-            places = rng.permutation(len(next(iter(feeds.values())))) % count
+            # The deal goes on where it stopped, or the first parts would get every row that is left over.
+            places = (dealt + rng.permutation(len(next(iter(feeds.values()))))) % count
+            dealt += len(places)
             for place in np.unique(places).tolist():
                 rows = np.flatnonzero(places == place)
                 self._starts.setdefault((place, *shapes), []).append(self._file.tell())
                 piece = {name: _taken(values, rows) for name, values in feeds.items()}, [y[rows] for y in targets]
                 pickle.dump(piece, self._file)
+        self._file.flush()
 
     def __iter__(self) -> Iterator[Part]:
         for starts in self._starts.values():

@@ -11,10 +11,7 @@ from onnxloom.training.data.runner import part_for
 from onnxloom.training.data.samples import Checked, Samples
 from onnxloom.training.data.streaming import Stream
 from onnxloom.training.data.tables import TableInputs, TableReader, is_table
-from onnxloom.training.data.targets import (
-    checked_sample_weight,
-    checked_target,
-)
+from onnxloom.training.data.targets import checked_sample_weight, checked_target
 from onnxloom.training.model.decoders import check_no_cache
 from onnxloom.training.settings import Settings
 

@@ -28,10 +28,7 @@ _STRETCH_BYTES = 32 << 20
 
 
 class Loop:
-    """Trains `state` in place. However `run` ends, the state is left with finite weights.
-
-    `settings.early_stopping` is True or False here.
-    """
+    """Trains `state` in place. However `run` ends, the state is left with finite weights."""
 
     def __init__(
         self,
@@ -43,6 +40,7 @@ class Loop:
     ) -> None:
         self._stepper, self._settings, self._state = stepper, settings, state
         self._examples, self._validation = examples, validation
+        self._stops_early = bool(settings.early_stopping) and validation is not None
         self._batch = self._batch_for(max(examples.sizes))
         stepper.expect_sizes(examples.sample[0], self._batch)
         stepper.has_outliers = state.has_outliers
@@ -63,7 +61,7 @@ class Loop:
         with self._stepper.device.active(), np.errstate(all="ignore"):
             state.stop_reason = None
             try:
-                if settings.early_stopping and original is not None:
+                if self._stops_early and original is not None:
                     self._enter_start(original)
                 if settings.has_automatic_rate and state.rate is None:
                     choose_rate(
@@ -74,12 +72,12 @@ class Loop:
                 self._run_epochs(last_epoch, may_stop)
             except KeyboardInterrupt:
                 state.stop_reason = "interrupted"
-                if settings.early_stopping:
+                if self._stops_early:
                     with suppress(KeyboardInterrupt):
                         self._enter(self._weights(), len(state.loss_curve) + 1)
             finally:
                 self._store(may_stay=not may_stop)
-                if settings.early_stopping and state.best_weights and state.stop_reason != "diverged":
+                if self._stops_early and state.best_weights and state.stop_reason != "diverged":
                     state.weights = {name: value.copy() for name, value in state.best_weights.items()}
 
     def dry_step(self) -> StepRun:
@@ -106,7 +104,7 @@ class Loop:
     def _keep_if_best(self, loss: float, weights: list[Tensor], epoch: int) -> None:
         state = self._state
         if loss < (np.inf if state.best_loss is None else state.best_loss):
-            if self._settings.early_stopping:
+            if self._stops_early:
                 copies = (self._stepper.device.get(weight).copy() for weight in weights)
                 state.best_weights = dict(zip(state.weights, copies, strict=True))
                 state.best_epoch = epoch
@@ -123,11 +121,11 @@ class Loop:
             while len(state.loss_curve) < last_epoch and not (may_stop and self._has_stalled()):
                 self._finish_epoch(self._run_epoch(report_epoch), may_stop)
                 report_epoch(0)
-        stalled = "early_stopping" if settings.early_stopping else "converged"
+        stalled = "early_stopping" if self._stops_early else "converged"
         state.stop_reason = stalled if may_stop and self._has_stalled() else "max_iter"
 
     def _has_stalled(self) -> bool:
-        watching = self._settings.early_stopping or self._settings.tol is not None
+        watching = self._stops_early or self._settings.tol is not None
         return watching and self._state.stale_epochs >= self._settings.n_iter_no_change
 
     def _run_epoch(self, report: Report) -> float:
@@ -207,7 +205,7 @@ class Loop:
         state, settings, watched = self._state, self._settings, loss
         if self._validation is not None:
             state.validation_loss_curve.append(self._stepper.mean_loss(self._weights(), self._validation))
-            watched = state.validation_loss_curve[-1] if settings.early_stopping else loss
+            watched = state.validation_loss_curve[-1] if self._stops_early else loss
         state.loss_curve.append(loss)
         best = np.inf if state.best_loss is None else state.best_loss
         # An automatic rate suits targets of any size, so a small loss must not pass for one that has stopped falling.
