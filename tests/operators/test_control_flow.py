@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import onnxloom
+from onnxloom.runtime import bodies
 from onnxloom.runtime.planner import Planner
+from onnxloom.shapes.inference import infer_graph
 from support.draws import int64
 from support.models import assert_same, parse, run, run_onnxruntime
 
@@ -171,3 +173,29 @@ def test_sequence_map_takes_sequences_tensors_and_outer_names(sizes, engine):
     xs = [floats(size) for size in sizes]
     feeds = {"xs": xs, "zs": xs, "k": np.array(2, np.float32), "w": np.array(1, np.float32)}
     assert_same(run(model, feeds, engine), [[3 * x + 1 for x in xs], [int64([size]) for size in sizes]])
+
+
+def test_a_loop_without_a_turn_infers_its_stacks_once_for_each_shape(monkeypatch):
+    calls = []
+    monkeypatch.setattr(bodies, "infer_graph", lambda *given, **named: calls.append(1) or infer_graph(*given, **named))
+
+    def looping(stacked=""):
+        outputs, results, node = ("last, y", "on, t, made", f"made = {stacked}") if stacked else ("last", "on, t", "")
+        text = f"""g (int64 n, float[N] x, int64[1] size, float[1] scale) => ({outputs}) {{
+            {outputs} = Loop <body = b (i, go, s) => ({results}) {{
+                on = Identity(go) t = Add(s, x) {node}
+            }}> (n, "", x)
+        }}"""
+        return onnxloom.InferenceSession(parse(text), engine="numpy")
+
+    def shape(session, x, size=1, scale=1):
+        return session.run(None, {"n": int64(0), "x": x, "size": int64([size]), "scale": np.float32([scale])})[-1].shape
+
+    assert shape(looping(), floats(3)) == (3,)
+    assert not calls
+    tiled = looping("Tile(t, size)")
+    assert [shape(tiled, floats(3) + turn, size=2) for turn in range(3)] == [(0, 6)] * 3
+    assert len(calls) == 1
+    assert [shape(tiled, floats(3), size=4), shape(tiled, floats(5), size=2)] == [(0, 12), (0, 10)]
+    resized = looping('Resize(t, "", scale)')
+    assert [shape(resized, floats(3), scale=scale) for scale in (2, 3)] == [(0, 6), (0, 9)]
