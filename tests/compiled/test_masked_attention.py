@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import onnxloom
-from onnxloom.compiler.formulas import SKIPPED
+from onnxloom.compiler.formulas import SKIPPED, index_value
+from onnxloom.compiler.lowering import masked_attention
 from onnxloom.dims import symbols_of
 from support.models import assert_same, parse
 from support.native import check_native, kernels_of, normal
@@ -69,3 +70,46 @@ def test_a_mask_of_another_rank_is_added_as_it_is():
     mask = normal(3, 5)
     mask[1] = -np.inf
     check_native(decoder("", "float[Q, T] mask", GUARD), tokens(3, 2) | {"mask": mask})
+
+
+def test_padding_after_a_text_leaves_the_keys_ahead_skipped(monkeypatch):
+    """The run's diagonal is the number of past keys if it skips, and otherwise that of all the keys."""
+    model = decoder(CAUSAL, "bool[B, 1, 1, T] flags", "weights = Identity(p)", LOWEST)
+
+    def showing_diagonal(logits, diagonal, zero_nan):
+        return logits.builder.compute(logits.shape, lambda _: index_value(diagonal).cast(logits.dtype))
+
+    feeds = tokens(200, 3, batch=2) | {"flags": np.ones((2, 1, 1, 203), bool)}
+    after, before = (feeds | {"flags": feeds["flags"].copy()} for _ in range(2))
+    after["flags"][1, ..., 90:] = before["flags"][1, ..., :90] = False
+    check_native(model, after, before)
+    monkeypatch.setattr(masked_attention, "_weights", showing_diagonal)
+    session, ones = onnxloom.InferenceSession(model), {name: np.ones_like(feeds[name]) for name in ("v", "past")}
+    assert [session.run(None, own | ones)[0].max() / 203 for own in (after, before)] == [3, 203]
+
+
+@pytest.mark.parametrize("key_heads", [2, 4])
+def test_keys_are_not_copied_to_be_transposed_as_pytorch_does_it(compilations, key_heads):
+    text = f"""g (float[B, 4, Q, 16] q, float[B, {key_heads}, Q, 16] k, float[B, {key_heads}, P, 16] past,
+        float[1, 1, Q, T] mask) => (y) {{
+        keys = Concat<axis=2>(past, k) single = Unsqueeze(keys, two) copies = Expand(single, times)
+        repeated = Reshape(copies, heads)
+        front = Shape<end=2>(repeated) count = Shape<start=2, end=3>(repeated) size = Shape<start=3>(repeated)
+        flat_shape = Concat<axis=0>(rest, count, size) flat = Reshape(repeated, flat_shape)
+        turned = Transpose<perm=[0, 2, 1]>(flat) shape = Concat<axis=0>(front, size, count) t = Reshape(turned, shape)
+        scores = MatMul(q, t) masked = Add(scores, mask) weights = Softmax(masked) y = MatMul(weights, repeated)
+    }}"""
+    model = parse(text, two=[2], times=[1, 1, 4 // key_heads, 1, 1], heads=[0, 4, -1, 16], rest=[-1])
+
+    def feeds(batch, count, n_past):
+        sizes = {"q": (4, count), "k": (key_heads, count), "past": (key_heads, n_past)}
+        mask = {"mask": normal(1, 1, count, n_past + count)}
+        return {name: normal(batch, *shape, 16) for name, shape in sizes.items()} | mask
+
+    check_native(model, feeds(2, 30, 5), feeds(3, 1, 40), feeds(1, 1, 0))
+    (program,) = compilations
+    assert not any(kernel.nodes[-1].is_op("Reshape") for kernel in kernels_of(program))
+    # One query's scores fill whole vectors only along the keys.
+    (attention,) = (kernel for kernel in kernels_of(program) if kernel.strips)
+    written = {buffer for call in attention.strips.calls for buffer in call.written}
+    assert {buffer.strides[-1] for buffer in written if buffer.strides and symbols_of(buffer.shape[-1])} == {1}

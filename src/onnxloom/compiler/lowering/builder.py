@@ -184,15 +184,19 @@ class Builder:
         if not any((condition, elements) in block.guards for block in self.blocks):
             self.add(Guard((self.node,), condition, elements, is_guess))
 
-    def assumes(self, condition: ShapeConstraint) -> bool:
-        """Whether code may count on it: it is certain, or a guess that holds at typical sizes and not by chance."""
-        if (holds := _holds(condition)) is not None:
-            return holds
-        sizes = (TYPICAL_SYMBOL, 1000 * TYPICAL_SYMBOL) if condition.kind == "equal" else (TYPICAL_SYMBOL,)
-        if not self.may_guess or not all(condition.holds(dict.fromkeys(condition.symbols, size)) for size in sizes):
+    def assumes(self, *conditions: ShapeConstraint) -> bool:
+        """Whether code may count on them: each is certain, or a guess that holds at typical sizes and not by chance."""
+        guesses = [condition for condition in conditions if not _holds(condition)]
+        if guesses and not (self.may_guess and all(map(_is_likely, guesses))):
             return False
-        self.require(condition, is_guess=True)
+        for condition in guesses:
+            self.require(condition, is_guess=True)
         return True
+
+    def assumes_equal(self, first: Sequence[Size], second: Sequence[Size]) -> bool:
+        """For two shapes. A Reshape's formula differs where its size could be 0, which stands for another."""
+        differing = (pair for pair in zip(first, second, strict=True) if pair[0] != pair[1])
+        return len(first) == len(second) and self.assumes(*(ShapeConstraint("equal", pair) for pair in differing))
 
     def from_front(self, position: Size, size: Size) -> Size:
         """A position on an axis of `size`, where a negative one counts from the back."""
@@ -374,6 +378,8 @@ class Builder:
 
     def reshape(self, operand: Operand, shape: Sequence[Size]) -> Operand:
         self.equal(product(operand.shape), product(shape))
+        if operand.unjoined and self.assumes_equal(operand.unjoined.shape, shape):
+            return operand.unjoined.view(operand.unjoined.shape, list)
         if groups := split_groups(operand.shape, shape):
             return operand.view(
                 shape, lambda at: [flat_index(at[group], dense_strides(shape[group])) for group in groups]
@@ -384,7 +390,12 @@ class Builder:
             return repeated
         buffer, start = self.contiguous(operand)
         flat = self.formula(shape, lambda at: read(buffer, [start + flat_index(at, dense_strides(shape))], flat=True))
-        return Operand(self, flat.axes, flat.value, limit=operand.limit)
+        return Operand(self, flat.axes, flat.value, limit=operand.limit, unjoined=operand)
+
+
+def _is_likely(condition: ShapeConstraint) -> bool:
+    sizes = (TYPICAL_SYMBOL, 1000 * TYPICAL_SYMBOL) if condition.kind == "equal" else (TYPICAL_SYMBOL,)
+    return _holds(condition) is None and all(condition.holds(dict.fromkeys(condition.symbols, size)) for size in sizes)
 
 
 _holds = lru_cache(maxsize=4096)(ShapeConstraint.holds)

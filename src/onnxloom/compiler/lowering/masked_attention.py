@@ -108,8 +108,10 @@ def _diagonal(q: Operand, k: Operand, v: Operand, mask: Operand, n_keys: Size) -
 
     def is_seen_ahead(at: Position) -> Expr:
         own_key = at[2] + n_past
-        bias, own = mask.at(at), mask.at([*at[:3], own_key])
-        is_hidden = bias.apply("eq", -math.inf).apply("or", bias < own - _HIDING_GAP)
+        # A query of the padding after a text does not see its own key, but it sees the first.
+        seen = mask.at([*at[:3], own_key]).apply("max", mask.at([*at[:3], Index()]))
+        bias = mask.at(at)
+        is_hidden = bias.apply("eq", -math.inf).apply("or", bias < seen - _HIDING_GAP)
         return (index_value(at[3]) > index_value(own_key)).apply("and", is_hidden.apply("not"))
 
     def any_of(shape: Shape, test: Element) -> Expr:

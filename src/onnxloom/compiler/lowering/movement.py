@@ -61,7 +61,15 @@ def optional_has_element(x: Operand | None = None, *, builder: Builder) -> Opera
 
 @lowering("Transpose")
 def transpose(x: Operand, *, perm: Sequence[int] | None) -> Operand:
-    return x.transposed(range(x.rank)[::-1] if perm is None else perm)
+    order = range(x.rank)[::-1] if perm is None else perm
+    y, unjoined = x.transposed(order), x.unjoined
+    # PyTorch's exporter transposes attention's keys with the batch and the heads joined, and then parts those again.
+    if unjoined is None or not 1 < x.rank < unjoined.rank or order[0] != 0:
+        return y
+    extra = unjoined.rank - x.rank
+    if not x.builder.assumes_equal(unjoined.shape[extra + 1 :], x.shape[1:]):
+        return y
+    return replace(y, unjoined=unjoined.transposed([*range(extra), *(axis + extra for axis in order)]))
 
 
 def _shift_along(axis: int, offset: Size) -> Callable[[Position], Position]:

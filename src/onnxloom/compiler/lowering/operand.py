@@ -23,10 +23,8 @@ from onnxloom.compiler.formulas import (
     parts_of,
     product,
     quotient,
-    typical,
 )
 from onnxloom.dims import (
-    ShapeConstraint,
     Size,
     maximum,
     minimum,
@@ -50,7 +48,8 @@ class Operand:
     """A tensor as a rule sees it. `value` is its element at `axes`: a literal, an index or a read, perhaps widened.
 
     `known` may hold its contents. If `limit` is set, its elements are indices from 0 to below that. If `factors` is
-    set, it is their product, and a matrix product may apply the second to its result instead.
+    set, it is their product, and a matrix product may apply the second to its result instead. If `unjoined` is set,
+    it has the same elements in the same order, from before a reshape joined some of its axes.
 
     Only control flow meets the last two. One with a `true_rank` has only that many of its last axes, and one that
     `is_text` holds the codes of strings.
@@ -62,6 +61,7 @@ class Operand:
     known: ShapeResult = field(default_factory=ShapeResult)
     limit: Size | None = None
     factors: tuple[Operand, Operand] | None = None
+    unjoined: Operand | None = None
     true_rank: Size | None = None
     is_text: bool = False
 
@@ -146,11 +146,6 @@ def with_repeats_joined(operand: Operand, shape: Sequence[Size]) -> Operand | No
     if not copies or not isinstance(count := old[(place := copies[0]) + 1], int) or count < 1:
         return None
     joined = (*old[:place], old[place] * count, *old[place + 2 :])
-    if [*map(typical, joined)] != [*map(typical, shape)]:
-        return None
-    # A Reshape's formula differs where its size could be 0, which stands for another.
-    if not all(
-        a == b or operand.builder.assumes(ShapeConstraint("equal", (a, b))) for a, b in zip(joined, shape, strict=True)
-    ):
+    if not operand.builder.assumes_equal(joined, shape):
         return None
     return operand.view(joined, lambda at: [*at[:place], quotient(at[place], count), Index(), *at[place + 1 :]])

@@ -53,6 +53,8 @@ def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: 
     height = Height(rows, product(counts), row_bytes, _STRIP_BYTES + group.weight_bytes, unit)
     name = heights.setdefault(height, f"#strip{len(heights)}")
     buffers = {nest.target: _strip_buffer(group, nest, symbol(name)) for nest in group.nests[:-1]}
+    for scores in _scores_of_a_decoder(group):
+        buffers[scores].innermost = len(scores.shape) - 1
     triangle, calls = triangle_of(group), list[KernelCall]()
     int16_forms = int16_forms_of(group)
     for nest in group.nests:
@@ -77,6 +79,15 @@ def strip_kernel(group: Tiled, target: Target, row_symbol: str | None, heights: 
     work = substitute(heaviest, {name: rows, **NONE_SKIPPED}) * times * product(counts)
     call = KernelCall(run_strips(target), words, (last.target, *encoder.slots), work, divisible=True)
     return Kernel(group.nodes, "tiled", last.target, (call,), Strips(name, height, tuple(calls)), after=group.after)
+
+
+def _scores_of_a_decoder(group: Tiled) -> list[Buffer]:
+    """Those of a sequence with more keys than its own. It is mostly one query, which would fill one lane of many."""
+    last = group.nests[-1]
+    queries, keys = group.rows[last].axis.size, last.reduced_axes[-1].size
+    if not group.attends or len(symbols_of(queries)) != 1 or is_never_one(queries) or queries == keys:
+        return []
+    return [buffer for buffer in group.passed if buffer.shape[-2:] == (queries, keys)]
 
 
 def _or_for_one_query(for_many: KernelCall, for_one: list[KernelCall], rows: Size) -> list[KernelCall]:
