@@ -319,3 +319,11 @@ def test_half_precision_weights_are_trained_in_single_precision_and_stored_as_th
 def test_the_mask_of_swins_windows_is_left_out(stored, role):
     text = "g (float[N,3] x) => (float[N,3] y) { h = MatMul(x, w)  z = Add(h, stored)  y = Softmax(z) }"
     assert roles(parse(text, w=normal(3, 3), stored=np.float32(stored)))["stored"] == role
+
+
+def test_a_table_of_biases_by_distance_is_trained_behind_a_mask():
+    text = """g (float[N,3,2] x, bool[N,3,1] shown) => (float[N,3,2] y) {
+        biases = Gather(table, distances)  masked = Where(shown, biases, fill)
+        h = MatMul(x, w)  z = Add(h, masked)  y = Softmax<axis=1>(z) }"""
+    found = roles(parse(text, w=normal(2, 2), table=normal(4, 2), fill=normal(3, 2), distances=np.array([0, 1, 1])))
+    assert (found["table"], found["fill"]) == ("weight", "setting or stored data")

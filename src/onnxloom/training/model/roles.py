@@ -11,6 +11,7 @@ from onnxloom.gradients import paths
 from onnxloom.gradients.quantized import INTEGER_PRODUCTS, QUANTIZERS
 from onnxloom.graph.model import Graph, Node
 from onnxloom.graph.rewrite import with_unique_names
+from onnxloom.opset.schemas import attribute_value
 from onnxloom.opset.traits import Trait, has_trait
 from onnxloom.training.model.flow import STATE, downstream, flat_nodes, reaching, upstream
 from onnxloom.training.model.positions import frequencies, is_sinusoid_table
@@ -134,6 +135,9 @@ class _Uses:
         # Where a norm has no scale or no bias, PyTorch makes up ones or zeros. Its group norm is such an instance norm.
         norms = (name for node in nodes if node.is_op(*_NORMS) for name in node.inputs[1:3])
         self._normalising = upstream(nodes, filter(None, norms))
+        # T5 looks its biases up by distance, and they may meet the data in a Where, or as an attention's mask.
+        tables = (node.inputs[0] for node in nodes if node.is_op("Gather") and attribute_value(node, "axis") == 0)
+        self._looked_up = upstream([node for node in nodes if has_trait(node, Trait.COPIES)], tables)
         # One number is a weight only in a place made for one, and only if it gets there unchanged.
         self._as_tensor: dict[str, set[Role]] = defaultdict(set)
         self._as_number: dict[str, set[Role]] = defaultdict(set)
@@ -145,6 +149,8 @@ class _Uses:
         role = next((role for role in Role if role in roles), Role.LITERAL if value.size == 1 else Role.OTHER)
         if _is_mask(value):
             return Role.MASK
+        if role is Role.OTHER and home in self._looked_up and value.ndim == 2:
+            return Role.WEIGHT
         if home in self._normalising and _UNNAMED.search(name) and value.min() == value.max() in (0, 1):
             return Role.LITERAL
         if (role is Role.PREPROCESSING or (role is Role.LITERAL and "." in name)) and _PARAMETER_NAME.search(name):
