@@ -13,19 +13,21 @@ from support.native import check_native, kernels_of, normal
 pytestmark = [pytest.mark.filterwarnings("ignore:invalid value"), pytest.mark.filterwarnings("ignore:overflow")]
 LOWEST = np.finfo(np.float32).min
 GUARD = "bad = IsNaN(p) weights = Where(bad, nothing, p)"
+SCALED = "scaled = Div(raw, four)"
+CAPPED = "small = Div(raw, four) ratio = Div(small, four) bent = Tanh(ratio) scaled = Mul(bent, four)"
 CAUSAL = """first = Shape<start=2, end=3>(past) start = Squeeze(first) count = Shape<start=2, end=3>(keys)
     end = Squeeze(count) rows = Range(start, end, unit) places = Range(zero, end, unit) row = Unsqueeze(rows, one)
     causal = LessOrEqual(places, row) seen = And(causal, flags) mask = Where(seen, nothing, hiding)"""
 
 
-def decoder(masking, mask_input, weights, hiding=-np.inf):
+def decoder(masking, mask_input, weights, hiding=-np.inf, scaling=SCALED):
     """Two heads share each key and value."""
     repeated = "@5 = Unsqueeze(@s, two) @e = Expand(@5, twice) @r = Reshape(@e, heads)"
     text = f"""g (float[B, 4, Q, 16] q, float[B, 2, Q, 16] k, float[B, 2, Q, 16] v, float[B, 2, P, 16] past,
         {mask_input}) => (y) {{
         keys = Concat<axis=2>(past, k) values = Concat<axis=2>(past, v)
         {repeated.replace("@", "key")} {repeated.replace("@", "value")} {masking}
-        t = Transpose<perm=[0, 1, 3, 2]>(keyr) raw = MatMul(q, t) scaled = Div(raw, four) logits = Add(scaled, mask)
+        t = Transpose<perm=[0, 1, 3, 2]>(keyr) raw = MatMul(q, t) {scaling} logits = Add(scaled, mask)
         p = Softmax<axis=-1>(logits) {weights} y = MatMul(weights, valuer)
     }}"""
     numbers = {"nothing": np.float32(0), "hiding": np.float32(hiding), "four": np.float32(4)}
@@ -38,9 +40,11 @@ def tokens(count, n_past, batch=1):
     return {name: normal(batch, *shape, 16, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
 
 
-@pytest.mark.parametrize(("weights", "hiding"), [(GUARD, -np.inf), ("weights = Cast<to=1>(p)", LOWEST)])
-def test_keys_ahead_are_skipped_only_where_that_changes_no_answer(compilations, weights, hiding):
-    model = decoder(CAUSAL, "bool[B, 1, 1, T] flags", weights, hiding)
+@pytest.mark.parametrize(
+    ("weights", "hiding", "scaling"), [(GUARD, -np.inf, SCALED), ("weights = Cast<to=1>(p)", LOWEST, CAPPED)]
+)
+def test_keys_ahead_are_skipped_only_where_that_changes_no_answer(compilations, weights, hiding, scaling):
+    model = decoder(CAUSAL, "bool[B, 1, 1, T] flags", weights, hiding, scaling)
 
     def feeds(count, n_past, padding=0, **spoilt):
         made = tokens(count, n_past, batch=2) | {"flags": np.ones((2, 1, 1, n_past + count), bool)}

@@ -86,7 +86,7 @@ def attention(
     if is_body and lengths and n_outputs < 4:
         keys, values, bias = _without_spare_room(k, v, bias, lengths)
     raw = scaled @ groups.shared(keys).widened().swap()
-    capped = (raw / softcap).op("Tanh") * softcap if softcap else raw
+    capped = _capped(raw, softcap)
     bias = bias and groups.split(bias)
     ends = groups.split(lengths.unsqueeze(1, 2, 3)) if lengths else None
     offset = past_key.size(2) if past_key else ends - q.size(2) if ends else q.tape.constant(0, np.int64)
@@ -112,6 +112,10 @@ def attention(
     return merge_heads(y) if query.rank == 3 else groups.join(y), k, v, shown
 
 
+def _capped(scores: Var, softcap: float) -> Var:
+    return (scores / softcap).op("Tanh") * softcap if softcap else scores
+
+
 def _without_spare_room(k: Var, v: Var, bias: Var | None, lengths: Var) -> tuple[Var, Var, Var | None]:
     """No query sees a key past the longest sequence, so the work can follow the tokens that a cache holds."""
     keys = k.op("Prefix", lengths.reduce("ReduceMax").op("Max", 1).op("Min", k.size(2)), domain=PRIVATE, axis=2)
@@ -134,9 +138,9 @@ def _mask_bias(mask: Var, k: Var, scores: Var) -> Var:
 
 
 @composite("MaskedAttention", domain=PRIVATE)
-def masked_attention(q: Var, k: Var, v: Var, mask: Var, *, scale: float, zero_nan: int) -> Var:
+def masked_attention(q: Var, k: Var, v: Var, mask: Var, *, scale: float, softcap: float, zero_nan: int) -> Var:
     """The nodes that exporters write. `k` is transposed."""
-    weights = (q @ k * scale + mask).op("Softmax")
+    weights = (_capped(q @ k * scale, softcap) + mask).op("Softmax")
     return (where(weights.op("IsNaN"), 0, weights) if zero_nan else weights).cast_like(v) @ v
 
 

@@ -184,7 +184,7 @@ CONTRIB: dict[tuple[str, str], tuple[range, range, dict[str, Any]]] = {
     ),
     (PRIVATE, "GroupedProduct"): (_between(3, 5), _ONE, {"bits": 0, "accuracy_level": 0}),
     (PRIVATE, "LinearRecurrence"): (_between(4, 6), _TWO, {}),
-    (PRIVATE, "MaskedAttention"): (_between(4, 4), _ONE, {"scale": 1.0, "zero_nan": 0}),
+    (PRIVATE, "MaskedAttention"): (_between(4, 4), _ONE, {"scale": 1.0, "softcap": 0.0, "zero_nan": 0}),
     (PRIVATE, "MaskedSoftmax"): (_between(2, 5), _between(3, 3), {"left": _NEEDED_INT, "right": _NEEDED_INT}),
     (PRIVATE, "MatMulWithin"): (_between(4, 4), _ONE, {}),
     (PRIVATE, "Prefix"): (_TWO, _ONE, {"axis": _NEEDED_INT}),

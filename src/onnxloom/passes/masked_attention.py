@@ -40,13 +40,15 @@ class _Matcher:
         masking = self._maker(softmax.inputs[0], "Add")
         if masking is None or "broadcast" in masking.attributes:
             return None
-        scaled, mask = masking.inputs
+        capped, mask = masking.inputs
+        scaled, softcap = self._uncapped(capped)
         scores, scale = self._unscaled(scaled)
         first = self._maker(scores, "MatMul")
         if first is None:
             return None
-        inputs, zero_nan = (*first.inputs, last.inputs[1], mask), int(guarded is not None)
-        return make_node("MaskedAttention", inputs, last.outputs, 1, PRIVATE, last.name, scale=scale, zero_nan=zero_nan)
+        inputs = *first.inputs, last.inputs[1], mask
+        settings = {"scale": scale, "softcap": softcap, "zero_nan": int(guarded is not None)}
+        return make_node("MaskedAttention", inputs, last.outputs, 1, PRIVATE, last.name, **settings)
 
     def _is_cache(self, name: str) -> bool:
         """Whether new tokens were joined to a past. An encoder has no keys to skip, and runs its rows in blocks."""
@@ -73,6 +75,16 @@ class _Matcher:
         if choice is None or test is None or test.inputs[0] != choice.inputs[2] or self._number(choice.inputs[1]) != 0:
             return None
         return choice.inputs[2]
+
+    def _uncapped(self, name: str) -> tuple[str, float]:
+        """The `x` and the `cap` of `tanh(x / cap) * cap`. A cap of 0 is none."""
+        product = self._maker(name, "Mul")
+        tanh = product and self._maker(product.inputs[0], "Tanh")
+        quotient = tanh and self._maker(tanh.inputs[0], "Div")
+        if product is None or quotient is None:
+            return name, 0.0
+        cap = self._number(product.inputs[1]) or 0.0
+        return (quotient.inputs[0], cap) if 0 < cap < 2**20 and cap == self._number(quotient.inputs[1]) else (name, 0.0)
 
     def _unscaled(self, name: str) -> tuple[str, float]:
         """The value without a constant factor that shrinks it, and that factor."""

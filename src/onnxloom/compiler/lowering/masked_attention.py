@@ -39,12 +39,13 @@ _MOST_INLINED = 12
 
 
 @lowering("MaskedAttention", domain=PRIVATE)
-def masked_attention(q: Operand, k: Operand, v: Operand, mask: Operand, *, scale: float, zero_nan: int) -> Operand:
+def masked_attention(
+    q: Operand, k: Operand, v: Operand, mask: Operand, *, scale: float, softcap: float, zero_nan: int
+) -> Operand:
     """`k` is transposed."""
     expect_float(q, k, v, mask)
     if not _is_usual(q, k, v, mask):
-        scores = matmul(q, k)
-        logits = pointwise(lambda score, bias: score * scale + bias, scores, mask)
+        logits = _logits(q, k, mask, scale, softcap)
         weights = softmax(logits, [logits.rank - 1])
         weights = weights.map(lambda w: is_nan(w).select(0, w)) if zero_nan else weights
         return matmul(cast_to(weights, v.dtype), v)
@@ -62,8 +63,7 @@ def masked_attention(q: Operand, k: Operand, v: Operand, mask: Operand, *, scale
         q, k, v, mask = (
             in_groups(x.view((x.shape[0], batch[1], *x.shape[2:]), list), *repeats) for x in (q, k, v, mask)
         )
-    logits = pointwise(lambda score, bias: score * scale + bias, matmul(q, k), mask)
-    y = matmul(_weights(logits, diagonal, zero_nan), v)
+    y = matmul(_weights(_logits(q, k, mask, scale, softcap), diagonal, zero_nan), v)
     return builder.reshape(y, (*batch, *y.shape[-2:]))
 
 
@@ -80,6 +80,14 @@ def _unscaled(x: Operand) -> tuple[Operand, float]:
     if x.factors is None or x.factors[1].value.number is None:
         return x, 1
     return x.factors[0], x.factors[1].value.number
+
+
+def _logits(q: Operand, k: Operand, mask: Operand, scale: float, softcap: float) -> Operand:
+    def logit(score: Expr, bias: Expr) -> Expr:
+        scaled = score * scale
+        return ((scaled / softcap).apply("tanh") * softcap if softcap else scaled) + bias
+
+    return pointwise(logit, matmul(q, k), mask)
 
 
 def _weights(logits: Operand, diagonal: Size, zero_nan: int) -> Operand:
