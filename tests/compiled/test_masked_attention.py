@@ -13,6 +13,7 @@ from support.native import check_native, kernels_of, normal
 pytestmark = [pytest.mark.filterwarnings("ignore:invalid value"), pytest.mark.filterwarnings("ignore:overflow")]
 LOWEST = np.finfo(np.float32).min
 GUARD = "bad = IsNaN(p) weights = Where(bad, nothing, p)"
+JOINED = "keys = Concat<axis=2>(past, k) values = Concat<axis=2>(past, v)"
 SCALED = "scaled = Div(raw, four)"
 CAPPED = "small = Div(raw, four) ratio = Div(small, four) bent = Tanh(ratio) scaled = Mul(bent, four)"
 CAUSAL = """first = Shape<start=2, end=3>(past) start = Squeeze(first) count = Shape<start=2, end=3>(keys)
@@ -20,13 +21,12 @@ CAUSAL = """first = Shape<start=2, end=3>(past) start = Squeeze(first) count = S
     causal = LessOrEqual(places, row) seen = And(causal, flags) mask = Where(seen, nothing, hiding)"""
 
 
-def decoder(masking, mask_input, weights, hiding=-np.inf, scaling=SCALED):
+def decoder(masking, mask_input, weights, hiding=-np.inf, scaling=SCALED, caching=JOINED):
     """Two heads share each key and value."""
     repeated = "@5 = Unsqueeze(@s, two) @e = Expand(@5, twice) @r = Reshape(@e, heads)"
     text = f"""g (float[B, 4, Q, 16] q, float[B, 2, Q, 16] k, float[B, 2, Q, 16] v, float[B, 2, P, 16] past,
         {mask_input}) => (y) {{
-        keys = Concat<axis=2>(past, k) values = Concat<axis=2>(past, v)
-        {repeated.replace("@", "key")} {repeated.replace("@", "value")} {masking}
+        {caching} {repeated.replace("@", "key")} {repeated.replace("@", "value")} {masking}
         t = Transpose<perm=[0, 1, 3, 2]>(keyr) raw = MatMul(q, t) {scaling} logits = Add(scaled, mask)
         p = Softmax<axis=-1>(logits) {weights} y = MatMul(weights, valuer)
     }}"""
@@ -38,6 +38,11 @@ def decoder(masking, mask_input, weights, hiding=-np.inf, scaling=SCALED):
 def tokens(count, n_past, batch=1):
     shapes = {"q": (4, count), "k": (2, count), "v": (2, count), "past": (2, n_past)}
     return {name: normal(batch, *shape, 16, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+
+
+def count_skipping_calls(program):
+    (attention,) = (kernel for kernel in kernels_of(program) if kernel.strips)
+    return sum(any(SKIPPED in symbols_of(size) for size in call.loops[0].sizes) for call in attention.strips.calls)
 
 
 @pytest.mark.parametrize(
@@ -55,9 +60,14 @@ def test_keys_ahead_are_skipped_only_where_that_changes_no_answer(compilations, 
 
     unusual = [feeds(200, 0, **{name: number}) for name in "qkv" for number in (np.nan, -np.inf)]
     check_native(model, feeds(300, 70), feeds(1, 70), feeds(5, 0), feeds(200, 0, padding=9), *unusual)
-    (attention,) = (kernel for kernel in kernels_of(compilations[0]) if kernel.strips)
-    assert sum(any(SKIPPED in symbols_of(size) for size in call.loops[0].sizes) for call in attention.strips.calls) >= 4
+    assert count_skipping_calls(compilations[0]) >= 4
     assert not any(kernel.nodes[-1].is_op("LessOrEqual", "And", "Where") for kernel in kernels_of(compilations[0]))
+
+
+def test_grouped_heads_skip_the_keys_ahead_without_a_past(compilations):
+    model = decoder(CAUSAL, "bool[B, 1, 1, T] flags", GUARD, caching="keys = Identity(k) values = Identity(v)")
+    check_native(model, tokens(300, 0, batch=2) | {"flags": np.ones((2, 1, 1, 300), bool)})
+    assert count_skipping_calls(compilations[0]) >= 4
 
 
 def test_a_mask_that_is_fed_may_show_any_key():

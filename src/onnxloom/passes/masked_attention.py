@@ -11,8 +11,8 @@ from onnxloom.graph.model import PRIVATE, Graph, Node
 from onnxloom.opset.schemas import attribute_value
 from onnxloom.passes.purity import OwnOperators
 
-# What lies between a cache and its product, where heads are repeated or 16-bit floats widened.
-_REPEATING = ("Cast", "Expand", "Identity", "Reshape", "Unsqueeze")
+# What lies between values and their product, where heads are joined or 16-bit floats widened.
+_PASSING = ("Cast", "Identity", "Reshape", "Unsqueeze")
 
 
 def with_masked_attention(graph: Graph, own_operators: OwnOperators) -> Graph:
@@ -31,7 +31,7 @@ class _Matcher:
         self._readers = Counter((*(name for node in graph.nodes for name in node.reads), *graph.output_names))
 
     def attention_ending_in(self, last: Node) -> Node | None:
-        if not last.is_op("MatMul") or last.outputs[0] not in self._makers or not self._is_cache(last.inputs[1]):
+        if not last.is_op("MatMul") or last.outputs[0] not in self._makers or not self._is_of_a_decoder(last.inputs[1]):
             return None
         guarded = self._guarded_value(last.inputs[0])
         softmax = self._maker(guarded, "Softmax", readers=2) if guarded else self._maker(last.inputs[0], "Softmax")
@@ -50,11 +50,14 @@ class _Matcher:
         settings = {"scale": scale, "softcap": softcap, "zero_nan": int(guarded is not None)}
         return make_node("MaskedAttention", inputs, last.outputs, 1, PRIVATE, last.name, **settings)
 
-    def _is_cache(self, name: str) -> bool:
-        """Whether new tokens were joined to a past. An encoder has no keys to skip, and runs its rows in blocks."""
-        while (node := self._makers.get(name)) and node.is_op(*_REPEATING):
+    def _is_of_a_decoder(self, name: str) -> bool:
+        """Whether these values extend a past, or serve several heads each, as a decoder's do even without a past.
+
+        An encoder has no keys to skip, and runs its rows in blocks.
+        """
+        while (node := self._makers.get(name)) and node.is_op(*_PASSING):
             name = node.inputs[0]
-        return node is not None and (node.is_op("Concat") or node.is_op("Prefix", domain=PRIVATE))
+        return node is not None and (node.is_op("Concat", "Expand") or node.is_op("Prefix", domain=PRIVATE))
 
     def _maker(self, name: str, *op_types: str, readers: int = 1) -> Node | None:
         """The node that gives the value, if it is of such a type and nothing else needs its result."""
