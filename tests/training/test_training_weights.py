@@ -327,3 +327,16 @@ def test_a_table_of_biases_by_distance_is_trained_behind_a_mask():
         h = MatMul(x, w)  z = Add(h, masked)  y = Softmax<axis=1>(z) }"""
     found = roles(parse(text, w=normal(2, 2), table=normal(4, 2), fill=normal(3, 2), distances=np.array([0, 1, 1])))
     assert (found["table"], found["fill"]) == ("weight", "setting or stored data")
+
+
+@pytest.mark.parametrize(
+    ("kinds", "trained"),
+    [("bpp", ["head.w", "scale"]), ("ppb", ["features", "head.w"]), ("bbb", ["features", "head.w"])],
+)
+def test_pytorchs_notes_tell_parameters_from_buffers(kinds, trained):
+    text = 'g (float[N,3] x) => (float[N,3] y) { h = MatMul(x, features)  z = MatMul(h, "head.w")  y = Mul(z, scale) }'
+    model = parse(text, features=normal(3, 3), scale=np.float32(2), **{"head.w": normal(3, 3, seed=1)})
+    for node, kind in zip(model.graph.node, kinds, strict=True):
+        argument = f"%{kind}_{node.input[1].replace('.', '_')}"
+        node.metadata_props.add(key="pkg.torch.onnx.fx_node", value=f"%z = call_function[](args = (%h, {argument}))")
+    assert sorted(weight.name for weight in list_weights(model) if weight.trained_by_default) == trained

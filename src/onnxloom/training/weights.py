@@ -11,7 +11,7 @@ from onnxloom.graph.model import Graph, Model
 from onnxloom.opset.prepare import prepare_model
 from onnxloom.training.errors import TrainingError
 from onnxloom.training.model.merged import separated
-from onnxloom.training.model.naming import layer_names
+from onnxloom.training.model.naming import layer_names, parameters_and_buffers
 from onnxloom.training.model.outputs import find_outputs
 from onnxloom.training.model.quantized import quantized_weights
 from onnxloom.training.model.roles import Role, roles_of
@@ -77,12 +77,22 @@ def left_frozen(graph: Graph, roles: Mapping[str, Role]) -> Warning | None:
 def weight_roles(model: Model, output: str) -> dict[str, Role]:
     floats = stored_floats(model)
     lifted, homes = lift(model, floats)
-    roles = roles_of(lifted.graph, homes, output)
+    roles = _as_declared(model.graph, roles_of(lifted.graph, homes, output))
     if not {Role.LITERAL, Role.OTHER}.issuperset(roles.values()):
         return roles
     # A model such as a * x + b has nothing but its single numbers.
     promoted = (name for name, role in roles.items() if role is Role.LITERAL and floats[name].place == "initializer")
     return roles | dict.fromkeys(promoted, Role.WEIGHT)
+
+
+def _as_declared(graph: Graph, roles: dict[str, Role]) -> dict[str, Role]:
+    """By its use, a learned temperature looks like a literal, and a fixed random projection like a weight."""
+    parameters, buffers = parameters_and_buffers(graph)
+    left_out = {name for name in parameters & roles.keys() if roles[name] in (Role.LITERAL, Role.OTHER)}
+    roles = roles | {name: Role.WEIGHT for name in left_out if graph.constant(name).size == 1}
+    trained = {name for name, role in roles.items() if role.is_trained}
+    # A model that was ported to PyTorch only for the export may keep all its weights in buffers.
+    return roles if trained <= buffers else roles | dict.fromkeys(trained & buffers, Role.OTHER)
 
 
 def choose_weights(roles: dict[str, Role], wanted: str | Iterable[str] | None, aliases: Mapping[str, str]) -> list[str]:

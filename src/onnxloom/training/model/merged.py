@@ -12,15 +12,13 @@ import numpy as np
 
 from onnxloom.graph.builder import Names
 from onnxloom.graph.model import Graph, Model, Node
-from onnxloom.training.model.naming import exporter_note, module_of
+from onnxloom.training.model.naming import as_noted, module_of, noted_arguments, noted_call
 from onnxloom.training.model.storage import TRAINABLE_DTYPES
 
 # The older exporter makes each repeat an Identity. It keeps a parameter's name, but not that of what it has folded.
 _REPEAT, _FOLDED = re.compile(r"Identity_\d+"), re.compile(r"onnx::\w+|\d+")
 # It numbers the later calls of a module.
 _LATER_CALL = re.compile(r"_\d+(?=\.|$)")
-# The newer one notes each node's call, with the parameters and buffers among its arguments.
-_CALL, _ARGUMENT = "pkg.torch.onnx.fx_node", re.compile(r"[(\s]%[pb]_(\w+)(?=[,)])")
 _NORMS = ("LayerNormalization", "InstanceNormalization", "RMSNormalization")
 # The ones and zeros of a norm that has no parameters. They are known as literals by such a name.
 _MADE_UP = "Constant"
@@ -79,28 +77,24 @@ def _with_noted_parameters(graph: Graph) -> Graph:
     for stored in (name for name, places in uses.items() if len(places) > 1 and graph.constant(name).size > 1):
         owners = {(number, place): _parameter_at(graph.nodes[number], place) for number, place in uses[stored]}
         known = [owner for owner in owners.values() if owner]
-        if len({*map(_as_noted, known)}) < 2:
+        if len({*map(as_noted, known)}) < 2:
             continue
-        keeper = stored if _as_noted(stored) in map(_as_noted, known) else known[0]
-        new_names = {_as_noted(keeper): stored}
+        keeper = stored if as_noted(stored) in map(as_noted, known) else known[0]
+        new_names = {as_noted(keeper): stored}
         for (number, place), owner in owners.items():
-            if owner and _as_noted(owner) not in new_names:
-                new_names[_as_noted(owner)] = name = names.fresh(owner)
+            if owner and as_noted(owner) not in new_names:
+                new_names[as_noted(owner)] = name = names.fresh(owner)
                 added[name] = graph.constant(stored)
             inputs = list(nodes[number].inputs)
-            inputs[place] = new_names[_as_noted(owner or keeper)]
+            inputs[place] = new_names[as_noted(owner or keeper)]
             nodes[number] = replace(nodes[number], inputs=tuple(inputs))
     return replace(graph, nodes=tuple(nodes), initializers={**graph.initializers, **added}) if added else graph
 
 
-def _as_noted(name: str) -> str:
-    return name.replace(".", "_").lower()
-
-
 def _parameter_at(node: Node, place: int) -> str | None:
     """The name that the author knew this input by, if the node's note tells it."""
-    call = exporter_note(node, _CALL) or ""
-    arguments = _ARGUMENT.findall(call)
+    call = noted_call(node)
+    arguments = [name for _, name in noted_arguments(call)]
     if node.is_op(*_NORMS) and place and call and (not arguments or "group_norm" in call):
         return _MADE_UP
     if node.is_op("BatchNormalization") and place and len(arguments) in (2, 4):
@@ -113,5 +107,5 @@ def _parameter_at(node: Node, place: int) -> str | None:
         found = arguments[0]
     else:
         return None
-    prefix = _as_noted(f"{module_of(node)}.")
+    prefix = as_noted(f"{module_of(node)}.")
     return f"{module_of(node)}.{found.removeprefix(prefix)}" if found.startswith(prefix) else found

@@ -14,6 +14,8 @@ from onnxloom.opset.traits import Trait, has_trait
 _LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulNBits", "MatMulInteger", "ConvInteger", "FusedMatMul")
 _PASSING = ("Transpose", "QuantizeLinear", "DequantizeLinear")
 _SCOPES = "pkg.torch.onnx.name_scopes"
+# PyTorch's exporter notes each node's call, with the parameters and buffers among its arguments.
+_CALL, _ARGUMENT = "pkg.torch.onnx.fx_node", re.compile(r"[(\s]%([pb])_(\w+)(?=[,)])")
 
 
 def layer_names(graph: Graph) -> dict[str, str]:
@@ -45,14 +47,38 @@ def _added_to(name: str, readers: dict[str, list[Node]]) -> Iterator[str]:
             yield from node.inputs
 
 
-def exporter_note(node: Node, key: str) -> str | None:
+def noted_call(node: Node) -> str:
+    return _note(node, _CALL) or ""
+
+
+def noted_arguments(call: str) -> list[tuple[bool, str]]:
+    """For each of its parameters and buffers, whether it is a parameter, and its name `as_noted`."""
+    return [(kind == "p", name) for kind, name in _ARGUMENT.findall(call)]
+
+
+def as_noted(name: str) -> str:
+    return name.replace(".", "_").lower()
+
+
+def parameters_and_buffers(graph: Graph) -> tuple[set[str], set[str]]:
+    """The initializers that the notes show to be one or the other."""
+    readers = (
+        node for node in graph.nodes if node.annotations and not graph.initializers.keys().isdisjoint(node.inputs)
+    )
+    is_parameter = {name: kind for node in readers for kind, name in noted_arguments(noted_call(node))}
+    known = {name for name in graph.initializers if as_noted(name) in is_parameter}
+    parameters = {name for name in known if is_parameter[as_noted(name)]}
+    return parameters, known - parameters
+
+
+def _note(node: Node, key: str) -> str | None:
     entries = onnx.NodeProto.FromString(node.annotations).metadata_props
     return next((entry.value for entry in entries if entry.key == key), None)
 
 
 def module_of(node: Node) -> str | None:
     """PyTorch's exporter notes each node's modules, and its older one writes them into the node's name."""
-    if scopes := exporter_note(node, _SCOPES):
+    if scopes := _note(node, _SCOPES):
         with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
             # The last scope is the operator's own.
             return str(ast.literal_eval(scopes)[-2]) or None
