@@ -361,6 +361,7 @@ LAST_STEPS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", LAST_STEPS)
 def test_wrappers_and_other_models(name):
     last, target = LAST_STEPS[name]

@@ -15,6 +15,7 @@ def test_first_derivatives_with_static_sizes(case):
     check_gradient(*case.build(), tolerance=case.tolerance)
 
 
+@pytest.mark.thorough
 @each_case
 def test_first_and_second_derivatives_with_symbolic_sizes(case):
     check_gradient(*case.build(sizes="symbolic"), order=case.order, tolerance=case.tolerance)

@@ -54,6 +54,7 @@ def check_edits(model, feeds, trace):
         assert_same(run(part, {info.name: trace[info.name] for info in part.graph.input}), values, 0, 0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("folder", case_folders("exports"), ids=lambda folder: folder.name)
 def test_an_export(folder):
     model, feeds, answers = case_model(folder)
