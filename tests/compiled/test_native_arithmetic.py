@@ -21,6 +21,24 @@ def test_powers_of_zeros_and_infinities_are_those_of_c(engine, dtype, exponent):
     np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
 
 
+@pytest.mark.parametrize("constants", [[], [1, 2]])
+@pytest.mark.parametrize(
+    ("bounds", "want"),
+    [
+        ((0, 6), [0, 0, -0.0, 0, 6, 6, np.nan]),
+        ((-6, 0), [-6, -1, -0.0, 0, 0, 0, np.nan]),
+        ((2, 1), [1, 1, 1, 1, 1, 1, np.nan]),
+        ((np.nan, 6), [np.nan] * 7),
+        ((0, np.nan), [np.nan] * 7),
+    ],
+)
+def test_clip_keeps_nan_and_a_zero_within_its_bounds(constants, bounds, want):
+    x, want = np.float32([-np.inf, -1, -0.0, 0, 7, np.inf, np.nan]), np.float32(want)
+    (got,) = run(*single_node("Clip", [x, *np.float32(bounds)], constants=constants), "compiled")
+    np.testing.assert_array_equal(got, want)
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.int64, np.uint32])
 @pytest.mark.parametrize(("op_type", "attributes"), [("Div", {}), ("Mod", {}), ("Mod", {"fmod": 1})])
 def test_integer_division_by_a_tensor(op_type, attributes, dtype):

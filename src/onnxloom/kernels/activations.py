@@ -12,7 +12,7 @@ from onnxloom.values import Tensor
 
 @kernel("Relu")
 def relu(x: Tensor) -> Tensor:
-    return np.maximum(x, x.dtype.type(0))
+    return np.maximum(x.dtype.type(0), x)
 
 
 @kernel("LeakyRelu")

@@ -167,7 +167,7 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     for limit, bound in ((np.maximum, min), (np.minimum, max)):
         if bound is not None:
-            x = limit(x, x.dtype.type(bound) if isinstance(bound, int | float) else as_scalar(bound, "bound"))
+            x = limit(x.dtype.type(bound) if isinstance(bound, int | float) else as_scalar(bound, "bound"), x)
     return x
 
 

@@ -34,9 +34,16 @@ _BINARY = {
 def _operation(op: str, kinds: str, *operands: Operand) -> Operand:
     expect_kind(operands[0], kinds)
     if op in ("max", "min") and abs(operands[1].value.number or 0) > 0:
-        # One instruction, since the bound is no NaN and has no twin of the other sign.
-        return pointwise(lambda x, bound: (x < bound if op == "max" else x > bound).select(bound, x), *operands)
+        # This bound is no NaN and has no twin of the other sign.
+        return _bounded(op, *operands)
     return pointwise(lambda first, *others: first.apply(op, *others), *operands)
+
+
+def _bounded(op: str, x: Operand, bound: Operand) -> Operand:
+    """The "max" or "min", which is `x` where they are equal. With a known bound it is one instruction."""
+    if bound.value.number is None or math.isnan(bound.value.number):
+        return pointwise(lambda own, limit: limit.apply(op, own), x, bound)
+    return pointwise(lambda own, limit: (own < limit if op == "max" else own > limit).select(limit, own), x, bound)
 
 
 def _variadic(op: str, *operands: Operand) -> Operand:
@@ -166,8 +173,9 @@ def where(condition: Operand, x: Operand, y: Operand) -> Operand:
 
 @lowering("Clip")
 def clip(x: Operand, min: Operand | float | None = None, max: Operand | float | None = None) -> Operand:
+    expect_kind(x, "fiu")
     for op, bound in (("max", min), ("min", max)):
         if bound is not None:
             limit = bound if isinstance(bound, Operand) else x.builder.constant(np.array(bound).astype(x.dtype))
-            x = _operation(op, "fiu", x, x.builder.reshape(limit, ()))
+            x = _bounded(op, x, x.builder.reshape(limit, ()))
     return x
