@@ -69,6 +69,16 @@ def test_only_the_columns_that_are_read_become_inputs_and_a_strict_encoder_stays
         onnxloom.score(model, UNSEEN)
 
 
+@pytest.mark.parametrize("dtype", [KNOWN.town.dtype, object, float])
+@pytest.mark.parametrize("is_words_alone", [False, True])
+def test_a_column_of_text_may_be_empty_in_the_table(dtype, is_words_alone):
+    steps = SimpleImputer(strategy="most_frequent"), pre.OneHotEncoder(handle_unknown="ignore"), LogisticRegression()
+    estimator, names = (make_pipeline(*steps), WORDS) if is_words_alone else (mixed(), NUMBERS + WORDS)
+    estimator.fit(KNOWN[names], np.arange(len(KNOWN)) % 3 == 0)
+    empty = KNOWN[names].assign(town=np.nan).astype({"town": dtype})
+    assert_faithful(estimator, empty, UNSEEN[names])
+
+
 def test_a_column_may_bear_the_name_of_an_output():
     table = KNOWN[["town", "plan"]].set_axis(["label", "_x"], axis=1)
     estimator = make_pipeline(pre.OneHotEncoder(), LogisticRegression()).fit(table, KNOWN["late"])

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxloom.converting.column_kinds import known_kinds
+from onnxloom.converting.estimator import steps_of
 from onnxloom.converting.features import DATE, Column, Features, float_type, gap_in, holds_text, is_gap
 from onnxloom.converting.rules import composition
 from onnxloom.converting.trees.libraries import is_a, rounds_its_input
@@ -29,8 +31,9 @@ class Table(NamedTuple):
     columns: Sequence[StoredColumn]
 
 
-def read_inputs(writer: Writer, first: Any, table: Table) -> tuple[dict[Matrix, list[int]], Features]:
+def read_inputs(writer: Writer, estimator: Any, table: Table) -> tuple[dict[Matrix, list[int]], Features]:
     """Numbers alone are one matrix. With text or dates, each column is an input. Also gives each input's columns."""
+    first = steps_of(estimator)[0].estimator
     count = int(np.prod(np.shape(table.sample)[1:]))
     used = list(range(count))
     if table.columns and is_a(first, "sklearn", "ColumnTransformer"):
@@ -38,6 +41,7 @@ def read_inputs(writer: Writer, first: Any, table: Table) -> tuple[dict[Matrix, 
     coded = {place for place, column in enumerate(table.columns) if column.categories is not None}
     dates = {place for place in used if table.columns and place not in coded and _is_date(table, place)}
     texts = {place for place in used if table.cells and place not in coded | dates and _is_text(table, place)}
+    texts |= _empty_texts(estimator, table, set(used) - coded)
     has_categories = is_a(first, "catboost", "CatBoost") and first.get_cat_feature_indices()
     is_narrow = rounds_its_input(first) and not has_categories
     columns, inputs = dict[int, Column](), dict[Matrix, list[int]]()
@@ -77,6 +81,12 @@ def _is_date(table: Table, place: int) -> bool:
         return cells.dtype.kind == "M"
     first = next((cell for cell in cells if not is_gap(cell)), None)
     return isinstance(first, datetime.date)
+
+
+def _empty_texts(estimator: Any, table: Table, places: set[int]) -> set[int]:
+    """The columns in which the table has only gaps, and which the estimator knows as text."""
+    empty = (place for place in places if table.columns and table.cells and all(map(is_gap, table.cells[place])))
+    return {place for place in empty if table.columns[place].name in known_kinds(estimator)[0]}
 
 
 def _is_text(table: Table, place: int) -> bool:

@@ -32,7 +32,7 @@ _SCORES = {"predict_proba": "probabilities", "decision_function": "scores", "tra
 
 def write_model(estimator: Any, table: Table) -> tuple[onnx.ModelProto, Conversion]:
     conversion = Conversion(writer := Writer("_", [column.name for column in table.columns]))
-    inputs, features = read_inputs(writer, steps_of(estimator)[0].estimator, table)
+    inputs, features = read_inputs(writer, estimator, table)
     try:
         results = _outputs(conversion, estimator, features)
     except TextIsDatesError as error:
@@ -56,7 +56,7 @@ def write_model(estimator: Any, table: Table) -> tuple[onnx.ModelProto, Conversi
 def ties_in(estimator: Any, table: Table, count: int) -> list[Ties]:
     """The sample's, in the first `count` steps that pick neighbours. What follows those is not written."""
     conversion, steps = Conversion(Writer("_", ())), steps_of(estimator)
-    inputs, x = read_inputs(conversion.writer, steps[0].estimator, table)
+    inputs, x = read_inputs(conversion.writer, estimator, table)
     try:
         for step in steps[:-1]:
             x = conversion.transformed(step.estimator, x, step.name)

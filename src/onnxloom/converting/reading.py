@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from onnxloom.converting.estimator import checked_steps, feature_names, parts_within
+from onnxloom.converting.column_kinds import known_kinds
+from onnxloom.converting.estimator import checked_steps, feature_names
 from onnxloom.converting.features import holds_text
 from onnxloom.converting.trees.boosters import lightgbm_categories
-from onnxloom.converting.trees.libraries import categorical_columns, is_a, is_users, textual_columns
+from onnxloom.converting.trees.libraries import is_a, is_users
 from onnxloom.errors import FeedError
 from onnxloom.graph.model import ValueInfo
 from onnxloom.tables.columns.cells import CellError, cast_column, is_text, plain, seconds_since_1970
@@ -46,7 +47,7 @@ def read_table(estimator: Any, path: str, keep: ColumnNames | None, columns: Col
     first = read([_named("table", STRING, names)])
     places = first[0].binding.inputs[0][1]
     in_file = [first[0].binding.names[place] for place in places]
-    names, (texts, categories, whole_texts) = names or in_file, _known_kinds(estimator)
+    names, (texts, categories, whole_texts) = names or in_file, known_kinds(estimator)
     if knows_all and not categories and is_a(step, "lightgbm", "LGBMModel", "Booster"):
         found = _with_ordered_categories(step, first, places)
         categories = {names[number] for number in found}
@@ -112,27 +113,6 @@ def _with_truths(catboost: Any, table: Any) -> Any:
 
 def _named(name: str, dtype: Any, columns: Sequence[str]) -> NamedInput:
     return NamedInput(name, TensorType(dtype, (None, len(columns) or None)), columns=tuple(map(StoredColumn, columns)))
-
-
-def _known_kinds(estimator: Any) -> tuple[set[str], set[str], set[str]]:
-    """The columns that are text, those that are pandas categories, and those in which an empty cell is no gap."""
-    texts, categories, whole_texts = set[str](), set[str](), set[str]()
-    for part in parts_within(estimator):
-        if is_a(part, "sklearn", "ColumnTransformer"):
-            single = ((branch, column) for _, branch, column in part.transformers_ if isinstance(column, str))
-            whole_texts |= {c for branch, c in single if any(hasattr(p, "vocabulary_") for p in parts_within(branch))}
-        if isinstance(part, str) or not (names := feature_names(part)):
-            continue
-        if is_a(part, "sklearn", "Pipeline") and is_a(part[0], "sklearn", "SimpleImputer"):
-            known = next((step.categories_ for _, step in part.steps if hasattr(step, "categories_")), ())
-        else:
-            known = getattr(part, "categories_", ())
-        texts |= {name for name, values in zip(names, known, strict=False) if holds_text(values)}
-        categories |= {names[place] for place in categorical_columns(part)}
-        texts |= {names[place] for place in textual_columns(part)}
-        if is_a(part, "catboost", "CatBoost"):
-            whole_texts |= {names[place] for place in part.get_cat_feature_indices()}
-    return texts | whole_texts, categories, whole_texts
 
 
 def _holds_numbers(runs: Sequence[Rows], place: int) -> bool:
