@@ -68,6 +68,7 @@ def check_against_walk(forest, counts, engines=ENGINES):
 
 
 @pytest.mark.parametrize("seed", range(90))
+@pytest.mark.thorough
 def test_random_forest_agrees_with_a_plain_walk(seed):
     check_against_walk(random_forest(seed), (0, 1, 7, 150))
 

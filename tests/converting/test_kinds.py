@@ -108,6 +108,7 @@ FORESTS = {
 
 
 @pytest.mark.parametrize("name", FORESTS)
+@pytest.mark.thorough
 def test_forests(name):
     estimator, form, target, *options = FORESTS[name]
     check(estimator, form, target, **dict(*options))

@@ -67,6 +67,7 @@ def ratings(rows, seed, columns=3, levels=5):
         ({"p": 1, "metric_params": {"w": [0.3, 1, 2]}, "weights": "distance"}, int),
     ],
 )
+@pytest.mark.thorough
 def test_ties_are_settled_as_in_the_estimator(options, dtype):
     known, unseen = ratings(250, 0).astype(dtype), ratings(300, 1, levels=6).astype(dtype)
     assert_faithful(KNeighborsRegressor(**options).fit(known, np.arange(250)), known, unseen)

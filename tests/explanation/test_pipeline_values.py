@@ -79,6 +79,7 @@ def feeds_in(table):
 
 
 @pytest.mark.parametrize("seed", range(2 * len(PREDICTORS)))
+@pytest.mark.thorough
 def test_values_equal_brute_force(seed):
     rng = np.random.default_rng(seed)
     (table, score), (predictor, n_classes, method, scale) = loans(rng), PREDICTORS[seed % len(PREDICTORS)]

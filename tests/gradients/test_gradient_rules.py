@@ -22,6 +22,7 @@ def test_first_and_second_derivatives_with_symbolic_sizes(case):
 
 
 @each_case
+@pytest.mark.thorough
 def test_onnxruntime_gives_the_same_gradients(case):
     model, feeds, wrt = case.build(np.float32, "symbolic")
     expected = run(model, feeds)

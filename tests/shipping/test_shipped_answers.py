@@ -29,6 +29,7 @@ def check_shipped(model, all_feeds, folder):
 
 @pytest.mark.filterwarnings("ignore:The compiled files hold rows of the training data")
 @pytest.mark.parametrize("name", EXPORTS)
+@pytest.mark.thorough
 def test_exports(name, tmp_path):
     model = onnx.load((case := CASES / "exports" / name) / "model.onnx")
     check_shipped(model, [feeds_of(model, inputs) for inputs, _ in data_sets(case)], tmp_path)

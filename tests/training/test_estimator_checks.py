@@ -44,6 +44,7 @@ CANNOT_MEET = {
     expected_failed_checks=lambda estimator: CANNOT_MEET[type(estimator)],
     xfail_strict=True,
 )
+@pytest.mark.thorough
 def test_check(estimator, check):
     if "sample_weight_equivalence" in check.func.__name__:
         # A random share of repeated rows is not a random share of weighted rows.

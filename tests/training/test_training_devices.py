@@ -108,6 +108,7 @@ def test_the_stand_in_refuses_what_cupy_refuses(misuse):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.name}-{case.opset}-")
+@pytest.mark.thorough
 def test_each_gradient_rule_runs_on_the_device(case, gpu):
     """A step restates many operators as simpler ones, and the loss on a holdout runs them as they are."""
     model, feeds, wrt = case.build(np.float32)
