@@ -79,6 +79,26 @@ def test_a_column_of_text_may_be_empty_in_the_table(dtype, is_words_alone):
     assert_faithful(estimator, empty, UNSEEN[names])
 
 
+def test_an_imputer_tells_a_later_step_that_an_empty_column_is_text():
+    filling = make_column_transformer((SimpleImputer(strategy="most_frequent"), WORDS))
+    estimator = make_pipeline(filling, pre.OneHotEncoder(handle_unknown="ignore")).fit(KNOWN[WORDS])
+    assert_faithful(estimator, KNOWN[WORDS].assign(town=np.nan), UNSEEN[WORDS])
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(5)])
+def test_a_column_of_objects_may_hold_the_gap_of_pandas(rows):
+    estimator = pre.OneHotEncoder(handle_unknown="ignore").fit(KNOWN[WORDS].fillna("none"))
+    table = KNOWN[WORDS].fillna("none").astype(object)
+    table.iloc[rows, 0] = pd.NA
+    assert_faithful(estimator, table, UNSEEN[WORDS].fillna("none"))
+
+
+def test_an_empty_column_that_the_estimator_refuses_is_named():
+    estimator = pre.OneHotEncoder().fit(KNOWN[WORDS].fillna("none"))
+    with pytest.raises(FeedError, match=r"cannot take the table.* The column 'town' of text has only gaps"):
+        onnxloom.convert(estimator, KNOWN[WORDS].assign(town=np.nan))
+
+
 def test_a_column_may_bear_the_name_of_an_output():
     table = KNOWN[["town", "plan"]].set_axis(["label", "_x"], axis=1)
     estimator = make_pipeline(pre.OneHotEncoder(), LogisticRegression()).fit(table, KNOWN["late"])

@@ -21,6 +21,8 @@ def known_kinds(estimator: Any) -> tuple[set[str], set[str], set[str]]:
         else:
             known = getattr(part, "categories_", ())
         texts |= {name for name, values in zip(names, known, strict=False) if holds_text(values)}
+        if is_a(part, "sklearn", "SimpleImputer") and part.strategy == "most_frequent":
+            texts |= {name for name, fill in zip(names, part.statistics_, strict=True) if isinstance(fill, str)}
         categories |= {names[place] for place in categorical_columns(part)}
         texts |= {names[place] for place in textual_columns(part)}
         if is_a(part, "catboost", "CatBoost"):

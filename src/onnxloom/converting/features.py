@@ -141,4 +141,6 @@ def holds_text(cells: Tensor) -> bool:
 def gap_in(cells: Tensor) -> Any:
     """What stands for missing text in a column. scikit-learn tells None, NaN and "" apart."""
     listed = cells.tolist()
-    return next(filter(is_gap, listed), "" if "" in listed else np.nan)
+    for gap in filter(is_gap, listed):
+        return gap
+    return "" if "" in listed else np.nan

@@ -41,7 +41,7 @@ def read_inputs(writer: Writer, estimator: Any, table: Table) -> tuple[dict[Matr
     coded = {place for place, column in enumerate(table.columns) if column.categories is not None}
     dates = {place for place in used if table.columns and place not in coded and _is_date(table, place)}
     texts = {place for place in used if table.cells and place not in coded | dates and _is_text(table, place)}
-    texts |= _empty_texts(estimator, table, set(used) - coded)
+    texts |= empty_texts(estimator, table) & (set(used) - coded)
     has_categories = is_a(first, "catboost", "CatBoost") and first.get_cat_feature_indices()
     is_narrow = rounds_its_input(first) and not has_categories
     columns, inputs = dict[int, Column](), dict[Matrix, list[int]]()
@@ -59,6 +59,12 @@ def read_inputs(writer: Writer, estimator: Any, table: Table) -> tuple[dict[Matr
         columns[place] = Column(matrix, 0, gap, place in coded, DATE if place in dates else None)
     # No step reads the other columns.
     return inputs, Features([columns.get(place, columns[used[0]]) for place in range(count)], table.sample)
+
+
+def empty_texts(estimator: Any, table: Table) -> set[int]:
+    """The columns in which the table has only gaps, and which the estimator knows as text."""
+    empty = (place for place, cells in enumerate(table.cells) if table.columns and all(map(is_gap, cells)))
+    return {place for place in empty if table.columns[place].name in known_kinds(estimator)[0]}
 
 
 def stored(table: Table, features: Features, places: Sequence[int]) -> list[StoredColumn]:
@@ -81,12 +87,6 @@ def _is_date(table: Table, place: int) -> bool:
         return cells.dtype.kind == "M"
     first = next((cell for cell in cells if not is_gap(cell)), None)
     return isinstance(first, datetime.date)
-
-
-def _empty_texts(estimator: Any, table: Table, places: set[int]) -> set[int]:
-    """The columns in which the table has only gaps, and which the estimator knows as text."""
-    empty = (place for place in places if table.columns and table.cells and all(map(is_gap, table.cells[place])))
-    return {place for place in empty if table.columns[place].name in known_kinds(estimator)[0]}
 
 
 def _is_text(table: Table, place: int) -> bool:

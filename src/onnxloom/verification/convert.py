@@ -9,11 +9,11 @@ import onnx
 import scipy.sparse
 
 from onnxloom.converting.estimator import METHODS, Step, as_matrix, call, checked_steps, parts_within
-from onnxloom.converting.inputs import Table
+from onnxloom.converting.inputs import Table, empty_texts
 from onnxloom.converting.model import ties_in, write_model
 from onnxloom.converting.ties import Ties
 from onnxloom.converting.trees.libraries import is_a
-from onnxloom.errors import ModelError, quoted
+from onnxloom.errors import FeedError, ModelError, quoted
 from onnxloom.reports import counted, number
 from onnxloom.tables.columns.matching import ColumnNames
 from onnxloom.tables.columns.stored import store_refused
@@ -56,13 +56,16 @@ def convert(
     steps = checked_steps(estimator)
     data = checked_data(table, keep, steps[0].estimator, takes_maps=False)
     sample = (data if _needs_every_row(steps) else data.take(spread(len(data)))).for_estimator()
+    is_numeric = scipy.sparse.issparse(sample) or (isinstance(sample, np.ndarray) and sample.dtype.kind in "fiub")
+    whole = Table(sample, [] if is_numeric else data.vectors(), data.columns)
     try:
         method = next(method for method in METHODS if hasattr(steps[-1].estimator, method))
         call(estimator, method, sample.copy())
     except Exception as error:
+        if empty := empty_texts(estimator, whole):
+            name = quoted(whole.columns[min(empty)].name)
+            raise FeedError(f"{refusal(error)} The column {name} of text has only gaps in the table.") from error
         raise refusal(error) from error
-    is_numeric = scipy.sparse.issparse(sample) or (isinstance(sample, np.ndarray) and sample.dtype.kind in "fiub")
-    whole = Table(sample, [] if is_numeric else data.vectors(), data.columns)
     proto, conversion = write_model(estimator, whole)
     if conversion.lacks:
         raise ModelError(conversion.lacks[0])

@@ -63,7 +63,7 @@ def _in_doubt(estimator: Any, data: Data) -> tuple[list[int], list[int]]:
     reads_prose = any(hasattr(part, "build_analyzer") for part in parts_within(estimator))
 
     def takes_gaps(cells: np.ndarray) -> bool:
-        if holds_text(cells) and (reads_prose or "" in cells):
+        if holds_text(cells) and (reads_prose or "" in set(cells)):
             return True
         if cells.dtype.kind == "O":
             return any(map(is_gap, cells))
