@@ -99,6 +99,47 @@ def test_an_empty_column_that_the_estimator_refuses_is_named():
         onnxloom.convert(estimator, KNOWN[WORDS].assign(town=np.nan))
 
 
+def with_gaps_as(table, gap):
+    rows = table[WORDS].astype(object)
+    rows.loc[rows["town"].isna(), "town"] = gap
+    return rows
+
+
+def learning(gap, *steps):
+    encoder = pre.OneHotEncoder(handle_unknown="ignore")
+    return make_pipeline(*steps, encoder, LogisticRegression()).fit(with_gaps_as(KNOWN, gap), KNOWN["town"].isna())
+
+
+@pytest.mark.parametrize("gap", [None, "", np.nan])
+@pytest.mark.parametrize("imputed", [None, "the gap", "NaN"])
+def test_a_table_with_no_gap_gets_the_gaps_of_the_fit(gap, imputed):
+    imputer = SimpleImputer(strategy="constant", missing_values=gap if imputed == "the gap" else np.nan)
+    estimator = learning(gap, *([imputer] if imputed else []))
+    assert_faithful(estimator, KNOWN[WORDS].dropna().astype(object), with_gaps_as(UNSEEN, gap))
+
+
+def test_an_imputer_may_fill_in_an_empty_text():
+    estimator = learning(np.nan, SimpleImputer(strategy="constant", fill_value=""))
+    assert_faithful(estimator, with_gaps_as(KNOWN, np.nan), with_gaps_as(UNSEEN, np.nan))
+
+
+@pytest.mark.parametrize(("learned", "given"), [(None, np.nan), ("", np.nan), (np.nan, None)])
+def test_a_table_with_other_gaps_than_the_fit_is_refused(learned, given):
+    with pytest.raises(ModelError, match="a category of town, which a file cannot tell from a gap of"):
+        onnxloom.convert(learning(learned), with_gaps_as(KNOWN, given))
+
+
+@pytest.mark.parametrize("gap", [None, "", np.nan])
+def test_the_command_reads_an_empty_cell_as_the_gap_of_the_fit(gap, tmp_path):
+    model, rows, output = (str(tmp_path / name) for name in ("model.joblib", "rows.csv", "model.onnx"))
+    joblib.dump(estimator := learning(gap), model)
+    KNOWN[WORDS].to_csv(rows, index=False)
+    result = CliRunner().invoke(build_app(), ["convert", model, rows, "-o", output])
+    assert result.exit_code == 0, result.output
+    known = with_gaps_as(KNOWN, gap)
+    np.testing.assert_allclose(probabilities(output, known), estimator.predict_proba(known), atol=1e-6)
+
+
 def test_a_column_may_bear_the_name_of_an_output():
     table = KNOWN[["town", "plan"]].set_axis(["label", "_x"], axis=1)
     estimator = make_pipeline(pre.OneHotEncoder(), LogisticRegression()).fit(table, KNOWN["late"])

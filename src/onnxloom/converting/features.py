@@ -138,9 +138,14 @@ def holds_text(cells: Tensor) -> bool:
     return cells.dtype.kind in "OU" and any(isinstance(cell, str) for cell in cells.tolist())
 
 
-def gap_in(cells: Tensor) -> Any:
-    """What stands for missing text in a column. scikit-learn tells None, NaN and "" apart."""
+def stands_for_gap(cell: Any) -> bool:
+    """scikit-learn tells None, NaN and "" apart. To a file they are all the same missing text."""
+    return is_gap(cell) or cell == ""
+
+
+def gap_in(cells: Tensor, otherwise: Any) -> Any:
+    """What stands for missing text in a column, if it has any."""
     listed = cells.tolist()
     for gap in filter(is_gap, listed):
         return gap
-    return "" if "" in listed else np.nan
+    return "" if "" in listed else otherwise

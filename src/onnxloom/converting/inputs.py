@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxloom.converting.column_kinds import known_kinds
+from onnxloom.converting.column_kinds import known_gaps, known_kinds
 from onnxloom.converting.estimator import steps_of
 from onnxloom.converting.features import DATE, Column, Features, float_type, gap_in, holds_text, is_gap
 from onnxloom.converting.rules import composition
@@ -50,12 +50,13 @@ def read_inputs(writer: Writer, estimator: Any, table: Table) -> tuple[dict[Matr
         matrix = Matrix(writer, "X", FLOAT32 if is_narrow else float_type(sample), len(used))
         inputs[matrix] = used
         columns = {place: Column(matrix, number, is_coded=place in coded) for number, place in enumerate(used)}
+    gaps = known_gaps(estimator) if texts else {}
     for place in used if texts or dates else ():
         name = table.columns[place].name if table.columns else f"x{place}"
         dtype = STRING if place in texts else FLOAT32 if table.cells[place].dtype == FLOAT32 else FLOAT64
         matrix = Matrix(writer, writer.fresh("input") if name in _OUTPUTS or not name else name, dtype, 1)
         inputs[matrix] = [place]
-        gap = gap_in(table.cells[place]) if place in texts else np.nan
+        gap = gap_in(table.cells[place], gaps.get(name, np.nan)) if place in texts else np.nan
         columns[place] = Column(matrix, 0, gap, place in coded, DATE if place in dates else None)
     # No step reads the other columns.
     return inputs, Features([columns.get(place, columns[used[0]]) for place in range(count)], table.sample)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from onnxloom.converting.column_kinds import known_kinds
+from onnxloom.converting.column_kinds import known_gaps, known_kinds
 from onnxloom.converting.estimator import checked_steps, feature_names
 from onnxloom.converting.features import holds_text
 from onnxloom.converting.trees.boosters import lightgbm_categories
@@ -62,11 +62,12 @@ def read_table(estimator: Any, path: str, keep: ColumnNames | None, columns: Col
     ]
     # An estimator of scikit-learn that has no names was fitted on an array.
     may_have_dates = feature_names(step) or is_users(step)
-    runs, frame = read(inputs), {}
+    runs, frame, gaps = read(inputs), {}, known_gaps(estimator)
     for name, place, numeric in zip(names, places, is_numeric, strict=True):
         cells = _numbers(runs, place) if numeric else np.concatenate([rows.cast(place, STRING) for rows in runs])
         series = pandas.Series(cells, dtype=cells.dtype)
-        series = series if numeric or name in whole_texts else series.mask(series == "")
+        if not numeric and name not in whole_texts:
+            series[series == ""] = gaps.get(name, np.nan)
         if may_have_dates and not numeric and name not in texts | categories:
             series = _dates_or_text(series)
         frame[name] = series.astype("category") if name in categories else series

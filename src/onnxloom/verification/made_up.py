@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxloom.converting.column_kinds import known_gaps
 from onnxloom.converting.estimator import as_matrix, parts_within
 from onnxloom.converting.features import gap_in, holds_text
 from onnxloom.converting.trees.forest import UnreadableError
@@ -71,7 +72,10 @@ def probes(trial: Trial, thresholds: bool = True) -> Iterator[Probe]:
     numbers = {n: cells for n, cells in chosen.items() if cells.dtype.kind in "fiu" and n not in is_coded}
     gaps = {n: [np.nan] for n, cells in chosen.items() if cells.dtype.kind in "fO"}
     gaps |= {n: [np.datetime64("NaT")] for n, cells in chosen.items() if cells.dtype.kind == "M"}
-    yield from _tried("gap", base, gaps | {n: [gap_in(c)] for n, c in texts.items() if c.dtype.kind == "O"})
+    known = known_gaps(*(step.estimator for step in trial.steps))
+    usual = {n: known[column.name] for n, column in enumerate(trial.data.columns) if column.name in known}
+    gaps |= {n: [gap_in(cells, usual.get(n, np.nan))] for n, cells in texts.items() if cells.dtype.kind == "O"}
+    yield from _tried("gap", base, gaps)
     # XGBoost refuses a new category, or now and then takes it for the next one in the alphabet.
     parts = (part for step in trial.steps for part in parts_within(step.estimator))
     if not any(is_a(part, "xgboost", "XGBModel", "Booster") and categorical_columns(part) for part in parts):

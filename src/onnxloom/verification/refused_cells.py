@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.converting.column_kinds import known_gaps
 from onnxloom.converting.estimator import call, parts_within, steps_of
 from onnxloom.converting.features import holds_text, is_gap
 from onnxloom.converting.rules.composition import branches
@@ -72,7 +73,9 @@ def _in_doubt(estimator: Any, data: Data) -> tuple[list[int], list[int]]:
     coded = {number for number, column in enumerate(data.columns) if column.categories is not None}
     plain = {number: cells for number, cells in enumerate(data.vectors()) if number not in coded}
     numbers = [number for number, cells in plain.items() if cells.dtype.kind in "fiub"]
-    return [number for number, cells in plain.items() if not takes_gaps(cells)], numbers
+    known = known_gaps(estimator)
+    had_gaps = {number for number, column in enumerate(data.columns) if column.name in known}
+    return [number for number, cells in plain.items() if number not in had_gaps and not takes_gaps(cells)], numbers
 
 
 def _groups(first: Any, columns: Sequence[int]) -> list[list[int]]:

@@ -9,7 +9,7 @@ import scipy.sparse
 from onnxloom.converting.arithmetic import codes, looked_up
 from onnxloom.converting.conversion import TRANSFORMERS, Conversion, rule
 from onnxloom.converting.estimator import call
-from onnxloom.converting.features import Column, Features, columns_of, float_type, is_gap
+from onnxloom.converting.features import Column, Features, columns_of, float_type, is_gap, stands_for_gap
 from onnxloom.converting.trees.forest import UnreadableError
 from onnxloom.converting.writer import Matrix
 from onnxloom.values import Tensor
@@ -53,10 +53,16 @@ def numbering(conversion: Conversion, step: Any, x: Features) -> list[Column]:
 def _answers(step: Any, x: Features) -> Iterator[_Answers]:
     for place, (column, categories) in enumerate(zip(x.columns, step.categories_, strict=True)):
         name = str(x.names[place]) if x.names else f"column {place}"
-        listed = [value for value in categories.tolist() if not is_gap(value) and value != ""]
+        listed = [value for value in categories.tolist() if not stands_for_gap(value)]
         known = [value for value in listed if isinstance(value, str) == column.is_text]
         if any(value != column.gap for value in set(listed) - set(known)):
             raise UnreadableError(f"its categories for {name} and the table's cells are not all text or all numbers")
+        for gap in filter(stands_for_gap, categories.tolist()) if column.is_text else ():
+            if _spelled(gap) != _spelled(column.gap):
+                raise UnreadableError(
+                    f"it learned {_spelled(gap)} as a category of {name}, which a file cannot tell from a gap of "
+                    f"{_spelled(column.gap)}. The table must have the same gaps as the fit, and of one kind"
+                )
         new = max(known, key=len, default="") + "?" if column.is_text else max(known, default=0) + 1
         cases = [[*known], [column.gap], [new]]
         results = [_asked(step, x, place, values) for values in cases]
@@ -68,6 +74,10 @@ def _answers(step: Any, x: Features) -> Iterator[_Answers]:
         gap_code, new_code = refused if results[1] is None else len(known), refused - (results[2] is not None)
         keys = [*known, "" if column.is_text else np.nan]
         yield _Answers(codes(column.alone(), keys, [*range(len(known)), gap_code], new_code), rows, name)
+
+
+def _spelled(gap: Any) -> str:
+    return "NaN" if gap is not None and is_gap(gap) else repr(gap)
 
 
 def _asked(step: Any, x: Features, place: int, values: list[Any]) -> Any:
