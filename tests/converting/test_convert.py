@@ -12,6 +12,7 @@ from lightgbm import LGBMClassifier
 from sklearn import preprocessing as pre
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -118,9 +119,26 @@ def test_a_table_with_no_gap_gets_the_gaps_of_the_fit(gap, imputed):
     assert_faithful(estimator, KNOWN[WORDS].dropna().astype(object), with_gaps_as(UNSEEN, gap))
 
 
-def test_an_imputer_may_fill_in_an_empty_text():
-    estimator = learning(np.nan, SimpleImputer(strategy="constant", fill_value=""))
-    assert_faithful(estimator, with_gaps_as(KNOWN, np.nan), with_gaps_as(UNSEEN, np.nan))
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_an_imputer_may_fill_in_an_empty_text(gap):
+    estimator = learning(gap, SimpleImputer(strategy="constant", fill_value=""))
+    assert_faithful(estimator, with_gaps_as(KNOWN, gap), with_gaps_as(UNSEEN, gap))
+
+
+@pytest.mark.parametrize("kind", [pl.String, pl.Categorical])
+def test_a_null_of_polars_is_the_none_of_the_fit(kind):
+    table = pl.from_pandas(KNOWN[WORDS]).cast(kind)
+    estimator = make_pipeline(pre.OneHotEncoder(), LogisticRegression()).fit(table, KNOWN["town"].isna())
+    for rows in (table, table.drop_nulls(), table.drop_nulls().to_pandas()):
+        model = onnxloom.convert(estimator, rows)
+        np.testing.assert_allclose(probabilities(model, KNOWN), estimator.predict_proba(table), atol=1e-6)
+
+
+def test_histogram_boosting_that_splits_on_none_is_refused():
+    table = with_gaps_as(KNOWN, None)
+    estimator = HistGradientBoostingClassifier(categorical_features=WORDS, max_iter=3)
+    with pytest.raises(ModelError, match="learned None as a category of column"):
+        onnxloom.convert(estimator.fit(table, KNOWN["town"].isna()), table)
 
 
 @pytest.mark.parametrize(("learned", "given"), [(None, np.nan), ("", np.nan), (np.nan, None)])

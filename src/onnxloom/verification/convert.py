@@ -54,7 +54,7 @@ def convert(
     """
     check_tolerances(atol, rtol)
     steps = checked_steps(estimator)
-    data = checked_data(table, keep, steps[0].estimator, takes_maps=False)
+    data = checked_data(table, keep, steps, takes_maps=False)
     sample = (data if _needs_every_row(steps) else data.take(spread(len(data)))).for_estimator()
     is_numeric = scipy.sparse.issparse(sample) or (isinstance(sample, np.ndarray) and sample.dtype.kind in "fiub")
     whole = Table(sample, [] if is_numeric else data.vectors(), data.columns)

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import scipy.sparse
 
-from onnxloom.converting.estimator import call, feature_names
+from onnxloom.converting.column_kinds import known_gaps
+from onnxloom.converting.estimator import Step, call, feature_names
 from onnxloom.converting.trees.libraries import category_codes, is_users
 from onnxloom.errors import FeedError, listed, quoted
 from onnxloom.executable.column_names import NameIndex
@@ -194,8 +195,8 @@ def with_columns(inputs: Sequence[ValueInfo], columns: Sequence[StoredColumn]) -
     return [replace(only, columns=tuple(columns))]
 
 
-def data_of(table: Any, keep: Sequence[str], first: Any, takes_maps: bool) -> Data:
-    """`first` is the estimator's first step."""
+def data_of(table: Any, keep: Sequence[str], steps: Sequence[Step], takes_maps: bool) -> Data:
+    first = steps[0].estimator
     names, records = feature_names(first), records_of(table)
     if isinstance(table, str | os.PathLike):
         raise FeedError("The table must be in memory, as the estimator takes it. Read the file as you did to train.")
@@ -215,6 +216,10 @@ def data_of(table: Any, keep: Sequence[str], first: Any, takes_maps: bool) -> Da
     others = [position for position in range(frame.shape[1]) if position not in kept]
     used = [_position(index, name, "the estimator was fitted on") for name in names] if names else others
     native = frame.iloc[:, used]
+    if names:
+        gaps = known_gaps(*(step.estimator for step in steps))
+        with_none = [number for number, name in enumerate(names) if gaps.get(name, "") is None]
+        native = _holding_none(native, with_none, has_nulls=frame is not table and _is_frame(table))
     dtypes = enumerate(native.dtypes)
     codes = category_codes(first, {n: list(dtype.categories) for n, dtype in dtypes if dtype == "category"})
     for number, categories in codes.items():
@@ -225,6 +230,16 @@ def data_of(table: Any, keep: Sequence[str], first: Any, takes_maps: bool) -> Da
     rank = 0 if names or codes or _takes_frames(first, native) else 1 if hasattr(first, "build_analyzer") else 2
     order = tuple(np.argsort(used).tolist())
     return FrameData(native.set_axis(names, axis=1) if names else native, columns, order, frame.iloc[:, kept], rank)
+
+
+def _holding_none(frame: Any, columns: Sequence[int], has_nulls: bool) -> Any:
+    """Of pandas' types only objects can. A null of Polars or Arrow is None to scikit-learn, and NaN once in pandas."""
+    frame = frame.copy(deep=False)
+    for number in columns:
+        series = frame.iloc[:, number]
+        if series.dtype.kind == "O" and (has_nulls or not series.hasnans):
+            frame.isetitem(number, series.astype(object).where(series.notna(), None))
+    return frame
 
 
 def _takes_frames(first: Any, frame: Any) -> bool:

@@ -1,9 +1,10 @@
 """`verify`."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
-from onnxloom.converting.estimator import checked_steps
+from onnxloom.converting.estimator import Step, checked_steps
 from onnxloom.errors import FeedError, OnnxLoomError
 from onnxloom.tables.columns.matching import ColumnNames, column_names
 from onnxloom.tables.sessions import Scorable
@@ -33,7 +34,7 @@ def verify(
     """
     check_tolerances(atol, rtol)
     steps, export = checked_steps(estimator), Export.of(model)
-    data = checked_data(table, keep, steps[0].estimator, isinstance(export.inputs[0].type, MapType))
+    data = checked_data(table, keep, steps, isinstance(export.inputs[0].type, MapType))
     return Verification(Trial.begin(export, steps, data, atol, rtol))
 
 
@@ -43,9 +44,9 @@ def check_tolerances(atol: float | None, rtol: float | None) -> None:
             raise OnnxLoomError(f"{name} must be a number that is not negative, not {value!r}.")
 
 
-def checked_data(table: Any, keep: ColumnNames | None, first: Any, takes_maps: bool) -> Data:
+def checked_data(table: Any, keep: ColumnNames | None, steps: Sequence[Step], takes_maps: bool) -> Data:
     try:
-        data = data_of(table, column_names(keep) or (), first, takes_maps)
+        data = data_of(table, column_names(keep) or (), steps, takes_maps)
     except (AttributeError, ValueError) as error:
         raise refusal(error) from error
     if not len(data):

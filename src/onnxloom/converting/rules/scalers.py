@@ -113,11 +113,13 @@ def _is_missing(column: Column, mark: Any) -> Matrix:
         return cells > np.inf if isinstance(mark, str) else _missing(cells, mark)
     if isinstance(mark, str):
         return cells.equals(mark)
-    # An imputer that looks for NaN leaves None as it is, and the other way round. One for pandas' NA finds all.
-    finds_gaps = type(mark).__name__ == "NAType" or (mark is None) == (column.gap is None)
-    if finds_gaps and is_gap(mark) and is_gap(column.gap):
-        return cells.equals("")
-    return cells.equals("").astype(np.int64) > 1
+    return cells.equals("") if _finds_gaps(column, mark) else cells.equals("").astype(np.int64) > 1
+
+
+def _finds_gaps(column: Column, mark: Any) -> bool:
+    """An imputer that looks for NaN leaves None as it is, and the other way round. One for pandas' NA finds all."""
+    is_alike = type(mark).__name__ == "NAType" or (mark is None) == (column.gap is None)
+    return is_alike and is_gap(mark) and is_gap(column.gap)
 
 
 def _filled(column: Column, mark: Any, fill: Any) -> Column:
@@ -127,4 +129,4 @@ def _filled(column: Column, mark: Any, fill: Any) -> Column:
     if is_gap(fill):
         return column
     filled = where(_is_missing(column, mark), fill if column.is_text else float(fill), column.alone())
-    return Column(filled, 0, "" if fill == "" else column.gap)
+    return Column(filled, 0, "" if fill == "" and _finds_gaps(column, mark) else column.gap)

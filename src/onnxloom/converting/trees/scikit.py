@@ -65,14 +65,20 @@ def histogram_boosted(estimator: Any) -> Forest:
     # The estimator moves its categorical columns to the front, and numbers their values.
     order = np.array([*categories, *(n for n in range(estimator.n_features_in_) if n not in categories)])
     fed = {n: np.arange(len(known)) if _is_text(known) else np.array(known, float) for n, known in categories.items()}
+    # It numbers None after the other categories, and takes only NaN for missing.
+    with_none = {n for n, known in _encoded(estimator).items() if None in known}
 
     def tree(predictor: Any) -> Tree:
         nodes, sets = predictor.nodes, {}
         features, nan_left = order[nodes["feature_idx"]], nodes["missing_go_to_left"] != 0
         for number in np.flatnonzero((nodes["is_categorical"] != 0) & (nodes["is_leaf"] == 0)).tolist():
             values, words = fed[features[number]], predictor.raw_left_cat_bitsets[nodes["bitset_idx"][number]]
-            codes = np.arange(len(values))
-            left = (words[codes // 32] >> codes % 32) & 1 == 1
+            left = _has(words, np.arange(len(values)))
+            if features[number] in with_none and _has(words, len(values)) != nan_left[number]:
+                raise UnreadableError(
+                    f"it learned None as a category of column {features[number]}, which a file cannot tell from a "
+                    "new category. Fit it with NaN for gaps, as a pandas column of categories has"
+                )
             # An unknown category goes with the missing values, so the set is the other side.
             sets[number] = Members(values[left != nan_left[number]], not nan_left[number])
         left = np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64))
@@ -84,13 +90,20 @@ def histogram_boosted(estimator: Any) -> Forest:
     return Forest(trees, targets, base, _link(estimator, len(base)), rounds=False)
 
 
-def histogram_categories(estimator: Any) -> dict[int, list[Any]]:
+def _has(bitset: Tensor, codes: Any) -> Any:
+    return (bitset[codes // 32] >> codes % 32) & 1 == 1
+
+
+def _encoded(estimator: Any) -> dict[int, list[Any]]:
     if estimator.is_categorical_ is None:
         return {}
     found = estimator._preprocessor.named_transformers_["encoder"].categories_
     columns = np.flatnonzero(estimator.is_categorical_).tolist()
-    present = ([value for value in known.tolist() if value is not None and value == value] for known in found)
-    return dict(zip(columns, present, strict=True))
+    return {column: known.tolist() for column, known in zip(columns, found, strict=True)}
+
+
+def histogram_categories(estimator: Any) -> dict[int, list[Any]]:
+    return {n: [c for c in known if c is not None and c == c] for n, known in _encoded(estimator).items()}
 
 
 def histogram_codes(estimator: Any) -> dict[int, list[Any]]:
