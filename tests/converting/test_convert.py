@@ -119,6 +119,17 @@ def test_a_table_with_no_gap_gets_the_gaps_of_the_fit(gap, imputed):
     assert_faithful(estimator, KNOWN[WORDS].dropna().astype(object), with_gaps_as(UNSEEN, gap))
 
 
+def test_gaps_that_passed_an_imputer_in_the_fit_are_not_taken_for_filled():
+    estimator = learning(None, SimpleImputer(strategy="constant").set_output(transform="pandas"))
+    rows = KNOWN[WORDS].dropna().astype(object)
+    # pandas 3 makes NaN of a None between the steps, which hides what the fit had.
+    if None in estimator[1].categories_[0].tolist():
+        assert_faithful(estimator, rows, with_gaps_as(UNSEEN, None))
+    else:
+        with pytest.raises(ModelError, match="the fit had gaps that its imputer did not find"):
+            onnxloom.convert(estimator, rows)
+
+
 @pytest.mark.parametrize("gap", [None, np.nan])
 def test_an_imputer_may_fill_in_an_empty_text(gap):
     estimator = learning(gap, SimpleImputer(strategy="constant", fill_value=""))

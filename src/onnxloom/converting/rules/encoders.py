@@ -57,12 +57,8 @@ def _answers(step: Any, x: Features) -> Iterator[_Answers]:
         known = [value for value in listed if isinstance(value, str) == column.is_text]
         if any(value != column.gap for value in set(listed) - set(known)):
             raise UnreadableError(f"its categories for {name} and the table's cells are not all text or all numbers")
-        for gap in filter(stands_for_gap, categories.tolist()) if column.is_text else ():
-            if _spelled(gap) != _spelled(column.gap):
-                raise UnreadableError(
-                    f"it learned {_spelled(gap)} as a category of {name}, which a file cannot tell from a gap of "
-                    f"{_spelled(column.gap)}. The table must have the same gaps as the fit, and of one kind"
-                )
+        if column.is_text:
+            _check_gaps(categories.tolist(), column.gap, name)
         new = max(known, key=len, default="") + "?" if column.is_text else max(known, default=0) + 1
         cases = [[*known], [column.gap], [new]]
         results = [_asked(step, x, place, values) for values in cases]
@@ -74,6 +70,19 @@ def _answers(step: Any, x: Features) -> Iterator[_Answers]:
         gap_code, new_code = refused if results[1] is None else len(known), refused - (results[2] is not None)
         keys = [*known, "" if column.is_text else np.nan]
         yield _Answers(codes(column.alone(), keys, [*range(len(known)), gap_code], new_code), rows, name)
+
+
+def _check_gaps(categories: list[Any], gap: Any, name: str) -> None:
+    """`gap` is what the table's gaps are when they get here, which may be an imputer's fill."""
+    for learned in map(_spelled, filter(stands_for_gap, categories)):
+        if learned == _spelled(gap):
+            continue
+        why = (
+            f"which a file cannot tell from a gap of {_spelled(gap)}. The table must have the same gaps as the fit"
+            if stands_for_gap(gap)
+            else "so the fit had gaps that its imputer did not find. Fit it with NaN for every gap"
+        )
+        raise UnreadableError(f"it learned {learned} as a category of {name}, {why}")
 
 
 def _spelled(gap: Any) -> str:

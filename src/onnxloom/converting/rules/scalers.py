@@ -129,4 +129,4 @@ def _filled(column: Column, mark: Any, fill: Any) -> Column:
     if is_gap(fill):
         return column
     filled = where(_is_missing(column, mark), fill if column.is_text else float(fill), column.alone())
-    return Column(filled, 0, "" if fill == "" and _finds_gaps(column, mark) else column.gap)
+    return Column(filled, 0, fill if column.is_text and _finds_gaps(column, mark) else column.gap)
