@@ -146,6 +146,7 @@ def stands_for_gap(cell: Any) -> bool:
 def gap_in(cells: Tensor, otherwise: Any) -> Any:
     """What stands for missing text in a column, if it has any."""
     listed = cells.tolist()
+    # Gaps come first, since pandas' NA cannot be compared with "".
     for gap in filter(is_gap, listed):
         return gap
     return "" if "" in listed else otherwise

@@ -64,8 +64,9 @@ def read_inputs(writer: Writer, estimator: Any, table: Table) -> tuple[dict[Matr
 
 def empty_texts(estimator: Any, table: Table) -> set[int]:
     """The columns in which the table has only gaps, and which the estimator knows as text."""
-    empty = (place for place, cells in enumerate(table.cells) if table.columns and all(map(is_gap, cells)))
-    return {place for place in empty if table.columns[place].name in known_kinds(estimator)[0]}
+    empty = [place for place, cells in enumerate(table.cells) if table.columns and all(map(is_gap, cells))]
+    texts = known_kinds(estimator)[0] if empty else ()
+    return {place for place in empty if table.columns[place].name in texts}
 
 
 def stored(table: Table, features: Features, places: Sequence[int]) -> list[StoredColumn]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from onnx import GraphProto, TensorProto, helper
 
+from onnxloom.converting.loops import any_of
 from onnxloom.converting.writer import BOOL, INT64, Matrix, Writer, elementwise, where
 from onnxloom.graph.element_types import code_of
 from onnxloom.values import STRING
@@ -44,7 +45,7 @@ def _replaced(texts: Matrix, letter: str, replacement: Replacement) -> Matrix:
         return helper.make_graph(writer.nodes, "branch", [], [result], writer.constants)
 
     has_letter = texts.op("RegexFullMatch", dtype=BOOL, pattern=f"(?s).*{letter}.*")
-    return (has_letter.astype(INT64).op("ReduceSum", keepdims=0) > 0).op(
+    return any_of(has_letter).op(
         "If",
         dtype=STRING,
         then_branch=branch(lambda own: _replaced_in_turns(own, letter, replacement)),

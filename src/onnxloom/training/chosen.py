@@ -45,7 +45,8 @@ class ChosenWeights:
         if start is None:
             return TrainingState(self.originals(), seed)
         if missing := [name for name in self._statistics if name not in start.weights]:
-            start = start.with_more({name: self.originals()[name] for name in missing})
+            originals = self.originals()
+            start = start.with_more({name: originals[name] for name in missing})
         if start.weights.keys() != chosen.keys():
             raise TrainingError(
                 f"The earlier training was of {listed(start.weights)}, and this one is of {listed(chosen)}. "

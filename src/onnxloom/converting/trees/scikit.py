@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxloom.converting.features import is_gap
 from onnxloom.converting.trees.forest import Forest, Link, Members, Tree, UnreadableError
 from onnxloom.values import Tensor
 
@@ -103,7 +104,7 @@ def _encoded(estimator: Any) -> dict[int, list[Any]]:
 
 
 def histogram_categories(estimator: Any) -> dict[int, list[Any]]:
-    return {n: [c for c in known if c is not None and c == c] for n, known in _encoded(estimator).items()}
+    return {n: [c for c in known if not is_gap(c)] for n, known in _encoded(estimator).items()}
 
 
 def histogram_codes(estimator: Any) -> dict[int, list[Any]]:
